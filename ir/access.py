@@ -1,0 +1,58 @@
+"""How a node that can be part of a kernel iterates and touches memory. Fusion, aliasing and lowering share this."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gradkiln.ir.domain import Domain
+from gradkiln.ir.graph import Node
+from gradkiln.ir.layout import Layout, dense, replaced
+from gradkiln.ir.op import Kind
+from gradkiln.ir.types import Shape
+
+
+def iteration_shape(node: Node) -> Shape:
+    """Return the shape whose elements the node visits."""
+    return node.types[0].shape if node.op.kind is Kind.MATMUL else node.inputs[-1].type.shape
+
+
+def without_axis(layout: Layout, axis: int, shape: Shape) -> Layout:
+    """Return the part of an access over `shape` that does not depend on `axis`, which is indexed some other way."""
+    return Layout(shape, replaced(layout.strides, axis, 0), layout.offset)
+
+
+def read_layouts(node: Node, operands: Sequence[Layout]) -> list[Layout | None]:
+    """Return the affine part of each operand's access over the iteration shape; None for a base that is not read."""
+    shape, kind = iteration_shape(node), node.op.kind
+    if kind is Kind.MATMUL:
+        rank = len(shape)
+        return [without_axis(operands[0], rank - 1, shape), without_axis(operands[1], rank - 2, shape)]
+    if kind is Kind.GATHER:
+        return [without_axis(operands[0], node.attrs["axis"], shape), operands[1]]
+    return [None, *operands[1:]] if node.op.overwrites_base else list(operands)
+
+
+def write_layout(node: Node) -> Layout:
+    """Return the affine part of the access that stores the node's result."""
+    if node.op.kind is Kind.UPDATE:
+        region: Layout = node.attrs["layout"]
+        return region
+    whole = dense(node.types[0].shape)
+    return without_axis(whole, node.attrs["axis"], iteration_shape(node)) if node.op.kind is Kind.SCATTER else whole
+
+
+def node_domain(node: Node, operands: Sequence[Layout]) -> Domain:
+    """Return the domain of a kernel that holds only this node."""
+    shape, kind = iteration_shape(node), node.op.kind
+    if kind is Kind.REDUCTION:
+        serial = node.attrs["axes"]
+    else:
+        serial = [node.attrs["axis"]] if kind in (Kind.SCAN, Kind.SCATTER, Kind.SORT) else []
+    layouts = [layout for layout in read_layouts(node, operands) if layout]
+    if node.op.overwrites_base:
+        layouts.append(write_layout(node))
+    domain = Domain.of(shape, serial).fit(layouts)
+    if domain and kind is Kind.MATMUL:
+        domain = domain.split((domain.numel // (shape[-2] * shape[-1]), *shape[-2:]))
+    assert domain is not None, "layouts of one shape always fit together"
+    return domain

@@ -1,0 +1,191 @@
+"""SSA graphs."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from gradkiln.ir.expr import Expr
+from gradkiln.ir.layout import Layout, dense
+from gradkiln.ir.op import Kind, Op
+from gradkiln.ir.ops import OPS
+from gradkiln.ir.types import TensorType
+
+_serials = itertools.count()
+
+
+class Location(NamedTuple):
+    """A line of the user's source."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Role(enum.Enum):
+    """Who provides a buffer."""
+
+    INPUT = "input"  # the caller; written in place if the graph writes the input
+    CONSTANT = "constant"  # the program
+    RESULT = "result"  # each call anew; it escapes to the caller
+    TEMPORARY = "temporary"  # the arena of the running call
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory that the values of one alias set occupy, one after another."""
+
+    role: Role
+    nbytes: int
+    offset: int | None = None
+
+
+class Value:
+    """A graph input, or result `index` of `node`."""
+
+    __slots__ = ("buffer", "index", "name", "node", "type")
+
+    def __init__(self, type: TensorType, node: Node | None = None, index: int = 0, name: str | None = None) -> None:
+        self.type = type
+        self.node = node
+        self.index = index
+        self.name = name
+        self.buffer: Buffer | None = None
+
+    @property
+    def kind(self) -> Kind | None:
+        """The kind of op that makes this value, or None for an input."""
+        return self.node.op.kind if self.node else None
+
+    def source(self) -> tuple[Value, Layout]:
+        """Return the value that this one is a view of, or else itself, and the positions that it shows."""
+        if self.node and self.node.op.kind is Kind.VIEW:
+            return self.node.inputs[0], self.node.attrs["layout"]
+        return self, dense(self.type.shape)
+
+
+class Node:
+    """One application of an op. `outputs` is filled when a graph takes the node.
+
+    A node in no graph does not refer to its results, so that eager history is freed without the cycle collector.
+    Serial numbers rise with creation, and so are a topological order.
+    """
+
+    __slots__ = ("attrs", "inputs", "kernel", "location", "op", "outputs", "serial", "types")
+
+    def __init__(
+        self,
+        op: Op,
+        inputs: tuple[Value, ...],
+        attrs: Mapping[str, Any],
+        types: tuple[TensorType, ...],
+        location: Location | None,
+    ) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.attrs = attrs
+        self.types = types
+        self.location = location
+        self.serial = next(_serials)
+        self.outputs: tuple[Value, ...] = ()
+        self.kernel: int | None = None
+
+
+@dataclass(eq=False)
+class Graph:
+    """A pure function. `writes` gives the final value of each input that the caller sees changed.
+
+    A written value and an output need the element count of their destination, not its shape.
+    """
+
+    inputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    writes: dict[Value, Value] = field(default_factory=dict)
+    # Where the nodes added next come from.
+    location: Location | None = None
+
+    def add_input(self, type: TensorType, name: str | None = None) -> Value:
+        """Append an input."""
+        self.inputs.append(Value(type, name=name))
+        return self.inputs[-1]
+
+    def add(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Node:
+        """Append a node, after checking its types."""
+        types = op.result_types([value.type for value in inputs], attrs)
+        node = Node(op, tuple(inputs), attrs, types, self.location)
+        node.outputs = tuple(Value(type, node, index) for index, type in enumerate(types))
+        self.nodes.append(node)
+        return node
+
+    def results(self) -> list[Value]:
+        """Return every value that the caller receives."""
+        return [*self.outputs, *self.writes.values()]
+
+    def kernels(self) -> list[list[Node]]:
+        """Return the nodes of each kernel of a fused graph, in running order."""
+        working = (node for node in self.nodes if not node.op.is_free)
+        return [list(nodes) for _, nodes in itertools.groupby(working, lambda node: node.kernel)]
+
+    def without_dead_code(self) -> Graph:
+        """Return a graph of the same nodes, less those that no result or check depends on."""
+        used, nodes = set(self.results()), []
+        for node in reversed(self.nodes):
+            if node.op.kind is Kind.CHECK or not used.isdisjoint(node.outputs):
+                used.update(node.inputs)
+                nodes.append(node)
+        return Graph(self.inputs, nodes[::-1], self.outputs, self.writes)
+
+
+class Symbol(Expr):
+    """A value in a graph under construction. `builder` adds the nodes, or finds something better."""
+
+    __slots__ = ("builder", "type", "value")
+
+    def __init__(self, builder: Builder, value: Value) -> None:
+        self.builder = builder
+        self.value = value
+        self.type = value.type
+
+    def emit(self, op: str, operands: Sequence[Symbol], attrs: Mapping[str, Any]) -> tuple[Symbol, ...]:
+        """Apply an op through the builder."""
+        return self.builder.emit(OPS[op], operands, attrs)
+
+
+class Builder:
+    """Builds a new graph with the inputs of an old one. Passes use it, and never change the graph they are given."""
+
+    def __init__(self, old: Graph) -> None:
+        self.old = old
+        self.graph = Graph()
+        self.symbols = {value: Symbol(self, self.graph.add_input(value.type, value.name)) for value in old.inputs}
+
+    def emit(self, op: Op, operands: Sequence[Symbol], attrs: Mapping[str, Any]) -> tuple[Symbol, ...]:
+        """Append a node."""
+        node = self.graph.add(op, [operand.value for operand in operands], attrs)
+        return tuple(Symbol(self, value) for value in node.outputs)
+
+    def bind(self, old: Iterable[Value], new: Iterable[Symbol]) -> None:
+        """Let `new` stand for `old` from here on."""
+        for value, symbol in zip(old, new, strict=True):
+            self.symbols[value] = symbol
+            symbol.value.name = symbol.value.name or (value.name if symbol.value.node else None)
+
+    def translate(self, rule: Callable[[Node, list[Symbol]], Sequence[Symbol] | None] | None = None) -> None:
+        """Copy every node, or put in its place what `rule` returns."""
+        for node in self.old.nodes:
+            self.graph.location = node.location
+            operands = [self.symbols[value] for value in node.inputs]
+            results = rule(node, operands) if rule else None
+            self.bind(node.outputs, self.emit(node.op, operands, node.attrs) if results is None else results)
+
+    def finish(self) -> Graph:
+        """Carry the outputs and writes over, and return the new graph."""
+        self.graph.outputs = [self.symbols[value].value for value in self.old.outputs]
+        self.graph.writes = {self.symbols[a].value: self.symbols[b].value for a, b in self.old.writes.items()}
+        return self.graph

@@ -1,0 +1,40 @@
+"""The meaning of a graph at any stage, by NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradkiln.ir.graph import Graph
+from gradkiln.ir.op import IRError, Op
+from gradkiln.ir.types import Array
+
+
+def evaluate(op: Op, operands: Sequence[Array], attrs: Mapping[str, Any]) -> tuple[Array, ...]:
+    """Apply one op. Results may share memory with the operands, but never are the same array."""
+    with np.errstate(all="ignore"):
+        results = op.evaluate(*operands, **attrs)
+    return tuple(map(np.asarray, results)) if isinstance(results, tuple) else (np.asarray(results),)
+
+
+def interpret(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+    """Run `graph`: change the written inputs in place, and return the outputs. A failed check changes nothing."""
+    if len(inputs) != len(graph.inputs):
+        raise IRError(f"the graph takes {len(graph.inputs)} inputs, but got {len(inputs)}")
+    arrays = dict(zip(graph.inputs, inputs, strict=True))
+    for value, array in arrays.items():
+        if array.shape != value.type.shape or array.dtype != value.type.dtype.numpy:
+            raise IRError(f"expected an input of type {value.type}, but got {array.dtype}{list(array.shape)}")
+    last_user = {value: node for node in graph.nodes for value in node.inputs}
+    kept = {*graph.results(), *graph.inputs}
+    for node in graph.nodes:
+        arrays.update(zip(node.outputs, evaluate(node.op, [arrays[v] for v in node.inputs], node.attrs), strict=True))
+        for value in set(node.inputs) - kept:
+            if last_user[value] is node:
+                del arrays[value]
+    outputs = [arrays[value].copy() for value in graph.outputs]
+    for target, final in [(arrays[target], arrays[value].copy()) for target, value in graph.writes.items()]:
+        target[...] = final.reshape(target.shape)
+    return outputs

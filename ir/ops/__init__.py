@@ -1,0 +1,8 @@
+"""The table of all ops."""
+
+from gradkiln.ir.op import Op
+from gradkiln.ir.ops import elementwise, indexing, movement, neural, reductions, sources
+
+OPS: dict[str, Op] = {
+    op.name: op for family in (sources, movement, elementwise, reductions, indexing, neural) for op in family.RECORDS
+}

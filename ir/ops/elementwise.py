@@ -1,0 +1,182 @@
+"""Ops that work element by element, on operands of one shape.
+
+Every op is total, so that a kernel can evaluate it in any lane: the front-end adds a `check` where PyTorch raises.
+"""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradkiln.ir.expr import Expr
+from gradkiln.ir.op import Kind, Op, partials, require
+from gradkiln.ir.types import BOOL, I32, I64, Array, DType, Scalar, TensorType
+
+# NumPy's letters for the kinds of element that an op accepts.
+_FLOAT, _INTEGER, _NUMBER, _BITS, _ANY = "f", "iu", "fiu", "biu", "bfiu"
+
+# SplitMix64: the step between counters, then each round's shift and multiplier, then a last shift.
+MIX_STEP = 0x9E3779B97F4A7C15
+MIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+MIX_LAST_SHIFT = 31
+
+
+def special(name: str, x: Array) -> Any:
+    """Evaluate a function of `scipy.special`, which is slow to import and seldom needed."""
+    return getattr(importlib.import_module("scipy.special"), name)(x)
+
+
+def _op(
+    name: str,
+    kinds: str,
+    evaluate: Callable[..., Any],
+    *rules: Callable[..., Expr] | None,
+    arity: int = 0,
+    result: DType | None = None,
+    **traits: Any,
+) -> Op:
+    arity = arity or len(rules)
+
+    def infer(*operands: TensorType) -> TensorType:
+        require(len(operands) == arity and len(set(operands)) == 1, f"expected {arity} operands of one type")
+        require(operands[0].dtype.numpy.kind in kinds, "the element type is not supported")
+        return operands[0] if result is None else TensorType(result, operands[0].shape)
+
+    gradient = partials("x" if arity == 1 else "a b", *rules) if rules else None
+    return Op(name, Kind.ELEMENTWISE, infer, evaluate, gradient, **traits)
+
+
+def _flat(g: Expr) -> Expr:
+    return g.full(0)
+
+
+def _sign(x: Array) -> Any:
+    return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
+
+
+def _rounding(function: Callable[[Array], Any]) -> Op:
+    return _op(function.__name__, _FLOAT, function, _flat)
+
+
+def _div(a: Array, b: Array) -> Any:
+    """Integers round toward zero, and give 0 for a divisor of 0."""
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _pow(a: Array, b: Array) -> Any:
+    """A negative integer exponent gives the reciprocal rounded toward zero."""
+    if a.dtype.kind == "f":
+        # NumPy takes a square root for a repeated exponent of 0.5, which differs at -0.0 and -inf.
+        return np.power(np.ravel(a), np.ravel(b)).reshape(a.shape)
+    return np.where((b < 0) & (np.abs(a) != 1), np.zeros_like(a), np.power(a, np.where(b < 0, b & 1, b)))
+
+
+def _pow_base_gradient(g: Expr, a: Expr, b: Expr) -> Expr:
+    return b.eq(0).where(0, g * b * a.zip("pow", b - 1))
+
+
+def _pow_exponent_gradient(g: Expr, a: Expr, b: Expr, y: Expr) -> Expr:
+    return g * (a.eq(0) & (b >= 0)).where(0, y * a.apply("log"))
+
+
+def _share(g: Expr, tie: Expr, lost: Expr) -> Expr:
+    """Give the gradient of a maximum to the winner, and half to each side of a tie."""
+    return lost.where(0, tie.where(g * 0.5, g))
+
+
+def _cast(x: Array, *, dtype: DType) -> Any:
+    """A float that an integer of 32 or 64 bits cannot hold becomes its lowest value; narrower ones then wrap."""
+    if x.dtype.kind == "f" and dtype.numpy.kind in _INTEGER:
+        wide = I64 if dtype is I64 else I32
+        limit = 2.0 ** (8 * wide.itemsize - 1)
+        x = np.where(np.abs(x) < limit, x, -limit).astype(wide.numpy)
+    return x.astype(dtype.numpy)
+
+
+def _cast_type(x: TensorType, *, dtype: DType) -> TensorType:
+    require(isinstance(dtype, DType), "expected an element type")
+    return TensorType(dtype, x.shape)
+
+
+def _where_type(condition: TensorType, a: TensorType, b: TensorType) -> TensorType:
+    require(a == b and condition == TensorType(BOOL, a.shape), "expected a mask and two operands of one type")
+    return a
+
+
+def _mix(key: Array, counter: Array) -> Any:
+    bits = key.astype(np.uint64) + counter.astype(np.uint64) * np.uint64(MIX_STEP)
+    for shift, multiplier in MIX_ROUNDS:
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(multiplier)
+    return (bits ^ (bits >> np.uint64(MIX_LAST_SHIFT))).astype(np.int64)
+
+
+def _mix_type(key: TensorType, counter: TensorType) -> TensorType:
+    require(key == counter and key.dtype is I64, "expected two operands of one i64 type")
+    return key
+
+
+def _additive_identity(dtype: DType) -> Scalar:
+    # Adding +0.0 would turn -0.0 into +0.0.
+    return -0.0 if dtype.is_floating_point else 0
+
+
+RECORDS = (
+    _op("neg", _NUMBER, np.negative, lambda g: -g),
+    _op("abs", _NUMBER, np.abs, lambda g, x: g * x.apply("sign")),
+    _op("sign", _NUMBER, _sign, _flat, cost=3),
+    *map(_rounding, (np.floor, np.ceil, np.rint, np.trunc)),
+    _op("sqrt", _FLOAT, np.sqrt, lambda g, y: g / (y * 2), cost=8),
+    _op("exp", _FLOAT, np.exp, lambda g, y: g * y, cost=18),
+    _op("expm1", _FLOAT, np.expm1, lambda g, y: g * (y + 1), cost=22),
+    _op("log", _FLOAT, np.log, lambda g, x: g / x, cost=28),
+    _op("log1p", _FLOAT, np.log1p, lambda g, x: g / (x + 1), cost=38),
+    _op("tanh", _FLOAT, np.tanh, lambda g, y: g * (1 - y * y), cost=28),
+    _op("erf", _FLOAT, lambda x: special("erf", x), lambda g, x: g * ((-x * x).exp() * (2 / math.pi**0.5)), cost=18),
+    _op("sin", _FLOAT, np.sin, lambda g, x: g * x.apply("cos"), cost=32),
+    _op("cos", _FLOAT, np.cos, lambda g, x: g * -x.apply("sin"), cost=32),
+    _op("not", _BITS, np.invert, arity=1),
+    _op("add", _NUMBER, np.add, lambda g: g, lambda g: g, identity=_additive_identity),
+    _op("sub", _NUMBER, np.subtract, lambda g: g, lambda g: -g, identity=lambda dtype: 0),
+    _op("mul", _NUMBER, np.multiply, lambda g, b: g * b, lambda g, a: g * a, identity=lambda dtype: 1),
+    _op("div", _NUMBER, _div, lambda g, b: g / b, lambda g, a, b: -g * (a / b / b), identity=lambda dtype: 1, cost=6),
+    # The remainder takes the sign of the dividend. For integers it is 0 when the divisor is.
+    _op("rem", _NUMBER, np.fmod, lambda g: g, lambda g, a, b: -g * (a / b).apply("trunc"), cost=200),
+    _op("pow", _NUMBER, _pow, _pow_base_gradient, _pow_exponent_gradient, cost=400),
+    # NaN wins, and of equal operands the first, which settles the sign of a zero.
+    _op(
+        "maximum",
+        _ANY,
+        lambda a, b: np.where((a >= b) | (a != a), a, b),
+        lambda g, a, b: _share(g, a.eq(b), a < b),
+        lambda g, a, b: _share(g, a.eq(b), b < a),
+        cost=3,
+    ),
+    _op(
+        "minimum",
+        _ANY,
+        lambda a, b: np.where((a <= b) | (a != a), a, b),
+        lambda g, a, b: _share(g, a.eq(b), b < a),
+        lambda g, a, b: _share(g, a.eq(b), a < b),
+        cost=3,
+    ),
+    _op("and", _BITS, np.bitwise_and, arity=2),
+    _op("or", _BITS, np.bitwise_or, arity=2),
+    _op("xor", _BITS, np.bitwise_xor, arity=2),
+    _op("eq", _ANY, np.equal, arity=2, result=BOOL),
+    _op("lt", _ANY, np.less, arity=2, result=BOOL),
+    _op("le", _ANY, np.less_equal, arity=2, result=BOOL),
+    # The random bits at position `counter` of the stream `key`.
+    Op("mix", Kind.ELEMENTWISE, _mix_type, _mix, cost=24),
+    Op("cast", Kind.ELEMENTWISE, _cast_type, _cast, partials("x", lambda g, type: g.cast(type.dtype))),
+    Op(
+        "where",
+        Kind.ELEMENTWISE,
+        _where_type,
+        np.where,
+        partials("mask a b", None, lambda g, mask: mask.where(g, 0), lambda g, mask: mask.where(0, g)),
+    ),
+)

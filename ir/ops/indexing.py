@@ -1,0 +1,102 @@
+"""Ops that address elements by index, and the check that guards them.
+
+`gather` and `scatter` clamp their indices, so no order of kernels can reach outside a buffer.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gradkiln.ir.expr import Expr
+from gradkiln.ir.layout import replaced
+from gradkiln.ir.op import Kind, Op, partials, require
+from gradkiln.ir.types import BOOL, I64, Array, TensorType
+
+ERRORS: dict[str, type[Exception]] = {"IndexError": IndexError, "RuntimeError": RuntimeError}
+
+
+def failure(error: str, message: str, value: int, where: str = "") -> Exception:
+    """Return the exception of a failed `check`: `{}` in its message stands for the offending value."""
+    return ERRORS[error](message.replace("{}", str(value)) + where)
+
+
+def _gather_type(source: TensorType, index: TensorType, *, axis: int) -> TensorType:
+    require(index.dtype is I64 and 0 <= axis < len(source.shape), "expected an i64 index and an axis of the source")
+    require(replaced(source.shape, axis, index.shape[axis]) == index.shape, "the shapes differ outside the axis")
+    return TensorType(source.dtype, index.shape)
+
+
+def _key(index: Array, axis: int, size: int) -> tuple[Any, ...]:
+    """Return the NumPy key of the indexed elements, with whole slices where one index serves them."""
+    others = [a for a in range(index.ndim) if a != axis]
+    if all(index.strides[a] == 0 or index.shape[a] == 1 for a in others):
+        line = index[tuple(slice(None) if a == axis else 0 for a in range(index.ndim))]
+        return (*(slice(None),) * axis, line.clip(0, size - 1))
+    grid = list(np.indices(index.shape, sparse=True))
+    grid[axis] = index.clip(0, size - 1)
+    return tuple(grid)
+
+
+def _gather(source: Array, index: Array, *, axis: int) -> Any:
+    if not source.size or not index.size:
+        return np.zeros(index.shape, source.dtype)
+    return source[_key(index, axis, source.shape[axis])]
+
+
+def _gather_gradient(g: Expr, index: Expr, type: TensorType, axis: int) -> Expr:
+    return g.create("absent", type).apply("scatter", index, g, axis=axis, accumulate=True)
+
+
+def _scatter_type(base: TensorType, index: TensorType, value: TensorType, *, axis: int, accumulate: bool) -> TensorType:
+    require(value == _gather_type(base, index, axis=axis), "the value does not fit the index")
+    return base
+
+
+def _scatter(base: Array, index: Array, value: Array, *, axis: int, accumulate: bool) -> Array:
+    """Of writes to one element, the last along the axis wins."""
+    result = base.copy(order="C")
+    if base.size and index.size:
+        key = _key(index, axis, base.shape[axis])
+        if accumulate:
+            np.add.at(result, key, value)
+        else:
+            result[key] = value
+    return result
+
+
+def _scatter_base_gradient(g: Expr, index: Expr, axis: int, accumulate: bool) -> Expr:
+    if accumulate:
+        return g
+    return g.apply("scatter", index, g.full(0, TensorType(g.dtype, index.shape)), axis=axis, accumulate=False)
+
+
+def _check_type(ok: TensorType, value: TensorType, *, error: str, message: str) -> tuple[()]:
+    require(ok.dtype is BOOL and value == TensorType(I64, ok.shape), "expected a mask and i64 values of its shape")
+    require(error in ERRORS and isinstance(message, str), f"expected a message and one of {', '.join(ERRORS)}")
+    return ()
+
+
+def _check(ok: Array, value: Array, *, error: str, message: str) -> tuple[()]:
+    if not ok.all():
+        raise failure(error, message, int(value[~ok][0]))
+    return ()
+
+
+RECORDS = (
+    Op("gather", Kind.GATHER, _gather_type, _gather, partials("source index", _gather_gradient, None), cost=4),
+    Op(
+        "scatter",
+        Kind.SCATTER,
+        _scatter_type,
+        _scatter,
+        partials(
+            "base index value",
+            _scatter_base_gradient,
+            None,
+            lambda g, index, axis: g.apply("gather", index, axis=axis),
+        ),
+    ),
+    Op("check", Kind.CHECK, _check_type, _check),
+)

@@ -1,0 +1,127 @@
+"""Ops that select and place elements without computing."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from gradkiln.ir.expr import Expr
+from gradkiln.ir.layout import Layout, compose, dense, is_permutation, may_repeat, memory_order, replaced
+from gradkiln.ir.op import Backward, Gradient, Kind, Op, partials, require
+from gradkiln.ir.types import Array, TensorType
+
+
+def strided(array: Array, layout: Layout) -> Array:
+    """Return the positions of `layout` in a contiguous array, sharing its memory."""
+    if 0 in layout.shape:
+        return np.empty(layout.shape, array.dtype)
+    size = array.itemsize
+    return np.ndarray(layout.shape, array.dtype, array, layout.offset * size, [s * size for s in layout.strides])
+
+
+def _view(x: Array, *, layout: Layout) -> Array:
+    if x.flags.c_contiguous:
+        return strided(x, layout)
+    size = x.itemsize
+    direct = compose(layout, Layout(x.shape, tuple(s // size for s in x.strides))) if not layout.offset else None
+    if direct is None:
+        return strided(np.ascontiguousarray(x), layout)
+    return np.lib.stride_tricks.as_strided(x, direct.shape, [s * size for s in direct.strides])
+
+
+def _view_type(x: TensorType, *, layout: Layout) -> TensorType:
+    start, end = layout.span()
+    require(min(layout.shape, default=0) >= 0, "a size is negative")
+    require(not layout.numel or (start >= 0 and end <= x.numel), "the layout reaches outside the operand")
+    return TensorType(x.dtype, layout.shape)
+
+
+def _view_gradient(g: Expr, type: TensorType, layout: Layout) -> Expr:
+    g = g.sum([a for a, (size, stride) in enumerate(zip(*layout[:2], strict=True)) if size > 1 and not stride])
+    layout = layout._replace(shape=g.shape)
+    if layout.numel and is_permutation(layout, type.numel):
+        return g.permute(memory_order(layout)).reshape(type.shape)
+    return g.create("absent", type).apply("update", g, layout=layout)
+
+
+def _update(base: Array, value: Array, *, layout: Layout) -> Array:
+    result = base.copy(order="C")
+    strided(result, layout)[...] = value
+    return result
+
+
+def _update_type(base: TensorType, value: TensorType, *, layout: Layout) -> TensorType:
+    require(value == _view_type(base, layout=layout), "the value does not fit the region")
+    require(not may_repeat(layout), "the region repeats elements")
+    return base
+
+
+def _update_base_gradient(g: Expr, layout: Layout) -> Expr:
+    return g.apply("update", g.full(0, TensorType(g.dtype, layout.shape)), layout=layout)
+
+
+def _ranges(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Yield the start and length of each piece."""
+    return zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
+
+
+def _concat_type(*parts: TensorType, axis: int) -> TensorType:
+    first = parts[0]
+    require(0 <= axis < len(first.shape), "no such axis")
+    others = {(part.dtype, replaced(part.shape, axis, 0), len(part.shape)) for part in parts}
+    require(len(others) == 1, "the operands differ outside the axis")
+    return TensorType(first.dtype, replaced(first.shape, axis, sum(part.shape[axis] for part in parts)))
+
+
+def _concat_gradient(step: Backward) -> list[Expr | None]:
+    axis = step.attrs["axis"]
+    ranges = _ranges([type.shape[axis] for type in step.types])
+    return [step.grads[0].narrow(axis, *r) if needed else None for r, needed in zip(ranges, step.needed, strict=True)]
+
+
+def _concat_as_updates(*parts: Expr, axis: int) -> Expr:
+    type = _concat_type(*(part.type for part in parts), axis=axis)
+    result = parts[0].create("empty", type)
+    for part, (start, length) in zip(parts, _ranges([part.shape[axis] for part in parts]), strict=True):
+        result = result.apply("update", part, layout=dense(type.shape).sliced(axis, start, length))
+    return result
+
+
+def _split_type(x: TensorType, *, axis: int, sizes: Sequence[int]) -> list[TensorType]:
+    require(axis >= 0 and min(sizes) >= 0 and sum(sizes) == x.shape[axis], "the sizes do not add up to the axis")
+    return [TensorType(x.dtype, replaced(x.shape, axis, size)) for size in sizes]
+
+
+RECORDS = (
+    Op("view", Kind.VIEW, _view_type, _view, partials("x", _view_gradient)),
+    Op(
+        "update",
+        Kind.UPDATE,
+        _update_type,
+        _update,
+        partials("base value", _update_base_gradient, lambda g, layout: g.view(layout)),
+    ),
+    # Puts a value into memory of its own; `why` tells the reader of a dump what needs that.
+    Op("copy", Kind.ELEMENTWISE, lambda x, why: x, lambda x, why: x.copy(), partials("x", lambda g: g), cost=0),
+    Op(
+        "concat",
+        Kind.COMPOSITE,
+        _concat_type,
+        lambda *parts, axis: np.concatenate(parts, axis),
+        Gradient(_concat_gradient),
+        _concat_as_updates,
+    ),
+    Op(
+        "split",
+        Kind.COMPOSITE,
+        _split_type,
+        lambda x, axis, sizes: tuple(np.split(x, np.cumsum(sizes[:-1], dtype=int), axis)),
+        Gradient(
+            lambda step: [step.grads[0].apply("concat", *step.grads[1:], axis=step.attrs["axis"])],
+            needs_every_gradient=True,
+        ),
+        lambda x, axis, sizes: tuple(x.narrow(axis, *r) for r in _ranges(sizes)),
+    ),
+)

@@ -1,0 +1,207 @@
+"""Ops of neural networks. They stay whole through backward, for stable gradients, and are then decomposed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradkiln.ir.expr import Expr
+from gradkiln.ir.op import Backward, Gradient, Kind, Op, partials, require
+from gradkiln.ir.ops.elementwise import special
+from gradkiln.ir.ops.reductions import along_axis, reduced_type
+from gradkiln.ir.types import I64, Array, TensorType
+
+
+def _float_type(x: TensorType) -> TensorType:
+    require(x.dtype.is_floating_point, "expected floating-point elements")
+    return x
+
+
+def _activation(name: str, evaluate: Callable[..., Any], rule: Callable[..., Expr], parts: Callable[..., Expr]) -> Op:
+    return Op(name, Kind.COMPOSITE, _float_type, evaluate, partials("x", rule), parts)
+
+
+def _normal_cdf(x: Expr) -> Expr:
+    return (x * math.sqrt(0.5)).apply("erf") * 0.5 + 0.5
+
+
+def _gelu_gradient(g: Expr, x: Expr) -> Expr:
+    return g * (_normal_cdf(x) + x * ((x * x * -0.5).exp() * (1 / math.sqrt(2 * math.pi))))
+
+
+def _softmax_type(x: TensorType, *, axis: int) -> TensorType:
+    return along_axis(_float_type(x), axis=axis)
+
+
+def _shifted(x: Array, axis: int) -> Any:
+    return x - x.max(axis, keepdims=True, initial=-np.inf)
+
+
+def _softmax(x: Array, *, axis: int) -> Any:
+    powers = np.exp(_shifted(x, axis))
+    return powers / powers.sum(axis, np.float64, keepdims=True).astype(x.dtype)
+
+
+def _log_softmax(x: Array, *, axis: int) -> Any:
+    shifted = _shifted(x, axis)
+    return shifted - np.log(np.exp(shifted).sum(axis, np.float64, keepdims=True)).astype(x.dtype)
+
+
+def _softmax_parts(x: Expr, *, axis: int) -> Expr:
+    powers = (x - x.reduce("max", [axis])).exp()
+    return powers * (1 / powers.sum([axis]))
+
+
+def _log_softmax_parts(x: Expr, *, axis: int) -> Expr:
+    shifted = x - x.reduce("max", [axis])
+    return shifted - shifted.exp().sum([axis]).apply("log")
+
+
+def _softmax_gradient(g: Expr, y: Expr, axis: int) -> Expr:
+    return y * (g - (g * y).sum([axis]))
+
+
+def _normalize_type(x: TensorType, *, axes: tuple[int, ...], eps: float) -> tuple[TensorType, TensorType]:
+    return _float_type(x), reduced_type(x, axes)
+
+
+def _normalize(x: Array, *, axes: tuple[int, ...], eps: float) -> tuple[Any, Any]:
+    """Return `x` with mean 0 and variance 1 over `axes`, and the factor that scaled it."""
+    count = math.prod(x.shape[axis] for axis in axes)
+    centred = x - (x.sum(axes, np.float64, keepdims=True) / count).astype(x.dtype)
+    scale = (1 / np.sqrt(np.square(centred).sum(axes, np.float64, keepdims=True) / count + eps)).astype(x.dtype)
+    return centred * scale, scale
+
+
+def _normalize_parts(x: Expr, *, axes: tuple[int, ...], eps: float) -> tuple[Expr, Expr]:
+    centred = x - x.mean(axes)
+    scale = 1 / ((centred * centred).mean(axes) + eps).apply("sqrt")
+    return centred * scale, scale
+
+
+def _normalize_gradient(step: Backward) -> list[Expr]:
+    (y, scale), (g, g_scale), axes = step.results, step.grads, step.attrs["axes"]
+    terms = []
+    if g is not None:
+        terms.append((g - g.mean(axes) - y * (g * y).mean(axes)) * scale)
+    if g_scale is not None:
+        terms.append(y * (-g_scale * scale * scale / math.prod(y.shape[axis] for axis in axes)))
+    return [sum(terms[1:], terms[0])]
+
+
+def _cross_entropy_type(logits: TensorType, target: TensorType) -> TensorType:
+    rows, _ = _float_type(logits).shape
+    require(target == TensorType(I64, (rows, 1)), "expected one i64 class for each row")
+    return TensorType(logits.dtype, target.shape)
+
+
+def _cross_entropy(logits: Array, target: Array) -> Any:
+    """The loss of each row. A target that names no class costs nothing."""
+    return np.where(np.arange(logits.shape[1]) == target, -_log_softmax(logits, axis=1), 0).sum(1, keepdims=True)
+
+
+def _cross_entropy_parts(logits: Expr, target: Expr) -> Expr:
+    return logits.indices(1).eq(target).where(-_log_softmax_parts(logits, axis=1), 0).sum([1])
+
+
+def _cross_entropy_gradient(g: Expr, logits: Expr, target: Expr) -> Expr:
+    g = ((target >= 0) & (target < logits.shape[1])).where(g, 0)
+    return (logits.apply("softmax", axis=1) - logits.indices(1).eq(target).cast(g.dtype)) * g
+
+
+def _attention_type(q: TensorType, k: TensorType, v: TensorType, *bias: TensorType, scale: float, causal: bool) -> Any:
+    *batch, queries, width = _float_type(q).shape
+    keys = k.shape[-2]
+    require(k == (q.dtype, (*batch, keys, width)) and v == (q.dtype, (*batch, keys, v.shape[-1])), "the shapes differ")
+    require(bias in ((), ((q.dtype, (*batch, queries, keys)),)), "the bias does not fit the scores")
+    return TensorType(q.dtype, (*batch, queries, v.shape[-1]))
+
+
+def _attention(q: Array, k: Array, v: Array, *bias: Array, scale: float, causal: bool) -> Any:
+    """A query whose bias masks every key attends to nothing."""
+    scores = sum(bias, q @ k.swapaxes(-1, -2) * q.dtype.type(scale))
+    if causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    weights = _softmax(scores, axis=-1)
+    return (np.where((scores == -np.inf).all(-1, keepdims=True), 0, weights) if bias else weights) @ v
+
+
+def attention_weights(q: Expr, k: Expr, *bias: Expr, scale: float, causal: bool) -> Expr:
+    """Return how much each query attends to each key."""
+    scores = sum(bias, q @ k.transposed() * scale)
+    axis = len(scores.shape) - 1
+    if causal:
+        scores = (scores.indices(-1) <= scores.indices(-2)).where(scores, -math.inf)
+    if not bias or not scores.shape[-1]:
+        return scores.apply("softmax", axis=axis)
+    blind = scores.eq(-math.inf).reduce("min", [axis])
+    return blind.where(0, blind.where(0, scores).apply("softmax", axis=axis))
+
+
+def _attention_gradient(step: Backward) -> list[Expr | None]:
+    (q, k, v, *bias), (g,) = step.operands, step.grads
+    weights = attention_weights(q, k, *bias, **step.attrs)
+    g_v = weights.transposed() @ g if step.needed[2] else None
+    g_scores = _softmax_gradient(g @ v.transposed(), weights, -1)
+    g_product = g_scores * step.attrs["scale"]
+    g_q = g_product @ k if step.needed[0] else None
+    g_k = g_product.transposed() @ q if step.needed[1] else None
+    return [g_q, g_k, g_v, g_scores][: len(step.operands)]
+
+
+RECORDS = (
+    _activation(
+        "relu",
+        lambda x: np.where(x < 0, 0, x),
+        lambda g, y: (y <= 0).where(0, g),
+        lambda x: (x < 0).where(0, x),
+    ),
+    _activation(
+        "sigmoid",
+        lambda x: 1 / (1 + np.exp(-x)),
+        lambda g, y: g * (y * (1 - y)),
+        lambda x: 1 / ((-x).exp() + 1),
+    ),
+    _activation(
+        "gelu",
+        lambda x: x * (special("erf", x * math.sqrt(0.5)) * 0.5 + 0.5),
+        _gelu_gradient,
+        lambda x: x * _normal_cdf(x),
+    ),
+    Op("softmax", Kind.COMPOSITE, _softmax_type, _softmax, partials("x", _softmax_gradient), _softmax_parts),
+    Op(
+        "log_softmax",
+        Kind.COMPOSITE,
+        _softmax_type,
+        _log_softmax,
+        partials("x", lambda g, y, axis: g - y.exp() * g.sum([axis])),
+        _log_softmax_parts,
+    ),
+    Op(
+        "normalize",
+        Kind.COMPOSITE,
+        _normalize_type,
+        _normalize,
+        Gradient(_normalize_gradient, lambda needed: (1, 2)),
+        _normalize_parts,
+    ),
+    Op(
+        "cross_entropy",
+        Kind.COMPOSITE,
+        _cross_entropy_type,
+        _cross_entropy,
+        partials("logits target", _cross_entropy_gradient, None),
+        _cross_entropy_parts,
+    ),
+    Op(
+        "attention",
+        Kind.COMPOSITE,
+        _attention_type,
+        _attention,
+        Gradient(_attention_gradient, lambda needed: range(len(needed))),
+        lambda q, k, v, *bias, **attrs: attention_weights(q, k, *bias, **attrs) @ v,
+    ),
+)

@@ -1,0 +1,208 @@
+"""Reads the text that `printer` writes. `#` starts a comment."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gradkiln.ir.graph import Buffer, Graph, Location, Role, Value
+from gradkiln.ir.layout import Layout
+from gradkiln.ir.op import IRError
+from gradkiln.ir.ops import OPS
+from gradkiln.ir.printer import PLAIN_NAME
+from gradkiln.ir.types import DTYPES, Array, TensorType
+from gradkiln.ir.verifier import verify
+
+_T = TypeVar("_T")
+_STRING = r'"(?:[^"\\]|\\.)*"'
+_NUMBER = r"-?(?:inf\b|nan\b|\d+(?:\.\d*)?(?:e[-+]?\d+)?)"
+_TOKEN = re.compile(rf"#.*|%(?:{PLAIN_NAME}|{_STRING})|{_STRING}|{_NUMBER}|\w+|\S")
+_WORDS = {"true": True, "false": False, **DTYPES}
+
+
+class _Line:
+    """The tokens of one line."""
+
+    def __init__(self, text: str) -> None:
+        self.tokens = [token for token in reversed(_TOKEN.findall(text)) if not token.startswith("#")]
+
+    def peek(self) -> str:
+        return self.tokens[-1] if self.tokens else ""
+
+    def accept(self, token: str) -> bool:
+        return self.peek() == token and bool(self.tokens.pop())
+
+    def expect(self, *tokens: str) -> None:
+        for token in tokens:
+            self.take(re.escape(token), repr(token))
+
+    def take(self, pattern: str, what: str) -> str:
+        if not re.fullmatch(pattern, self.peek()):
+            raise IRError(f"expected {what}, found {repr(self.peek()[:40]) if self.tokens else 'the end of the line'}")
+        return self.tokens.pop()
+
+    def separated(self, item: Callable[[], _T], end: str) -> list[_T]:
+        items = [item()] if self.peek() != end else []
+        while self.accept(","):
+            items.append(item())
+        if end:
+            self.expect(end)
+        return items
+
+    def size(self) -> int:
+        return int(self.take(r"\d+", "a size"))
+
+    def integer(self) -> int:
+        return int(self.take(r"-?\d+", "an integer"))
+
+    def bracketed(self, item: Callable[[], _T]) -> tuple[_T, ...]:
+        self.expect("[")
+        return tuple(self.separated(item, "]"))
+
+    def type(self) -> TensorType:
+        dtype = DTYPES[self.take("|".join(DTYPES), f"an element type ({', '.join(DTYPES)})")]
+        return TensorType(dtype, self.bracketed(self.size))
+
+    def scalar(self) -> Any:
+        if self.peek() in _WORDS:
+            return _WORDS[self.tokens.pop()]
+        token = self.take(f"{_STRING}|{_NUMBER}", "an attribute value")
+        return json.loads(token) if token[0] == '"' else int(token) if token.lstrip("-").isdigit() else float(token)
+
+    def attribute(self) -> Any:
+        if not self.accept("<"):
+            return self.bracketed(self.scalar) if self.peek() == "[" else self.scalar()
+        shape = self.bracketed(self.size)
+        self.expect("*")
+        strides = self.bracketed(self.integer)
+        self.expect("+")
+        layout = Layout(shape, strides, self.integer())
+        self.expect(">")
+        return layout
+
+
+def _constant(data: str | tuple[Any, ...], type: TensorType) -> Array:
+    if isinstance(data, str):
+        stored = np.frombuffer(base64.b64decode(data, validate=True), type.dtype.numpy.newbyteorder("<"))
+        return stored.astype(type.dtype.numpy).reshape(type.shape)
+    return np.array(data, type.dtype.numpy).reshape(type.shape)
+
+
+class _Parser:
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.values: dict[str, Value] = {}
+        self.buffers: dict[str, Buffer] = {}
+        self.kernel: int | None = None
+        self.depth = 0
+        self.closed = False
+
+    def use(self, line: _Line) -> Value:
+        token = line.take("%.+", "a value")
+        if token not in self.values:
+            raise IRError(f"{token} is not defined")
+        return self.values[token]
+
+    def declaration(self, line: _Line) -> tuple[str, TensorType, Buffer | None]:
+        token = line.take("%.+", "a value")
+        line.expect(":")
+        type = line.type()
+        if not line.accept("in"):
+            return token, type, None
+        name = line.take(r"\w+", "a buffer")
+        if name not in self.buffers:
+            raise IRError(f"buffer {name} is not declared")
+        return token, type, self.buffers[name]
+
+    def define(self, value: Value, token: str, buffer: Buffer | None) -> None:
+        if token in self.values:
+            raise IRError(f"{token} is defined twice")
+        name = json.loads(token[1:]) if token[1] == '"' else token[1:]
+        value.name, value.buffer = None if name.isdigit() else name, buffer
+        self.values[token] = value
+
+    def node(self, line: _Line) -> None:
+        declared = line.separated(lambda: self.declaration(line), "=") if line.peek().startswith("%") else []
+        name = line.take(r"\w+", "an op")
+        if name not in OPS:
+            raise IRError(f"there is no op {name!r}")
+        operands: list[Value] = []
+        attrs: dict[str, Any] = {}
+
+        def argument() -> None:
+            if line.peek().startswith("%"):
+                operands.append(self.use(line))
+            else:
+                key = line.take(r"\w+", "an operand or an attribute")
+                line.expect("=")
+                attrs[key] = line.attribute()
+
+        line.expect("(")
+        line.separated(argument, ")")
+        if declared and not operands:
+            attrs = {"type": declared[0][1], **attrs}
+            if name == "constant":
+                attrs["value"] = _constant(attrs.get("value", ()), attrs["type"])
+        self.graph.location = None
+        if line.accept("at"):
+            file = json.loads(line.take(_STRING, "a file name"))
+            line.expect(":")
+            self.graph.location = Location(file, line.size())
+        node = self.graph.add(OPS[name], operands, attrs)
+        node.kernel = None if node.op.is_free else self.kernel
+        if node.types != tuple(type for _, type, _ in declared):
+            raise IRError(f"{name} gives {', '.join(map(str, node.types)) or 'no result'}, not what the line declares")
+        for value, (token, _, buffer) in zip(node.outputs, declared, strict=True):
+            self.define(value, token, buffer)
+
+    def statement(self, line: _Line) -> None:
+        if self.closed:
+            raise IRError("text follows the end of the graph")
+        if not self.depth:
+            line.expect("graph", "{")
+            self.depth = 1
+        elif line.accept("}"):
+            self.depth -= 1
+            self.kernel, self.closed = None, not self.depth
+        elif line.accept("buffer"):
+            name = line.take(r"\w+", "a buffer")
+            line.expect(":")
+            role = Role(line.take("|".join(role.value for role in Role), "the role of a buffer"))
+            self.buffers[name] = Buffer(role, line.size(), line.size() if line.accept("+") else None)
+        elif line.accept("input"):
+            token, type, buffer = self.declaration(line)
+            self.define(self.graph.add_input(type), token, buffer)
+        elif self.depth == 1 and line.accept("kernel"):
+            self.kernel, self.depth = line.size(), 2
+            line.expect("{")
+        elif line.accept("write"):
+            target = self.use(line)
+            line.expect("=")
+            self.graph.writes[target] = self.use(line)
+        elif line.accept("return"):
+            self.graph.outputs = line.separated(lambda: self.use(line), "")
+        else:
+            self.node(line)
+        if line.tokens:
+            raise IRError(f"expected the end of the line, found {line.peek()[:40]!r}")
+
+
+def parse_graph(text: str) -> Graph:
+    """Return the verified graph that `text` describes, or raise `IRError` with the line at fault."""
+    parser = _Parser()
+    for number, source in enumerate(text.split("\n"), 1):
+        line = _Line(source)
+        try:
+            if line.tokens:
+                parser.statement(line)
+        except (IRError, ValueError, TypeError, OverflowError) as error:
+            raise IRError(f"line {number}: {error}") from None
+    if not parser.closed:
+        raise IRError("the text ends before the graph does")
+    verify(parser.graph)
+    return parser.graph

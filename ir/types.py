@@ -1,0 +1,100 @@
+"""Element types and tensor types."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Dim: TypeAlias = int
+Shape: TypeAlias = tuple[Dim, ...]
+Array: TypeAlias = NDArray[Any]
+Scalar: TypeAlias = bool | int | float
+
+
+class DType:
+    """An element type. There is one instance of each, so they compare by identity."""
+
+    __slots__ = ("is_floating_point", "is_signed", "itemsize", "name", "numpy", "short")
+
+    def __init__(self, name: str, short: str) -> None:
+        self.name = name
+        self.short = short
+        self.numpy: np.dtype[Any] = np.dtype(name)
+        self.itemsize = self.numpy.itemsize
+        self.is_floating_point = self.numpy.kind == "f"
+        self.is_signed = self.numpy.kind in "fi"
+
+    def __repr__(self) -> str:
+        return f"gradkiln.{self.name}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dtype_of, (self.numpy,)
+
+
+BOOL = DType("bool", "bool")
+U8 = DType("uint8", "u8")
+I8 = DType("int8", "i8")
+I16 = DType("int16", "i16")
+I32 = DType("int32", "i32")
+I64 = DType("int64", "i64")
+F32 = DType("float32", "f32")
+F64 = DType("float64", "f64")
+
+DTYPES = {dtype.short: dtype for dtype in (BOOL, U8, I8, I16, I32, I64, F32, F64)}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
+
+
+def dtype_of(numpy_dtype: np.dtype[Any]) -> DType:
+    """Return the element type that matches a NumPy dtype."""
+    try:
+        return _BY_NUMPY[numpy_dtype]
+    except KeyError:
+        names = ", ".join(dtype.name for dtype in DTYPES.values())
+        raise TypeError(f"NumPy dtype {numpy_dtype} is not supported; the supported ones are {names}") from None
+
+
+def convert_scalar(value: Scalar, dtype: DType) -> Scalar:
+    """Return the number that an element of `dtype` holds for `value`: floats round, integers wrap."""
+    if dtype is BOOL:
+        return bool(value)
+    if dtype is F64:
+        return float(value)
+    if dtype is F32:
+        with np.errstate(over="ignore"):
+            return float(np.float32(value))
+    modulus = 1 << 8 * dtype.itemsize
+    lowest = -modulus // 2 if dtype.is_signed else 0
+    return (int(value) - lowest) % modulus + lowest
+
+
+def extreme(dtype: DType, *, highest: bool) -> Scalar:
+    """Return the highest or the lowest value of `dtype`, infinities included."""
+    if dtype is BOOL:
+        return highest
+    if dtype.is_floating_point:
+        return math.inf if highest else -math.inf
+    limits = np.iinfo(dtype.numpy)
+    return int(limits.max if highest else limits.min)
+
+
+class TensorType(NamedTuple):
+    """The element type and static shape of a value. Elements are ordered row by row."""
+
+    dtype: DType
+    shape: Shape
+
+    @property
+    def numel(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the elements fill."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype.short}[{','.join(map(str, self.shape))}]"

@@ -1,0 +1,39 @@
+"""Checks that a graph is well formed."""
+
+from __future__ import annotations
+
+from gradkiln.ir.graph import Graph, Value
+from gradkiln.ir.op import IRError
+
+
+def verify(graph: Graph) -> None:
+    """Raise `IRError` unless values are defined once and before use, types agree, and kernels are in one piece."""
+    defined: set[Value] = set()
+
+    def define(value: Value) -> None:
+        if value in defined:
+            raise IRError(f"a value of type {value.type} is defined twice")
+        if value.buffer is not None and value.buffer.nbytes != value.type.nbytes:
+            raise IRError(f"a value of type {value.type} lies in a buffer of {value.buffer.nbytes} bytes")
+        defined.add(value)
+
+    for value in graph.inputs:
+        define(value)
+    for position, node in enumerate(graph.nodes):
+        if not defined.issuperset(node.inputs):
+            raise IRError(f"node {position} ({node.op.name}) uses a value before its definition")
+        types = node.op.result_types([value.type for value in node.inputs], node.attrs)
+        if types != tuple(value.type for value in node.outputs):
+            raise IRError(f"node {position} ({node.op.name}) gives {', '.join(map(str, types))}, not what it declares")
+        for value in node.outputs:
+            define(value)
+    if not defined.issuperset(graph.results()):
+        raise IRError("the graph returns or writes a value that it does not define")
+    for target, value in graph.writes.items():
+        if target not in defined or target.node is not None:
+            raise IRError("only an input can be written")
+        if target.type.dtype is not value.type.dtype or target.type.numel != value.type.numel:
+            raise IRError(f"a value of type {value.type} is written to an input of type {target.type}")
+    kernels = [nodes[0].kernel for nodes in graph.kernels()]
+    if kernels != [None] and kernels != list(range(len(kernels))):
+        raise IRError("kernels must hold every working node, each in one piece, and be numbered in order")
