@@ -1,0 +1,1 @@
+"""Passes: each takes a graph and returns a new one. Internal."""

@@ -1,0 +1,193 @@
+"""Gives each stored value of a fused graph a buffer, and so brings mutation back.
+
+Values that follow each other in one buffer form an alias set. A result takes over a buffer when nothing needs the
+old contents any more; where that fails for a write, a `copy` is inserted that says why.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from gradkiln.ir.access import write_layout
+from gradkiln.ir.graph import Buffer, Builder, Graph, Location, Node, Role, Symbol, Value
+from gradkiln.ir.layout import Layout, are_disjoint, coalesce
+from gradkiln.ir.op import IRError, Kind
+
+
+class _Read(NamedTuple):
+    node: Node
+    operand: int
+    layout: Layout
+
+
+def _at(location: Location | None) -> str:
+    return f" at {location}" if location else ""
+
+
+class _Planner:
+    """Walks the kernels in order and rebuilds them. Its tables are about the old graph's values."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.builder = Builder(graph)
+        self.kernels = graph.kernels()
+        self.kernel_count = 0
+        self.last_reader: dict[Value, Node] = {}
+        self.stored: set[Value] = set()
+        self.last_check = -1
+        for index, nodes in enumerate(self.kernels):
+            for node in nodes:
+                if node.kernel != index:
+                    raise IRError("alias needs a fused graph")
+                if node.op.kind is Kind.CHECK:
+                    self.last_check = index
+                for root, _ in map(Value.source, node.inputs):
+                    self.last_reader[root] = node
+                    if root.node and root.node.kernel != index:
+                        self.stored.add(root)
+        self.results = {value.source()[0] for value in graph.results()}
+        self.stored |= self.results
+        # The input in whose memory a value should be made: the final value of a write, and the bases beneath it.
+        self.destination: dict[Value, Value] = {}
+        for target, final in graph.writes.items():
+            value = final.source()[0]
+            while value.node and self.destination.setdefault(value, target) is target and value.node.op.overwrites_base:
+                value = value.node.inputs[0].source()[0]
+        self.occupant: dict[Buffer, Value] = {}
+        for value in graph.inputs:
+            self.settle(value, Buffer(Role.INPUT, value.type.nbytes))
+
+    def buffer_of(self, value: Value) -> Buffer | None:
+        return self.builder.symbols[value].value.buffer
+
+    def settle(self, value: Value, buffer: Buffer) -> None:
+        self.builder.symbols[value].value.buffer = buffer
+        self.occupant[buffer] = value
+
+    def symbol(self, value: Value) -> Symbol:
+        """Return the new form of a value, emitting it first if it is a view or a source."""
+        if value not in self.builder.symbols:
+            node = value.node
+            assert node is not None
+            self.builder.bind([value], self.builder.emit(node.op, list(map(self.symbol, node.inputs)), node.attrs))
+            if node.op.kind is Kind.CONSTANT:
+                self.settle(value, Buffer(Role.CONSTANT, value.type.nbytes))
+        return self.builder.symbols[value]
+
+    def copy(self, symbol: Symbol, buffer: Buffer, why: str) -> Symbol:
+        """Emit a kernel that copies a value into `buffer`."""
+        result = symbol.apply("copy", why=why)
+        result.value.buffer = buffer
+        self.builder.graph.nodes[-1].kernel = self.kernel_count
+        self.kernel_count += 1
+        return result
+
+    def obstacle(self, buffer: Buffer, writer: Node, reads: dict[Value, list[_Read]]) -> str | None:
+        """Return why `writer` may not store its result in `buffer`, or None if it may."""
+        old, now = self.occupant[buffer], writer.kernel
+        assert now is not None
+        if buffer.role is Role.CONSTANT:
+            return "the old value is a constant"
+        if buffer.role is Role.INPUT:
+            target = self.destination.get(writer.outputs[0])
+            if target is None or self.buffer_of(target) is not buffer:
+                return "the old value belongs to the caller"
+            if now <= self.last_check:
+                return "a later check could still fail, and must find the state unchanged"
+        if old in self.results:
+            return "the old value is also a result"
+        reader = self.last_reader.get(old)
+        if reader and (reader.kernel or 0) > now:
+            return f"{reader.op.name}{_at(reader.location)} still reads the old value"
+        if old.node and old.node.kernel == now:
+            return "the kernel already stores another value there"
+        region = write_layout(writer)
+        for read in reads.get(old, ()):
+            if read.node is writer and read.operand == 0 and writer.op.overwrites_base:
+                continue
+            # A kernel loads all that it needs for a point before it stores that point.
+            same_point = read.operand >= read.node.op.addressed and coalesce(read.layout) == coalesce(region)
+            if writer.op.kind is Kind.SCATTER or not (same_point or are_disjoint(read.layout, region)):
+                return f"{read.node.op.name}{_at(read.node.location)} reads the old value at other positions"
+        return None
+
+    def choose(self, node: Node, reads: dict[Value, list[_Read]]) -> tuple[Buffer, Symbol | None]:
+        """Return the buffer for a node's result, and the copy that must stand in for its base, if any."""
+        result = node.outputs[0]
+        fresh = Buffer(Role.TEMPORARY, result.type.nbytes)
+        if node.op.overwrites_base and node.inputs[0].source()[0].kind is not Kind.EMPTY:
+            base = self.symbol(node.inputs[0])
+            buffer = self.buffer_of(node.inputs[0].source()[0])
+            assert buffer is not None
+            why = self.obstacle(buffer, node, reads)
+            return (buffer, None) if why is None else (fresh, self.copy(base, fresh, why))
+        options = [self.buffer_of(self.destination[result])] if result in self.destination else []
+        if not node.op.overwrites_base:
+            # Reusing an operand that dies here keeps the working set small.
+            for value in reads:
+                alike = value.type.dtype is result.type.dtype and value.type.numel == result.type.numel
+                buffer = self.buffer_of(value) if alike and value in self.builder.symbols else None
+                if buffer and buffer.role is Role.TEMPORARY and self.occupant[buffer] is value:
+                    options.append(buffer)
+        return next((b for b in options if b and not self.obstacle(b, node, reads)), fresh), None
+
+    def plan_kernel(self, nodes: list[Node]) -> None:
+        reads: dict[Value, list[_Read]] = defaultdict(list)
+        for node in nodes:
+            for index, (root, layout) in enumerate(map(Value.source, node.inputs)):
+                reads[root].append(_Read(node, index, layout))
+        choices = {}
+        for node in nodes:
+            if node.outputs and node.outputs[0] in self.stored:
+                self.builder.graph.location = node.location
+                choices[node] = self.choose(node, reads)
+                self.occupant[choices[node][0]] = node.outputs[0]
+        for node in nodes:
+            self.builder.graph.location = node.location
+            operands = list(map(self.symbol, node.inputs))
+            buffer, base = choices.get(node, (None, None))
+            if base is not None:
+                operands[0] = base
+            self.builder.bind(node.outputs, self.builder.emit(node.op, operands, node.attrs))
+            self.builder.graph.nodes[-1].kernel = self.kernel_count
+            if buffer:
+                self.settle(node.outputs[0], buffer)
+        self.kernel_count += 1
+
+    def deliver(self) -> Graph:
+        """Give every output a buffer of its own, and move final values that were not made in place."""
+        old, graph = self.builder.old, self.builder.graph
+        for value in old.outputs:
+            graph.location = value.node and value.node.location
+            symbol, root = self.symbol(value), value.source()[0]
+            if root.kind is Kind.EMPTY:
+                symbol = symbol.create("empty", value.type)
+                symbol.value.buffer = Buffer(Role.RESULT, value.type.nbytes)
+            elif (buffer := self.buffer_of(root)) and buffer.role is Role.TEMPORARY:
+                buffer.role = Role.RESULT
+            else:
+                symbol = self.copy(symbol, Buffer(Role.RESULT, value.type.nbytes), "each output has its own memory")
+            graph.outputs.append(symbol.value)
+
+        written = {self.buffer_of(target) for target in old.writes}
+        moves = []
+        for target, value in old.writes.items():
+            graph.location = value.node and value.node.location
+            symbol, root = self.symbol(value), value.source()[0]
+            graph.writes[self.symbol(target).value] = symbol.value
+            if self.buffer_of(root) is not self.buffer_of(target) and root.kind is not Kind.EMPTY:
+                if self.buffer_of(root) in written:
+                    symbol = self.copy(symbol, Buffer(Role.TEMPORARY, value.type.nbytes), "its source is written too")
+                moves.append((self.symbol(target).value, symbol, graph.location))
+        for target, symbol, graph.location in moves:
+            assert target.buffer is not None
+            graph.writes[target] = self.copy(symbol, target.buffer, "the write could not be made in place").value
+        return graph
+
+
+def alias(graph: Graph) -> Graph:
+    """Return `graph` with a buffer on each input, constant and stored value."""
+    planner = _Planner(graph)
+    for nodes in planner.kernels:
+        planner.plan_kernel(nodes)
+    return planner.deliver()

@@ -1,0 +1,47 @@
+"""Groups the nodes of a simplified graph into kernels, and puts the kernels in running order."""
+
+from __future__ import annotations
+
+from gradkiln.ir.graph import Builder, Graph, Symbol, Value
+from gradkiln.ir.layout import Layout
+from gradkiln.passes.fuse.grouping import group
+from gradkiln.passes.fuse.items import Item, Operand, to_items
+from gradkiln.passes.fuse.ordering import order
+
+
+def fuse(graph: Graph) -> Graph:
+    """Return `graph` with each working node in a kernel, and a `copy` wherever a value must lie in memory."""
+    items, results = to_items(graph)
+    kernels = order(group(items), dict(zip(graph.writes, results[len(graph.outputs) :], strict=True)))
+
+    builder = Builder(graph)
+    computed: dict[Item, Symbol] = {}
+    views: dict[tuple[Value, Layout], Symbol] = {}
+
+    def resolve(operand: Operand) -> Symbol:
+        root = operand.source
+        if isinstance(root, Item):
+            symbol = computed[root]
+        else:
+            if root.node and root not in builder.symbols:
+                builder.bind([root], builder.emit(root.node.op, (), root.node.attrs))
+            symbol = builder.symbols[root]
+        if (symbol.value, operand.layout) not in views:
+            views[symbol.value, operand.layout] = symbol.view(operand.layout)
+        return views[symbol.value, operand.layout]
+
+    for number, kernel in enumerate(kernels):
+        for item in kernel:
+            builder.graph.location = item.node.location
+            symbols = builder.emit(item.node.op, [resolve(operand) for operand in item.operands], item.node.attrs)
+            builder.graph.nodes[-1].kernel = number
+            for symbol, old in zip(symbols, item.node.outputs, strict=True):
+                computed[item] = symbol
+                symbol.value.name = old.name
+    finals = [resolve(result).value for result in results]
+    fused = builder.graph
+    fused.outputs = finals[: len(graph.outputs)]
+    fused.writes = dict(
+        zip((builder.symbols[v].value for v in graph.writes), finals[len(graph.outputs) :], strict=True)
+    )
+    return fused

@@ -1,0 +1,207 @@
+"""Decides which items share a kernel.
+
+Items are visited from the last to the first, and each joins as many of its consumers as it can. Every group has a
+level, above those of the groups that read its results. Groups merge only at a common level, where no path joins
+them, so a merge never makes a cycle and needs no search.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gradkiln.ir.access import iteration_shape, node_domain
+from gradkiln.ir.domain import Domain
+from gradkiln.ir.graph import Value
+from gradkiln.ir.layout import Layout, coalesce, dense, is_reshape
+from gradkiln.ir.op import Kind
+from gradkiln.passes.fuse.items import Item, Operand
+
+# Past these, a kernel runs out of address registers, or takes long to compile, and saves little more.
+_MAX_STREAMS = 24
+_MAX_ITEMS = 160
+# A value read by more groups than this is a shared input, and no reason to make them one kernel.
+_MAX_SIBLINGS = 4
+# About as many vector instructions as it takes to store a vector in the outer caches and load it back.
+_STORE_COST = 24
+# Below this many points a kernel runs on one thread anyway, and its values stay in the nearest caches.
+_SMALL = 1 << 14
+_STREAMING = (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.GATHER, Kind.MATMUL)
+
+
+class _Form(NamedTuple):
+    """What limits the growth of a group."""
+
+    domain: Domain
+    # The item whose schedule the kernel takes, if it is no plain loop nest.
+    leader: Item | None
+    streams: frozenset[tuple[Item | Value, Layout]]
+    count: int
+
+    @staticmethod
+    def of(item: Item) -> _Form:
+        domain = node_domain(item.node, [operand.layout for operand in item.operands])
+        leads = item.node.op.kind in (Kind.MATMUL, Kind.SCAN, Kind.SCATTER, Kind.SORT, Kind.CHECK)
+        streams = frozenset(
+            (o.source, coalesce(o.layout)) for o in item.operands if o.needs_memory and o.type.numel > 1
+        )
+        return _Form(domain, item if leads else None, streams, 1)
+
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether the kernel walks memory badly or serially, and so should compute only what it alone reads."""
+        by_column = any(self.domain.serial) and not self.domain.serial[-1]
+        return by_column or (self.leader is not None and self.leader.node.op.kind is not Kind.MATMUL)
+
+    def merge(self, other: _Form, inner: Item | None = None) -> _Form | None:
+        domain = self.domain.merge(other.domain)
+        streams = frozenset(stream for stream in self.streams | other.streams if stream[0] is not inner)
+        count = self.count + other.count
+        if domain is None or len(streams) > _MAX_STREAMS or count > _MAX_ITEMS:
+            return None
+        lead, rest = (self, other) if self.leader else (other, self)
+        if lead.leader:
+            kind = lead.leader.node.op.kind
+            if rest.leader or any(rest.domain.serial) or rest.domain.numel != domain.numel or kind is Kind.SORT:
+                return None
+            if kind is Kind.MATMUL and domain.sizes[-2:] != lead.domain.sizes[-2:]:
+                return None
+        return _Form(domain, lead.leader, streams, count)
+
+
+@dataclass(eq=False)
+class _Group:
+    items: list[Item]
+    form: _Form
+    level: int
+    # Items of other groups, visited so far, whose results this group loads.
+    producers: list[Item] = field(default_factory=list)
+
+
+def _row_domains(items: list[Item]) -> dict[Item, Domain]:
+    """Find the items that hold one value for each row of an earlier reduction, such as a mean or its square."""
+    domains: dict[Item, Domain] = {}
+    for item in items:
+        if item.node.op.kind is Kind.REDUCTION:
+            domains[item] = Domain.of(iteration_shape(item.node), item.node.attrs["axes"])
+        elif item.node.op.kind is Kind.ELEMENTWISE:
+            for operand in item.operands:
+                if operand.source in domains and is_reshape(operand.layout, operand.type.numel):
+                    assert isinstance(operand.source, Item)
+                    domains[item] = domains[operand.source]
+    return domains
+
+
+def _spreads_rows(layout: Layout, rows: Domain) -> bool:
+    """Whether `layout` repeats each row's value over that row."""
+    kept = tuple(1 if serial else size for size, serial in zip(*rows, strict=True))
+    return coalesce(layout) == coalesce(dense(kept).broadcast(rows.sizes))
+
+
+class _Grouper:
+    def __init__(self, items: list[Item]) -> None:
+        self.groups: dict[Item, _Group] = {}
+        self.row_domains = _row_domains(items)
+
+    def streamed_form(self, item: Item, group: _Group, uses: list[tuple[Item, int]]) -> _Form | None:
+        """Return the form in which `group` can take the item's elements from registers, if there is one."""
+        form: _Form | None = group.form
+        for consumer, index in uses:
+            operand = consumer.operands[index]
+            if form is None or index < consumer.node.op.addressed:
+                return None
+            if not is_reshape(operand.layout, operand.type.numel):
+                rows = self.row_domains.get(item)
+                # Working row by row must leave the threads rows to share, each of them close together.
+                if not rows or not (rows.numel <= _SMALL or (rows.serial[-1] and rows.rows > 1)):
+                    return None
+                if not _spreads_rows(operand.layout, rows):
+                    return None
+                form = form.merge(_Form(rows, None, frozenset(), 0))
+        return form
+
+    def ceiling(self, group: _Group) -> float:
+        return min((self.groups[producer].level for producer in group.producers), default=math.inf)
+
+    def work_to_recompute(self, operand: Operand, group: _Group, budget: int) -> float:
+        """Return the instructions that give `group` this operand with no further traffic, or infinity."""
+        source = operand.source
+        repeats = operand.type.numel * 8 <= operand.layout.numel
+        if not operand.needs_memory or repeats or (source, coalesce(operand.layout)) in group.form.streams:
+            return 0
+        if not isinstance(source, Item) or not is_reshape(operand.layout, operand.type.numel):
+            return math.inf
+        return self.work_of(source, group, budget)
+
+    def work_of(self, item: Item, group: _Group, budget: int) -> float:
+        if item.node.op.kind is not Kind.ELEMENTWISE or item.is_result:
+            return math.inf
+        work: float = max(item.node.op.cost, 1)
+        for operand in item.operands:
+            if work > budget:
+                break
+            work += self.work_to_recompute(operand, group, budget - int(work))
+        return work if work <= budget else math.inf
+
+    def recompute(self, item: Item, users: dict[_Group, list[tuple[Item, int]]]) -> None:
+        """Give later kernels their own copy of the item where that is cheaper than storing it for them."""
+        if item.node.types[0].numel <= _SMALL or any(i < user.node.op.addressed for user, i in item.uses):
+            return
+        for group in sorted(users, key=lambda group: group.level)[:-1]:
+            form = self.streamed_form(item, group, users[group])
+            if not form or self.work_of(item, group, _STORE_COST) == math.inf:
+                continue
+            if not (merged := form.merge(_Form.of(item), item)):
+                continue
+            twin = Item(item.node, item.position, list(item.operands), users.pop(group))
+            for consumer, index in twin.uses:
+                consumer.operands[index] = consumer.operands[index]._replace(source=twin)
+                item.uses.remove((consumer, index))
+            group.items.append(twin)
+            group.form = merged
+            self.groups[twin] = group
+
+    def place(self, item: Item) -> None:
+        users: dict[_Group, list[tuple[Item, int]]] = {}
+        for use in item.uses:
+            users.setdefault(self.groups[use[0]], []).append(use)
+        if len(users) > 1:
+            self.recompute(item, users)
+        candidates: dict[_Group, _Form] = {}
+        if item.node.op.kind in _STREAMING and len(users) <= _MAX_SIBLINGS:
+            for group in sorted(users, key=lambda group: -group.level):
+                form = self.streamed_form(item, group, users[group])
+                if form and not (form.is_exclusive and (len(users) > 1 or item.is_result)):
+                    candidates[group] = form
+        level = max((group.level + (group not in candidates) for group in users), default=0)
+        while True:
+            merged, joined = _Form.of(item), []
+            for group, form in candidates.items():
+                if level < self.ceiling(group) and (larger := merged.merge(form, item)):
+                    merged = larger
+                    joined.append(group)
+            if all(group in joined or group.level < level for group in users):
+                break
+            level += 1
+
+        home = max(joined, key=lambda group: len(group.items), default=None) or _Group([], merged, level)
+        home.form, home.level = merged, level
+        arrivals = [item]
+        for group in users:
+            if group not in joined:
+                group.producers.append(item)
+            elif group is not home:
+                arrivals += group.items
+                home.producers += group.producers
+        home.items += arrivals
+        self.groups.update(dict.fromkeys(arrivals, home))
+
+
+def group(items: list[Item]) -> list[list[Item]]:
+    """Return the items of each kernel, producers first."""
+    grouper = _Grouper(items)
+    for item in reversed(items):
+        grouper.place(item)
+    groups = dict.fromkeys(grouper.groups[item] for item in items)
+    return [sorted(group.items, key=lambda item: item.position) for group in groups]

@@ -1,0 +1,86 @@
+"""The working nodes of a graph, linked both ways, with views folded into the links."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gradkiln.ir.graph import Graph, Location, Node, Value
+from gradkiln.ir.layout import Layout, dense, is_reshape
+from gradkiln.ir.op import IRError, Kind
+from gradkiln.ir.ops import OPS
+from gradkiln.ir.types import TensorType
+
+
+class Operand(NamedTuple):
+    """Positions of an item's result, or of an input or another value that takes no work."""
+
+    source: Item | Value
+    layout: Layout
+
+    @property
+    def type(self) -> TensorType:
+        """The type of the whole source."""
+        return self.source.node.types[0] if isinstance(self.source, Item) else self.source.type
+
+    @property
+    def needs_memory(self) -> bool:
+        """Whether reading the source means loading it."""
+        return isinstance(self.source, Item) or self.source.kind not in (Kind.FILL, Kind.IOTA)
+
+
+@dataclass(eq=False)
+class Item:
+    """One computation of a node; a recomputed node has several. `position` orders producers before consumers."""
+
+    node: Node
+    position: int
+    operands: list[Operand]
+    uses: list[tuple[Item, int]] = field(default_factory=list)
+    is_result: bool = False
+
+    def __post_init__(self) -> None:
+        for index, operand in enumerate(self.operands):
+            if isinstance(operand.source, Item):
+                operand.source.uses.append((self, index))
+
+
+def to_items(graph: Graph) -> tuple[list[Item], list[Operand]]:
+    """Return the items in order, and the graph's results."""
+    items: list[Item] = []
+    made: dict[Value, Item] = {}
+
+    def add(node: Node, operands: list[Operand]) -> Item:
+        items.append(Item(node, len(items), operands))
+        return items[-1]
+
+    def link(value: Value) -> Operand:
+        root, layout = value.source()
+        if root.kind is Kind.VIEW:
+            raise IRError("fuse needs a simplified graph, but this one has a view of a view")
+        return Operand(made.get(root, root), layout)
+
+    def stored(value: Value, location: Location | None, why: str, *, whole: bool) -> Operand:
+        operand = link(value)
+        if operand.needs_memory and (not whole or is_reshape(operand.layout, operand.type.numel)):
+            return operand
+        copy = Node(OPS["copy"], (value,), {"why": why}, (value.type,), location)
+        copy.outputs = (Value(value.type, copy, name=value.name),)
+        return Operand(add(copy, [operand]), dense(value.type.shape))
+
+    for node in graph.nodes:
+        if node.op.kind is Kind.COMPOSITE:
+            raise IRError(f"fuse needs a simplified graph, but this one has a {node.op.name}")
+        if not node.op.is_free:
+            why, count = f"{node.op.name} needs this in memory", node.op.addressed
+            operands = [stored(v, node.location, why, whole=node.op.overwrites_base) for v in node.inputs[:count]]
+            item = add(node, operands + [link(value) for value in node.inputs[count:]])
+            made.update(dict.fromkeys(node.outputs, item))
+    results = [
+        stored(value, value.node and value.node.location, "a result needs this in memory", whole=True)
+        for value in graph.results()
+    ]
+    for result in results:
+        if isinstance(result.source, Item):
+            result.source.is_result = True
+    return items, results

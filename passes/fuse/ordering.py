@@ -1,0 +1,60 @@
+"""Puts kernels in an order that keeps lifetimes short and lets writes happen in place."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+
+import networkx as nx
+
+from gradkiln.ir.access import iteration_shape
+from gradkiln.ir.graph import Value
+from gradkiln.ir.op import Kind
+from gradkiln.passes.fuse.items import Item, Operand
+
+
+def _weight(item: Item) -> tuple[bool, int, int]:
+    return item.node.op.kind is Kind.MATMUL, math.prod(iteration_shape(item.node)), item.position
+
+
+def _overwritten(kernels: list[list[Item]], writes: Mapping[Value, Operand]) -> list[tuple[Item | Value, Item]]:
+    """Pair each value whose memory is wanted for a write with the first item that would change it."""
+    pairs = [(item.operands[0].source, item) for kernel in kernels for item in kernel if item.node.op.overwrites_base]
+    for target, final in writes.items():
+        first = final.source
+        while isinstance(first, Item) and first.node.op.overwrites_base and isinstance(first.operands[0].source, Item):
+            first = first.operands[0].source
+        if isinstance(first, Item):
+            pairs.append((target, first))
+    return [(value, item) for value, item in pairs if isinstance(value, Item) or value.kind is not Kind.EMPTY]
+
+
+def order(kernels: list[list[Item]], writes: Mapping[Value, Operand]) -> list[list[Item]]:
+    """Return the kernels in running order: checks as early as can be, the rest where their main work was written."""
+    number = {item: index for index, kernel in enumerate(kernels) for item in kernel}
+    readers: dict[Item | Value, list[int]] = defaultdict(list)
+    graph = nx.DiGraph()
+    graph.add_nodes_from(range(len(kernels)))
+    for item, index in number.items():
+        for operand in item.operands:
+            readers[operand.source].append(index)
+            if isinstance(operand.source, Item) and number[operand.source] != index:
+                graph.add_edge(number[operand.source], index)
+    checks = sorted((item for item in number if item.node.op.kind is Kind.CHECK), key=lambda item: item.position)
+    nx.add_path(graph, [number[check] for check in checks])
+
+    # Readers of an old value should run before its writer. Where that makes a cycle, `alias` keeps a copy.
+    wishes = [(reader, number[item]) for value, item in _overwritten(kernels, writes) for reader in readers[value]]
+    wishes = [edge for edge in dict.fromkeys(wishes) if not graph.has_edge(*edge)]
+    graph.add_edges_from(wishes)
+    cycle = {index: label for label, part in enumerate(nx.strongly_connected_components(graph)) for index in part}
+    graph.remove_edges_from([(a, b) for a, b in wishes if cycle[a] == cycle[b]])
+
+    written = [max(kernel, key=_weight).position for kernel in kernels]
+    due = list(written)
+    for rank, check in enumerate(checks):
+        due[number[check]] = rank - len(checks)
+    for index in reversed(list(nx.topological_sort(graph))):
+        due[index] = min([due[index], *(due[later] for later in graph.successors(index))])
+    return [kernels[i] for i in nx.lexicographical_topological_sort(graph, key=lambda i: (due[i], written[i]))]

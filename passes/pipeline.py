@@ -1,0 +1,29 @@
+"""The passes that follow tracing, in order, under their public stage names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from gradkiln.ir.graph import Graph
+from gradkiln.passes.alias import alias
+from gradkiln.passes.fuse import fuse
+from gradkiln.passes.memory import memory
+from gradkiln.passes.simplify import simplify
+from gradkiln.passes.zero_init import zero_init
+
+PASSES: dict[str, Callable[[Graph], Graph]] = {
+    "zero-init": zero_init,
+    "simplify": simplify,
+    "fuse": fuse,
+    "alias": alias,
+    "memory": memory,
+}
+
+
+def run_passes(graph: Graph, last: str = "memory") -> Graph:
+    """Return `graph` as it stands after the stage `last`."""
+    for name, run in PASSES.items():
+        graph = run(graph)
+        if name == last:
+            break
+    return graph
