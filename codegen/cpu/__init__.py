@@ -1,0 +1,1 @@
+"""The CPU back end: explicit vectors for any target, compiled by LLVM."""

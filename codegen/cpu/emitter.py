@@ -1,0 +1,332 @@
+"""Writes LLVM text: functions, structured control flow, and typed vectors with operators."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from gradkiln.codegen.cpu.target import Target
+from gradkiln.ir.types import BOOL, F32, F64, I32, I64, DType, Scalar, convert_scalar
+
+_FLOAT_NAMES = {F32: "float", F64: "double"}
+
+
+def _bits(dtype: DType) -> int:
+    return 1 if dtype is BOOL else 8 * dtype.itemsize
+
+
+def type_name(dtype: DType, lanes: int = 1) -> str:
+    """Return the LLVM type of a register."""
+    element = _FLOAT_NAMES.get(dtype) or f"i{_bits(dtype)}"
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def _literal(value: Scalar, dtype: DType) -> str:
+    value = convert_scalar(value, dtype)
+    if dtype.is_floating_point:
+        return "0x" + struct.pack(">d", value).hex()
+    return str(value).lower()
+
+
+class Module:
+    """The functions of one object file."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.functions: list[Function] = []
+        self.declarations: dict[str, None] = {}
+        self._helpers: dict[Hashable, str] = {}
+
+    def helper(self, name: str, params: Sequence[str], write: Callable[..., None], *config: Hashable) -> str:
+        """Return the name of an internal function, which `write(function, *config)` fills on first use."""
+        if (name, *config) not in self._helpers:
+            unique = self._helpers[name, *config] = f"{name}{len(self._helpers)}"
+            function = Function(self, "internal void", unique, params)
+            write(function, *config)
+            function.emit("ret void")
+        return self._helpers[name, *config]
+
+    def __str__(self) -> str:
+        width = 8 * self.target.vector_bytes
+        attributes = f'attributes #0 = {{ noinline nounwind "min-legal-vector-width"="{width}" }}'
+        return "\n".join([*map(str, self.functions), *self.declarations, attributes, ""])
+
+
+class Function:
+    """A function under construction. Its parameters are `%a0`, `%a1` and so on."""
+
+    def __init__(self, module: Module, returns: str, name: str, params: Sequence[str]) -> None:
+        self.module = module
+        self._header = f"define {returns} @{name}({', '.join(f'{p} %a{i}' for i, p in enumerate(params))}) #0 {{"
+        self._slots: list[str] = []
+        self._lines: list[str] = []
+        module.functions.append(self)
+
+    def __str__(self) -> str:
+        return "\n".join([self._header, *self._slots, *self._lines, "}", ""])
+
+    def emit(self, line: str) -> None:
+        """Append an instruction that has no result."""
+        self._lines.append("  " + line)
+
+    def assign(self, instruction: str) -> str:
+        """Append an instruction and return the name of its result."""
+        name = f"%v{len(self._lines)}"
+        self._lines.append(f"  {name} = {instruction}")
+        return name
+
+    def value(self, instruction: str, dtype: DType, lanes: int = 1) -> Vec:
+        """Append an instruction and return its result."""
+        return Vec(self, self.assign(instruction), dtype, lanes)
+
+    def constant(self, value: Scalar, dtype: DType = I64, lanes: int = 1) -> Vec:
+        """Return one number in every lane."""
+        text = _literal(value, dtype)
+        return Vec(self, text if lanes == 1 else f"splat ({type_name(dtype)} {text})", dtype, lanes)
+
+    def vector(self, values: Sequence[Scalar], dtype: DType) -> Vec:
+        """Return a constant with a number for each lane."""
+        if len(values) == 1:
+            return self.constant(values[0], dtype)
+        element = type_name(dtype)
+        return Vec(self, f"<{', '.join(f'{element} {_literal(v, dtype)}' for v in values)}>", dtype, len(values))
+
+    def integer(self, value: Vec | int) -> Vec:
+        """Return an index as a register."""
+        return value if isinstance(value, Vec) else self.constant(value)
+
+    def external(self, name: str, returns: str, arguments: Sequence[str]) -> str:
+        """Declare an intrinsic or a libm function, and return the text of a call with typed `arguments`."""
+        types = [a[: a.index(">") + 1] if a[0] == "<" else a.partition(" ")[0] for a in arguments]
+        self.module.declarations[f"declare {returns} @{name}({', '.join(types)})"] = None
+        return f"call {returns} @{name}({', '.join(arguments)})"
+
+    def call(self, name: str, *arguments: object) -> None:
+        """Call a helper of this module with registers and pointers."""
+        self.emit(f"call void @{name}({', '.join(map(str, arguments))})")
+
+    def variable(self, initial: Vec) -> Variable:
+        """Return a mutable register."""
+        slot = f"%s{len(self._slots)}"
+        self._slots.append(f"  {slot} = alloca {initial.type}")
+        variable = Variable(slot, initial)
+        variable.set(initial)
+        return variable
+
+    def _jump(self, target: str, label: str) -> None:
+        self._lines += [f"  br label %{target}", f"{label}:"]
+
+    @contextmanager
+    def when(self, condition: Vec) -> Iterator[None]:
+        """Run the enclosed code only if a scalar condition holds."""
+        name = f"if{len(self._lines)}"
+        self._lines += [f"  br {condition}, label %{name}, label %{name}.end", f"{name}:"]
+        yield
+        self._jump(f"{name}.end", f"{name}.end")
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Vec]) -> Iterator[None]:
+        """Run the enclosed code for as long as a scalar condition holds."""
+        name = f"loop{len(self._lines)}"
+        self._lines += [f"  br {condition()}, label %{name}, label %{name}.end", f"{name}:"]
+        yield
+        again = condition()
+        self._lines += [f"  br {again}, label %{name}, label %{name}.end", f"{name}.end:"]
+
+    @contextmanager
+    def loop(self, start: Vec | int, stop: Vec | int, step: int = 1) -> Iterator[Vec]:
+        """Run the enclosed code for each index of a range."""
+        if isinstance(start, int) and isinstance(stop, int) and len(range(start, stop, step)) == 1:
+            yield self.constant(start)
+            return
+        index = self.variable(self.integer(start))
+        with self.repeat(lambda: index.get() < stop):
+            current = index.get()
+            yield current
+            index.set(current + step)
+
+    def leave(self, status: int) -> None:
+        """Return from a kernel early."""
+        self._lines += [f"  ret i32 {status}", f"dead{len(self._lines)}:"]
+
+
+class Variable(NamedTuple):
+    """A register that can be set again."""
+
+    slot: str
+    like: Vec
+
+    def get(self) -> Vec:
+        """Return the current value."""
+        return self.like.derive(f"load {self.like.type}, ptr {self.slot}")
+
+    def set(self, value: Vec) -> None:
+        """Replace the value."""
+        self.like.fn.emit(f"store {value.splat(self.like.lanes)}, ptr {self.slot}")
+
+
+class Vec:
+    """A register of one or more lanes. Scalars and Python numbers spread to the lanes of the other operand."""
+
+    __slots__ = ("dtype", "fn", "lanes", "ref", "type")
+
+    def __init__(self, fn: Function, ref: str, dtype: DType, lanes: int = 1) -> None:
+        self.fn = fn
+        self.ref = ref
+        self.dtype = dtype
+        self.lanes = lanes
+        self.type = type_name(dtype, lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.ref}"
+
+    @property
+    def suffix(self) -> str:
+        """How the type is spelled in the name of an intrinsic."""
+        return (
+            f"v{self.lanes}" * (self.lanes > 1) + f"{'f' if self.dtype.is_floating_point else 'i'}{_bits(self.dtype)}"
+        )
+
+    def derive(self, instruction: str, dtype: DType | None = None) -> Vec:
+        """Append an instruction whose result has the same lanes."""
+        return self.fn.value(instruction, dtype or self.dtype, self.lanes)
+
+    def like(self, value: Vec | Scalar) -> Vec:
+        """Return a Python number as a register of this type."""
+        return value if isinstance(value, Vec) else self.fn.constant(value, self.dtype, self.lanes)
+
+    def splat(self, lanes: int) -> Vec:
+        """Repeat a scalar; a vector stays as it is."""
+        if self.lanes >= lanes:
+            return self
+        if self.ref[0] != "%":
+            return Vec(self.fn, f"splat ({self})", self.dtype, lanes)
+        type = type_name(self.dtype, lanes)
+        first = self.fn.assign(f"insertelement {type} poison, {self}, i32 0")
+        shuffle = f"shufflevector {type} {first}, {type} poison, <{lanes} x i32> zeroinitializer"
+        return self.fn.value(shuffle, self.dtype, lanes)
+
+    def shuffle(self, other: Vec, lanes: Sequence[int]) -> Vec:
+        """Pick lanes from this vector followed by `other`."""
+        if len(lanes) == 1:
+            return self.lane(lanes[0])
+        return self.fn.value(f"shufflevector {self}, {other}, {self.fn.vector(lanes, I32)}", self.dtype, len(lanes))
+
+    def lane(self, index: Vec | int) -> Vec:
+        """Return one lane."""
+        return (
+            self if self.lanes == 1 else self.fn.value(f"extractelement {self}, {self.fn.integer(index)}", self.dtype)
+        )
+
+    def with_lane(self, index: Vec | int, value: Vec) -> Vec:
+        """Replace one lane."""
+        return value if self.lanes == 1 else self.derive(f"insertelement {self}, {value}, {self.fn.integer(index)}")
+
+    def any(self) -> Vec:
+        """Whether some lane of a mask is true."""
+        if self.lanes == 1:
+            return self
+        return self.fn.value(self.fn.external(f"llvm.vector.reduce.or.{self.suffix}", "i1", [str(self)]), BOOL)
+
+    def binary(self, instruction: str, other: Vec | Scalar, dtype: DType | None = None) -> Vec:
+        """Append an instruction of two operands."""
+        right = self.like(other).splat(self.lanes)
+        left = self.splat(right.lanes)
+        return left.derive(f"{instruction} {left}, {right.ref}", dtype)
+
+    def by_kind(self, floating: str, signed: str, unsigned: str | None = None) -> str:
+        """Choose an instruction for the element type."""
+        return floating if self.dtype.is_floating_point else signed if self.dtype.is_signed else unsigned or signed
+
+    def intrinsic(self, name: str, *others: Vec | Scalar) -> Vec:
+        """Call an LLVM intrinsic whose operands and result have one type."""
+        operands = [self, *map(self.like, others)]
+        lanes = max(operand.lanes for operand in operands)
+        operands = [operand.splat(lanes) for operand in operands]
+        first = operands[0]
+        return first.derive(self.fn.external(f"llvm.{name}.{first.suffix}", first.type, list(map(str, operands))))
+
+    def fma(self, factor: Vec | Scalar, term: Vec | Scalar) -> Vec:
+        """Multiply and add, with one rounding where the target can."""
+        return self.intrinsic("fmuladd", factor, term) if self.dtype.is_floating_point else self * factor + term
+
+    def convert(self, instruction: str, dtype: DType) -> Vec:
+        """Append a conversion."""
+        return self.derive(f"{instruction} {self} to {type_name(dtype, self.lanes)}", dtype)
+
+    def select(self, a: Vec | Scalar, b: Vec | Scalar) -> Vec:
+        """Choose `a` where this mask is true, and `b` elsewhere. At most one may be a number."""
+        model = next(x for x in (a, b) if isinstance(x, Vec))
+        x, y = model.like(a), model.like(b)
+        lanes = max(self.lanes, x.lanes, y.lanes)
+        return self.fn.value(f"select {self}, {x.splat(lanes)}, {y.splat(lanes)}", x.dtype, lanes)
+
+    def eq(self, other: Vec | Scalar) -> Vec:
+        """Compare for equality."""
+        return self.binary(self.by_kind("fcmp oeq", "icmp eq"), other, BOOL)
+
+    def is_nan(self) -> Vec:
+        """Tell which lanes of a float are NaN."""
+        return self.binary("fcmp uno", self, BOOL)
+
+    def at_most(self, limit: Vec | Scalar) -> Vec:
+        """Lower what exceeds `limit`. NaN stays."""
+        return (self > limit).select(limit, self)
+
+    def at_least(self, limit: Vec | Scalar) -> Vec:
+        """Raise what is below `limit`. NaN stays."""
+        return (self < limit).select(limit, self)
+
+    def __add__(self, other: Vec | Scalar) -> Vec:
+        return self.binary(self.by_kind("fadd", "add"), other)
+
+    def __sub__(self, other: Vec | Scalar) -> Vec:
+        return self.binary(self.by_kind("fsub", "sub"), other)
+
+    def __mul__(self, other: Vec | Scalar) -> Vec:
+        return self.binary(self.by_kind("fmul", "mul"), other)
+
+    def __truediv__(self, other: Vec | Scalar) -> Vec:
+        return self.binary(self.by_kind("fdiv", "sdiv", "udiv"), other)
+
+    def __mod__(self, other: Vec | Scalar) -> Vec:
+        return self.binary(self.by_kind("frem", "srem", "urem"), other)
+
+    def __divmod__(self, other: Vec | int) -> tuple[Vec, Vec]:
+        """Divide indices, which are never negative."""
+        return self.binary("udiv", other), self.binary("urem", other)
+
+    def __neg__(self) -> Vec:
+        return self.derive(f"fneg {self}") if self.dtype.is_floating_point else self.like(0) - self
+
+    def __invert__(self) -> Vec:
+        return self ^ -1
+
+    def __and__(self, other: Vec | Scalar) -> Vec:
+        return self.binary("and", other)
+
+    def __or__(self, other: Vec | Scalar) -> Vec:
+        return self.binary("or", other)
+
+    def __xor__(self, other: Vec | Scalar) -> Vec:
+        return self.binary("xor", other)
+
+    def __lshift__(self, other: int) -> Vec:
+        return self.binary("shl", other)
+
+    def __rshift__(self, other: int) -> Vec:
+        return self.binary("ashr", other)
+
+    def __lt__(self, other: Vec | Scalar) -> Vec:
+        return self.binary(self.by_kind("fcmp olt", "icmp slt", "icmp ult"), other, BOOL)
+
+    def __le__(self, other: Vec | Scalar) -> Vec:
+        return self.binary(self.by_kind("fcmp ole", "icmp sle", "icmp ule"), other, BOOL)
+
+    def __gt__(self, other: Vec | Scalar) -> Vec:
+        return self.like(other) < self
+
+    def __ge__(self, other: Vec | Scalar) -> Vec:
+        return self.like(other) <= self

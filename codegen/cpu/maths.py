@@ -1,0 +1,139 @@
+"""Inline float32 maths. LLVM's own intrinsics would call libm once a lane, which is what float64 does.
+
+The bounds on the error are in docs/architecture.md, and a test holds them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from gradkiln.codegen.cpu.emitter import Vec
+from gradkiln.ir.types import F32, F64, I32
+
+# ln 2 and pi / 2 in two parts. The first has few enough bits that its multiples are exact, with or without FMA.
+_LN2_HIGH = round(math.log(2) * 2**12) / 2**12
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_HALF_PI_HIGH = round(math.pi / 2 * 2**32) / 2**32
+_HALF_PI_LOW = (math.pi / 2 - _HALF_PI_HIGH) + math.cos(math.pi / 2)
+_LARGEST_REDUCED_ANGLE = 2.0**20
+# Adding this leaves a float's nearest integer in the low bits of the sum.
+_ROUNDER = 1.5 * 2**23
+_ROUNDER_BITS = 0x4B400000
+_SQRT_HALF_BITS = 0x3F3504F3
+# erf(x) = x P(x²) / Q(x²): a minimax fit of the relative error (1.9e-8) up to where erf rounds to 1.
+_ERF_SATURATES = 3.92
+_ERF_P = (1.1283791065, 0.19040694833, 0.052748791873, 0.0037656389177, 0.00028488342650, 2.0500863229e-06)
+_ERF_Q = (1.0, 0.50207650661, 0.11410931498, 0.014969260432, 0.0011625412153, 3.8091740862e-05)
+
+
+def libm(name: str, *operands: Vec) -> Vec:
+    """Call a function of the C library on each lane, in float64."""
+    first, fn = operands[0], operands[0].fn
+    lanes = max(operand.lanes for operand in operands)
+    wide = [operand if operand.dtype is F64 else operand.convert("fpext", F64) for operand in operands]
+    result = fn.variable(fn.constant(0, F64, lanes))
+    with fn.loop(0, lanes) as lane:
+        call = fn.value(fn.external(name, "double", [str(operand.lane(lane)) for operand in wide]), F64)
+        result.set(result.get().with_lane(lane, call))
+    return result.get() if first.dtype is F64 else result.get().convert("fptrunc", first.dtype)
+
+
+def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result.fma(x, coefficient)
+    return result
+
+
+def _power_of_two(n: Vec) -> Vec:
+    return ((n + 127) << 23).convert("bitcast", F32)
+
+
+def _exp_parts(x: Vec) -> tuple[Vec, Vec]:
+    """Return n and e such that exp(x) = 2^n (1 + e), from the Taylor series on |r| <= ln 2 / 2."""
+    shifted = x.fma(1 / math.log(2), _ROUNDER)
+    n = shifted - _ROUNDER
+    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
+    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, 8)])
+    return shifted.convert("bitcast", I32) - _ROUNDER_BITS, series.fma(r * r, r)
+
+
+def _exp(x: Vec) -> Vec:
+    # Masked scores are -inf. Computing their underflow would be slow on processors that trap on denormals.
+    vanishes = x < -104
+    n, e = _exp_parts(vanishes.select(0, x.at_most(89)))
+    half = n >> 1  # two factors reach the denormals and infinity
+    scale = _power_of_two(half)
+    return vanishes.select(0, e.fma(scale, scale) * _power_of_two(n - half))
+
+
+def _expm1(x: Vec) -> Vec:
+    n, e = _exp_parts(x.at_least(-20).at_most(89))
+    scale = _power_of_two(n - 1)
+    return n.eq(0).select(e.intrinsic("copysign", x), e.fma(scale, scale - 0.5) * 2)
+
+
+def _tanh(x: Vec) -> Vec:
+    n, e = _exp_parts(x.intrinsic("fabs").at_most(10) * 2)
+    scale = _power_of_two(n)
+    grown = e.fma(scale, scale - 1)
+    return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+def _log(x: Vec) -> Vec:
+    """Write x = 2^n (1 + f) with 1 + f near 1, and use the series of 2 atanh(f / (2 + f))."""
+    denormal = x < 2.0**-126
+    bits = denormal.select(x * 2.0**23, x).convert("bitcast", I32)
+    exponent = (bits - _SQRT_HALF_BITS) >> 23
+    f = (bits - (exponent << 23)).convert("bitcast", F32) - 1
+    n = denormal.select(exponent - 23, exponent).convert("sitofp", F32)
+    s = f / (f + 2)
+    square = s * s
+    tail = _polynomial(square, [2 / k for k in (3, 5, 7, 9)]).fma(square, -f)
+    result = n.fma(_LN2_HIGH, n.fma(_LN2_LOW, s * tail) + f)
+    special = x.eq(0).select(-math.inf, (x < 0).select(math.nan, x))
+    return ((x > 0) & (x < math.inf)).select(result, special)
+
+
+def _log1p(x: Vec) -> Vec:
+    rounded = x + 1
+    lost = ((rounded > 0) & (rounded < 2.0**24)).select((x - (rounded - 1)) / rounded, 0)
+    return rounded.eq(1).select(x, _log(rounded) + lost)
+
+
+def _erf(x: Vec) -> Vec:
+    square = x * x
+    ratio = x * _polynomial(square, _ERF_P) / _polynomial(square, _ERF_Q)
+    return (square > _ERF_SATURATES**2).select(x.like(1).intrinsic("copysign", x), ratio.at_most(1).at_least(-1))
+
+
+def _wave(name: str, quarter_turns: int) -> Callable[[Vec], Vec]:
+    def wave(x: Vec) -> Vec:
+        huge = ~(x.intrinsic("fabs") <= _LARGEST_REDUCED_ANGLE)
+        wide = huge.select(0, x).convert("fpext", F64)
+        turns = (wide * (2 / math.pi)).intrinsic("rint")
+        r = turns.fma(-_HALF_PI_LOW, turns.fma(-_HALF_PI_HIGH, wide)).convert("fptrunc", F32)
+        square = r * r
+        sine = _polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 5)]).fma(square * r, r)
+        cosine = _polynomial(square, [(-1) ** k / math.factorial(2 * k) for k in range(6)])
+        quadrant = turns.convert("fptosi", I32) + quarter_turns
+        value = (quadrant & 1).eq(0).select(x.eq(0).select(x, sine), cosine)
+        result = x.fn.variable((quadrant & 2).eq(0).select(value, -value))
+        with x.fn.when(huge.any()):
+            result.set(huge.select(libm(name, x), result.get()))
+        return result.get()
+
+    return wave
+
+
+INLINE: dict[str, Callable[[Vec], Vec]] = {
+    "exp": _exp,
+    "expm1": _expm1,
+    "tanh": _tanh,
+    "log": _log,
+    "log1p": _log1p,
+    "erf": _erf,
+    "sin": _wave("sin", 0),
+    "cos": _wave("cos", 1),
+}

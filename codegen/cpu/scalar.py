@@ -1,0 +1,98 @@
+"""Each elementwise op of the IR on registers, exactly as its record defines it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+
+from gradkiln.codegen.cpu.emitter import Vec
+from gradkiln.codegen.cpu.maths import INLINE, libm
+from gradkiln.ir.ops.elementwise import MIX_LAST_SHIFT, MIX_ROUNDS, MIX_STEP
+from gradkiln.ir.types import BOOL, F32, I32, I64, DType
+
+
+def cast(x: Vec, dtype: DType) -> Vec:
+    """Convert a register to another element type."""
+    source = x.dtype
+    if source is dtype:
+        return x
+    if dtype is BOOL:
+        return ~x.eq(0)
+    wider = dtype.itemsize > source.itemsize or source is BOOL
+    if dtype.is_floating_point:
+        return x.convert(x.by_kind("fpext" if wider else "fptrunc", "sitofp", "uitofp"), dtype)
+    if source.is_floating_point:
+        whole = I64 if dtype is I64 else I32
+        limit = 2.0 ** (8 * whole.itemsize - 1)
+        return cast((x.intrinsic("fabs") < limit).select(x, -limit).convert("fptosi", whole), dtype)
+    if wider:
+        return x.convert("sext" if source.is_signed else "zext", dtype)
+    return x.convert("trunc" if dtype.itemsize < source.itemsize else "bitcast", dtype)
+
+
+def _div(a: Vec, b: Vec) -> Vec:
+    if a.dtype.is_floating_point:
+        return a / b
+    # The hardware traps on 0, and on the lowest value over -1.
+    traps = b.eq(0) | b.eq(-1) if a.dtype.is_signed else b.eq(0)
+    return traps.select(a * b, a / traps.select(1, b))
+
+
+def _rem(a: Vec, b: Vec) -> Vec:
+    return libm("fmod", a, b) if a.dtype.is_floating_point else b.eq(0).select(0, a - _div(a, b) * b)
+
+
+def _pow(a: Vec, b: Vec) -> Vec:
+    if a.dtype.is_floating_point:
+        return libm("pow", a, b)
+    fn, lanes = a.fn, max(a.lanes, b.lanes)
+    result, square = fn.variable(a.like(1).splat(lanes)), fn.variable(a)
+    bits = fn.variable((b < 0).select(b & 1, b))
+    with fn.repeat(lambda: (bits.get() > 0).any()):
+        result.set((bits.get() & 1).eq(0).select(result.get(), result.get() * square.get()))
+        square.set(square.get() * square.get())
+        bits.set(bits.get().binary("lshr", 1))
+    return ((b < 0) & ~_abs(a).eq(1)).select(0, result.get())
+
+
+def _abs(x: Vec) -> Vec:
+    return x.intrinsic("fabs") if x.dtype.is_floating_point else (x < 0).select(-x, x)
+
+
+def _keep_first(a: Vec, b: Vec, wins: Vec) -> Vec:
+    return (wins | a.is_nan() if a.dtype.is_floating_point else wins).select(a, b)
+
+
+def _mix(key: Vec, counter: Vec) -> Vec:
+    bits = key + counter * MIX_STEP
+    for shift, multiplier in MIX_ROUNDS:
+        bits = (bits ^ bits.binary("lshr", shift)) * multiplier
+    return bits ^ bits.binary("lshr", MIX_LAST_SHIFT)
+
+
+def _transcendental(name: str, x: Vec) -> Vec:
+    return INLINE[name](x) if x.dtype is F32 else libm(name, x)
+
+
+_MEANINGS: dict[str, Callable[..., Vec]] = {
+    **{name: operator.methodcaller("intrinsic", name) for name in ("floor", "ceil", "rint", "trunc", "sqrt")},
+    **{name: functools.partial(_transcendental, name) for name in INLINE},
+    **{name: getattr(operator, f"__{name}__") for name in ("neg", "add", "sub", "mul", "and", "or", "xor", "lt", "le")},
+    "not": operator.invert,
+    "abs": _abs,
+    "sign": lambda x: cast(x > 0, x.dtype) - cast(x < 0, x.dtype),
+    "div": _div,
+    "rem": _rem,
+    "pow": _pow,
+    "maximum": lambda a, b: _keep_first(a, b, a >= b),
+    "minimum": lambda a, b: _keep_first(a, b, a <= b),
+    "eq": Vec.eq,
+    "mix": _mix,
+    "where": Vec.select,
+}
+
+
+def apply(op: str, operands: Sequence[Vec], dtype: DType) -> Vec:
+    """Apply the elementwise op of that name, whose result has `dtype`."""
+    return cast(operands[0], dtype) if op == "cast" else _MEANINGS[op](*operands)

@@ -1,0 +1,1 @@
+"""The loop IR, which says what each kernel computes and leaves the schedule to a back end."""

@@ -1,0 +1,156 @@
+"""Kernels: scalar values over a domain, with affine accesses to numbered parameters.
+
+A kernel names no buffer or address, so equal kernels are equal objects and compile once. Values refer to earlier
+ones by position. A back end may visit points in any order, except that it visits serial axes in order for scans
+and indexed stores, and finishes every load for a point before it stores that point.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from gradkiln.ir.domain import Domain
+from gradkiln.ir.types import DType
+
+
+@dataclass(frozen=True, slots=True)
+class Lookup:
+    """Adds `stride` times value `index`, clamped to `0 .. size - 1`, to an address."""
+
+    index: int
+    stride: int
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    """The element of parameter `param` at the dot product of the point and `strides`."""
+
+    param: int
+    strides: tuple[int, ...]
+    lookup: Lookup | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    """A number, held as its `repr` so that zeros of either sign differ and NaN equals itself."""
+
+    dtype: DType
+    literal: str
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    """The dot product of the point and `strides`, plus `offset`."""
+
+    dtype: DType
+    strides: tuple[int, ...]
+    offset: int
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """An element in memory."""
+
+    dtype: DType
+    access: Access
+
+
+@dataclass(frozen=True, slots=True)
+class Apply:
+    """An elementwise op of the IR, whose record gives its meaning."""
+
+    dtype: DType
+    op: str
+    args: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Fold:
+    """A reduction of the IR over the serial axes or, if `running`, a scan along them."""
+
+    dtype: DType
+    op: str
+    arg: int
+    running: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    """The sum of `depth` products; each term moves the operands on by their `steps`. Rows and columns come last."""
+
+    dtype: DType
+    left: Access
+    right: Access
+    depth: int
+    steps: tuple[int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """The serial index of the element that sorts to this point."""
+
+    dtype: DType
+    keys: Access
+    descending: bool
+
+
+Instruction: TypeAlias = Constant | Position | Load | Apply | Fold | Product | Order
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """Writes a value, or adds it to what is there."""
+
+    access: Access
+    value: int
+    accumulate: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """Fails the call, and reports `value`, at a point where `ok` is false."""
+
+    ok: int
+    value: int
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    """One loop nest."""
+
+    domain: Domain
+    params: tuple[DType, ...]
+    values: tuple[Instruction, ...]
+    stores: tuple[Store, ...]
+    check: Check | None
+
+
+def arguments(instruction: Instruction) -> tuple[int, ...]:
+    """Return the values that an instruction reads."""
+    if isinstance(instruction, Apply):
+        return instruction.args
+    if isinstance(instruction, Fold):
+        return (instruction.arg,)
+    if isinstance(instruction, Load) and instruction.access.lookup:
+        return (instruction.access.lookup.index,)
+    return ()
+
+
+def varying_axes(kernel: Kernel) -> list[frozenset[int]]:
+    """Return, for each value, the axes along which it may change."""
+    every = frozenset(range(len(kernel.domain.sizes)))
+    serial = frozenset(axis for axis in every if kernel.domain.serial[axis])
+    varying: list[frozenset[int]] = []
+    for value in kernel.values:
+        axes = frozenset[int]().union(*(varying[arg] for arg in arguments(value)))
+        if isinstance(value, Position | Load):
+            strides = value.strides if isinstance(value, Position) else value.access.strides
+            axes |= {axis for axis in every if strides[axis]}
+        elif isinstance(value, Fold):
+            axes = every if value.running else every - serial
+        elif isinstance(value, Product | Order):
+            axes = every
+        varying.append(axes)
+    return varying

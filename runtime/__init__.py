@@ -1,0 +1,1 @@
+"""Memory, threads, and loading and running compiled programs. Internal."""

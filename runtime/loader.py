@@ -1,0 +1,29 @@
+"""Loads object files into this process."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+# The linker never accepts a library's name twice.
+_numbers = itertools.count()
+
+
+@functools.cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
+    return llvm.create_lljit_compiler(machine, use_jit_link=True)
+
+
+def load_object(code: bytes, symbols: Iterable[str]) -> Any:
+    """Return a mapping from `symbols` to addresses. The code is freed with it."""
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    return builder.link(_linker(), f"gradkiln{next(_numbers)}")

@@ -1,0 +1,80 @@
+"""The process's worker threads. Their code is native, and comes with the first program that runs."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from gradkiln.runtime.program import SCRATCH_BYTES
+from gradkiln.runtime.storage import address_of, aligned_bytes
+
+MAX_THREADS = 1024
+# The sizes of %Pool and %Member in the pool's source.
+_POOL_BYTES, _MEMBER_BYTES = 576, 128
+_ADDRESS, _COUNT = ctypes.c_void_p, ctypes.c_int64
+
+
+def _stop(stop: Callable[[int], None], address: int, process: int, *kept_alive: Any) -> None:
+    if os.getpid() == process:  # a forked child has no workers to wait for
+        stop(address)
+
+
+class Pool:
+    """Worker threads, which end when the pool is no longer used."""
+
+    def __init__(self, library: Any, threads: int) -> None:
+        state = aligned_bytes(_POOL_BYTES + threads * _MEMBER_BYTES)
+        state[:] = 0
+        scratch = aligned_bytes((threads - 1) * SCRATCH_BYTES)
+        self.address = address_of(state)
+        # ctypes releases the GIL for the length of a call.
+        self.run = ctypes.CFUNCTYPE(_COUNT, _ADDRESS, _ADDRESS, _COUNT, ctypes.c_char_p, _ADDRESS)(
+            library["gradkiln_run"]
+        )
+        self._kept_alive = library, state, scratch
+        start = ctypes.CFUNCTYPE(None, _ADDRESS, _COUNT, _ADDRESS, _COUNT)(library["gradkiln_start"])
+        start(self.address, threads, address_of(scratch), SCRATCH_BYTES)
+        stop = ctypes.CFUNCTYPE(None, _ADDRESS)(library["gradkiln_stop"])
+        weakref.finalize(self, _stop, stop, self.address, os.getpid(), *self._kept_alive)
+
+
+class _Process:
+    threads: int | None = None
+    pool: Pool | None = None
+    lock = threading.Lock()
+
+
+def _after_fork() -> None:
+    _Process.pool, _Process.lock = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def get_num_threads() -> int:
+    """Return how many threads compiled code uses: by default, the cores that this process may run on."""
+    if _Process.threads is not None:
+        return _Process.threads
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def set_num_threads(threads: int, /) -> None:
+    """Set how many threads compiled code uses. Nothing is recompiled, and results do not change."""
+    if not 1 <= operator.index(threads) <= MAX_THREADS:
+        raise RuntimeError(f"set_num_threads expects 1 to {MAX_THREADS} threads, but got {threads}")
+    with _Process.lock:
+        _Process.threads, _Process.pool = operator.index(threads), None
+
+
+def current_pool(load: Callable[[], Any]) -> Pool:
+    """Return the pool, starting it from the library that `load` returns if there is none."""
+    pool = _Process.pool
+    if pool is None:
+        with _Process.lock:
+            pool = _Process.pool = _Process.pool or Pool(load(), get_num_threads())
+    return pool

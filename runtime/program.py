@@ -1,0 +1,46 @@
+"""A compiled program, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gradkiln.ir.types import Array, TensorType
+
+# Each thread has this much memory for a kernel's private use, such as packed panels.
+SCRATCH_BYTES = 1 << 20
+
+
+class Failure(NamedTuple):
+    """What to raise when a step's check fails."""
+
+    error: str
+    message: str
+    location: str
+
+
+class Step(NamedTuple):
+    """One launch of the function `symbol`, whose `tasks` are worth dividing among at most `parts` threads.
+
+    A reference is the number of a base and a byte offset from it. The bases are the program's inputs, then its
+    results, then its constants, and last the arena.
+    """
+
+    symbol: str
+    references: tuple[tuple[int, int], ...]
+    tasks: int
+    parts: int
+    failure: Failure | None
+
+
+@dataclass(frozen=True)
+class Program:
+    """Steps over buffers, with the object files of their kernels and of the thread pool."""
+
+    code: bytes
+    pool_code: bytes
+    steps: tuple[Step, ...]
+    inputs: tuple[TensorType, ...]
+    results: tuple[TensorType, ...]
+    constants: tuple[Array, ...]
+    arena_bytes: int
