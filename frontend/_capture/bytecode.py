@@ -1,0 +1,113 @@
+"""Whose code a frame runs, and which names that code can reach."""
+
+from __future__ import annotations
+
+import dis
+import enum
+import functools
+import sys
+import sysconfig
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+
+from gradkiln.ir.graph import Location
+
+_DEPENDENCIES = frozenset({"numpy", "scipy", "networkx", "llvmlite"})
+_STANDARD_PATH = sysconfig.get_path("stdlib")
+_BY_NAME = frozenset({"getattr", "hasattr", "setattr", "delattr"})
+_BY_ANY_NAME = frozenset({"vars", "__dict__", "attrgetter", "__getattribute__", "__getattr__", "__setattr__"})
+_CALLS = ("PRECALL", "CALL")
+
+
+class Origin(enum.Enum):
+    """Who wrote a module."""
+
+    USER = enum.auto()
+    GRADKILN = enum.auto()
+    LIBRARY = enum.auto()
+
+
+@functools.cache
+def origin(module: str | None) -> Origin:
+    """Classify a module by its name. The command line is a client of the public API, like any user's program."""
+    package = str(module).partition(".")[0]
+    if package == "gradkiln":
+        return Origin.USER if str(module).startswith("gradkiln.cli.") else Origin.GRADKILN
+    if package in _DEPENDENCIES or package.startswith("namedtuple_"):
+        return Origin.LIBRARY
+    file = getattr(sys.modules.get(package), "__file__", None) or _STANDARD_PATH
+    return Origin.LIBRARY if package in sys.stdlib_module_names and file.startswith(_STANDARD_PATH) else Origin.USER
+
+
+def frame_origin(frame: FrameType) -> Origin:
+    """Classify the code that a frame runs."""
+    return origin(frame.f_globals.get("__name__"))
+
+
+def user_location() -> Location | None:
+    """Return the innermost running line of the user's code."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame_origin(frame) is not Origin.USER:
+        frame = frame.f_back
+    return None if frame is None else Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+@dataclass
+class Names:
+    """What one code object names. `methods` are attributes that it only calls."""
+
+    attributes: set[str] = field(default_factory=set)
+    methods: set[str] = field(default_factory=set)
+    stored: set[str] = field(default_factory=set)
+    globals: set[str] = field(default_factory=set)
+    imports: set[str] = field(default_factory=set)
+    # Whether it computes the names of attributes, so that it may reach any.
+    reflects: bool = False
+    lines: dict[str, Location] = field(default_factory=dict)
+
+
+def _literal_name(following: list[dis.Instruction]) -> str | None:
+    """Return the name in a call such as `getattr(a.b, "name", c)`, from the instructions after `getattr`."""
+    ops = [instruction.opname for instruction in following] + [""] * 4
+    position = 1
+    while ops[position] == "LOAD_ATTR":
+        position += 1
+    if ops[0] not in ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL") or ops[position] != "LOAD_CONST":
+        return None
+    plain_default = ops[position + 1] in ("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF") and ops[position + 2] in _CALLS
+    return str(following[position].argval) if ops[position + 1] in _CALLS or plain_default else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _names(code: CodeType, file: str) -> Names:
+    names, instructions = Names(), list(dis.get_instructions(code))
+    names.attributes.add(code.co_name)
+    for position, instruction in enumerate(instructions):
+        op, name = instruction.opname, instruction.argval
+        if op == "MATCH_CLASS":
+            names.reflects = True
+        if not isinstance(name, str) or op == "LOAD_CONST":
+            continue
+        line = instruction.positions.lineno if instruction.positions else None
+        if op != "MAKE_CELL":
+            names.lines.setdefault(name, Location(file, line or code.co_firstlineno))
+        if op == "LOAD_METHOD" or (op == "LOAD_ATTR" and "NULL|self" in instruction.argrepr):
+            names.methods.add(name)
+        elif op.endswith("_ATTR") or op == "IMPORT_FROM":
+            names.attributes.add(name)
+        elif op.endswith(("_GLOBAL", "_NAME")):
+            (names.imports if op == "IMPORT_NAME" else names.globals).add(name)
+        if op == "STORE_ATTR":
+            names.stored.add(name)
+        literal = _literal_name(instructions[position + 1 : position + 16]) if name in _BY_NAME else None
+        if literal is not None:
+            names.attributes.add(literal)
+        elif name in _BY_NAME or name in _BY_ANY_NAME:
+            names.reflects = True
+    return names
+
+
+def names_in(code: CodeType) -> Names:
+    """Return what `code` names, apart from the code nested in it."""
+    # Code objects from different files can be equal.
+    return _names(code, code.co_filename)

@@ -1,0 +1,91 @@
+"""From one call to its graph, and to the Python function that later calls use in its place."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradkiln._capture.boundary import Boundary
+from gradkiln._capture.guards import Guards
+from gradkiln._capture.inputs import bind_inputs, name_values
+from gradkiln._capture.replay import Replay
+from gradkiln._capture.source import Source, sequence
+from gradkiln._capture.trace import Trace
+from gradkiln._core.modes import modes
+from gradkiln._ops.random import default_generator
+from gradkiln.ir.graph import Graph
+from gradkiln.runtime.storage import Storage
+
+
+def _named_arguments(function: Callable[..., Any], args: Sequence[Any]) -> list[tuple[Any, str]]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        parameters = {}.values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [(arg, names[place] if place < len(names) else f"args[{place}]") for place, arg in enumerate(args)]
+
+
+class Capture:
+    """A traced call. Making it changes no state, apart from creating an optimizer's.
+
+    `changes_state` tells whether running it does. `compile` is what compiles the backward of history that leaves it.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        freeze: bool,
+        compile: Callable[[Callable[..., Any]], Callable[..., Any]],
+    ) -> None:
+        trace, source = self._trace, self._source = Trace(), Source()
+        self.graph = trace.graph
+        named = _named_arguments(function, args)
+        trace.watcher.reach([*named, *((value, key) for key, value in kwargs.items())], is_state=False)
+        trace.watcher.reach([(function, getattr(function, "__name__", "the function"))], is_state=True)
+        try:
+            result, changes, final_mode = trace.run(function, args, kwargs)
+            if id(state := default_generator()._state) in trace.shadows:
+                trace.watcher.pin(state, "")
+                trace.watcher.refs[id(state)].path = "generator"
+            source.require(
+                f"{source.constant(modes)}.grad_enabled is {modes.grad_enabled}", "the grad mode has changed"
+            )
+            guards = Guards(trace, source)
+            guards.write(function, named, kwargs)
+            replay = Replay(guards)
+            returned = replay.express(result)
+            for change in changes:
+                replay.change(change)
+            changed = [replay.tensor_changes(shadow) for shadow in trace.shadows.values()]
+            if replay.edges:
+                Boundary(replay, compile)
+        except BaseException:
+            trace.uninstall()
+            raise
+        if final_mode != modes.grad_enabled:
+            replay.effects.append(f"{source.constant(modes)}.grad_enabled = {final_mode}")
+        self.changes_state = bool(changes or trace.settings or any(changed))
+        self.graph.outputs = replay.outputs
+        name_values(trace)
+        run = f"results = run({sequence(bind_inputs(guards, freeze=freeze))})"
+        self._body = [*replay.preparing, run, *replay.building, *replay.linking, *replay.effects, f"return {returned}"]
+
+    def forward_graph(self) -> Graph:
+        """Return the graph as it stood before the first backward pass."""
+        graph, forward = self.graph, self._trace.forward
+        if forward is None:
+            return graph
+        # Merging and freezing have since put nodes in front.
+        end = max((place + 1 for place, node in enumerate(graph.nodes) if node in forward), default=0)
+        nodes = graph.nodes[:end]
+        used = {value for node in nodes for value in (*node.inputs, *node.outputs)}
+        writes = {target: value for target, value in graph.writes.items() if value in used and target in used}
+        return Graph([v for v in graph.inputs if v in used], nodes, [v for v in graph.outputs if v in used], writes)
+
+    def link(self, run: Callable[[Sequence[int]], list[Storage]]) -> Callable[..., Any]:
+        """Return the function that checks a call and, unless it returns a `Miss`, has `run` do the work."""
+        return self._source.build(self._body, run=run)

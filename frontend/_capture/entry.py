@@ -1,0 +1,182 @@
+"""`compile`, and the cache of traces behind a compiled function."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import threading
+import types
+import warnings
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast, overload
+
+from gradkiln._capture.capture import Capture
+from gradkiln._capture.source import Miss
+from gradkiln._core.modes import CompileError, modes
+from gradkiln.nn._modules.module import Module
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+MAX_TRACES = 64
+MISSES_BEFORE_WARNING = 8
+
+
+class _Process:
+    traces = 0
+    runs = 0
+    # Held while tracing, which changes Python objects for a while, and by calls that change state.
+    lock = threading.RLock()
+
+
+process = _Process()
+os.register_at_fork(after_in_child=lambda: setattr(process, "lock", threading.RLock()))
+
+
+class RetraceWarning(UserWarning):
+    """A compiled function keeps being traced and compiled anew."""
+
+
+class _Plan(NamedTuple):
+    call: Callable[..., Any]
+    changes_state: bool
+
+
+class CompiledFunction:
+    """A function that is traced once for each kind of call, and then runs as native code."""
+
+    __slots__ = ("__dict__", "__weakref__", "_freeze", "_misses", "_plans", "_warned", "reasons")
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], freeze: bool = False) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._freeze = freeze
+        # The most recently used first. It is replaced and never changed, so that other threads can go through it.
+        self._plans: tuple[_Plan, ...] = ()
+        self._misses = 0
+        self._warned = False
+        self.reasons: deque[str] = deque(maxlen=MAX_TRACES)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the first trace whose guards hold, or make one."""
+        if modes.trace is not None:
+            return self.__wrapped__(*args, **kwargs)
+        result = self._run(args, kwargs)
+        return self._trace_and_run(args, kwargs) if type(result) is Miss else result
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        plans, first_miss = self._plans, None
+        for plan in plans:
+            if plan.changes_state:
+                with process.lock:
+                    result = plan.call(self.__wrapped__, args, kwargs)
+            else:
+                result = plan.call(self.__wrapped__, args, kwargs)
+            if type(result) is not Miss:
+                process.runs += 1
+                self._misses = 0
+                if first_miss and plans is self._plans:
+                    self._plans = (plan, *(other for other in plans if other is not plan))
+                return result
+            first_miss = first_miss or result
+        return first_miss or Miss("")
+
+    def _trace_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with process.lock:
+            # Another thread may have made the trace meanwhile.
+            result = self._run(args, kwargs)
+            if type(result) is not Miss:
+                return result
+            if result.reason:
+                self._note_miss(result.reason)
+            capture = self.capture(args, kwargs)
+            # Imported here so that `import gradkiln` loads no pass and no code generator.
+            run = importlib.import_module("gradkiln._capture.native").build(capture.graph)
+            plan = _Plan(capture.link(run), capture.changes_state)
+            self._plans = (plan, *self._plans[: MAX_TRACES - 1])
+            result = plan.call(self.__wrapped__, args, kwargs)
+            if type(result) is Miss:
+                raise CompileError(f"the call's surroundings changed while it was compiled: {result.reason}")
+            process.runs += 1
+            return result
+
+    def capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
+        """Trace a call without running it."""
+        process.traces += 1
+        return Capture(self.__wrapped__, args, kwargs, self._freeze, CompiledFunction)
+
+    def _note_miss(self, reason: str) -> None:
+        self.reasons.append(reason)
+        self._misses += 1
+        if not self._warned and (self._misses >= MISSES_BEFORE_WARNING or len(self._plans) == MAX_TRACES):
+            self._warned = True
+            name = getattr(self, "__qualname__", "a function")
+            advice = "Keep values that change in tensors, and pad inputs to a few shapes"
+            warnings.warn(
+                f"{name} keeps being compiled anew, because {reason}. {advice}.", RetraceWarning, stacklevel=4
+            )
+
+
+def _compile_module(module: Module, freeze: bool) -> Module:
+    """Return a module of a subclass that shares every attribute, and whose calls are compiled."""
+    base = vars(type(module)).get("_uncompiled", type(module))
+
+    def plain(self: Module) -> Module:
+        twin: Module = object.__new__(base)
+        object.__setattr__(twin, "__dict__", vars(self))
+        return twin
+
+    entries = {
+        "__module__": __name__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+        "__call__": CompiledFunction(_looked_up(base, "__call__"), freeze),
+        "forward": CompiledFunction(_looked_up(base, "forward"), freeze),
+        "__reduce_ex__": lambda self, protocol: (_compile_module, (plain(self), freeze)),
+        "_uncompiled": base,
+    }
+    compiled: Module = object.__new__(type(base)(base.__name__, (base,), entries))
+    object.__setattr__(compiled, "__dict__", vars(module))
+    return compiled
+
+
+def _looked_up(cls: type[Module], name: str) -> Callable[..., Any]:
+    """Return a function that calls whatever method the class has at the time."""
+
+    @functools.wraps(cls.forward, updated=())
+    def method(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(cls, name)(self, *args, **kwargs)
+
+    return method
+
+
+def capture_call(target: Any, args: tuple[Any, ...]) -> Capture:
+    """Trace a call of a function or a module, compiled or not, without running it."""
+    if isinstance(target, Module):
+        is_compiled = isinstance(type(target).__call__, CompiledFunction)
+        target, args = type(target if is_compiled else compile(target)).__call__, (target, *args)
+    return (target if isinstance(target, CompiledFunction) else CompiledFunction(target)).capture(args, {})
+
+
+@overload
+def compile(model: _F, *, freeze: bool = False) -> _F: ...
+@overload
+def compile(model: None = None, *, freeze: bool = False) -> Callable[[_F], _F]: ...
+def compile(model: Any = None, *, freeze: bool = False) -> Any:
+    """Compile a function or a module, so that each call is one native call. Also a decorator.
+
+    The forward pass, `backward()`, `.grad` and optimizer steps are all captured. A compiled module shares its
+    parameters and attributes with the original. `freeze=True` promises that the state which the function does not
+    write stays fixed, so that it may be treated as constant.
+    """
+    if model is None:
+        return functools.partial(compile, freeze=freeze)
+    if isinstance(model, Module):
+        return _compile_module(model, freeze)
+    if not callable(model):
+        raise TypeError(f"compile takes a function or a Module, but got {type(model).__name__}")
+    return CompiledFunction(cast("Callable[..., Any]", model), freeze)

@@ -1,0 +1,144 @@
+"""Storages while tracing. A write makes a new SSA value, which every view then reads.
+
+Each outside tensor is seen through a window: the addresses that it spans. Windows that overlap stay apart until one
+is written, so reading overlapping slices does not tie a trace to their offsets.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gradkiln._core.modes import Tracer
+from gradkiln.ir.graph import Graph, Node, Value
+from gradkiln.ir.layout import Layout, dense, is_permutation, is_reshape, memory_order
+from gradkiln.ir.ops import OPS
+from gradkiln.ir.types import DType, Shape, TensorType
+
+
+def _read(trace: Tracer, value: Value, layout: Layout) -> Value:
+    return value if layout == dense(value.type.shape) else trace.emit(OPS["view"], [value], {"layout": layout})[0]
+
+
+def _written(trace: Tracer, old: Value, layout: Layout, data: Value) -> Value:
+    if is_reshape(layout, old.type.numel):
+        return data
+    return trace.emit(OPS["update"], [old, data], {"layout": layout})[0]
+
+
+def define(graph: Graph, value: Value, op: str, operands: Sequence[Value], attrs: Mapping[str, Any]) -> None:
+    """Turn an input of the graph into the result of a node at its start."""
+    graph.inputs.remove(value)
+    value.node = Node(OPS[op], tuple(operands), attrs, (value.type,), None)
+    value.node.outputs = (value,)
+    graph.nodes.insert(0, value.node)
+
+
+class TracedStorage:
+    """The memory of a tensor that the trace made."""
+
+    def __init__(self, trace: Tracer, value: Value) -> None:
+        self.trace = trace
+        self.value = value
+        self.dtype = value.type.dtype
+        self.writable = True
+
+    def read(self, layout: Layout) -> Value:
+        """Return the present elements of `layout`."""
+        return _read(self.trace, self.value, layout)
+
+    def write(self, layout: Layout, data: Value) -> None:
+        """Replace the elements of `layout`."""
+        if not self.writable:
+            self.trace.refuse("a write cannot reach a NumPy array from in here; call from_numpy() outside")
+        self.value = _written(self.trace, self.value, layout, data)
+
+
+class Window:
+    """A span of the caller's memory. Once merged, it is the part of `parent` that starts `offset` elements in."""
+
+    def __init__(self, memory: OuterMemory, dtype: DType, start: int, shape: Shape, writable: bool = True) -> None:
+        self.memory = memory
+        self.dtype = dtype
+        self.start = start
+        self.shape = shape
+        self.writable = writable
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self.parent: Window | None = None
+        self.offset = 0
+        self.is_written = False
+        self.initial: Value | None = None
+        self.final: Value | None = None
+
+    def root(self) -> tuple[Window, int]:
+        """Return the window that holds this one's contents, and where they start in it."""
+        window, offset = self, 0
+        while window.parent:
+            window, offset = window.parent, offset + window.offset
+        return window, offset
+
+    def contents(self) -> Value:
+        """Return the present value of a root. Only now does the graph get an input for it."""
+        self.initial = self.initial or self.memory.graph.add_input(TensorType(self.dtype, self.shape))
+        return self.final or self.initial
+
+    def read(self, layout: Layout) -> Value:
+        """Return the present elements of `layout`."""
+        root, offset = self.root()
+        return _read(self.memory.trace, root.contents(), layout.shifted(offset))
+
+    def write(self, layout: Layout, data: Value) -> None:
+        """Replace the elements of `layout`."""
+        if not self.writable:
+            raise ValueError("assignment destination is read-only")
+        if self.root()[0].final is None:
+            self.memory.merge(self.root()[0])
+        root, offset = self.root()
+        root.final = _written(self.memory.trace, root.contents(), layout.shifted(offset), data)
+        self.is_written = True
+
+    def overlaps(self, other: Window) -> bool:
+        """Whether two windows share an address."""
+        return max(self.start, other.start) < min(self.start + self.nbytes, other.start + other.nbytes)
+
+
+class OuterMemory:
+    """The windows of one trace. No root that is written overlaps another root."""
+
+    def __init__(self, trace: Tracer, graph: Graph) -> None:
+        self.trace = trace
+        self.graph = graph
+        self.roots: list[Window] = []
+
+    def window(self, dtype: DType, address: int, layout: Layout, writable: bool) -> Window:
+        """Return a window for the tensor at `address`, whose `layout` starts there."""
+        span = layout.span()[1]
+        shape = layout.permuted(memory_order(layout)).shape if is_permutation(layout, span) else (span,)
+        window = Window(self, dtype, address, shape, writable)
+        self.roots.append(window)
+        if any(root.final and root.overlaps(window) for root in self.roots):
+            self.merge(window)
+        return window
+
+    def merge(self, window: Window) -> None:
+        """Make one root of a root and all that overlap it, directly or not."""
+        group = [window]
+        for member in group:
+            group += [root for root in self.roots if root.overlaps(member) and root not in group]
+        if len(group) == 1:
+            return
+        dtype, start = window.dtype, min(member.start for member in group)
+        if any(member.dtype is not dtype or (member.start - start) % dtype.itemsize for member in group):
+            self.trace.refuse("a tensor is written that shares memory with one of another dtype; clone() one of them")
+        end = max(member.start + member.nbytes for member in group)
+        parent = Window(self, dtype, start, ((end - start) // dtype.itemsize,))
+        self.roots = [*(root for root in self.roots if root not in group), parent]
+        initial = parent.contents()
+        for member in group:
+            member.parent, member.offset = parent, (member.start - start) // dtype.itemsize
+            region = dense(member.shape).shifted(member.offset)
+            if member.initial:
+                define(self.graph, member.initial, "view", [initial], {"layout": region})
+            if member.final:
+                parent.final = _written(self.trace, parent.contents(), region, member.final)

@@ -1,0 +1,247 @@
+"""Writes the code that, around a run of the program, does again what the trace did in Python.
+
+It rebuilds the tensors and containers that the call returned or left behind, and repeats its changes.
+"""
+
+from __future__ import annotations
+
+import copy
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator
+from typing import Any
+
+from gradkiln._capture.guards import Guards
+from gradkiln._capture.holders import (
+    Data,
+    Fields,
+    Items,
+    holders_of,
+    is_buffer,
+    is_transparent,
+    is_value,
+    put,
+    put_data,
+    refill,
+)
+from gradkiln._capture.memory import TracedStorage, Window
+from gradkiln._capture.source import sequence
+from gradkiln._capture.trace import Shadow
+from gradkiln._capture.watcher import Change
+from gradkiln._core.impl import CUT_OFF, DERIVED, LEAF, PLAIN, UNREAD, Family, TensorImpl, compact, escaped_error
+from gradkiln._core.modes import CompileError
+from gradkiln._core.recorder import tape_node, view_edge
+from gradkiln._core.tensors import new_tensor, record_write
+from gradkiln._ops.history import RemovableHandle
+from gradkiln._tensor import Tensor
+from gradkiln.ir.graph import Node, Value
+from gradkiln.ir.layout import Layout, compose, memory_order
+
+# The flag of classes that are not written in Python.
+_IMMUTABLE_TYPE = 1 << 8
+_REBUILDABLE = (object, tuple, frozenset, list, dict, OrderedDict, defaultdict, set, deque, types.SimpleNamespace)
+
+
+def _place_in_family(place: Layout, parent: TensorImpl) -> Layout:
+    """Return where, in the family of the view `parent`, a part of it lies."""
+    composed = compose(place, parent.place.permuted(memory_order(compact(parent.layout))))
+    if composed is None:
+        raise CompileError("a result is a view of a view that no strides place in its base; return a clone()")
+    return composed
+
+
+def _built_in_base(obj: object) -> Any:
+    return next(base for base in type(obj).__mro__ if base.__flags__ & _IMMUTABLE_TYPE)
+
+
+class Replay:
+    """The statements of a call, in the order in which they run.
+
+    The program runs after `preparing`, and gives `results`. `building` ends with `joint`, the node that continues
+    history, which has one of `edges` behind each of its outputs.
+    """
+
+    def __init__(self, guards: Guards) -> None:
+        self.guards = guards
+        self.trace = guards.trace
+        self.source = guards.source
+        self.preparing: list[str] = []
+        self.building: list[str] = []
+        self.linking: list[str] = []
+        self.effects: list[str] = []
+        self.outputs: list[Value] = []
+        self.edges: dict[tuple[Node | None, int], tuple[int, Value]] = {}
+        # The variables of the objects that the call made, and that outlive it.
+        self.made: dict[int, tuple[str, object]] = {}
+        self._windows = {shadow.window: shadow for shadow in self.trace.shadows.values()}
+        self._families = {shadow.family: shadow for shadow in self.trace.shadows.values()}
+
+    def assign(self, statements: list[str], expression: str) -> str:
+        """Evaluate `expression` among `statements`, and return a name for its value."""
+        name = self.source.variable()
+        statements.append(f"{name} = {expression}")
+        return name
+
+    def output(self, value: Value) -> str:
+        """Make `value` a result of the program, and return an expression for its storage."""
+        self.outputs.append(value)
+        return f"results[{len(self.outputs) - 1}]"
+
+    def _edge(self, edge: Value) -> str:
+        index, _ = self.edges.setdefault((edge.node, edge.index), (len(self.edges), edge))
+        return f"joint.edge({index})"
+
+    def _remember(self, obj: object, expression: str) -> str:
+        self.made[id(obj)] = self.assign(self.building, expression), obj
+        return self.made[id(obj)][0]
+
+    def memory(self, storage: TracedStorage | Window, layout: Layout) -> tuple[str, str]:
+        """Return expressions for the real storage and layout that a traced view stands for."""
+        known = self.source.constant(layout)
+        if isinstance(storage, Window):
+            impl = self.guards.bound[self._windows[storage]].impl
+            placed = self.assign(self.preparing, f"{known}.shifted({impl}.layout.offset)")
+            return self.assign(self.preparing, f"{impl}.storage"), placed
+        if id(storage) not in self.made:
+            self.made[id(storage)] = self.output(storage.value), storage
+        return self.made[id(storage)][0], known
+
+    def _begin(self, family: Family, name: str) -> None:
+        """Give a rebuilt family its history."""
+        source = self.source
+        if family.edge is None:
+            return
+        if family.version or family.origin is None:
+            self.linking.append(f"{name}.resume({self._edge(family.edge)})")
+            return
+        node = tape_node(family.origin)
+        owner = self.trace.owner(node) if family.role == LEAF else None
+        if owner is None:
+            self.linking.append(f"{name}.begin({self._edge(family.origin)}, {source.constant(family.role)})")
+            return
+        leaf = self.express(owner)
+        self.linking.append(f"{name}.begin({leaf}._impl.leaf_edge({leaf}), {source.constant(LEAF)})")
+        if any(node.hooks.values()):
+            self.linking.append(f"{leaf}._impl.leaf.hooks = {self.express(node.hooks)}")
+
+    def _family(self, impl: TensorImpl) -> tuple[str, str]:
+        """Return expressions for a traced tensor's real family, and its place in that."""
+        source, family, place = self.source, impl.family, self.source.constant(impl.place)
+        if shadow := self._families.get(family):
+            parent = self.guards.bound[shadow].impl
+            if shadow.tensor._impl.is_view:
+                place = self.assign(self.preparing, source.call(_place_in_family, place, parent))
+            return self.assign(self.preparing, f"{parent}.family"), place
+        if id(family) not in self.made:
+            role = source.constant(CUT_OFF if family.role == CUT_OFF else PLAIN)
+            self._begin(family, self._remember(family, source.call(Family, source.constant(family.base), role)))
+        return self.made[id(family)][0], place
+
+    def data_only(self, tensor: Tensor) -> str:
+        """Return an expression for a traced tensor without its history."""
+        base = self.source.call(TensorImpl.base, *self.memory(tensor._impl.storage, tensor._impl.layout), "None")
+        return self.assign(self.building, self.source.call(new_tensor, base, self.source.constant(type(tensor))))
+
+    def _tensor(self, tensor: Tensor, name: str) -> None:
+        source, impl = self.source, tensor._impl
+        if impl.trace is not self.trace:
+            raise escaped_error()
+        memory, family = self.memory(impl.storage, impl.layout), self._family(impl)
+        self.building.append(f"{name}._impl = {source.call(TensorImpl, *memory, *family, str(impl.is_view), 'None')}")
+        # A view has an edge of its own, and hooks may hang on that.
+        if (impl.is_view or impl.family.version) and (edge := impl.edge()):
+            self.effects.append(f"{name}._impl.set_edge({self._edge(edge)})")
+        if impl.grad is not None:
+            self.effects.append(f"{name}._impl.grad = {self.express(impl.grad)}")
+
+    def _object(self, obj: Any) -> str:
+        source, cls, base = self.source, self.source.constant(type(obj)), _built_in_base(obj)
+        if isinstance(obj, tuple | frozenset):
+            items = sequence([self.express(item) for item in Items(obj).before])
+            name = self._remember(obj, items if type(obj) is tuple else source.call(base.__new__, cls, items))
+        else:
+            name = self._remember(obj, source.call(base.__new__, cls))
+        if isinstance(obj, Tensor):
+            self._tensor(obj, name)
+        if base is deque:
+            self.building.append(source.call(deque.__init__, name, "()", str(obj.maxlen)))
+        for holder in holders_of(obj):
+            if isinstance(holder, Items) and not isinstance(obj, tuple | frozenset):
+                self.building.append(
+                    source.call(refill, name, sequence([self.express(item) for item in holder.before]))
+                )
+            elif isinstance(holder, Fields):
+                for key, value in holder.before.items():
+                    place = source.constant(holder.route), source.constant(key)
+                    self.building.append(source.call(put, name, *place, self.express(value)))
+        return name
+
+    def express(self, obj: Any) -> str:
+        """Return an expression for the object that stands, in this call, for one that the trace saw or made."""
+        source, obj = self.source, self.trace.aliases.get(id(obj), obj)
+        if id(obj) in self.guards.variables:
+            return self.guards.variables[id(obj)]
+        if id(obj) in self.made:
+            return self.made[id(obj)][0]
+        if is_buffer(obj):
+            return self._remember(obj, source.call(copy.copy, source.constant(copy.copy(obj))))
+        if isinstance(obj, types.MethodType):
+            return source.call(types.MethodType, source.constant(obj.__func__), self.express(obj.__self__))
+        if isinstance(obj, slice):
+            return source.call(slice, *map(self.express, (obj.start, obj.stop, obj.step)))
+        if isinstance(obj, types.FunctionType):
+            if not (is_transparent(obj) and obj.__closure__):
+                return source.constant(obj)
+        elif is_value(obj) or (isinstance(obj, Tensor) and obj._impl.trace is None):
+            return source.constant(obj)
+        elif not isinstance(obj, Iterator | RemovableHandle):
+            if not is_transparent(obj):
+                return source.constant(obj)
+            if _built_in_base(obj) in _REBUILDABLE:
+                return self._object(obj)
+        self.trace.refuse(f"a {type(obj).__name__} made inside the compiled function cannot leave it; make it outside")
+
+    def change(self, change: Change) -> None:
+        """Repeat a change to a Python object."""
+        source, (holder, name, after) = self.source, change
+        is_scope = isinstance(holder, Fields) and holder.route == Fields.GLOBALS
+        target = source.constant(holder.obj) if is_scope else self.express(holder.obj)
+        if isinstance(holder, Fields):
+            place = source.constant(holder.route), source.constant(name)
+            self.effects.append(source.call(put, target, *place, self.express(after)))
+        elif isinstance(holder, Data):
+            self.effects.append(source.call(put_data, target, source.constant(after)))
+        else:
+            self.effects.append(source.call(refill, target, sequence([self.express(item) for item in after])))
+
+    def _record_write(self, shadow: Shadow) -> None:
+        source, family, (tensor, impl, _) = self.source, shadow.family, self.guards.bound[shadow]
+        others = {other: bound for other, bound in self.guards.bound.items() if other is not shadow}
+        path = self.trace.path(shadow.tensor)
+        if any(other.tensor._impl.family is shadow.tensor._impl.family for other in others):
+            self.trace.refuse(f"{path} is written with history while another view of it is used; take that view inside")
+        families = sequence([f"{bound.impl}.family" for bound in others.values()])
+        source.require(f"{impl}.family not in {families}", f"another view of {path} is now used too")
+        assert family.edge is not None
+        edge = shadow.impl.edge() if shadow.impl.family is family else None
+        self.linking.append(source.call(record_write, tensor, self._edge(edge or view_edge(family.edge, family.base))))
+
+    def tensor_changes(self, shadow: Shadow) -> bool:
+        """Repeat what the trace did to a tensor from outside, apart from its elements. Return whether it changed."""
+        inside, (tensor, impl, _) = shadow.impl, self.guards.bound[shadow]
+        if shadow.window.is_written:
+            self.preparing.append(f"{impl}.storage.before_write()")
+        if shadow.family.version:
+            self._record_write(shadow)
+        if restarted := inside.family is not shadow.family:
+            if inside.storage is not shadow.window or inside.layout != shadow.layout:
+                self.linking.append(
+                    f"{impl}.storage, {impl}.layout = {', '.join(self.memory(inside.storage, inside.layout))}"
+                )
+            self.linking.append(f"{impl}.restart({tensor}, {inside.family.role == LEAF})")
+            if inside.family.role == DERIVED and (edge := inside.edge()):
+                self.linking.append(f"{impl}.family.begin({self._edge(edge)})")
+        regraded = inside.grad is not UNREAD and not (shadow.reads_grad and inside.grad is shadow.tensor._impl.grad)
+        if regraded:
+            self.effects.append(f"{impl}.grad = {self.express(inside.grad)}")
+        return shadow.window.is_written or restarted or regraded

@@ -1,0 +1,78 @@
+"""Writes the Python function that checks and runs one trace. Straight-line code keeps each call cheap."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Miss(NamedTuple):
+    """Why a call cannot use a trace."""
+
+    reason: str
+
+
+class Source:
+    """A function of `function`, `args` and `kwargs`: guards, any of which may fail, and then a body.
+
+    No text of the user's becomes code: objects and names alike are passed as constants.
+    """
+
+    def __init__(self) -> None:
+        self._scope: dict[str, Any] = {"__name__": __name__}
+        self._constants: dict[int, str] = {}
+        self._guards: list[tuple[str, str]] = []
+        self._count = 0
+
+    def constant(self, obj: object) -> str:
+        """Return an expression for this very object."""
+        if obj is None or isinstance(obj, bool):
+            return repr(obj)
+        if id(obj) not in self._constants:
+            self._constants[id(obj)] = name = f"k{len(self._constants)}"
+            self._scope[name] = obj
+        return self._constants[id(obj)]
+
+    def call(self, function: Callable[..., Any], *arguments: str) -> str:
+        """Return an expression that calls `function`."""
+        return f"{self.constant(function)}({', '.join(arguments)})"
+
+    def variable(self) -> str:
+        """Return an unused name."""
+        self._count += 1
+        return f"v{self._count}"
+
+    def attempt(self, statement: str, reason: str) -> None:
+        """Add a guard that fails if `statement` raises."""
+        self._guards.append((statement, reason))
+
+    def require(self, condition: str, reason: str) -> None:
+        """Add a guard that fails unless `condition` holds."""
+        self.attempt(f"if not ({condition}): raise LookupError", reason)
+
+    def fetch(self, expression: str, reason: str) -> str:
+        """Add a guard that evaluates `expression`, and return a name for its value."""
+        name = self.variable()
+        self.attempt(f"{name} = {expression}", reason)
+        return name
+
+    def build(self, body: list[str], **names: object) -> Callable[..., Any]:
+        """Return the function, which gives a `Miss` if a guard fails. `names` are further globals for the body."""
+        head = ["def call(function, args, kwargs):", "    try:"]
+        reasons = {len(head) + 1 + line: reason for line, (_, reason) in enumerate(self._guards)}
+        lines = [
+            *head,
+            *(f"        {statement}" for statement, _ in self._guards),
+            "    except Exception as error:",
+            "        return Miss(reasons[error.__traceback__.tb_lineno])",
+            *(f"    {statement}" for statement in body),
+        ]
+        scope = self._scope | names | {"Miss": Miss, "reasons": reasons}
+        exec(compile("\n".join(lines), "<compiled call>", "exec"), scope)
+        function: Callable[..., Any] = scope.pop("call")
+        return function
+
+
+def sequence(expressions: list[str]) -> str:
+    """Return the expression of a tuple."""
+    return f"({''.join(f'{expression}, ' for expression in expressions)})"

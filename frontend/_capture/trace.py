@@ -1,0 +1,222 @@
+"""One run of a function in which ops are recorded instead of evaluated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+from gradkiln._capture.bytecode import user_location
+from gradkiln._capture.holders import refill
+from gradkiln._capture.memory import OuterMemory, TracedStorage, Window
+from gradkiln._capture.watcher import Change, Watcher
+from gradkiln._core.engine import OUTER_HISTORY
+from gradkiln._core.impl import LEAF, LEAF_OP, UNREAD, Family, TensorImpl, escaped_error
+from gradkiln._core.modes import modes
+from gradkiln._core.recorder import TapeNode, tape_node
+from gradkiln._tensor import Tensor
+from gradkiln.ir.graph import Graph, Location, Node, Value
+from gradkiln.ir.layout import Layout
+from gradkiln.ir.op import Op
+from gradkiln.ir.types import F64, TensorType
+
+
+@dataclass(eq=False)
+class Shadow:
+    """What stands in for a tensor from outside, with what it started from and which of its extras were read."""
+
+    tensor: Tensor
+    impl: TensorImpl
+    window: Window
+    layout: Layout
+    family: Family
+    reads_grad: bool = False
+    hooks: tuple[Callable[..., Any], ...] | None = None
+
+
+class Setting(NamedTuple):
+    """A number in an optimizer's group, by the group's id."""
+
+    group: int
+    key: str
+    element: int | None
+
+
+def is_setting(value: object) -> bool:
+    """Whether a value in an optimizer's group can be a run-time input."""
+    return isinstance(value, float) or type(value) is int
+
+
+def hooks_of(tensor: Tensor) -> tuple[Callable[..., Any], ...]:
+    """Return the gradient hooks of a real tensor."""
+    impl = tensor._impl
+    edge = (impl.leaf.edge() if impl.leaf else None) if impl.is_leaf else impl.edge()
+    return tuple(tape_node(edge).hooks.get(edge.index, {}).values()) if edge else ()
+
+
+def history(roots: Iterable[Value]) -> list[TapeNode]:
+    """Return the nodes that gradients from `roots` reach before they meet one that has let go of its values."""
+    nodes = list(dict.fromkeys(map(tape_node, roots)))
+    found = set(nodes)
+    for node in nodes:
+        for edge in node.inputs if node.saved is not None else ():
+            if edge.node and edge.node not in found:
+                found.add(tape_node(edge))
+                nodes.append(tape_node(edge))
+    return nodes
+
+
+class Trace:
+    """The graph of one call, and everything outside it that the call touched. Implements `Tracer`."""
+
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.watcher = Watcher()
+        self.memory = OuterMemory(self, self.graph)
+        self.rule_location: Location | None = None
+        self.shadows: dict[int, Shadow] = {}
+        # Tensors that stand for others, by the id of those.
+        self.aliases: dict[int, Tensor] = {}
+        self.settings: dict[Setting, Value] = {}
+        # For the settings that Python has seen: whether it saw the value, or only whether that is zero.
+        self.seen_settings: dict[tuple[int, str], bool] = {}
+        self.gradients: list[tuple[Tensor, Value]] = []
+        # The nodes from before the first backward pass, if there was one.
+        self.forward: set[Node] | None = None
+        self._outer: dict[Node, Tensor] = {}
+        self._by_impl: dict[int, Shadow] = {}
+        self._installed: list[tuple[Any, list[Any]]] = []
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Change], bool]:
+        """Trace a call, and undo it. Return its result, what it changed, and the grad mode that it left."""
+        grad_enabled, modes.trace = modes.grad_enabled, self
+        try:
+            with self.watcher.watching():
+                result = function(*args, **kwargs)
+        finally:
+            final_mode, modes.grad_enabled, modes.trace = modes.grad_enabled, grad_enabled, None
+            changes = self.watcher.undo()
+        return result, changes, final_mode
+
+    def refuse(self, problem: str) -> NoReturn:
+        """Raise `CompileError` at the user's line."""
+        self.watcher.refuse(problem)
+
+    def locate(self) -> Location | None:
+        """Return the user's line that is running."""
+        return self.rule_location or user_location()
+
+    def emit(self, op: Op, operands: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
+        """Record an op."""
+        self.graph.location = self.locate()
+        return self.graph.add(op, operands, attrs).outputs
+
+    def storage(self, value: Value) -> TracedStorage:
+        """Return a new storage that holds `value`."""
+        return TracedStorage(self, value)
+
+    def shadow(self, tensor: Tensor) -> TensorImpl:
+        """Return what stands in for the inside of a tensor from outside."""
+        tensor = self.aliases.get(id(tensor), tensor)
+        if id(tensor) in self.shadows:
+            return self.shadows[id(tensor)].impl
+        real = tensor._impl
+        if real.trace is not None:
+            raise escaped_error()
+        if id(tensor) not in self.watcher.refs:
+            self.watcher.pin(tensor, "a hidden tensor")
+        layout = real.layout._replace(offset=0)
+        window = self.memory.window(real.storage.dtype, real.bind()[1], layout, real.storage.array.flags.writeable)
+        impl = TensorImpl.base(window, layout, self, real.family.role)
+        impl.grad, impl.is_view = UNREAD, real.is_view
+        if real.family.edge is not None and real.is_leaf:
+            impl.family.begin(impl.leaf_edge(tensor), LEAF)
+        elif real.family.edge is not None:
+            node = TapeNode(OUTER_HISTORY, (), {}, (real.type,))
+            self._outer[node] = tensor
+            impl.family.begin(node.edge(), real.family.role)
+            impl.set_edge(node.edge())
+        self.shadows[id(tensor)] = self._by_impl[id(impl)] = Shadow(tensor, impl, window, layout, impl.family)
+        return impl
+
+    def path(self, tensor: Tensor) -> str:
+        """Describe where a tensor from outside was found."""
+        return self.watcher.refs[id(tensor)].path
+
+    def read_grad(self, shadow: TensorImpl) -> Any:
+        """Return the `.grad` that a shadow's tensor had when the call began."""
+        found = self._by_impl[id(shadow)]
+        ref, grad = self.watcher.refs[id(found.tensor)], found.tensor._impl.grad
+        found.reads_grad = True
+        self.watcher.reach([(grad, f"{ref.path}.grad")], is_state=ref.is_state)
+        return grad
+
+    def owner(self, node: Node) -> Any:
+        """Return the tensor in which history ends at `node`, if it does."""
+        assert isinstance(node, TapeNode)
+        return node.receivers[0]() if node.op is LEAF_OP else self._outer.get(node)
+
+    def begin_backward(self, roots: Sequence[Value], wanted: Sequence[Value] | None) -> None:
+        """Note that gradients are about to flow, and refuse where part of one could flow outside."""
+        if self.forward is None:
+            self.forward = set(self.graph.nodes)
+        outside = {node for node in map(tape_node, wanted or ()) if id(self.owner(node)) in self.shadows}
+        for node in history(roots) if outside else ():
+            if node in self._outer and outside != {node}:
+                self.refuse(
+                    f"a gradient may flow through {self.path(self._outer[node])}, which was computed outside the "
+                    "compiled function and requires grad; compute it inside, or detach() it"
+                )
+
+    def outer_hooks(self, node: Node) -> Sequence[Callable[..., Any]]:
+        """Return the hooks that were registered before the call on the tensor that a node stands for."""
+        shadow = self.shadows.get(id(self.owner(node)))
+        if shadow is None:
+            return ()
+        if shadow.hooks is None:
+            shadow.hooks = hooks_of(shadow.tensor)
+            self.watcher.reach(
+                [(hook, f"a hook of {self.path(shadow.tensor)}") for hook in shadow.hooks], is_state=True
+            )
+        return shadow.hooks
+
+    def note_gradient(self, tensor: Tensor, value: Value) -> None:
+        """Note whose gradient a value is."""
+        self.gradients.append((tensor, value))
+
+    def hyperparameter(self, group: Any, key: str, index: int | None) -> Value | None:
+        """Return an input that each call fills from an optimizer's setting, if there can be one."""
+        value = dict.__getitem__(group, key)
+        number = value if index is None else type(value) is tuple and value[index]
+        if self.watcher.items_of(group) is None or not is_setting(number):
+            return None
+        setting = Setting(id(group), key, index)
+        if setting not in self.settings:
+            name = key if index is None else f"{key}.{index}"
+            self.settings[setting] = self.graph.add_input(TensorType(F64, ()), name)
+        return self.settings[setting]
+
+    def depend_on_settings(self, group: Mapping[str, Any], keys: Sequence[str], *, exactly: bool) -> None:
+        """Note that Python has seen the values of these settings, or else only whether they are zero."""
+        for key in keys:
+            self.seen_settings[id(group), key] = exactly or self.seen_settings.get((id(group), key), False)
+
+    def install(self, mapping: MutableMapping[Any, Any], key: Any, make: Callable[[], Any]) -> None:
+        """Create a parameter's missing optimizer state as if it had existed before the call."""
+        items = self.watcher.items_of(mapping)
+        # Code that looks at an optimizer's `state` could tell the difference.
+        if items is None or key in mapping or "state" in self.watcher.attributes or key._impl.trace is self:
+            mapping[key] = make()
+            return
+        self._installed.append((mapping, items.before))
+        modes.trace = None
+        try:
+            mapping[key] = make()
+        finally:
+            modes.trace = self
+        self.watcher.renote(items)
+
+    def uninstall(self) -> None:
+        """Take back what `install` did, for a call that will not run."""
+        for mapping, before in reversed(self._installed):
+            refill(mapping, before)

@@ -1,0 +1,1 @@
+"""What eager mode and tracing share: one dispatch, one view model and one record of history."""

@@ -1,0 +1,144 @@
+"""Runs the backward pass on the tape, and delivers gradients to hooks and to `.grad`."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradkiln._core.grad_mode import GradMode
+from gradkiln._core.modes import modes
+from gradkiln._core.recorder import Operand, Saved, TapeNode, create, opaque_op, tape_node
+from gradkiln._core.tensors import TensorBase, clone_of, grad_of, impl_of, read, wrap, write
+from gradkiln.ir.graph import Node, Value
+from gradkiln.runtime.storage import Snapshot
+
+# Stands, within a trace, for the history that a tensor brought from outside.
+OUTER_HISTORY = opaque_op("history from outside the compiled function")
+
+
+class Tape:
+    """Recorded history, as `passes.backward` sees it."""
+
+    def __init__(self, *, retain: bool, delivers: Callable[[Value], bool]) -> None:
+        self.retain = retain
+        self.delivers = delivers
+
+    def tracks(self, value: Value) -> bool:
+        """Whether an edge leads anywhere."""
+        return value.node is not None
+
+    def arrived(self, value: Value, grad: Operand) -> Operand:
+        """Run the hooks, and add the gradient to the `.grad` of the tensor that asked for it."""
+        node = tape_node(value)
+        outer_hooks = modes.trace.outer_hooks(node) if modes.trace else ()
+        for hook in (*outer_hooks, *node.hooks.get(value.index, {}).values()):
+            replacement = hook(argument := clone_of(grad))
+            grad = read(argument if replacement is None else replacement)
+            if grad.type != value.type:
+                raise RuntimeError(f"a hook turned a gradient of type {value.type} into one of type {grad.type}")
+        if self.delivers(value):
+            if node.op is OUTER_HISTORY and modes.trace:
+                modes.trace.refuse(
+                    "backward() reaches a tensor that was computed outside the compiled function and requires grad; "
+                    "compute it inside, detach() it, or call backward() outside"
+                )
+            receiver = node.receivers.get(value.index)
+            if receiver and (tensor := receiver()) is not None:
+                _accumulate(tensor, grad)
+        return grad
+
+    def unpack(self, saved: Saved) -> Any:
+        """Return the data of a saved value."""
+        return saved.data.array if isinstance(saved.data, Snapshot) else saved.data
+
+    def saved(self, node: Node) -> list[Operand | None]:
+        """Return what the node's rule reads, and let go of it unless the graph is retained."""
+        assert isinstance(node, TapeNode)
+        if modes.trace:
+            modes.trace.rule_location = node.location
+        return [
+            item
+            and Operand(self.unpack(item), item.type, node.edge(item.edge) if isinstance(item.edge, int) else item.edge)
+            for item in node.take_saved(retain=self.retain)
+        ]
+
+
+def _accumulate(tensor: TensorBase, grad: Operand) -> None:
+    impl = impl_of(tensor)
+    if impl.family.edge is None:
+        return
+    if modes.trace:
+        modes.trace.note_gradient(tensor, grad.data)
+    old = grad_of(impl)
+    if old is None:
+        impl.grad = clone_of(grad, impl.layout if impl.is_leaf else None)
+    elif modes.grad_enabled or not impl.is_leaf:
+        impl.grad = wrap(read(old) + grad)
+    else:
+        write(old, read(old) + grad)
+
+
+def propagate(
+    seeds: Sequence[tuple[Value, Operand]], tape: Tape, wanted: Sequence[Value] | None, create_graph: bool
+) -> list[Operand | None]:
+    """Run backward on edges."""
+    # Imported here so that `import gradkiln` loads no pass.
+    backpropagate = importlib.import_module("gradkiln.passes.backward").backpropagate
+    trace = modes.trace
+    outer_location = trace and trace.rule_location
+    if trace:
+        trace.begin_backward([edge for edge, _ in seeds], wanted)
+    try:
+        with GradMode(create_graph):
+            grads: list[Operand | None] = backpropagate(seeds, tape, wanted)
+    finally:
+        if trace:
+            trace.rule_location = outer_location
+    return grads
+
+
+def watched_edge(tensor: TensorBase, what: str) -> Value:
+    """Return the edge of a tensor whose whole gradient is asked for."""
+    edge = impl_of(tensor).edge()
+    if edge is None:
+        raise RuntimeError(f"{what} needs a tensor that requires grad")
+    if edge.index in tape_node(edge).interior:
+        raise RuntimeError(
+            f"{what} cannot see the whole gradient of this tensor, since the compiled function that returned it also "
+            "used it for another result; do this inside the function"
+        )
+    return edge
+
+
+def run_backward(
+    outputs: Sequence[TensorBase],
+    grads: Sequence[TensorBase | None],
+    inputs: Sequence[TensorBase] | None,
+    retain_graph: bool | None,
+    create_graph: bool,
+    *,
+    accumulate: bool,
+) -> list[Operand | None]:
+    """Differentiate `outputs`, and return the gradients of `inputs`. If `accumulate`, also fill `.grad`."""
+    if len(grads) != len(outputs):
+        raise RuntimeError(f"got {len(outputs)} tensors and {len(grads)} gradients")
+    seeds = []
+    for position, (output, grad) in enumerate(zip(outputs, grads, strict=True)):
+        edge = impl_of(output).edge()
+        if edge is None:
+            raise RuntimeError(f"element {position} of tensors does not require grad and does not have a grad_fn")
+        if grad is None and edge.type.numel != 1:
+            raise RuntimeError(f"grad can be implicitly created only for scalar outputs, not for {edge.type}")
+        with GradMode(create_graph):
+            seed = create("full", edge.type, value=1.0) if grad is None else read(clone_of(read(grad)))
+            if seed.shape != edge.type.shape:
+                raise RuntimeError(f"the gradient has shape {list(seed.shape)}, but its output {list(edge.type.shape)}")
+            seeds.append((edge, seed.cast(edge.type.dtype)))
+    wanted = None if inputs is None else [watched_edge(tensor, "differentiating") for tensor in inputs]
+    chosen = {(edge.node, edge.index) for edge in wanted or ()}
+    tape = Tape(
+        retain=create_graph if retain_graph is None else retain_graph,
+        delivers=lambda value: accumulate and (wanted is None or (value.node, value.index) in chosen),
+    )
+    return propagate(seeds, tape, wanted, create_graph)

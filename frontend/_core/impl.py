@@ -1,0 +1,166 @@
+"""The inside of a tensor: a view of a storage, and a place in a family that shares one history."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from gradkiln._core.modes import CompileError, Tracer
+from gradkiln._core.recorder import TapeNode, opaque_op, view_edge
+from gradkiln.ir.graph import Value
+from gradkiln.ir.layout import Layout, dense, inverse_order, is_reshape, memory_order
+from gradkiln.ir.ops import OPS
+from gradkiln.ir.types import TensorType
+
+# A family's role. A leaf's family, and views cut off from their base by `no_grad`, refuse writes that need history.
+PLAIN, LEAF, DERIVED, CUT_OFF = "plain", "leaf", "derived", "cut off"
+# The `.grad` of a shadow that the trace has neither read nor set.
+UNREAD: Any = object()
+LEAF_OP = opaque_op("leaf")
+
+
+def compact(layout: Layout) -> Layout:
+    """Return the layout without gaps or repeats whose axes lie in memory as those of `layout` do."""
+    if layout == dense(layout.shape):
+        return layout
+    order = memory_order(layout)
+    return dense(layout.permuted(order).shape).permuted(inverse_order(order))
+
+
+class Family:
+    """A base tensor and its views. `edge` is the history of the base's elements, in the order in which they lie.
+
+    `origin` is the base's own edge until the first write with history, and `version` counts such writes.
+    """
+
+    __slots__ = ("base", "edge", "origin", "role", "version")
+
+    def __init__(self, base: Layout, role: str = PLAIN) -> None:
+        self.base = base
+        self.role = role
+        self.edge: Value | None = None
+        self.origin: Value | None = None
+        self.version = 0
+
+    def begin(self, edge: Value, role: str = DERIVED) -> None:
+        """Give the base its first history."""
+        self.origin, self.role = edge, role
+        in_order = self.base == dense(self.base.shape)
+        self.edge = edge if in_order else view_edge(edge, dense(self.base.shape).permuted(memory_order(self.base)))
+
+    def resume(self, edge: Value) -> None:
+        """Take over the history of a base that was written."""
+        self.edge, self.role, self.version = edge, DERIVED, 1
+
+    def write(self, place: Layout, value: Value, *, from_old: bool) -> None:
+        """Record that `value` replaces the elements at `place`, and whether it was computed from them."""
+        type = TensorType(value.type.dtype, self.base.permuted(memory_order(self.base)).shape)
+        if from_old and value.node and is_reshape(place, type.numel):
+            self.edge = view_edge(value, dense(type.shape))
+        else:
+            self.edge = TapeNode(OPS["update"], (self.edge or Value(type), value), {"layout": place}, (type,)).edge()
+        self.role = DERIVED
+        self.version += 1
+
+
+class TensorImpl:
+    """`layout` places the tensor in its storage, and `place` in its family. `trace` is the trace that made it.
+
+    `name` is the tensor's name until the user sets one.
+    """
+
+    __slots__ = (
+        "_edge",
+        "_edge_version",
+        "binding",
+        "family",
+        "grad",
+        "is_view",
+        "layout",
+        "leaf",
+        "name",
+        "place",
+        "storage",
+        "trace",
+    )
+
+    def __init__(
+        self, storage: Any, layout: Layout, family: Family, place: Layout, is_view: bool, trace: Tracer | None
+    ) -> None:
+        self.storage = storage
+        self.layout = layout
+        self.family = family
+        self.place = place
+        self.is_view = is_view
+        self.trace = trace
+        self.grad: Any = None
+        self.name: str | None = None
+        self.leaf: TapeNode | None = None
+        self.binding: tuple[tuple[Any, ...], int] | None = None
+        self._edge: Value | None = None
+        self._edge_version = -1
+
+    @staticmethod
+    def base(storage: Any, layout: Layout, trace: Tracer | None, role: str = PLAIN) -> TensorImpl:
+        """Return the inside of a tensor that starts a new family."""
+        place = compact(layout)
+        return TensorImpl(storage, layout, Family(place, role), place, False, trace)
+
+    @property
+    def type(self) -> TensorType:
+        """The element type and shape."""
+        return TensorType(self.storage.dtype, self.layout.shape)
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether no recorded op made this tensor."""
+        return self.family.edge is None or (self.family.role == LEAF and not self.is_view)
+
+    def edge(self) -> Value | None:
+        """Return where this tensor's gradient goes. After a write to the family, that is through the new base."""
+        family = self.family
+        if family.edge is None:
+            return None
+        if not self.is_view and not family.version:
+            return family.origin
+        if self._edge_version != family.version:
+            self.set_edge(view_edge(family.edge, self.place))
+        return self._edge
+
+    def set_edge(self, edge: Value) -> None:
+        """Use `edge` until the family is next written."""
+        self._edge, self._edge_version = edge, self.family.version
+
+    def restart(self, tensor: object, requires_grad: bool) -> None:
+        """Leave the family and start a new one, as a leaf or without history."""
+        self.place = compact(self.layout)
+        self.family, self.is_view, self.binding, self._edge_version = Family(self.place), False, None, -1
+        if requires_grad:
+            self.family.begin(self.leaf_edge(tensor), LEAF)
+
+    def leaf_edge(self, tensor: object) -> Value:
+        """Return the edge that ends in the tensor's `.grad`. It outlasts freezing, and so do its hooks."""
+        old = self.leaf
+        if old is not None and old.types[0] == self.type:
+            return old.edge()
+        self.leaf = TapeNode(LEAF_OP, (), {}, (self.type,))
+        self.leaf.receivers[0] = weakref.ref(tensor)
+        self.leaf.hooks = old.hooks if old else {}
+        return self.leaf.edge()
+
+    def bind(self) -> tuple[tuple[Any, ...], int]:
+        """Return what a compiled program assumes about this tensor's memory, and its address."""
+        if self.trace is not None:
+            raise escaped_error()
+        storage, (shape, strides, offset) = self.storage, self.layout
+        signature = storage.dtype, shape, strides, self.is_view, storage.array.flags.writeable
+        self.binding = signature, storage.address + offset * storage.dtype.itemsize
+        return self.binding
+
+
+def escaped_error() -> CompileError:
+    """Return the error for a traced tensor that is used after its trace."""
+    return CompileError(
+        "this tensor was made while tracing a compiled function and has no data: it left through a place that "
+        "gradkiln does not follow. Return it, or bind it to an attribute or an entry of a list or dict"
+    )

@@ -1,0 +1,65 @@
+"""The state of the current thread: whether history is recorded, and whether calls are traced."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any, NoReturn, Protocol
+
+from gradkiln.ir.graph import Location, Node, Value
+from gradkiln.ir.op import Op
+
+
+class CompileError(RuntimeError):
+    """`gradkiln.compile` cannot capture what the function does. The message says what to write instead."""
+
+
+class Tracer(Protocol):
+    """What the eager front-end hands to a running trace. Tensors, and their insides, are opaque at this level."""
+
+    # While a gradient rule runs, the line of the forward op.
+    rule_location: Location | None
+
+    def locate(self) -> Location | None:
+        """Return the user's line that is running."""
+
+    def emit(self, op: Op, operands: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
+        """Record an op."""
+
+    def storage(self, value: Value) -> Any:
+        """Return a new storage that holds `value`."""
+
+    def shadow(self, tensor: Any) -> Any:
+        """Return what stands in, during the trace, for the inside of a tensor from outside it."""
+
+    def read_grad(self, shadow: Any) -> Any:
+        """Return the `.grad` that a shadow's tensor had when the call began."""
+
+    def begin_backward(self, roots: Sequence[Value], wanted: Sequence[Value] | None) -> None:
+        """Note that gradients are about to flow from the edges `roots`."""
+
+    def outer_hooks(self, node: Node) -> Sequence[Callable[..., Any]]:
+        """Return the hooks that were registered before the call on the tensor that a node stands for."""
+
+    def note_gradient(self, tensor: Any, value: Value) -> None:
+        """Note whose gradient a value is, so that dumps can name it."""
+
+    def hyperparameter(self, group: Mapping[str, Any], key: str, index: int | None) -> Value | None:
+        """Return an input that each call fills from an optimizer's setting, if there can be one."""
+
+    def depend_on_settings(self, group: Mapping[str, Any], keys: Sequence[str], *, exactly: bool) -> None:
+        """Note that Python has seen the values of these settings, or else only whether they are zero."""
+
+    def install(self, mapping: MutableMapping[Any, Any], key: Any, make: Callable[[], Any]) -> None:
+        """Create missing state as if it had existed before the call."""
+
+    def refuse(self, problem: str) -> NoReturn:
+        """Raise `CompileError` at the user's line."""
+
+
+class _Modes(threading.local):
+    grad_enabled: bool = True
+    trace: Tracer | None = None
+
+
+modes = _Modes()

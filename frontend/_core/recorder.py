@@ -1,0 +1,147 @@
+"""The one dispatch. An op is evaluated at once or traced, and either way leaves its history on the tape."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gradkiln._core.modes import modes
+from gradkiln.ir.expr import Expr
+from gradkiln.ir.graph import Node, Value
+from gradkiln.ir.interpreter import evaluate
+from gradkiln.ir.layout import Layout, dense
+from gradkiln.ir.op import Kind, Op
+from gradkiln.ir.ops import OPS
+from gradkiln.ir.types import TensorType
+from gradkiln.runtime.storage import Snapshot
+
+
+class Operand(Expr):
+    """Data and history, which are two things: an array or a traced value, and the edge that its gradient takes.
+
+    Data is `fresh` if no tensor holds its memory yet.
+    """
+
+    __slots__ = ("data", "edge", "fresh", "type")
+
+    def __init__(self, data: Any, type: TensorType, edge: Value | None = None, fresh: bool = False) -> None:
+        self.data = data
+        self.type = type
+        self.edge = edge
+        self.fresh = fresh
+
+    def emit(self, op: str, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> tuple[Operand, ...]:
+        """Apply an op."""
+        return dispatch(OPS[op], operands, attrs)
+
+
+class Saved(NamedTuple):
+    """What a gradient rule will read. For a result of the node itself, `edge` is its index, which avoids a cycle."""
+
+    data: Snapshot | Value
+    type: TensorType
+    edge: Value | int | None
+
+    @staticmethod
+    def of(operand: Operand, edge: Value | int | None) -> Saved:
+        """Keep an operand's data as it is now."""
+        return Saved(operand.data if isinstance(operand.data, Value) else Snapshot(operand.data), operand.type, edge)
+
+
+class TapeNode(Node):
+    """A step of history. Its inputs are edges; one without a node takes no gradient.
+
+    `saved` lists operands, results, and then anything else; it is None once backward has let go of it.
+    `receivers` are the tensors whose `.grad` collects the gradient of a result, and `interior` the results of a
+    compiled call whose gradient partly flows inside that call.
+    """
+
+    __slots__ = ("hooks", "interior", "receivers", "saved")
+
+    def __init__(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], types: Sequence[TensorType]) -> None:
+        trace = modes.trace
+        super().__init__(op, tuple(inputs), attrs, tuple(types), trace.locate() if trace else None)
+        self.saved: Sequence[Saved | None] | None = ()
+        self.hooks: dict[int, dict[object, Callable[..., Any]]] = {}
+        self.receivers: dict[int, weakref.ref[Any]] = {}
+        self.interior: frozenset[int] = frozenset()
+
+    def edge(self, index: int = 0) -> Value:
+        """Return an edge that leads to one of the results."""
+        return Value(self.types[index], self, index)
+
+    def take_saved(self, *, retain: bool) -> Sequence[Saved | None]:
+        """Return what the node's rule reads, and let go of it unless the graph is retained."""
+        saved = self.saved
+        if saved is None:
+            raise released_error()
+        if saved and not retain:
+            self.saved = None
+        return saved or [None] * (len(self.inputs) + len(self.types))
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name}>"
+
+
+def released_error() -> RuntimeError:
+    """Return the error for a backward pass that needs what an earlier one let go of."""
+    return RuntimeError(
+        "trying to backward through the graph a second time, after its saved values were freed; "
+        "pass retain_graph=True to the first backward()"
+    )
+
+
+def tape_node(edge: Value) -> TapeNode:
+    """Return the node that an edge leads to."""
+    assert isinstance(edge.node, TapeNode)
+    return edge.node
+
+
+def opaque_op(name: str, gradient: Any = None) -> Op:
+    """Return an op that exists only in history, where nothing but its gradient is asked for."""
+    return Op(name, Kind.COMPOSITE, tuple, tuple, gradient)
+
+
+def link(op: str, edge: Value, type: TensorType, **attrs: Any) -> Value:
+    """Extend history by an op of one operand that saves nothing."""
+    return TapeNode(OPS[op], (edge,), attrs, (type,)).edge()
+
+
+def view_edge(edge: Value, layout: Layout) -> Value:
+    """Return the edge of a view."""
+    if layout == dense(edge.type.shape):
+        return edge
+    return link("view", edge, TensorType(edge.type.dtype, layout.shape), layout=layout)
+
+
+def dispatch(op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> tuple[Operand, ...]:
+    """Apply `op`, and record its history if an operand has any."""
+    trace, inputs = modes.trace, [operand.data for operand in operands]
+    data: Sequence[Any]
+    if trace is None:
+        types = op.result_types([operand.type for operand in operands], attrs)
+        data = evaluate(op, inputs, attrs)
+    else:
+        data = trace.emit(op, inputs, attrs)
+        types = tuple(value.type for value in data)
+    fresh = operands[0].fresh if op.kind is Kind.VIEW else not op.is_free
+    results = tuple(Operand(item, type, None, fresh) for item, type in zip(data, types, strict=True))
+
+    needed = [operand.edge is not None for operand in operands]
+    if op.gradient and modes.grad_enabled and True in needed and types[0].dtype.is_floating_point:
+        node = TapeNode(op, [operand.edge or Value(operand.type) for operand in operands], attrs, types)
+        if positions := op.gradient.saves(needed):
+            sources = [
+                *((operand, operand.edge) for operand in operands),
+                *zip(results, range(len(results)), strict=True),
+            ]
+            node.saved = [Saved.of(*source) if i in positions else None for i, source in enumerate(sources)]
+        for index, result in enumerate(results):
+            result.edge = node.edge(index)
+    return results
+
+
+def create(op: str, type: TensorType, **attrs: Any) -> Operand:
+    """Apply an op that has no operands."""
+    return dispatch(OPS[op], (), {"type": type, **attrs})[0]

@@ -1,0 +1,153 @@
+"""The four things that every op does to tensors: read one, make one, view one, and write to one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from gradkiln._core.impl import CUT_OFF, LEAF, UNREAD, TensorImpl, compact, escaped_error
+from gradkiln._core.modes import modes
+from gradkiln._core.recorder import Operand, link, tape_node
+from gradkiln.ir.graph import Value
+from gradkiln.ir.layout import Layout, dense, may_repeat, memory_order
+from gradkiln.ir.types import Array, TensorType
+from gradkiln.runtime.storage import Storage
+
+if TYPE_CHECKING:
+    from gradkiln._tensor import Tensor
+
+
+class TensorBase:
+    """The part of `Tensor` that ops need. `Tensor` itself is assembled from the ops, and so comes after them."""
+
+    __slots__ = ("__dict__", "__weakref__", "_impl")
+    _impl: TensorImpl
+    _concrete: ClassVar[type[Tensor]]
+
+
+def new_tensor(impl: TensorImpl, cls: type[Tensor] | None = None) -> Tensor:
+    """Return a tensor object for `impl`."""
+    tensor = object.__new__(cls or TensorBase._concrete)
+    tensor._impl = impl
+    return tensor
+
+
+def impl_of(tensor: TensorBase) -> TensorImpl:
+    """Return the inside of a tensor or, while tracing, its stand-in."""
+    try:
+        impl = tensor._impl
+    except AttributeError:
+        raise TypeError(f"expected a Tensor, but got {type(tensor).__name__}") from None
+    trace = modes.trace
+    if impl.trace is trace:
+        return impl
+    if trace is None:
+        raise escaped_error()
+    shadow: TensorImpl = trace.shadow(tensor)
+    return shadow
+
+
+def read(tensor: TensorBase) -> Operand:
+    """Return the tensor's present value."""
+    impl = impl_of(tensor)
+    return Operand(impl.storage.read(impl.layout), impl.type, impl.edge() if modes.grad_enabled else None)
+
+
+def array_of(tensor: TensorBase, what: str, instead: str) -> Array:
+    """Return the tensor's elements, sharing their memory. A trace has none, and is told what to write `instead`."""
+    if modes.trace is not None:
+        modes.trace.refuse(f"{what} needs a tensor's data, which is not known while compiling; {instead}")
+    impl = impl_of(tensor)
+    array: Array = impl.storage.read(impl.layout)
+    return array
+
+
+def wrap(operand: Operand, like: Layout | None = None) -> Tensor:
+    """Return a tensor with new storage, whose axes lie in memory in row-major order or as those of `like` do."""
+    trace, edge, type = modes.trace, operand.edge, operand.type
+    layout, data = dense(type.shape), operand.data
+    if like is not None and like != layout:
+        layout = compact(like)
+        data = Operand(data, type).permute(memory_order(layout)).data
+    if trace is not None:
+        storage = trace.storage(data)
+    else:
+        storage = Storage(data if operand.fresh and data.flags.c_contiguous else np.array(data, order="C"), type.dtype)
+    impl = TensorImpl.base(storage, layout, trace)
+    if edge is not None:
+        # Data that another tensor holds comes with that tensor's edge, which hooks must be able to tell apart.
+        impl.family.begin(edge if operand.fresh else link("copy", edge, type, why=""))
+    return new_tensor(impl)
+
+
+def clone_of(operand: Operand, like: Layout | None = None) -> Tensor:
+    """Wrap an operand that may be used again."""
+    return wrap(Operand(operand.data, operand.type, operand.edge), like)
+
+
+def detached(tensor: TensorBase, cls: type[Tensor] | None = None) -> Tensor:
+    """Return a tensor that shares the memory, and starts a new family."""
+    impl = impl_of(tensor)
+    return new_tensor(TensorImpl.base(impl.storage, impl.layout, impl.trace), cls)
+
+
+def view_of(
+    tensor: TensorBase, transform: Callable[[Layout], Layout | None], edge: Value | None = None
+) -> Tensor | None:
+    """Return the view that `transform` makes of each of the tensor's layouts, or None if it cannot."""
+    impl = impl_of(tensor)
+    layout = transform(impl.layout)
+    place = layout if impl.place is impl.layout else transform(impl.place)
+    if layout is None or place is None:
+        return None
+    parent = impl.edge()
+    if impl.family.role == CUT_OFF or (parent is not None and not modes.grad_enabled):
+        return new_tensor(TensorImpl.base(impl.storage, layout, impl.trace, CUT_OFF))
+    view = TensorImpl(impl.storage, layout, impl.family, place, True, impl.trace)
+    if parent is not None:
+        type = TensorType(parent.type.dtype, layout.shape)
+        view.set_edge(edge or link("view", parent, type, layout=transform(dense(impl.layout.shape))))
+    return new_tensor(view)
+
+
+def check_writable(impl: TensorImpl) -> None:
+    """Refuse a write with history where there is no history to extend."""
+    if impl.family.role == LEAF:
+        what = "a view of a leaf tensor" if impl.is_view else "a leaf tensor"
+        raise RuntimeError(f"{what} that requires grad is being used in an in-place operation; use no_grad()")
+    if impl.family.role == CUT_OFF:
+        raise RuntimeError("a view that was created under no_grad() is being modified in place with grad mode enabled")
+
+
+def record_write(tensor: TensorBase, edge: Value, *, from_old: bool = True) -> None:
+    """Make `edge` the history of the tensor's elements, for its whole family. A retained gradient follows."""
+    impl = impl_of(tensor)
+    old = impl.edge()
+    impl.family.write(impl.place, edge, from_old=from_old)
+    new = impl.edge()
+    if old and new and (receiver := tape_node(old).receivers.get(old.index)) and receiver() is tensor:
+        tape_node(new).receivers[new.index] = tape_node(old).receivers.pop(old.index)
+
+
+def write(tensor: TensorBase, value: Operand, *, from_old: bool = True) -> None:
+    """Replace the tensor's elements by a value of its type, which is normally computed `from_old` ones."""
+    impl = impl_of(tensor)
+    family = impl.family
+    if may_repeat(impl.layout):
+        raise RuntimeError("cannot write to a tensor in which several elements share one memory location; clone() it")
+    tracked = modes.grad_enabled and (value.edge is not None or family.edge is not None or family.role == CUT_OFF)
+    if tracked:
+        check_writable(impl)
+    impl.storage.write(impl.layout, value.data)
+    if tracked:
+        record_write(tensor, value.edge or Value(value.type), from_old=from_old)
+
+
+def grad_of(impl: TensorImpl) -> Any:
+    """Return a tensor's `.grad`."""
+    if impl.grad is UNREAD:
+        assert impl.trace is not None
+        impl.grad = impl.trace.read_grad(impl)
+    return impl.grad

@@ -1,0 +1,1 @@
+"""The tensor API, with PyTorch's names and meanings, as short compositions of the IR's ops."""

@@ -1,0 +1,169 @@
+"""How arguments are understood: dimensions, sizes, devices, and the one table of type promotion."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradkiln._core.recorder import Operand, create
+from gradkiln._core.tensors import TensorBase, impl_of, read
+from gradkiln.ir.types import BOOL, F32, I8, I16, I64, U8, DType, Scalar, Shape, TensorType, convert_scalar
+
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+class Size(tuple[int, ...]):
+    """The shape of a tensor."""
+
+    __slots__ = ()
+
+    def numel(self) -> int:
+        """Return the product of the sizes."""
+        return math.prod(self)
+
+    def __repr__(self) -> str:
+        return f"gradkiln.Size({list(self)})"
+
+
+class device:
+    """Where a tensor lives. The CPU is the only device."""
+
+    __slots__ = ()
+    type = "cpu"
+    index = None
+
+    def __new__(cls, type: str | device = "cpu") -> device:
+        """Return the device of that name."""
+        check_device(type)
+        return CPU
+
+    def __str__(self) -> str:
+        return self.type
+
+    def __repr__(self) -> str:
+        return f"device(type={self.type!r})"
+
+
+CPU = object.__new__(device)
+
+
+def check_device(where: str | device | None) -> None:
+    """Refuse any device but the CPU."""
+    if where is not None and str(where) not in ("cpu", "cpu:0"):
+        raise RuntimeError(f"device {where!r} is not available; gradkiln runs on 'cpu'")
+
+
+def as_dtype(dtype: Any) -> DType:
+    """Return the element type that an argument names."""
+    if not isinstance(dtype, DType):
+        raise TypeError(f"dtype must be a gradkiln dtype such as gradkiln.float32, but got {dtype!r}")
+    return dtype
+
+
+def wrap_dim(dim: int, rank: int) -> int:
+    """Return a dimension counted from the front. A 0-d tensor accepts 0 and -1."""
+    dim, count = operator.index(dim), max(rank, 1)
+    if not -count <= dim < count:
+        raise IndexError(f"Dimension out of range (expected to be in range of [{-count}, {count - 1}], but got {dim})")
+    return dim % count
+
+
+def wrap_dims(dims: Dims, rank: int) -> list[int]:
+    """Return the dimensions named, in the order given; all of them for None or an empty sequence."""
+    if dims is None or (isinstance(dims, Sequence) and not dims):
+        return list(range(rank))
+    axes = [wrap_dim(dim, rank) for dim in (dims if isinstance(dims, Sequence) else [dims])]
+    if len(set(axes)) != len(axes):
+        raise RuntimeError(f"a dimension appears more than once in {dims}")
+    return axes if rank else []
+
+
+def integers(values: Sequence[Any]) -> Shape:
+    """Return the integers of `f(2, 3)` or of `f((2, 3))`."""
+    return tuple(map(operator.index, values[0] if len(values) == 1 and isinstance(values[0], Sequence) else values))
+
+
+def as_shape(sizes: Sequence[Any]) -> Shape:
+    """Return the sizes of a new tensor."""
+    shape = integers(sizes)
+    if min(shape, default=0) < 0:
+        raise RuntimeError(f"trying to create a tensor with a negative dimension: {list(shape)}")
+    return shape
+
+
+def is_number(value: object) -> bool:
+    """Whether `value` is a real Python or NumPy number."""
+    return isinstance(value, int | float | np.bool_ | np.integer | np.floating)
+
+
+def as_number(value: Any) -> Scalar:
+    """Return a number as a plain Python one."""
+    if not is_number(value):
+        raise TypeError(f"expected a Tensor or a number, but got {type(value).__name__}")
+    number: Scalar = value.item() if isinstance(value, np.generic) else value
+    if isinstance(number, int) and not -(2**63) <= number < 2**64:
+        raise OverflowError(f"{number} does not fit in 64 bits")
+    return number
+
+
+def dtype_of_number(value: Scalar) -> DType:
+    """Return the element type that a Python number suggests."""
+    return BOOL if isinstance(value, bool) else I64 if isinstance(value, int) else F32
+
+
+def category(dtype: DType) -> int:
+    """Rank booleans below integers, and integers below floats."""
+    return 2 if dtype.is_floating_point else int(dtype is not BOOL)
+
+
+def promote_types(type1: DType, type2: DType) -> DType:
+    """Return the smallest element type of the higher category that holds both."""
+    if {type1, type2} == {U8, I8}:
+        return I16
+    return max(type1, type2, key=lambda dtype: (category(dtype), dtype.itemsize))
+
+
+def common_dtype(values: Iterable[Any]) -> DType:
+    """Promote tensors with dimensions first, then 0-d tensors, then numbers; a later kind only raises the category."""
+    kinds: tuple[list[DType], ...] = [], [], []
+    for value in values:
+        if isinstance(value, TensorBase):
+            impl = impl_of(value)
+            kinds[not impl.layout.shape].append(impl.storage.dtype)
+        else:
+            kinds[2].append(dtype_of_number(as_number(value)))
+    return max((functools.reduce(promote_types, dtypes) for dtypes in kinds if dtypes), key=category)
+
+
+def result_type(tensor: Any, other: Any) -> DType:
+    """Return the element type of arithmetic on two tensors or numbers."""
+    return common_dtype((tensor, other))
+
+
+def filled(value: Any, type: TensorType) -> Operand:
+    """Return a number repeated, as arithmetic converts it: floats round, and integers wrap."""
+    return create("full", type, value=convert_scalar(as_number(value), type.dtype))
+
+
+def operand_as(value: Any, type: TensorType) -> Operand:
+    """Return a tensor or a number, converted and broadcast to `type`."""
+    return read(value).cast(type.dtype).broadcast(type.shape) if isinstance(value, TensorBase) else filled(value, type)
+
+
+def check_fits(value: Any, dtype: DType) -> None:
+    """Refuse to store a number in an element type whose range it exceeds."""
+    if isinstance(value, TensorBase) or dtype is BOOL:
+        return
+    number = as_number(value)
+    if dtype.is_floating_point:
+        fits = not math.isfinite(number) or abs(number) <= float(np.finfo(dtype.numpy).max)
+    else:
+        limits = np.iinfo(dtype.numpy)
+        fits = (limits.min or -limits.max) <= number <= limits.max
+    if not fits:
+        raise RuntimeError(f"value {number} cannot be converted to type {dtype.name} without overflow")

@@ -1,0 +1,182 @@
+"""Functions that make new tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from gradkiln._core.impl import TensorImpl
+from gradkiln._core.modes import modes
+from gradkiln._core.recorder import Operand, create
+from gradkiln._core.tensors import TensorBase, impl_of, new_tensor, read, wrap
+from gradkiln._ops.arguments import (
+    as_dtype,
+    as_number,
+    as_shape,
+    check_device,
+    check_fits,
+    dtype_of_number,
+    filled,
+    operand_as,
+)
+from gradkiln.ir.layout import Layout
+from gradkiln.ir.types import F32, F64, I64, Array, DType, Scalar, TensorType, dtype_of
+from gradkiln.runtime.storage import Storage
+
+if TYPE_CHECKING:
+    from gradkiln._tensor import Tensor
+
+
+def finish(value: Operand, device: Any, requires_grad: bool, like: Layout | None = None) -> Tensor:
+    """Return a new leaf, with the options that all creating functions take."""
+    check_device(device)
+    result = wrap(Operand(value.data, value.type, None, value.fresh), like)
+    return result.requires_grad_() if requires_grad else result
+
+
+def _has_doubles(data: Any) -> bool:
+    """Whether nested lists hold an item that is explicitly float64, as a Python float is not."""
+    if isinstance(data, list | tuple):
+        return not set(map(type, data)) <= {bool, int, float} and any(map(_has_doubles, data))
+    return type(data) is not float and np.asarray(data).dtype == np.float64
+
+
+def tensor(data: Any, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """Return a copy of numbers, nested lists, an array or a tensor. Python floats become float32."""
+    if isinstance(data, TensorBase):
+        source = read(data)
+        return finish(source.cast(as_dtype(dtype or source.dtype)), device, requires_grad)
+    array = np.array(data, order="C")
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"cannot make a tensor of {type(data).__name__} with elements of type {array.dtype}")
+    if dtype is None:
+        dtype = F32 if array.dtype == np.float64 and not _has_doubles(data) else dtype_of(array.dtype)
+    elif not isinstance(data, np.ndarray) and array.size and not as_dtype(dtype).is_floating_point:
+        check_fits(array.min(), dtype)
+        check_fits(array.max(), dtype)
+    with np.errstate(all="ignore"):
+        array = array.astype(as_dtype(dtype).numpy, copy=False)
+    value = create("constant", TensorType(dtype, array.shape), value=array)
+    value.fresh = True
+    return finish(value, device, requires_grad)
+
+
+def from_numpy(ndarray: Array) -> Tensor:
+    """Return a tensor that shares the array's memory."""
+    if not isinstance(ndarray, np.ndarray):
+        raise TypeError(f"expected np.ndarray, but got {type(ndarray).__name__}")
+    dtype = dtype_of(ndarray.dtype)
+    if modes.trace is not None:
+        # The array's contents are a checked constant of the trace, so a write could not reach it.
+        copy = tensor(ndarray)
+        impl_of(copy).storage.writable = False
+        return copy
+    sizes = zip(ndarray.shape, ndarray.strides, strict=True)
+    if not ndarray.flags.aligned or any(size > 1 and (step < 0 or step % dtype.itemsize) for size, step in sizes):
+        raise ValueError("the array has negative or unaligned strides; pass array.copy()")
+    layout = Layout(ndarray.shape, tuple(max(stride, 0) // dtype.itemsize for stride in ndarray.strides))
+    contiguous = ndarray.flags.c_contiguous
+    memory = (
+        ndarray.view() if contiguous else np.lib.stride_tricks.as_strided(ndarray, layout.span()[1:], (dtype.itemsize,))
+    )
+    return new_tensor(TensorImpl.base(Storage(memory, dtype), layout, None))
+
+
+def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tensor:
+    """Return `data` as a tensor, sharing its memory and history where possible."""
+    if not isinstance(data, np.ndarray | TensorBase):
+        return tensor(data, dtype=dtype, device=device)
+    source = from_numpy(data) if isinstance(data, np.ndarray) else cast("Tensor", data)
+    return source.to(dtype=dtype, device=device)
+
+
+def _full(type: TensorType, value: Any) -> Operand:
+    check_fits(value, as_dtype(type.dtype))
+    return operand_as(value, type)
+
+
+def full(
+    size: Sequence[int], fill_value: Any, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
+    """Return a tensor filled with one value."""
+    if dtype is None:
+        is_tensor = isinstance(fill_value, TensorBase)
+        dtype = fill_value.dtype if is_tensor else dtype_of_number(as_number(fill_value))
+    return finish(_full(TensorType(dtype, as_shape([size])), fill_value), device, requires_grad)
+
+
+def zeros(
+    *size: int | Sequence[int], dtype: DType | None = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
+    """Return a tensor of zeros."""
+    return full(as_shape(size), 0, dtype=dtype or F32, device=device, requires_grad=requires_grad)
+
+
+def ones(
+    *size: int | Sequence[int], dtype: DType | None = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
+    """Return a tensor of ones."""
+    return full(as_shape(size), 1, dtype=dtype or F32, device=device, requires_grad=requires_grad)
+
+
+def empty(
+    *size: int | Sequence[int], dtype: DType | None = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
+    """Return a tensor whose contents are unspecified."""
+    return zeros(*size, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def full_like(
+    input: Tensor, fill_value: Any, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
+    """Return a tensor like `input`, filled with one value."""
+    impl = impl_of(input)
+    return finish(
+        _full(TensorType(dtype or input.dtype, impl.layout.shape), fill_value), device, requires_grad, impl.layout
+    )
+
+
+def zeros_like(input: Tensor, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """Return a tensor of zeros like `input`."""
+    return full_like(input, 0, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def ones_like(input: Tensor, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """Return a tensor of ones like `input`."""
+    return full_like(input, 1, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def empty_like(input: Tensor, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """Return a tensor like `input` whose contents are unspecified."""
+    return zeros_like(input, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def arange(
+    start: Scalar = 0,
+    end: Scalar | None = None,
+    step: Scalar = 1,
+    *,
+    dtype: DType | None = None,
+    device: Any = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return the numbers from `start` up to, but not including, `end`. One number alone is the end."""
+    bounds = (0, start, step) if end is None else (start, end, step)
+    start, end, step = (as_number(n.item() if isinstance(n, TensorBase) else n) for n in bounds)
+    if not step or not math.isfinite(end - start) or (end - start) * step < 0:
+        raise RuntimeError(f"arange cannot go from {start} to {end} in steps of {step}")
+    exact = not any(isinstance(n, float) for n in (start, end, step))
+    count = int(-((start - end) // step)) if exact else math.ceil((end - start) / step)
+    steps = create("iota", TensorType(I64, (count,))).cast(I64 if exact else F64)
+    return finish((steps * step + start).cast(as_dtype(dtype or (I64 if exact else F32))), device, requires_grad)
+
+
+def eye(
+    n: int, m: int | None = None, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
+    """Return a matrix with ones on its diagonal."""
+    matrix = filled(0, TensorType(as_dtype(dtype or F32), as_shape((n, n if m is None else m))))
+    return finish(matrix.indices(0).eq(matrix.indices(1)).cast(matrix.dtype), device, requires_grad)

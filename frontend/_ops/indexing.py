@@ -1,0 +1,123 @@
+"""Functions that address elements through index tensors. Every index is checked, eager or compiled."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from gradkiln._core.recorder import Operand
+from gradkiln._core.tensors import TensorBase, impl_of, read, wrap
+from gradkiln._ops.arguments import check_fits, operand_as, wrap_dim
+from gradkiln.ir.layout import dense, replaced
+from gradkiln.ir.types import I32, I64, Scalar, Shape, TensorType
+
+if TYPE_CHECKING:
+    from gradkiln._tensor import Tensor
+
+
+def index_operand(index: Tensor) -> Operand:
+    """Return an index tensor as int64."""
+    operand = read(index)
+    if operand.dtype not in (I32, I64):
+        raise RuntimeError(f"expected indices of dtype int64 or int32, but got {operand.dtype.name}")
+    return operand.cast(I64)
+
+
+def checked(index: Operand, size: int, axis: int, error: str = "IndexError", *, wraps: bool = False) -> Operand:
+    """Return `index` after a check that it is in range. If it `wraps`, negative values count from the end."""
+    message = f"index {{}} is out of bounds for dimension {axis} with size {size}"
+    index.emit("check", ((index >= -size * wraps) & (index < size), index), {"error": error, "message": message})
+    return (index < 0).where(index + size, index) if wraps else index
+
+
+def along(index: Operand, shape: Shape, axis: int) -> Operand:
+    """Spread a list of indices over `shape`, in which it takes the place of `axis`."""
+    count = index.type.numel
+    return index.reshape(replaced((1,) * len(shape), axis, count)).broadcast(replaced(shape, axis, count))
+
+
+def _at_least_1d(x: Operand) -> Operand:
+    return x.reshape(x.shape or (1,))
+
+
+def _corner(name: str, x: Operand, shape: Shape) -> Operand:
+    if len(shape) != len(x.shape) or any(a > b for a, b in zip(shape, x.shape, strict=True)):
+        raise RuntimeError(f"{name}: the index does not fit a tensor of shape {list(x.shape)}")
+    return x.view(dense(x.shape)._replace(shape=shape))
+
+
+def _pointwise_index(name: str, input: Tensor, dim: int, index: Tensor) -> tuple[Operand, Operand, Operand, int]:
+    """Return the input, the part of it that the index can reach, the index, and the axis."""
+    x, positions, axis = _at_least_1d(read(input)), _at_least_1d(index_operand(index)), wrap_dim(dim, input.ndim)
+    part = _corner(name, x, replaced(positions.shape, axis, x.shape[axis]))
+    return x, part, checked(positions, x.shape[axis], axis, "RuntimeError"), axis
+
+
+def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """For each element of `index`, take the element of `input` that has that index along `dim`."""
+    _, part, positions, axis = _pointwise_index("gather", input, dim, index)
+    return wrap(part.apply("gather", positions, axis=axis).reshape(tuple(index.shape)))
+
+
+def _same_dtype(name: str, input: Tensor, source: Tensor) -> Operand:
+    if source.dtype is not input.dtype:
+        raise RuntimeError(f"{name}: the source has dtype {source.dtype.name}, but the tensor {input.dtype.name}")
+    return _at_least_1d(read(source))
+
+
+def _scatter(name: str, input: Tensor, dim: int, index: Tensor, src: Tensor | Scalar, accumulate: bool) -> Tensor:
+    x, part, positions, axis = _pointwise_index(name, input, dim, index)
+    if isinstance(src, TensorBase):
+        values = _corner(name, _same_dtype(name, input, src), positions.shape)
+    else:
+        check_fits(src, x.dtype)
+        values = operand_as(src, TensorType(x.dtype, positions.shape))
+    result = part.apply("scatter", positions, values, axis=axis, accumulate=accumulate)
+    if part.shape != x.shape:
+        result = x.apply("update", result, layout=dense(x.shape)._replace(shape=part.shape))
+    return wrap(result.reshape(tuple(input.shape)), impl_of(input).layout)
+
+
+def scatter(
+    input: Tensor, dim: int, index: Tensor, src: Tensor | Scalar | None = None, *, value: Scalar | None = None
+) -> Tensor:
+    """Write each element of `src`, or one `value`, to the index along `dim` that `index` gives for it."""
+    source = value if src is None else src
+    if source is None:
+        raise TypeError("scatter needs src or value")
+    return _scatter("scatter", input, dim, index, source, accumulate=False)
+
+
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """Add each element of `src` at the index along `dim` that `index` gives for it."""
+    return _scatter("scatter_add", input, dim, index, src, accumulate=True)
+
+
+def _list_index(name: str, input: Tensor, dim: int, index: Tensor) -> tuple[Operand, Operand, int]:
+    if index.ndim > 1:
+        raise IndexError(f"{name}: the index must be a vector, but has shape {list(index.shape)}")
+    x, axis = _at_least_1d(read(input)), wrap_dim(dim, input.ndim)
+    return x, along(checked(index_operand(index), x.shape[axis], axis), x.shape, axis), axis
+
+
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """Take the listed indices of `dim`."""
+    x, positions, axis = _list_index("index_select", input, dim, index)
+    result = x.apply("gather", positions, axis=axis)
+    return wrap(result if input.ndim else result.reshape(()))
+
+
+def _index_write(name: str, input: Tensor, dim: int, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    (x, positions, axis), values = _list_index(name, input, dim, index), _same_dtype(name, input, source)
+    if values.shape != positions.shape:
+        raise RuntimeError(f"{name}: expected a source of shape {list(positions.shape)}, but got {list(source.shape)}")
+    return wrap(x.apply("scatter", positions, values, axis=axis, accumulate=accumulate).reshape(tuple(input.shape)))
+
+
+def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """Write the slices of `source` to the listed indices of `dim`."""
+    return _index_write("index_copy", input, dim, index, source, accumulate=False)
+
+
+def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
+    """Add `alpha` times the slices of `source` at the listed indices of `dim`."""
+    return _index_write("index_add", input, dim, index, source if alpha == 1 else source * alpha, accumulate=True)

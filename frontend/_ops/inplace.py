@@ -1,0 +1,57 @@
+"""Writes. Every trailing-underscore method is its plain function followed by one write."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Concatenate, ParamSpec
+
+from gradkiln._core.tensors import TensorBase, impl_of, read, write
+from gradkiln._ops.arguments import category
+from gradkiln._ops.subscripts import assigned
+from gradkiln._ops.views import strided_view
+from gradkiln.ir.types import Scalar
+
+if TYPE_CHECKING:
+    from gradkiln._tensor import Tensor
+
+_P = ParamSpec("_P")
+
+
+def in_place(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callable[Concatenate[Tensor, _P], Tensor]:
+    """Return the form of `function` that stores the result in its first argument."""
+    name = f"{function.__name__}_"
+
+    def method(self: Tensor, /, *args: _P.args, **kwargs: _P.kwargs) -> Tensor:
+        result, type = read(function(self, *args, **kwargs)), impl_of(self).type
+        if result.shape != type.shape:
+            raise RuntimeError(f"{name}: a result of shape {list(result.shape)} does not fit shape {list(type.shape)}")
+        if category(result.dtype) > category(type.dtype):
+            raise RuntimeError(f"{name}: a result of dtype {result.dtype.name} cannot be cast to {type.dtype.name}")
+        write(self, result.cast(type.dtype))
+        return self
+
+    method.__name__ = method.__qualname__ = name
+    method.__doc__ = f"The in-place form of `{function.__name__}`."
+    return method
+
+
+def copy_(input: Tensor, src: Tensor | Scalar, non_blocking: bool = False) -> Tensor:
+    """Replace the elements by those of `src`, converted and broadcast."""
+    write(input, assigned(src, input.dtype, tuple(input.shape)), from_old=False)
+    return input
+
+
+def fill_(input: Tensor, value: Tensor | Scalar) -> Tensor:
+    """Set every element to a number or a 0-d tensor."""
+    if isinstance(value, TensorBase) and value.ndim:
+        raise RuntimeError(f"fill_ takes a number or a 0-d tensor, but got shape {list(value.shape)}")
+    # One value can fill even elements that share memory.
+    layout = impl_of(input).layout
+    shape = tuple(size if stride else min(size, 1) for size, stride in zip(layout.shape, layout.strides, strict=True))
+    copy_(input if shape == layout.shape else strided_view(input, lambda old: old._replace(shape=shape)), value)
+    return input
+
+
+def zero_(input: Tensor) -> Tensor:
+    """Set every element to zero."""
+    return fill_(input, 0)

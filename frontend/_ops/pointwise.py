@@ -1,0 +1,311 @@
+"""Elementwise functions, with broadcasting and type promotion."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from gradkiln._core.recorder import Operand
+from gradkiln._core.tensors import TensorBase, impl_of, read, wrap
+from gradkiln._ops.arguments import as_number, check_fits, common_dtype, operand_as
+from gradkiln.ir.layout import Layout, broadcast_shapes
+from gradkiln.ir.types import BOOL, F32, I64, DType, Scalar, Shape, TensorType
+
+if TYPE_CHECKING:
+    from gradkiln._tensor import Tensor
+
+
+def _result_layout(values: tuple[Any, ...]) -> tuple[Shape, Layout | None]:
+    """Return the broadcast shape, and the first operand that has it, whose order of axes the result keeps."""
+    layouts = [impl_of(value).layout for value in values if isinstance(value, TensorBase)]
+    shape = functools.reduce(broadcast_shapes, (layout.shape for layout in layouts), ())
+    return shape, next((layout for layout in layouts if layout.shape == shape), None)
+
+
+def elementwise(
+    function: Callable[..., Operand], *values: Any, dtype: DType | None = None, floating: bool = False
+) -> Tensor:
+    """Apply `function` to tensors and numbers of one shape and element type, which is a float if `floating`."""
+    dtype = dtype or common_dtype(values)
+    shape, like = _result_layout(values)
+    type = TensorType(F32 if floating and not dtype.is_floating_point else dtype, shape)
+    return wrap(function(*(operand_as(value, type) for value in values)), like)
+
+
+def _numeric(name: str, x: Operand) -> Operand:
+    if x.dtype is BOOL:
+        raise RuntimeError(f"{name} is not supported for bool tensors; use ~, ^ or a cast")
+    return x
+
+
+def _integral(name: str, x: Operand) -> Operand:
+    if x.dtype.is_floating_point:
+        raise NotImplementedError(f"{name} is not implemented for {x.dtype.name}")
+    return x
+
+
+def _named(function: Any, name: str, doc: str) -> Any:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function
+
+
+def _unary(
+    name: str, doc: str, compute: Callable[[Operand], Operand], floating: bool = False
+) -> Callable[[Tensor], Tensor]:
+    def function(input: Tensor) -> Tensor:
+        impl_of(input)
+        return elementwise(compute, input, floating=floating)
+
+    return _named(function, name, f"Return {doc} of each element.")  # type: ignore[no-any-return]
+
+
+def _maths(name: str, doc: str) -> Callable[[Tensor], Tensor]:
+    return _unary(name, doc, lambda x: x.apply(name), floating=True)
+
+
+def _rounding(name: str, op: str, doc: str) -> Callable[[Tensor], Tensor]:
+    return _unary(name, doc, lambda x: x.apply(op) if _numeric(name, x).dtype.is_floating_point else x)
+
+
+def _binary(
+    name: str, doc: str, compute: Callable[[Operand, Operand], Operand], dtype: DType | None = None
+) -> Callable[[Any, Any], Tensor]:
+    def function(input: Tensor, other: Tensor | Scalar) -> Tensor:
+        return elementwise(compute, input, other, dtype=dtype)
+
+    return _named(function, name, f"Return {doc}, element by element.")  # type: ignore[no-any-return]
+
+
+def _rsqrt(x: Operand) -> Operand:
+    return 1 / x.apply("sqrt")
+
+
+def _is_infinite(x: Operand) -> Operand:
+    return x.apply("abs").eq(math.inf) if x.dtype.is_floating_point else x.is_nan()
+
+
+neg = _unary("neg", "the negative", lambda x: -_numeric("neg", x))
+abs = _unary("abs", "the absolute value", lambda x: _numeric("abs", x).apply("abs"))
+sign = _unary("sign", "the sign (0 for NaN)", lambda x: x if x.dtype is BOOL else x.apply("sign"))
+floor = _rounding("floor", "floor", "the floor")
+ceil = _rounding("ceil", "ceil", "the ceiling")
+round = _rounding("round", "rint", "the nearest integer (the even one for a tie)")
+trunc = _rounding("trunc", "trunc", "the integer part")
+sqrt = _maths("sqrt", "the square root")
+exp = _maths("exp", "the exponential")
+expm1 = _maths("expm1", "the exponential less 1")
+log = _maths("log", "the natural logarithm")
+log1p = _maths("log1p", "the natural logarithm of 1 plus the value")
+tanh = _maths("tanh", "the hyperbolic tangent")
+erf = _maths("erf", "the error function")
+sin = _maths("sin", "the sine")
+cos = _maths("cos", "the cosine")
+sigmoid = _maths("sigmoid", "the logistic function")
+rsqrt = _unary("rsqrt", "the reciprocal square root", _rsqrt, floating=True)
+reciprocal = _unary("reciprocal", "the reciprocal", lambda x: 1 / x, floating=True)
+relu = _unary(
+    "relu",
+    "the positive part",
+    lambda x: x.apply("relu") if x.dtype.is_floating_point else _numeric("relu", x).zip("maximum", 0),
+)
+isnan = _unary("isnan", "the test for NaN", Operand.is_nan)
+isinf = _unary("isinf", "the test for infinity", _is_infinite)
+isfinite = _unary("isfinite", "the test for a finite value", lambda x: ~(x.is_nan() | _is_infinite(x)))
+logical_not = _unary("logical_not", "the logical negation", lambda x: ~x.cast(BOOL))
+bitwise_not = _unary("bitwise_not", "the inverted bits", lambda x: ~_integral("bitwise_not", x))
+
+
+def _product(a: Operand, b: Operand) -> Operand:
+    return a & b if a.dtype is BOOL else a * b
+
+
+def _divisor(b: Operand) -> Operand:
+    """Raise, as PyTorch does, where an integer divisor is zero."""
+    if not _numeric("division", b).dtype.is_floating_point:
+        b.emit("check", (~b.eq(0), b.cast(I64)), {"error": "RuntimeError", "message": "ZeroDivisionError"})
+    return b
+
+
+def _floor_corrections(a: Operand, b: Operand) -> tuple[Operand, Operand]:
+    """Return the remainder of division toward zero, and where division toward minus infinity differs from that."""
+    rest = a.zip("rem", _divisor(b))
+    return rest, ~rest.eq(0) & (rest < 0).zip("xor", b < 0)
+
+
+def _remainder(a: Operand, b: Operand) -> Operand:
+    rest, differs = _floor_corrections(a, b)
+    return differs.where(rest + b, rest)
+
+
+def _floor_divide(a: Operand, b: Operand) -> Operand:
+    rest, differs = _floor_corrections(a, b)
+    if not a.dtype.is_floating_point:
+        return a / b - differs.cast(a.dtype)
+    # The floor of the rounded quotient can be off by one, so divide what is left after the exact remainder.
+    near = (a - rest) / b - differs.cast(a.dtype)
+    whole = near.apply("floor")
+    whole = (near - whole > 0.5).where(whole + 1, whole)
+    plain = (a / b).apply("trunc")
+    return b.eq(0).where(plain, near.eq(0).where(plain * 0, whole))
+
+
+def _trunc_divide(a: Operand, b: Operand) -> Operand:
+    quotient = a / _divisor(b)
+    return quotient.apply("trunc") if a.dtype.is_floating_point else quotient
+
+
+mul = _binary("mul", "the product", _product)
+floor_divide = _binary("floor_divide", "the quotient rounded down", _floor_divide)
+remainder = _binary("remainder", "the remainder with the sign of the divisor", _remainder)
+fmod = _binary("fmod", "the remainder with the sign of the dividend", lambda a, b: a.zip("rem", _divisor(b)))
+maximum = _binary("maximum", "the larger value, or NaN", lambda a, b: a.zip("maximum", b))
+minimum = _binary("minimum", "the smaller value, or NaN", lambda a, b: a.zip("minimum", b))
+eq = _binary("eq", "input == other", Operand.eq)
+ne = _binary("ne", "input != other", lambda a, b: ~a.eq(b))
+lt = _binary("lt", "input < other", Operand.__lt__)
+le = _binary("le", "input <= other", Operand.__le__)
+gt = _binary("gt", "input > other", Operand.__gt__)
+ge = _binary("ge", "input >= other", Operand.__ge__)
+logical_and = _binary("logical_and", "whether both are nonzero", Operand.__and__, BOOL)
+logical_or = _binary("logical_or", "whether either is nonzero", Operand.__or__, BOOL)
+logical_xor = _binary("logical_xor", "whether exactly one is nonzero", lambda a, b: a.zip("xor", b), BOOL)
+bitwise_and = _binary("bitwise_and", "input & other", lambda a, b: _integral("bitwise_and", a) & b)
+bitwise_or = _binary("bitwise_or", "input | other", lambda a, b: _integral("bitwise_or", a) | b)
+bitwise_xor = _binary("bitwise_xor", "input ^ other", lambda a, b: _integral("bitwise_xor", a).zip("xor", b))
+
+
+def _scaled(x: Operand, alpha: Tensor | Scalar) -> Operand:
+    if isinstance(alpha, TensorBase):
+        return _product(x, operand_as(alpha, x.type))
+    if isinstance(as_number(alpha), float) and not x.dtype.is_floating_point:
+        raise RuntimeError(f"for {x.dtype.name} tensors, the factor {alpha} must not be a floating-point number")
+    return x if alpha == 1 else _product(x, x.full(alpha))
+
+
+def add(input: Tensor, other: Tensor | Scalar, *, alpha: Tensor | Scalar = 1) -> Tensor:
+    """Return `input + alpha * other`."""
+    return elementwise(lambda a, b: a.zip("or" if a.dtype is BOOL else "add", _scaled(b, alpha)), input, other)
+
+
+def sub(input: Tensor, other: Tensor | Scalar, *, alpha: Tensor | Scalar = 1) -> Tensor:
+    """Return `input - alpha * other`."""
+    if any(common_dtype([value]) is BOOL for value in (input, other)):
+        raise RuntimeError("subtraction is not supported for bool tensors; use ~, ^ or a cast")
+    return elementwise(lambda a, b: a - _scaled(b, alpha), input, other)
+
+
+def div(input: Tensor, other: Tensor | Scalar, *, rounding_mode: str | None = None) -> Tensor:
+    """Return the true quotient, or with `rounding_mode` "floor" or "trunc" the rounded one."""
+    if rounding_mode not in (None, "floor", "trunc"):
+        raise RuntimeError(f"div expected rounding_mode to be None, 'trunc' or 'floor', but got {rounding_mode!r}")
+    compute = {None: Operand.__truediv__, "floor": _floor_divide, "trunc": _trunc_divide}[rounding_mode]
+    return elementwise(compute, input, other, floating=rounding_mode is None)
+
+
+_SIMPLE_POWERS: dict[Scalar, Callable[[Operand], Operand]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: lambda x: x.apply("sqrt"),
+    -0.5: _rsqrt,
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+def pow(input: Tensor | Scalar, exponent: Tensor | Scalar) -> Tensor:
+    """Return `input` to the power of `exponent`."""
+    dtype = common_dtype((input, exponent))
+    if dtype is BOOL:
+        return elementwise(lambda a, b: a | ~b, input, exponent)
+    if not isinstance(exponent, TensorBase):
+        if exponent < 0 and not dtype.is_floating_point:
+            raise RuntimeError("integers to negative integer powers are not allowed")
+        if exponent in _SIMPLE_POWERS:
+            return elementwise(_SIMPLE_POWERS[exponent], input, dtype=dtype)
+    return elementwise(lambda a, b: a.zip("pow", b), input, exponent)
+
+
+def square(input: Tensor) -> Tensor:
+    """Return the square of each element."""
+    return pow(input, 2)
+
+
+def clamp(input: Tensor, min: Tensor | Scalar | None = None, max: Tensor | Scalar | None = None) -> Tensor:
+    """Limit each element to the range from `min` to `max`. NaN in any of the three gives NaN."""
+    if min is None and max is None:
+        raise RuntimeError("clamp: at least one of 'min' or 'max' must not be None")
+
+    def compute(x: Operand, *bounds: Operand) -> Operand:
+        if min is not None:
+            x = ((x < bounds[0]) | bounds[0].is_nan()).where(bounds[0], x)
+        if max is not None:
+            x = ((x > bounds[-1]) | bounds[-1].is_nan()).where(bounds[-1], x)
+        return x
+
+    bounds = [bound for bound in (min, max) if bound is not None]
+    for bound in bounds:
+        check_fits(bound, common_dtype([input, *bounds]))
+    return elementwise(compute, input, *bounds)
+
+
+def lerp(input: Tensor, end: Tensor, weight: Tensor | Scalar) -> Tensor:
+    """Return `input + weight * (end - input)`, computed from the nearer end."""
+
+    def compute(a: Operand, b: Operand, w: Operand) -> Operand:
+        if not a.dtype.is_floating_point:
+            raise NotImplementedError(f"lerp is not implemented for {a.dtype.name}")
+        near = w.apply("abs") < 0.5
+        return near.where(a, b) + near.where(w, w - 1) * (b - a)
+
+    return elementwise(compute, input, end, weight)
+
+
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Tensor | Scalar = 1) -> Tensor:
+    """Return `input + value * tensor1 * tensor2`."""
+    return elementwise(lambda x, a, b: x + _scaled(a, value) * b, input, tensor1, tensor2)
+
+
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Tensor | Scalar = 1) -> Tensor:
+    """Return `input + value * tensor1 / tensor2`."""
+    if not common_dtype((tensor1, tensor2)).is_floating_point:
+        raise RuntimeError("addcdiv does not divide integers")
+    return elementwise(lambda x, a, b: x + _scaled(a, value) / b, input, tensor1, tensor2)
+
+
+def _choose(condition: Tensor, a: Any, b: Any, dtype: DType, ordered: tuple[Any, ...]) -> Tensor:
+    mask = read(condition)
+    if mask.dtype is not BOOL:
+        raise RuntimeError(f"expected a bool mask, but got {mask.dtype.name}")
+    shape, like = _result_layout(ordered)
+    type = TensorType(dtype, shape)
+    return wrap(mask.where(operand_as(a, type), operand_as(b, type)), like)
+
+
+def where(condition: Tensor, input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
+    """Return `input` where `condition` is true, and `other` elsewhere."""
+    return _choose(condition, input, other, common_dtype((input, other)), (condition, input, other))
+
+
+def masked_fill(input: Tensor, mask: Tensor, value: Tensor | Scalar) -> Tensor:
+    """Return `input` with `value` where `mask` is true."""
+    if isinstance(value, TensorBase) and value.ndim:
+        raise RuntimeError(f"masked_fill takes a number or a 0-d tensor, but got shape {list(value.shape)}")
+    check_fits(value, input.dtype)
+    return _choose(mask, value, input, input.dtype, (input, mask))
+
+
+def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    """Tell where `|input - other| <= atol + rtol * |other|`."""
+
+    def compute(a: Operand, b: Operand) -> Operand:
+        error = (a - b).apply("abs")
+        close = a.eq(b) | ((error <= b.apply("abs") * rtol + atol) & (error < math.inf))
+        return close | (a.is_nan() & b.is_nan()) if equal_nan else close
+
+    if input.dtype is not other.dtype:
+        raise RuntimeError(f"{input.dtype.name} did not match {other.dtype.name}")
+    return elementwise(compute, input, other, floating=True)

@@ -1,0 +1,56 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from gradkiln._core.recorder import Operand
+from gradkiln._core.tensors import read, wrap
+from gradkiln.ir.layout import broadcast_shapes
+from gradkiln.ir.types import BOOL
+
+if TYPE_CHECKING:
+    from gradkiln._tensor import Tensor
+
+
+def product(a: Operand, b: Operand) -> Operand:
+    """Multiply operands by the rules of `matmul`."""
+    if not a.shape or not b.shape or a.shape[-1] != b.shape[-min(2, len(b.shape))]:
+        raise RuntimeError(f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
+    if a.dtype is not b.dtype or a.dtype is BOOL:
+        raise RuntimeError(f"a matrix product needs numbers of one dtype, but got {a.dtype.name} and {b.dtype.name}")
+    depth = a.shape[-1]
+    if len(b.shape) <= 2:
+        # One tall product instead of a batch, whose gradient would need a sum over the batch.
+        tall = a.reshape((math.prod(a.shape[:-1]), depth)) @ b.reshape((depth, math.prod(b.shape[1:])))
+        return tall.reshape((*a.shape[:-1], *b.shape[1:]))
+    batch, rows = broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2:-1]
+    result = a.broadcast((*batch, math.prod(rows), depth)) @ b.broadcast((*batch, *b.shape[-2:]))
+    return result.reshape((*batch, *rows, b.shape[-1]))
+
+
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    """Multiply vectors, matrices, or batches of matrices, which broadcast."""
+    return wrap(product(read(input), read(other)))
+
+
+def _exact(name: str, rank: int, a: Tensor, b: Tensor) -> Tensor:
+    if a.ndim != rank or b.ndim != rank or a.shape[:-2] != b.shape[:-2]:
+        raise RuntimeError(f"{name} expects two matching {rank}-d tensors, but got {list(a.shape)} and {list(b.shape)}")
+    return matmul(a, b)
+
+
+def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    """Return the inner product of two vectors."""
+    return _exact("dot", 1, input, tensor)
+
+
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    """Multiply two matrices."""
+    return _exact("mm", 2, input, mat2)
+
+
+def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    """Multiply two batches of matrices."""
+    return _exact("bmm", 3, input, mat2)

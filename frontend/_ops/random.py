@@ -1,0 +1,186 @@
+"""Random tensors. Each element is a hash of the seed, the number of the draw and its own position.
+
+The generator's state is a tensor, so a compiled function draws exactly what the eager one would.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from gradkiln._core.modes import modes
+from gradkiln._core.recorder import Operand, create
+from gradkiln._core.tensors import read, wrap, write
+from gradkiln._ops.arguments import as_dtype, as_shape, check_device, check_fits
+from gradkiln._ops.creation import finish, tensor
+from gradkiln.ir.types import F32, F64, I64, DType, Shape, TensorType, convert_scalar
+
+if TYPE_CHECKING:
+    from gradkiln._tensor import Tensor
+
+_DEFAULT_SEED = 67280421310721
+_MANTISSA_BITS = {F32: 24, F64: 53}
+
+
+class Generator:
+    """A stream of random numbers."""
+
+    def __init__(self, device: Any = "cpu") -> None:
+        check_device(device)
+        self._state = tensor([_DEFAULT_SEED, 0])
+
+    def manual_seed(self, seed: int) -> Generator:
+        """Restart the stream from `seed`."""
+        return self.set_state(tensor([convert_scalar(operator.index(seed), I64), 0]))
+
+    def get_state(self) -> Tensor:
+        """Return a copy of the state: the seed, and the number of draws since."""
+        return self._state.clone()
+
+    def set_state(self, new_state: Tensor) -> Generator:
+        """Continue from a state that `get_state` returned."""
+        if read(new_state).type != TensorType(I64, (2,)):
+            raise TypeError("expected a state from Generator.get_state()")
+        write(self._state, read(new_state))
+        return self
+
+
+@functools.cache
+def default_generator() -> Generator:
+    """Return the generator of the process, which starts from the system's entropy."""
+    trace, modes.trace = modes.trace, None
+    try:
+        return Generator().manual_seed(int.from_bytes(os.urandom(8)))
+    finally:
+        modes.trace = trace
+
+
+def manual_seed(seed: int) -> Generator:
+    """Seed the default generator, and return it."""
+    return default_generator().manual_seed(seed)
+
+
+def _bits(shape: Shape, generator: Generator | None) -> Operand:
+    state = (generator or default_generator())._state
+    seed, draws = read(state[0]), read(state[1])
+    key = seed.zip("mix", 1).zip("mix", draws)
+    write(state[1], draws + 1)
+    return key.zip("mix", create("iota", TensorType(I64, (math.prod(shape),))).reshape(shape))
+
+
+def uniform(type: TensorType, generator: Generator | None = None) -> Operand:
+    """Return floats from 0 up to, but not including, 1."""
+    if not as_dtype(type.dtype).is_floating_point:
+        raise NotImplementedError(f"random floats are not implemented for {type.dtype.name}")
+    steps = 1 << _MANTISSA_BITS[type.dtype]
+    return (_bits(type.shape, generator) & (steps - 1)).cast(type.dtype) * (1 / steps)
+
+
+def _normal(type: TensorType, generator: Generator | None) -> Operand:
+    # Box and Muller's transform, in float64 so that float32 results do not depend on whose logarithm is used.
+    wide = TensorType(F64 if as_dtype(type.dtype).is_floating_point else type.dtype, type.shape)
+    radius = ((1 - uniform(wide, generator)).apply("log") * -2).apply("sqrt")
+    return (radius * (uniform(wide, generator) * (2 * math.pi)).apply("cos")).cast(type.dtype)
+
+
+def rand(
+    *size: int | Sequence[int],
+    generator: Generator | None = None,
+    dtype: DType | None = None,
+    device: Any = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return numbers drawn uniformly from 0 up to, but not including, 1."""
+    return finish(uniform(TensorType(dtype or F32, as_shape(size)), generator), device, requires_grad)
+
+
+def randn(
+    *size: int | Sequence[int],
+    generator: Generator | None = None,
+    dtype: DType | None = None,
+    device: Any = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return numbers drawn from the standard normal distribution."""
+    return finish(_normal(TensorType(dtype or F32, as_shape(size)), generator), device, requires_grad)
+
+
+def rand_like(input: Tensor, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """Return `rand` in the shape and dtype of `input`."""
+    return rand(input.shape, dtype=dtype or input.dtype, device=device, requires_grad=requires_grad)
+
+
+def randn_like(input: Tensor, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """Return `randn` in the shape and dtype of `input`."""
+    return randn(input.shape, dtype=dtype or input.dtype, device=device, requires_grad=requires_grad)
+
+
+def randint(
+    low: Any = 0,
+    high: Any = None,
+    size: Sequence[int] | None = None,
+    *,
+    generator: Generator | None = None,
+    dtype: DType | None = None,
+    device: Any = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return integers from `low` up to, but not including, `high`. `randint(high, size)` starts from 0."""
+    if size is None:
+        high, size = None, high
+    low, high = map(operator.index, (0, low) if high is None else (low, high))
+    if not 0 < high - low < 2**63:
+        raise RuntimeError(f"randint expects low < high, less than 2**63 apart, but got {low} and {high}")
+    check_fits(high - 1, as_dtype(dtype or I64))
+    offsets = (_bits(as_shape([size]), generator) & (2**63 - 1)).zip("rem", high - low)
+    return finish((offsets + low).cast(dtype or I64), device, requires_grad)
+
+
+def randperm(n: int, *, generator: Generator | None = None, dtype: DType | None = None, device: Any = None) -> Tensor:
+    """Return the integers below `n` in random order."""
+    order = _bits(as_shape([n]), generator).apply("argsort", axis=0, descending=False)
+    return finish(order.cast(as_dtype(dtype or I64)), device, False)
+
+
+def multinomial(
+    input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
+) -> Tensor:
+    """Draw indices from each row of weights."""
+    if input.ndim not in (1, 2) or not input.dtype.is_floating_point:
+        raise RuntimeError(
+            f"multinomial expects a float vector or matrix, but got {input.dtype.name}{list(input.shape)}"
+        )
+    weights, count, axis = read(input.detach()).cast(F64), input.shape[-1], input.ndim - 1
+    if num_samples <= 0 or not count or (num_samples > count and not replacement):
+        raise RuntimeError(f"cannot draw {num_samples} samples from {count} categories")
+    valid = (weights >= 0) & (weights < math.inf) & (weights.sum([axis]) > 0)
+    message = "multinomial needs finite weights that are not negative and not all zero; see category {}"
+    weights.emit("check", (valid, weights.indices(axis)), {"error": "RuntimeError", "message": message})
+    if not replacement:
+        # The categories whose exponential clocks, running at their weights, ring first.
+        clocks = weights / -uniform(weights.type, generator).apply("log")
+        return wrap(clocks).topk(num_samples).indices if num_samples > 1 else wrap(clocks).argmax(-1, keepdim=True)
+    rows, totals = weights.shape[:-1], weights.apply("cumsum", axis=axis)
+    draws = uniform(TensorType(F64, (*rows, num_samples)), generator) * totals.narrow(axis, count - 1, 1)
+    passed = totals.reshape((*rows, 1, count)) <= draws.reshape((*rows, num_samples, 1))
+    return wrap(passed.cast(I64).sum([-1]).reshape(draws.shape))
+
+
+def uniform_(input: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    """Fill with numbers drawn uniformly from `a` to `b`."""
+    if a > b:
+        raise RuntimeError(f"uniform_ expects a range that does not descend, but got {a} and {b}")
+    write(input, uniform(TensorType(input.dtype, tuple(input.shape)), generator) * (b - a) + a, from_old=False)
+    return input
+
+
+def normal_(input: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    """Fill with numbers drawn from a normal distribution."""
+    if std < 0:
+        raise RuntimeError(f"normal_ expects std >= 0, but got {std}")
+    write(input, _normal(TensorType(input.dtype, tuple(input.shape)), generator) * std + mean, from_old=False)
+    return input

@@ -1,0 +1,125 @@
+"""Functions that copy elements to new places."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from gradkiln._core.recorder import Operand
+from gradkiln._core.tensors import TensorBase, read, wrap
+from gradkiln._ops.arguments import Dims, as_shape, check_fits, filled, integers, promote_types, wrap_dim, wrap_dims
+from gradkiln.ir.layout import dense, replaced
+from gradkiln.ir.types import Scalar, TensorType
+
+if TYPE_CHECKING:
+    from gradkiln._tensor import Tensor
+
+
+def _operands(name: str, tensors: Sequence[Tensor]) -> list[Operand]:
+    if isinstance(tensors, TensorBase):
+        raise TypeError(f"{name} expects a sequence of tensors, not a tensor")
+    parts = [read(tensor) for tensor in tensors]
+    if not parts:
+        raise ValueError(f"{name} expects at least one tensor")
+    dtype = functools.reduce(promote_types, (part.dtype for part in parts))
+    return [part.cast(dtype) for part in parts]
+
+
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Join tensors along an existing dimension."""
+    parts = _operands("cat", tensors)
+    first, *rest = [part for part in parts if part.shape != (0,)] or parts[:1]
+    if not first.shape:
+        raise RuntimeError("0-d tensors cannot be concatenated; use stack()")
+    axis = 0 if first.shape == (0,) else wrap_dim(dim, len(first.shape))
+    if any(
+        len(p.shape) != len(first.shape) or replaced(p.shape, axis, 0) != replaced(first.shape, axis, 0) for p in rest
+    ):
+        raise RuntimeError(f"cat: shapes {[list(part.shape) for part in parts]} must match except in dimension {axis}")
+    return wrap(first.apply("concat", *rest, axis=axis))
+
+
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Join tensors of one shape along a new dimension."""
+    parts = _operands("stack", tensors)
+    shape = parts[0].shape
+    if any(part.shape != shape for part in parts):
+        raise RuntimeError(f"stack expects tensors of one shape, but got {[list(part.shape) for part in parts]}")
+    axis = wrap_dim(dim, len(shape) + 1)
+    first, *rest = (part.reshape((*shape[:axis], 1, *shape[axis:])) for part in parts)
+    return wrap(first.apply("concat", *rest, axis=axis))
+
+
+def flip(input: Tensor, *dims: int | Sequence[int]) -> Tensor:
+    """Reverse the order of the elements along `dims`."""
+    axes = integers(dims)
+    return wrap(functools.reduce(Operand.flip, wrap_dims(axes, input.ndim) if axes else [], read(input)))
+
+
+def roll(input: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tensor:
+    """Move elements along `dims`, or in flattened order, with those that fall off the end coming round."""
+    x, distances = read(input), integers([shifts])
+    axes = integers([dims]) if dims is not None else ()
+    if not axes:
+        x, axes = x.reshape((x.type.numel,)), (0,)
+    if len(axes) != len(distances):
+        raise RuntimeError(f"roll got {len(distances)} shifts for {len(axes)} dimensions")
+    for dim, distance in zip(axes, distances, strict=True):
+        axis = wrap_dim(dim, len(x.shape))
+        size = x.shape[axis]
+        cut = -distance % max(size, 1)
+        x = x.narrow(axis, cut, size - cut).apply("concat", x.narrow(axis, 0, cut), axis=axis)
+    return wrap(x.reshape(tuple(input.shape)))
+
+
+def repeat(input: Tensor, *repeats: int | Sequence[int]) -> Tensor:
+    """Tile the tensor so many times along each dimension."""
+    counts = as_shape(repeats)
+    if len(counts) < input.ndim:
+        raise RuntimeError(
+            f"repeat needs a count for each of the tensor's {input.ndim} dimensions, but got {len(counts)}"
+        )
+    pairs = list(zip(counts, (1,) * (len(counts) - input.ndim) + tuple(input.shape), strict=True))
+    spread = read(input).reshape(tuple(n for _, size in pairs for n in (1, size)))
+    tiled = spread.broadcast(tuple(n for pair in pairs for n in pair))
+    return wrap(tiled.reshape(tuple(count * size for count, size in pairs)))
+
+
+def _above_diagonal(name: str, input: Tensor) -> tuple[Operand, Operand]:
+    if input.ndim < 2:
+        raise RuntimeError(f"{name} expects at least 2 dimensions, but got {input.ndim}")
+    x = read(input)
+    return x, x.indices(-1) - x.indices(-2)
+
+
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    """Zero the elements above a diagonal of the last two dimensions."""
+    x, height = _above_diagonal("tril", input)
+    return wrap((height <= diagonal).where(x, 0))
+
+
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    """Zero the elements below a diagonal of the last two dimensions."""
+    x, height = _above_diagonal("triu", input)
+    return wrap((height >= diagonal).where(x, 0))
+
+
+def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Scalar | None = None) -> Tensor:
+    """Add elements before and after each dimension, from the last; a negative amount crops."""
+    if mode != "constant":
+        raise NotImplementedError(f"pad supports mode 'constant', not {mode!r}")
+    if len(pad) % 2 or len(pad) > 2 * input.ndim:
+        raise RuntimeError(f"pad needs two amounts for each of at most {input.ndim} dimensions, but got {list(pad)}")
+    x, shape, starts = read(input), tuple(input.shape), [0] * input.ndim
+    for axis, before, after in zip(reversed(range(input.ndim)), pad[::2], pad[1::2], strict=False):
+        kept = shape[axis] + min(before, 0) + min(after, 0)
+        if kept < 0:
+            raise RuntimeError(f"pad {list(pad)} crops more than shape {list(input.shape)} has")
+        x, starts[axis] = x.narrow(axis, max(-before, 0), kept), max(before, 0)
+        shape = replaced(shape, axis, shape[axis] + before + after)
+    region = dense(shape)
+    for axis, start in enumerate(starts):
+        region = region.sliced(axis, start, x.shape[axis])
+    check_fits(value or 0, x.dtype)
+    return wrap(filled(0 if value is None else value, TensorType(x.dtype, shape)).apply("update", x, layout=region))

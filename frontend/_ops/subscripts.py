@@ -1,0 +1,173 @@
+"""`tensor[key]`, read and written. Integers, slices and None make a view; index tensors then gather or scatter."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from gradkiln._core.recorder import Operand
+from gradkiln._core.tensors import TensorBase, array_of, read, wrap, write
+from gradkiln._ops import creation
+from gradkiln._ops.arguments import check_fits, is_number, operand_as
+from gradkiln._ops.indexing import along, checked
+from gradkiln._ops.views import insert_axis, strided_view, take_index
+from gradkiln.ir.layout import Layout, broadcast_shapes, inverse_order
+from gradkiln.ir.types import BOOL, I32, I64, U8, DType, Shape, TensorType
+
+if TYPE_CHECKING:
+    from gradkiln._tensor import Tensor
+
+
+def _parse(input: Tensor, key: Any) -> list[Any]:
+    """Return the items of a key, with lists and arrays as tensors, and the ellipsis spelled out."""
+    items: list[Any] = []
+    for item in key if isinstance(key, tuple) else (key,):
+        if isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
+            item = creation.tensor(item, dtype=None if np.size(item) else I64)
+        if isinstance(item, TensorBase):
+            dtype = read(item).dtype
+            if dtype not in (BOOL, U8, I32, I64):
+                raise IndexError(f"tensors used as indices must be int64, int32 or bool, not {dtype.name}")
+        elif not (item is None or item is ... or isinstance(item, slice) or hasattr(item, "__index__")):
+            raise IndexError(
+                f"only integers, slices, ..., None and tensors are valid indices, not {type(item).__name__}"
+            )
+        items.append(item)
+    used = sum(item.ndim if _is_mask(item) else item is not None and item is not ... for item in items)
+    ellipses = [position for position, item in enumerate(items) if item is ...]
+    if used > input.ndim:
+        raise IndexError(f"too many indices for a tensor of dimension {input.ndim}")
+    if len(ellipses) > 1:
+        raise IndexError("an index can only have a single ellipsis")
+    if ellipses:
+        items[ellipses[0] : ellipses[0] + 1] = [slice(None)] * (input.ndim - used)
+    return items
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, TensorBase) and read(item).dtype in (BOOL, U8)
+
+
+def _basic(input: Tensor, items: Sequence[Any]) -> tuple[Tensor, dict[int, Tensor]]:
+    """Apply integers, slices and None. Return that view, and the index tensors by their first axis in it."""
+    tensors: dict[int, Tensor] = {}
+
+    def transform(layout: Layout) -> Layout:
+        axis = 0
+        for item in items:
+            if item is None:
+                layout, axis = insert_axis(layout, axis), axis + 1
+            elif isinstance(item, slice):
+                if item.step is not None and item.step <= 0:
+                    raise ValueError("step must be greater than zero")
+                kept = range(*item.indices(layout.shape[axis]))
+                layout, axis = layout.sliced(axis, kept.start, len(kept), kept.step), axis + 1
+            elif not isinstance(item, TensorBase):
+                layout = take_index(layout, axis, operator.index(item))
+            else:
+                index: Any = item
+                if _is_mask(index):
+                    if not index.ndim:
+                        layout, index = insert_axis(layout, axis), index[None]
+                    if index.shape != layout.shape[axis : axis + index.ndim]:
+                        raise IndexError(f"a mask of shape {list(index.shape)} does not fit shape {list(input.shape)}")
+                tensors[axis] = index
+                axis += index.ndim if _is_mask(index) else 1
+        return layout
+
+    return strided_view(input, transform), tensors
+
+
+class _Selection(NamedTuple):
+    """Index tensors as one list of positions along `axis` of the tensor, once it has been permuted and merged."""
+
+    order: list[int]
+    merged: Shape
+    axis: int
+    positions: Operand
+    shape: Shape
+
+    @staticmethod
+    def of(shape: Shape, tensors: dict[int, Tensor]) -> _Selection:
+        indices: dict[int, Operand] = {}
+        for axis, index in tensors.items():
+            if _is_mask(index):
+                mask = array_of(
+                    index, "indexing with a boolean mask", "use where() or masked_fill(), which keep the shape"
+                )
+                indices.update({axis + k: read(creation.tensor(part)) for k, part in enumerate(mask.nonzero())})
+            else:
+                indices[axis] = checked(read(index).cast(I64), shape[axis], axis, wraps=True)
+        try:
+            common = functools.reduce(broadcast_shapes, (index.shape for index in indices.values()))
+        except RuntimeError as error:
+            raise IndexError(f"the index tensors do not fit together: {error}") from None
+        axes = list(indices)
+        positions = indices[axes[0]]
+        for axis in axes[1:]:
+            positions = positions * shape[axis] + indices[axis]
+        # Indexed axes that are adjacent stay in place; otherwise their result comes first.
+        front = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+        others = [axis for axis in range(len(shape)) if axis not in indices]
+        before, after = tuple(shape[a] for a in others[:front]), tuple(shape[a] for a in others[front:])
+        merged = (*before, math.prod(shape[axis] for axis in axes), *after)
+        order = [*others[:front], *axes, *others[front:]]
+        return _Selection(order, merged, front, along(positions, merged, front), (*before, *common, *after))
+
+
+def getitem(input: Tensor, key: Any) -> Tensor:
+    """Return a view for integers, slices and None, and a copy if the key has index tensors."""
+    view, tensors = _basic(input, _parse(input, key))
+    if not tensors:
+        return view
+    x = read(view)
+    order, merged, axis, positions, shape = _Selection.of(x.shape, tensors)
+    return wrap(x.permute(order).reshape(merged).apply("gather", positions, axis=axis).reshape(shape))
+
+
+def assigned(value: Any, dtype: DType, shape: Shape) -> Operand:
+    """Return a number or a tensor as it is assigned to elements of `shape`."""
+    if is_number(value):
+        check_fits(value, dtype)
+        return operand_as(value, TensorType(dtype, shape))
+    x = read(value)
+    sizes = x.shape
+    while len(sizes) > len(shape) and sizes[0] == 1:
+        sizes = sizes[1:]
+    if broadcast_shapes(sizes, shape) != shape:
+        raise RuntimeError(f"a value of shape {list(x.shape)} cannot be assigned to elements of shape {list(shape)}")
+    return x.reshape(sizes).cast(dtype).broadcast(shape)
+
+
+def _put(view: Tensor, tensors: dict[int, Tensor], value: Any, accumulate: bool) -> Operand:
+    x = read(view)
+    (first, mask), *others = tensors.items()
+    if not others and _is_mask(mask) and (is_number(value) or value.numel() == 1):
+        # One value needs no count of the selected elements, so this form compiles.
+        chosen = read(mask).cast(BOOL).reshape((*mask.shape, *(1,) * (view.ndim - first - mask.ndim)))
+        new = assigned(value, x.dtype, ()).broadcast(x.shape)
+        return chosen.where(x.zip("or" if x.dtype is BOOL else "add", new) if accumulate else new, x)
+    order, merged, axis, positions, shape = _Selection.of(x.shape, tensors)
+    values, permuted = assigned(value, x.dtype, shape).reshape(positions.shape), x.permute(order)
+    result = permuted.reshape(merged).apply("scatter", positions, values, axis=axis, accumulate=accumulate)
+    return result.reshape(permuted.shape).permute(inverse_order(order))
+
+
+def setitem(input: Tensor, key: Any, value: Any) -> None:
+    """Assign a number or a tensor to the selected elements."""
+    view, tensors = _basic(input, _parse(input, key))
+    if tensors:
+        write(view, _put(view, tensors, value, accumulate=False))
+    else:
+        write(view, assigned(value, view.dtype, tuple(view.shape)), from_old=False)
+
+
+def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
+    """Return a copy in which `values` are assigned, or added, at `indices`."""
+    view, tensors = _basic(input, _parse(input, tuple(indices)))
+    return wrap(_put(view, tensors, values, accumulate).reshape(tuple(input.shape)))

@@ -1,0 +1,252 @@
+"""Functions that share their operand's memory where they can, and the copies that they fall back on."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from gradkiln._core.modes import modes
+from gradkiln._core.recorder import TapeNode
+from gradkiln._core.tensors import TensorBase, detached, impl_of, read, view_of, wrap
+from gradkiln._ops.arguments import Dims, as_dtype, check_device, integers, wrap_dim, wrap_dims
+from gradkiln.ir import layout as layouts
+from gradkiln.ir.graph import Value
+from gradkiln.ir.layout import Layout, is_contiguous
+from gradkiln.ir.ops import OPS
+from gradkiln.ir.types import DType, Shape
+
+if TYPE_CHECKING:
+    from gradkiln._tensor import Tensor
+
+
+def strided_view(input: Tensor, transform: Callable[[Layout], Layout], edge: Value | None = None) -> Tensor:
+    """Return a view that exists whatever the strides."""
+    result = view_of(input, transform, edge)
+    assert result is not None
+    return result
+
+
+def _resolve(input: Tensor, sizes: Sequence[Any]) -> Shape:
+    shape, numel = integers(sizes), input.numel()
+    known = math.prod(size for size in shape if size != -1)
+    if shape.count(-1) == 1 and known:
+        shape = tuple(numel // known if size == -1 else size for size in shape)
+    if math.prod(shape) != numel or min(shape, default=0) < 0:
+        raise RuntimeError(f"shape {list(integers(sizes))} is invalid for an input of shape {list(input.shape)}")
+    return shape
+
+
+def view(input: Tensor, *shape: int | Sequence[int]) -> Tensor:
+    """Return the same memory in another shape; one size may be -1."""
+    resolved = _resolve(input, shape)
+    result = view_of(input, lambda layout: layouts.reshape(layout, resolved))
+    if result is None:
+        raise RuntimeError(
+            f"cannot view a tensor of shape {list(input.shape)} and strides {list(input.stride())} "
+            f"as {list(resolved)}; use reshape()"
+        )
+    return result
+
+
+def reshape(input: Tensor, *shape: int | Sequence[int]) -> Tensor:
+    """Return the same elements in another shape: a view if the strides allow, and otherwise a copy."""
+    resolved = _resolve(input, shape)
+    result = view_of(input, lambda layout: layouts.reshape(layout, resolved))
+    return wrap(read(input).reshape(resolved)) if result is None else result
+
+
+def view_as(input: Tensor, other: Tensor) -> Tensor:
+    """Return a view in the shape of `other`."""
+    return view(input, other.shape)
+
+
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """Merge a range of dimensions into one."""
+    shape = input.shape
+    start, end = wrap_dim(start_dim, len(shape)), wrap_dim(end_dim, len(shape)) + 1
+    if start >= end:
+        raise RuntimeError("flatten: start_dim cannot come after end_dim")
+    return (
+        input
+        if shape and end - start == 1
+        else reshape(input, *shape[:start], math.prod(shape[start:end]), *shape[end:])
+    )
+
+
+def squeeze(input: Tensor, dim: Dims = None) -> Tensor:
+    """Remove the dimensions of size 1, or those of them in `dim`."""
+    axes = [] if dim in ((), []) else wrap_dims(dim, input.ndim)
+    kept = [axis for axis, size in enumerate(input.shape) if size != 1 or axis not in axes]
+    return strided_view(input, lambda layout: layout.permuted(kept))
+
+
+def insert_axis(layout: Layout, axis: int) -> Layout:
+    """Return `layout` with a new axis of size 1."""
+    shape, strides, offset = layout
+    stride = shape[axis] * strides[axis] if axis < len(shape) else 1
+    return Layout((*shape[:axis], 1, *shape[axis:]), (*strides[:axis], stride, *strides[axis:]), offset)
+
+
+def take_index(layout: Layout, axis: int, index: int) -> Layout:
+    """Return `layout` at one index of `axis`, without that axis."""
+    size = layout.shape[axis]
+    if not -size <= index < size:
+        raise IndexError(f"index {index} is out of bounds for dimension {axis} with size {size}")
+    return layout.sliced(axis, index % size, 1).permuted([a for a in range(len(layout.shape)) if a != axis])
+
+
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    """Insert a dimension of size 1."""
+    axis = wrap_dim(dim, input.ndim + 1)
+    return strided_view(input, lambda layout: insert_axis(layout, axis))
+
+
+def permute(input: Tensor, *dims: int | Sequence[int]) -> Tensor:
+    """Reorder the dimensions."""
+    order = integers(dims)
+    if len(order) != input.ndim:
+        raise RuntimeError(f"permute got {len(order)} dimensions for a tensor of {input.ndim}")
+    axes = wrap_dims(order, input.ndim)
+    return strided_view(input, lambda layout: layout.permuted(axes))
+
+
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    """Swap two dimensions."""
+    a, b = wrap_dim(dim0, input.ndim), wrap_dim(dim1, input.ndim)
+    order = [{a: b, b: a}.get(axis, axis) for axis in range(input.ndim)]
+    return strided_view(input, lambda layout: layout.permuted(order))
+
+
+def t(input: Tensor) -> Tensor:
+    """Transpose a tensor of at most two dimensions."""
+    if input.ndim > 2:
+        raise RuntimeError(f"t() expects a tensor with at most 2 dimensions, but got {input.ndim}")
+    return transpose(input, 0, -1)
+
+
+def expand(input: Tensor, *sizes: int | Sequence[int]) -> Tensor:
+    """Repeat dimensions of size 1 without copying; -1 keeps a size."""
+    wanted, old = integers(sizes), input.shape
+    added = len(wanted) - len(old)
+    shape = tuple(old[i - added] if size == -1 and i >= added >= 0 else size for i, size in enumerate(wanted))
+    if added < 0 or min(shape, default=0) < 0 or any(a not in (1, b) for a, b in zip(old, shape[added:], strict=True)):
+        raise RuntimeError(f"cannot expand a tensor of shape {list(old)} to {list(wanted)}")
+    return strided_view(input, lambda layout: layout.broadcast(shape))
+
+
+def expand_as(input: Tensor, other: Tensor) -> Tensor:
+    """Expand to the shape of `other`."""
+    return expand(input, other.shape)
+
+
+def _existing_dim(name: str, input: Tensor, dim: int) -> int:
+    if not input.ndim:
+        raise RuntimeError(f"{name} cannot be applied to a 0-d tensor")
+    return wrap_dim(dim, input.ndim)
+
+
+def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    """Keep `length` indices of a dimension, from `start`."""
+    axis = _existing_dim("narrow", input, dim)
+    size, start, length = input.shape[axis], operator.index(start), operator.index(length)
+    if not -size <= start <= size:
+        raise IndexError(f"start out of range (expected to be in range of [{-size}, {size}], but got {start})")
+    first = start + size if start < 0 else start
+    if length < 0 or first + length > size:
+        raise RuntimeError(f"start ({start}) + length ({length}) does not fit in dimension size ({size})")
+    return strided_view(input, lambda layout: layout.sliced(axis, first, length))
+
+
+def select(input: Tensor, dim: int, index: int) -> Tensor:
+    """Keep one index of a dimension, and drop the dimension."""
+    axis = _existing_dim("select", input, dim)
+    return strided_view(input, lambda layout: take_index(layout, axis, operator.index(index)))
+
+
+def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """Return a diagonal of two dimensions, as the last dimension."""
+    a, b = wrap_dims((dim1, dim2), input.ndim)
+    rows, columns = max(-offset, 0), max(offset, 0)
+    length = max(min(input.shape[a] - rows, input.shape[b] - columns), 0)
+
+    def transform(layout: Layout) -> Layout:
+        rest, strides = layout.permuted([axis for axis in range(input.ndim) if axis not in (a, b)]), layout.strides
+        start = rest.offset + rows * strides[a] + columns * strides[b]
+        return Layout((*rest.shape, length), (*rest.strides, strides[a] + strides[b]), start)
+
+    return strided_view(input, transform)
+
+
+def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    """Cut a dimension into views of one size, the last perhaps smaller, or of the sizes listed."""
+    axis = _existing_dim("split", tensor, dim)
+    total, wanted = tensor.shape[axis], split_size_or_sections
+    if isinstance(wanted, Sequence):
+        sizes = integers([wanted])
+    elif wanted <= 0 and (total or wanted):
+        raise RuntimeError(f"split expects a positive size, but got {wanted}")
+    else:
+        sizes = tuple(min(wanted, total - start) for start in range(0, total, operator.index(wanted) or 1)) or (0,)
+    if sum(sizes) != total or min(sizes, default=0) < 0:
+        raise RuntimeError(f"the sizes {list(sizes)} do not add up to {total}, the size of dimension {axis}")
+    # One node for all pieces lets backward join their gradients at once.
+    edge, node = impl_of(tensor).edge(), None
+    if edge is not None and modes.grad_enabled and sizes:
+        attrs = {"axis": axis, "sizes": sizes}
+        node = TapeNode(OPS["split"], (edge,), attrs, OPS["split"].result_types([edge.type], attrs))
+    return tuple(
+        strided_view(tensor, operator.methodcaller("sliced", axis, start, size), node and node.edge(index))
+        for index, (start, size) in enumerate(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False))
+    )
+
+
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """Cut a dimension into at most `chunks` views."""
+    if chunks <= 0:
+        raise RuntimeError(f"chunk expects a positive number of chunks, but got {chunks}")
+    total = input.shape[_existing_dim("chunk", input, dim)]
+    return split(input, -(-total // chunks) or [0] * chunks, dim)
+
+
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """Return a view for each index of a dimension."""
+    axis = _existing_dim("unbind", input, dim)
+    return tuple(squeeze(piece, axis) for piece in split(input, [1] * input.shape[axis], axis))
+
+
+def detach(input: Tensor) -> Tensor:
+    """Return a tensor that shares the memory and has no history."""
+    return detached(input)
+
+
+def clone(input: Tensor) -> Tensor:
+    """Return a copy whose dimensions lie in memory in the same order."""
+    return wrap(read(input), impl_of(input).layout)
+
+
+def contiguous(input: Tensor) -> Tensor:
+    """Return the tensor itself if it lies in row-major order, and otherwise such a copy."""
+    return input if is_contiguous(impl_of(input).layout) else wrap(read(input))
+
+
+def to(
+    input: Tensor,
+    *args: Any,
+    dtype: DType | None = None,
+    device: Any = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+) -> Tensor:
+    """Convert to a dtype, a device, or those of another tensor. Without a change or `copy`, return the tensor itself."""
+    check_device(device)
+    for argument in args:
+        if isinstance(argument, DType | TensorBase):
+            dtype = argument if isinstance(argument, DType) else impl_of(argument).type.dtype
+        else:
+            check_device(argument)
+    if (dtype is None or dtype is input.dtype) and not copy:
+        return input
+    return wrap(read(input).cast(as_dtype(dtype or input.dtype)), impl_of(input).layout)

@@ -1,0 +1,6 @@
+"""Differentiation beyond `Tensor.backward`."""
+
+from gradkiln.autograd._function import Function
+from gradkiln.autograd._gradients import backward, grad
+
+__all__ = ["Function", "backward", "grad"]

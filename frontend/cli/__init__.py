@@ -1,0 +1,1 @@
+"""The `gradkiln` command. Only the command line is public."""

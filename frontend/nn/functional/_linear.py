@@ -1,0 +1,76 @@
+"""Products with weights, table look-ups and attention."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from gradkiln._core.recorder import Operand
+from gradkiln._core.tensors import read, wrap
+from gradkiln._ops.indexing import along, checked, index_operand
+from gradkiln._ops.products import product
+from gradkiln._tensor import Tensor
+from gradkiln.ir.layout import broadcast_shapes
+from gradkiln.ir.ops.neural import attention_weights
+from gradkiln.ir.types import BOOL, F32, Shape
+from gradkiln.nn.functional._activations import dropped
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return `input @ weight.T + bias`."""
+    x, w = read(input), read(weight)
+    if len(w.shape) not in (1, 2) or x.shape[-1:] != w.shape[-1:]:
+        raise RuntimeError(f"linear: an input of shape {list(x.shape)} does not fit a weight of shape {list(w.shape)}")
+    y = product(x, w.transposed() if len(w.shape) == 2 else w)
+    if bias is None:
+        return wrap(y)
+    b = read(bias)
+    if b.dtype is not y.dtype or broadcast_shapes(b.shape, y.shape) != y.shape:
+        raise RuntimeError(f"linear: a bias of type {b.type} does not fit a result of type {y.type}")
+    return wrap(y + b)
+
+
+def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
+    """Return the rows of `weight` that `input` names. The row `padding_idx` gets no gradient."""
+    table = read(weight)
+    if len(table.shape) != 2:
+        raise RuntimeError(f"embedding: the weight must be a matrix, but has shape {list(table.shape)}")
+    positions = along(checked(index_operand(input), table.shape[0], 0), table.shape, 0)
+    rows = table.apply("gather", positions, axis=0)
+    if padding_idx is not None:
+        rows = positions.eq(range(table.shape[0])[padding_idx]).where(Operand(rows.data, rows.type), rows)
+    return wrap(rows.reshape((*input.shape, table.shape[1])))
+
+
+def _bias(mask: Operand, query: Operand, scores: Shape) -> Operand:
+    if mask.dtype not in (BOOL, F32, query.dtype) or broadcast_shapes(mask.shape, scores) != scores:
+        raise RuntimeError(f"attention: a mask of type {mask.type} does not fit scores of shape {list(scores)}")
+    if mask.dtype is BOOL:
+        mask = mask.where(mask.cast(query.dtype).full(0), -math.inf)
+    return mask.cast(query.dtype).broadcast(scores)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> Tensor:
+    """Return `softmax(query @ key.mT * scale + mask) @ value`. A bool mask is true where attention is allowed."""
+    q, k, v = operands = read(query), read(key), read(value)
+    fits = min(len(x.shape) for x in operands) >= 2 and q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2]
+    if not (fits and q.dtype is k.dtype is v.dtype and q.dtype.is_floating_point):
+        raise RuntimeError(f"attention: query {q.type}, key {k.type} and value {v.type} do not fit together")
+    batch = functools.reduce(broadcast_shapes, (x.shape[:-2] for x in operands))
+    q, k, v = (x.broadcast((*batch, *x.shape[-2:])) for x in operands)
+    bias = [] if attn_mask is None else [_bias(read(attn_mask), q, (*q.shape[:-1], k.shape[-2]))]
+    factor = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
+    if dropout_p:
+        weights = attention_weights(q, k, *bias, scale=factor, causal=bool(is_causal))
+        assert isinstance(weights, Operand)
+        return wrap(dropped(weights, dropout_p) @ v)
+    return wrap(q.apply("attention", k, v, *bias, scale=factor, causal=bool(is_causal)))

@@ -1,0 +1,39 @@
+"""Gradient clipping, under PyTorch's name for this module."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from gradkiln._core.grad_mode import no_grad
+from gradkiln._core.tensors import read
+from gradkiln._ops.creation import tensor
+from gradkiln._ops.rearranging import stack
+from gradkiln._tensor import Tensor
+from gradkiln.ir.types import I64
+
+__all__ = ["clip_grad_norm_"]
+
+
+@no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scale the gradients in place so that their joint norm is at most `max_norm`. Return the norm before that."""
+    grads = [p.grad for p in ([parameters] if isinstance(parameters, Tensor) else parameters) if p.grad is not None]
+    if not grads:
+        return tensor(0.0)
+    total = stack([grad.norm(float(norm_type)) for grad in grads]).norm(float(norm_type))
+    if error_if_nonfinite:
+        finite, message = (
+            read(total.isfinite()),
+            "the total norm of the gradients is not finite, so they cannot be clipped",
+        )
+        finite.emit("check", (finite, finite.cast(I64)), {"error": "RuntimeError", "message": message})
+    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    for grad in grads:
+        grad.mul_(factor)
+    return total

@@ -1,0 +1,8 @@
+"""Optimizers. Their numeric settings are run-time inputs of a compiled step, so a schedule causes no retrace."""
+
+from gradkiln.optim import lr_scheduler
+from gradkiln.optim._adam import Adam, AdamW
+from gradkiln.optim._optimizer import Optimizer
+from gradkiln.optim._sgd import SGD
+
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "lr_scheduler"]

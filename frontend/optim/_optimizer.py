@@ -1,0 +1,106 @@
+"""The base class of optimizers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from gradkiln._core.grad_mode import enable_grad, no_grad
+from gradkiln._core.settings import Settings
+from gradkiln._ops.history import clear_grads
+from gradkiln._tensor import Tensor
+
+
+def check_settings(*, capturable: bool = False, differentiable: bool = False, **numbers: Any) -> None:
+    """Refuse negative numbers, and the options that are not implemented."""
+    for name, wanted in (("capturable", capturable), ("differentiable", differentiable)):
+        if wanted:
+            raise NotImplementedError(f"the optimizer option {name}=True is not supported")
+    for name, number in numbers.items():
+        if not isinstance(number, Tensor) and not number >= 0:
+            raise ValueError(f"invalid {name}: {number}")
+
+
+class Optimizer:
+    """Holds groups of parameters with their settings in `param_groups`, and each parameter's state in `state`."""
+
+    def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
+        if isinstance(params, Tensor):
+            raise TypeError("an optimizer takes an iterable of Tensors or dicts, not a Tensor")
+        self.defaults = defaults
+        self.state: defaultdict[Tensor, Any] = defaultdict(dict)
+        self.param_groups: list[Settings] = []
+        groups = list(params)
+        if not groups:
+            raise ValueError("optimizer got an empty parameter list")
+        for group in groups if isinstance(groups[0], dict) else [{"params": groups}]:
+            self.add_param_group(group)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters, with settings that override the defaults."""
+        params = param_group["params"]
+        if isinstance(params, set):
+            raise TypeError("optimizer parameters need an order that does not change between runs; use a list")
+        params = [params] if isinstance(params, Tensor) else list(params)
+        for param in params:
+            if not isinstance(param, Tensor):
+                raise TypeError(f"an optimizer can only optimize Tensors, but got {type(param).__name__}")
+            if not param.is_leaf:
+                raise ValueError("can't optimize a non-leaf Tensor")
+        if not set(params).isdisjoint(self._params()):
+            raise ValueError("some parameters appear in more than one parameter group")
+        self.param_groups.append(Settings(self.defaults | param_group, params=params))
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Set each parameter's `.grad` to None, or else fill the existing ones with zeros.
+
+        The two differ: `step` skips a parameter whose gradient is None, but applies momentum and weight decay to one
+        whose gradient is zero.
+        """
+        clear_grads(self._params(), set_to_none)
+
+    def _update(self, param: Tensor, grad: Tensor, group: Settings) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define step()")
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient. A `closure` is called first, and its loss returned."""
+        with enable_grad():
+            loss = None if closure is None else closure()
+        with no_grad():
+            for group in self.param_groups:
+                for param in group["params"]:
+                    if param.grad is not None:
+                        self._update(param, -param.grad if group["maximize"] else param.grad, group)
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state and the groups, with parameters by number. Tensors are shared, not copied."""
+        numbers = {param: number for number, param in enumerate(self._params())}
+        return {
+            "state": {numbers[param]: dict(state) for param, state in self.state.items()},
+            "param_groups": [{**group, "params": [numbers[p] for p in group["params"]]} for group in self.param_groups],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue from a copy of what `state_dict` returned."""
+        saved = state_dict["param_groups"]
+        sizes = [[len(group["params"]) for group in groups] for groups in (saved, self.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(f"the saved groups have {sizes[0]} parameters, but this optimizer's have {sizes[1]}")
+        params = dict(zip((number for group in saved for number in group["params"]), self._params(), strict=True))
+        state: defaultdict[Tensor, Any] = defaultdict(dict)
+        for number, entries in state_dict["state"].items():
+            for key, value in entries.items():
+                if isinstance(value, Tensor):
+                    follows = value.dtype.is_floating_point and key != "step"
+                    value = value.detach().to(params[number].dtype if follows else value.dtype, copy=True)
+                state[params[number]][key] = value
+        self.state = state
+        self.param_groups = [
+            Settings(self.defaults | new, params=old["params"])
+            for old, new in zip(self.param_groups, saved, strict=True)
+        ]

@@ -1,0 +1,51 @@
+"""Stochastic gradient descent."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from gradkiln._core.settings import Settings, ensure_state
+from gradkiln._ops.creation import tensor, zeros_like
+from gradkiln._tensor import Tensor
+from gradkiln.optim._optimizer import Optimizer, check_settings
+
+
+class SGD(Optimizer):
+    """Gradient descent, with optional momentum. `foreach` and `fused` are hints, and are ignored."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        numbers: dict[str, Any] = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        check_settings(differentiable=differentiable, **numbers)
+        if nesterov and (not momentum or dampening):
+            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+        super().__init__(params, {**numbers, "dampening": dampening, "nesterov": nesterov, "maximize": maximize})
+
+    def _update(self, param: Tensor, grad: Tensor, group: Settings) -> None:
+        if group.is_on("weight_decay"):
+            grad = grad.add(param, alpha=group.live("weight_decay"))
+        if group.is_on("momentum"):
+            damped = group.is_on("dampening")
+            # The first step is not damped. A flag in the state lets one program serve that step and the later ones.
+            first = (lambda: {"started": tensor(False)}) if damped else dict
+            state = ensure_state(self.state, param, lambda: {"momentum_buffer": zeros_like(param), **first()})
+            share = grad * (1 - group.live("dampening")) if damped else grad
+            if "started" in state:
+                share = share.where(state["started"], grad)
+                state["started"].fill_(True)
+            buffer = state["momentum_buffer"].mul_(group.live("momentum")).add_(share)
+            grad = grad.add(buffer, alpha=group.live("momentum")) if group["nesterov"] else buffer
+        param.add_(grad, alpha=-group.live("lr"))
