@@ -62,6 +62,11 @@ class Value:
         """The kind of op that makes this value, or None for an input."""
         return self.node.op.kind if self.node else None
 
+    @property
+    def location(self) -> Location | None:
+        """The line that made this value, if that is known."""
+        return self.node.location if self.node else None
+
     def source(self) -> tuple[Value, Layout]:
         """Return the value that this one is a view of, or else itself, and the positions that it shows."""
         if self.node and self.node.op.kind is Kind.VIEW:

@@ -29,7 +29,7 @@ class _Line:
     """The tokens of one line."""
 
     def __init__(self, text: str) -> None:
-        self.tokens = [token for token in reversed(_TOKEN.findall(text)) if not token.startswith("#")]
+        self.tokens: list[str] = [token for token in reversed(_TOKEN.findall(text)) if not token.startswith("#")]
 
     def peek(self) -> str:
         return self.tokens[-1] if self.tokens else ""

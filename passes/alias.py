@@ -158,7 +158,7 @@ class _Planner:
         """Give every output a buffer of its own, and move final values that were not made in place."""
         old, graph = self.builder.old, self.builder.graph
         for value in old.outputs:
-            graph.location = value.node and value.node.location
+            graph.location = value.location
             symbol, root = self.symbol(value), value.source()[0]
             if root.kind is Kind.EMPTY:
                 symbol = symbol.create("empty", value.type)
@@ -172,7 +172,7 @@ class _Planner:
         written = {self.buffer_of(target) for target in old.writes}
         moves = []
         for target, value in old.writes.items():
-            graph.location = value.node and value.node.location
+            graph.location = value.location
             symbol, root = self.symbol(value), value.source()[0]
             graph.writes[self.symbol(target).value] = symbol.value
             if self.buffer_of(root) is not self.buffer_of(target) and root.kind is not Kind.EMPTY:

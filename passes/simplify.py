@@ -215,8 +215,12 @@ def simplify(graph: Graph) -> Graph:
     simplifier = _Simplifier(graph.without_dead_code())
     simplifier.translate(simplifier.transpose_product)
     result = simplifier.finish()
+    result.outputs = [
+        value if value.type.numel else simplifier.emit(OPS["empty"], (), {"type": value.type})[0].value
+        for value in result.outputs
+    ]
     for target, value in list(result.writes.items()):
         root, layout = value.source()
-        if root is target and is_reshape(layout, target.type.numel):
+        if not target.type.numel or (root is target and is_reshape(layout, target.type.numel)):
             del result.writes[target]
     return result.without_dead_code()

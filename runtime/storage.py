@@ -44,7 +44,7 @@ class Snapshot:
 
     def __del__(self) -> None:
         siblings = _snapshots.get(self._owner) if _snapshots else None
-        if siblings is not None and siblings.pop(id(self), None) and not siblings:
+        if siblings is not None and siblings.pop(id(self), None) is not None and not siblings:
             _snapshots.pop(self._owner, None)
 
 

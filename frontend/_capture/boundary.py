@@ -158,7 +158,7 @@ class Boundary:
         numbers, snapshots = dict[Value, int](), []
         unwritten = {s.window.initial: s.window for s in replay.trace.shadows.values() if not s.window.root()[0].final}
         results = {value: f"results[{index}]" for index, value in enumerate(replay.outputs)}
-        for node, saved in ((node, saved) for node in nodes for saved in node.saved or () if saved):
+        for node, saved in [(user, item) for user in nodes for item in user.saved or () if item]:
             value, layouts = saved.data, list[Layout]()
             assert isinstance(value, Value)
             while value.kind is Kind.VIEW:

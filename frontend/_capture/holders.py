@@ -20,7 +20,16 @@ MISSING: Any = object()
 
 _VALUE_TYPES = frozenset({type(None), type(...), bool, int, float, complex, str, bytes, range})
 _MAPPINGS = (OrderedDict, dict, types.MappingProxyType)
-_SEQUENCES = (list, tuple, deque, set, frozenset, type({}.keys()), type({}.values()), type({}.items()))
+_SEQUENCES: tuple[type, ...] = (
+    list,
+    tuple,
+    deque,
+    set,
+    frozenset,
+    type({}.keys()),
+    type({}.values()),
+    type({}.items()),
+)
 _BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
 # References that built-in types hold outside any `__dict__`.
 _MEMBERS: dict[type, tuple[str, ...]] = {

@@ -120,5 +120,5 @@ def name_values(trace: Trace) -> None:
         if shadow.window.initial:
             shadow.window.initial.name = name_of(shadow.tensor)
     for tensor, value in trace.gradients:
-        if value.node and (name := name_of(tensor)):
-            value.name = f"{name}@GRAD"
+        if value.node and (owner := name_of(tensor)):
+            value.name = f"{owner}@GRAD"

@@ -67,7 +67,7 @@ class Source:
             "        return Miss(reasons[error.__traceback__.tb_lineno])",
             *(f"    {statement}" for statement in body),
         ]
-        scope = self._scope | names | {"Miss": Miss, "reasons": reasons}
+        scope: dict[str, Any] = self._scope | names | {"Miss": Miss, "reasons": reasons}
         exec(compile("\n".join(lines), "<compiled call>", "exec"), scope)
         function: Callable[..., Any] = scope.pop("call")
         return function

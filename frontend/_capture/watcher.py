@@ -143,7 +143,7 @@ class Watcher:
         """Whether code that has run may read or write this place."""
         if fields.route == Fields.GLOBALS:
             return name in self.scopes[id(fields.obj)][1]
-        if fields.always or name in self.attributes or name in _own_attributes(type(fields.obj)):
+        if fields.always or name in self.attributes or name in _own_attributes(fields.obj.__class__):
             return True
         if name in self.methods and (callable(value) or isinstance(value, classmethod)):
             return True
@@ -233,7 +233,7 @@ class Watcher:
             fields, named = self.scopes[id(scope)]
             named |= names.globals
             self._follow(fields, None, names.globals)
-            for name in sorted({part for name in names.imports for part in (name, name.partition(".")[0])}):
+            for name in sorted({part for path in names.imports for part in (path, path.partition(".")[0])}):
                 if name in sys.modules:
                     self.pin(sys.modules[name], name)
         self._spread()
@@ -241,7 +241,7 @@ class Watcher:
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._import:
             if event == "return" and frame is self._import[0]:
-                self._import, modes.trace = None, self._import[1]
+                modes.trace, self._import = self._import[1], None
                 if isinstance(argument, ModuleType) and is_users(argument):
                     self.pin(argument, argument.__name__)
         elif event == "call" and id(frame.f_code) not in self._seen:

@@ -86,7 +86,7 @@ def propagate(
     # Imported here so that `import gradkiln` loads no pass.
     backpropagate = importlib.import_module("gradkiln.passes.backward").backpropagate
     trace = modes.trace
-    outer_location = trace and trace.rule_location
+    outer_location = trace.rule_location if trace else None
     if trace:
         trace.begin_backward([edge for edge, _ in seeds], wanted)
     try:

@@ -20,6 +20,7 @@ from gradkiln._ops.arguments import (
     check_fits,
     dtype_of_number,
     filled,
+    is_number,
     operand_as,
 )
 from gradkiln.ir.layout import Layout
@@ -164,8 +165,8 @@ def arange(
     requires_grad: bool = False,
 ) -> Tensor:
     """Return the numbers from `start` up to, but not including, `end`. One number alone is the end."""
-    bounds = (0, start, step) if end is None else (start, end, step)
-    start, end, step = (as_number(n.item() if isinstance(n, TensorBase) else n) for n in bounds)
+    bounds: tuple[Any, ...] = (0, start, step) if end is None else (start, end, step)
+    start, end, step = (as_number(n if is_number(n) else n.item()) for n in bounds)
     if not step or not math.isfinite(end - start) or (end - start) * step < 0:
         raise RuntimeError(f"arange cannot go from {start} to {end} in steps of {step}")
     exact = not any(isinstance(n, float) for n in (start, end, step))

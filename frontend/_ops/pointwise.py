@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def _result_layout(values: tuple[Any, ...]) -> tuple[Shape, Layout | None]:
     """Return the broadcast shape, and the first operand that has it, whose order of axes the result keeps."""
     layouts = [impl_of(value).layout for value in values if isinstance(value, TensorBase)]
-    shape = functools.reduce(broadcast_shapes, (layout.shape for layout in layouts), ())
+    shape = functools.reduce(broadcast_shapes, [(), *(layout.shape for layout in layouts)])
     return shape, next((layout for layout in layouts if layout.shape == shape), None)
 
 
@@ -201,8 +201,9 @@ def div(input: Tensor, other: Tensor | Scalar, *, rounding_mode: str | None = No
     """Return the true quotient, or with `rounding_mode` "floor" or "trunc" the rounded one."""
     if rounding_mode not in (None, "floor", "trunc"):
         raise RuntimeError(f"div expected rounding_mode to be None, 'trunc' or 'floor', but got {rounding_mode!r}")
-    compute = {None: Operand.__truediv__, "floor": _floor_divide, "trunc": _trunc_divide}[rounding_mode]
-    return elementwise(compute, input, other, floating=rounding_mode is None)
+    if rounding_mode is None:
+        return elementwise(Operand.__truediv__, input, other, floating=True)
+    return elementwise(_floor_divide if rounding_mode == "floor" else _trunc_divide, input, other)
 
 
 _SIMPLE_POWERS: dict[Scalar, Callable[[Operand], Operand]] = {

@@ -105,6 +105,8 @@ def norm(
     if p is None or isinstance(p, str) or p == 2:
         result = _root((x * x).sum(axes))
     elif math.isinf(p):
+        if builtins.any(x.shape[axis] == 0 for axis in axes):
+            raise RuntimeError(f"the {p} norm of no elements: a reduced dimension of shape {list(x.shape)} has size 0")
         result = _extremum("max" if p > 0 else "min", x.apply("abs"), axes)
     elif p in (0, 1):
         result = (x.apply("abs") if p else (~x.eq(0)).cast(x.dtype)).sum(axes)
@@ -177,12 +179,12 @@ def _select(op: str, input: Tensor, dim: Any, keepdim: bool) -> Any:
 
 
 def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
-    """Return the largest element; with `dim`, the values and indices along it; with a tensor, the larger of each pair."""
+    """Return the largest element; with `dim`, the values and indices along it; with a tensor, the maximum."""
     return _select("max", input, dim, keepdim)
 
 
 def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
-    """Return the smallest element; with `dim`, the values and indices along it; with a tensor, the lesser of each pair."""
+    """Return the smallest element; with `dim`, the values and indices along it; with a tensor, the minimum."""
     return _select("min", input, dim, keepdim)
 
 

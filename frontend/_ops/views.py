@@ -198,7 +198,7 @@ def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int 
         attrs = {"axis": axis, "sizes": sizes}
         node = TapeNode(OPS["split"], (edge,), attrs, OPS["split"].result_types([edge.type], attrs))
     return tuple(
-        strided_view(tensor, operator.methodcaller("sliced", axis, start, size), node and node.edge(index))
+        strided_view(tensor, operator.methodcaller("sliced", axis, start, size), node.edge(index) if node else None)
         for index, (start, size) in enumerate(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False))
     )
 
@@ -240,7 +240,7 @@ def to(
     non_blocking: bool = False,
     copy: bool = False,
 ) -> Tensor:
-    """Convert to a dtype, a device, or those of another tensor. Without a change or `copy`, return the tensor itself."""
+    """Convert to a dtype, a device, or those of another tensor. Without a change or `copy`, return `input`."""
     check_device(device)
     for argument in args:
         if isinstance(argument, DType | TensorBase):

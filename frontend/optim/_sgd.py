@@ -40,8 +40,10 @@ class SGD(Optimizer):
         if group.is_on("momentum"):
             damped = group.is_on("dampening")
             # The first step is not damped. A flag in the state lets one program serve that step and the later ones.
-            first = (lambda: {"started": tensor(False)}) if damped else dict
-            state = ensure_state(self.state, param, lambda: {"momentum_buffer": zeros_like(param), **first()})
+            flags = ["started"] * damped
+            state = ensure_state(
+                self.state, param, lambda: {"momentum_buffer": zeros_like(param), **{f: tensor(False) for f in flags}}
+            )
             share = grad * (1 - group.live("dampening")) if damped else grad
             if "started" in state:
                 share = share.where(state["started"], grad)

@@ -34,7 +34,7 @@ def _key(index: Array, axis: int, size: int) -> tuple[Any, ...]:
     if all(index.strides[a] == 0 or index.shape[a] == 1 for a in others):
         line = index[tuple(slice(None) if a == axis else 0 for a in range(index.ndim))]
         return (*(slice(None),) * axis, line.clip(0, size - 1))
-    grid = list(np.indices(index.shape, sparse=True))
+    grid: list[Array] = list(np.indices(index.shape, sparse=True))
     grid[axis] = index.clip(0, size - 1)
     return tuple(grid)
 

@@ -124,7 +124,7 @@ def _attention(q: Array, k: Array, v: Array, *bias: Array, scale: float, causal:
     """A query whose bias masks every key attends to nothing."""
     scores = sum(bias, q @ k.swapaxes(-1, -2) * q.dtype.type(scale))
     if causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
     weights = _softmax(scores, axis=-1)
     return (np.where((scores == -np.inf).all(-1, keepdims=True), 0, weights) if bias else weights) @ v
 

@@ -37,7 +37,7 @@ class _Form(NamedTuple):
     # The item whose schedule the kernel takes, if it is no plain loop nest.
     leader: Item | None
     streams: frozenset[tuple[Item | Value, Layout]]
-    count: int
+    size: int
 
     @staticmethod
     def of(item: Item) -> _Form:
@@ -57,7 +57,7 @@ class _Form(NamedTuple):
     def merge(self, other: _Form, inner: Item | None = None) -> _Form | None:
         domain = self.domain.merge(other.domain)
         streams = frozenset(stream for stream in self.streams | other.streams if stream[0] is not inner)
-        count = self.count + other.count
+        count = self.size + other.size
         if domain is None or len(streams) > _MAX_STREAMS or count > _MAX_ITEMS:
             return None
         lead, rest = (self, other) if self.leader else (other, self)

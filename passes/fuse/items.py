@@ -76,10 +76,7 @@ def to_items(graph: Graph) -> tuple[list[Item], list[Operand]]:
             operands = [stored(v, node.location, why, whole=node.op.overwrites_base) for v in node.inputs[:count]]
             item = add(node, operands + [link(value) for value in node.inputs[count:]])
             made.update(dict.fromkeys(node.outputs, item))
-    results = [
-        stored(value, value.node and value.node.location, "a result needs this in memory", whole=True)
-        for value in graph.results()
-    ]
+    results = [stored(value, value.location, "a result needs this in memory", whole=True) for value in graph.results()]
     for result in results:
         if isinstance(result.source, Item):
             result.source.is_result = True

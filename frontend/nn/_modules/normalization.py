@@ -76,9 +76,9 @@ class _BatchNorm(Module):
         momentum: Any = self.momentum
         if momentum is None:
             momentum = 1 / (self.num_batches_tracked + 1).double() if tracks else 0.0
-        running = (self.running_mean, self.running_var) if tracks or not self.training else (None, None)
+        mean, var = (self.running_mean, self.running_var) if tracks or not self.training else (None, None)
         by_batch = self.training or self.running_mean is None
-        result = functional.batch_norm(input, *running, self.weight, self.bias, by_batch, momentum, self.eps)
+        result = functional.batch_norm(input, mean, var, self.weight, self.bias, by_batch, momentum, self.eps)
         if tracks:
             self.num_batches_tracked.add_(1)
         return result

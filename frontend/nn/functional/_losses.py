@@ -66,7 +66,7 @@ def cross_entropy(
     if list(target.shape) != batch and (batch or target.shape != (1,)):
         error = ValueError if target.shape[:1] != input.shape[:1] else RuntimeError
         raise error(
-            f"cross_entropy: logits of shape {list(input.shape)} need targets of shape {batch}, not {list(target.shape)}"
+            f"cross_entropy: logits {list(input.shape)} need targets of shape {batch}, not {list(target.shape)}"
         )
     if target.dtype not in (I64, U8):
         raise RuntimeError(f"cross_entropy expects int64 classes, but got {target.dtype.name}")
@@ -77,5 +77,5 @@ def cross_entropy(
         shares = weight.index_select(0, classes.where(counted, 0)) * shares
         losses = losses * shares
     if label_smoothing:
-        losses = losses * (1 - label_smoothing) + surprises().sum(1).where(counted, 0) * (label_smoothing / count)
+        losses = losses * (1 - label_smoothing) + surprises().sum(1).where(counted, 0) * (label_smoothing / max(count, 1))
     return _reduced(losses.reshape(batch), reduction, shares)

@@ -1,0 +1,134 @@
+"""Every op of the table: compiled against eager, gradients against finite differences, and all against PyTorch."""
+
+import functools
+
+import numpy as np
+import pytest
+from comparing import assert_same, outcome, tensors_in
+from op_table import CASES
+from samples import SMALL, VARIANTS, sample, samples
+
+import gradkiln as gk
+from gradkiln._capture.entry import capture_call
+from gradkiln.codegen.cpu.target import runnable_targets
+from gradkiln.ir.ops import OPS
+from gradkiln.ir.parser import parse_graph
+from gradkiln.ir.printer import format_graph
+from gradkiln.passes.pipeline import run_passes
+
+DIFFERENTIABLE = [case for case in CASES if case.differentiable and "float64" in case.dtypes]
+# The host's own code, and AVX2 where that can run.
+TARGETS = ["", *({"x86-64-v3"} & set(runnable_targets()))]
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+
+
+def weighted_sum(T, results):
+    """Return a scalar that depends on each differentiable element in its own way, or None."""
+    terms = [
+        (t * T.tensor(np.cos(np.arange(t.numel()) + place).reshape(t.shape)).to(t.dtype)).sum()
+        for place, t in enumerate(tensors_in(results))
+        if t.requires_grad
+    ]
+    return sum(terms) if terms else None
+
+
+def gradients(T, case, tensors, create_graph=False):
+    leaves = [tensor for tensor in tensors if tensor.requires_grad]
+    total = weighted_sum(T, case.function(T, *tensors))
+    if total is None:
+        return []
+    return list(T.autograd.grad(total, leaves, create_graph=create_graph, materialize_grads=True))
+
+
+def check_compiled(function, inputs, make, **options):
+    """Compile all the inputs that work eagerly as one program. The others must fail in the same way."""
+    expected = [outcome(function, make(item)) for item in inputs]
+    working = [(item, result) for item, result in zip(inputs, expected, strict=True) if not isinstance(result, type)]
+    assert working
+    together = gk.compile(lambda groups: [function(group) for group in groups])
+    assert_same(together([make(item) for item, _ in working]), [result for _, result in working], **options)
+    for item, error in zip(inputs, expected, strict=True):
+        if isinstance(error, type):
+            assert outcome(gk.compile(function), make(item)) is error
+
+
+@each(CASES)
+@pytest.mark.parametrize("target", TARGETS, ids=lambda name: name or "host")
+def test_compiled_equals_eager(case, target, monkeypatch):
+    monkeypatch.setenv("GRADKILN_TARGET", target)
+    check_compiled(lambda ts: case.function(gk, *ts), samples(case), lambda s: s.tensors(gk), exact=case.exact, signs=case.exact and case.signs)
+
+
+@each(DIFFERENTIABLE)
+def test_compiled_gradients_equal_eager(case):
+    inputs = [sample(case, variant, "float32") for variant in VARIANTS]
+    check_compiled(lambda ts: gradients(gk, case, ts), inputs, lambda s: s.tensors(gk, requires_grad=True))
+
+
+def check_derivative(function, inputs):
+    """Compare the gradient of `weighted_sum` of a function with central differences."""
+
+    def total(arrays):
+        tensors = inputs._replace(arrays=arrays).tensors(gk, requires_grad=True)
+        return weighted_sum(gk, function(tensors)), tensors
+
+    value, tensors = total(inputs.arrays)
+    if value is None:
+        return
+    value.backward()
+    for place, tensor in enumerate(tensors):
+        if tensor.requires_grad:
+            slopes = np.zeros(tensor.shape)
+            for index in np.ndindex(*tensor.shape):
+                for step in (1e-6, -1e-6):
+                    moved = [array.copy() for array in inputs.arrays]
+                    moved[place][index] += step
+                    slopes[index] += total(moved)[0].item() / (2 * step)
+            np.testing.assert_allclose(0 if tensor.grad is None else tensor.gradient(), slopes, 1e-5, 1e-6)
+
+
+@each(DIFFERENTIABLE)
+def test_gradients_equal_finite_differences(case):
+    check_derivative(lambda tensors: case.function(gk, *tensors), sample(case, SMALL, "float64"))
+
+
+@each(DIFFERENTIABLE)
+def test_second_derivatives_equal_finite_differences(case):
+    check_derivative(functools.partial(gradients, gk, case, create_graph=True), sample(case, SMALL, "float64"))
+
+
+def indexes_nothing(case, item):
+    """Whether the sample has an index into an empty dimension, which PyTorch's ops each refuse in their own way."""
+    has_index = any("below" in arg and array.size for arg, array in zip(case.args, item.arrays, strict=True))
+    return has_index and any(not array.size for array in item.arrays)
+
+
+@each([case for case in CASES if case.like_torch])
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+def test_eager_equals_pytorch(case):
+    torch = pytest.importorskip("torch")
+    for item in samples(case, case.specials_like_torch):
+        if "nonzero" in case.args[-1] and item.arrays[0].dtype.kind == "i":
+            # Dividing the lowest integer by -1 kills PyTorch's process.
+            np.maximum(item.arrays[0], np.iinfo(item.arrays[0].dtype).min + 1, out=item.arrays[0])
+        if not indexes_nothing(case, item):
+            ours, theirs = (outcome(case.function, T, *item.tensors(T)) for T in (gk, torch))
+            assert_same(ours, theirs, where=f"{[(a.dtype.name, a.shape) for a in item.arrays]}")
+    for item in (sample(case, variant, "float64") for variant in VARIANTS if case in DIFFERENTIABLE):
+        if not indexes_nothing(case, item):
+            assert_same(*(outcome(gradients, T, case, item.tensors(T, requires_grad=True)) for T in (gk, torch)))
+
+
+def test_the_table_covers_every_op_of_the_ir_and_its_text():
+    seen = set()
+    for case in CASES:
+        tensors = sample(case, SMALL, case.dtypes[0]).tensors(gk, requires_grad=case in DIFFERENTIABLE)
+        graph = capture_call(lambda ts, case=case: (case.function(gk, *ts), gradients(gk, case, ts)), (tensors,)).graph
+        for stage in (graph, run_passes(graph, "zero-init"), run_passes(graph)):
+            seen |= {node.op.name for node in stage.nodes}
+            assert format_graph(parse_graph(text := format_graph(stage))) == text
+    # A tensor's pieces are views, so `split` appears only in history and in IR text.
+    assert OPS.keys() - seen == {"split"}

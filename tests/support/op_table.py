@@ -1,0 +1,206 @@
+"""The one table of ops. Each case is a function of a PyTorch-style library `T` and of tensors.
+
+An argument is written as its dimensions, and optionally a kind of content: "a b", "b:positive", "c:below a".
+`samples.py` binds the letters to sizes, and lays the tensors out in memory in several ways.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+FLOATS = ("float32", "float64")
+INTEGERS = ("int64", "int32", "int8", "uint8")
+NUMBERS = FLOATS + INTEGERS
+BITS = (*INTEGERS, "bool")
+ALL = (*NUMBERS, "bool")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    function: Callable
+    args: tuple
+    dtypes: tuple = FLOATS
+    # Whether compiled code must give eager's very bits.
+    exact: bool = False
+    # Whether it is also tried on every combination of NaN, infinities, zeros and extreme values.
+    specials: bool = False
+    # Whether the sign of a zero is defined; a reduction may pick either of two that tie.
+    signs: bool = True
+    differentiable: bool = True
+    # Whether PyTorch gives the same result.
+    like_torch: bool = True
+    specials_like_torch: bool = True
+
+
+def method(name, *args, **kwargs):
+    return lambda T, x, *others: getattr(x, name)(*others, *args, **kwargs)
+
+
+def layer(name, *args, **kwargs):
+    return lambda T, *tensors: getattr(T.nn.functional, name)(*tensors, *args, **kwargs)
+
+
+def unary(name, dtypes=FLOATS, kind="", exact=False, function=None, **options):
+    return Case(name, function or method(name), (f"a b:{kind}",), dtypes, exact, specials=True, **options)
+
+
+def binary(name, dtypes=NUMBERS, kinds=("", ""), exact=True, function=None, **options):
+    args = (f"a b:{kinds[0]}", f"b:{kinds[1]}")
+    return Case(name, function or method(name), args, dtypes, exact, specials=True, **options)
+
+
+def moving(name, function, *args, dtypes=("float32", "float64", "int16", "bool"), **options):
+    return Case(name, function, args or ("a b c",), dtypes, exact=True, **options)
+
+
+def assigned(T, x, value):
+    y = x.clone()
+    y[1:, ::2] = value[::2]
+    y[..., -1:] *= 2
+    return y
+
+
+def assigned_by_index(T, x, rows, value):
+    y = x.clone()
+    y[rows] = value
+    y[x > 0.5] = 3
+    return y
+
+
+def drawn(T, x):
+    generator = T.Generator().manual_seed(5)
+    return (
+        x + T.rand(x.shape, generator=generator, dtype=x.dtype),
+        T.randint(-3, 1000, x.shape, generator=generator),
+        T.randperm(x.shape[1], generator=generator),
+    )
+
+
+def attention(**options):
+    return lambda T, *tensors: T.nn.functional.scaled_dot_product_attention(*tensors, **options)
+
+
+def batch_norm(T, x, weight, bias):
+    mean, variance = bias.detach().clone(), weight.detach().clone()
+    return T.nn.functional.batch_norm(x, mean, variance, weight, bias, training=True), mean, variance
+
+
+POINTWISE = [
+    *(unary(name, NUMBERS, exact=True) for name in ("neg", "abs", "sign", "floor", "ceil", "round", "trunc", "relu")),
+    *(unary(name, kind="positive", exact=True) for name in ("sqrt", "rsqrt", "reciprocal")),
+    *(unary(name, (*FLOATS, "int32")) for name in ("exp", "expm1", "tanh", "erf", "sin", "cos", "sigmoid")),
+    *(unary(name, kind="positive") for name in ("log", "log1p")),
+    *(unary(name, ALL, exact=True) for name in ("isnan", "isinf", "isfinite", "logical_not")),
+    *(unary(name, function=layer(name)) for name in ("silu", "leaky_relu")),
+    Case("gelu", layer("gelu"), ("a b",)),
+    Case("gelu_tanh", layer("gelu", approximate="tanh"), ("a b",)),
+    unary("bitwise_not", BITS, exact=True),
+    unary("square", NUMBERS, exact=True),
+    unary("clamp", NUMBERS, exact=True, function=method("clamp", 0, 1)),
+    unary("scalars", NUMBERS, exact=True, function=lambda T, x: (x + 1, 2 - x, x * 0.5, x / 4, x**3, x > 0.25)),
+    unary("to_float", ALL, exact=True, function=lambda T, x: (x.float(), x.bool()), differentiable=False),
+    unary("to_double", ALL, exact=True, function=method("double")),
+    # What a float outside an integer's range becomes is left open by PyTorch.
+    unary("to_integer", ALL, exact=True, function=lambda T, x: (x.long(), x.int(), x.to(T.uint8)), like_torch=False),
+    *(binary(name, ALL) for name in ("add", "mul", "maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge")),
+    *(binary(f"logical_{name}", ALL) for name in ("and", "or", "xor")),
+    *(binary(f"bitwise_{name}", BITS) for name in ("and", "or", "xor")),
+    binary("sub"),
+    binary("div", kinds=("", "nonzero")),
+    # PyTorch's vector code gives NaN where the quotient overflows.
+    *(binary(name, kinds=("", "nonzero"), specials_like_torch=False) for name in ("fmod", "remainder")),
+    binary("floor_divide", kinds=("", "nonzero"), differentiable=False),
+    binary("trunc_divide", kinds=("", "nonzero"), function=method("div", rounding_mode="trunc")),
+    binary("pow", kinds=("positive", ""), exact=False),
+    binary("isclose", FLOATS),
+    Case("where", lambda T, m, x, y: T.where(m, x, y), ("a 1:mask", "a b", "b"), ALL, exact=True),
+    Case("masked_fill", method("masked_fill", -math.inf), ("a b", "b:mask"), exact=True, differentiable=False),
+    Case("clamp_by_tensors", method("clamp"), ("a b", "b", "a 1:positive"), exact=True),
+    Case("lerp", method("lerp"), ("a b", "a b", "b"), exact=True),
+    Case("addcmul", method("addcmul", value=0.5), ("a b", "a b", "b"), exact=True),
+    Case("addcdiv", method("addcdiv", value=0.5), ("a b", "a b", "b:nonzero"), exact=True),
+    Case("promotion", lambda T, x, i, s: (x * i, i + s, i * 2.5, x + s.double()), ("a b", "b:below a", ""), exact=True),
+    Case("random", drawn, ("a b",), exact=True, like_torch=False),
+    Case("normal", lambda T, x: x + T.randn(x.shape, generator=T.Generator()), ("a b",), like_torch=False),
+]
+
+REDUCTIONS = [
+    *(
+        Case(f"{name}{dims}", method(name, *dims), ("a b c",), dtypes, exact)
+        for name, dtypes, exact in (("sum", ALL, False), ("mean", FLOATS, False), ("amax", ALL, True))
+        for dims in ((), (0,), (1, True), (-1,), ((0, 2),))
+    ),
+    *(Case(name, method(name, 1), ("a b c",)) for name in ("var", "std", "logsumexp", "softmax", "log_softmax")),
+    *(unary(name, ALL, exact=True, function=method(name, 1)) for name in ("max", "min", "any", "all")),
+    unary("amin", ALL, exact=True, function=method("amin", 1), signs=False),
+    *(unary(name, NUMBERS, exact=True, function=method(name, -1)) for name in ("argmax", "argmin")),
+    *(Case(f"norm{p}", method("norm", p, 1), ("a b",)) for p in (1, 2, 3, math.inf)),
+    Case("argmax_flat", method("argmax"), ("a b c",), exact=True),
+    Case("prod", method("prod", 2), ("a b c",), ALL),
+    Case("cumsum", lambda T, x: (x.cumsum(0), x.cumsum(1)), ("a b",), ALL),
+    unary("sort", ALL, exact=True, function=lambda T, x: (x.sort(stable=True), x.sort(dim=0, descending=True, stable=True))),
+    Case("topk", lambda T, x: x.topk(min(2, x.shape[1])), ("a b",), exact=True),
+    Case("softmax_rows", method("softmax", -1), ("a b",)),
+]
+
+PRODUCTS = [
+    Case("matmul", method("matmul"), ("a b", "b c"), (*FLOATS, "int64", "int8")),
+    Case("matmul_wide", method("matmul"), ("b c", "c b")),
+    Case("matmul_batched", method("matmul"), ("a 1 c b", "2 b c")),
+    Case("matmul_vectors", lambda T, m, u, v: (m @ v, u @ m, v.dot(v)), ("a b", "a", "b")),
+    Case("linear", lambda T, *tensors: T.nn.functional.linear(*tensors).tanh(), ("2 a c", "b c", "b")),
+    Case("attention", attention(), ("2 a c", "2 b c", "2 b 3")),
+    Case("attention_causal", attention(is_causal=True, scale=0.3), ("2 a 4", "2 a 4", "2 a c")),
+    Case("attention_masked", attention(), ("a c", "b c", "b 3", "a b:mask")),
+    Case("attention_biased", attention(), ("2 a c", "1 b c", "1 b 3", "a b")),
+]
+
+MOVEMENT = [
+    moving("permute", lambda T, x: x.permute(2, 0, 1).contiguous()),
+    moving("reshape", lambda T, x: x.transpose(0, 1).reshape(x.shape[2], x.shape[0] * x.shape[1])),
+    moving("slice", lambda T, x: x[1:, ::3, None, :-1].clone()),
+    moving("expand", lambda T, x: x[:, None].expand(-1, 3, -1, -1).clone()),
+    moving("diagonal", lambda T, x: x.diagonal(1, 0, 2).clone()),
+    moving("flip", method("flip", (0, 1))),
+    moving("roll", method("roll", (2, -1), (1, 2))),
+    moving("repeat", method("repeat", 2, 1, 2)),
+    moving("triangles", lambda T, x: (x.tril(1), x.triu(-1))),
+    moving("cat", lambda T, x, y: T.cat([x, y, x], 1), "a b", "a c"),
+    moving("stack", lambda T, x, y: T.stack([x, y], 1), "a b", "a b"),
+    moving("split", lambda T, x: [piece.clone() for piece in x.chunk(3, 1)[::2]]),
+    moving("unbind", lambda T, x: x.unbind(1)[1].clone(), "a 2 b"),
+    moving("pad", layer("pad", (2, 1, 0, 3), value=1)),
+    moving("assign", assigned, "a b", "b", dtypes=FLOATS),
+    moving("created", lambda T, x: (x + T.arange(x.shape[0]), T.eye(3), T.full((2,), 7), T.tensor([1.5, 2]) * x.sum().sign()), "b"),
+]
+
+INDEXING = [
+    moving("gather", lambda T, x, i: x.gather(1, i), "a b", "a c:below b"),
+    moving("index_select", lambda T, x, i: x.index_select(1, i), "a b c", "c:below b"),
+    moving("index", lambda T, x, i, j: x[i[:, None], :, j - 1], "a b c", "2:below a", "b:below c"),
+    moving("embedding", layer("embedding"), "2 c:below a", "a b", dtypes=FLOATS),
+    moving("scatter", lambda T, x, i, v: x.scatter(1, i, v), "a b", "a 1:below b", "a 1"),
+    moving("index_copy", lambda T, x, i, v: x.index_copy(0, i, v), "a b", "1:below a", "1 b"),
+    moving("assign_by_index", assigned_by_index, "a b", "1:below a", "b", dtypes=FLOATS),
+    Case("scatter_add", lambda T, x, i, v: x.scatter_add(1, i, v), ("a c", "a b:below c", "a b"), NUMBERS),
+    Case("index_add", lambda T, x, i, v: x.index_add(0, i, v), ("a b", "c:below a", "c b")),
+    Case("index_put", lambda T, x, i, v: x.index_put((i,), v, accumulate=True), ("a b", "c:below a", "b")),
+]
+
+NETWORKS = [
+    Case("layer_norm", lambda T, x, w, b: T.nn.functional.layer_norm(x, w.shape, w, b), ("a c b", "b", "b")),
+    Case("batch_norm", batch_norm, ("a c b", "c:positive", "c"), differentiable=False),
+    Case("batch_norm_gradient", lambda T, *tensors: batch_norm(T, *tensors)[0], ("a c b", "c:positive", "c")),
+    Case("cross_entropy", layer("cross_entropy", ignore_index=1), ("a b", "a:below b")),
+    Case("cross_entropy_spatial", layer("cross_entropy", reduction="none"), ("a c b", "a b:below c")),
+    Case(
+        "cross_entropy_weighted",
+        lambda T, x, y: T.nn.functional.cross_entropy(x, y, T.arange(x.shape[1]).to(x.dtype) + 1, label_smoothing=0.2),
+        ("a b", "a:below b"),
+    ),
+    Case("cross_entropy_soft", layer("cross_entropy", reduction="sum"), ("a b", "a b:positive")),
+    Case("mse_loss", layer("mse_loss"), ("a b", "a b")),
+]
+
+CASES = POINTWISE + REDUCTIONS + PRODUCTS + MOVEMENT + INDEXING + NETWORKS

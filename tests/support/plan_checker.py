@@ -1,0 +1,42 @@
+"""Proves a memory plan sound from the planned graph alone, with none of the passes' own analyses."""
+
+import itertools
+
+from gradkiln.ir.op import Kind
+
+
+def _root(value):
+    return value.node.inputs[0] if value.node and value.node.op.kind is Kind.VIEW else value
+
+
+def lifetimes(graph):
+    """Return, for each value in memory, the kernel that writes it and the last that reads it."""
+    spans = {value: [-1, -1] for value in graph.inputs}
+    for node in graph.nodes:
+        if node.kernel is not None:
+            for root in map(_root, node.inputs):
+                if root in spans:
+                    spans[root][1] = node.kernel
+                elif root.node.kernel is not None:
+                    assert root.node.kernel == node.kernel, "a value that crosses kernels has no buffer"
+        for value in node.outputs:
+            if value.buffer is not None:
+                spans[value] = [-1 if node.kernel is None else node.kernel] * 2
+    for root in map(_root, graph.results()):
+        spans[root][1] = len(graph.nodes)
+    for value in graph.inputs:
+        if value not in graph.writes:
+            spans[value][1] = len(graph.nodes)
+    return spans
+
+
+def check_plan(graph):
+    """Require that values which are alive together share no byte, unless a kernel replaces one by the other."""
+    for (a, (a_born, a_dead)), (b, (b_born, b_dead)) in itertools.combinations(lifetimes(graph).items(), 2):
+        if a.buffer is b.buffer:
+            assert a_born < b_born and a_dead <= b_born, "a value is overwritten while it is still needed"
+        elif None not in (a.buffer.offset, b.buffer.offset) and a_born <= b_dead and b_born <= a_dead:
+            ends = a.buffer.offset + a.buffer.nbytes, b.buffer.offset + b.buffer.nbytes
+            assert max(a.buffer.offset, b.buffer.offset) >= min(ends), "buffers that are alive together overlap"
+    for target, value in graph.writes.items():
+        assert _root(value).buffer is target.buffer, "a write does not end in its input's memory"

@@ -1,0 +1,118 @@
+"""Runs a generated program eagerly, compiled and in PyTorch, and compares all that can be observed."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+from comparing import assert_same, plain
+from hardening import hardened
+
+import gradkiln as gk
+
+# Where PyTorch refuses what gradkiln defines; docs/pytorch.md lists these.
+TORCH_REFUSES = "modified by an inplace operation|is a view and|view was created in no_grad|single memory location"
+# What `compile` refuses by design; docs/compile.md lists these.
+COMPILE_REFUSES = "computed outside the compiled function|is written with history while another view"
+# Beyond this, sums of products of integers may round in float32, and errors grow quickly in float64.
+EXACT_UP_TO = 4000
+
+
+class Program(NamedTuple):
+    """The body of `f(a, b, c)`, which also sees the leaf `k` and the buffer `s`, and the arguments of each call."""
+
+    dtype: str
+    shape: tuple
+    numel: int
+    calls: tuple
+    lines: tuple
+    returns: str
+    as_if_large: bool = False
+
+
+def environment(T, program):
+    rng = np.random.default_rng(0)
+
+    def data(*shape):
+        return T.tensor(rng.integers(-3, 4, shape).astype(program.dtype))
+
+    scope = {name: data(3 * program.numel + 1) for name in "pqw"} | {name: data(*program.shape) for name in "sk"}
+    scope["w"].requires_grad_()
+    scope["k"].requires_grad_()
+    return {"T": T, **scope}
+
+
+def _observe(tensors):
+    return plain([(t, t.requires_grad, t.is_leaf, t.grad if t.is_leaf else None) for t in tensors])
+
+
+def observations(T, program, jit):
+    """Yield what can be seen after each call, after backward from its results, and after writing to those."""
+    scope = environment(T, program)
+    exec("\n    ".join(["def f(a, b, c):", *program.lines, f"return {program.returns},"]), scope)
+    function, seen = jit(scope["f"]), [scope[name] for name in "pqwsk"]
+    for call in program.calls:
+        arguments = eval(call, scope)
+        results = function(*arguments)
+        seen += [*arguments, *results]
+        yield _observe(seen)
+        if tracked := [t.sum() for t in (*results, *arguments) if t.requires_grad]:
+            try:
+                sum(tracked[::2]).backward()
+            except RuntimeError as error:
+                if "second time" not in str(error):
+                    raise
+                yield "released"
+                return
+            yield _observe(seen)
+        for result in results:
+            if 0 not in result.stride():
+                result.detach().neg_()
+        yield _observe(seen)
+
+
+def _largest(observation):
+    arrays = [array for row in observation for array in row if isinstance(array, np.ndarray)]
+    return max((np.abs(array).max(initial=0) for array in arrays), default=0)
+
+
+def _expected(program):
+    steps = []
+    try:
+        for step in observations(gk, program, lambda function: function):
+            if step != "released" and not _largest(step) <= EXACT_UP_TO:
+                break
+            steps.append(step)
+    except RuntimeError as error:
+        steps.append(error)
+    return steps
+
+
+def _follow(expected, actual, refusals, who):
+    """Compare step by step, and return how many steps were compared."""
+    for count, step in enumerate(expected):
+        try:
+            got = next(actual)
+        except RuntimeError as error:
+            if isinstance(step, RuntimeError) or re.search(refusals, str(error)):
+                return count
+            raise
+        assert not isinstance(step, RuntimeError), f"{who} accepts what eager refuses: {step}"
+        assert_same(got, step, where=f"{who}, step {count}")
+    return len(expected)
+
+
+def check_program(program, torch=None):
+    """Return how many steps agreed: compiled, and in PyTorch if that is given."""
+    expected = _expected(program)
+    with hardened(program.as_if_large):
+        compiled = _follow(expected, observations(gk, program, gk.compile), COMPILE_REFUSES, "compiled")
+    if torch is None or any("# overlaps" in line for line in program.lines):
+        return compiled, 0
+    # Which ops keep values for backward, and so which second passes fail, is each library's own choice.
+    expected = [step for step in expected if step != "released" and "second time" not in str(step)[:80]]
+    theirs = (step for step in observations(torch, program, lambda function: function) if step != "released" or _stop())
+    return compiled, _follow(expected, theirs, f"{TORCH_REFUSES}|second time", "PyTorch")
+
+
+def _stop():
+    raise RuntimeError("PyTorch cannot run backward a second time here")
