@@ -49,14 +49,24 @@ class _Results:
         return Storage(block[0], self.type.dtype, block[1])
 
 
-class _Workspace:
-    """What one running call needs for itself: scratch memory, the arena, and sources of results."""
+class _Arena:
+    """Scratch memory followed by the temporaries of one running call. All programs share the idle ones."""
 
-    def __init__(self, program: Program) -> None:
-        self.memory = aligned_bytes(SCRATCH_BYTES + program.arena_bytes)
-        self.scratch = address_of(self.memory)
-        self.fixed_bases = [*map(address_of, program.constants), self.scratch + SCRATCH_BYTES]
-        self.results = [_Results(type) for type in program.results]
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.memory = aligned_bytes(SCRATCH_BYTES + nbytes)
+        self.address = address_of(self.memory)
+
+
+_idle_arenas: list[_Arena] = []
+
+
+def _take_arena(nbytes: int) -> _Arena:
+    try:
+        arena = _idle_arenas.pop()
+    except IndexError:
+        return _Arena(nbytes)
+    return arena if arena.nbytes >= nbytes else _Arena(nbytes)
 
 
 class Executable:
@@ -75,27 +85,36 @@ class Executable:
         self._steps = np.array(rows, np.int64)
         self._steps_address = address_of(self._steps)
         self._pack = struct.Struct(f"{len(program.inputs) + len(program.results) + len(program.constants) + 1}Q").pack
-        self._idle: list[_Workspace] = []
+        self._constants = [address_of(constant) for constant in program.constants]
+        # Each running call has its own sources of results.
+        self._idle: list[list[_Results]] = []
 
     def _load_pool(self) -> Any:
         return load_object(self.program.pool_code, ("gradkiln_run", "gradkiln_start", "gradkiln_stop"))
 
     def run(self, inputs: Sequence[int]) -> list[Storage]:
         """Run on the inputs at these addresses, which must not overlap if written, and return the results."""
+        program = self.program
         try:
-            workspace = self._idle.pop()
+            sources = self._idle.pop()
         except IndexError:
-            workspace = _Workspace(self.program)
+            sources = [_Results(type) for type in program.results]
         try:
-            results = [source.take() for source in workspace.results]
-            bases = self._pack(*inputs, *[result.address for result in results], *workspace.fixed_bases)
-            pool, steps = current_pool(self._load_pool), self.program.steps
-            failed = pool.run(pool.address, self._steps_address, len(steps), bases, workspace.scratch)
-            if failed:
-                check = steps[failed - 1].failure
-                assert check is not None
-                value = int(workspace.memory[:8].view(np.int64)[0])
-                raise failure(check.error, check.message, value, f" (at {check.location})" if check.location else "")
-        finally:
-            self._idle.append(workspace)
+            results = [source.take() for source in sources]
+            arena = _take_arena(program.arena_bytes)
+        except MemoryError as error:
+            raise MemoryError(
+                f"{error} (the largest tensor is made at {program.largest or 'an unknown line'})"
+            ) from None
+        addresses = [result.address for result in results]
+        bases = self._pack(*inputs, *addresses, *self._constants, arena.address + SCRATCH_BYTES)
+        pool = current_pool(self._load_pool)
+        failed = pool.run(pool.address, self._steps_address, len(program.steps), bases, arena.address)
+        value = int(arena.memory[:8].view(np.int64)[0]) if failed else 0
+        _idle_arenas.append(arena)
+        self._idle.append(sources)
+        if failed:
+            check = program.steps[failed - 1].failure
+            assert check is not None
+            raise failure(check.error, check.message, value, f" (at {check.location})" if check.location else "")
         return results

@@ -11,10 +11,12 @@ import llvmlite.binding as llvm
 
 # The linker never accepts a library's name twice.
 _numbers = itertools.count()
+# A linker keeps some memory for each library that it has ever held, so it is replaced now and then.
+_LIBRARIES_PER_LINKER = 32
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
@@ -26,4 +28,5 @@ def load_object(code: bytes, symbols: Iterable[str]) -> Any:
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for symbol in symbols:
         builder.export_symbol(symbol)
-    return builder.link(_linker(), f"gradkiln{next(_numbers)}")
+    number = next(_numbers)
+    return builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"gradkiln{number}")

@@ -44,3 +44,5 @@ class Program:
     results: tuple[TensorType, ...]
     constants: tuple[Array, ...]
     arena_bytes: int
+    # The line that makes the largest buffer, to blame if memory runs out.
+    largest: str

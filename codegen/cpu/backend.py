@@ -84,6 +84,7 @@ def build_program(graph: Graph, target: Target) -> Program:
         parts = max(1, min(work.tasks, int(work.cycles / _CYCLES_PER_PART)))
         steps.append(Step(name, tuple(reference(*a) for a in arguments), work.tasks, parts, _failure(nodes)))
     ends = (b.offset + b.nbytes for launch in launches for b, _ in launch.arguments if b.offset is not None)
+    stored = [value for node in graph.nodes for value in node.outputs if value.buffer and value.location]
     return Program(
         code=emit_object(source, target),
         pool_code=_pool_object(target),
@@ -92,4 +93,5 @@ def build_program(graph: Graph, target: Target) -> Program:
         results=tuple(value.type for value in graph.outputs),
         constants=tuple(node.attrs["value"] for node in constants),
         arena_bytes=max(ends, default=0),
+        largest=str(max(stored, key=lambda value: value.type.nbytes).location) if stored else "",
     )

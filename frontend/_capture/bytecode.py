@@ -44,12 +44,14 @@ def frame_origin(frame: FrameType) -> Origin:
     return origin(frame.f_globals.get("__name__"))
 
 
-def user_location() -> Location | None:
-    """Return the innermost running line of the user's code."""
+def user_location(within: CodeType | None = None) -> Location | None:
+    """Return the innermost running line of the user's code, looking no further out than a call of `within`."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame_origin(frame) is not Origin.USER:
+    while frame is not None and frame.f_code is not within:
+        if frame_origin(frame) is Origin.USER:
+            return Location(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
-    return None if frame is None else Location(frame.f_code.co_filename, frame.f_lineno)
+    return None
 
 
 @dataclass

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import importlib
 import os
 import threading
 import types
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast, overload
 
 from gradkiln._capture.capture import Capture
@@ -32,6 +34,18 @@ class _Process:
 
 process = _Process()
 os.register_at_fork(after_in_child=lambda: setattr(process, "lock", threading.RLock()))
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Pause the cycle collector, whose callbacks and finalisers would pass for part of the traced call."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class RetraceWarning(UserWarning):
@@ -86,7 +100,7 @@ class CompiledFunction:
         return first_miss or Miss("")
 
     def _trace_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with process.lock:
+        with process.lock, _without_collection():
             # Another thread may have made the trace meanwhile.
             result = self._run(args, kwargs)
             if type(result) is not Miss:

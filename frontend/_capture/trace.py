@@ -104,7 +104,7 @@ class Trace:
 
     def locate(self) -> Location | None:
         """Return the user's line that is running."""
-        return self.rule_location or user_location()
+        return self.rule_location or user_location(Trace.run.__code__)
 
     def emit(self, op: Op, operands: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
         """Record an op."""

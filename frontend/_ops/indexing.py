@@ -102,6 +102,8 @@ def _list_index(name: str, input: Tensor, dim: int, index: Tensor) -> tuple[Oper
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """Take the listed indices of `dim`."""
     x, positions, axis = _list_index("index_select", input, dim, index)
+    if not input.ndim and index.numel() != 1:
+        raise RuntimeError(f"index_select: a 0-d tensor takes one index, but got {index.numel()}")
     result = x.apply("gather", positions, axis=axis)
     return wrap(result if input.ndim else result.reshape(()))
 

@@ -37,6 +37,8 @@ def in_place(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callable[Co
 
 def copy_(input: Tensor, src: Tensor | Scalar, non_blocking: bool = False) -> Tensor:
     """Replace the elements by those of `src`, converted and broadcast."""
+    if isinstance(src, TensorBase) and src.ndim > input.ndim:
+        raise RuntimeError(f"copy_: shape {list(src.shape)} does not broadcast to {list(input.shape)}")
     write(input, assigned(src, input.dtype, tuple(input.shape)), from_old=False)
     return input
 

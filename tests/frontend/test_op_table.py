@@ -59,7 +59,13 @@ def check_compiled(function, inputs, make, **options):
 @pytest.mark.parametrize("target", TARGETS, ids=lambda name: name or "host")
 def test_compiled_equals_eager(case, target, monkeypatch):
     monkeypatch.setenv("GRADKILN_TARGET", target)
-    check_compiled(lambda ts: case.function(gk, *ts), samples(case), lambda s: s.tensors(gk), exact=case.exact, signs=case.exact and case.signs)
+    check_compiled(
+        lambda ts: case.function(gk, *ts),
+        samples(case),
+        lambda s: s.tensors(gk),
+        exact=case.exact,
+        signs=case.exact and case.signs,
+    )
 
 
 @each(DIFFERENTIABLE)

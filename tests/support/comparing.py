@@ -35,7 +35,9 @@ def assert_same(got, want, *, exact=False, signs=False, where="result"):
         tolerance = TOLERANCES[want.dtype.name]
         # Sums cancel, so the error scales with the typical element as well as with each one.
         typical = np.median(np.abs(finite)) if (finite := want[np.isfinite(want)]).size else 0
-        np.testing.assert_allclose(got, want, tolerance, tolerance * max(min(typical, 100), 0.1), err_msg=where, strict=True)
+        np.testing.assert_allclose(
+            got, want, tolerance, tolerance * max(min(typical, 100), 0.1), err_msg=where, strict=True
+        )
     if signs and isinstance(want, np.ndarray) and want.dtype.kind == "f":
         zeros = (want == 0) & (got == 0)
         np.testing.assert_array_equal(np.signbit(got[zeros]), np.signbit(want[zeros]), err_msg=f"{where}: signs")

@@ -76,7 +76,7 @@ class GuardedProgram:
             copy[:] = array.ravel()
         scratch = np.full(SCRATCH_BYTES + len(self.guards), POISON, np.uint8)
         self.executable._idle.clear()
-        with mock.patch.multiple(executable, _allocate=allocate, aligned_bytes=lambda count: scratch):
+        with mock.patch.multiple(executable, _allocate=allocate, aligned_bytes=lambda count: scratch, _idle_arenas=[]):
             results = self.executable.run([address for _, address in inputs])
         assert all((block[:GUARD] == POISON).all() for block in blocks), "a kernel wrote before a buffer"
         assert (scratch[SCRATCH_BYTES:][self.guards] == POISON).all(), "a kernel wrote outside a temporary"
@@ -117,8 +117,8 @@ def checked_build(graph):
         effects = {name: _effects(function, inputs) for name, function in runs.items()}
         for name, effect in effects.items():
             assert_same(effect, effects["backward"], where=f"after {name}")
-        real._idle[:] = real._idle or [executable._Workspace(real.program)]
-        real._idle[0].memory[:] = POISON
+        executable._idle_arenas.append(arena := executable._take_arena(real.program.arena_bytes))
+        arena.memory[: SCRATCH_BYTES + real.program.arena_bytes] = POISON
         return real.run(addresses)
 
     return run

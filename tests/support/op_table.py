@@ -139,7 +139,12 @@ REDUCTIONS = [
     Case("argmax_flat", method("argmax"), ("a b c",), exact=True),
     Case("prod", method("prod", 2), ("a b c",), ALL),
     Case("cumsum", lambda T, x: (x.cumsum(0), x.cumsum(1)), ("a b",), ALL),
-    unary("sort", ALL, exact=True, function=lambda T, x: (x.sort(stable=True), x.sort(dim=0, descending=True, stable=True))),
+    unary(
+        "sort",
+        ALL,
+        exact=True,
+        function=lambda T, x: (x.sort(stable=True), x.sort(dim=0, descending=True, stable=True)),
+    ),
     Case("topk", lambda T, x: x.topk(min(2, x.shape[1])), ("a b",), exact=True),
     Case("softmax_rows", method("softmax", -1), ("a b",)),
 ]
@@ -172,7 +177,11 @@ MOVEMENT = [
     moving("unbind", lambda T, x: x.unbind(1)[1].clone(), "a 2 b"),
     moving("pad", layer("pad", (2, 1, 0, 3), value=1)),
     moving("assign", assigned, "a b", "b", dtypes=FLOATS),
-    moving("created", lambda T, x: (x + T.arange(x.shape[0]), T.eye(3), T.full((2,), 7), T.tensor([1.5, 2]) * x.sum().sign()), "b"),
+    moving(
+        "created",
+        lambda T, x: (x + T.arange(x.shape[0]), T.eye(3), T.full((2,), 7), T.tensor([1.5, 2]) * x.sum().sign()),
+        "b",
+    ),
 ]
 
 INDEXING = [

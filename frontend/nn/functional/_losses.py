@@ -77,5 +77,7 @@ def cross_entropy(
         shares = weight.index_select(0, classes.where(counted, 0)) * shares
         losses = losses * shares
     if label_smoothing:
-        losses = losses * (1 - label_smoothing) + surprises().sum(1).where(counted, 0) * (label_smoothing / max(count, 1))
+        losses = losses * (1 - label_smoothing) + surprises().sum(1).where(counted, 0) * (
+            label_smoothing / max(count, 1)
+        )
     return _reduced(losses.reshape(batch), reduction, shares)

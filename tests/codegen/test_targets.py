@@ -1,0 +1,46 @@
+"""One generator gives each target explicit vectors of its own width, and no call that it should not make."""
+
+import re
+
+import pytest
+
+import gradkiln as gk
+from gradkiln._capture.entry import capture_call
+from gradkiln.codegen.cpu.backend import build_program, emit_module
+from gradkiln.codegen.cpu.target import emit_assembly, host_target, named_target
+from gradkiln.codegen.loops.lowering import lower
+from gradkiln.passes.pipeline import run_passes
+
+
+def planned(function, *args):
+    return run_passes(capture_call(function, args).graph)
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [
+        ("x86-64-v4", r"vfmadd\w+ps\s+.*%zmm"),
+        ("x86-64-v3", r"vfmadd\w+ps\s+.*%ymm"),
+        ("x86-64-v2", r"mulps\s+.*%xmm"),
+        ("aarch64", r"fmla\s+v\d+\.4s"),
+    ],
+)
+def test_a_layer_is_vector_code_that_calls_only_its_own_helpers(name, instruction):
+    graph = planned(lambda x, w: gk.nn.functional.gelu(x @ w).tanh().softmax(1).log(), gk.ones(37, 50), gk.ones(50, 70))
+    target = named_target(name)
+    assembly = emit_assembly(emit_module(lower(graph), target)[0], target)
+    assert re.search(instruction, assembly)
+    called = set(re.findall(r"^\s+(?:callq|bl)\s+([a-z_]+)", assembly, re.MULTILINE))
+    assert called == {"multiply", "pack_rows"}
+    assert build_program(graph, target).pool_code.startswith(b"\x7fELF")
+
+
+def test_equal_kernels_compile_once():
+    program = build_program(planned(lambda x: (((x @ x).tanh() @ x).tanh() @ x).tanh(), gk.ones(8, 8)), host_target())
+    assert len(program.steps) == 3 and len({step.symbol for step in program.steps}) <= 2
+
+
+def test_an_unknown_target_is_named(monkeypatch):
+    monkeypatch.setenv("GRADKILN_TARGET", "z80")
+    with pytest.raises(ValueError, match="z80"):
+        gk.compile(gk.neg)(gk.ones(1))
