@@ -2,7 +2,14 @@
 
 from gradkiln import autograd, debug, nn, optim
 from gradkiln._capture.entry import RetraceWarning, compile
-from gradkiln._core.grad_mode import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
+from gradkiln._core.grad_mode import (
+    enable_grad,
+    inference_mode,
+    is_grad_enabled,
+    is_inference_mode_enabled,
+    no_grad,
+    set_grad_enabled,
+)
 from gradkiln._core.modes import CompileError
 from gradkiln._ops.arguments import Size, device, promote_types, result_type
 from gradkiln._ops.creation import (
@@ -145,13 +152,39 @@ int8 = _types.I8
 int16 = _types.I16
 int32 = _types.I32
 int64 = _types.I64
+float16 = _types.F16
 float32 = _types.F32
 float64 = _types.F64
 short = _types.I16
 int = _types.I32
 long = _types.I64
+half = _types.F16
 float = _types.F32
 double = _types.F64
+
+abs_ = Tensor.abs_
+ceil_ = Tensor.ceil_
+clamp_ = Tensor.clamp_
+cos_ = Tensor.cos_
+detach_ = Tensor.detach_
+erf_ = Tensor.erf_
+exp_ = Tensor.exp_
+expm1_ = Tensor.expm1_
+floor_ = Tensor.floor_
+index_put_ = Tensor.index_put_
+log1p_ = Tensor.log1p_
+log_ = Tensor.log_
+neg_ = Tensor.neg_
+reciprocal_ = Tensor.reciprocal_
+relu_ = Tensor.relu_
+round_ = Tensor.round_
+rsqrt_ = Tensor.rsqrt_
+sigmoid_ = Tensor.sigmoid_
+sin_ = Tensor.sin_
+sqrt_ = Tensor.sqrt_
+square_ = Tensor.square_
+tanh_ = Tensor.tanh_
+trunc_ = Tensor.trunc_
 
 __all__ = [
     "CompileError",
@@ -160,6 +193,7 @@ __all__ = [
     "Size",
     "Tensor",
     "abs",
+    "abs_",
     "add",
     "addcdiv",
     "addcmul",
@@ -182,14 +216,18 @@ __all__ = [
     "bool",
     "cat",
     "ceil",
+    "ceil_",
     "chunk",
     "clamp",
+    "clamp_",
     "clone",
     "compile",
     "cos",
+    "cos_",
     "cumsum",
     "debug",
     "detach",
+    "detach_",
     "device",
     "diagonal",
     "div",
@@ -202,15 +240,20 @@ __all__ = [
     "eq",
     "equal",
     "erf",
+    "erf_",
     "exp",
+    "exp_",
     "expm1",
+    "expm1_",
     "eye",
     "flatten",
     "flip",
     "float",
+    "float16",
     "float32",
     "float64",
     "floor",
+    "floor_",
     "floor_divide",
     "fmod",
     "from_numpy",
@@ -220,16 +263,20 @@ __all__ = [
     "ge",
     "get_num_threads",
     "gt",
+    "half",
     "index_add",
     "index_copy",
     "index_put",
+    "index_put_",
     "index_select",
+    "inference_mode",
     "int",
     "int8",
     "int16",
     "int32",
     "int64",
     "is_grad_enabled",
+    "is_inference_mode_enabled",
     "isclose",
     "isfinite",
     "isinf",
@@ -238,6 +285,8 @@ __all__ = [
     "lerp",
     "log",
     "log1p",
+    "log1p_",
+    "log_",
     "log_softmax",
     "logical_and",
     "logical_not",
@@ -260,6 +309,7 @@ __all__ = [
     "narrow",
     "ne",
     "neg",
+    "neg_",
     "nn",
     "no_grad",
     "norm",
@@ -277,13 +327,17 @@ __all__ = [
     "randn_like",
     "randperm",
     "reciprocal",
+    "reciprocal_",
     "relu",
+    "relu_",
     "remainder",
     "reshape",
     "result_type",
     "roll",
     "round",
+    "round_",
     "rsqrt",
+    "rsqrt_",
     "scatter",
     "scatter_add",
     "select",
@@ -291,13 +345,17 @@ __all__ = [
     "set_num_threads",
     "short",
     "sigmoid",
+    "sigmoid_",
     "sign",
     "sin",
+    "sin_",
     "softmax",
     "sort",
     "split",
     "sqrt",
+    "sqrt_",
     "square",
+    "square_",
     "squeeze",
     "stack",
     "std",
@@ -305,12 +363,14 @@ __all__ = [
     "sum",
     "t",
     "tanh",
+    "tanh_",
     "tensor",
     "topk",
     "transpose",
     "tril",
     "triu",
     "trunc",
+    "trunc_",
     "uint8",
     "unbind",
     "unsqueeze",

@@ -25,9 +25,9 @@ from gradkiln._ops import (
     views,
 )
 from gradkiln._ops.arguments import CPU, Size, is_number, wrap_dim
-from gradkiln._ops.inplace import in_place
+from gradkiln._ops.inplace import in_place, in_place_view
 from gradkiln.ir.layout import is_contiguous
-from gradkiln.ir.types import BOOL, F32, F64, I32, I64, Array, DType
+from gradkiln.ir.types import BOOL, F16, F32, F64, I32, I64, Array, DType
 
 
 def _operator(function: Callable[[Any, Any], Tensor], *, swapped: bool = False) -> Callable[[Tensor, Any], Tensor]:
@@ -258,7 +258,7 @@ class Tensor(TensorBase):
     view, view_as, expand, expand_as = views.view, views.view_as, views.expand, views.expand_as
     contiguous, to, repeat = views.contiguous, views.to, rearranging.repeat
     bool, int, long = _converter(BOOL), _converter(I32), _converter(I64)
-    float, double = _converter(F32), _converter(F64)
+    half, float, double = _converter(F16), _converter(F32), _converter(F64)
 
     abs, abs_ = pointwise.abs, in_place(pointwise.abs)
     add, add_ = pointwise.add, in_place(pointwise.add)
@@ -341,7 +341,7 @@ class Tensor(TensorBase):
 
     chunk = views.chunk
     clone = views.clone
-    detach = views.detach
+    detach, detach_ = views.detach, inplace.detach_
     diagonal = views.diagonal
     flatten = views.flatten
     narrow = views.narrow
@@ -349,11 +349,11 @@ class Tensor(TensorBase):
     reshape = views.reshape
     select = views.select
     split = views.split
-    squeeze = views.squeeze
-    t = views.t
-    transpose = views.transpose
+    squeeze, squeeze_ = views.squeeze, in_place_view(views.squeeze)
+    t, t_ = views.t, in_place_view(views.t)
+    transpose, transpose_ = views.transpose, in_place_view(views.transpose)
     unbind = views.unbind
-    unsqueeze = views.unsqueeze
+    unsqueeze, unsqueeze_ = views.unsqueeze, in_place_view(views.unsqueeze)
 
     flip = rearranging.flip
     roll = rearranging.roll

@@ -34,11 +34,8 @@ def read_layouts(node: Node, operands: Sequence[Layout]) -> list[Layout | None]:
 
 def write_layout(node: Node) -> Layout:
     """Return the affine part of the access that stores the node's result."""
-    if node.op.kind is Kind.UPDATE:
-        region: Layout = node.attrs["layout"]
-        return region
-    whole = dense(node.types[0].shape)
-    return without_axis(whole, node.attrs["axis"], iteration_shape(node)) if node.op.kind is Kind.SCATTER else whole
+    region: Layout = node.attrs["layout"] if node.op.overwrites_base else dense(node.types[0].shape)
+    return without_axis(region, node.attrs["axis"], iteration_shape(node)) if node.op.kind is Kind.SCATTER else region
 
 
 def node_domain(node: Node, operands: Sequence[Layout]) -> Domain:

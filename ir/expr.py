@@ -83,6 +83,10 @@ class Expr(ABC):
         rank = len(self.shape)
         return self.permute((*range(rank - 2), rank - 1, rank - 2))
 
+    def scatter(self, index: Self, value: Self, axis: int, accumulate: bool, layout: Layout | None = None) -> Self:
+        """Store or add `value` at `index` along an axis of a region, which by default is the whole value."""
+        return self.apply("scatter", index, value, layout=layout or dense(self.shape), axis=axis, accumulate=accumulate)
+
     def cast(self, dtype: DType) -> Self:
         """Convert the elements."""
         return self if dtype is self.type.dtype else self.apply("cast", dtype=dtype)

@@ -36,7 +36,7 @@ class Kind(enum.Enum):
     MATMUL = enum.auto()
     GATHER = enum.auto()
     UPDATE = enum.auto()  # the first operand with a strided region replaced
-    SCATTER = enum.auto()  # the first operand with indexed elements replaced or added to
+    SCATTER = enum.auto()  # the first operand with indexed elements of a strided region replaced or added to
     CHECK = enum.auto()  # an effect: keeps its order and is never dead
     COMPOSITE = enum.auto()  # stays whole through backward, and is then decomposed
 
@@ -105,6 +105,8 @@ class Op:
     combine: str = ""
     # For reductions and scans, the value of no elements; otherwise a second operand that changes nothing.
     identity: Callable[[DType], Scalar] | None = None
+    # Whether it takes element types that are only stored, as every free op does.
+    stores: bool = False
 
     @property
     def is_free(self) -> bool:

@@ -40,10 +40,12 @@ I8 = DType("int8", "i8")
 I16 = DType("int16", "i16")
 I32 = DType("int32", "i32")
 I64 = DType("int64", "i64")
+# Only stored: it is widened to compute, and rounded when a result is stored.
+F16 = DType("float16", "f16")
 F32 = DType("float32", "f32")
 F64 = DType("float64", "f64")
 
-DTYPES = {dtype.short: dtype for dtype in (BOOL, U8, I8, I16, I32, I64, F32, F64)}
+DTYPES = {dtype.short: dtype for dtype in (BOOL, U8, I8, I16, I32, I64, F16, F32, F64)}
 _BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
 
 
@@ -62,9 +64,9 @@ def convert_scalar(value: Scalar, dtype: DType) -> Scalar:
         return bool(value)
     if dtype is F64:
         return float(value)
-    if dtype is F32:
+    if dtype.is_floating_point:
         with np.errstate(over="ignore"):
-            return float(np.float32(value))
+            return float(dtype.numpy.type(np.float32(value)))
     modulus = 1 << 8 * dtype.itemsize
     lowest = -modulus // 2 if dtype.is_signed else 0
     return (int(value) - lowest) % modulus + lowest

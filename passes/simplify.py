@@ -76,6 +76,22 @@ def _view(x: Symbol, *, layout: Layout) -> Symbol | None:
     return x.view(layout._replace(strides=strides)) if strides != layout.strides or layout == dense(x.shape) else None
 
 
+def _scatter_into(base: Symbol, value: Symbol, layout: Layout) -> Symbol | None:
+    """If `value` is a region of `base` after a scatter, scatter into `base` instead, and spare the rest of it."""
+    (base_root, base_layout), (result, order) = base.value.source(), value.value.source()
+    node = result.node
+    if not node or node.op.kind is not Kind.SCATTER or order.numel != result.type.numel:
+        return None
+    root, region = node.inputs[0].source()
+    returns_to, target = compose(order, region), compose(node.attrs["layout"], region)
+    if root is not base_root or not is_reshape(base_layout, root.type.numel) or not returns_to or not target:
+        return None
+    if coalesce(returns_to) != coalesce(layout):
+        return None
+    index, elements = (Symbol(base.builder, operand) for operand in node.inputs[1:])
+    return base.scatter(index, elements, node.attrs["axis"], node.attrs["accumulate"], target)
+
+
 def _update(base: Symbol, value: Symbol, *, layout: Layout) -> Symbol | None:
     (base_root, base_layout), (value_root, value_layout) = base.value.source(), value.value.source()
     rewrites_itself = value_root is base_root and value_layout == compose(layout, base_layout)
@@ -83,6 +99,8 @@ def _update(base: Symbol, value: Symbol, *, layout: Layout) -> Symbol | None:
         return base
     if is_reshape(layout, base.type.numel):
         return value.reshape(base.shape)
+    if scattered := _scatter_into(base, value, layout):
+        return scattered
     if layout.numel == base.type.numel and base.value.kind is not Kind.EMPTY:
         return base.create("empty", base.type).apply("update", value, layout=layout)
     if (placed := _as_placement(value)) and (direct := compose(placed[1], layout)):
@@ -183,7 +201,7 @@ class _Simplifier(Builder):
             Kind.REDUCTION: lambda: _reduction(op, first, type, attrs["axes"]),
             Kind.MATMUL: lambda: _matmul(first, operands[1], type),
             Kind.GATHER: lambda: None if first.type.numel else first.full(0, type),
-            Kind.SCATTER: lambda: None if operands[1].type.numel else first,
+            Kind.SCATTER: lambda: None if operands[1].type.numel and attrs["layout"].numel else first,
             Kind.SCAN: lambda: first if type.shape[attrs["axis"]] == 1 else None,
             Kind.SORT: lambda: first.full(0, type) if type.shape[attrs["axis"]] == 1 else None,
         }

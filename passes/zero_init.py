@@ -37,8 +37,8 @@ def _assemble(builder: Builder, type: TensorType, writes: Sequence[_Write]) -> S
     regions: list[tuple[Layout, Symbol]] = []
     overlapping = []
     for write in writes:
-        region = write.node.attrs.get("layout")
-        if region is not None and all(are_disjoint(region, other) for other, _ in regions):
+        region = write.node.attrs["layout"]
+        if write.node.op.kind is Kind.UPDATE and all(are_disjoint(region, other) for other, _ in regions):
             regions.append((region, write.operands[0]))
         else:
             overlapping.append(write)

@@ -20,3 +20,9 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seeded():
     gk.manual_seed(0)
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def jit(request):
+    """What a test wraps its function in."""
+    return gk.compile if request.param == "compiled" else lambda function: function

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from gradkiln.codegen.cpu.target import Target
-from gradkiln.ir.types import BOOL, F32, F64, I32, I64, DType, Scalar, convert_scalar
+from gradkiln.ir.types import BOOL, F16, F32, F64, I32, I64, DType, Scalar, convert_scalar
 
+# A float16 is held as its bits, since not every target can convert it.
 _FLOAT_NAMES = {F32: "float", F64: "double"}
 
 
@@ -25,6 +26,8 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
 
 def _literal(value: Scalar, dtype: DType) -> str:
     value = convert_scalar(value, dtype)
+    if dtype is F16:
+        return str(struct.unpack("h", struct.pack("e", value))[0])
     if dtype.is_floating_point:
         return "0x" + struct.pack(">d", value).hex()
     return str(value).lower()
@@ -185,9 +188,7 @@ class Vec:
     @property
     def suffix(self) -> str:
         """How the type is spelled in the name of an intrinsic."""
-        return (
-            f"v{self.lanes}" * (self.lanes > 1) + f"{'f' if self.dtype.is_floating_point else 'i'}{_bits(self.dtype)}"
-        )
+        return f"v{self.lanes}" * (self.lanes > 1) + f"{'f' if self.dtype in _FLOAT_NAMES else 'i'}{_bits(self.dtype)}"
 
     def derive(self, instruction: str, dtype: DType | None = None) -> Vec:
         """Append an instruction whose result has the same lanes."""

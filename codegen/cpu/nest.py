@@ -50,7 +50,7 @@ class _Nest:
         self.frame, self.fn, self.kernel = frame, frame.fn, frame.kernel
         self.sizes, serial = self.kernel.domain
         self.serial = [axis for axis in range(len(serial)) if serial[axis]]
-        floats = [value.dtype.itemsize for value in self.kernel.values if value.dtype.is_floating_point]
+        floats = [max(value.dtype.itemsize, 4) for value in self.kernel.values if value.dtype.is_floating_point]
         self.native = frame.target.vector_bytes // min(floats, default=4)
         self.axis = _vector_axis(self.kernel, self.native)
         self.lanes = self.choose_lanes()

@@ -9,7 +9,28 @@ from collections.abc import Callable, Sequence
 from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.maths import INLINE, libm
 from gradkiln.ir.ops.elementwise import MIX_LAST_SHIFT, MIX_ROUNDS, MIX_STEP
-from gradkiln.ir.types import BOOL, F32, I32, I64, DType
+from gradkiln.ir.types import BOOL, F16, F32, I32, I64, DType
+
+
+def _from_half(x: Vec) -> Vec:
+    bits = x.convert("zext", I32)
+    size = (bits & 0x7FFF) << 13
+    # Scaling moves the exponent to its new bias, and normalises a denormal.
+    finite = (size.convert("bitcast", F32) * 2.0**112).convert("bitcast", I32)
+    return ((size < 0x7C00 << 13).select(finite, size | 0x7F800000) | ((bits & 0x8000) << 16)).convert("bitcast", F32)
+
+
+def _to_half(x: Vec) -> Vec:
+    """Round to the nearest float16, and to the even one for a tie."""
+    size = x.intrinsic("fabs")
+    bits = size.convert("bitcast", I32)
+    normal = (bits + ((bits >> 13) & 1) + (0xFFF - (112 << 23))) >> 13
+    # The last place of 0.5 is that of a denormal float16, so the addition does the rounding.
+    denormal = (size + 0.5).convert("bitcast", I32) - 0x3F000000
+    rounded = (size < 2.0**16).select(
+        (size < 2.0**-14).select(denormal, normal), x.is_nan().select(bits.like(0x7E00), 0x7C00)
+    )
+    return (rounded | ((x.convert("bitcast", I32) >> 16) & 0x8000)).convert("trunc", F16)
 
 
 def cast(x: Vec, dtype: DType) -> Vec:
@@ -17,6 +38,8 @@ def cast(x: Vec, dtype: DType) -> Vec:
     source = x.dtype
     if source is dtype:
         return x
+    if F16 in (source, dtype):
+        return _from_half(x) if source is F16 else _to_half(x)
     if dtype is BOOL:
         return ~x.eq(0)
     wider = dtype.itemsize > source.itemsize or source is BOOL

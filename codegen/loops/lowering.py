@@ -22,7 +22,7 @@ from gradkiln.codegen.loops.kernel import (
 from gradkiln.ir.access import node_domain, read_layouts, write_layout
 from gradkiln.ir.domain import Domain
 from gradkiln.ir.graph import Buffer, Graph, Node, Value
-from gradkiln.ir.layout import Layout, dense
+from gradkiln.ir.layout import Layout
 from gradkiln.ir.op import Kind
 from gradkiln.ir.types import I64, DType, convert_scalar
 
@@ -120,7 +120,7 @@ class _Lowering:
         (result,) = node.outputs
         self.computed[result] = self.compute(node, args)
         if result.buffer is not None:
-            lookup = self.lookup(node, dense(result.type.shape), args[0]) if node.op.kind is Kind.SCATTER else None
+            lookup = self.lookup(node, node.attrs["layout"], args[0]) if node.op.kind is Kind.SCATTER else None
             access = self.access(result, write_layout(node), lookup)
             self.stores.append(Store(access, self.computed[result], node.attrs.get("accumulate", False)))
 

@@ -54,6 +54,7 @@ class Capture:
             source.require(
                 f"{source.constant(modes)}.grad_enabled is {modes.grad_enabled}", "the grad mode has changed"
             )
+            source.require(f"{source.constant(modes)}.inference is {modes.inference}", "the inference mode has changed")
             guards = Guards(trace, source)
             guards.write(function, named, kwargs)
             replay = Replay(guards)

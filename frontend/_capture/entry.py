@@ -60,7 +60,7 @@ class _Plan(NamedTuple):
 class CompiledFunction:
     """A function that is traced once for each kind of call, and then runs as native code."""
 
-    __slots__ = ("__dict__", "__weakref__", "_freeze", "_misses", "_plans", "_warned", "reasons")
+    __slots__ = ("__dict__", "__weakref__", "_freeze", "_misses", "_plans", "_reasons", "_warned")
     __wrapped__: Callable[..., Any]
 
     def __init__(self, function: Callable[..., Any], freeze: bool = False) -> None:
@@ -70,7 +70,7 @@ class CompiledFunction:
         self._plans: tuple[_Plan, ...] = ()
         self._misses = 0
         self._warned = False
-        self.reasons: deque[str] = deque(maxlen=MAX_TRACES)
+        self._reasons: deque[str] = deque(maxlen=MAX_TRACES)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -107,7 +107,7 @@ class CompiledFunction:
                 return result
             if result.reason:
                 self._note_miss(result.reason)
-            capture = self.capture(args, kwargs)
+            capture = self._capture(args, kwargs)
             # Imported here so that `import gradkiln` loads no pass and no code generator.
             run = importlib.import_module("gradkiln._capture.native").build(capture.graph)
             plan = _Plan(capture.link(run), capture.changes_state)
@@ -118,13 +118,13 @@ class CompiledFunction:
             process.runs += 1
             return result
 
-    def capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
+    def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
         """Trace a call without running it."""
         process.traces += 1
         return Capture(self.__wrapped__, args, kwargs, self._freeze, CompiledFunction)
 
     def _note_miss(self, reason: str) -> None:
-        self.reasons.append(reason)
+        self._reasons.append(reason)
         self._misses += 1
         if not self._warned and (self._misses >= MISSES_BEFORE_WARNING or len(self._plans) == MAX_TRACES):
             self._warned = True
@@ -168,12 +168,17 @@ def _looked_up(cls: type[Module], name: str) -> Callable[..., Any]:
     return method
 
 
+def compiled_functions(target: object) -> list[CompiledFunction]:
+    """Return what is compiled in a function, a method or a module; for a module, its call comes first."""
+    found = vars(type(target)).values() if isinstance(target, Module) else [getattr(target, "__func__", target)]
+    return [function for function in found if isinstance(function, CompiledFunction)]
+
+
 def capture_call(target: Any, args: tuple[Any, ...]) -> Capture:
     """Trace a call of a function or a module, compiled or not, without running it."""
     if isinstance(target, Module):
-        is_compiled = isinstance(type(target).__call__, CompiledFunction)
-        target, args = type(target if is_compiled else compile(target)).__call__, (target, *args)
-    return (target if isinstance(target, CompiledFunction) else CompiledFunction(target)).capture(args, {})
+        target, args = (compiled_functions(target) or compiled_functions(compile(target)))[0], (target, *args)
+    return (target if isinstance(target, CompiledFunction) else CompiledFunction(target))._capture(args, {})
 
 
 @overload

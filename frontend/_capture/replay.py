@@ -223,7 +223,7 @@ class Replay:
         families = sequence([f"{bound.impl}.family" for bound in others.values()])
         source.require(f"{impl}.family not in {families}", f"another view of {path} is now used too")
         assert family.edge is not None
-        edge = shadow.impl.edge() if shadow.impl.family is family else None
+        edge = shadow.impl.edge() if shadow.impl.family is family and not shadow.has_moved else None
         self.linking.append(source.call(record_write, tensor, self._edge(edge or view_edge(family.edge, family.base))))
 
     def tensor_changes(self, shadow: Shadow) -> bool:
@@ -233,15 +233,19 @@ class Replay:
             self.preparing.append(f"{impl}.storage.before_write()")
         if shadow.family.version:
             self._record_write(shadow)
-        if restarted := inside.family is not shadow.family:
-            if inside.storage is not shadow.window or inside.layout != shadow.layout:
-                self.linking.append(
-                    f"{impl}.storage, {impl}.layout = {', '.join(self.memory(inside.storage, inside.layout))}"
-                )
+        restarted = inside.family is not shadow.family
+        if inside.storage is not shadow.window or shadow.has_moved:
+            memory = ", ".join(self.memory(inside.storage, inside.layout))
+            self.linking.append(f"{impl}.storage, {impl}.layout = {memory}")
+        if restarted:
             self.linking.append(f"{impl}.restart({tensor}, {inside.family.role == LEAF})")
             if inside.family.role == DERIVED and (edge := inside.edge()):
                 self.linking.append(f"{impl}.family.begin({self._edge(edge)})")
+        elif shadow.has_moved:
+            self.linking.append(f"{impl}.move({impl}.layout, {self._family(inside)[1]})")
+            if edge := inside.edge():
+                self.effects.append(f"{impl}.set_edge({self._edge(edge)})")
         regraded = inside.grad is not UNREAD and not (shadow.reads_grad and inside.grad is shadow.tensor._impl.grad)
         if regraded:
             self.effects.append(f"{impl}.grad = {self.express(inside.grad)}")
-        return shadow.window.is_written or restarted or regraded
+        return shadow.window.is_written or restarted or shadow.has_moved or regraded

@@ -33,6 +33,11 @@ class Shadow:
     reads_grad: bool = False
     hooks: tuple[Callable[..., Any], ...] | None = None
 
+    @property
+    def has_moved(self) -> bool:
+        """Whether the trace gave the tensor another shape, other strides or another offset."""
+        return self.impl.layout != self.layout
+
 
 class Setting(NamedTuple):
     """A number in an optimizer's group, by the group's id."""

@@ -71,7 +71,7 @@ class Change(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _own_attributes(cls: Any) -> frozenset[str]:
     """Return the attributes that gradkiln's own code keeps on instances of `cls`, and reads unwatched."""
-    constructors = [vars(base).get("__init__") for base in cls.__mro__ if base.__module__.startswith(_STATEFUL)]
+    constructors = [vars(base).get("__init__") for base in cls.__mro__ if str(base.__module__).startswith(_STATEFUL)]
     return frozenset(name for init in constructors if init for name in names_in(init.__code__).stored)
 
 
@@ -79,7 +79,7 @@ def is_users(obj: object) -> bool:
     """Whether the user's code may add attributes to `obj`, or list them."""
     if isinstance(obj, ModuleType | type):
         return origin(obj.__name__ if isinstance(obj, ModuleType) else obj.__module__) is Origin.USER
-    return not type(obj).__module__.startswith("gradkiln._capture")
+    return not str(type(obj).__module__).startswith("gradkiln._capture")
 
 
 def item_path(path: str, items: Items, index: int) -> str:

@@ -17,12 +17,17 @@ def is_grad_enabled() -> bool:
     return modes.grad_enabled
 
 
-def _resuming(generator: Generator[Any, Any, Any], mode: bool) -> Generator[Any, Any, Any]:
+def is_inference_mode_enabled() -> bool:
+    """Whether this code runs within `inference_mode`."""
+    return modes.inference
+
+
+def _resuming(generator: Generator[Any, Any, Any], mode: Callable[[], GradMode]) -> Generator[Any, Any, Any]:
     """Run a generator's own code, but not its consumer's, in a mode."""
     resume: Callable[[], Any] = generator.__next__
     while True:
         try:
-            with GradMode(mode):
+            with mode():
                 item = resume()
         except StopIteration as stop:
             return stop.value
@@ -35,24 +40,29 @@ def _resuming(generator: Generator[Any, Any, Any], mode: bool) -> Generator[Any,
 class GradMode:
     """A context manager and decorator that sets the mode, and restores it afterwards."""
 
-    def __init__(self, mode: bool) -> None:
+    def __init__(self, mode: bool, inference: bool | None = None) -> None:
         self._mode = mode
-        self._outer: list[bool] = []
+        self._inference = inference
+        self._outer: list[tuple[bool, bool]] = []
+
+    def _switch(self) -> None:
+        modes.inference = modes.inference if self._inference is None else self._inference
+        modes.grad_enabled = self._mode and not modes.inference
 
     def __enter__(self) -> None:
-        self._outer.append(modes.grad_enabled)
-        modes.grad_enabled = self._mode
+        self._outer.append((modes.grad_enabled, modes.inference))
+        self._switch()
 
     def __exit__(self, *exception: object) -> None:
-        modes.grad_enabled = self._outer.pop()
+        modes.grad_enabled, modes.inference = self._outer.pop()
 
     def __call__(self, function: _F) -> _F:
         """Return `function`, running in this mode."""
-        mode, yields = self._mode, inspect.isgeneratorfunction(function)
+        mode, yields = functools.partial(GradMode, self._mode, self._inference), inspect.isgeneratorfunction(function)
 
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            with GradMode(mode):
+            with mode():
                 result = function(*args, **kwargs)
             return _resuming(result, mode) if yields else result
 
@@ -89,9 +99,20 @@ class set_grad_enabled(GradMode):
         super().__enter__()
 
     def __enter__(self) -> None:
-        modes.grad_enabled = self._mode
+        self._switch()
 
     def __call__(self, function: _F) -> _F:
         """Return `function`, running in this mode."""
         self.__exit__()
         return super().__call__(function)
+
+
+class inference_mode(GradMode):
+    """Record no history, even within `enable_grad`. A context manager, or a decorator with or without parentheses."""
+
+    def __new__(cls, mode: Any = True) -> Any:
+        """Return the context manager or, given a function, the decorated function."""
+        return cls()(mode) if callable(mode) else super().__new__(cls)
+
+    def __init__(self, mode: bool = True) -> None:
+        super().__init__(not mode, bool(mode))

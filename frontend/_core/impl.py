@@ -138,6 +138,10 @@ class TensorImpl:
         if requires_grad:
             self.family.begin(self.leaf_edge(tensor), LEAF)
 
+    def move(self, layout: Layout, place: Layout) -> None:
+        """Become another view of the same family."""
+        self.layout, self.place, self.is_view, self.binding, self._edge_version = layout, place, True, None, -1
+
     def leaf_edge(self, tensor: object) -> Value:
         """Return the edge that ends in the tensor's `.grad`. It outlasts freezing, and so do its hooks."""
         old = self.leaf

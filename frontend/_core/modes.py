@@ -59,6 +59,8 @@ class Tracer(Protocol):
 
 class _Modes(threading.local):
     grad_enabled: bool = True
+    # While this is set, nothing switches history on.
+    inference: bool = False
     trace: Tracer | None = None
 
 

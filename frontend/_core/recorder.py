@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gradkiln._core.modes import modes
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.graph import Node, Value
@@ -13,14 +15,15 @@ from gradkiln.ir.interpreter import evaluate
 from gradkiln.ir.layout import Layout, dense
 from gradkiln.ir.op import Kind, Op
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.types import TensorType
+from gradkiln.ir.types import F16, F32, DType, Scalar, TensorType, convert_scalar
 from gradkiln.runtime.storage import Snapshot
 
 
 class Operand(Expr):
     """Data and history, which are two things: an array or a traced value, and the edge that its gradient takes.
 
-    Data is `fresh` if no tensor holds its memory yet.
+    Data is `fresh` if no tensor holds its memory yet. That of a float16 operand is float32, and so is rounded only
+    once, however many ops lie between reading tensors and making one.
     """
 
     __slots__ = ("data", "edge", "fresh", "type")
@@ -30,6 +33,14 @@ class Operand(Expr):
         self.type = type
         self.edge = edge
         self.fresh = fresh
+
+    def full(self, value: Scalar, type: TensorType | None = None) -> Operand:
+        """Return `value` repeated, by default in this operand's type."""
+        return repeated(value, type or self.type)
+
+    def stored(self) -> Any:
+        """Return the data as a tensor holds it."""
+        return converted(self.data, _widened(self.type), F16) if self.type.dtype is F16 else self.data
 
     def emit(self, op: str, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> tuple[Operand, ...]:
         """Apply an op."""
@@ -115,18 +126,49 @@ def view_edge(edge: Value, layout: Layout) -> Value:
     return link("view", edge, TensorType(edge.type.dtype, layout.shape), layout=layout)
 
 
+def _apply(op: Op, inputs: Sequence[Any], types: Sequence[TensorType], attrs: Mapping[str, Any]) -> Sequence[Operand]:
+    if modes.trace is not None:
+        return [Operand(value, value.type) for value in modes.trace.emit(op, inputs, attrs)]
+    results = op.result_types(types, attrs)
+    return list(map(Operand, evaluate(op, inputs, attrs), results))
+
+
+def converted(data: Any, type: TensorType, dtype: DType) -> Any:
+    """Cast data that really has `type`, and leave no history."""
+    return data if dtype is type.dtype else _apply(OPS["cast"], [data], [type], {"dtype": dtype})[0].data
+
+
+def _widened(type: TensorType) -> TensorType:
+    return TensorType(F32, type.shape) if type.dtype is F16 else type
+
+
+def _apply_to_halves(op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> Sequence[Operand]:
+    inputs, types = [operand.data for operand in operands], [_widened(operand.type) for operand in operands]
+    if op is OPS["cast"]:
+        data, (type,), dtype = inputs[0], types, attrs["dtype"]
+        for step in (F32, F16, F32) if dtype is F16 else (dtype,):
+            data, type = converted(data, type, step), TensorType(step, type.shape)
+        # Widening takes no op, and yet a result must not share its operand's memory.
+        data = _apply(OPS["copy"], [data], [type], {"why": ""})[0].data if data is inputs[0] else data
+        return [Operand(data, TensorType(dtype, type.shape))]
+    if not operands:
+        attrs = {key: v.astype(np.float32) if isinstance(v, np.ndarray) else v for key, v in attrs.items()}
+        attrs["type"] = _widened(attrs["type"])
+    results = _apply(op, inputs, types, attrs)
+    return [Operand(r.data, TensorType(F16, r.shape)) if r.dtype is F32 else r for r in results]
+
+
 def dispatch(op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> tuple[Operand, ...]:
     """Apply `op`, and record its history if an operand has any."""
-    trace, inputs = modes.trace, [operand.data for operand in operands]
-    data: Sequence[Any]
-    if trace is None:
-        types = op.result_types([operand.type for operand in operands], attrs)
-        data = evaluate(op, inputs, attrs)
+    given = [operand.type for operand in operands]
+    if attrs.get("dtype") is F16 or F16 in [type.dtype for type in given or [attrs["type"]]]:
+        results = tuple(_apply_to_halves(op, operands, attrs))
     else:
-        data = trace.emit(op, inputs, attrs)
-        types = tuple(value.type for value in data)
+        results = tuple(_apply(op, [operand.data for operand in operands], given, attrs))
+    types = [result.type for result in results]
     fresh = operands[0].fresh if op.kind is Kind.VIEW else not op.is_free
-    results = tuple(Operand(item, type, None, fresh) for item, type in zip(data, types, strict=True))
+    for result in results:
+        result.fresh = fresh
 
     needed = [operand.edge is not None for operand in operands]
     if op.gradient and modes.grad_enabled and True in needed and types[0].dtype.is_floating_point:
@@ -145,3 +187,8 @@ def dispatch(op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> t
 def create(op: str, type: TensorType, **attrs: Any) -> Operand:
     """Apply an op that has no operands."""
     return dispatch(OPS[op], (), {"type": type, **attrs})[0]
+
+
+def repeated(value: Scalar, type: TensorType) -> Operand:
+    """Return a number repeated, as arithmetic converts it: floats round, and integers wrap."""
+    return create("full", type, value=convert_scalar(value, _widened(type).dtype))

@@ -9,10 +9,10 @@ import numpy as np
 
 from gradkiln._core.impl import CUT_OFF, LEAF, UNREAD, TensorImpl, compact, escaped_error
 from gradkiln._core.modes import modes
-from gradkiln._core.recorder import Operand, link, tape_node
+from gradkiln._core.recorder import Operand, converted, link, tape_node
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import Layout, dense, may_repeat, memory_order
-from gradkiln.ir.types import Array, TensorType
+from gradkiln.ir.types import F16, F32, Array, TensorType
 from gradkiln.runtime.storage import Storage
 
 if TYPE_CHECKING:
@@ -52,7 +52,9 @@ def impl_of(tensor: TensorBase) -> TensorImpl:
 def read(tensor: TensorBase) -> Operand:
     """Return the tensor's present value."""
     impl = impl_of(tensor)
-    return Operand(impl.storage.read(impl.layout), impl.type, impl.edge() if modes.grad_enabled else None)
+    data, type = impl.storage.read(impl.layout), impl.type
+    data = converted(data, type, F32) if type.dtype is F16 else data
+    return Operand(data, type, impl.edge() if modes.grad_enabled else None)
 
 
 def array_of(tensor: TensorBase, what: str, instead: str) -> Array:
@@ -67,10 +69,11 @@ def array_of(tensor: TensorBase, what: str, instead: str) -> Array:
 def wrap(operand: Operand, like: Layout | None = None) -> Tensor:
     """Return a tensor with new storage, whose axes lie in memory in row-major order or as those of `like` do."""
     trace, edge, type = modes.trace, operand.edge, operand.type
-    layout, data = dense(type.shape), operand.data
+    layout, arranged = dense(type.shape), Operand(operand.data, type)
     if like is not None and like != layout:
         layout = compact(like)
-        data = Operand(data, type).permute(memory_order(layout)).data
+        arranged = arranged.permute(memory_order(layout))
+    data = arranged.stored()
     if trace is not None:
         storage = trace.storage(data)
     else:
@@ -140,7 +143,7 @@ def write(tensor: TensorBase, value: Operand, *, from_old: bool = True) -> None:
     tracked = modes.grad_enabled and (value.edge is not None or family.edge is not None or family.role == CUT_OFF)
     if tracked:
         check_writable(impl)
-    impl.storage.write(impl.layout, value.data)
+    impl.storage.write(impl.layout, value.stored())
     if tracked:
         record_write(tensor, value.edge or Value(value.type), from_old=from_old)
 

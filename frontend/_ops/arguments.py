@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradkiln._core.recorder import Operand, create
+from gradkiln._core.recorder import Operand, repeated
 from gradkiln._core.tensors import TensorBase, impl_of, read
-from gradkiln.ir.types import BOOL, F32, I8, I16, I64, U8, DType, Scalar, Shape, TensorType, convert_scalar
+from gradkiln.ir.types import BOOL, F32, I8, I16, I64, U8, DType, Scalar, Shape, TensorType
 
 Dims: TypeAlias = int | Sequence[int] | None
 
@@ -146,8 +146,8 @@ def result_type(tensor: Any, other: Any) -> DType:
 
 
 def filled(value: Any, type: TensorType) -> Operand:
-    """Return a number repeated, as arithmetic converts it: floats round, and integers wrap."""
-    return create("full", type, value=convert_scalar(as_number(value), type.dtype))
+    """Return a number repeated, or refuse what is not one."""
+    return repeated(as_number(value), type)
 
 
 def operand_as(value: Any, type: TensorType) -> Operand:

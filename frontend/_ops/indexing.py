@@ -71,9 +71,7 @@ def _scatter(name: str, input: Tensor, dim: int, index: Tensor, src: Tensor | Sc
     else:
         check_fits(src, x.dtype)
         values = operand_as(src, TensorType(x.dtype, positions.shape))
-    result = part.apply("scatter", positions, values, axis=axis, accumulate=accumulate)
-    if part.shape != x.shape:
-        result = x.apply("update", result, layout=dense(x.shape)._replace(shape=part.shape))
+    result = x.scatter(positions, values, axis, accumulate, dense(x.shape)._replace(shape=part.shape))
     return wrap(result.reshape(tuple(input.shape)), impl_of(input).layout)
 
 
@@ -112,7 +110,7 @@ def _index_write(name: str, input: Tensor, dim: int, index: Tensor, source: Tens
     (x, positions, axis), values = _list_index(name, input, dim, index), _same_dtype(name, input, source)
     if values.shape != positions.shape:
         raise RuntimeError(f"{name}: expected a source of shape {list(positions.shape)}, but got {list(source.shape)}")
-    return wrap(x.apply("scatter", positions, values, axis=axis, accumulate=accumulate).reshape(tuple(input.shape)))
+    return wrap(x.scatter(positions, values, axis, accumulate).reshape(tuple(input.shape)))
 
 
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:

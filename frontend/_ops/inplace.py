@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Concatenate, ParamSpec
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-from gradkiln._core.tensors import TensorBase, impl_of, read, write
+from gradkiln._core.grad_mode import GradMode
+from gradkiln._core.impl import CUT_OFF, LEAF
+from gradkiln._core.modes import modes
+from gradkiln._core.tensors import TensorBase, check_writable, detached, impl_of, read, write
 from gradkiln._ops.arguments import category
+from gradkiln._ops.history import set_data
 from gradkiln._ops.subscripts import assigned
 from gradkiln._ops.views import strided_view
 from gradkiln.ir.types import Scalar
@@ -15,6 +19,13 @@ if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
 
 _P = ParamSpec("_P")
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def _named_after(function: Callable[..., Tensor], method: _F) -> _F:
+    method.__name__ = method.__qualname__ = f"{function.__name__}_"
+    method.__doc__ = f"The in-place form of `{function.__name__}`."
+    return method
 
 
 def in_place(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callable[Concatenate[Tensor, _P], Tensor]:
@@ -30,9 +41,33 @@ def in_place(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callable[Co
         write(self, result.cast(type.dtype))
         return self
 
-    method.__name__ = method.__qualname__ = name
-    method.__doc__ = f"The in-place form of `{function.__name__}`."
-    return method
+    return _named_after(function, method)
+
+
+def in_place_view(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callable[Concatenate[Tensor, _P], Tensor]:
+    """Return the form of the view `function` that gives its first argument the new shape."""
+
+    def method(self: Tensor, /, *args: _P.args, **kwargs: _P.kwargs) -> Tensor:
+        impl = impl_of(self)
+        if modes.grad_enabled and impl.family.role == LEAF:
+            check_writable(impl)
+        if impl.is_leaf and impl.family.role in (LEAF, CUT_OFF):
+            set_data(self, function(detached(self), *args, **kwargs))
+            return self
+        with GradMode(True, inference=False):
+            view = impl_of(function(self, *args, **kwargs))
+        impl.move(view.layout, view.place)
+        if edge := view.edge():
+            impl.set_edge(edge)
+        return self
+
+    return _named_after(function, method)
+
+
+def detach_(input: Tensor) -> Tensor:
+    """Make the tensor a leaf without history."""
+    impl_of(input).restart(input, False)
+    return input
 
 
 def copy_(input: Tensor, src: Tensor | Scalar, non_blocking: bool = False) -> Tensor:

@@ -11,7 +11,7 @@ from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import TensorBase, impl_of, read, wrap
 from gradkiln._ops.arguments import as_number, check_fits, common_dtype, operand_as
 from gradkiln.ir.layout import Layout, broadcast_shapes
-from gradkiln.ir.types import BOOL, F32, I64, DType, Scalar, Shape, TensorType
+from gradkiln.ir.types import BOOL, F16, F32, I64, DType, Scalar, Shape, TensorType
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
@@ -77,6 +77,14 @@ def _binary(
         return elementwise(compute, input, other, dtype=dtype)
 
     return _named(function, name, f"Return {doc}, element by element.")  # type: ignore[no-any-return]
+
+
+def _comparison(name: str, symbol: str, compute: Callable[[Operand, Operand], Operand]) -> Callable[[Any, Any], Tensor]:
+    def rounded(x: Operand) -> Operand:
+        # A number is compared as the tensor would hold it.
+        return x.apply("cast", dtype=F16) if x.dtype is F16 else x
+
+    return _binary(name, f"input {symbol} other", lambda a, b: compute(rounded(a), rounded(b)))
 
 
 def _rsqrt(x: Operand) -> Operand:
@@ -163,12 +171,12 @@ remainder = _binary("remainder", "the remainder with the sign of the divisor", _
 fmod = _binary("fmod", "the remainder with the sign of the dividend", lambda a, b: a.zip("rem", _divisor(b)))
 maximum = _binary("maximum", "the larger value, or NaN", lambda a, b: a.zip("maximum", b))
 minimum = _binary("minimum", "the smaller value, or NaN", lambda a, b: a.zip("minimum", b))
-eq = _binary("eq", "input == other", Operand.eq)
-ne = _binary("ne", "input != other", lambda a, b: ~a.eq(b))
-lt = _binary("lt", "input < other", Operand.__lt__)
-le = _binary("le", "input <= other", Operand.__le__)
-gt = _binary("gt", "input > other", Operand.__gt__)
-ge = _binary("ge", "input >= other", Operand.__ge__)
+eq = _comparison("eq", "==", Operand.eq)
+ne = _comparison("ne", "!=", lambda a, b: ~a.eq(b))
+lt = _comparison("lt", "<", Operand.__lt__)
+le = _comparison("le", "<=", Operand.__le__)
+gt = _comparison("gt", ">", Operand.__gt__)
+ge = _comparison("ge", ">=", Operand.__ge__)
 logical_and = _binary("logical_and", "whether both are nonzero", Operand.__and__, BOOL)
 logical_or = _binary("logical_or", "whether either is nonzero", Operand.__or__, BOOL)
 logical_xor = _binary("logical_xor", "whether exactly one is nonzero", lambda a, b: a.zip("xor", b), BOOL)

@@ -17,13 +17,13 @@ from gradkiln._core.recorder import Operand, create
 from gradkiln._core.tensors import read, wrap, write
 from gradkiln._ops.arguments import as_dtype, as_shape, check_device, check_fits
 from gradkiln._ops.creation import finish, tensor
-from gradkiln.ir.types import F32, F64, I64, DType, Shape, TensorType, convert_scalar
+from gradkiln.ir.types import F16, F32, F64, I64, DType, Shape, TensorType, convert_scalar
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
 
 _DEFAULT_SEED = 67280421310721
-_MANTISSA_BITS = {F32: 24, F64: 53}
+_MANTISSA_BITS = {F16: 11, F32: 24, F64: 53}
 
 
 class Generator:

@@ -154,7 +154,7 @@ def _put(view: Tensor, tensors: dict[int, Tensor], value: Any, accumulate: bool)
         return chosen.where(x.zip("or" if x.dtype is BOOL else "add", new) if accumulate else new, x)
     order, merged, axis, positions, shape = _Selection.of(x.shape, tensors)
     values, permuted = assigned(value, x.dtype, shape).reshape(positions.shape), x.permute(order)
-    result = permuted.reshape(merged).apply("scatter", positions, values, axis=axis, accumulate=accumulate)
+    result = permuted.reshape(merged).scatter(positions, values, axis, accumulate)
     return result.reshape(permuted.shape).permute(inverse_order(order))
 
 

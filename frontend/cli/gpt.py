@@ -30,8 +30,8 @@ class Block(nn.Module):
         q, k, v = (part.view(batch, time, HEADS, -1).transpose(1, 2) for part in parts)
         heads = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.mix(heads.transpose(1, 2).reshape(batch, time, WIDTH))
-        x = x + self.down(F.gelu(self.up(self.perceptron_norm(x))))
-        return x
+        result: gk.Tensor = x + self.down(F.gelu(self.up(self.perceptron_norm(x))))
+        return result
 
 
 class GPT(nn.Module):

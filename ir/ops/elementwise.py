@@ -14,7 +14,7 @@ import numpy as np
 
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.op import Kind, Op, partials, require
-from gradkiln.ir.types import BOOL, I32, I64, Array, DType, Scalar, TensorType
+from gradkiln.ir.types import BOOL, F16, F32, I32, I64, Array, DType, Scalar, TensorType
 
 # NumPy's letters for the kinds of element that an op accepts.
 _FLOAT, _INTEGER, _NUMBER, _BITS, _ANY = "f", "iu", "fiu", "biu", "bfiu"
@@ -99,6 +99,7 @@ def _cast(x: Array, *, dtype: DType) -> Any:
 
 def _cast_type(x: TensorType, *, dtype: DType) -> TensorType:
     require(isinstance(dtype, DType), "expected an element type")
+    require(F16 not in (x.dtype, dtype) or {x.dtype, dtype} == {F16, F32}, "f16 converts only to and from f32")
     return TensorType(dtype, x.shape)
 
 
@@ -171,7 +172,7 @@ RECORDS = (
     _op("le", _ANY, np.less_equal, arity=2, result=BOOL),
     # The random bits at position `counter` of the stream `key`.
     Op("mix", Kind.ELEMENTWISE, _mix_type, _mix, cost=24),
-    Op("cast", Kind.ELEMENTWISE, _cast_type, _cast, partials("x", lambda g, type: g.cast(type.dtype))),
+    Op("cast", Kind.ELEMENTWISE, _cast_type, _cast, partials("x", lambda g, type: g.cast(type.dtype)), stores=True),
     Op(
         "where",
         Kind.ELEMENTWISE,

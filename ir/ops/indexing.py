@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from gradkiln.ir.expr import Expr
-from gradkiln.ir.layout import replaced
+from gradkiln.ir.layout import Layout, replaced
 from gradkiln.ir.op import Kind, Op, partials, require
+from gradkiln.ir.ops.movement import region_type, strided
 from gradkiln.ir.types import BOOL, I64, Array, TensorType
 
 ERRORS: dict[str, type[Exception]] = {"IndexError": IndexError, "RuntimeError": RuntimeError}
@@ -46,30 +47,30 @@ def _gather(source: Array, index: Array, *, axis: int) -> Any:
 
 
 def _gather_gradient(g: Expr, index: Expr, type: TensorType, axis: int) -> Expr:
-    return g.create("absent", type).apply("scatter", index, g, axis=axis, accumulate=True)
+    return g.create("absent", type).scatter(index, g, axis, accumulate=True)
 
 
-def _scatter_type(base: TensorType, index: TensorType, value: TensorType, *, axis: int, accumulate: bool) -> TensorType:
-    require(value == _gather_type(base, index, axis=axis), "the value does not fit the index")
+def _scatter_type(
+    base: TensorType, index: TensorType, value: TensorType, *, layout: Layout, axis: int, accumulate: bool
+) -> TensorType:
+    require(value == _gather_type(region_type(base, layout), index, axis=axis), "the value does not fit the index")
     return base
 
 
-def _scatter(base: Array, index: Array, value: Array, *, axis: int, accumulate: bool) -> Array:
-    """Of writes to one element, the last along the axis wins."""
+def _scatter(base: Array, index: Array, value: Array, *, layout: Layout, axis: int, accumulate: bool) -> Array:
+    """The indices count along `axis` of the region `layout`. Of writes to one element, the last wins."""
     result = base.copy(order="C")
-    if base.size and index.size:
-        key = _key(index, axis, base.shape[axis])
+    if layout.numel and index.size:
+        region, key = strided(result, layout), _key(index, axis, layout.shape[axis])
         if accumulate:
-            np.add.at(result, key, value)
+            np.add.at(region, key, value)
         else:
-            result[key] = value
+            region[key] = value
     return result
 
 
-def _scatter_base_gradient(g: Expr, index: Expr, axis: int, accumulate: bool) -> Expr:
-    if accumulate:
-        return g
-    return g.apply("scatter", index, g.full(0, TensorType(g.dtype, index.shape)), axis=axis, accumulate=False)
+def _scatter_base_gradient(g: Expr, index: Expr, layout: Layout, axis: int, accumulate: bool) -> Expr:
+    return g if accumulate else g.scatter(index, g.full(0, TensorType(g.dtype, index.shape)), axis, False, layout)
 
 
 def _check_type(ok: TensorType, value: TensorType, *, error: str, message: str) -> tuple[()]:
@@ -95,7 +96,7 @@ RECORDS = (
             "base index value",
             _scatter_base_gradient,
             None,
-            lambda g, index, axis: g.apply("gather", index, axis=axis),
+            lambda g, index, layout, axis: g.view(layout).apply("gather", index, axis=axis),
         ),
     ),
     Op("check", Kind.CHECK, _check_type, _check),

@@ -52,9 +52,14 @@ def _update(base: Array, value: Array, *, layout: Layout) -> Array:
     return result
 
 
-def _update_type(base: TensorType, value: TensorType, *, layout: Layout) -> TensorType:
-    require(value == _view_type(base, layout=layout), "the value does not fit the region")
+def region_type(base: TensorType, layout: Layout) -> TensorType:
+    """Return the type of a region that can be written."""
     require(not may_repeat(layout), "the region repeats elements")
+    return _view_type(base, layout=layout)
+
+
+def _update_type(base: TensorType, value: TensorType, *, layout: Layout) -> TensorType:
+    require(value == region_type(base, layout), "the value does not fit the region")
     return base
 
 
@@ -102,9 +107,18 @@ RECORDS = (
         _update_type,
         _update,
         partials("base value", _update_base_gradient, lambda g, layout: g.view(layout)),
+        stores=True,
     ),
     # Puts a value into memory of its own; `why` tells the reader of a dump what needs that.
-    Op("copy", Kind.ELEMENTWISE, lambda x, why: x, lambda x, why: x.copy(), partials("x", lambda g: g), cost=0),
+    Op(
+        "copy",
+        Kind.ELEMENTWISE,
+        lambda x, why: x,
+        lambda x, why: x.copy(),
+        partials("x", lambda g: g),
+        cost=0,
+        stores=True,
+    ),
     Op(
         "concat",
         Kind.COMPOSITE,

@@ -49,7 +49,7 @@ def test_a_scatter_accumulates_into_a_whole_gradient():
         input %index: i64[3]
         input %g: f32[3]
         %none: f32[4] = absent()
-        %part: f32[4] = scatter(%none, %index, %g, axis=0, accumulate=true)
+        %part: f32[4] = scatter(%none, %index, %g, layout=<[4] * [1] + 0>, axis=0, accumulate=true)
         %sum: f32[4] = add(%part, %whole)
         return %sum""",
     )

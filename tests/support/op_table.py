@@ -100,6 +100,16 @@ POINTWISE = [
     unary("clamp", NUMBERS, exact=True, function=method("clamp", 0, 1)),
     unary("scalars", NUMBERS, exact=True, function=lambda T, x: (x + 1, 2 - x, x * 0.5, x / 4, x**3, x > 0.25)),
     unary("to_float", ALL, exact=True, function=lambda T, x: (x.float(), x.bool()), differentiable=False),
+    unary("to_half", ALL, exact=True, function=lambda T, x: (x.half(), x.half().float()), differentiable=False),
+    Case(
+        "half_arithmetic",
+        lambda T, x, y: (x * 0.1, x / y, x.addcmul(x, y), x > 0.1, x.exp()),
+        ("a b", "b"),
+        ("float16",),
+    ),
+    Case(
+        "half_reductions", lambda T, x: ((x * 9000).mean(1), x.softmax(1), x.t() @ x, x.flip(0)), ("a b",), ("float16",)
+    ),
     unary("to_double", ALL, exact=True, function=method("double")),
     # What a float outside an integer's range becomes is left open by PyTorch.
     unary("to_integer", ALL, exact=True, function=lambda T, x: (x.long(), x.int(), x.to(T.uint8)), like_torch=False),

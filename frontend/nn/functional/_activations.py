@@ -32,6 +32,16 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     return _activate("leaky_relu", lambda x: (x > 0).where(x, x * negative_slope), input, inplace)
 
 
+def relu_(input: Tensor) -> Tensor:
+    """The in-place form of `relu`."""
+    return relu(input, inplace=True)
+
+
+def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
+    """The in-place form of `leaky_relu`."""
+    return leaky_relu(input, negative_slope, inplace=True)
+
+
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """Return each element times its sigmoid."""
     return _activate("silu", lambda x: x * x.apply("sigmoid"), input, inplace)

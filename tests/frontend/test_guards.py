@@ -1,0 +1,230 @@
+"""A compiled function never uses a stale value, and does not retrace for what it has not read."""
+
+import argparse
+import collections
+import dataclasses
+import enum
+import functools
+import math
+import os
+import sys
+import types
+
+import numpy as np
+import pytest
+from comparing import assert_same
+
+import gradkiln as gk
+
+X = gk.ones(2)
+SCALE = 2
+
+
+def assert_follows(function, *changes):
+    """After each change, compiled must equal eager, which the change must affect. Steady calls must not trace."""
+    compiled, seen = gk.compile(function), []
+    for change in (lambda: None, *changes):
+        change()
+        seen.append(function(X))
+        assert_same(compiled(X), seen[-1], exact=True)
+        traces = gk.debug.counters()["traces"]
+        compiled(X)
+        assert gk.debug.counters()["traces"] == traces, gk.debug.retrace_reasons(compiled)
+        assert len(seen) == 1 or not gk.equal(*seen[-2:])
+
+
+def setting(obj, name, value):
+    return lambda: setattr(obj, name, value)
+
+
+def test_a_global_of_a_function_that_is_called(monkeypatch):
+    def helper():
+        return SCALE * abs(-1)
+
+    changes = [("SCALE", 3), ("abs", lambda number: 5)]
+    assert_follows(lambda x: x * helper(), *(functools.partial(monkeypatch.setitem, globals(), *c) for c in changes))
+
+
+@dataclasses.dataclass
+class Plain:
+    value: float = 1
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: float = 1
+
+
+@pytest.mark.parametrize(
+    "make", [Plain, Slotted, types.SimpleNamespace, argparse.Namespace, lambda value: types.ModuleType("m")]
+)
+@pytest.mark.parametrize(
+    "read", [lambda o: o.value, lambda o: getattr(o, "value", 0), lambda o: getattr(o, "VALUE".lower())]
+)
+def test_an_attribute(make, read):
+    holder = make(value=1)
+    holder.value = 1
+    nested = {"list": [(holder,)]}
+    assert_follows(lambda x: x * read(nested["list"][0][0]), setting(holder, "value", 2.5))
+
+
+def test_class_attributes_properties_and_methods():
+    class Base:
+        factor = 2
+
+        @property
+        def doubled(self):
+            return self.factor * 2
+
+        def scale(self, x):
+            return x * self.doubled
+
+    class Derived(Base):
+        pass
+
+    thing = Derived()
+    assert_follows(
+        lambda x: thing.scale(x),
+        setting(Base, "factor", 3),
+        setting(Derived, "factor", 4),
+        setting(thing, "factor", 5),
+        setting(Base, "scale", lambda self, x: -x),
+        setting(thing, "scale", lambda x: x * 7),
+    )
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict, collections.UserDict, collections.Counter])
+def test_the_contents_of_a_mapping(kind):
+    table = kind({"a": 1})
+    function = lambda x: x * table["a"] + table.get("b", 0)  # noqa: E731
+    assert_follows(function, lambda: table.update({"a": 2}), lambda: table.update({"b": 3}), lambda: table.pop("b"))
+
+
+@pytest.mark.parametrize("make", [list, collections.deque, np.array, bytearray])
+@pytest.mark.parametrize("length", [2, 50])
+def test_the_contents_of_a_sequence(make, length):
+    numbers = make(range(length))
+    assert_follows(lambda x: x * int(sum(numbers)), lambda: numbers.__setitem__(1, 9))
+
+
+def test_a_set_an_enum_and_the_environment(monkeypatch):
+    class Mode(enum.Enum):
+        A, B = 1, 2
+
+    members, config = {1}, Plain(Mode.A)
+    assert_follows(
+        lambda x: x * (2 in members) + config.value.value * 10 + int(os.environ.get("GRADKILN_TEST_VALUE", "0")),
+        lambda: members.add(2),
+        setting(config, "value", Mode.B),
+        lambda: monkeypatch.setenv("GRADKILN_TEST_VALUE", "100"),
+    )
+
+
+def test_values_behind_decorators_partials_and_defaults():
+    config = [1, 1]
+
+    @gk.no_grad()
+    def inner(x, table, default=config):
+        return x * table[0] * default[1]
+
+    partial = functools.partial(gk.compile(inner), table=config)
+    assert_follows(lambda x: partial(x), lambda: config.__setitem__(0, 2), lambda: config.__setitem__(1, 3))
+
+
+def test_a_module_that_is_imported_inside(tmp_path, monkeypatch):
+    (tmp_path / "late_settings.py").write_text("import gradkiln as gk\nscale = 2\nshift = gk.ones(2)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    @gk.compile
+    def function(x):
+        import late_settings
+
+        return x * late_settings.scale + late_settings.shift
+
+    assert function(X).tolist() == [3, 3]
+    sys.modules["late_settings"].scale = 5
+    assert function(X).tolist() == [6, 6]
+    del sys.modules["late_settings"]
+
+
+def test_zeros_of_every_kind_differ():
+    describe, kinds = gk.compile(lambda value: repr(value)), (0, 0.0, -0.0, False, None, "0", np.float32(0), math.nan)
+    assert [describe(value) for value in kinds * 2] == [repr(value) for value in kinds * 2]
+    assert len(gk.debug.retrace_reasons(describe)) == len(kinds) - 1
+
+
+def test_whether_two_places_hold_one_object():
+    a, b = [], []
+    same = gk.compile(lambda first, second: first is second)
+    assert [same(a, b), same(a, a), same(b, a), same(b, b)] == [False, True, False, True]
+
+
+def test_fresh_but_alike_arguments_and_unread_state_do_not_retrace():
+    model = gk.nn.Linear(2, 2)
+    function = gk.compile(lambda batch, activation: activation(model(batch["x"])) * batch["options"].value)
+    for number in range(4):
+        model.epoch, model.history = number, [0.5] * number
+        function({"x": gk.randn(3, 2), "options": Plain(2)}, activation=lambda y: y.tanh())
+    assert gk.debug.retrace_reasons(function) == []
+
+
+def test_overlapping_slices_that_are_only_read_share_a_trace():
+    data, function = gk.arange(20.0), gk.compile(lambda a, b: a * b)
+    for start, shift in ((0, 1), (5, 2), (3, 10), (2, 0)):
+        a, b = data[start : start + 4], data[start + shift : start + shift + 4]
+        assert_same(function(a, b), a * b)
+    assert gk.debug.retrace_reasons(function) == []
+
+
+def test_overlap_is_found_by_address_even_through_numpy():
+    def function(a, b):
+        a.add_(1)
+        return b * 1
+
+    compiled, array = gk.compile(function), np.zeros(6, np.float32)
+    assert compiled(gk.from_numpy(array[:3]), gk.from_numpy(array[3:])).tolist() == [0, 0, 0]
+    assert compiled(gk.from_numpy(array[:3]), gk.from_numpy(array[2:5])).tolist() == [2, 0, 0]
+
+
+def test_the_reason_names_what_changed():
+    model = gk.nn.Sequential(gk.nn.LeakyReLU(0.5))
+    compiled = gk.compile(model)
+    compiled(X)
+    compiled(gk.ones(3))
+    model[0].negative_slope = 0.25
+    compiled(gk.ones(3))
+    shape, slope = gk.debug.retrace_reasons(compiled)
+    assert shape.startswith("input is no longer f32[2]") and slope == "self.0.negative_slope is no longer 0.5"
+
+
+def test_a_counter_in_python_stays_right_and_warns():
+    state = Plain(0)
+
+    @gk.compile
+    def count(x):
+        state.value += 1
+        return x * state.value
+
+    with pytest.warns(gk.RetraceWarning, match=r"state.value is no longer \d+. Keep values that change in tensors"):
+        assert [count(X)[0].item() for _ in range(10)] == list(range(1, 11))
+
+
+def test_a_hook_added_later_is_seen():
+    w = gk.ones(2, requires_grad=True)
+    gradient = gk.compile(lambda x: gk.autograd.grad((w * x).sum(), w)[0])
+    assert gradient(X).tolist() == [1, 1]
+    with w.register_hook(lambda grad: grad * 3):
+        assert gradient(X).tolist() == [3, 3]
+    assert gradient(X).tolist() == [1, 1]
+
+
+def test_frozen_state_is_constant_until_gradkiln_writes_it():
+    model = gk.nn.Linear(2, 2).requires_grad_(False)
+    model.register_buffer("calls", gk.zeros(()))
+    function = gk.compile(lambda x: model(x) * 2 + model.bias.exp() + model.calls.add_(1) * 0, freeze=True)
+    for change in (lambda: None, lambda: model.bias.add_(1), lambda: model.load_state_dict(model.state_dict())):
+        change()
+        for x in (X, X * 3):
+            assert_same(function(x), model(x) * 2 + model.bias.exp())
+    assert len(reasons := gk.debug.retrace_reasons(function)) == 2 and "frozen" in reasons[0]
+    assert model.calls.item() == 6

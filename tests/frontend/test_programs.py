@@ -1,0 +1,52 @@
+"""Generated programs: eager, the interpreter after each pass, compiled code and PyTorch must all agree."""
+
+import gc
+import importlib.util
+
+import pytest
+from hypothesis import given
+from program_generator import programs
+from programs import check_program
+
+import gradkiln as gk
+
+
+def test_generated_programs_agree():
+    torch = importlib.util.find_spec("torch") and importlib.import_module("torch")
+    compared = []
+
+    @given(programs())
+    def check(program):
+        compared.append(check_program(program, torch))
+
+    check()
+    # Refusals and overflow end a comparison early, and must stay the exception.
+    shares = [sum(map(bool, steps)) / len(steps) for steps in zip(*compared, strict=True)]
+    print(f"{len(compared)} programs; compared compiled: {shares[0]:.0%}, with PyTorch: {shares[1]:.0%}")
+    assert shares[0] > 0.7 and (not torch or shares[1] > 0.7)
+
+
+# The differences that the generator has found.
+
+
+def test_copy_does_not_drop_leading_dimensions():
+    with pytest.raises(RuntimeError, match="does not broadcast"):
+        gk.zeros(2, 2).copy_(gk.zeros(1, 2, 2))
+
+
+def test_a_0_d_tensor_takes_one_index():
+    with pytest.raises(RuntimeError, match="one index"):
+        gk.tensor(1.0).index_select(0, gk.tensor([0, 0, 0]))
+
+
+def test_callbacks_of_the_cycle_collector_are_no_part_of_a_trace():
+    phases = []
+    gc.callbacks.append(lambda phase, info: phases.append(phase))
+    try:
+        function = gk.compile(lambda x: len([[] for _ in range(50_000)]) * x)
+        function(gk.ones(1))
+        gc.collect()
+        assert function(gk.ones(1)).item() == 50_000
+    finally:
+        gc.callbacks.pop()
+    assert phases and gk.debug.retrace_reasons(function) == []
