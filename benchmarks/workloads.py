@@ -1,5 +1,6 @@
 """The workloads, written once against a PyTorch-style library `T`. Both libraries start from the same numbers."""
 
+import itertools
 import math
 import zlib
 from typing import NamedTuple
@@ -35,7 +36,7 @@ def _seeded(T, model):
 
 
 def _mlp(T, *widths):
-    layers = [layer for pair in zip(widths, widths[1:], strict=False) for layer in (T.nn.Linear(*pair), T.nn.ReLU())]
+    layers = [layer for pair in itertools.pairwise(widths) for layer in (T.nn.Linear(*pair), T.nn.ReLU())]
     return _seeded(T, T.nn.Sequential(*layers[:-1]))
 
 

@@ -22,7 +22,8 @@ def blocks(language, pages=PAGES):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks("python", [page])], ids=lambda page: page.name)
 def test_python_examples_run(page):
-    assert "assert " in (source := "\n".join(blocks("python", [page])))
+    source = "\n".join(blocks("python", [page]))
+    assert "assert " in source
     exec(compile(source, str(page), "exec"), {"__name__": "example"})
 
 
