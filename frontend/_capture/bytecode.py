@@ -17,6 +17,7 @@ _STANDARD_PATH = sysconfig.get_path("stdlib")
 _BY_NAME = frozenset({"getattr", "hasattr", "setattr", "delattr"})
 _BY_ANY_NAME = frozenset({"vars", "__dict__", "attrgetter", "__getattribute__", "__getattr__", "__setattr__"})
 _CALLS = ("PRECALL", "CALL")
+_VARIABLES = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF")
 
 
 class Origin(enum.Enum):
@@ -74,9 +75,9 @@ def _literal_name(following: list[dis.Instruction]) -> str | None:
     position = 1
     while ops[position] == "LOAD_ATTR":
         position += 1
-    if ops[0] not in ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL") or ops[position] != "LOAD_CONST":
+    if ops[0] not in (*_VARIABLES, "LOAD_GLOBAL") or ops[position] != "LOAD_CONST":
         return None
-    plain_default = ops[position + 1] in ("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF") and ops[position + 2] in _CALLS
+    plain_default = ops[position + 1] in (*_VARIABLES, "LOAD_CONST") and ops[position + 2] in _CALLS
     return str(following[position].argval) if ops[position + 1] in _CALLS or plain_default else None
 
 

@@ -7,6 +7,7 @@ import math
 import statistics
 import sys
 import time
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -34,12 +35,12 @@ Step = Callable[[gk.Tensor, gk.Tensor], gk.Tensor]
 
 
 def read_text(path: Path | None) -> str:
-    """Return the text to learn, with Unix line ends."""
+    """Return the text to learn, with Unix line ends and composed accents."""
     if path is None:
         return "\n".join(topics.values())
     try:
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(LARGEST_FILE + 1)
+            text = unicodedata.normalize("NFC", file.read(LARGEST_FILE + 1))
     except OSError as error:
         raise CommandError(f"cannot read {str(path)!r}: {error.strerror}") from None
     except UnicodeDecodeError:

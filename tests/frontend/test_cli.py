@@ -59,7 +59,7 @@ def test_the_schedule_warms_up_and_decays():
 
 
 def test_a_text_reads_the_same_however_it_was_saved(tmp_path):
-    (tmp_path / "windows.txt").write_bytes(VERSE.replace("\n", "\r\n").encode("utf-8-sig"))
+    (tmp_path / "windows.txt").write_bytes(VERSE.replace("\n", "\r\n").replace("é", "e\u0301").encode("utf-8-sig"))
     assert demo.read_text(tmp_path / "windows.txt") == VERSE and len(demo.read_text(None)) > 100_000
 
 
