@@ -129,6 +129,10 @@ class Tensor(TensorBase):
     def grad(self, grad: Tensor | None) -> None:
         history.set_grad(self, grad)
 
+    @grad.deleter
+    def grad(self) -> None:
+        history.set_grad(self, None)
+
     def gradient(self) -> Array | None:
         """Return a NumPy copy of `.grad`, or None."""
         value = self._grad_value()

@@ -14,7 +14,8 @@ from gradkiln.ir.op import Kind, Op
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import TensorType
 
-_serials = itertools.count()
+# Numbers the nodes in the order in which they are made.
+next_serial = itertools.count().__next__
 
 
 class Location(NamedTuple):
@@ -96,7 +97,7 @@ class Node:
         self.attrs = attrs
         self.types = types
         self.location = location
-        self.serial = next(_serials)
+        self.serial = next_serial()
         self.outputs: tuple[Value, ...] = ()
         self.kernel: int | None = None
 

@@ -6,43 +6,36 @@ on the tape that the trace left, and so is specialised on which gradients arrive
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from types import MethodType
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from gradkiln._capture.recompute import Recomputation, ancestry, is_repeated
 from gradkiln._capture.replay import Replay
 from gradkiln._capture.source import sequence
-from gradkiln._capture.trace import Trace, history
-from gradkiln._capture.watcher import Watcher
+from gradkiln._capture.trace import history
 from gradkiln._core.engine import Tape, propagate
 from gradkiln._core.impl import LEAF_OP, TensorImpl
 from gradkiln._core.modes import CompileError, modes
-from gradkiln._core.recorder import Operand, Saved, TapeNode, dispatch, opaque_op, released_error
-from gradkiln._core.tensors import clone_of, new_tensor, read
+from gradkiln._core.recorder import Operand, Saved, TapeNode, opaque_op, released_error
+from gradkiln._core.tensors import clone_of, impl_of, new_tensor, read
+from gradkiln._ops.history import retain_grad
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Node, Value
-from gradkiln.ir.layout import Layout, dense
-from gradkiln.ir.op import Backward, Gradient, Kind
-from gradkiln.ir.types import TensorType
+from gradkiln.ir.layout import dense
+from gradkiln.ir.op import Backward, Gradient
 from gradkiln.runtime.storage import Snapshot, Storage
-
-
-class _Recipe(NamedTuple):
-    """How to get a saved value back: from a residual, or by repeating a node that takes no work, and then by views."""
-
-    root: int | Node
-    layouts: list[Layout]
 
 
 class _Call:
     """What one call keeps for backward. `released` has a bit for each inner node that has let go of its values."""
 
-    __slots__ = ("boundary", "captured", "released", "residuals", "retain")
+    __slots__ = ("boundary", "callbacks", "released", "residuals", "retain")
 
-    def __init__(self, boundary: Boundary, residuals: Sequence[Snapshot | None], captured: tuple[Tensor, ...]) -> None:
+    def __init__(self, boundary: Boundary, residuals: Sequence[Snapshot | None], callbacks: tuple[Any, ...]) -> None:
         self.boundary = boundary
         self.residuals = residuals
-        self.captured = captured
+        self.callbacks = callbacks
         self.released = 0
         self.retain = False
 
@@ -52,10 +45,10 @@ class _Call:
         boundary = self.boundary
         residuals = tuple(
             snapshot and new_tensor(TensorImpl.base(Storage(snapshot.array, type.dtype), dense(type.shape), None))
-            for snapshot, type in zip(self.residuals, boundary.residual_types, strict=True)
+            for snapshot, type in zip(self.residuals, (value.type for value in boundary.residuals), strict=True)
         )
         seeds = tuple(grad and clone_of(grad) for grad in step.grads)
-        arguments = tuple(step.needed), self.released, residuals, self.captured, boundary.callbacks
+        arguments = tuple(step.needed), self.released, residuals, self.callbacks
         grads, used = boundary.differentiate(seeds, *arguments)
         if not self.retain:
             self.released |= used
@@ -81,11 +74,12 @@ class _InnerTape(Tape):
     """The tape of a finished trace, whose saved values now come from residuals."""
 
     def __init__(self, boundary: Boundary, residuals: Sequence[Any], released: int) -> None:
-        super().__init__(retain=True, delivers=lambda value: (value.node, value.index) in boundary.retained)
+        super().__init__(retain=True, delivers=lambda value: False)
         self.boundary = boundary
         self.residuals = residuals
         self.released = released
         self.used = 0
+        self.recomputed: dict[range, Recomputation] = {}
         self.grads: dict[Node | None, Operand] = {}
 
     def arrived(self, value: Value, grad: Operand) -> Operand:
@@ -102,19 +96,30 @@ class _InnerTape(Tape):
         self.used |= bit
         return super().saved(node)
 
-    def unpack(self, saved: Saved) -> Any:
-        root, layouts = self.boundary.recipes[saved.data]
-        value = dispatch(root.op, (), root.attrs)[0] if isinstance(root, Node) else read(self.residuals[root])
-        for layout in layouts:
-            value = value.view(layout)
-        return value.data
+    def unpack(self, node: Node, data: Snapshot | Value) -> Any:
+        assert isinstance(data, Value)
+        region = self.boundary.regions[node]
+        if region not in self.recomputed:
+            self.recomputed[region] = Recomputation(region, self._residual, self.boundary.residuals)
+        return self.recomputed[region].get(data)
+
+    def _residual(self, value: Value) -> Any:
+        impl = impl_of(self.residuals[self.boundary.residuals[value]])
+        return impl.storage.read(impl.layout)
 
 
-def _callbacks(node: TapeNode) -> Iterator[Any]:
-    """Yield the user's objects that run when a gradient reaches the node."""
-    for hooks in node.hooks.values():
-        yield from hooks.values()
-    yield from (node.attrs[key] for key in ("function", "ctx") if key in node.attrs)
+class _Callbacks(NamedTuple):
+    """The user's objects that a gradient meets at one node. Each call has its own, as it would eagerly."""
+
+    hooks: dict[int, tuple[Callable[..., Any], ...]]
+    receivers: dict[int, Tensor]
+    custom: Any
+
+    def install(self, node: TapeNode) -> None:
+        node.hooks = {index: dict(enumerate(hooks)) for index, hooks in self.hooks.items()}
+        node.receivers = {index: weakref.ref(tensor) for index, tensor in self.receivers.items()}
+        if "callbacks" in node.attrs:
+            node.attrs = {**node.attrs, "callbacks": self.custom}
 
 
 class Boundary:
@@ -128,17 +133,16 @@ class Boundary:
         self.interior = frozenset(i for i, edge in enumerate(self.outputs) if (edge.node, edge.index) in inner)
         self.bits: dict[Node, int] = {node: 1 << index for index, node in enumerate(n for n in nodes if n.saved)}
         self.sources: dict[Node | None, Value] = {}
-        self.recipes: dict[Any, _Recipe] = {}
-        self.residual_types: list[TensorType] = []
+        self.regions: dict[Node, range] = {node: replay.trace.region_of(node) for node in self.bits}
+        self.residuals: dict[Value, int] = {}
         # For each residual, the bits of the nodes that read it.
         self.users: list[int] = []
-        self.retained: set[tuple[Node | None, int]] = set()
-        self.captured: list[Tensor] = []
+        self.calling: list[TapeNode] = []
         self.differentiate = compile(self._differentiate)
         edges = self._find_sources(replay, nodes)
-        nodes = [node for node in nodes if node not in self.sources and node.saved is not None]
-        self.callbacks = tuple(callback for node in nodes for callback in _callbacks(node))
-        arguments = edges, self._find_residuals(replay, nodes), self._find_captured(replay, nodes)
+        nodes = [node for node in nodes if node not in self.sources]
+        callbacks = self._find_callbacks(replay, nodes)
+        arguments = edges, self._find_residuals(replay, nodes), callbacks
         replay.building.append(f"joint = {replay.source.call(self.join, *map(sequence, arguments))}")
 
     def _find_sources(self, replay: Replay, nodes: list[TapeNode]) -> list[str]:
@@ -154,57 +158,46 @@ class Boundary:
         return edges
 
     def _find_residuals(self, replay: Replay, nodes: list[TapeNode]) -> list[str]:
-        """Return expressions for snapshots of what the inner nodes saved, looking through views."""
-        numbers, snapshots = dict[Value, int](), []
+        """Return expressions for snapshots of the values from which those that were saved can be had again."""
+        for node in (node for node in nodes if node.saved):
+            seen: set[Value] = set()
+            for saved in filter(None, node.saved or ()):
+                assert isinstance(saved.data, Value)
+                for value in ancestry(saved.data, self.regions[node], seen):
+                    seen.add(value)
+                    if not is_repeated(value, self.regions[node]):
+                        if self.residuals.setdefault(value, len(self.users)) == len(self.users):
+                            self.users.append(0)
+                        self.users[self.residuals[value]] |= self.bits[node]
         unwritten = {s.window.initial: s.window for s in replay.trace.shadows.values() if not s.window.root()[0].final}
         results = {value: f"results[{index}]" for index, value in enumerate(replay.outputs)}
-        for node, saved in [(user, item) for user in nodes for item in user.saved or () if item]:
-            value, layouts = saved.data, list[Layout]()
-            assert isinstance(value, Value)
-            while value.kind is Kind.VIEW:
-                value, layout = value.source()
-                layouts.insert(0, layout)
-            if value.node and value.node.op.is_free:
-                self.recipes[saved.data] = _Recipe(value.node, layouts)
-                continue
-            if value not in numbers:
-                numbers[value] = len(numbers)
-                self.residual_types.append(value.type)
-                self.users.append(0)
-                if window := unwritten.get(value):
-                    array = "{}.read({})".format(*replay.memory(window, dense(window.shape)))
-                else:
-                    array = f"{results.get(value) or replay.output(value)}.array"
-                snapshots.append(replay.source.call(Snapshot, array))
-            self.users[numbers[value]] |= self.bits[node]
-            self.recipes[saved.data] = _Recipe(numbers[value], layouts)
-        return snapshots
 
-    def _find_captured(self, replay: Replay, nodes: list[TapeNode]) -> list[str]:
-        """Return expressions for the tensors of this call that hooks, custom Functions or `retain_grad` will use."""
-        variables, found = replay.guards.variables, dict[int, Any]()
-        escapes = {*variables, *replay.made}
+        def array(value: Value) -> str:
+            if window := unwritten.get(value):
+                return "{}.read({})".format(*replay.memory(window, dense(window.shape)))
+            return f"{results.get(value) or replay.output(value)}.array"
+
+        return [replay.source.call(Snapshot, array(value)) for value in self.residuals]
+
+    def _find_callbacks(self, replay: Replay, nodes: list[TapeNode]) -> list[str]:
+        """Return an expression for the `_Callbacks` of each node that has any."""
+        outermost = {(edge.node, edge.index) for i, edge in enumerate(self.outputs) if i not in self.interior}
+        escapes, expressions = {*replay.guards.variables, *replay.made}, []
         for node in nodes:
-            for index, receiver in node.receivers.items():
-                if id(tensor := receiver()) in escapes:
-                    self.retained.add((node, index))
-                    found[id(tensor)] = tensor
-        walker = Watcher(reflects=True)
-        walker.reach([(callback, "a hook or a custom Function") for callback in self.callbacks], is_state=True)
-        for key, ref in walker.refs.items():
-            if isinstance(ref.obj, Tensor) and (key in variables or ref.obj._impl.trace is replay.trace):
-                found[key] = ref.obj
-            elif key in variables and not isinstance(ref.obj, tuple | MethodType):
-                # Backward will run the callbacks of this trace, which know only this trace's objects.
-                replay.source.require(
-                    f"{variables[key]} is {replay.source.constant(ref.obj)}", f"{ref.path} is another object"
-                )
-        self.captured = list(found.values())
-        return [replay.express(t) if id(t) in escapes else replay.data_only(t) for t in self.captured]
+            receivers = {index: t for index, reference in node.receivers.items() if id(t := reference()) in escapes}
+            for index in [index for index in receivers if (node, index) in outermost]:
+                replay.effects.append(replay.source.call(retain_grad, replay.express(receivers.pop(index))))
+            hooks = {index: tuple(hooks.values()) for index, hooks in node.hooks.items() if hooks}
+            custom = node.attrs.get("callbacks") if node.saved is not None else None
+            if hooks or receivers or custom:
+                self.calling.append(node)
+                expressions.append(replay.express_without_history((hooks, receivers, custom)))
+            _Callbacks({}, {}, None).install(node)
+        return expressions
 
-    def join(self, sources: Sequence[Value], residuals: Sequence[Snapshot], captured: tuple[Tensor, ...]) -> TapeNode:
+    def join(self, sources: Sequence[Value], residuals: Sequence[Snapshot], callbacks: tuple[Any, ...]) -> TapeNode:
         """Return the node of one call."""
-        node = _CallNode(_CALL, sources, {"call": _Call(self, residuals, captured)}, self.types)
+        node = _CallNode(_CALL, sources, {"call": _Call(self, residuals, callbacks)}, self.types)
         node.interior = self.interior
         return node
 
@@ -214,15 +207,17 @@ class Boundary:
         needed: Sequence[bool],
         released: int,
         residuals: Sequence[Tensor | None],
-        captured: Sequence[Tensor],
-        callbacks: object,
+        callbacks: Sequence[Any],
     ) -> tuple[tuple[Tensor | None, ...], int]:
-        """Return the gradient of each source, and the nodes used. `callbacks` is passed so that it is watched."""
-        trace = modes.trace
-        assert isinstance(trace, Trace)
-        trace.aliases = {id(old): new for old, new in zip(self.captured, captured, strict=True)}
+        """Return the gradient of each source, and the nodes used."""
         tape = _InnerTape(self, residuals, released)
         wanted = [edge for edge, need in zip(self.sources.values(), needed, strict=True) if need]
         arriving = [(edge, read(seed)) for edge, seed in zip(self.outputs, seeds, strict=True) if seed is not None]
-        propagate(arriving, tape, None if all(needed) else wanted, False)
+        try:
+            for node, own in zip(self.calling, callbacks, strict=True):
+                _Callbacks(*own).install(node)
+            propagate(arriving, tape, None if all(needed) else wanted, False)
+        finally:
+            for node in self.calling:
+                _Callbacks({}, {}, None).install(node)
         return tuple(clone_of(tape.grads[node]) if node in tape.grads else None for node in self.sources), tape.used

@@ -84,7 +84,7 @@ def _literal_name(following: list[dis.Instruction]) -> str | None:
 @functools.lru_cache(maxsize=4096)
 def _names(code: CodeType, file: str) -> Names:
     names, instructions = Names(), list(dis.get_instructions(code))
-    names.attributes.add(code.co_name)
+    names.methods.add(code.co_name)
     for position, instruction in enumerate(instructions):
         op, name = instruction.opname, instruction.argval
         if op == "MATCH_CLASS":

@@ -11,7 +11,8 @@ from gradkiln._capture.guards import Guards
 from gradkiln._capture.inputs import bind_inputs, name_values
 from gradkiln._capture.replay import Replay
 from gradkiln._capture.source import Source, sequence
-from gradkiln._capture.trace import Trace
+from gradkiln._capture.trace import Shadow, Trace
+from gradkiln._capture.watcher import Change
 from gradkiln._core.modes import modes
 from gradkiln._ops.random import default_generator
 from gradkiln.ir.graph import Graph
@@ -25,6 +26,17 @@ def _named_arguments(function: Callable[..., Any], args: Sequence[Any]) -> list[
         parameters = {}.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return [(arg, names[place] if place < len(names) else f"args[{place}]") for place, arg in enumerate(args)]
+
+
+def _frozen(trace: Trace, changes: Sequence[Change]) -> set[Shadow]:
+    """Return the state that the call neither writes nor replaces."""
+    replaced = {id(old) for change in changes for old in change.displaced()}
+    return {
+        shadow
+        for key, shadow in trace.shadows.items()
+        if trace.watcher.refs[key].is_state and key not in replaced and shadow.impl.storage is shadow.window
+        if shadow.window.initial and not shadow.window.root()[0].final
+    }
 
 
 class Capture:
@@ -65,15 +77,19 @@ class Capture:
             if replay.edges:
                 Boundary(replay, compile)
         except BaseException:
-            trace.uninstall()
+            self.abandon()
             raise
         if final_mode != modes.grad_enabled:
             replay.effects.append(f"{source.constant(modes)}.grad_enabled = {final_mode}")
-        self.changes_state = bool(changes or trace.settings or any(changed))
+        self.changes_state = bool(changes or trace.numbers.inputs or any(changed))
         self.graph.outputs = replay.outputs
         name_values(trace)
-        run = f"results = run({sequence(bind_inputs(guards, freeze=freeze))})"
+        run = f"results = run({sequence(bind_inputs(guards, _frozen(trace, changes) if freeze else ()))})"
         self._body = [*replay.preparing, run, *replay.building, *replay.linking, *replay.effects, f"return {returned}"]
+
+    def abandon(self) -> None:
+        """Take back the optimizer state that was created for a call that has failed."""
+        self._trace.uninstall()
 
     def forward_graph(self) -> Graph:
         """Return the graph as it stood before the first backward pass."""

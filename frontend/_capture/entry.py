@@ -108,15 +108,22 @@ class CompiledFunction:
             if result.reason:
                 self._note_miss(result.reason)
             capture = self._capture(args, kwargs)
-            # Imported here so that `import gradkiln` loads no pass and no code generator.
-            run = importlib.import_module("gradkiln._capture.native").build(capture.graph)
-            plan = _Plan(capture.link(run), capture.changes_state)
-            self._plans = (plan, *self._plans[: MAX_TRACES - 1])
-            result = plan.call(self.__wrapped__, args, kwargs)
-            if type(result) is Miss:
-                raise CompileError(f"the call's surroundings changed while it was compiled: {result.reason}")
-            process.runs += 1
-            return result
+            try:
+                return self._compile_and_run(capture, args, kwargs)
+            except BaseException:
+                capture.abandon()
+                raise
+
+    def _compile_and_run(self, capture: Capture, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Imported here so that `import gradkiln` loads no pass and no code generator.
+        run = importlib.import_module("gradkiln._capture.native").build(capture.graph)
+        plan = _Plan(capture.link(run), capture.changes_state)
+        self._plans = (plan, *self._plans[: MAX_TRACES - 1])
+        result = plan.call(self.__wrapped__, args, kwargs)
+        if type(result) is Miss:
+            raise CompileError(f"the call's surroundings changed while it was compiled: {result.reason}")
+        process.runs += 1
+        return result
 
     def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
         """Trace a call without running it."""
@@ -145,7 +152,7 @@ def _compile_module(module: Module, freeze: bool) -> Module:
         return twin
 
     entries = {
-        "__module__": __name__,
+        "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
         "__call__": CompiledFunction(_looked_up(base, "__call__"), freeze),

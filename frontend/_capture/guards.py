@@ -20,15 +20,16 @@ from gradkiln._capture.holders import (
     same_value,
     same_values,
 )
+from gradkiln._capture.numbers import LiveNumber, is_open
 from gradkiln._capture.source import Source, sequence
-from gradkiln._capture.trace import Shadow, Trace, hooks_of, is_setting
+from gradkiln._capture.trace import Shadow, Trace, depends_on, hooks_of
 from gradkiln._capture.watcher import Ref, field_path, is_users, item_path
 from gradkiln._core.settings import Settings
 
 # Longer runs of plain values are compared by a loop instead of a line each.
 _UNROLLED = 8
 # These are often made anew where they are used, and only their contents matter.
-_WITHOUT_IDENTITY = (tuple, frozenset, slice, types.MethodType)
+_WITHOUT_IDENTITY = (tuple, frozenset, slice, types.MethodType, types.BuiltinMethodType)
 
 
 class Bound(NamedTuple):
@@ -39,8 +40,8 @@ class Bound(NamedTuple):
     address: str
 
 
-def _can_be_live(value: Any) -> bool:
-    return all(map(is_setting, value)) and bool(value) if type(value) is tuple else is_setting(value)
+def _stays_open(value: Any) -> bool:
+    return all(map(is_open, value)) if type(value) is tuple else is_open(value)
 
 
 class Guards:
@@ -62,7 +63,7 @@ class Guards:
             known = source.constant(obj)
             alike = "" if obj is None or isinstance(obj, bool) else f" or {source.call(same_value, expression, known)}"
             source.require(f"{expression} is {known}{alike}", f"{path} is no longer {reprlib.repr(obj)}")
-        elif id(obj) in self.variables and not isinstance(obj, _WITHOUT_IDENTITY):
+        elif id(obj) in self.variables and not (isinstance(obj, _WITHOUT_IDENTITY) and is_transparent(obj)):
             first = self.watcher.refs[id(obj)].path
             source.require(f"{expression} is {self.variables[id(obj)]}", f"{path} is no longer the same as {first}")
         elif not is_transparent(obj):
@@ -94,15 +95,25 @@ class Guards:
                 self._match(name, obj, describe(index))
 
     def _settings(self, items: Items, name: str, path: str) -> None:
-        """Leave open the numbers that are run-time inputs, or that nothing read."""
+        """Check all but the numbers, which `_numbers` checks as far as they were looked at."""
         source, count = self.source, len(items.before) // 2
         for key, value in zip(items.before[:count], items.before[count:], strict=True):
-            expression, where = source.call(dict.__getitem__, name, source.constant(key)), f"{path}[{key!r}]"
-            exactly = self.trace.seen_settings.get((id(items.obj), key))
-            if exactly or not _can_be_live(value):
-                self._match(expression, value, where)
-            elif exactly is not None:
-                source.require(f"bool({expression}) is {bool(value)}", f"{where} has changed to or from zero")
+            if not _stays_open(value):
+                self._match(source.call(dict.__getitem__, name, source.constant(key)), value, f"{path}[{key!r}]")
+
+    def _numbers(self) -> None:
+        source = self.source
+        for function, operands, result, subject in self.trace.numbers.steps.values():
+            arguments = (self.variables.get(id(operand)) or source.constant(operand) for operand in operands)
+            name = source.fetch(source.call(function, *arguments), f"arithmetic on {subject} now fails")
+            if type(result) is LiveNumber:
+                self.variables[id(result)] = name
+                source.require(f"type({name}) is {source.constant(type(result.value))}", f"{subject} has another type")
+            else:
+                source.require(
+                    source.call(same_value, name, source.constant(result)),
+                    f"Python code depends on {subject}, which has changed",
+                )
 
     def _items(self, items: Items, name: str, path: str) -> None:
         source, before = self.source, items.before
@@ -127,7 +138,9 @@ class Guards:
             if fields.route != Fields.MEMBERS:
                 expression = f"{entries}[{known}]"
             else:
-                expression = f"{name}.{key}" if fields.always else source.call(member, name, known)
+                expression = (
+                    f"{name}.{key}" if fields.always and key.isidentifier() else source.call(member, name, known)
+                )
             self._match(expression, fields.before[key], field_path(path, fields, key))
         reason = f"{path} has a new attribute"
         if fields.route == Fields.MEMBERS:
@@ -184,6 +197,8 @@ class Guards:
                 source.require(
                     f"{name}.__code__ is {code} and {name}.__globals__ is {scope}", f"{path} is another function"
                 )
+            if isinstance(obj, types.BuiltinMethodType) and is_transparent(obj):
+                source.require(f"{name}.__name__ == {source.constant(obj.__name__)}", f"{path} is another method")
             if id(obj) in self.trace.shadows:
                 self._tensor(self.trace.shadows[id(obj)], name, path)
             for holder in ref.holders:
@@ -211,6 +226,12 @@ class Guards:
             if id(ref.obj) not in self.variables or is_transparent(ref.obj):
                 self._match(source.constant(ref.obj), ref.obj, ref.path)
                 self._drain()
+        self._numbers()
+        for tensor, others in self.trace.unrelated:
+            names = self.variables[id(tensor)], sequence([self.variables[id(other)] for other in others])
+            source.require(
+                f"not {source.call(depends_on, *names)}", f"the history of {self.trace.path(tensor)} has changed"
+            )
         if len(self._distinct) > 1:
             distinct = f"len(set(map(id, {sequence(self._distinct)}))) == {len(self._distinct)}"
             source.require(distinct, "one object is now reached in two places that held different ones")

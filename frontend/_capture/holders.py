@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import array
+import contextvars
 import functools
 import pickle
 import random
+import threading
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -31,6 +34,7 @@ _SEQUENCES: tuple[type, ...] = (
     type({}.items()),
 )
 _BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
+_CONTENT = "<content>"
 # References that built-in types hold outside any `__dict__`.
 _MEMBERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -42,14 +46,17 @@ _MEMBERS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     slice: ("start", "stop", "step"),
     defaultdict: ("default_factory",),
+    deque: ("maxlen",),
+    weakref.ref: (_CONTENT,),
+    contextvars.ContextVar: (_CONTENT,),
 }
 _FUNCTION_MEMBERS = ("__defaults__", "__kwdefaults__", "__closure__")
 _PLAIN_TYPES = frozenset(
-    {object, types.SimpleNamespace, *_MAPPINGS, *_SEQUENCES, *_MEMBERS} - {types.BuiltinMethodType}
+    {object, types.SimpleNamespace, *_MAPPINGS, *_SEQUENCES, *_MEMBERS} - {weakref.ref, contextvars.ContextVar}
 )
 _PLAIN_MODULES = ("abc", "argparse", "collections", "collections.abc", "typing")
 _PLAIN_PACKAGES = ("gradkiln.nn", "gradkiln.optim")
-_PLAIN_CLASSES = ("Tensor", "TensorBase", "Settings", "Size", "Generator", "ValuesAndIndices")
+_PLAIN_CLASSES = ("Tensor", "TensorBase", "Settings", "Size", "Generator", "ValuesAndIndices", "FunctionCtx")
 
 
 def is_value(obj: object) -> bool:
@@ -84,11 +91,15 @@ def is_transparent(obj: object) -> bool:
     """Whether any object of the same type and contents can stand in for `obj`. Otherwise its identity matters."""
     if isinstance(obj, types.FunctionType):
         return origin(obj.__globals__.get("__name__")) is Origin.USER
+    if type(obj) is types.BuiltinMethodType:
+        return not isinstance(obj.__self__, types.ModuleType | type | None)
     return type(obj) in _BUFFERS or (type(obj) is not object and all(map(_hides_nothing, type(obj).__mro__)))
 
 
-def member(obj: object, name: str) -> Any:
+def member(obj: Any, name: str) -> Any:
     """Return the content of a slot or a cell, which may be empty."""
+    if name == _CONTENT:
+        return obj.get(MISSING) if isinstance(obj, contextvars.ContextVar) else obj()
     try:
         return object.__getattribute__(obj, name)
     except (AttributeError, ValueError):
@@ -97,6 +108,11 @@ def member(obj: object, name: str) -> Any:
 
 def put(obj: Any, route: str, name: str, value: Any) -> None:
     """Set or empty a named place, past any `__setattr__` of the user's."""
+    if name == _CONTENT:
+        # A referent that has died stays dead, and a context variable cannot be emptied.
+        if isinstance(obj, contextvars.ContextVar) and value is not MISSING:
+            obj.set(value)
+        return
     if route == Fields.MEMBERS or isinstance(obj, type):
         base: Any = type if isinstance(obj, type) else object
         base.__delattr__(obj, name) if value is MISSING else base.__setattr__(obj, name, value)
@@ -225,15 +241,16 @@ def holders_of(obj: Any) -> list[Holder]:
     if isinstance(obj, type):
         return [] if origin(obj.__module__) is Origin.LIBRARY else [Fields(obj, Fields.ATTRIBUTES)]
     cls = type(obj)
-    holders: list[Holder] = [Items(obj)] if isinstance(obj, (*_MAPPINGS, *_SEQUENCES)) else []
+    holders: list[Holder] = [Items(obj)] if issubclass(cls, (*_MAPPINGS, *_SEQUENCES)) else []
     members = [name for base in cls.__mro__ for name in _MEMBERS.get(base, ())]
     if cls is types.FunctionType and is_transparent(obj):
         members += _FUNCTION_MEMBERS
-    if members and not (cls is types.BuiltinFunctionType and isinstance(obj.__self__, types.ModuleType | None)):
+    if members and (cls is not types.BuiltinFunctionType or is_transparent(obj)):
         holders.append(Fields(obj, Fields.MEMBERS, members, always=True))
     own = [vars(base) for base in cls.__mro__ if origin(base.__module__) is Origin.USER]
     if slots := [name for entries in own for name, v in entries.items() if isinstance(v, types.MemberDescriptorType)]:
         holders.append(Fields(obj, Fields.MEMBERS, slots))
-    if isinstance(member(obj, "__dict__"), dict):
+    forwards = issubclass(cls, (threading.local, *weakref.ProxyTypes))
+    if isinstance(getattr(obj, "__dict__", None) if forwards else member(obj, "__dict__"), dict):
         holders.append(Fields(obj, Fields.ATTRIBUTES))
     return holders

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -61,23 +61,18 @@ def _freeze(guards: Guards, shadow: Shadow) -> None:
     source.require(f"{same} and {storage}.version == {real.storage.version}", reason)
 
 
-def _settings(guards: Guards) -> dict[Value, str]:
-    """Have each call store the optimizers' numbers, and return their addresses."""
-    source, settings = guards.source, guards.trace.settings
-    if not settings:
+def _numbers(guards: Guards) -> dict[Value, str]:
+    """Have each call store the open numbers that tensors use, and return their addresses."""
+    source, inputs = guards.source, guards.trace.numbers.inputs
+    if not inputs:
         return {}
-    numbers = np.zeros(len(settings))
-    values = [
-        source.call(dict.__getitem__, guards.variables[group], source.constant(key))
-        + ("" if index is None else f"[{index}]")
-        for group, key, index in settings
-    ]
-    store = source.call(struct.Struct(f"{len(values)}d").pack_into, source.constant(numbers), "0", *values)
-    source.attempt(store, "a setting of an optimizer is no longer a number")
-    return {value: str(address_of(numbers) + 8 * place) for place, value in enumerate(settings.values())}
+    memory, values = np.zeros(len(inputs)), [guards.variables[number] for number in inputs]
+    store = source.call(struct.Struct(f"{len(values)}d").pack_into, source.constant(memory), "0", *values)
+    source.attempt(store, "a setting of an optimizer no longer fits a float")
+    return {value: str(address_of(memory) + 8 * place) for place, value in enumerate(inputs.values())}
 
 
-def bind_inputs(guards: Guards, *, freeze: bool) -> list[str]:
+def bind_inputs(guards: Guards, frozen: Container[Shadow]) -> list[str]:
     """Add the graph's writes and the guards on addresses. Return an expression for the address of each input."""
     source, trace, addresses = guards.source, guards.trace, dict[Window, str]()
     for shadow, bound in guards.bound.items():
@@ -87,7 +82,7 @@ def bind_inputs(guards: Guards, *, freeze: bool) -> list[str]:
             source.require(
                 f"{start} == {addresses[root]}", f"{trace.path(shadow.tensor)} overlaps others in another way"
             )
-        if freeze and root.initial and not root.final and trace.watcher.refs[id(shadow.tensor)].is_state:
+        if shadow in frozen:
             _freeze(guards, shadow)
     used = [root for root in addresses if root.initial and root.nbytes]
     written, read = [root for root in used if root.final], [root for root in used if not root.final]
@@ -96,7 +91,7 @@ def bind_inputs(guards: Guards, *, freeze: bool) -> list[str]:
         starts = (sequence([addresses[root] for root in roots]) for roots in (written, read))
         source.require(source.call(apart.__call__, *starts), "a tensor that is written now shares memory with another")
     trace.graph.writes = {root.initial: root.final for root in written if root.initial and root.final}
-    expressions = {root.initial: address for root, address in addresses.items()} | _settings(guards)
+    expressions = {root.initial: address for root, address in addresses.items()} | _numbers(guards)
     return [expressions[value] for value in trace.graph.inputs]
 
 

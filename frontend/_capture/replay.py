@@ -6,6 +6,7 @@ It rebuilds the tensors and containers that the call returned or left behind, an
 from __future__ import annotations
 
 import copy
+import functools
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
@@ -31,7 +32,8 @@ from gradkiln._capture.watcher import Change
 from gradkiln._core.impl import CUT_OFF, DERIVED, LEAF, PLAIN, UNREAD, Family, TensorImpl, compact, escaped_error
 from gradkiln._core.modes import CompileError
 from gradkiln._core.recorder import tape_node, view_edge
-from gradkiln._core.tensors import new_tensor, record_write
+from gradkiln._core.settings import Settings
+from gradkiln._core.tensors import record_write
 from gradkiln._ops.history import RemovableHandle
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Node, Value
@@ -39,7 +41,19 @@ from gradkiln.ir.layout import Layout, compose, memory_order
 
 # The flag of classes that are not written in Python.
 _IMMUTABLE_TYPE = 1 << 8
-_REBUILDABLE = (object, tuple, frozenset, list, dict, OrderedDict, defaultdict, set, deque, types.SimpleNamespace)
+_REBUILDABLE = (
+    object,
+    tuple,
+    frozenset,
+    list,
+    dict,
+    OrderedDict,
+    defaultdict,
+    set,
+    deque,
+    types.SimpleNamespace,
+    types.CellType,
+)
 
 
 def _place_in_family(place: Layout, parent: TensorImpl) -> Layout:
@@ -73,6 +87,7 @@ class Replay:
         self.edges: dict[tuple[Node | None, int], tuple[int, Value]] = {}
         # The variables of the objects that the call made, and that outlive it.
         self.made: dict[int, tuple[str, object]] = {}
+        self._with_history = True
         self._windows = {shadow.window: shadow for shadow in self.trace.shadows.values()}
         self._families = {shadow.family: shadow for shadow in self.trace.shadows.values()}
 
@@ -137,16 +152,15 @@ class Replay:
             self._begin(family, self._remember(family, source.call(Family, source.constant(family.base), role)))
         return self.made[id(family)][0], place
 
-    def data_only(self, tensor: Tensor) -> str:
-        """Return an expression for a traced tensor without its history."""
-        base = self.source.call(TensorImpl.base, *self.memory(tensor._impl.storage, tensor._impl.layout), "None")
-        return self.assign(self.building, self.source.call(new_tensor, base, self.source.constant(type(tensor))))
-
     def _tensor(self, tensor: Tensor, name: str) -> None:
         source, impl = self.source, tensor._impl
         if impl.trace is not self.trace:
             raise escaped_error()
-        memory, family = self.memory(impl.storage, impl.layout), self._family(impl)
+        memory = self.memory(impl.storage, impl.layout)
+        if not self._with_history:
+            self.building.append(f"{name}._impl = {source.call(TensorImpl.base, *memory, 'None')}")
+            return
+        family = self._family(impl)
         self.building.append(f"{name}._impl = {source.call(TensorImpl, *memory, *family, str(impl.is_view), 'None')}")
         # A view has an edge of its own, and hooks may hang on that.
         if (impl.is_view or impl.family.version) and (edge := impl.edge()):
@@ -171,35 +185,57 @@ class Replay:
                     source.call(refill, name, sequence([self.express(item) for item in holder.before]))
                 )
             elif isinstance(holder, Fields):
-                for key, value in holder.before.items():
+                for key, value in holder.before.items() if base is not deque or not holder.always else ():
                     place = source.constant(holder.route), source.constant(key)
                     self.building.append(source.call(put, name, *place, self.express(value)))
         return name
 
+    def _callable(self, obj: Any) -> str:
+        source, express = self.source, self.express
+        if isinstance(obj, types.MethodType):
+            return source.call(types.MethodType, express(obj.__func__), express(obj.__self__))
+        if isinstance(obj, types.BuiltinMethodType):
+            return source.call(getattr, express(obj.__self__), source.constant(obj.__name__))
+        if isinstance(obj, functools.partial):
+            return source.call(type(obj), express(obj.func), f"*{express(obj.args)}", f"**{express(obj.keywords)}")
+        fixed = map(source.constant, (obj.__code__, obj.__globals__, obj.__name__))
+        name = self._remember(
+            obj, source.call(types.FunctionType, *fixed, express(obj.__defaults__), express(obj.__closure__))
+        )
+        self.building.append(
+            f"{name}.__kwdefaults__, {name}.__dict__ = {express(obj.__kwdefaults__)}, {express(vars(obj))}"
+        )
+        return name
+
     def express(self, obj: Any) -> str:
         """Return an expression for the object that stands, in this call, for one that the trace saw or made."""
-        source, obj = self.source, self.trace.aliases.get(id(obj), obj)
+        source = self.source
         if id(obj) in self.guards.variables:
             return self.guards.variables[id(obj)]
         if id(obj) in self.made:
             return self.made[id(obj)][0]
         if is_buffer(obj):
             return self._remember(obj, source.call(copy.copy, source.constant(copy.copy(obj))))
-        if isinstance(obj, types.MethodType):
-            return source.call(types.MethodType, source.constant(obj.__func__), self.express(obj.__self__))
+        if is_value(obj) or (isinstance(obj, Tensor) and obj._impl.trace is None):
+            return source.constant(obj)
+        if not is_transparent(obj) and not isinstance(obj, Iterator | RemovableHandle):
+            return source.constant(obj)
         if isinstance(obj, slice):
             return source.call(slice, *map(self.express, (obj.start, obj.stop, obj.step)))
-        if isinstance(obj, types.FunctionType):
-            if not (is_transparent(obj) and obj.__closure__):
-                return source.constant(obj)
-        elif is_value(obj) or (isinstance(obj, Tensor) and obj._impl.trace is None):
-            return source.constant(obj)
-        elif not isinstance(obj, Iterator | RemovableHandle):
-            if not is_transparent(obj):
-                return source.constant(obj)
-            if _built_in_base(obj) in _REBUILDABLE:
-                return self._object(obj)
-        self.trace.refuse(f"a {type(obj).__name__} made inside the compiled function cannot leave it; make it outside")
+        if isinstance(obj, types.FunctionType | types.MethodType | types.BuiltinMethodType | functools.partial):
+            return self._callable(obj)
+        if not is_transparent(obj) or _built_in_base(obj) not in _REBUILDABLE:
+            self.trace.refuse(
+                f"a {type(obj).__name__} made inside the compiled function cannot leave it; make it outside"
+            )
+        return self._object(obj)
+
+    def express_without_history(self, obj: Any) -> str:
+        """Return an expression for an object that only backward will use. Tensors new in it get only their data."""
+        self._with_history = False
+        expression = self.express(obj)
+        self._with_history = True
+        return expression
 
     def change(self, change: Change) -> None:
         """Repeat a change to a Python object."""
@@ -211,6 +247,15 @@ class Replay:
             self.effects.append(source.call(put, target, *place, self.express(after)))
         elif isinstance(holder, Data):
             self.effects.append(source.call(put_data, target, source.constant(after)))
+        elif isinstance(holder.obj, Settings) and isinstance(holder, Items):
+            # Entry by entry, since the numbers that the call left alone are not checked.
+            old, new = (dict(zip(items, items[len(items) // 2 :], strict=False)) for items in (holder.before, after))
+            for key in old | new:
+                if key not in new or key not in old or new[key] is not old[key]:
+                    arguments = source.constant(key), *([self.express(new[key])] if key in new else [])
+                    self.effects.append(
+                        source.call(dict.__setitem__ if key in new else dict.__delitem__, target, *arguments)
+                    )
         else:
             self.effects.append(source.call(refill, target, sequence([self.express(item) for item in after])))
 

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from gradkiln._capture.bytecode import user_location
 from gradkiln._capture.holders import refill
 from gradkiln._capture.memory import OuterMemory, TracedStorage, Window
+from gradkiln._capture.numbers import Numbers
+from gradkiln._capture.recompute import Recomputation
 from gradkiln._capture.watcher import Change, Watcher
 from gradkiln._core.engine import OUTER_HISTORY
 from gradkiln._core.impl import LEAF, LEAF_OP, UNREAD, Family, TensorImpl, escaped_error
 from gradkiln._core.modes import modes
 from gradkiln._core.recorder import TapeNode, tape_node
 from gradkiln._tensor import Tensor
-from gradkiln.ir.graph import Graph, Location, Node, Value
+from gradkiln.ir.graph import Graph, Location, Node, Value, next_serial
 from gradkiln.ir.layout import Layout
 from gradkiln.ir.op import Op
-from gradkiln.ir.types import F64, TensorType
+from gradkiln.ir.ops import OPS
 
 
 @dataclass(eq=False)
@@ -37,19 +40,6 @@ class Shadow:
     def has_moved(self) -> bool:
         """Whether the trace gave the tensor another shape, other strides or another offset."""
         return self.impl.layout != self.layout
-
-
-class Setting(NamedTuple):
-    """A number in an optimizer's group, by the group's id."""
-
-    group: int
-    key: str
-    element: int | None
-
-
-def is_setting(value: object) -> bool:
-    """Whether a value in an optimizer's group can be a run-time input."""
-    return isinstance(value, float) or type(value) is int
 
 
 def hooks_of(tensor: Tensor) -> tuple[Callable[..., Any], ...]:
@@ -71,6 +61,16 @@ def history(roots: Iterable[Value]) -> list[TapeNode]:
     return nodes
 
 
+def depends_on(tensor: Tensor, others: Sequence[Tensor]) -> bool:
+    """Whether the history of a real tensor leads to one of `others`."""
+    ends = {(edge.node, edge.index) for other in others if (edge := other._impl.edge())}
+    start = tensor._impl.edge()
+    if not ends or start is None:
+        return False
+    edges = [start, *(edge for node in history([start]) for edge in node.inputs)]
+    return any((edge.node, edge.index) in ends for edge in edges)
+
+
 class Trace:
     """The graph of one call, and everything outside it that the call touched. Implements `Tracer`."""
 
@@ -80,11 +80,11 @@ class Trace:
         self.memory = OuterMemory(self, self.graph)
         self.rule_location: Location | None = None
         self.shadows: dict[int, Shadow] = {}
-        # Tensors that stand for others, by the id of those.
-        self.aliases: dict[int, Tensor] = {}
-        self.settings: dict[Setting, Value] = {}
-        # For the settings that Python has seen: whether it saw the value, or only whether that is zero.
-        self.seen_settings: dict[tuple[int, str], bool] = {}
+        # Tensors from outside, and others that their history must not lead to.
+        self.unrelated: list[tuple[Tensor, tuple[Tensor, ...]]] = []
+        self.numbers = Numbers(self.watcher, self.graph)
+        # The serial numbers of the nodes of each outermost checkpoint.
+        self._regions: dict[range, Recomputation] = {}
         self.gradients: list[tuple[Tensor, Value]] = []
         # The nodes from before the first backward pass, if there was one.
         self.forward: set[Node] | None = None
@@ -122,7 +122,6 @@ class Trace:
 
     def shadow(self, tensor: Tensor) -> TensorImpl:
         """Return what stands in for the inside of a tensor from outside."""
-        tensor = self.aliases.get(id(tensor), tensor)
         if id(tensor) in self.shadows:
             return self.shadows[id(tensor)].impl
         real = tensor._impl
@@ -165,13 +164,15 @@ class Trace:
         """Note that gradients are about to flow, and refuse where part of one could flow outside."""
         if self.forward is None:
             self.forward = set(self.graph.nodes)
-        outside = {node for node in map(tape_node, wanted or ()) if id(self.owner(node)) in self.shadows}
-        for node in history(roots) if outside else ():
-            if node in self._outer and outside != {node}:
+        outside = [owner for edge in wanted or () if id(owner := self.owner(tape_node(edge))) in self.shadows]
+        for tensor in [self._outer[node] for node in history(roots) if node in self._outer] if outside else ():
+            others = tuple(other for other in outside if other is not tensor)
+            if depends_on(tensor, others):
                 self.refuse(
-                    f"a gradient may flow through {self.path(self._outer[node])}, which was computed outside the "
-                    "compiled function and requires grad; compute it inside, or detach() it"
+                    f"a gradient would flow through {self.path(tensor)}, which was computed outside the compiled "
+                    "function; compute it inside, or detach() it"
                 )
+            self.unrelated.append((tensor, others))
 
     def outer_hooks(self, node: Node) -> Sequence[Callable[..., Any]]:
         """Return the hooks that were registered before the call on the tensor that a node stands for."""
@@ -189,22 +190,29 @@ class Trace:
         """Note whose gradient a value is."""
         self.gradients.append((tensor, value))
 
-    def hyperparameter(self, group: Any, key: str, index: int | None) -> Value | None:
-        """Return an input that each call fills from an optimizer's setting, if there can be one."""
-        value = dict.__getitem__(group, key)
-        number = value if index is None else type(value) is tuple and value[index]
-        if self.watcher.items_of(group) is None or not is_setting(number):
-            return None
-        setting = Setting(id(group), key, index)
-        if setting not in self.settings:
-            name = key if index is None else f"{key}.{index}"
-            self.settings[setting] = self.graph.add_input(TensorType(F64, ()), name)
-        return self.settings[setting]
+    @contextmanager
+    def checkpointing(self) -> Iterator[None]:
+        """Have what is traced meanwhile computed again for backward, instead of kept."""
+        first = next_serial()
+        yield
+        region = range(first, next_serial())
+        self._regions = {outer: values for outer, values in self._regions.items() if outer.start < first}
+        self._regions[region] = Recomputation(region, self._disguised)
 
-    def depend_on_settings(self, group: Mapping[str, Any], keys: Sequence[str], *, exactly: bool) -> None:
-        """Note that Python has seen the values of these settings, or else only whether they are zero."""
-        for key in keys:
-            self.seen_settings[id(group), key] = exactly or self.seen_settings.get((id(group), key), False)
+    def _disguised(self, value: Value) -> Value:
+        """Keep `simplify` from seeing that what follows from `value` was computed before. Weights need not be."""
+        if any(shadow.window.initial is value and shadow.family.role == LEAF for shadow in self.shadows.values()):
+            return value
+        return self.emit(OPS["copy"], [value], {"why": "a checkpoint is computed again from this"})[0]
+
+    def region_of(self, node: Node) -> range:
+        """Return the serial numbers of the checkpoint that holds a node; none if there is no such."""
+        return next((region for region in self._regions if node.serial in region), range(0))
+
+    def restore(self, node: Node, value: Value) -> Value:
+        """Return, for a gradient rule, a value that a node of history saved."""
+        region = self.region_of(node)
+        return self._regions[region].get(value) if region else value
 
     def install(self, mapping: MutableMapping[Any, Any], key: Any, make: Callable[[], Any]) -> None:
         """Create a parameter's missing optimizer state as if it had existed before the call."""

@@ -6,14 +6,19 @@ Containers are noted whole. This may watch more than the call reads, but not les
 
 from __future__ import annotations
 
+import codecs
 import functools
+import gc
 import io
+import itertools
+import operator
 import sys
+import weakref
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -28,6 +33,7 @@ from gradkiln._capture.holders import (
     Randomness,
     holders_of,
     is_buffer,
+    is_transparent,
     is_value,
     put,
     put_data,
@@ -42,10 +48,12 @@ from gradkiln.nn._modules.module import Module
 MAX_OBJECTS = 200_000
 MAX_ARRAY_BYTES = 64 << 20
 # The attributes that gradkiln and decorators call on the user's behalf.
-_CALLED = ("forward", "__call__", "__wrapped__")
+_CALLED = ("forward", "backward", "__call__", "__wrapped__")
 # Standard modules that read objects on the user's behalf.
-_AGENTS = ("collections", "copy", "dataclasses", "os")
+_AGENTS = ("collections", "copy", "dataclasses", "os", "weakref", "configparser")
 _STATEFUL = ("gradkiln.nn", "gradkiln.optim", "gradkiln._ops.random")
+_NOT_ITERATORS = (io.IOBase, codecs.StreamWriter, *weakref.ProxyTypes)
+_THREAD_STARTS = ("Thread.start", "ThreadPoolExecutor.submit")
 _DRAWN = "is drawn from while compiling, so every call would repeat that draw; use gradkiln.rand, or draw outside"
 
 
@@ -66,6 +74,12 @@ class Change(NamedTuple):
     holder: Holder
     name: str
     after: Any
+
+    def displaced(self) -> list[Any]:
+        """Return the objects that are no longer where they were."""
+        if isinstance(self.holder, Items):
+            return [old for old, new in itertools.zip_longest(self.holder.before, self.after) if old is not new]
+        return [self.holder.before.get(self.name)] if isinstance(self.holder, Fields) else []
 
 
 @functools.lru_cache(maxsize=1024)
@@ -106,18 +120,23 @@ def field_path(path: str, fields: Fields, name: str) -> str:
 class Watcher:
     """The objects that one call can reach, as they were before it. `pinned` ones may be found by no path."""
 
-    def __init__(self, *, reflects: bool = False) -> None:
+    def __init__(self) -> None:
         self.refs: dict[int, Ref] = {}
         self.pinned: dict[Ref, None] = {}
         self.scopes: dict[int, tuple[Fields, set[str]]] = {}
         self.attributes = set(_CALLED)
         self.methods: set[str] = set()
-        self.reflects = reflects
+        self.reflects = False
         self.refusal: CompileError | None = None
         self._lines: dict[str, Location] = {}
         self._seen: dict[int, CodeType] = {}
         self._waiting: deque[Ref] = deque()
-        self._import: tuple[FrameType, Any] | None = None
+        self._iterators: dict[Ref, object] = {}
+        # The code of functions whose results are cached, and of those that traced code defines.
+        self._cached: set[int] = set()
+        self._nested: set[int] = set()
+        self._has_getter = False
+        self._aside: tuple[FrameType, Any] | None = None
 
     def refuse(self, problem: str, location: Location | None = None) -> NoReturn:
         """Raise `CompileError`, and remember it in case the user's code catches it."""
@@ -128,9 +147,9 @@ class Watcher:
     def _add(self, obj: Any, path: str, via: str, is_state: bool) -> None:
         if is_value(obj) or id(obj) in self.refs:
             return
-        if isinstance(obj, Iterator) and not isinstance(obj, io.IOBase) and not hasattr(obj, "write"):
-            problem = f"{path} is an iterator, which only the first call would advance; take its items outside"
-            self.refuse(problem, self._lines.get(via))
+        if isinstance(obj, functools._lru_cache_wrapper) and hasattr(obj.__wrapped__, "__code__"):
+            self._cached.add(id(obj.__wrapped__.__code__))
+        self._has_getter |= isinstance(obj, operator.attrgetter | operator.methodcaller)
         if is_buffer(obj) and np.asarray(obj).nbytes > MAX_ARRAY_BYTES:
             problem = f"{path} is an array of over {MAX_ARRAY_BYTES >> 20} MiB, which every call would compare"
             self.refuse(f"{problem}; make it a tensor with from_numpy() outside", self._lines.get(via))
@@ -138,6 +157,22 @@ class Watcher:
             self.refuse(f"the function reaches over {MAX_OBJECTS} objects, such as {path}; pass only those it needs")
         self.refs[id(obj)] = Ref(obj, path, via, is_state or isinstance(obj, Module), holders_of(obj))
         self._waiting.append(self.refs[id(obj)])
+        if hasattr(type(obj), "__next__") and not is_transparent(obj) and not isinstance(obj, _NOT_ITERATORS):
+            self._iterators[self.refs[id(obj)]] = self._progress(obj)
+
+    def _progress(self, iterator: Any) -> object:
+        """Return something that changes when an iterator is advanced, or None if there is nothing to tell by."""
+        if isinstance(iterator, GeneratorType):
+            return id(iterator.gi_code) in self._seen
+        return operator.length_hint(iterator) if hasattr(iterator, "__length_hint__") else None
+
+    def _check_iterators(self) -> None:
+        """Refuse an iterator that is evidently meant to be advanced, if possible before it has been."""
+        advances = any("next" in names for _, names in self.scopes.values())
+        for ref, before in self._iterators.items():
+            if advances or ref.path == ref.via or before is None or before is True or self._progress(ref.obj) != before:
+                problem = f"{ref.path} is an iterator, which only the first call would advance; take its items outside"
+                self.refuse(problem, self._lines.get(ref.via))
 
     def _is_named(self, fields: Fields, name: str, value: Any) -> bool:
         """Whether code that has run may read or write this place."""
@@ -145,7 +180,9 @@ class Watcher:
             return name in self.scopes[id(fields.obj)][1]
         if fields.always or name in self.attributes or name in _own_attributes(fields.obj.__class__):
             return True
-        if name in self.methods and (callable(value) or isinstance(value, classmethod)):
+        if name in self.methods and (
+            callable(value) or isinstance(value, classmethod | property | functools.cached_property)
+        ):
             return True
         return self.reflects and is_users(fields.obj) and not str(name).startswith("__")
 
@@ -191,6 +228,12 @@ class Watcher:
         ref = self.refs.get(id(container))
         return next((h for h in ref.holders if isinstance(h, Items) and not h.has_changed()), None) if ref else None
 
+    def held(self, mapping: object, key: str, value: object) -> bool:
+        """Whether a mapping was reached, and had this very value under a string key before the call."""
+        ref = self.refs.get(id(mapping))
+        before = next((holder.before for holder in ref.holders if isinstance(holder, Items)), []) if ref else []
+        return any(k == key and v is value for k, v in zip(before, before[len(before) // 2 :], strict=False))
+
     def renote(self, items: Items) -> None:
         """Take a container's present contents as those from before the call."""
         items.before = items.now()
@@ -199,10 +242,12 @@ class Watcher:
 
     def _enter(self, frame: FrameType) -> None:
         code, author, module = frame.f_code, frame_origin(frame), frame.f_globals.get("__name__")
-        if code.co_name == "_find_and_load" and author is Origin.LIBRARY:
-            # An import happens once, and is no part of the call.
-            self._import, modes.trace = (frame, modes.trace), None
+        if id(code) in self._cached or (code.co_name == "_find_and_load" and author is Origin.LIBRARY):
+            # An import, or the filling of a cache, happens once. It is no part of the call, and runs eagerly.
+            self._aside, modes.trace = (frame, modes.trace), None
             return
+        if author is Origin.LIBRARY and code.co_qualname in _THREAD_STARTS:
+            self.refuse("work on another thread cannot be compiled; start it outside")
         if module == "random" and code.co_qualname.startswith("SystemRandom") and modes.trace:
             self.refuse(f"the system's entropy {_DRAWN}")
         if author is Origin.LIBRARY and module in _AGENTS:
@@ -213,15 +258,30 @@ class Watcher:
                 return
         self._seen[id(code)] = code
         if author is Origin.USER or module in _AGENTS:
-            self._learn(code, frame.f_globals if author is Origin.USER else None)
+            self._learn(code, frame.f_globals if author is Origin.USER or module == "os" else None)
+        if author is Origin.USER:
+            self._find_closure(code)
+            if self._has_getter and not self.reflects:
+                self._learn(code, None)
+            self._check_iterators()
+
+    def _find_closure(self, code: CodeType) -> None:
+        """Watch the closure of a function that a library has called, and to which no watched path leads."""
+        self._nested.update(id(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+        if set(code.co_freevars) <= {"__class__"} or id(code) in self._nested:
+            return
+        if not any(type(ref.obj) is FunctionType and ref.obj.__code__ is code for ref in self.refs.values()):
+            for function in gc.get_referrers(code):
+                if isinstance(function, FunctionType):
+                    self.pin(function, function.__qualname__)
 
     def _learn(self, code: CodeType, scope: dict[str, Any] | None) -> None:
         names = names_in(code)
         new = (names.attributes | (names.methods - self.methods)) - self.attributes
-        everything = names.reflects and not self.reflects
+        everything = (names.reflects or self._has_getter) and not self.reflects
         self.attributes |= names.attributes
         self.methods |= names.methods
-        self.reflects |= names.reflects
+        self.reflects |= everything
         self._lines |= names.lines
         for ref in list(self.refs.values()) if new or everything else ():
             for fields in ref.holders:
@@ -231,17 +291,18 @@ class Watcher:
             if id(scope) not in self.scopes:
                 self.scopes[id(scope)] = Fields(scope, Fields.GLOBALS), set()
             fields, named = self.scopes[id(scope)]
-            named |= names.globals
-            self._follow(fields, None, names.globals)
+            computes = not names.globals.isdisjoint({"globals", "eval"})
+            named |= names.globals | {name for name in scope if computes and not name.startswith("__")}
+            self._follow(fields, None, named)
             for name in sorted({part for path in names.imports for part in (path, path.partition(".")[0])}):
                 if name in sys.modules:
                     self.pin(sys.modules[name], name)
         self._spread()
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
-        if self._import:
-            if event == "return" and frame is self._import[0]:
-                modes.trace, self._import = self._import[1], None
+        if self._aside:
+            if event == "return" and frame is self._aside[0]:
+                modes.trace, self._aside = self._aside[1], None
                 if isinstance(argument, ModuleType) and is_users(argument):
                     self.pin(argument, argument.__name__)
         elif event == "call" and id(frame.f_code) not in self._seen:
@@ -254,6 +315,7 @@ class Watcher:
         sys.setprofile(self._on_event)
         try:
             yield
+            self._check_iterators()
             if self.refusal:
                 raise self.refusal
             if sys.getprofile() != self._on_event:

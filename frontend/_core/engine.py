@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradkiln._core.grad_mode import GradMode
+from gradkiln._core.impl import LEAF_OP
 from gradkiln._core.modes import modes
 from gradkiln._core.recorder import Operand, Saved, TapeNode, create, opaque_op, tape_node
 from gradkiln._core.tensors import TensorBase, clone_of, grad_of, impl_of, read, wrap, write
@@ -37,7 +38,8 @@ class Tape:
             grad = read(argument if replacement is None else replacement)
             if grad.type != value.type:
                 raise RuntimeError(f"a hook turned a gradient of type {value.type} into one of type {grad.type}")
-        if self.delivers(value):
+        # A retained gradient is collected by any pass that goes by.
+        if node.op not in (LEAF_OP, OUTER_HISTORY) or self.delivers(value):
             if node.op is OUTER_HISTORY and modes.trace:
                 modes.trace.refuse(
                     "backward() reaches a tensor that was computed outside the compiled function and requires grad; "
@@ -48,20 +50,24 @@ class Tape:
                 _accumulate(tensor, grad)
         return grad
 
-    def unpack(self, saved: Saved) -> Any:
-        """Return the data of a saved value."""
-        return saved.data.array if isinstance(saved.data, Snapshot) else saved.data
+    def unpack(self, node: Node, data: Snapshot | Value) -> Any:
+        """Return the data of a value that `node` saved."""
+        if isinstance(data, Snapshot):
+            return data.array
+        assert modes.trace is not None
+        return modes.trace.restore(node, data)
 
     def saved(self, node: Node) -> list[Operand | None]:
         """Return what the node's rule reads, and let go of it unless the graph is retained."""
         assert isinstance(node, TapeNode)
         if modes.trace:
             modes.trace.rule_location = node.location
-        return [
-            item
-            and Operand(self.unpack(item), item.type, node.edge(item.edge) if isinstance(item.edge, int) else item.edge)
-            for item in node.take_saved(retain=self.retain)
-        ]
+
+        def operand(item: Saved) -> Operand:
+            edge = node.edge(item.edge) if isinstance(item.edge, int) else item.edge
+            return Operand(self.unpack(node, item.data), item.type, edge)
+
+        return [item and operand(item) for item in node.take_saved(retain=self.retain)]
 
 
 def _accumulate(tensor: TensorBase, grad: Operand) -> None:

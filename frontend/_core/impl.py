@@ -31,9 +31,10 @@ class Family:
     """A base tensor and its views. `edge` is the history of the base's elements, in the order in which they lie.
 
     `origin` is the base's own edge until the first write with history, and `version` counts such writes.
+    `retainers` are the members that called `retain_grad`.
     """
 
-    __slots__ = ("base", "edge", "origin", "role", "version")
+    __slots__ = ("base", "edge", "origin", "retainers", "role", "version")
 
     def __init__(self, base: Layout, role: str = PLAIN) -> None:
         self.base = base
@@ -41,6 +42,7 @@ class Family:
         self.edge: Value | None = None
         self.origin: Value | None = None
         self.version = 0
+        self.retainers: tuple[weakref.ref[Any], ...] = ()
 
     def begin(self, edge: Value, role: str = DERIVED) -> None:
         """Give the base its first history."""

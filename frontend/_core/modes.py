@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Protocol
 
 from gradkiln.ir.graph import Location, Node, Value
@@ -14,11 +15,28 @@ class CompileError(RuntimeError):
     """`gradkiln.compile` cannot capture what the function does. The message says what to write instead."""
 
 
+class OpenNumbers(Protocol):
+    """The Python numbers that a trace takes as run-time inputs."""
+
+    def setting(self, group: dict[str, Any], key: str, value: Any) -> Any:
+        """Return what stands for an entry of an optimizer's group."""
+
+    def pin(self, value: Any) -> Any:
+        """Return a plain value, on which the trace then depends."""
+
+    def input_for(self, number: Any) -> Value | None:
+        """Return the input that each call fills with an open number, or None for any other."""
+
+
 class Tracer(Protocol):
     """What the eager front-end hands to a running trace. Tensors, and their insides, are opaque at this level."""
 
     # While a gradient rule runs, the line of the forward op.
     rule_location: Location | None
+
+    @property
+    def numbers(self) -> OpenNumbers:
+        """The numbers that the trace leaves open."""
 
     def locate(self) -> Location | None:
         """Return the user's line that is running."""
@@ -44,11 +62,11 @@ class Tracer(Protocol):
     def note_gradient(self, tensor: Any, value: Value) -> None:
         """Note whose gradient a value is, so that dumps can name it."""
 
-    def hyperparameter(self, group: Mapping[str, Any], key: str, index: int | None) -> Value | None:
-        """Return an input that each call fills from an optimizer's setting, if there can be one."""
+    def checkpointing(self) -> AbstractContextManager[None]:
+        """Have what is traced meanwhile computed again for backward, instead of kept."""
 
-    def depend_on_settings(self, group: Mapping[str, Any], keys: Sequence[str], *, exactly: bool) -> None:
-        """Note that Python has seen the values of these settings, or else only whether they are zero."""
+    def restore(self, node: Node, value: Value) -> Value:
+        """Return, for a gradient rule, a value that a node of history saved."""
 
     def install(self, mapping: MutableMapping[Any, Any], key: Any, make: Callable[[], Any]) -> None:
         """Create missing state as if it had existed before the call."""

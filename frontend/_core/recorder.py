@@ -191,4 +191,6 @@ def create(op: str, type: TensorType, **attrs: Any) -> Operand:
 
 def repeated(value: Scalar, type: TensorType) -> Operand:
     """Return a number repeated, as arithmetic converts it: floats round, and integers wrap."""
+    if modes.trace and type.dtype.is_floating_point and (number := modes.trace.numbers.input_for(value)):
+        return Operand(Operand(number, number.type).cast(_widened(type).dtype).broadcast(type.shape).data, type)
     return create("full", type, value=convert_scalar(value, _widened(type).dtype))

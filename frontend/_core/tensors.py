@@ -125,13 +125,14 @@ def check_writable(impl: TensorImpl) -> None:
 
 
 def record_write(tensor: TensorBase, edge: Value, *, from_old: bool = True) -> None:
-    """Make `edge` the history of the tensor's elements, for its whole family. A retained gradient follows."""
+    """Make `edge` the history of the tensor's elements, for its whole family. Retained gradients follow."""
     impl = impl_of(tensor)
-    old = impl.edge()
+    members = [impl_of(member) for reference in impl.family.retainers if (member := reference()) is not None]
+    retained = [(member, old) for member in members if member.family is impl.family and (old := member.edge())]
     impl.family.write(impl.place, edge, from_old=from_old)
-    new = impl.edge()
-    if old and new and (receiver := tape_node(old).receivers.get(old.index)) and receiver() is tensor:
-        tape_node(new).receivers[new.index] = tape_node(old).receivers.pop(old.index)
+    for member, old in retained:
+        if (new := member.edge()) and (receiver := tape_node(old).receivers.pop(old.index, None)):
+            tape_node(new).receivers[new.index] = receiver
 
 
 def write(tensor: TensorBase, value: Operand, *, from_old: bool = True) -> None:

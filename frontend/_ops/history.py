@@ -115,7 +115,9 @@ def retain_grad(input: Tensor) -> None:
             modes.trace.refuse(
                 "retain_grad() is called on a tensor from outside the compiled function; call it outside"
             )
-        tape_node(edge).receivers[edge.index] = weakref.ref(input)
+        if edge.index not in tape_node(edge).receivers:
+            tape_node(edge).receivers[edge.index] = reference = weakref.ref(input)
+            impl_of(input).family.retainers += (reference,)
 
 
 def register_hook(input: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:

@@ -61,12 +61,12 @@ def _fitted(name: str, position: int, grad: Any, type: TensorType) -> Operand:
 
 
 def _call_backward(step: Backward) -> list[Operand | None]:
-    function, ctx, inputs, outputs = (step.attrs[key] for key in ("function", "ctx", "inputs", "outputs"))
-    grads, name = iter(step.grads), function.__name__
+    name, (backward, ctx), inputs, outputs = (step.attrs[key] for key in ("name", "callbacks", "inputs", "outputs"))
+    grads = iter(step.grads)
     arguments = [grad and clone_of(grad) for grad in (next(grads) if is_tensor else None for is_tensor in outputs)]
     ctx._saved = tuple(value and clone_of(value) for value in step.results[len(step.grads) :])
     try:
-        returned = function.backward(ctx, *arguments)
+        returned = backward(ctx, *arguments)
     finally:
         ctx._saved = ()
     results = returned if isinstance(returned, tuple) else (returned,)
@@ -136,7 +136,12 @@ class Function:
         op = opaque_op(f"{cls.__name__}Backward", Gradient(_call_backward, needs_every_gradient=ctx._materialize))
         kinds = {key: tuple(isinstance(x, Tensor) for x in xs) for key, xs in (("inputs", args), ("outputs", outputs))}
         sources = [edge or Value(impl_of(input).type) for edge, input in zip(edges, inputs, strict=True)]
-        node = TapeNode(op, sources, {"function": cls, "ctx": ctx, **kinds}, [impl_of(outputs[p]).type for p in places])
+        node = TapeNode(
+            op,
+            sources,
+            {"name": cls.__name__, "callbacks": (cls.backward, ctx), **kinds},
+            [impl_of(outputs[p]).type for p in places],
+        )
         own: dict[int, int] = {}
         for index, place in enumerate(places):
             original = outputs[place]

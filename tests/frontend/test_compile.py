@@ -155,7 +155,7 @@ def test_history_that_cannot_be_followed_is_refused_and_not_cut():
     w = gk.ones(2, requires_grad=True)
     with pytest.raises(gk.CompileError, match="computed outside"):
         gk.compile(lambda h: h.sum().backward())(w * 2)
-    with pytest.raises(gk.CompileError, match="may flow through h"):
+    with pytest.raises(gk.CompileError, match="would flow through h"):
         gk.compile(lambda h: gk.autograd.grad((h * w).sum(), w))(w * 2)
     with pytest.raises(gk.CompileError, match="create_graph"):
         gk.autograd.grad(gk.compile(gk.exp)(w).sum(), w, create_graph=True)
@@ -171,7 +171,7 @@ def test_a_traced_tensor_that_escapes_unseen_cannot_be_used():
     with pytest.raises(gk.CompileError, match="made while tracing"):
         box.get() + 1
     with pytest.raises(gk.CompileError, match="cannot leave"):
-        gk.compile(lambda x: lambda: x)(gk.ones(1))
+        gk.compile(lambda x: (part for part in x))(gk.ones(1))
 
 
 def test_read_only_memory_is_never_written():

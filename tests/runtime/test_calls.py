@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -87,15 +88,21 @@ def test_eight_threads_share_one_function():
 def test_grad_mode_and_tracing_belong_to_one_thread():
     w = gk.ones(2, requires_grad=True)
 
-    def elsewhere():
-        return (w * 2).requires_grad, (w * 2).tolist()
+    entered, done = threading.Event(), threading.Event()
 
     @gk.compile
-    def traced():
-        with gk.no_grad(), ThreadPoolExecutor(1) as threads:
-            return threads.submit(elsewhere).result()
+    @gk.no_grad()
+    def waiting():
+        entered.set()
+        done.wait(60)
 
-    assert traced() == (True, [2, 2])
+    with ThreadPoolExecutor(1) as threads:
+        call = threads.submit(waiting)
+        entered.wait(60)
+        doubled = w * 2
+        done.set()
+        call.result()
+    assert doubled.requires_grad and doubled.tolist() == [2, 2]
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
