@@ -1,381 +1,59 @@
 """gradkiln: write PyTorch-style code, and compile a whole training or inference step into one native call."""
 
-from gradkiln import autograd, debug, nn, optim
-from gradkiln._capture.entry import RetraceWarning, compile
-from gradkiln._core.grad_mode import (
-    enable_grad,
-    inference_mode,
-    is_grad_enabled,
-    is_inference_mode_enabled,
-    no_grad,
-    set_grad_enabled,
-)
-from gradkiln._core.modes import CompileError
-from gradkiln._ops.arguments import Size, device, promote_types, result_type
-from gradkiln._ops.creation import (
-    arange,
-    as_tensor,
-    empty,
-    empty_like,
-    eye,
-    from_numpy,
-    full,
-    full_like,
-    ones,
-    ones_like,
-    tensor,
-    zeros,
-    zeros_like,
-)
-from gradkiln._ops.indexing import gather, index_add, index_copy, index_select, scatter, scatter_add
-from gradkiln._ops.pointwise import (
-    abs,
-    add,
-    addcdiv,
-    addcmul,
-    bitwise_and,
-    bitwise_not,
-    bitwise_or,
-    bitwise_xor,
-    ceil,
-    clamp,
-    cos,
-    div,
-    eq,
-    erf,
-    exp,
-    expm1,
-    floor,
-    floor_divide,
-    fmod,
-    ge,
-    gt,
-    isclose,
-    isfinite,
-    isinf,
-    isnan,
-    le,
-    lerp,
-    log,
-    log1p,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    lt,
-    masked_fill,
-    maximum,
-    minimum,
-    mul,
-    ne,
-    neg,
-    pow,
-    reciprocal,
-    relu,
-    remainder,
-    round,
-    rsqrt,
-    sigmoid,
-    sign,
-    sin,
-    sqrt,
-    square,
-    sub,
-    tanh,
-    trunc,
-    where,
-)
-from gradkiln._ops.products import bmm, dot, matmul, mm
-from gradkiln._ops.random import (
-    Generator,
-    manual_seed,
-    multinomial,
-    rand,
-    rand_like,
-    randint,
-    randn,
-    randn_like,
-    randperm,
-)
-from gradkiln._ops.rearranging import cat, flip, roll, stack, tril, triu
-from gradkiln._ops.reductions import (
-    all,
-    allclose,
-    amax,
-    amin,
-    any,
-    argmax,
-    argmin,
-    argsort,
-    cumsum,
-    equal,
-    log_softmax,
-    logsumexp,
-    max,
-    mean,
-    min,
-    norm,
-    prod,
-    softmax,
-    sort,
-    std,
-    sum,
-    topk,
-    var,
-)
-from gradkiln._ops.subscripts import index_put
-from gradkiln._ops.views import (
-    chunk,
-    clone,
-    detach,
-    diagonal,
-    flatten,
-    narrow,
-    permute,
-    reshape,
-    select,
-    split,
-    squeeze,
-    t,
-    transpose,
-    unbind,
-    unsqueeze,
-)
-from gradkiln._tensor import Tensor
+import math as _math
+
+from gradkiln import amp as amp
+from gradkiln import autograd as autograd
+from gradkiln import backends as backends
+from gradkiln import cuda as cuda
+from gradkiln import debug as debug
+from gradkiln import nn as nn
+from gradkiln import optim as optim
+from gradkiln import utils as utils
+from gradkiln._capture.entry import RetraceWarning as RetraceWarning
+from gradkiln._capture.entry import compile as compile
+from gradkiln._core.grad_mode import *
+from gradkiln._core.modes import CompileError as CompileError
+from gradkiln._ops.arguments import *
+from gradkiln._ops.creation import *
+from gradkiln._ops.derived import *
+from gradkiln._ops.devices import *
+from gradkiln._ops.dtypes import *
+from gradkiln._ops.einsum import *
+from gradkiln._ops.exchange import *
+from gradkiln._ops.indexing import *
+from gradkiln._ops.pointwise import *
+from gradkiln._ops.products import *
+from gradkiln._ops.random import *
+from gradkiln._ops.rearranging import *
+from gradkiln._ops.reductions import *
+from gradkiln._ops.shapes import *
+from gradkiln._ops.subscripts import *
+from gradkiln._ops.views import *
+from gradkiln._tensor import TYPED as _TYPED
+from gradkiln._tensor import Tensor as Tensor
+from gradkiln.amp import autocast as autocast
+from gradkiln.backends import get_float32_matmul_precision as get_float32_matmul_precision
+from gradkiln.backends import set_float32_matmul_precision as set_float32_matmul_precision
 from gradkiln.ir import types as _types
-from gradkiln.runtime.pool import get_num_threads, set_num_threads
+from gradkiln.runtime.pool import get_num_threads as get_num_threads
+from gradkiln.runtime.pool import set_num_threads as set_num_threads
 
 dtype = _types.DType
-bool = _types.BOOL
-uint8 = _types.U8
-int8 = _types.I8
-int16 = _types.I16
-int32 = _types.I32
-int64 = _types.I64
-float16 = _types.F16
-float32 = _types.F32
-float64 = _types.F64
-short = _types.I16
-int = _types.I32
-long = _types.I64
-half = _types.F16
-float = _types.F32
-double = _types.F64
+bool, uint8, int8, int16, int32, int64, float16, bfloat16, float32, float64 = _types.DTYPES.values()
+short, int, long, half, float, double = int16, int32, int64, float16, float32, float64
+BoolTensor, ByteTensor, CharTensor, ShortTensor, IntTensor, LongTensor = list(_TYPED.values())[:6]
+HalfTensor, BFloat16Tensor, FloatTensor, DoubleTensor = list(_TYPED.values())[6:]
+e, inf, nan, pi = _math.e, _math.inf, _math.nan, _math.pi
+clip, concat, concatenate = clamp, cat, cat
 
-abs_ = Tensor.abs_
-ceil_ = Tensor.ceil_
-clamp_ = Tensor.clamp_
-cos_ = Tensor.cos_
-detach_ = Tensor.detach_
-erf_ = Tensor.erf_
-exp_ = Tensor.exp_
-expm1_ = Tensor.expm1_
-floor_ = Tensor.floor_
-index_put_ = Tensor.index_put_
-log1p_ = Tensor.log1p_
-log_ = Tensor.log_
-neg_ = Tensor.neg_
-reciprocal_ = Tensor.reciprocal_
-relu_ = Tensor.relu_
-round_ = Tensor.round_
-rsqrt_ = Tensor.rsqrt_
-sigmoid_ = Tensor.sigmoid_
-sin_ = Tensor.sin_
-sqrt_ = Tensor.sqrt_
-square_ = Tensor.square_
-tanh_ = Tensor.tanh_
+abs_, acos_, asin_, atan_ = Tensor.abs_, Tensor.acos_, Tensor.asin_, Tensor.atan_
+ceil_, clamp_, clamp_max_, clamp_min_ = Tensor.ceil_, Tensor.clamp_, Tensor.clamp_max_, Tensor.clamp_min_
+clip_, cos_, cosh_, detach_ = Tensor.clip_, Tensor.cos_, Tensor.cosh_, Tensor.detach_
+erf_, exp_, exp2_, expm1_ = Tensor.erf_, Tensor.exp_, Tensor.exp2_, Tensor.expm1_
+floor_, frac_, index_put_, log_ = Tensor.floor_, Tensor.frac_, Tensor.index_put_, Tensor.log_
+log10_, log1p_, log2_, nan_to_num_ = Tensor.log10_, Tensor.log1p_, Tensor.log2_, Tensor.nan_to_num_
+neg_, reciprocal_, relu_, round_ = Tensor.neg_, Tensor.reciprocal_, Tensor.relu_, Tensor.round_
+rsqrt_, sigmoid_, sin_, sinh_ = Tensor.rsqrt_, Tensor.sigmoid_, Tensor.sin_, Tensor.sinh_
+sqrt_, square_, tan_, tanh_ = Tensor.sqrt_, Tensor.square_, Tensor.tan_, Tensor.tanh_
 trunc_ = Tensor.trunc_
-
-__all__ = [
-    "CompileError",
-    "Generator",
-    "RetraceWarning",
-    "Size",
-    "Tensor",
-    "abs",
-    "abs_",
-    "add",
-    "addcdiv",
-    "addcmul",
-    "all",
-    "allclose",
-    "amax",
-    "amin",
-    "any",
-    "arange",
-    "argmax",
-    "argmin",
-    "argsort",
-    "as_tensor",
-    "autograd",
-    "bitwise_and",
-    "bitwise_not",
-    "bitwise_or",
-    "bitwise_xor",
-    "bmm",
-    "bool",
-    "cat",
-    "ceil",
-    "ceil_",
-    "chunk",
-    "clamp",
-    "clamp_",
-    "clone",
-    "compile",
-    "cos",
-    "cos_",
-    "cumsum",
-    "debug",
-    "detach",
-    "detach_",
-    "device",
-    "diagonal",
-    "div",
-    "dot",
-    "double",
-    "dtype",
-    "empty",
-    "empty_like",
-    "enable_grad",
-    "eq",
-    "equal",
-    "erf",
-    "erf_",
-    "exp",
-    "exp_",
-    "expm1",
-    "expm1_",
-    "eye",
-    "flatten",
-    "flip",
-    "float",
-    "float16",
-    "float32",
-    "float64",
-    "floor",
-    "floor_",
-    "floor_divide",
-    "fmod",
-    "from_numpy",
-    "full",
-    "full_like",
-    "gather",
-    "ge",
-    "get_num_threads",
-    "gt",
-    "half",
-    "index_add",
-    "index_copy",
-    "index_put",
-    "index_put_",
-    "index_select",
-    "inference_mode",
-    "int",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "is_grad_enabled",
-    "is_inference_mode_enabled",
-    "isclose",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "le",
-    "lerp",
-    "log",
-    "log1p",
-    "log1p_",
-    "log_",
-    "log_softmax",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "logsumexp",
-    "long",
-    "lt",
-    "manual_seed",
-    "masked_fill",
-    "matmul",
-    "max",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "mm",
-    "mul",
-    "multinomial",
-    "narrow",
-    "ne",
-    "neg",
-    "neg_",
-    "nn",
-    "no_grad",
-    "norm",
-    "ones",
-    "ones_like",
-    "optim",
-    "permute",
-    "pow",
-    "prod",
-    "promote_types",
-    "rand",
-    "rand_like",
-    "randint",
-    "randn",
-    "randn_like",
-    "randperm",
-    "reciprocal",
-    "reciprocal_",
-    "relu",
-    "relu_",
-    "remainder",
-    "reshape",
-    "result_type",
-    "roll",
-    "round",
-    "round_",
-    "rsqrt",
-    "rsqrt_",
-    "scatter",
-    "scatter_add",
-    "select",
-    "set_grad_enabled",
-    "set_num_threads",
-    "short",
-    "sigmoid",
-    "sigmoid_",
-    "sign",
-    "sin",
-    "sin_",
-    "softmax",
-    "sort",
-    "split",
-    "sqrt",
-    "sqrt_",
-    "square",
-    "square_",
-    "squeeze",
-    "stack",
-    "std",
-    "sub",
-    "sum",
-    "t",
-    "tanh",
-    "tanh_",
-    "tensor",
-    "topk",
-    "transpose",
-    "tril",
-    "triu",
-    "trunc",
-    "trunc_",
-    "uint8",
-    "unbind",
-    "unsqueeze",
-    "var",
-    "where",
-    "zeros",
-    "zeros_like",
-]

@@ -1,33 +1,32 @@
-"""The `Tensor` class: its attributes, and the ops that are its methods and operators."""
+"""The `Tensor` class: its attributes and operators."""
 
 from __future__ import annotations
 
 import builtins
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from gradkiln._core.modes import modes
 from gradkiln._core.tensors import TensorBase, detached, grad_of, impl_of
+from gradkiln._methods import Methods
 from gradkiln._ops import (
     creation,
     exchange,
     history,
-    indexing,
-    inplace,
     pointwise,
     products,
-    random,
-    rearranging,
-    reductions,
     subscripts,
     views,
 )
-from gradkiln._ops.arguments import CPU, Size, is_number, wrap_dim
-from gradkiln._ops.inplace import in_place, in_place_view
+from gradkiln._ops.arguments import Size, is_number, wrap_dim
+from gradkiln._ops.devices import CPU
+from gradkiln._ops.inplace import in_place
 from gradkiln.ir.layout import is_contiguous
-from gradkiln.ir.types import BOOL, F16, F32, F64, I32, I64, Array, DType
+from gradkiln.ir.types import DTYPES, F32, Array, DType
 
 
 def _operator(function: Callable[[Any, Any], Tensor], *, swapped: bool = False) -> Callable[[Tensor, Any], Tensor]:
@@ -48,12 +47,24 @@ def _operators(
     return _operator(function), _operator(function, swapped=True), _operator(in_place(function))
 
 
-def _converter(dtype: DType) -> Callable[[Tensor], Tensor]:
-    def method(self: Tensor) -> Tensor:
-        return views.to(self, dtype)
+@dataclass(frozen=True)
+class TypedTensor:
+    """Stands for a class such as `FloatTensor`: it makes tensors of one dtype, and recognises them."""
 
-    method.__doc__ = f"Return the tensor as {dtype.name}: itself if it already is."
-    return method
+    dtype: DType
+
+    def __call__(self, *data: Any) -> Tensor:
+        """Make a tensor from nested lists, or an uninitialised one from sizes."""
+        if all(isinstance(item, int | np.integer | Size) for item in data):
+            return creation.empty(*data or (0,), dtype=self.dtype)
+        return creation.tensor(*data, dtype=self.dtype)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, Tensor) and instance.dtype is self.dtype
+
+
+_TYPE_NAMES = "Bool", "Byte", "Char", "Short", "Int", "Long", "Half", "BFloat16", "Float", "Double"
+TYPED = {f"{name}Tensor": TypedTensor(dtype) for name, dtype in zip(_TYPE_NAMES, DTYPES.values(), strict=True)}
 
 
 class _DefaultName:
@@ -61,26 +72,28 @@ class _DefaultName:
 
     _numbers = itertools.count()
 
-    def __get__(self, tensor: Tensor | None, owner: type) -> Any:
+    def __get__(self, tensor: Tensor | None, owner: object) -> Any:
         if tensor is None:
             return self
+        if modes.trace and tensor._impl.trace is None:
+            modes.trace.depend_on_identity(tensor)
         tensor._impl.name = tensor._impl.name or f"tensor_{next(self._numbers)}"
         return tensor._impl.name
 
 
-class Tensor(TensorBase):
+class Tensor(Methods):
     """An array with a gradient history, as in PyTorch. Make one with `tensor`, `zeros`, `randn` and the like."""
 
     __slots__ = ()
     # NumPy's operators then leave `array * tensor` to this class.
     __array_priority__ = 1000
     device = CPU
+    is_cuda = False
     name = _DefaultName()
 
     def __init__(self, *data: Any) -> None:
         """Make a float32 tensor from nested lists, or an uninitialised one from sizes."""
-        sizes = builtins.all(isinstance(item, int) for item in data) or isinstance(data[0], Size)
-        self._impl = (creation.empty(*data or (0,)) if sizes else creation.tensor(*data, dtype=F32))._impl
+        self._impl = TypedTensor(F32)(*data)._impl
 
     @property
     def shape(self) -> Size:
@@ -121,7 +134,7 @@ class Tensor(TensorBase):
     def grad(self) -> Tensor | None:
         """The gradient that `backward()` has accumulated, or None before any arrives."""
         grad: Tensor | None = grad_of(impl_of(self))
-        if grad is not None:
+        if grad is not None and modes.trace is None:
             grad._impl.name = self._grad_name()
         return grad
 
@@ -195,6 +208,32 @@ class Tensor(TensorBase):
         """Return the tensor itself, which is on the CPU."""
         return self
 
+    def pin_memory(self) -> Tensor:
+        """Return the tensor itself; pinning is a hint."""
+        return self
+
+    def cuda(self, device: Any = None, non_blocking: builtins.bool = False) -> Tensor:
+        """Raise, since the CPU is the only device."""
+        return views.to(self, "cuda")
+
+    def element_size(self) -> builtins.int:
+        """Return the bytes of one element."""
+        return self.dtype.itemsize
+
+    def type(self, dtype: Any = None) -> Any:
+        """Convert to a dtype, or to that of a class such as `FloatTensor`; without one, name the tensor's own."""
+        if dtype is None:
+            return f"gradkiln.{next(name for name, cls in TYPED.items() if cls.dtype is self.dtype)}"
+        return views.to(self, dtype.dtype if isinstance(dtype, TypedTensor) else dtype)
+
+    def split(self, split_size: builtins.int | Sequence[builtins.int], dim: builtins.int = 0) -> tuple[Tensor, ...]:
+        """Cut a dimension into views of one size, the last perhaps smaller, or of the sizes listed."""
+        return views.split(self, split_size, dim)
+
+    def new(self, *data: Any) -> Tensor:
+        """Make a tensor of this dtype from nested lists, or an uninitialised one from sizes."""
+        return TypedTensor(self.dtype)(*data)
+
     def type_as(self, other: Tensor) -> Tensor:
         """Return the tensor in the dtype of `other`."""
         return views.to(self, other.dtype)
@@ -206,7 +245,7 @@ class Tensor(TensorBase):
     def __len__(self) -> builtins.int:
         if not self.ndim:
             raise TypeError("len() of a 0-d tensor")
-        return self.shape[0]
+        return impl_of(self).layout.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
         if not self.ndim:
@@ -228,9 +267,17 @@ class Tensor(TensorBase):
     def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> Array:
         return np.array(exchange.numpy(self), dtype, copy=copy)
 
+    def __dlpack_device__(self) -> tuple[builtins.int, builtins.int]:
+        return np.empty(0).__dlpack_device__()
+
+    def __contains__(self, element: Any) -> builtins.bool:
+        return bool((self == element).any())
+
     def __pos__(self) -> Tensor:
         return self
 
+    nelement, ndimension = numel, dim
+    __dlpack__ = exchange.dlpack
     __hash__ = object.__hash__
     __index__ = exchange.as_index
     __repr__ = exchange.describe
@@ -253,132 +300,6 @@ class Tensor(TensorBase):
     __eq__, __ne__ = _operator(pointwise.eq), _operator(pointwise.ne)  # type: ignore[assignment]
     __lt__, __le__ = _operator(pointwise.lt), _operator(pointwise.le)
     __gt__, __ge__ = _operator(pointwise.gt), _operator(pointwise.ge)
-
-    item, tolist, numpy = exchange.item, exchange.tolist, exchange.numpy
-    backward, requires_grad_ = history.backward, history.requires_grad_
-    retain_grad, register_hook = history.retain_grad, history.register_hook
-    copy_, fill_, zero_ = inplace.copy_, inplace.fill_, inplace.zero_
-    uniform_, normal_ = random.uniform_, random.normal_
-    view, view_as, expand, expand_as = views.view, views.view_as, views.expand, views.expand_as
-    contiguous, to, repeat = views.contiguous, views.to, rearranging.repeat
-    bool, int, long = _converter(BOOL), _converter(I32), _converter(I64)
-    half, float, double = _converter(F16), _converter(F32), _converter(F64)
-
-    abs, abs_ = pointwise.abs, in_place(pointwise.abs)
-    add, add_ = pointwise.add, in_place(pointwise.add)
-    addcdiv, addcdiv_ = pointwise.addcdiv, in_place(pointwise.addcdiv)
-    addcmul, addcmul_ = pointwise.addcmul, in_place(pointwise.addcmul)
-    bitwise_and, bitwise_and_ = pointwise.bitwise_and, in_place(pointwise.bitwise_and)
-    bitwise_not, bitwise_not_ = pointwise.bitwise_not, in_place(pointwise.bitwise_not)
-    bitwise_or, bitwise_or_ = pointwise.bitwise_or, in_place(pointwise.bitwise_or)
-    bitwise_xor, bitwise_xor_ = pointwise.bitwise_xor, in_place(pointwise.bitwise_xor)
-    ceil, ceil_ = pointwise.ceil, in_place(pointwise.ceil)
-    clamp, clamp_ = pointwise.clamp, in_place(pointwise.clamp)
-    cos, cos_ = pointwise.cos, in_place(pointwise.cos)
-    div, div_ = pointwise.div, in_place(pointwise.div)
-    eq, eq_ = pointwise.eq, in_place(pointwise.eq)
-    erf, erf_ = pointwise.erf, in_place(pointwise.erf)
-    exp, exp_ = pointwise.exp, in_place(pointwise.exp)
-    expm1, expm1_ = pointwise.expm1, in_place(pointwise.expm1)
-    floor, floor_ = pointwise.floor, in_place(pointwise.floor)
-    floor_divide, floor_divide_ = pointwise.floor_divide, in_place(pointwise.floor_divide)
-    fmod, fmod_ = pointwise.fmod, in_place(pointwise.fmod)
-    ge, ge_ = pointwise.ge, in_place(pointwise.ge)
-    gt, gt_ = pointwise.gt, in_place(pointwise.gt)
-    isclose = pointwise.isclose
-    isfinite = pointwise.isfinite
-    isinf = pointwise.isinf
-    isnan = pointwise.isnan
-    le, le_ = pointwise.le, in_place(pointwise.le)
-    lerp, lerp_ = pointwise.lerp, in_place(pointwise.lerp)
-    log, log_ = pointwise.log, in_place(pointwise.log)
-    log1p, log1p_ = pointwise.log1p, in_place(pointwise.log1p)
-    logical_and, logical_and_ = pointwise.logical_and, in_place(pointwise.logical_and)
-    logical_not, logical_not_ = pointwise.logical_not, in_place(pointwise.logical_not)
-    logical_or, logical_or_ = pointwise.logical_or, in_place(pointwise.logical_or)
-    logical_xor, logical_xor_ = pointwise.logical_xor, in_place(pointwise.logical_xor)
-    lt, lt_ = pointwise.lt, in_place(pointwise.lt)
-    masked_fill, masked_fill_ = pointwise.masked_fill, in_place(pointwise.masked_fill)
-    maximum = pointwise.maximum
-    minimum = pointwise.minimum
-    mul, mul_ = pointwise.mul, in_place(pointwise.mul)
-    ne, ne_ = pointwise.ne, in_place(pointwise.ne)
-    neg, neg_ = pointwise.neg, in_place(pointwise.neg)
-    pow, pow_ = pointwise.pow, in_place(pointwise.pow)
-    reciprocal, reciprocal_ = pointwise.reciprocal, in_place(pointwise.reciprocal)
-    relu, relu_ = pointwise.relu, in_place(pointwise.relu)
-    remainder, remainder_ = pointwise.remainder, in_place(pointwise.remainder)
-    round, round_ = pointwise.round, in_place(pointwise.round)
-    rsqrt, rsqrt_ = pointwise.rsqrt, in_place(pointwise.rsqrt)
-    sigmoid, sigmoid_ = pointwise.sigmoid, in_place(pointwise.sigmoid)
-    sign, sign_ = pointwise.sign, in_place(pointwise.sign)
-    sin, sin_ = pointwise.sin, in_place(pointwise.sin)
-    sqrt, sqrt_ = pointwise.sqrt, in_place(pointwise.sqrt)
-    square, square_ = pointwise.square, in_place(pointwise.square)
-    sub, sub_ = pointwise.sub, in_place(pointwise.sub)
-    tanh, tanh_ = pointwise.tanh, in_place(pointwise.tanh)
-    trunc, trunc_ = pointwise.trunc, in_place(pointwise.trunc)
-
-    all = reductions.all
-    allclose = reductions.allclose
-    amax = reductions.amax
-    amin = reductions.amin
-    any = reductions.any
-    argmax = reductions.argmax
-    argmin = reductions.argmin
-    argsort = reductions.argsort
-    cumsum, cumsum_ = reductions.cumsum, in_place(reductions.cumsum)
-    equal = reductions.equal
-    log_softmax = reductions.log_softmax
-    logsumexp = reductions.logsumexp
-    max = reductions.max
-    mean = reductions.mean
-    min = reductions.min
-    norm = reductions.norm
-    prod = reductions.prod
-    softmax = reductions.softmax
-    sort = reductions.sort
-    std = reductions.std
-    sum = reductions.sum
-    topk = reductions.topk
-    var = reductions.var
-
-    chunk = views.chunk
-    clone = views.clone
-    detach, detach_ = views.detach, inplace.detach_
-    diagonal = views.diagonal
-    flatten = views.flatten
-    narrow = views.narrow
-    permute = views.permute
-    reshape = views.reshape
-    select = views.select
-    split = views.split
-    squeeze, squeeze_ = views.squeeze, in_place_view(views.squeeze)
-    t, t_ = views.t, in_place_view(views.t)
-    transpose, transpose_ = views.transpose, in_place_view(views.transpose)
-    unbind = views.unbind
-    unsqueeze, unsqueeze_ = views.unsqueeze, in_place_view(views.unsqueeze)
-
-    flip = rearranging.flip
-    roll = rearranging.roll
-    tril, tril_ = rearranging.tril, in_place(rearranging.tril)
-    triu, triu_ = rearranging.triu, in_place(rearranging.triu)
-
-    bmm = products.bmm
-    dot = products.dot
-    matmul = products.matmul
-    mm = products.mm
-
-    gather = indexing.gather
-    index_add, index_add_ = indexing.index_add, in_place(indexing.index_add)
-    index_copy, index_copy_ = indexing.index_copy, in_place(indexing.index_copy)
-    index_select = indexing.index_select
-    scatter, scatter_ = indexing.scatter, in_place(indexing.scatter)
-    scatter_add, scatter_add_ = indexing.scatter_add, in_place(indexing.scatter_add)
-
-    index_put, index_put_ = subscripts.index_put, in_place(subscripts.index_put)
-
-    multinomial = random.multinomial
 
 
 TensorBase._concrete = Tensor

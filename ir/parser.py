@@ -88,8 +88,8 @@ class _Line:
 
 def _constant(data: str | tuple[Any, ...], type: TensorType) -> Array:
     if isinstance(data, str):
-        stored = np.frombuffer(base64.b64decode(data, validate=True), type.dtype.numpy.newbyteorder("<"))
-        return stored.astype(type.dtype.numpy).reshape(type.shape)
+        stored = np.frombuffer(base64.b64decode(data, validate=True), f"<u{type.dtype.itemsize}")
+        return stored.astype(f"u{type.dtype.itemsize}").view(type.dtype.numpy).reshape(type.shape)
     return np.array(data, type.dtype.numpy).reshape(type.shape)
 
 

@@ -26,7 +26,9 @@ def _attribute(value: Any) -> str:
     if isinstance(value, np.ndarray):
         if value.size <= _LONGEST_LIST:
             return _attribute(tuple(value.ravel().tolist()))
-        return json.dumps(base64.b64encode(value.astype(value.dtype.newbyteorder("<")).tobytes()).decode())
+        return json.dumps(
+            base64.b64encode(value.view(f"u{value.itemsize}").astype(f"<u{value.itemsize}").tobytes()).decode()
+        )
     if isinstance(value, tuple):
         return f"[{','.join(map(_attribute, value))}]"
     return json.dumps(value) if isinstance(value, str | bool) else repr(value)

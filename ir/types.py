@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,15 +18,17 @@ Scalar: TypeAlias = bool | int | float
 class DType:
     """An element type. There is one instance of each, so they compare by identity."""
 
-    __slots__ = ("is_floating_point", "is_signed", "itemsize", "name", "numpy", "short")
+    __slots__ = ("is_floating_point", "is_narrow", "is_signed", "itemsize", "name", "numpy", "short")
 
-    def __init__(self, name: str, short: str) -> None:
+    def __init__(self, name: str, short: str, numpy_type: Any = None) -> None:
         self.name = name
         self.short = short
-        self.numpy: np.dtype[Any] = np.dtype(name)
+        self.numpy: np.dtype[Any] = np.dtype(numpy_type or name)
         self.itemsize = self.numpy.itemsize
-        self.is_floating_point = self.numpy.kind == "f"
-        self.is_signed = self.numpy.kind in "fi"
+        self.is_floating_point = "float" in name
+        self.is_signed = self.is_floating_point or name.startswith("int")
+        # Such a type is only stored: it is widened to compute, and rounded when a result is stored.
+        self.is_narrow = self.is_floating_point and self.itemsize < 4
 
     def __repr__(self) -> str:
         return f"gradkiln.{self.name}"
@@ -40,12 +43,12 @@ I8 = DType("int8", "i8")
 I16 = DType("int16", "i16")
 I32 = DType("int32", "i32")
 I64 = DType("int64", "i64")
-# Only stored: it is widened to compute, and rounded when a result is stored.
 F16 = DType("float16", "f16")
+BF16 = DType("bfloat16", "bf16", ml_dtypes.bfloat16)
 F32 = DType("float32", "f32")
 F64 = DType("float64", "f64")
 
-DTYPES = {dtype.short: dtype for dtype in (BOOL, U8, I8, I16, I32, I64, F16, F32, F64)}
+DTYPES = {dtype.short: dtype for dtype in (BOOL, U8, I8, I16, I32, I64, F16, BF16, F32, F64)}
 _BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from gradkiln.ir.graph import Graph, Value
 from gradkiln.ir.op import IRError
-from gradkiln.ir.types import F16
 
 
 def verify(graph: Graph) -> None:
@@ -26,8 +25,8 @@ def verify(graph: Graph) -> None:
         types = node.op.result_types([value.type for value in node.inputs], node.attrs)
         if types != tuple(value.type for value in node.outputs):
             raise IRError(f"node {position} ({node.op.name}) gives {', '.join(map(str, types))}, not what it declares")
-        if not (node.op.is_free or node.op.stores) and any(value.type.dtype is F16 for value in node.inputs):
-            raise IRError(f"node {position} ({node.op.name}) computes on f16, which is only stored; cast it to f32")
+        if not (node.op.is_free or node.op.stores) and any(value.type.dtype.is_narrow for value in node.inputs):
+            raise IRError(f"node {position} ({node.op.name}) computes on a type that is only stored; cast it to f32")
         for value in node.outputs:
             define(value)
     if not defined.issuperset(graph.results()):

@@ -33,6 +33,7 @@ def test_python_examples_run(page):
 def test_dump_commands_run(command, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
     assert main(shlex.split(command)[1:]) == 0 and capsys.readouterr().out
 
 

@@ -7,10 +7,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from gradkiln.codegen.cpu.target import Target
-from gradkiln.ir.types import BOOL, F16, F32, F64, I32, I64, DType, Scalar, convert_scalar
+import numpy as np
 
-# A float16 is held as its bits, since not every target can convert it.
+from gradkiln.codegen.cpu.target import Target
+from gradkiln.ir.types import BOOL, F32, F64, I32, I64, DType, Scalar, convert_scalar
+
+# A narrow float is held as its bits, since not every target can convert it.
 _FLOAT_NAMES = {F32: "float", F64: "double"}
 
 
@@ -26,8 +28,8 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
 
 def _literal(value: Scalar, dtype: DType) -> str:
     value = convert_scalar(value, dtype)
-    if dtype is F16:
-        return str(struct.unpack("h", struct.pack("e", value))[0])
+    if dtype.is_narrow:
+        return str(np.array(value, dtype.numpy).view(np.int16))
     if dtype.is_floating_point:
         return "0x" + struct.pack(">d", value).hex()
     return str(value).lower()

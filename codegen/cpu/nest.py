@@ -22,7 +22,7 @@ _TASK_POINTS = 2048
 # Values kept between sweeps must stay in the second-level cache.
 _STASH_BYTES = 1 << 18
 # A float32 accumulator takes this many terms; longer sums drift, and use float64.
-_SHORT_SUM = 1024
+_SHORT_SUM = 256
 _CYCLES_PER_STREAM = 2
 
 

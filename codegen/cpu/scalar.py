@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.maths import INLINE, libm
 from gradkiln.ir.ops.elementwise import MIX_LAST_SHIFT, MIX_ROUNDS, MIX_STEP
-from gradkiln.ir.types import BOOL, F16, F32, I32, I64, DType
+from gradkiln.ir.types import BF16, BOOL, F16, F32, I32, I64, DType
 
 
 def _from_half(x: Vec) -> Vec:
@@ -33,6 +33,11 @@ def _to_half(x: Vec) -> Vec:
     return (rounded | ((x.convert("bitcast", I32) >> 16) & 0x8000)).convert("trunc", F16)
 
 
+def _to_bfloat(x: Vec) -> Vec:
+    bits = x.convert("bitcast", I32)
+    return x.is_nan().select(0x7FC0, (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16).convert("trunc", BF16)
+
+
 def cast(x: Vec, dtype: DType) -> Vec:
     """Convert a register to another element type."""
     source = x.dtype
@@ -40,6 +45,8 @@ def cast(x: Vec, dtype: DType) -> Vec:
         return x
     if F16 in (source, dtype):
         return _from_half(x) if source is F16 else _to_half(x)
+    if BF16 in (source, dtype):
+        return (x.convert("zext", I32) << 16).convert("bitcast", F32) if source is BF16 else _to_bfloat(x)
     if dtype is BOOL:
         return ~x.eq(0)
     wider = dtype.itemsize > source.itemsize or source is BOOL
@@ -108,6 +115,7 @@ _MEANINGS: dict[str, Callable[..., Vec]] = {
     "div": _div,
     "rem": _rem,
     "pow": _pow,
+    "atan2": functools.partial(libm, "atan2"),
     "maximum": lambda a, b: _keep_first(a, b, a >= b),
     "minimum": lambda a, b: _keep_first(a, b, a <= b),
     "eq": Vec.eq,

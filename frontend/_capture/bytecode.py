@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import enum
 import functools
+import re
 import sys
 import sysconfig
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ _DEPENDENCIES = frozenset({"numpy", "scipy", "networkx", "llvmlite"})
 _STANDARD_PATH = sysconfig.get_path("stdlib")
 _BY_NAME = frozenset({"getattr", "hasattr", "setattr", "delattr"})
 _BY_ANY_NAME = frozenset({"vars", "__dict__", "attrgetter", "__getattribute__", "__getattr__", "__setattr__"})
+# An attribute within a field of `str.format`.
+_FORMAT_FIELD = re.compile(r"\.([^\W\d]\w*)")
 _CALLS = ("PRECALL", "CALL")
 _VARIABLES = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF")
 
@@ -89,6 +92,8 @@ def _names(code: CodeType, file: str) -> Names:
         op, name = instruction.opname, instruction.argval
         if op == "MATCH_CLASS":
             names.reflects = True
+        if op == "LOAD_CONST" and isinstance(name, str):
+            names.attributes.update(_FORMAT_FIELD.findall(" ".join(re.findall(r"{\S*}", name))))
         if not isinstance(name, str) or op == "LOAD_CONST":
             continue
         line = instruction.positions.lineno if instruction.positions else None

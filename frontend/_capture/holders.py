@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln._capture.bytecode import Origin, origin
+from gradkiln._ops.devices import device
 
 # The content of a place that is empty.
 MISSING: Any = object()
@@ -56,12 +57,12 @@ _PLAIN_TYPES = frozenset(
 )
 _PLAIN_MODULES = ("abc", "argparse", "collections", "collections.abc", "typing")
 _PLAIN_PACKAGES = ("gradkiln.nn", "gradkiln.optim")
-_PLAIN_CLASSES = ("Tensor", "TensorBase", "Settings", "Size", "Generator", "ValuesAndIndices", "FunctionCtx")
+_PLAIN_CLASSES = ("Tensor", "Methods", "TensorBase", "Settings", "Size", "Generator", "ValuesAndIndices", "FunctionCtx")
 
 
 def is_value(obj: object) -> bool:
     """Whether `obj` is an immutable value that holds no other object."""
-    return type(obj) in _VALUE_TYPES or isinstance(obj, np.number | np.bool_ | np.dtype)
+    return type(obj) in _VALUE_TYPES or isinstance(obj, np.number | np.bool_ | np.dtype | device)
 
 
 def same_value(a: object, b: object) -> bool:

@@ -186,6 +186,10 @@ class Trace:
             )
         return shadow.hooks
 
+    def depend_on_identity(self, tensor: Tensor) -> None:
+        """Note that no other tensor could stand in for this one."""
+        self.watcher.pin(tensor, "a hidden tensor")
+
     def note_gradient(self, tensor: Tensor, value: Value) -> None:
         """Note whose gradient a value is."""
         self.gradients.append((tensor, value))

@@ -50,7 +50,7 @@ MAX_ARRAY_BYTES = 64 << 20
 # The attributes that gradkiln and decorators call on the user's behalf.
 _CALLED = ("forward", "backward", "__call__", "__wrapped__")
 # Standard modules that read objects on the user's behalf.
-_AGENTS = ("collections", "copy", "dataclasses", "os", "weakref", "configparser")
+_AGENTS = ("collections", "copy", "dataclasses", "os", "weakref", "configparser", "threading")
 _STATEFUL = ("gradkiln.nn", "gradkiln.optim", "gradkiln._ops.random")
 _NOT_ITERATORS = (io.IOBase, codecs.StreamWriter, *weakref.ProxyTypes)
 _THREAD_STARTS = ("Thread.start", "ThreadPoolExecutor.submit")
@@ -299,6 +299,12 @@ class Watcher:
                     self.pin(sys.modules[name], name)
         self._spread()
 
+    def _pin_keyed_by_id(self) -> None:
+        """A table that holds an object's `id` tells it from others that are alike."""
+        tables = [holder.before for ref in self.refs.values() for holder in ref.holders if isinstance(holder, Items)]
+        for key in (key for table in tables for key in table if type(key) is int and key in self.refs):
+            self.pinned[self.refs[key]] = None
+
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._aside:
             if event == "return" and frame is self._aside[0]:
@@ -315,6 +321,7 @@ class Watcher:
         sys.setprofile(self._on_event)
         try:
             yield
+            self._pin_keyed_by_id()
             self._check_iterators()
             if self.refusal:
                 raise self.refusal

@@ -9,6 +9,15 @@ from typing import Any, TypeVar, cast
 
 from gradkiln._core.modes import modes
 
+__all__ = [
+    "enable_grad",
+    "inference_mode",
+    "is_grad_enabled",
+    "is_inference_mode_enabled",
+    "no_grad",
+    "set_grad_enabled",
+]
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 

@@ -62,6 +62,9 @@ class Tracer(Protocol):
     def note_gradient(self, tensor: Any, value: Value) -> None:
         """Note whose gradient a value is, so that dumps can name it."""
 
+    def depend_on_identity(self, tensor: Any) -> None:
+        """Note that no other tensor could stand in for this one."""
+
     def checkpointing(self) -> AbstractContextManager[None]:
         """Have what is traced meanwhile computed again for backward, instead of kept."""
 

@@ -15,14 +15,14 @@ from gradkiln.ir.interpreter import evaluate
 from gradkiln.ir.layout import Layout, dense
 from gradkiln.ir.op import Kind, Op
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.types import F16, F32, DType, Scalar, TensorType, convert_scalar
+from gradkiln.ir.types import F32, DType, Scalar, TensorType, convert_scalar
 from gradkiln.runtime.storage import Snapshot
 
 
 class Operand(Expr):
     """Data and history, which are two things: an array or a traced value, and the edge that its gradient takes.
 
-    Data is `fresh` if no tensor holds its memory yet. That of a float16 operand is float32, and so is rounded only
+    Data is `fresh` if no tensor holds its memory yet. That of a narrow float is float32, and so is rounded only
     once, however many ops lie between reading tensors and making one.
     """
 
@@ -38,9 +38,16 @@ class Operand(Expr):
         """Return `value` repeated, by default in this operand's type."""
         return repeated(value, type or self.type)
 
+    def unrounded(self, dtype: DType) -> Operand:
+        """Convert the elements, but keep float32's precision for the arithmetic of a narrow float."""
+        if dtype is self.dtype or not dtype.is_narrow:
+            return self.cast(dtype)
+        wide, type = self.cast(F32), TensorType(dtype, self.shape)
+        return Operand(wide.data, type, wide.edge and link("cast", wide.edge, type, dtype=dtype))
+
     def stored(self) -> Any:
         """Return the data as a tensor holds it."""
-        return converted(self.data, _widened(self.type), F16) if self.type.dtype is F16 else self.data
+        return converted(self.data, _widened(self.type), self.dtype) if self.dtype.is_narrow else self.data
 
     def emit(self, op: str, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> tuple[Operand, ...]:
         """Apply an op."""
@@ -139,14 +146,14 @@ def converted(data: Any, type: TensorType, dtype: DType) -> Any:
 
 
 def _widened(type: TensorType) -> TensorType:
-    return TensorType(F32, type.shape) if type.dtype is F16 else type
+    return TensorType(F32, type.shape) if type.dtype.is_narrow else type
 
 
-def _apply_to_halves(op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> Sequence[Operand]:
+def _apply_widened(narrow: DType, op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> Sequence[Operand]:
     inputs, types = [operand.data for operand in operands], [_widened(operand.type) for operand in operands]
     if op is OPS["cast"]:
         data, (type,), dtype = inputs[0], types, attrs["dtype"]
-        for step in (F32, F16, F32) if dtype is F16 else (dtype,):
+        for step in (F32, dtype, F32) if dtype.is_narrow else (dtype,):
             data, type = converted(data, type, step), TensorType(step, type.shape)
         # Widening takes no op, and yet a result must not share its operand's memory.
         data = _apply(OPS["copy"], [data], [type], {"why": ""})[0].data if data is inputs[0] else data
@@ -155,14 +162,15 @@ def _apply_to_halves(op: Op, operands: Sequence[Operand], attrs: Mapping[str, An
         attrs = {key: v.astype(np.float32) if isinstance(v, np.ndarray) else v for key, v in attrs.items()}
         attrs["type"] = _widened(attrs["type"])
     results = _apply(op, inputs, types, attrs)
-    return [Operand(r.data, TensorType(F16, r.shape)) if r.dtype is F32 else r for r in results]
+    return [Operand(r.data, TensorType(narrow, r.shape)) if r.dtype is F32 else r for r in results]
 
 
 def dispatch(op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> tuple[Operand, ...]:
     """Apply `op`, and record its history if an operand has any."""
     given = [operand.type for operand in operands]
-    if attrs.get("dtype") is F16 or F16 in [type.dtype for type in given or [attrs["type"]]]:
-        results = tuple(_apply_to_halves(op, operands, attrs))
+    dtypes = [type.dtype for type in given or [attrs["type"]]] + [attrs.get("dtype", F32)]
+    if narrow := [dtype for dtype in dtypes if dtype.is_narrow]:
+        results = tuple(_apply_widened(narrow[0], op, operands, attrs))
     else:
         results = tuple(_apply(op, [operand.data for operand in operands], given, attrs))
     types = [result.type for result in results]

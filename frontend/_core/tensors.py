@@ -12,7 +12,7 @@ from gradkiln._core.modes import modes
 from gradkiln._core.recorder import Operand, converted, link, tape_node
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import Layout, dense, may_repeat, memory_order
-from gradkiln.ir.types import F16, F32, Array, TensorType
+from gradkiln.ir.types import F32, Array, TensorType
 from gradkiln.runtime.storage import Storage
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def read(tensor: TensorBase) -> Operand:
     """Return the tensor's present value."""
     impl = impl_of(tensor)
     data, type = impl.storage.read(impl.layout), impl.type
-    data = converted(data, type, F32) if type.dtype is F16 else data
+    data = converted(data, type, F32) if type.dtype.is_narrow else data
     return Operand(data, type, impl.edge() if modes.grad_enabled else None)
 
 

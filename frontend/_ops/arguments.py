@@ -1,18 +1,22 @@
-"""How arguments are understood: dimensions, sizes, devices, and the one table of type promotion."""
+"""How arguments are understood: dimensions, sizes, and the one table of type promotion."""
 
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
 
+import ml_dtypes
 import numpy as np
 
 from gradkiln._core.recorder import Operand, repeated
 from gradkiln._core.tensors import TensorBase, impl_of, read
-from gradkiln.ir.types import BOOL, F32, I8, I16, I64, U8, DType, Scalar, Shape, TensorType
+from gradkiln.ir.types import BF16, BOOL, F16, F32, F64, I8, I16, I64, U8, DType, Scalar, Shape, TensorType
+
+__all__ = ["Size", "promote_types", "result_type"]
 
 Dims: TypeAlias = int | Sequence[int] | None
 
@@ -26,40 +30,40 @@ class Size(tuple[int, ...]):
         """Return the product of the sizes."""
         return math.prod(self)
 
+    def __getitem__(self, index: Any) -> Any:
+        return Size(tuple.__getitem__(self, index)) if isinstance(index, slice) else tuple.__getitem__(self, index)
+
+    def __add__(self, other: Any) -> Any:
+        return Size(tuple.__add__(self, other))
+
     def __repr__(self) -> str:
         return f"gradkiln.Size({list(self)})"
 
 
-class device:
-    """Where a tensor lives. The CPU is the only device."""
-
-    __slots__ = ()
-    type = "cpu"
-    index = None
-
-    def __new__(cls, type: str | device = "cpu") -> device:
-        """Return the device of that name."""
-        check_device(type)
-        return CPU
-
-    def __str__(self) -> str:
-        return self.type
-
-    def __repr__(self) -> str:
-        return f"device(type={self.type!r})"
+_F = TypeVar("_F", bound=Callable[..., Any])
+_PYTHON_TYPES = {bool: BOOL, int: I64, float: F64}
+_OTHER_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
 
 
-CPU = object.__new__(device)
+def respelled(function: _F) -> _F:
+    """Let a function also take NumPy's `axis` and `keepdims`, and its `*sizes` as one keyword argument."""
+    parameters = inspect.signature(function).parameters
+    spread = next((name for name, p in parameters.items() if p.kind is p.VAR_POSITIONAL), None)
+    spellings = {other: name for other, name in _OTHER_SPELLINGS.items() if name in parameters}
 
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if spread in kwargs:
+            args = (*args, kwargs.pop(spread))
+        renamed = {spellings[other]: kwargs.pop(other) for other in spellings if other in kwargs}
+        return function(*args, **kwargs, **renamed)
 
-def check_device(where: str | device | None) -> None:
-    """Refuse any device but the CPU."""
-    if where is not None and str(where) not in ("cpu", "cpu:0"):
-        raise RuntimeError(f"device {where!r} is not available; gradkiln runs on 'cpu'")
+    return cast("_F", wrapper)
 
 
 def as_dtype(dtype: Any) -> DType:
     """Return the element type that an argument names."""
+    dtype = _PYTHON_TYPES.get(dtype, dtype) if isinstance(dtype, type) else dtype
     if not isinstance(dtype, DType):
         raise TypeError(f"dtype must be a gradkiln dtype such as gradkiln.float32, but got {dtype!r}")
     return dtype
@@ -67,6 +71,8 @@ def as_dtype(dtype: Any) -> DType:
 
 def wrap_dim(dim: int, rank: int) -> int:
     """Return a dimension counted from the front. A 0-d tensor accepts 0 and -1."""
+    if isinstance(dim, bool):
+        raise TypeError(f"a dimension must be an int, but got {dim}")
     dim, count = operator.index(dim), max(rank, 1)
     if not -count <= dim < count:
         raise IndexError(f"Dimension out of range (expected to be in range of [{-count}, {count - 1}], but got {dim})")
@@ -125,6 +131,8 @@ def promote_types(type1: DType, type2: DType) -> DType:
     """Return the smallest element type of the higher category that holds both."""
     if {type1, type2} == {U8, I8}:
         return I16
+    if {type1, type2} == {F16, BF16}:
+        return F32
     return max(type1, type2, key=lambda dtype: (category(dtype), dtype.itemsize))
 
 
@@ -152,7 +160,11 @@ def filled(value: Any, type: TensorType) -> Operand:
 
 def operand_as(value: Any, type: TensorType) -> Operand:
     """Return a tensor or a number, converted and broadcast to `type`."""
-    return read(value).cast(type.dtype).broadcast(type.shape) if isinstance(value, TensorBase) else filled(value, type)
+    return (
+        read(value).unrounded(type.dtype).broadcast(type.shape)
+        if isinstance(value, TensorBase)
+        else filled(value, type)
+    )
 
 
 def check_fits(value: Any, dtype: DType) -> None:
@@ -161,7 +173,7 @@ def check_fits(value: Any, dtype: DType) -> None:
         return
     number = as_number(value)
     if dtype.is_floating_point:
-        fits = not math.isfinite(number) or abs(number) <= float(np.finfo(dtype.numpy).max)
+        fits = not math.isfinite(number) or abs(number) <= float(ml_dtypes.finfo(dtype.numpy).max)
     else:
         limits = np.iinfo(dtype.numpy)
         fits = (limits.min or -limits.max) <= number <= limits.max

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -16,19 +16,26 @@ from gradkiln._ops.arguments import (
     as_dtype,
     as_number,
     as_shape,
-    check_device,
     check_fits,
     dtype_of_number,
     filled,
     is_number,
     operand_as,
+    respelled,
 )
+from gradkiln._ops.devices import check_device, memory_format, ordered_like, preserve_format
+from gradkiln._ops.rearranging import stack
 from gradkiln.ir.layout import Layout
-from gradkiln.ir.types import F32, F64, I64, Array, DType, Scalar, TensorType, dtype_of
+from gradkiln.ir.types import BF16, F32, F64, I64, Array, DType, Scalar, TensorType, dtype_of
 from gradkiln.runtime.storage import Storage
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
+
+__all__ = [
+    "arange", "as_tensor", "empty", "empty_like", "eye", "from_numpy", "full", "full_like", "linspace", "ones",
+    "ones_like", "tensor", "zeros", "zeros_like",
+]  # fmt: skip
 
 
 def finish(value: Operand, device: Any, requires_grad: bool, like: Layout | None = None) -> Tensor:
@@ -45,21 +52,31 @@ def _has_doubles(data: Any) -> bool:
     return type(data) is not float and np.asarray(data).dtype == np.float64
 
 
+def _holds_tensors(data: Any) -> bool:
+    if not isinstance(data, list | tuple) or set(map(type, data)) <= {bool, int, float}:
+        return False
+    return any(isinstance(item, TensorBase) or _holds_tensors(item) for item in data)
+
+
 def tensor(data: Any, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Tensor:
     """Return a copy of numbers, nested lists, an array or a tensor. Python floats become float32."""
     if isinstance(data, TensorBase):
         source = read(data)
         return finish(source.cast(as_dtype(dtype or source.dtype)), device, requires_grad)
+    if _holds_tensors(data):
+        scalars = (part.reshape(()) if hasattr(part, "numel") and part.numel() == 1 else part for part in data)
+        return finish(read(stack([tensor(part, dtype=dtype) for part in scalars])), device, requires_grad)
     array = np.array(data, order="C")
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biuf" and array.dtype != BF16.numpy:
         raise TypeError(f"cannot make a tensor of {type(data).__name__} with elements of type {array.dtype}")
     if dtype is None:
         dtype = F32 if array.dtype == np.float64 and not _has_doubles(data) else dtype_of(array.dtype)
     elif not isinstance(data, np.ndarray) and array.size and not as_dtype(dtype).is_floating_point:
         check_fits(array.min(), dtype)
         check_fits(array.max(), dtype)
+    dtype = as_dtype(dtype)
     with np.errstate(all="ignore"):
-        array = array.astype(as_dtype(dtype).numpy, copy=False)
+        array = array.astype(np.float32 if dtype.is_narrow else dtype.numpy, copy=False).astype(dtype.numpy, copy=False)
     value = create("constant", TensorType(dtype, array.shape), value=array)
     value.fresh = True
     return finish(value, device, requires_grad)
@@ -95,7 +112,8 @@ def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tens
 
 
 def _full(type: TensorType, value: Any) -> Operand:
-    check_fits(value, as_dtype(type.dtype))
+    type = TensorType(as_dtype(type.dtype), type.shape)
+    check_fits(value, type.dtype)
     return operand_as(value, type)
 
 
@@ -109,6 +127,7 @@ def full(
     return finish(_full(TensorType(dtype, as_shape([size])), fill_value), device, requires_grad)
 
 
+@respelled
 def zeros(
     *size: int | Sequence[int], dtype: DType | None = None, device: Any = None, requires_grad: bool = False
 ) -> Tensor:
@@ -116,6 +135,7 @@ def zeros(
     return full(as_shape(size), 0, dtype=dtype or F32, device=device, requires_grad=requires_grad)
 
 
+@respelled
 def ones(
     *size: int | Sequence[int], dtype: DType | None = None, device: Any = None, requires_grad: bool = False
 ) -> Tensor:
@@ -123,6 +143,7 @@ def ones(
     return full(as_shape(size), 1, dtype=dtype or F32, device=device, requires_grad=requires_grad)
 
 
+@respelled
 def empty(
     *size: int | Sequence[int], dtype: DType | None = None, device: Any = None, requires_grad: bool = False
 ) -> Tensor:
@@ -131,28 +152,63 @@ def empty(
 
 
 def full_like(
-    input: Tensor, fill_value: Any, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False
+    input: Tensor,
+    fill_value: Any,
+    *,
+    dtype: DType | None = None,
+    device: Any = None,
+    requires_grad: bool = False,
+    memory_format: memory_format = preserve_format,
 ) -> Tensor:
     """Return a tensor like `input`, filled with one value."""
-    impl = impl_of(input)
-    return finish(
-        _full(TensorType(dtype or input.dtype, impl.layout.shape), fill_value), device, requires_grad, impl.layout
-    )
+    value = _full(TensorType(dtype or input.dtype, tuple(input.shape)), fill_value)
+    return finish(value, device, requires_grad, ordered_like(input, memory_format))
 
 
-def zeros_like(input: Tensor, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Tensor:
-    """Return a tensor of zeros like `input`."""
-    return full_like(input, 0, dtype=dtype, device=device, requires_grad=requires_grad)
+def zeros_like(input: Tensor, **options: Any) -> Tensor:
+    """Return a tensor of zeros like `input`, with the options of `full_like`."""
+    return full_like(input, 0, **options)
 
 
-def ones_like(input: Tensor, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Tensor:
-    """Return a tensor of ones like `input`."""
-    return full_like(input, 1, dtype=dtype, device=device, requires_grad=requires_grad)
+def ones_like(input: Tensor, **options: Any) -> Tensor:
+    """Return a tensor of ones like `input`, with the options of `full_like`."""
+    return full_like(input, 1, **options)
 
 
-def empty_like(input: Tensor, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Tensor:
-    """Return a tensor like `input` whose contents are unspecified."""
-    return zeros_like(input, dtype=dtype, device=device, requires_grad=requires_grad)
+def empty_like(input: Tensor, **options: Any) -> Tensor:
+    """Return a tensor like `input` whose contents are unspecified, with the options of `full_like`."""
+    return full_like(input, 0, **options)
+
+
+def like_self(create: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Return the method `new_...` of a creating function, whose dtype is by default that of the tensor."""
+
+    def method(self: Tensor, /, *args: Any, dtype: DType | None = None, **options: Any) -> Tensor:
+        return create(*args, dtype=dtype or self.dtype, **options)
+
+    method.__name__ = method.__qualname__ = f"new_{create.__name__}"
+    method.__doc__ = f"Call `{create.__name__}`, by default with this tensor's dtype."
+    return method
+
+
+def linspace(
+    start: Scalar,
+    end: Scalar,
+    steps: int,
+    *,
+    dtype: DType | None = None,
+    device: Any = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return `steps` evenly spaced numbers from `start` to `end`."""
+    index, (first, last) = create("iota", TensorType(I64, as_shape([steps]))), map(as_number, (start, end))
+    dtype = as_dtype(dtype or F32)
+    if not dtype.is_floating_point:
+        first, last = int(first), int(last)
+    # Counting from the nearer end hits both ends exactly.
+    position, step = index.cast(F64), (last - first) / max(steps - 1, 1)
+    value = (index < max(steps // 2, 1)).where(position * step + first, (position - (steps - 1)) * step + last)
+    return finish(value.cast(dtype), device, requires_grad)
 
 
 def arange(
@@ -170,6 +226,8 @@ def arange(
     if not step or not math.isfinite(end - start) or (end - start) * step < 0:
         raise RuntimeError(f"arange cannot go from {start} to {end} in steps of {step}")
     exact = not any(isinstance(n, float) for n in (start, end, step))
+    if not exact and dtype and not as_dtype(dtype).is_floating_point and any(n % 1 for n in (start, end, step)):
+        raise NotImplementedError(f"arange of {as_dtype(dtype).name} needs whole numbers, but got {bounds}")
     count = int(-((start - end) // step)) if exact else math.ceil((end - start) / step)
     steps = create("iota", TensorType(I64, (count,))).cast(I64 if exact else F64)
     return finish((steps * step + start).cast(as_dtype(dtype or (I64 if exact else F32))), device, requires_grad)

@@ -10,12 +10,14 @@ import numpy as np
 from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import modes
 from gradkiln._core.tensors import array_of, detached, impl_of, new_tensor
-from gradkiln._ops.creation import tensor
+from gradkiln._ops.creation import from_numpy, tensor
 from gradkiln.ir.types import BOOL, F32, I64, Array
-from gradkiln.runtime.storage import Storage
+from gradkiln.runtime.storage import Storage, address_of
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
+
+__all__ = ["from_dlpack"]
 
 _RETURN_IT = "return the tensor and read it outside"
 
@@ -53,13 +55,40 @@ def numpy(input: Tensor, *, force: bool = False) -> Array:
     return array
 
 
+def dlpack(input: Tensor, **options: Any) -> Any:
+    """Return a DLPack capsule that shares the tensor's memory."""
+    if input.requires_grad:
+        raise BufferError("can't export a tensor that requires grad; use tensor.detach()")
+    return array_of(input, "DLPack export", _RETURN_IT).__dlpack__(**options)
+
+
+def from_dlpack(ext_tensor: Any) -> Tensor:
+    """Return a tensor that shares the memory of any CPU array with `__dlpack__`."""
+    return from_numpy(np.from_dlpack(ext_tensor))
+
+
+def data_ptr(input: Tensor) -> int:
+    """Return the address of the first element."""
+    return address_of(array_of(input, "data_ptr()", _RETURN_IT))
+
+
 def describe(input: Tensor) -> str:
     """Return the text of a tensor or, while tracing, of its type."""
     impl = input._impl
     if impl.trace is not None or modes.trace is not None:
         return f"tensor(<traced {impl.type}>)"
     array = array_of(input, "repr()", _RETURN_IT)
-    parts = [np.array2string(array, precision=4, separator=", ", prefix="tensor(", floatmode="maxprec_equal")]
+    shown = array.astype(np.float32) if input.dtype.is_narrow else array
+    parts = [
+        np.array2string(
+            shown,
+            precision=4,
+            separator=", ",
+            prefix="tensor(",
+            floatmode="maxprec_equal",
+            suppress_small=bool(shown.size and abs(shown * 1.0).max() > 1e-3),
+        )
+    ]
     if not array.size and array.ndim != 1:
         parts.append(f"size={array.shape}")
     if input.dtype not in (F32, I64, BOOL):

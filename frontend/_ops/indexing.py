@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from gradkiln._core.recorder import Operand
+import numpy as np
+
+from gradkiln._core.recorder import Operand, create
 from gradkiln._core.tensors import TensorBase, impl_of, read, wrap
-from gradkiln._ops.arguments import check_fits, operand_as, wrap_dim
+from gradkiln._ops.arguments import check_fits, operand_as, respelled, wrap_dim
 from gradkiln.ir.layout import dense, replaced
-from gradkiln.ir.types import I32, I64, Scalar, Shape, TensorType
+from gradkiln.ir.types import BOOL, I32, I64, Array, Scalar, Shape, TensorType
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
+
+__all__ = ["gather", "index_add", "index_copy", "index_fill", "index_select", "scatter", "scatter_add"]
 
 
 def index_operand(index: Tensor) -> Operand:
@@ -29,10 +33,22 @@ def checked(index: Operand, size: int, axis: int, error: str = "IndexError", *, 
     return (index < 0).where(index + size, index) if wraps else index
 
 
+def require(condition: Tensor, message: str) -> None:
+    """Raise RuntimeError, when the call runs, unless every element of `condition` is true."""
+    ok = read(condition)
+    ok.emit("check", (ok, ok.cast(I64)), {"error": "RuntimeError", "message": message})
+
+
 def along(index: Operand, shape: Shape, axis: int) -> Operand:
     """Spread a list of indices over `shape`, in which it takes the place of `axis`."""
     count = index.type.numel
     return index.reshape(replaced((1,) * len(shape), axis, count)).broadcast(replaced(shape, axis, count))
+
+
+def taken(x: Operand, axis: int, indices: Array) -> Operand:
+    """Return the indices of `axis` that an array lists. They are known to be in range."""
+    index = create("constant", TensorType(I64, indices.shape), value=indices.astype(np.int64))
+    return x.apply("gather", along(index, x.shape, axis), axis=axis)
 
 
 def _at_least_1d(x: Operand) -> Operand:
@@ -52,6 +68,7 @@ def _pointwise_index(name: str, input: Tensor, dim: int, index: Tensor) -> tuple
     return x, part, checked(positions, x.shape[axis], axis, "RuntimeError"), axis
 
 
+@respelled
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """For each element of `index`, take the element of `input` that has that index along `dim`."""
     _, part, positions, axis = _pointwise_index("gather", input, dim, index)
@@ -75,6 +92,7 @@ def _scatter(name: str, input: Tensor, dim: int, index: Tensor, src: Tensor | Sc
     return wrap(result.reshape(tuple(input.shape)), impl_of(input).layout)
 
 
+@respelled
 def scatter(
     input: Tensor, dim: int, index: Tensor, src: Tensor | Scalar | None = None, *, value: Scalar | None = None
 ) -> Tensor:
@@ -85,6 +103,7 @@ def scatter(
     return _scatter("scatter", input, dim, index, source, accumulate=False)
 
 
+@respelled
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """Add each element of `src` at the index along `dim` that `index` gives for it."""
     return _scatter("scatter_add", input, dim, index, src, accumulate=True)
@@ -97,6 +116,7 @@ def _list_index(name: str, input: Tensor, dim: int, index: Tensor) -> tuple[Oper
     return x, along(checked(index_operand(index), x.shape[axis], axis), x.shape, axis), axis
 
 
+@respelled
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """Take the listed indices of `dim`."""
     x, positions, axis = _list_index("index_select", input, dim, index)
@@ -113,11 +133,24 @@ def _index_write(name: str, input: Tensor, dim: int, index: Tensor, source: Tens
     return wrap(x.scatter(positions, values, axis, accumulate).reshape(tuple(input.shape)))
 
 
+@respelled
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """Write the slices of `source` to the listed indices of `dim`."""
     return _index_write("index_copy", input, dim, index, source, accumulate=False)
 
 
+@respelled
+def index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor | Scalar) -> Tensor:
+    """Write one value to the listed indices of `dim`."""
+    x, axis = _at_least_1d(read(input)), wrap_dim(dim, input.ndim)
+    listed = checked(index_operand(index), x.shape[axis], axis, wraps=True).reshape((index.numel(),))
+    chosen = listed.full(False, TensorType(BOOL, (x.shape[axis],)))
+    chosen = chosen.scatter(listed, listed.full(True, TensorType(BOOL, listed.shape)), 0, accumulate=False)
+    check_fits(value, x.dtype)
+    return wrap(along(chosen, x.shape, axis).where(operand_as(value, x.type), x).reshape(tuple(input.shape)))
+
+
+@respelled
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
     """Add `alpha` times the slices of `source` at the listed indices of `dim`."""
     return _index_write("index_add", input, dim, index, source if alpha == 1 else source * alpha, accumulate=True)

@@ -10,18 +10,27 @@ from typing import TYPE_CHECKING, Any
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import TensorBase, impl_of, read, wrap
 from gradkiln._ops.arguments import as_number, check_fits, common_dtype, operand_as
-from gradkiln.ir.layout import Layout, broadcast_shapes
-from gradkiln.ir.types import BOOL, F16, F32, I64, DType, Scalar, Shape, TensorType
+from gradkiln.ir.layout import Layout, broadcast_shapes, may_repeat
+from gradkiln.ir.types import BOOL, F32, F64, I64, DType, Scalar, Shape, TensorType
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
+
+__all__ = [
+    "abs", "add", "addcdiv", "addcmul", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "ceil", "clamp",
+    "cos", "div", "eq", "erf", "exp", "expm1", "floor", "floor_divide", "fmod", "ge", "gt", "isclose", "isfinite",
+    "isinf", "isnan", "le", "lerp", "log", "log1p", "logical_and", "logical_not", "logical_or", "logical_xor", "lt",
+    "masked_fill", "maximum", "minimum", "mul", "ne", "neg", "pow", "reciprocal", "relu", "remainder", "round", "rsqrt",
+    "sigmoid", "sign", "sin", "sqrt", "square", "sub", "tanh", "trunc", "where",
+]  # fmt: skip
 
 
 def _result_layout(values: tuple[Any, ...]) -> tuple[Shape, Layout | None]:
     """Return the broadcast shape, and the first operand that has it, whose order of axes the result keeps."""
     layouts = [impl_of(value).layout for value in values if isinstance(value, TensorBase)]
     shape = functools.reduce(broadcast_shapes, [(), *(layout.shape for layout in layouts)])
-    return shape, next((layout for layout in layouts if layout.shape == shape), None)
+    whole = [layout for layout in layouts if layout.shape == shape]
+    return shape, next((layout for layout in whole if not may_repeat(layout)), whole[0] if whole else None)
 
 
 def elementwise(
@@ -36,7 +45,7 @@ def elementwise(
 
 def _numeric(name: str, x: Operand) -> Operand:
     if x.dtype is BOOL:
-        raise RuntimeError(f"{name} is not supported for bool tensors; use ~, ^ or a cast")
+        raise NotImplementedError(f"{name} is not supported for bool tensors; use ~, ^ or a cast")
     return x
 
 
@@ -52,9 +61,11 @@ def _named(function: Any, name: str, doc: str) -> Any:
     return function
 
 
-def _unary(
+def unary(
     name: str, doc: str, compute: Callable[[Operand], Operand], floating: bool = False
 ) -> Callable[[Tensor], Tensor]:
+    """Return a public function of one tensor."""
+
     def function(input: Tensor) -> Tensor:
         impl_of(input)
         return elementwise(compute, input, floating=floating)
@@ -63,16 +74,18 @@ def _unary(
 
 
 def _maths(name: str, doc: str) -> Callable[[Tensor], Tensor]:
-    return _unary(name, doc, lambda x: x.apply(name), floating=True)
+    return unary(name, doc, lambda x: x.apply(name), floating=True)
 
 
 def _rounding(name: str, op: str, doc: str) -> Callable[[Tensor], Tensor]:
-    return _unary(name, doc, lambda x: x.apply(op) if _numeric(name, x).dtype.is_floating_point else x)
+    return unary(name, doc, lambda x: x.apply(op) if _numeric(name, x).dtype.is_floating_point else x)
 
 
-def _binary(
+def binary(
     name: str, doc: str, compute: Callable[[Operand, Operand], Operand], dtype: DType | None = None
 ) -> Callable[[Any, Any], Tensor]:
+    """Return a public function of two tensors or numbers."""
+
     def function(input: Tensor, other: Tensor | Scalar) -> Tensor:
         return elementwise(compute, input, other, dtype=dtype)
 
@@ -82,9 +95,9 @@ def _binary(
 def _comparison(name: str, symbol: str, compute: Callable[[Operand, Operand], Operand]) -> Callable[[Any, Any], Tensor]:
     def rounded(x: Operand) -> Operand:
         # A number is compared as the tensor would hold it.
-        return x.apply("cast", dtype=F16) if x.dtype is F16 else x
+        return x.apply("cast", dtype=x.dtype) if x.dtype.is_narrow else x
 
-    return _binary(name, f"input {symbol} other", lambda a, b: compute(rounded(a), rounded(b)))
+    return binary(name, f"input {symbol} other", lambda a, b: compute(rounded(a), rounded(b)))
 
 
 def _rsqrt(x: Operand) -> Operand:
@@ -95,9 +108,9 @@ def _is_infinite(x: Operand) -> Operand:
     return x.apply("abs").eq(math.inf) if x.dtype.is_floating_point else x.is_nan()
 
 
-neg = _unary("neg", "the negative", lambda x: -_numeric("neg", x))
-abs = _unary("abs", "the absolute value", lambda x: _numeric("abs", x).apply("abs"))
-sign = _unary("sign", "the sign (0 for NaN)", lambda x: x if x.dtype is BOOL else x.apply("sign"))
+neg = unary("neg", "the negative", lambda x: -_numeric("neg", x))
+abs = unary("abs", "the absolute value", lambda x: _numeric("abs", x).apply("abs"))
+sign = unary("sign", "the sign (0 for NaN)", lambda x: x if x.dtype is BOOL else x.apply("sign"))
 floor = _rounding("floor", "floor", "the floor")
 ceil = _rounding("ceil", "ceil", "the ceiling")
 round = _rounding("round", "rint", "the nearest integer (the even one for a tie)")
@@ -112,18 +125,18 @@ erf = _maths("erf", "the error function")
 sin = _maths("sin", "the sine")
 cos = _maths("cos", "the cosine")
 sigmoid = _maths("sigmoid", "the logistic function")
-rsqrt = _unary("rsqrt", "the reciprocal square root", _rsqrt, floating=True)
-reciprocal = _unary("reciprocal", "the reciprocal", lambda x: 1 / x, floating=True)
-relu = _unary(
+rsqrt = unary("rsqrt", "the reciprocal square root", _rsqrt, floating=True)
+reciprocal = unary("reciprocal", "the reciprocal", lambda x: 1 / x, floating=True)
+relu = unary(
     "relu",
     "the positive part",
     lambda x: x.apply("relu") if x.dtype.is_floating_point else _numeric("relu", x).zip("maximum", 0),
 )
-isnan = _unary("isnan", "the test for NaN", Operand.is_nan)
-isinf = _unary("isinf", "the test for infinity", _is_infinite)
-isfinite = _unary("isfinite", "the test for a finite value", lambda x: ~(x.is_nan() | _is_infinite(x)))
-logical_not = _unary("logical_not", "the logical negation", lambda x: ~x.cast(BOOL))
-bitwise_not = _unary("bitwise_not", "the inverted bits", lambda x: ~_integral("bitwise_not", x))
+isnan = unary("isnan", "the test for NaN", Operand.is_nan)
+isinf = unary("isinf", "the test for infinity", _is_infinite)
+isfinite = unary("isfinite", "the test for a finite value", lambda x: ~(x.is_nan() | _is_infinite(x)))
+logical_not = unary("logical_not", "the logical negation", lambda x: ~x.cast(BOOL))
+bitwise_not = unary("bitwise_not", "the inverted bits", lambda x: ~_integral("bitwise_not", x))
 
 
 def _product(a: Operand, b: Operand) -> Operand:
@@ -165,24 +178,24 @@ def _trunc_divide(a: Operand, b: Operand) -> Operand:
     return quotient.apply("trunc") if a.dtype.is_floating_point else quotient
 
 
-mul = _binary("mul", "the product", _product)
-floor_divide = _binary("floor_divide", "the quotient rounded down", _floor_divide)
-remainder = _binary("remainder", "the remainder with the sign of the divisor", _remainder)
-fmod = _binary("fmod", "the remainder with the sign of the dividend", lambda a, b: a.zip("rem", _divisor(b)))
-maximum = _binary("maximum", "the larger value, or NaN", lambda a, b: a.zip("maximum", b))
-minimum = _binary("minimum", "the smaller value, or NaN", lambda a, b: a.zip("minimum", b))
+mul = binary("mul", "the product", _product)
+floor_divide = binary("floor_divide", "the quotient rounded down", _floor_divide)
+remainder = binary("remainder", "the remainder with the sign of the divisor", _remainder)
+fmod = binary("fmod", "the remainder with the sign of the dividend", lambda a, b: a.zip("rem", _divisor(b)))
+maximum = binary("maximum", "the larger value, or NaN", lambda a, b: a.zip("maximum", b))
+minimum = binary("minimum", "the smaller value, or NaN", lambda a, b: a.zip("minimum", b))
 eq = _comparison("eq", "==", Operand.eq)
 ne = _comparison("ne", "!=", lambda a, b: ~a.eq(b))
 lt = _comparison("lt", "<", Operand.__lt__)
 le = _comparison("le", "<=", Operand.__le__)
 gt = _comparison("gt", ">", Operand.__gt__)
 ge = _comparison("ge", ">=", Operand.__ge__)
-logical_and = _binary("logical_and", "whether both are nonzero", Operand.__and__, BOOL)
-logical_or = _binary("logical_or", "whether either is nonzero", Operand.__or__, BOOL)
-logical_xor = _binary("logical_xor", "whether exactly one is nonzero", lambda a, b: a.zip("xor", b), BOOL)
-bitwise_and = _binary("bitwise_and", "input & other", lambda a, b: _integral("bitwise_and", a) & b)
-bitwise_or = _binary("bitwise_or", "input | other", lambda a, b: _integral("bitwise_or", a) | b)
-bitwise_xor = _binary("bitwise_xor", "input ^ other", lambda a, b: _integral("bitwise_xor", a).zip("xor", b))
+logical_and = binary("logical_and", "whether both are nonzero", Operand.__and__, BOOL)
+logical_or = binary("logical_or", "whether either is nonzero", Operand.__or__, BOOL)
+logical_xor = binary("logical_xor", "whether exactly one is nonzero", lambda a, b: a.zip("xor", b), BOOL)
+bitwise_and = binary("bitwise_and", "input & other", lambda a, b: _integral("bitwise_and", a) & b)
+bitwise_or = binary("bitwise_or", "input | other", lambda a, b: _integral("bitwise_or", a) | b)
+bitwise_xor = binary("bitwise_xor", "input ^ other", lambda a, b: _integral("bitwise_xor", a).zip("xor", b))
 
 
 def _scaled(x: Operand, alpha: Tensor | Scalar) -> Operand:
@@ -270,7 +283,9 @@ def lerp(input: Tensor, end: Tensor, weight: Tensor | Scalar) -> Tensor:
         near = w.apply("abs") < 0.5
         return near.where(a, b) + near.where(w, w - 1) * (b - a)
 
-    return elementwise(compute, input, end, weight)
+    if end.dtype is not input.dtype:
+        raise RuntimeError(f"lerp: expected an end of dtype {input.dtype.name}, but got {end.dtype.name}")
+    return elementwise(compute, input, end, weight, dtype=input.dtype)
 
 
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Tensor | Scalar = 1) -> Tensor:
@@ -304,7 +319,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Tensor | Scalar) -> Tensor:
     if isinstance(value, TensorBase) and value.ndim:
         raise RuntimeError(f"masked_fill takes a number or a 0-d tensor, but got shape {list(value.shape)}")
     check_fits(value, input.dtype)
-    return _choose(mask, value, input, input.dtype, (input, mask))
+    return _choose(mask, value, input, input.dtype, (input, mask)).contiguous()
 
 
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
@@ -317,4 +332,6 @@ def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8
 
     if input.dtype is not other.dtype:
         raise RuntimeError(f"{input.dtype.name} did not match {other.dtype.name}")
-    return elementwise(compute, input, other, floating=True)
+    if input.dtype.is_floating_point:
+        return elementwise(compute, input, other)
+    return elementwise(compute, input, other, dtype=F64) if rtol or atol else eq(input, other)

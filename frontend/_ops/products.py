@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import read, wrap
 from gradkiln.ir.layout import broadcast_shapes
-from gradkiln.ir.types import BOOL
+from gradkiln.ir.types import BOOL, Scalar, TensorType
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
+
+__all__ = ["addmm", "baddbmm", "bmm", "dot", "matmul", "mm", "mv", "outer"]
 
 
 def product(a: Operand, b: Operand) -> Operand:
@@ -54,3 +56,35 @@ def mm(input: Tensor, mat2: Tensor) -> Tensor:
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     """Multiply two batches of matrices."""
     return _exact("bmm", 3, input, mat2)
+
+
+def mv(input: Tensor, vec: Tensor) -> Tensor:
+    """Multiply a matrix and a vector."""
+    if (input.ndim, vec.ndim) != (2, 1):
+        raise RuntimeError(f"mv expects a matrix and a vector, but got {list(input.shape)} and {list(vec.shape)}")
+    return matmul(input, vec)
+
+
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    """Multiply each element of one vector by each of another."""
+    if input.ndim != 1 or vec2.ndim != 1:
+        raise RuntimeError(f"outer expects two vectors, but got {list(input.shape)} and {list(vec2.shape)}")
+    return input[:, None] * vec2
+
+
+def _added(name: str, input: Tensor, result: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
+    if input.dtype is not result.dtype:
+        raise RuntimeError(f"{name}: cannot add {input.dtype.name} to a product of {result.dtype.name}")
+    x, y = read(input.expand(result.shape)), read(result)
+    # With a beta of 0, NaN in `input` is ignored.
+    return wrap(y * alpha + (x * beta if beta else y.full(False, TensorType(BOOL, y.shape)).where(x, 0)))
+
+
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
+    """Return `beta * input + alpha * (mat1 @ mat2)`."""
+    return _added("addmm", input, mm(mat1, mat2), beta, alpha)
+
+
+def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
+    """Return `beta * input + alpha * (batch1 @ batch2)`."""
+    return _added("baddbmm", input, bmm(batch1, batch2), beta, alpha)

@@ -15,19 +15,28 @@ from typing import TYPE_CHECKING, Any
 from gradkiln._core.modes import modes
 from gradkiln._core.recorder import Operand, create
 from gradkiln._core.tensors import read, wrap, write
-from gradkiln._ops.arguments import as_dtype, as_shape, check_device, check_fits
-from gradkiln._ops.creation import finish, tensor
-from gradkiln.ir.types import F16, F32, F64, I64, DType, Shape, TensorType, convert_scalar
+from gradkiln._ops.arguments import as_dtype, as_shape, check_fits, operand_as, respelled
+from gradkiln._ops.creation import as_tensor, empty, empty_like, finish, tensor
+from gradkiln._ops.devices import CPU, check_device
+from gradkiln._ops.indexing import require
+from gradkiln.ir.types import BF16, F16, F32, F64, I64, DType, Shape, TensorType, convert_scalar
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
 
+__all__ = [
+    "Generator", "bernoulli", "get_rng_state", "initial_seed", "manual_seed", "multinomial", "normal", "rand",
+    "rand_like", "randint", "randn", "randn_like", "randperm", "set_rng_state",
+]  # fmt: skip
+
 _DEFAULT_SEED = 67280421310721
-_MANTISSA_BITS = {F16: 11, F32: 24, F64: 53}
+_MANTISSA_BITS = {BF16: 8, F16: 11, F32: 24, F64: 53}
 
 
 class Generator:
     """A stream of random numbers."""
+
+    device = CPU
 
     def __init__(self, device: Any = "cpu") -> None:
         check_device(device)
@@ -36,6 +45,10 @@ class Generator:
     def manual_seed(self, seed: int) -> Generator:
         """Restart the stream from `seed`."""
         return self.set_state(tensor([convert_scalar(operator.index(seed), I64), 0]))
+
+    def initial_seed(self) -> int:
+        """Return the seed that the stream started from."""
+        return int(self._state[0]) % 2**64
 
     def get_state(self) -> Tensor:
         """Return a copy of the state: the seed, and the number of draws since."""
@@ -64,6 +77,21 @@ def manual_seed(seed: int) -> Generator:
     return default_generator().manual_seed(seed)
 
 
+def initial_seed() -> int:
+    """Return the seed of the default generator."""
+    return default_generator().initial_seed()
+
+
+def get_rng_state() -> Tensor:
+    """Return a copy of the default generator's state."""
+    return default_generator().get_state()
+
+
+def set_rng_state(new_state: Tensor) -> None:
+    """Have the default generator continue from a state that `get_rng_state` returned."""
+    default_generator().set_state(new_state)
+
+
 def _bits(shape: Shape, generator: Generator | None) -> Operand:
     state = (generator or default_generator())._state
     seed, draws = read(state[0]), read(state[1])
@@ -87,6 +115,7 @@ def _normal(type: TensorType, generator: Generator | None) -> Operand:
     return (radius * (uniform(wide, generator) * (2 * math.pi)).apply("cos")).cast(type.dtype)
 
 
+@respelled
 def rand(
     *size: int | Sequence[int],
     generator: Generator | None = None,
@@ -98,6 +127,7 @@ def rand(
     return finish(uniform(TensorType(dtype or F32, as_shape(size)), generator), device, requires_grad)
 
 
+@respelled
 def randn(
     *size: int | Sequence[int],
     generator: Generator | None = None,
@@ -109,14 +139,33 @@ def randn(
     return finish(_normal(TensorType(dtype or F32, as_shape(size)), generator), device, requires_grad)
 
 
-def rand_like(input: Tensor, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Tensor:
-    """Return `rand` in the shape and dtype of `input`."""
-    return rand(input.shape, dtype=dtype or input.dtype, device=device, requires_grad=requires_grad)
+def rand_like(
+    input: Tensor, *, generator: Generator | None = None, requires_grad: bool = False, **options: Any
+) -> Tensor:
+    """Return `rand` in a tensor like `input`, with the options of `full_like`."""
+    return uniform_(empty_like(input, **options), generator=generator).requires_grad_(requires_grad)
 
 
-def randn_like(input: Tensor, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Tensor:
-    """Return `randn` in the shape and dtype of `input`."""
-    return randn(input.shape, dtype=dtype or input.dtype, device=device, requires_grad=requires_grad)
+def randn_like(
+    input: Tensor, *, generator: Generator | None = None, requires_grad: bool = False, **options: Any
+) -> Tensor:
+    """Return `randn` in a tensor like `input`, with the options of `full_like`."""
+    return normal_(empty_like(input, **options), generator=generator).requires_grad_(requires_grad)
+
+
+def normal(
+    mean: Any, std: Any = 1.0, size: Sequence[int] | None = None, *, generator: Generator | None = None, **options: Any
+) -> Tensor:
+    """Draw from normal distributions whose parameters are tensors, or numbers with a `size`."""
+    if size is not None:
+        return normal_(empty(size, **options), mean, std, generator=generator)
+    require(as_tensor(std) >= 0, "normal expects std >= 0")
+    return randn_like(mean + std, generator=generator).mul(std).add(mean).detach()
+
+
+def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
+    """Return 1 with the probability that each element gives, and otherwise 0."""
+    return bernoulli_(empty_like(input), input, generator=generator)
 
 
 def randint(
@@ -184,3 +233,25 @@ def normal_(input: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Ge
         raise RuntimeError(f"normal_ expects std >= 0, but got {std}")
     write(input, _normal(TensorType(input.dtype, tuple(input.shape)), generator) * std + mean, from_old=False)
     return input
+
+
+def bernoulli_(input: Tensor, p: Tensor | float = 0.5, *, generator: Generator | None = None) -> Tensor:
+    """Fill with 1 with probability `p`, and otherwise with 0."""
+    require((as_tensor(p) >= 0) & (as_tensor(p) <= 1), "bernoulli expects probabilities from 0 to 1")
+    chance = operand_as(p, TensorType(F64, tuple(input.shape)))
+    write(input, (uniform(chance.type, generator) < chance).cast(input.dtype), from_old=False)
+    return input
+
+
+def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    """Fill with numbers drawn from the exponential distribution of rate `lambd`."""
+    if not lambd > 0 or not input.dtype.is_floating_point:
+        raise RuntimeError(f"exponential_ needs floats and a positive rate, but got {input.dtype.name} and {lambd}")
+    waits = (-uniform(TensorType(F64, tuple(input.shape)), generator)).apply("log1p") / -lambd
+    write(input, waits.cast(input.dtype), from_old=False)
+    return input
+
+
+def random_(input: Tensor, low: int, high: int | None = None, *, generator: Generator | None = None) -> Tensor:
+    """Fill with integers from `low` up to, but not including, `high`. One number alone is the end."""
+    return input.copy_(randint(low, high, input.shape, generator=generator, dtype=input.dtype))

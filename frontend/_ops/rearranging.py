@@ -3,17 +3,33 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import TensorBase, read, wrap
-from gradkiln._ops.arguments import Dims, as_shape, check_fits, filled, integers, promote_types, wrap_dim, wrap_dims
+from gradkiln._core.tensors import TensorBase, impl_of, read, wrap
+from gradkiln._ops.arguments import (
+    Dims,
+    as_shape,
+    check_fits,
+    filled,
+    integers,
+    promote_types,
+    respelled,
+    wrap_dim,
+    wrap_dims,
+)
+from gradkiln._ops.indexing import taken
 from gradkiln.ir.layout import dense, replaced
-from gradkiln.ir.types import Scalar, TensorType
+from gradkiln.ir.types import Array, Scalar, TensorType
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
+
+__all__ = ["cat", "flip", "roll", "stack", "tril", "triu"]
 
 
 def _operands(name: str, tensors: Sequence[Tensor]) -> list[Operand]:
@@ -26,6 +42,7 @@ def _operands(name: str, tensors: Sequence[Tensor]) -> list[Operand]:
     return [part.cast(dtype) for part in parts]
 
 
+@respelled
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along an existing dimension."""
     parts = _operands("cat", tensors)
@@ -40,6 +57,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return wrap(first.apply("concat", *rest, axis=axis))
 
 
+@respelled
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new dimension."""
     parts = _operands("stack", tensors)
@@ -51,10 +69,13 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return wrap(first.apply("concat", *rest, axis=axis))
 
 
+@respelled
 def flip(input: Tensor, *dims: int | Sequence[int]) -> Tensor:
     """Reverse the order of the elements along `dims`."""
     axes = integers(dims)
-    return wrap(functools.reduce(Operand.flip, wrap_dims(axes, input.ndim) if axes else [], read(input)))
+    return wrap(
+        functools.reduce(Operand.flip, wrap_dims(axes, input.ndim) if axes else [], read(input)), impl_of(input).layout
+    )
 
 
 def roll(input: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tensor:
@@ -73,6 +94,7 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tenso
     return wrap(x.reshape(tuple(input.shape)))
 
 
+@respelled
 def repeat(input: Tensor, *repeats: int | Sequence[int]) -> Tensor:
     """Tile the tensor so many times along each dimension."""
     counts = as_shape(repeats)
@@ -105,12 +127,36 @@ def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     return wrap((height >= diagonal).where(x, 0))
 
 
+# For each mode, the index that fills position `i` of a dimension of size `n`, and how far out that may lie.
+_SOURCES: dict[str, tuple[Callable[[Array, int], Any], Callable[[int], float]]] = {
+    "reflect": (lambda i, n: n - 1 - abs(n - 1 - abs(i)), lambda n: n - 1),
+    "replicate": (lambda i, n: i.clip(0, n - 1), lambda n: math.inf if n else 0),
+    "circular": (lambda i, n: i % n, lambda n: n),
+}
+
+
+def _extended(x: Operand, pad: Sequence[int], mode: str) -> Operand:
+    source, reach = _SOURCES[mode]
+    for axis, before, after in zip(reversed(range(len(x.shape))), pad[::2], pad[1::2], strict=False):
+        size = x.shape[axis]
+        if max(before, after) > reach(size) or size + before + after < 0:
+            raise RuntimeError(f"pad {list(pad)} in mode {mode!r} does not fit a dimension of size {size}")
+        if mode == "circular" and min(before, after) < 0:
+            raise NotImplementedError("pad mode 'circular' does not crop")
+        x = taken(x, axis, source(np.arange(-before, size + after), size))
+    return x
+
+
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Scalar | None = None) -> Tensor:
     """Add elements before and after each dimension, from the last; a negative amount crops."""
-    if mode != "constant":
-        raise NotImplementedError(f"pad supports mode 'constant', not {mode!r}")
+    if mode not in ("constant", *_SOURCES):
+        raise NotImplementedError(f"pad has no mode {mode!r}")
     if len(pad) % 2 or len(pad) > 2 * input.ndim:
         raise RuntimeError(f"pad needs two amounts for each of at most {input.ndim} dimensions, but got {list(pad)}")
+    if mode != "constant":
+        if value:
+            raise RuntimeError(f"pad mode {mode!r} takes no value")
+        return wrap(_extended(read(input), pad, mode))
     x, shape, starts = read(input), tuple(input.shape), [0] * input.ndim
     for axis, before, after in zip(reversed(range(input.ndim)), pad[::2], pad[1::2], strict=False):
         kept = shape[axis] + min(before, 0) + min(after, 0)

@@ -8,13 +8,19 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import TensorBase, read, wrap
+from gradkiln._core.tensors import TensorBase, impl_of, read, wrap
 from gradkiln._ops import pointwise
-from gradkiln._ops.arguments import Dims, as_dtype, wrap_dim, wrap_dims
+from gradkiln._ops.arguments import Dims, as_dtype, respelled, wrap_dim, wrap_dims
 from gradkiln.ir.types import BOOL, I64, U8, DType
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
+
+__all__ = [
+    "all", "allclose", "amax", "amin", "any", "argmax", "argmin", "argsort", "count_nonzero", "cumprod", "cumsum",
+    "equal", "log_softmax", "logsumexp", "max", "mean", "min", "norm", "prod", "softmax", "sort", "std", "sum", "topk",
+    "var",
+]  # fmt: skip
 
 
 class ValuesAndIndices(NamedTuple):
@@ -24,9 +30,12 @@ class ValuesAndIndices(NamedTuple):
     indices: Tensor
 
 
+def _without(result: Operand, axes: Sequence[int]) -> Operand:
+    return result.reshape(tuple(size for axis, size in enumerate(result.shape) if axis not in axes))
+
+
 def _finish(result: Operand, axes: Sequence[int], keepdim: bool) -> Tensor:
-    shape = result.shape
-    return wrap(result if keepdim else result.reshape(tuple(n for axis, n in enumerate(shape) if axis not in axes)))
+    return wrap(result if keepdim else _without(result, axes))
 
 
 def _floating(name: str, input: Tensor, dtype: DType | None = None) -> Operand:
@@ -40,24 +49,39 @@ def _summable(input: Tensor, dtype: DType | None) -> Operand:
     return read(input).cast(as_dtype(dtype or (input.dtype if input.dtype.is_floating_point else I64)))
 
 
+@respelled
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """Add the elements along `dim`, or all of them. Integers and booleans give int64."""
     x, axes = _summable(input, dtype), wrap_dims(dim, input.ndim)
     return _finish(x.reduce("max" if x.dtype is BOOL else "sum", axes), axes, keepdim)
 
 
+@respelled
 def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """Multiply the elements along `dim`, or all of them."""
     x, axes = _summable(input, dtype), wrap_dims(dim, input.ndim)
     return _finish(x.reduce("min" if x.dtype is BOOL else "prod", axes), axes, keepdim)
 
 
+@respelled
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """Average the elements along `dim`, or all of them."""
     axes = wrap_dims(dim, input.ndim)
     return _finish(_floating("mean", input, dtype).mean(axes), axes, keepdim)
 
 
+def _variance(input: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None) -> Operand:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    if correction is not None and unbiased is not None:
+        raise TypeError("give either unbiased or correction, not both")
+    x, axes = _floating("var", input), wrap_dims(dim, input.ndim)
+    centred, count = x - x.mean(axes), math.prod(x.shape[axis] for axis in axes)
+    freedom = count - (int(unbiased is not False) if correction is None else correction)
+    return _without((centred * centred).sum(axes) / builtins.max(freedom, 0), () if keepdim else axes)
+
+
+@respelled
 def var(
     input: Tensor,
     dim: Dims = None,
@@ -67,13 +91,7 @@ def var(
     correction: float | None = None,
 ) -> Tensor:
     """Return the variance, with `correction` (by default 1) taken off the number of elements."""
-    if isinstance(dim, bool):
-        dim, unbiased = None, dim
-    if correction is None:
-        correction = int(unbiased is not False)
-    x, axes = _floating("var", input), wrap_dims(dim, input.ndim)
-    centred, count = x - x.mean(axes), math.prod(x.shape[axis] for axis in axes)
-    return _finish((centred * centred).sum(axes) / builtins.max(count - correction, 0), axes, keepdim)
+    return wrap(_variance(input, dim, unbiased, keepdim, correction))
 
 
 def _root(x: Operand, degree: float = 2) -> Operand:
@@ -83,6 +101,7 @@ def _root(x: Operand, degree: float = 2) -> Operand:
     return zero.where(0, safe.apply("sqrt") if degree == 2 else safe.zip("pow", 1 / degree))
 
 
+@respelled
 def std(
     input: Tensor,
     dim: Dims = None,
@@ -92,9 +111,10 @@ def std(
     correction: float | None = None,
 ) -> Tensor:
     """Return the standard deviation; the arguments are those of `var`."""
-    return wrap(_root(read(var(input, dim, unbiased, keepdim, correction=correction))))
+    return wrap(_root(_variance(input, dim, unbiased, keepdim, correction)))
 
 
+@respelled
 def norm(
     input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
@@ -123,12 +143,14 @@ def _extremum(op: str, x: Operand, axes: Sequence[int]) -> Operand:
     return x.reduce(op, axes)
 
 
+@respelled
 def amax(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     """Return the largest elements along `dim`. Ties share the gradient."""
     axes = wrap_dims(dim, input.ndim)
     return _finish(_extremum("max", read(input), axes), axes, keepdim)
 
 
+@respelled
 def amin(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     """Return the smallest elements along `dim`. Ties share the gradient."""
     axes = wrap_dims(dim, input.ndim)
@@ -155,11 +177,13 @@ def _arg(op: str, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     return _finish(_first_extremum(op, x, axis), [axis], keepdim and input.ndim > 0)
 
 
+@respelled
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """Return the first index of the largest element along `dim`, or in flattened order."""
     return _arg("max", input, dim, keepdim)
 
 
+@respelled
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """Return the first index of the smallest element along `dim`, or in flattened order."""
     return _arg("min", input, dim, keepdim)
@@ -178,14 +202,16 @@ def _select(op: str, input: Tensor, dim: Any, keepdim: bool) -> Any:
     return ValuesAndIndices(*(_finish(result, [axis], keepdim and input.ndim > 0) for result in results))
 
 
-def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+@respelled
+def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """Return the largest element; with `dim`, the values and indices along it; with a tensor, the maximum."""
-    return _select("max", input, dim, keepdim)
+    return _select("max", input, dim if other is None else other, keepdim)
 
 
-def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+@respelled
+def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """Return the smallest element; with `dim`, the values and indices along it; with a tensor, the minimum."""
-    return _select("min", input, dim, keepdim)
+    return _select("min", input, dim if other is None else other, keepdim)
 
 
 def _truth(op: str, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
@@ -193,11 +219,13 @@ def _truth(op: str, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     return _finish(read(input).cast(BOOL).reduce(op, axes).cast(U8 if input.dtype is U8 else BOOL), axes, keepdim)
 
 
+@respelled
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Tell whether some element is nonzero."""
     return _truth("max", input, dim, keepdim)
 
 
+@respelled
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Tell whether every element is nonzero."""
     return _truth("min", input, dim, keepdim)
@@ -213,6 +241,7 @@ def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-
     return bool(all(pointwise.isclose(input, other, rtol, atol, equal_nan)))
 
 
+@respelled
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
     """Return the logarithm of the sum of exponentials, without overflow."""
     x, axes = read(input if input.dtype.is_floating_point else input.float()), wrap_dims(dim, input.ndim)
@@ -226,22 +255,46 @@ def _softmax(op: str, input: Tensor, dim: int, dtype: DType | None) -> Tensor:
     return wrap(x.reshape(x.shape or (1,)).apply(op, axis=wrap_dim(dim, input.ndim)).reshape(x.shape))
 
 
+@respelled
 def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     """Turn scores along `dim` into probabilities."""
     return _softmax("softmax", input, dim, dtype)
 
 
+@respelled
 def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     """Return the logarithm of `softmax`, computed stably."""
     return _softmax("log_softmax", input, dim, dtype)
 
 
+@respelled
 def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     """Return the running sums along `dim`."""
     x = _summable(input, dtype)
     if x.dtype is BOOL:
         raise NotImplementedError("cumsum is not implemented for bool results")
     return wrap(x.reshape(x.shape or (1,)).apply("cumsum", axis=wrap_dim(dim, input.ndim)).reshape(x.shape))
+
+
+@respelled
+def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    """Return the running products along `dim`."""
+    x = _summable(input, dtype)
+    if x.dtype is BOOL:
+        raise NotImplementedError("cumprod is not implemented for bool results")
+    y, axis = x.reshape(x.shape or (1,)), wrap_dim(dim, input.ndim)
+    size = y.shape[axis]
+    # Doubling the reach each round needs only products, whose gradient is right at zeros too.
+    for reach in (1 << level for level in range(builtins.max(size - 1, 0).bit_length())):
+        later = y.narrow(axis, reach, size - reach) * y.narrow(axis, 0, size - reach)
+        y = y.narrow(axis, 0, reach).apply("concat", later, axis=axis)
+    return wrap(y.reshape(x.shape))
+
+
+@respelled
+def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
+    """Count the nonzero elements along `dim`, or all of them."""
+    return sum(input != 0, dim)
 
 
 def _sorted(input: Tensor, dim: int, descending: bool, count: int | None = None) -> ValuesAndIndices:
@@ -252,19 +305,24 @@ def _sorted(input: Tensor, dim: int, descending: bool, count: int | None = None)
             raise RuntimeError(f"topk: k = {count} is out of range for a dimension of size {x.shape[axis]}")
         order = order.narrow(axis, 0, count) if input.ndim else order
     shape = order.shape if input.ndim else ()
-    return ValuesAndIndices(wrap(x.apply("gather", order, axis=axis).reshape(shape)), wrap(order.reshape(shape)))
+    like = impl_of(input).layout if count is None else None
+    values = x.apply("gather", order, axis=axis)
+    return ValuesAndIndices(wrap(values.reshape(shape), like), wrap(order.reshape(shape), like))
 
 
+@respelled
 def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> ValuesAndIndices:
     """Sort along `dim`. NaN is the largest value, and the order of ties is always kept."""
     return _sorted(input, dim, descending)
 
 
+@respelled
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
     """Return the indices that sort along `dim`."""
     return _sorted(input, dim, descending).indices
 
 
+@respelled
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> ValuesAndIndices:
     """Return the `k` largest or smallest elements along `dim`, in order."""
     return _sorted(input, dim, largest, k)

@@ -22,6 +22,8 @@ from gradkiln.ir.types import BOOL, I32, I64, U8, DType, Shape, TensorType
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
 
+__all__ = ["index_put", "masked_select", "nonzero"]
+
 
 def _parse(input: Tensor, key: Any) -> list[Any]:
     """Return the items of a key, with lists and arrays as tensors, and the ellipsis spelled out."""
@@ -165,6 +167,22 @@ def setitem(input: Tensor, key: Any, value: Any) -> None:
         write(view, _put(view, tensors, value, accumulate=False))
     else:
         write(view, assigned(value, view.dtype, tuple(view.shape)), from_old=False)
+
+
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    """Return the indices of the nonzero elements, as rows or as a tensor for each dimension. It cannot be compiled."""
+    array = array_of(input, "nonzero()", "use where() or masked_fill(), which keep the shape") != 0
+    return (
+        tuple(map(creation.tensor, np.atleast_1d(array).nonzero())) if as_tuple else creation.tensor(np.argwhere(array))
+    )
+
+
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """Return the elements where `mask` is true, as a vector. It cannot be compiled."""
+    if mask.dtype is not BOOL:
+        raise RuntimeError(f"masked_select expects a bool mask, but got {mask.dtype.name}")
+    shape = broadcast_shapes(tuple(input.shape), tuple(mask.shape))
+    return getitem(input.expand(shape), mask.expand(shape))
 
 
 def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:

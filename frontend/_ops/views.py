@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from gradkiln._core.modes import modes
 from gradkiln._core.recorder import TapeNode
 from gradkiln._core.tensors import TensorBase, detached, impl_of, read, view_of, wrap
-from gradkiln._ops.arguments import Dims, as_dtype, check_device, integers, wrap_dim, wrap_dims
+from gradkiln._ops.arguments import Dims, as_dtype, integers, respelled, wrap_dim, wrap_dims
+from gradkiln._ops.devices import check_device, contiguous_format, memory_format, ordered_like, preserve_format
 from gradkiln.ir import layout as layouts
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import Layout, is_contiguous
@@ -20,6 +21,11 @@ from gradkiln.ir.types import DType, Shape
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
+
+__all__ = [
+    "chunk", "clone", "detach", "diagonal", "flatten", "narrow", "permute", "reshape", "select", "split", "squeeze",
+    "t", "transpose", "unbind", "unsqueeze",
+]  # fmt: skip
 
 
 def strided_view(input: Tensor, transform: Callable[[Layout], Layout], edge: Value | None = None) -> Tensor:
@@ -39,9 +45,12 @@ def _resolve(input: Tensor, sizes: Sequence[Any]) -> Shape:
     return shape
 
 
-def view(input: Tensor, *shape: int | Sequence[int]) -> Tensor:
+@respelled
+def view(input: Tensor, *size: int | Sequence[int]) -> Tensor:
     """Return the same memory in another shape; one size may be -1."""
-    resolved = _resolve(input, shape)
+    if size and isinstance(size[0], DType):
+        raise NotImplementedError("view(dtype) is not supported")
+    resolved = _resolve(input, size)
     result = view_of(input, lambda layout: layouts.reshape(layout, resolved))
     if result is None:
         raise RuntimeError(
@@ -51,6 +60,7 @@ def view(input: Tensor, *shape: int | Sequence[int]) -> Tensor:
     return result
 
 
+@respelled
 def reshape(input: Tensor, *shape: int | Sequence[int]) -> Tensor:
     """Return the same elements in another shape: a view if the strides allow, and otherwise a copy."""
     resolved = _resolve(input, shape)
@@ -76,6 +86,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     )
 
 
+@respelled
 def squeeze(input: Tensor, dim: Dims = None) -> Tensor:
     """Remove the dimensions of size 1, or those of them in `dim`."""
     axes = [] if dim in ((), []) else wrap_dims(dim, input.ndim)
@@ -98,12 +109,14 @@ def take_index(layout: Layout, axis: int, index: int) -> Layout:
     return layout.sliced(axis, index % size, 1).permuted([a for a in range(len(layout.shape)) if a != axis])
 
 
+@respelled
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """Insert a dimension of size 1."""
     axis = wrap_dim(dim, input.ndim + 1)
     return strided_view(input, lambda layout: insert_axis(layout, axis))
 
 
+@respelled
 def permute(input: Tensor, *dims: int | Sequence[int]) -> Tensor:
     """Reorder the dimensions."""
     order = integers(dims)
@@ -127,11 +140,12 @@ def t(input: Tensor) -> Tensor:
     return transpose(input, 0, -1)
 
 
-def expand(input: Tensor, *sizes: int | Sequence[int]) -> Tensor:
+@respelled
+def expand(input: Tensor, *size: int | Sequence[int]) -> Tensor:
     """Repeat dimensions of size 1 without copying; -1 keeps a size."""
-    wanted, old = integers(sizes), input.shape
+    wanted, old = integers(size), input.shape
     added = len(wanted) - len(old)
-    shape = tuple(old[i - added] if size == -1 and i >= added >= 0 else size for i, size in enumerate(wanted))
+    shape = tuple(old[i - added] if n == -1 and i >= added >= 0 else n for i, n in enumerate(wanted))
     if added < 0 or min(shape, default=0) < 0 or any(a not in (1, b) for a, b in zip(old, shape[added:], strict=True)):
         raise RuntimeError(f"cannot expand a tensor of shape {list(old)} to {list(wanted)}")
     return strided_view(input, lambda layout: layout.broadcast(shape))
@@ -148,6 +162,7 @@ def _existing_dim(name: str, input: Tensor, dim: int) -> int:
     return wrap_dim(dim, input.ndim)
 
 
+@respelled
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     """Keep `length` indices of a dimension, from `start`."""
     axis = _existing_dim("narrow", input, dim)
@@ -160,6 +175,7 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     return strided_view(input, lambda layout: layout.sliced(axis, first, length))
 
 
+@respelled
 def select(input: Tensor, dim: int, index: int) -> Tensor:
     """Keep one index of a dimension, and drop the dimension."""
     axis = _existing_dim("select", input, dim)
@@ -180,6 +196,22 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
     return strided_view(input, transform)
 
 
+def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """Return the windows of `size` along a dimension, `step` apart, with a new last dimension within them."""
+    if not input.ndim:
+        return unfold(unsqueeze(input, 0), dimension, size, step)[0]
+    axis = wrap_dim(dimension, input.ndim)
+    if step <= 0 or not 0 <= size <= input.shape[axis]:
+        raise RuntimeError(f"unfold: windows of size {size} and step {step} do not fit size {input.shape[axis]}")
+
+    def transform(layout: Layout) -> Layout:
+        starts = layout.sliced(axis, 0, (layout.shape[axis] - size) // step + 1, step)
+        return Layout((*starts.shape, size), (*starts.strides, layout.strides[axis]), starts.offset)
+
+    return strided_view(input, transform)
+
+
+@respelled
 def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     """Cut a dimension into views of one size, the last perhaps smaller, or of the sizes listed."""
     axis = _existing_dim("split", tensor, dim)
@@ -203,6 +235,7 @@ def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int 
     )
 
 
+@respelled
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """Cut a dimension into at most `chunks` views."""
     if chunks <= 0:
@@ -211,6 +244,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return split(input, -(-total // chunks) or [0] * chunks, dim)
 
 
+@respelled
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """Return a view for each index of a dimension."""
     axis = _existing_dim("unbind", input, dim)
@@ -222,14 +256,14 @@ def detach(input: Tensor) -> Tensor:
     return detached(input)
 
 
-def clone(input: Tensor) -> Tensor:
-    """Return a copy whose dimensions lie in memory in the same order."""
-    return wrap(read(input), impl_of(input).layout)
+def clone(input: Tensor, *, memory_format: memory_format = preserve_format) -> Tensor:
+    """Return a copy, whose dimensions by default lie in memory in the same order."""
+    return wrap(read(input), ordered_like(input, memory_format))
 
 
-def contiguous(input: Tensor) -> Tensor:
+def contiguous(input: Tensor, memory_format: memory_format = contiguous_format) -> Tensor:
     """Return the tensor itself if it lies in row-major order, and otherwise such a copy."""
-    return input if is_contiguous(impl_of(input).layout) else wrap(read(input))
+    return input if is_contiguous(impl_of(input).layout) else clone(input, memory_format=memory_format)
 
 
 def to(
@@ -239,14 +273,16 @@ def to(
     device: Any = None,
     non_blocking: bool = False,
     copy: bool = False,
+    memory_format: memory_format = preserve_format,
 ) -> Tensor:
     """Convert to a dtype, a device, or those of another tensor. Without a change or `copy`, return `input`."""
     check_device(device)
     for argument in args:
-        if isinstance(argument, DType | TensorBase):
-            dtype = argument if isinstance(argument, DType) else impl_of(argument).type.dtype
+        if isinstance(argument, DType | type | TensorBase):
+            dtype = impl_of(argument).type.dtype if isinstance(argument, TensorBase) else as_dtype(argument)
         else:
             check_device(argument)
-    if (dtype is None or dtype is input.dtype) and not copy:
+    dtype = as_dtype(dtype or input.dtype)
+    if dtype is input.dtype and not copy:
         return input
-    return wrap(read(input).cast(as_dtype(dtype or input.dtype)), impl_of(input).layout)
+    return wrap(read(input).cast(dtype), ordered_like(input, memory_format))

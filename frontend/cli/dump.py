@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import math
 import re
 import runpy
 import sys
@@ -28,7 +29,7 @@ def _example(spec: str) -> gk.Tensor:
     if not match or match[1] not in _DTYPE_NAMES:
         raise CommandError(f"--input {spec!r} is not a type such as f32[8,784]; element types are {', '.join(DTYPES)}")
     shape = gk.Size(map(int, re.findall("[0-9]+", match[2])))
-    if shape.numel() * _DTYPE_NAMES[match[1]].itemsize > _LARGEST_INPUT:
+    if math.prod(max(size, 1) for size in shape) * _DTYPE_NAMES[match[1]].itemsize > _LARGEST_INPUT:
         raise CommandError(f"--input {spec!r} is larger than {_LARGEST_INPUT >> 30} GiB")
     return gk.zeros(shape, dtype=_DTYPE_NAMES[match[1]])
 
@@ -41,7 +42,7 @@ def _users_code(file: str) -> Iterator[None]:
             yield
     except gk.CompileError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
         raise CommandError(f"{file}{f':{lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from None
 
@@ -51,6 +52,7 @@ def _load(file: str, name: str) -> Any:
         raise CommandError(f"there is no file {file!r}")
     sys.path.insert(0, str(Path(file).resolve().parent))
     with _users_code(file):
+        sys.argv = [file]  # the file may parse its own arguments
         scope = runpy.run_path(file, run_name="__gradkiln_dump__")
     if name not in scope:
         raise CommandError(f"{file} defines no {name!r}")

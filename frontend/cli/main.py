@@ -12,6 +12,7 @@ from pathlib import Path
 from gradkiln import CompileError
 from gradkiln.cli import demo, dump
 from gradkiln.cli.errors import CommandError
+from gradkiln.codegen.cpu.target import host_target
 
 
 def _positive(text: str) -> int:
@@ -40,10 +41,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _check_target() -> None:
+    try:
+        host_target()
+    except ValueError as error:
+        raise CommandError(error) from None
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     options = _parser().parse_args(arguments)
     try:
+        _check_target()
         options.run(options)
         sys.stdout.flush()
     except (CommandError, CompileError) as error:

@@ -14,7 +14,7 @@ import numpy as np
 
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.op import Kind, Op, partials, require
-from gradkiln.ir.types import BOOL, F16, F32, I32, I64, Array, DType, Scalar, TensorType
+from gradkiln.ir.types import BOOL, F32, I32, I64, Array, DType, Scalar, TensorType
 
 # NumPy's letters for the kinds of element that an op accepts.
 _FLOAT, _INTEGER, _NUMBER, _BITS, _ANY = "f", "iu", "fiu", "biu", "bfiu"
@@ -99,7 +99,7 @@ def _cast(x: Array, *, dtype: DType) -> Any:
 
 def _cast_type(x: TensorType, *, dtype: DType) -> TensorType:
     require(isinstance(dtype, DType), "expected an element type")
-    require(F16 not in (x.dtype, dtype) or {x.dtype, dtype} == {F16, F32}, "f16 converts only to and from f32")
+    require(F32 in (x.dtype, dtype) or not (x.dtype.is_narrow or dtype.is_narrow), "a narrow float needs f32 here")
     return TensorType(dtype, x.shape)
 
 
@@ -147,6 +147,14 @@ RECORDS = (
     # The remainder takes the sign of the dividend. For integers it is 0 when the divisor is.
     _op("rem", _NUMBER, np.fmod, lambda g: g, lambda g, a, b: -g * (a / b).apply("trunc"), cost=200),
     _op("pow", _NUMBER, _pow, _pow_base_gradient, _pow_exponent_gradient, cost=400),
+    _op(
+        "atan2",
+        _FLOAT,
+        np.arctan2,
+        lambda g, a, b: g * b / (a * a + b * b),
+        lambda g, a, b: -g * a / (a * a + b * b),
+        cost=300,
+    ),
     # NaN wins, and of equal operands the first, which settles the sign of a zero.
     _op(
         "maximum",

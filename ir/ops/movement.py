@@ -38,11 +38,40 @@ def _view_type(x: TensorType, *, layout: Layout) -> TensorType:
     return TensorType(x.dtype, layout.shape)
 
 
+def separate_parts(layout: Layout) -> Iterator[tuple[Layout, Layout]]:
+    """Cut a layout along its shortest axes until no part repeats a position. Yield each, and its place in the whole."""
+    cut: list[int] = []
+
+    def part(whole: Layout, indices: Sequence[int]) -> Layout:
+        for axis, index in zip(cut, indices, strict=True):
+            whole = whole.sliced(axis, index, 1)
+        return whole
+
+    axes = sorted(range(len(layout.shape)), key=layout.shape.__getitem__)
+    while may_repeat(part(layout, [0] * len(cut))):
+        cut.append(axes[len(cut)])
+    # An axis that was cut on the way may not have needed it.
+    for axis in cut[-2::-1]:
+        cut.remove(axis)
+        cut += [axis] * may_repeat(part(layout, [0] * len(cut)))
+    for indices in itertools.product(*(range(layout.shape[axis]) for axis in cut)):
+        yield part(layout, indices), part(dense(layout.shape), indices)
+
+
+def added_at(base: Expr, value: Expr, layout: Layout) -> Expr:
+    """Return `base` with the elements of `value` added at the positions of `layout`, which may repeat."""
+    for place, part in separate_parts(layout):
+        base = base.apply("update", base.view(place) + value.view(part), layout=place)
+    return base
+
+
 def _view_gradient(g: Expr, type: TensorType, layout: Layout) -> Expr:
     g = g.sum([a for a, (size, stride) in enumerate(zip(*layout[:2], strict=True)) if size > 1 and not stride])
     layout = layout._replace(shape=g.shape)
     if layout.numel and is_permutation(layout, type.numel):
         return g.permute(memory_order(layout)).reshape(type.shape)
+    if may_repeat(layout):
+        return added_at(g.create("absent", type), g, layout)
     return g.create("absent", type).apply("update", g, layout=layout)
 
 

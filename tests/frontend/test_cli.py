@@ -37,6 +37,8 @@ VERSE = "so much depends upon a red wheel barrow é\n" * 30
 def run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+    (tmp_path / "quits.py").write_text("import argparse\nargparse.ArgumentParser().parse_args()\nraise SystemExit(0)")
     (tmp_path / "model.py").write_text(MODEL)
 
     def run(*arguments):
@@ -103,6 +105,7 @@ def test_a_module_can_be_dumped(run):
     [
         (["model.py"], "such as model.py:step"),
         (["other.py:step"], "no file 'other.py'"),
+        (["quits.py:step"], "quits.py:3: SystemExit"),
         (["model.py:nothing"], "defines no 'nothing'"),
         (["model.py:optimizer"], "must be a function"),
         (["model.py:model", "--input", "f31[2]"], "is not a type"),

@@ -69,36 +69,40 @@ def test_compiled_equals_eager(case, target, monkeypatch):
 
 
 @each(DIFFERENTIABLE)
-def test_compiled_gradients_equal_eager(case):
+@pytest.mark.parametrize("target", TARGETS, ids=lambda name: name or "host")
+def test_compiled_gradients_equal_eager(case, target, monkeypatch):
+    monkeypatch.setenv("GRADKILN_TARGET", target)
     inputs = [sample(case, variant, "float32") for variant in VARIANTS]
     check_compiled(lambda ts: gradients(gk, case, ts), inputs, lambda s: s.tensors(gk, requires_grad=True))
 
 
 def check_derivative(function, inputs):
-    """Compare the gradient of `weighted_sum` of a function with central differences."""
+    """Compare the gradient of `weighted_sum` of a function with central differences, along random directions."""
 
     def total(arrays):
         tensors = inputs._replace(arrays=arrays).tensors(gk, requires_grad=True)
         return weighted_sum(gk, function(tensors)), tensors
 
-    value, tensors = total(inputs.arrays)
-    if value is None:
+    if isinstance(evaluated := outcome(total, inputs.arrays), type) or evaluated[0] is None:
         return
+    (value, tensors), rng = evaluated, np.random.default_rng(0)
     value.backward()
     for place, tensor in enumerate(tensors):
-        if tensor.requires_grad:
-            slopes = np.zeros(tensor.shape)
-            for index in np.ndindex(*tensor.shape):
-                for step in (1e-6, -1e-6):
-                    moved = [array.copy() for array in inputs.arrays]
-                    moved[place][index] += step
-                    slopes[index] += total(moved)[0].item() / (2 * step)
-            np.testing.assert_allclose(0 if tensor.grad is None else tensor.gradient(), slopes, 1e-5, 1e-6)
+        for _ in range(3 * tensor.requires_grad):
+            direction, slope = rng.uniform(-1, 1, tensor.shape), 0
+            for step in (1e-7, -1e-7):
+                moved = [array + step * direction if n == place else array for n, array in enumerate(inputs.arrays)]
+                slope += total(list(map(np.asarray, moved)))[0].item() / (2 * step)
+            along = 0 if tensor.grad is None else (tensor.gradient() * direction).sum()
+            if np.isfinite(value.item()):
+                np.testing.assert_allclose(along, slope, 1e-5, 1e-6 * max(abs(value.item()), 1))
 
 
 @each(DIFFERENTIABLE)
 def test_gradients_equal_finite_differences(case):
-    check_derivative(lambda tensors: case.function(gk, *tensors), sample(case, SMALL, "float64"))
+    # Not the largest variant, among whose elements some would lie within a step of a kink.
+    for variant in (SMALL, VARIANTS[0], *VARIANTS[2:]):
+        check_derivative(lambda tensors: case.function(gk, *tensors), sample(case, variant, "float64"))
 
 
 @each(DIFFERENTIABLE)

@@ -125,7 +125,7 @@ def test_a_module_sorts_its_attributes():
     [
         (lambda: gk.optim.Adam([gk.ones(1)], capturable=True), "capturable"),
         (lambda: nn.Embedding(2, 2, max_norm=1.0), "max_norm"),
-        (lambda: nn.functional.pad(gk.ones(3), (1, 1), mode="reflect"), "reflect"),
+        (lambda: nn.functional.pad(gk.ones(3), (1, 1), mode="mirror"), "mirror"),
         (lambda: gk.ones(1, device="cuda"), "cuda"),
     ],
 )

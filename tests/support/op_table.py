@@ -95,6 +95,14 @@ POINTWISE = [
     *(unary(name, function=layer(name)) for name in ("silu", "leaky_relu")),
     Case("gelu", layer("gelu"), ("a b",)),
     Case("gelu_tanh", layer("gelu", approximate="tanh"), ("a b",)),
+    *(unary(name) for name in ("tan", "atan", "sinh", "cosh", "exp2")),
+    *(unary(name, kind="positive") for name in ("log2", "log10")),
+    *(unary(name, function=lambda T, x, name=name: getattr(x * 0.4, name)()) for name in ("asin", "acos")),
+    *(unary(name, exact=True) for name in ("frac", "nan_to_num")),
+    binary("atan2", FLOATS, exact=False),
+    unary("to_bfloat", FLOATS, exact=True, function=lambda T, x: x.bfloat16().float(), differentiable=False),
+    Case("bfloat", lambda T, x: (x.bfloat16() * 3).flip(0).float(), ("a b",), exact=True, differentiable=False),
+    Case("half_by_scalar", lambda T, x: ((x / 1000) * T.tensor(65536.0), (x * 150).std()), ("a b",), ("float16",)),
     unary("bitwise_not", BITS, exact=True),
     unary("square", NUMBERS, exact=True),
     unary("clamp", NUMBERS, exact=True, function=method("clamp", 0, 1)),
@@ -156,6 +164,7 @@ REDUCTIONS = [
         function=lambda T, x: (x.sort(stable=True), x.sort(dim=0, descending=True, stable=True)),
     ),
     Case("topk", lambda T, x: x.topk(min(2, x.shape[1])), ("a b",), exact=True),
+    Case("cumprod", method("cumprod", 0), ("a b",), NUMBERS),
     Case("softmax_rows", method("softmax", -1), ("a b",)),
 ]
 
@@ -165,6 +174,8 @@ PRODUCTS = [
     Case("matmul_batched", method("matmul"), ("a 1 c b", "2 b c")),
     Case("matmul_vectors", lambda T, m, u, v: (m @ v, u @ m, v.dot(v)), ("a b", "a", "b")),
     Case("linear", lambda T, *tensors: T.nn.functional.linear(*tensors).tanh(), ("2 a c", "b c", "b")),
+    Case("einsum", lambda T, *xs: T.einsum("...ij,jk,ii->k...", *xs), ("2 a b", "b c", "a a")),
+    Case("addmm", method("addmm", beta=0.5, alpha=2), ("c", "a b", "b c")),
     Case("attention", attention(), ("2 a c", "2 b c", "2 b 3")),
     Case("attention_causal", attention(is_causal=True, scale=0.3), ("2 a 4", "2 a 4", "2 a c")),
     Case("attention_masked", attention(), ("a c", "b c", "b 3", "a b:mask")),
@@ -186,6 +197,14 @@ MOVEMENT = [
     moving("split", lambda T, x: [piece.clone() for piece in x.chunk(3, 1)[::2]]),
     moving("unbind", lambda T, x: x.unbind(1)[1].clone(), "a 2 b"),
     moving("pad", layer("pad", (2, 1, 0, 3), value=1)),
+    moving("repeat_interleave", method("repeat_interleave", 2, 1)),
+    moving("unfold", lambda T, x: x.unfold(1, min(3, x.shape[1]), 2).clone()),
+    moving(
+        "pad_modes",
+        lambda T, x: [T.nn.functional.pad(x, (2, 1), m) for m in ("reflect", "replicate", "circular")],
+        "a 2 5",
+        dtypes=FLOATS,
+    ),
     moving("assign", assigned, "a b", "b", dtypes=FLOATS),
     moving(
         "created",
@@ -202,6 +221,7 @@ INDEXING = [
     moving("scatter", lambda T, x, i, v: x.scatter(1, i, v), "a b", "a 1:below b", "a 1"),
     moving("index_copy", lambda T, x, i, v: x.index_copy(0, i, v), "a b", "1:below a", "1 b"),
     moving("assign_by_index", assigned_by_index, "a b", "1:below a", "b", dtypes=FLOATS),
+    moving("index_fill", lambda T, x, i: x.index_fill(1, i, 1), "a b", "c:below b"),
     Case("scatter_add", lambda T, x, i, v: x.scatter_add(1, i, v), ("a c", "a b:below c", "a b"), NUMBERS),
     Case("index_add", lambda T, x, i, v: x.index_add(0, i, v), ("a b", "c:below a", "c b")),
     Case("index_put", lambda T, x, i, v: x.index_put((i,), v, accumulate=True), ("a b", "c:below a", "b")),
@@ -222,4 +242,23 @@ NETWORKS = [
     Case("mse_loss", layer("mse_loss"), ("a b", "a b")),
 ]
 
-CASES = POINTWISE + REDUCTIONS + PRODUCTS + MOVEMENT + INDEXING + NETWORKS
+IMAGES = [
+    Case("conv1d", layer("conv1d", stride=2, padding=3, dilation=2), ("2 c b", "3 c 3", "3")),
+    Case("conv2d", layer("conv2d", padding=(1, 2), stride=(1, 2)), ("a 2 4 5", "c 2 3 2", "c")),
+    Case("conv2d_grouped", layer("conv2d", padding="same", groups=2), ("a 4 3 3", "6 2 3 3")),
+    Case("conv2d_depthwise", layer("conv2d", groups=3), ("a 3 4 4", "3 1 2 2")),
+    Case("conv2d_pointwise", layer("conv2d", stride=2), ("a c 3 3", "4 c 1 1")),
+    Case("conv_transpose1d", layer("conv_transpose1d", stride=1, dilation=3, output_padding=2), ("a 2 4", "2 c 2")),
+    Case("conv_transpose2d", layer("conv_transpose2d", stride=2, padding=1, groups=2), ("a 2 3 2", "2 c 4 4")),
+    moving("max_pool2d", layer("max_pool2d", 3, 2, 1, ceil_mode=True, return_indices=True), "a 2 6 5", dtypes=FLOATS),
+    moving(
+        "max_pool1d_ties", lambda T, x: T.nn.functional.max_pool1d(x.relu(), 3, 1, dilation=2), "a 2 9", dtypes=FLOATS
+    ),
+    Case("avg_pool2d", layer("avg_pool2d", 3, 2, 1, True, False), ("a 2 6 5",)),
+    Case("adaptive_avg_pool2d", layer("adaptive_avg_pool2d", (2, 3)), ("a 2 4 7",)),
+    moving("adaptive_max_pool2d", layer("adaptive_max_pool2d", (3, 1)), "a 2 5 4", dtypes=FLOATS),
+    moving("nearest", layer("interpolate", scale_factor=1.7), "a 2 3 4", dtypes=FLOATS),
+    Case("bilinear", layer("interpolate", (5, 3), mode="bilinear"), ("a 2 3 4",)),
+]
+
+CASES = IMAGES + POINTWISE + REDUCTIONS + PRODUCTS + MOVEMENT + INDEXING + NETWORKS

@@ -1,0 +1,159 @@
+"""Convolution and its transpose."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gradkiln._core.recorder import Operand
+from gradkiln._core.tensors import read, wrap
+from gradkiln._ops.arguments import integers
+from gradkiln._ops.rearranging import pad
+from gradkiln._tensor import Tensor
+from gradkiln.ir.types import Shape
+
+Sizes = int | Sequence[int]
+
+
+def per_axis(name: str, value: Sizes, rank: int, least: int = 1) -> Shape:
+    """Return a setting for each spatial dimension, from one for each or one for all."""
+    values = integers([value])
+    if len(values) not in (1, rank) or min(values) < least:
+        raise RuntimeError(f"{name} must be one number or {rank}, of at least {least}, but got {value}")
+    return values * (rank // len(values))
+
+
+def same_padding(kernel: Sequence[int], dilation: Shape) -> list[int]:
+    """Return the amounts for `pad` with which a convolution keeps the size."""
+    totals = [(size - 1) * gap for size, gap in zip(kernel, dilation, strict=True)]
+    return [amount for total in reversed(totals) for amount in (total // 2, total - total // 2)]
+
+
+def _operands(
+    name: str, rank: int, input: Tensor, weight: Tensor, groups: int, *, transposed: bool
+) -> tuple[Operand, Operand]:
+    x, w = read(input), read(weight)
+    if input.ndim not in (rank + 1, rank + 2) or weight.ndim != rank + 2:
+        raise RuntimeError(f"{name} expects {rank} spatial dimensions, but got input {x.type} and weight {w.type}")
+    x = x.reshape((1,) * (rank + 2 - input.ndim) + x.shape)
+    channels = w.shape[0] if transposed else w.shape[1] * groups
+    if (
+        groups < 1
+        or w.shape[0] % groups
+        or x.shape[1] != channels
+        or x.dtype is not w.dtype
+        or 0 in x.shape[2:] + w.shape[2:]
+    ):
+        raise RuntimeError(f"{name}: input {x.type} does not fit weight {w.type} in {groups} group(s)")
+    return x, w
+
+
+def _finish(name: str, y: Operand, bias: Tensor | None, input: Tensor) -> Tensor:
+    if bias is not None:
+        if read(bias).type != (y.dtype, y.shape[1:2]):
+            raise RuntimeError(f"{name}: a bias of type {read(bias).type} does not fit a result of type {y.type}")
+        y = y + read(bias).reshape((y.shape[1], *(1,) * (len(y.shape) - 2)))
+    return wrap(y.reshape(y.shape[-input.ndim :]))
+
+
+def convolve(
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: int,
+) -> Tensor:
+    """Convolve over `rank` spatial dimensions."""
+    name, steps, gaps = f"conv{rank}d", per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
+    if isinstance(padding, str):
+        if padding not in ("same", "valid") or (padding == "same" and max(steps) > 1):
+            raise RuntimeError(f"{name}: padding {padding!r} is not 'valid', nor 'same' with a stride of 1")
+        input, padding = pad(input, same_padding(weight.shape[2:], gaps)) if padding == "same" else input, 0
+    (x, w), pads = _operands(name, rank, input, weight, groups, transposed=False), per_axis("padding", padding, rank, 0)
+    axes = zip(x.shape[2:], w.shape[2:], steps, pads, gaps, strict=True)
+    size = tuple((n + 2 * amount - (k - 1) * gap - 1) // step + 1 for n, k, step, amount, gap in axes)
+    if min(size) < 1:
+        raise RuntimeError(f"{name}: the kernel of weight {w.type} is larger than the padded input {x.type}")
+    y = x.apply("conv", w, size=size, stride=steps, padding=pads, dilation=gaps, groups=groups)
+    return _finish(name, y, bias, input)
+
+
+def convolve_transposed(
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    output_padding: Sizes,
+    groups: int,
+    dilation: Sizes,
+) -> Tensor:
+    """Apply the transpose of a convolution over `rank` spatial dimensions."""
+    name, steps, gaps = f"conv_transpose{rank}d", per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
+    pads, extras = per_axis("padding", padding, rank, 0), per_axis("output_padding", output_padding, rank, 0)
+    if any(extra >= max(step, gap) for extra, step, gap in zip(extras, steps, gaps, strict=True)):
+        raise RuntimeError(f"{name}: output_padding {output_padding} must be smaller than the stride or the dilation")
+    x, w = _operands(name, rank, input, weight, groups, transposed=True)
+    axes = zip(x.shape[2:], w.shape[2:], steps, pads, gaps, extras, strict=True)
+    size = tuple((n - 1) * step - 2 * amount + (k - 1) * gap + extra + 1 for n, k, step, amount, gap, extra in axes)
+    if min(size) < 1:
+        raise RuntimeError(f"{name}: padding {padding} leaves nothing of the result")
+    y = w.apply("conv_image", x, size=size, stride=steps, padding=pads, dilation=gaps, groups=groups)
+    return _finish(name, y, bias, input)
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Correlate `(batch, channels, length)` with filters `(features, channels / groups, size)`."""
+    return convolve(1, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Correlate `(batch, channels, height, width)` with filters `(features, channels / groups, height, width)`."""
+    return convolve(2, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """Apply the transpose of `conv1d`, with filters `(channels, features / groups, size)`."""
+    return convolve_transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """Apply the transpose of `conv2d`, with filters `(channels, features / groups, height, width)`."""
+    return convolve_transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)

@@ -1,0 +1,123 @@
+"""Convolution over any number of spatial axes, and its two gradients, which close the set under differentiation.
+
+Each relates an image `[batch, channels, *S]`, filters `[features, channels / groups, *K]` and a response
+`[batch, features, *P]`. Given two of them, an op computes the third, whose spatial sizes are the attribute `size`.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradkiln.ir.expr import Expr
+from gradkiln.ir.layout import Layout, dense
+from gradkiln.ir.op import Backward, Gradient, Kind, Op, require
+from gradkiln.ir.ops.movement import added_at, separate_parts, strided
+from gradkiln.ir.types import Array, Shape, TensorType
+
+_IMAGE, _FILTERS, _RESPONSE = range(3)
+_NAMES = "conv_image", "conv_filters", "conv"
+
+
+class _Geometry(NamedTuple):
+    """All three as matrices for each group, such that `response = filters @ patches`."""
+
+    padded: Shape
+    # The image within its padding, and the patches of that as `[channels, *K, batch, *P]`.
+    interior: Layout
+    patches: Layout
+    patch_matrix: Shape
+    filter_matrix: Shape
+    # The response with its first two axes swapped, and that as matrices.
+    swapped: Shape
+    response_matrix: Shape
+
+    @staticmethod
+    def of(shapes: list[Shape], stride: Shape, padding: Shape, dilation: Shape, groups: int) -> _Geometry:
+        (batch, channels, *sizes), (features, _, *kernel), (_, _, *points) = shapes
+        padded = (batch, channels, *(size + 2 * pad for size, pad in zip(sizes, padding, strict=True)))
+        whole = interior = dense(padded)
+        for axis, (size, pad) in enumerate(zip(sizes, padding, strict=True), 2):
+            interior = interior.sliced(axis, pad, size)
+        taps, steps = ([n * unit for n, unit in zip(ns, whole.strides[2:], strict=True)] for ns in (dilation, stride))
+        patches = Layout((channels, *kernel, batch, *points), (whole.strides[1], *taps, whole.strides[0], *steps))
+        rows, depth, columns = features // groups, channels // groups * math.prod(kernel), batch * math.prod(points)
+        matrices = (groups, depth, columns), (groups, rows, depth)
+        return _Geometry(padded, interior, patches, *matrices, (features, batch, *points), (groups, rows, columns))
+
+
+def _shapes(wanted: int, a: Shape, b: Shape, size: Shape, groups: int) -> list[Shape]:
+    """Return the shapes of the image, the filters and the response, from the two that are given, in that order."""
+    if wanted == _IMAGE:
+        return [(b[0], a[1] * groups, *size), a, b]
+    return [a, (b[1], a[1] // groups, *size), b] if wanted == _FILTERS else [a, b, (a[0], b[0], *size)]
+
+
+def _swap(rank: int) -> tuple[int, ...]:
+    return (1, 0, *range(2, rank))
+
+
+def _record(wanted: int) -> Op:
+    def infer(
+        a: TensorType, b: TensorType, *, size: Shape, stride: Shape, padding: Shape, dilation: Shape, groups: int
+    ) -> TensorType:
+        require(a.dtype is b.dtype and groups > 0, "expected one element type, and a positive number of groups")
+        image, filters, response = shapes = _shapes(wanted, a.shape, b.shape, size, groups)
+        fits = image[:2] == (response[0], filters[1] * groups) and response[1] == filters[0] and not filters[0] % groups
+        require(fits, "the batch, channels or features differ")
+        for n, k, p, step, pad, gap in zip(
+            image[2:], filters[2:], response[2:], stride, padding, dilation, strict=True
+        ):
+            require(min(k, step, gap) > 0 and min(n, p, pad) >= 0, "a size or a setting is out of range")
+            require((p - 1) * step + (k - 1) * gap < n + 2 * pad, "a patch reaches outside the padded image")
+        return TensorType(a.dtype, shapes[wanted])
+
+    def evaluate(a: Array, b: Array, *, size: Shape, **settings: Any) -> Any:
+        shapes = _shapes(wanted, a.shape, b.shape, size, settings["groups"])
+        geometry, order = _Geometry.of(shapes, **settings), _swap(a.ndim)
+        padded = np.zeros(geometry.padded, a.dtype)
+        if wanted == _IMAGE:
+            product = a.reshape(geometry.filter_matrix).mT @ b.transpose(order).reshape(geometry.response_matrix)
+            for place, part in separate_parts(geometry.patches):
+                strided(padded, place)[...] += strided(product, part)
+            return np.ascontiguousarray(strided(padded, geometry.interior))
+        strided(padded, geometry.interior)[...] = a
+        patches = strided(padded, geometry.patches).reshape(geometry.patch_matrix)
+        if wanted == _FILTERS:
+            return (b.transpose(order).reshape(geometry.response_matrix) @ patches.mT).reshape(shapes[wanted])
+        return (b.reshape(geometry.filter_matrix) @ patches).reshape(geometry.swapped).transpose(order)
+
+    def decompose(a: Expr, b: Expr, *, size: Shape, **settings: Any) -> Expr:
+        shapes = _shapes(wanted, a.shape, b.shape, size, settings["groups"])
+        geometry, order = _Geometry.of(shapes, **settings), _swap(len(a.shape))
+        padded = a.full(0, TensorType(a.dtype, geometry.padded))
+        if wanted == _IMAGE:
+            product = a.reshape(geometry.filter_matrix).transposed() @ b.permute(order).reshape(
+                geometry.response_matrix
+            )
+            return added_at(padded, product, geometry.patches).view(geometry.interior)
+        patches = (
+            padded.apply("update", a, layout=geometry.interior).view(geometry.patches).reshape(geometry.patch_matrix)
+        )
+        if wanted == _FILTERS:
+            return (b.permute(order).reshape(geometry.response_matrix) @ patches.transposed()).reshape(shapes[wanted])
+        return (b.reshape(geometry.filter_matrix) @ patches).reshape(geometry.swapped).permute(order)
+
+    roles = [role for role in range(3) if role != wanted]
+
+    def gradient(step: Backward) -> list[Expr | None]:
+        """With the result's gradient in the result's place, each operand's is the op that computes that operand."""
+        known = dict(zip(roles, step.operands, strict=True)) | {wanted: step.grads[0]}
+        grads: list[Expr | None] = []
+        for role, type, needed in zip(roles, step.types, step.needed, strict=True):
+            a, b = (known[other] for other in range(3) if other != role)
+            grads.append(a.apply(_NAMES[role], b, **{**step.attrs, "size": type.shape[2:]}) if needed else None)
+        return grads
+
+    rule = Gradient(gradient, lambda needed: [1 - place for place in range(2) if needed[place]])
+    return Op(_NAMES[wanted], Kind.COMPOSITE, infer, evaluate, rule, decompose)
+
+
+RECORDS = tuple(map(_record, (_RESPONSE, _IMAGE, _FILTERS)))
