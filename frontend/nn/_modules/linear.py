@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
 from gradkiln._core.grad_mode import no_grad
 from gradkiln._ops.creation import empty
@@ -10,6 +10,7 @@ from gradkiln._tensor import Tensor
 from gradkiln.ir.types import DType
 from gradkiln.nn import functional, init
 from gradkiln.nn._modules.module import Module
+from gradkiln.nn._options import refuse_embedding_options
 from gradkiln.nn.parameter import Parameter
 
 
@@ -50,16 +51,43 @@ class Embedding(Module):
         num_embeddings: int,
         embedding_dim: int,
         padding_idx: int | None = None,
-        *,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
         device: Any = None,
         dtype: DType | None = None,
     ) -> None:
         super().__init__()
+        refuse_embedding_options(max_norm, scale_grad_by_freq, sparse)
         self.num_embeddings = num_embeddings
         self.embedding_dim = embedding_dim
         self.padding_idx = None if padding_idx is None else range(num_embeddings)[padding_idx]
-        self.weight = Parameter(empty(num_embeddings, embedding_dim, dtype=dtype, device=device))
-        self.reset_parameters()
+        shape = num_embeddings, embedding_dim
+        if _weight is not None and _weight.shape != shape:
+            raise AssertionError(f"expected a table of shape {list(shape)}, but got {list(_weight.shape)}")
+        self.weight = Parameter(empty(shape, dtype=dtype, device=device) if _weight is None else _weight, not _freeze)
+        if _weight is None:
+            self.reset_parameters()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Tensor,
+        freeze: bool = True,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+    ) -> Self:
+        """Return a table that shares the memory of a matrix, and is not trained if `freeze`."""
+        if embeddings.ndim != 2:
+            raise AssertionError(f"expected a matrix of embeddings, but got shape {list(embeddings.shape)}")
+        rows, width = embeddings.shape
+        return cls(rows, width, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, embeddings, freeze)
 
     def reset_parameters(self) -> None:
         """Draw the table from the standard normal distribution."""

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
+import builtins
 import textwrap
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
-from gradkiln._core.grad_mode import no_grad
 from gradkiln._ops.creation import empty
-from gradkiln._ops.history import clear_grads
+from gradkiln._ops.history import RemovableHandle, clear_grads
 from gradkiln._tensor import Tensor
-from gradkiln.ir.types import F32, F64
+from gradkiln.ir.types import F16, F32, F64, DType
+from gradkiln.nn._modules.hooks import Hook, call_with_hooks
+from gradkiln.nn._modules.loading import IncompatibleKeys, Slot, load
 from gradkiln.nn.parameter import Parameter
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
-
-
-class IncompatibleKeys(NamedTuple):
-    """What `load_state_dict` could not match."""
-
-    missing_keys: list[str]
-    unexpected_keys: list[str]
 
 
 def _join(prefix: str, name: str) -> str:
@@ -31,12 +26,17 @@ def _join(prefix: str, name: str) -> str:
 class Module:
     """A tree of parameters, buffers and submodules with a `forward` method, as in PyTorch."""
 
+    # Buffers that a state dict may lack, even when it is loaded strictly.
+    _OPTIONAL_STATE: ClassVar[tuple[str, ...]] = ()
+
     def __init__(self) -> None:
         self.training = True
         self._parameters: dict[str, Parameter | None] = {}
         self._buffers: dict[str, Tensor | None] = {}
         self._modules: dict[str, Any] = {}
         self._transient_buffers: frozenset[str] = frozenset()
+        # One table for both kinds, because each attribute costs every compiled call a check.
+        self._call_hooks: dict[object, Hook] = {}
 
     def _missing_forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f'Module [{type(self).__name__}] is missing the required "forward" function')
@@ -44,13 +44,33 @@ class Module:
     forward: Callable[..., Any] = _missing_forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Run `forward`."""
+        """Run `forward`, with any hooks around it."""
+        if self._call_hooks:
+            return call_with_hooks(self, self.forward, self._call_hooks.values(), args, kwargs)
         return self.forward(*args, **kwargs)
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args)` before `forward`. What it returns, unless None, replaces the arguments.
+
+        `with_kwargs` makes that `hook(module, args, kwargs)`, which returns None or both.
+        """
+        return RemovableHandle(self._call_hooks, Hook(hook, True, prepend, with_kwargs, False))
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False, always_call: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args, output)` after `forward`. What it returns, unless None, replaces the output.
+
+        `with_kwargs` puts `kwargs` before the output. With `always_call`, it runs even if the call fails.
+        """
+        return RemovableHandle(self._call_hooks, Hook(hook, False, prepend, with_kwargs, always_call))
 
     def _registry_of(self, name: str) -> dict[str, Any] | None:
         return next((found for key in _REGISTRIES if name in (found := vars(self).get(key, {}))), None)
 
-    def _register(self, registry: str, name: str, value: Any, kind: type, *, replace: bool = False) -> None:
+    def _register(self, registry: str, name: str, value: Any, kind: builtins.type, *, replace: bool = False) -> None:
         if registry not in vars(self):
             raise AttributeError(f"cannot assign {name!r} before Module.__init__() is called")
         if value is not None and not isinstance(value, kind):
@@ -79,6 +99,35 @@ class Module:
     def add_module(self, name: str, module: Module | None) -> None:
         """Add a submodule."""
         self._register("_modules", name, module, Module)
+
+    register_module = add_module
+
+    def _member(self, target: str, registry: str) -> Any:
+        path, _, name = target.rpartition(".")
+        owner = self.get_submodule(path)
+        found = getattr(owner, name)
+        if name not in vars(owner)[registry] or (found is None and registry != "_buffers"):
+            raise AttributeError(f"{target!r} is not among the {registry[1:]} of {type(self).__name__}")
+        return found
+
+    def get_submodule(self, target: str) -> Module:
+        """Return the module at a dotted path; the empty path names this one."""
+        module: Module = self._member(target, "_modules") if target else self
+        return module
+
+    def get_parameter(self, target: str) -> Parameter:
+        """Return the parameter at a dotted path."""
+        parameter: Parameter = self._member(target, "_parameters")
+        return parameter
+
+    def get_buffer(self, target: str) -> Tensor:
+        """Return the buffer at a dotted path."""
+        buffer: Tensor = self._member(target, "_buffers")
+        return buffer
+
+    def __dir__(self) -> list[str]:
+        names = {*super().__dir__(), *self._parameters, *self._buffers, *self._modules}
+        return sorted(name for name in names if not name[0].isdigit())
 
     def __getattr__(self, name: str) -> Any:
         registry = self._registry_of(name)
@@ -158,33 +207,37 @@ class Module:
         """Yield each buffer once."""
         return (tensor for _, tensor in self.named_buffers(recurse=recurse))
 
-    def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Tensor]:
-        """Return the parameters and persistent buffers by path. They share the module's memory."""
-        return OrderedDict(
-            (prefix + _join(path, name), tensor if keep_vars else tensor.detach())
-            for path, module in self.named_modules(remove_duplicate=False)
-            for name, tensor in (*module._parameters.items(), *module._buffers.items())
-            if tensor is not None and (name in module._parameters or name not in module._transient_buffers)
-        )
+    def _own_state(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield the name of each parameter and persistent buffer of this very module, with the table that holds it."""
+        for name, tensor in self._parameters.items():
+            if tensor is not None:
+                yield name, self._parameters
+        for name, buffer in self._buffers.items():
+            if buffer is not None and name not in self._transient_buffers:
+                yield name, self._buffers
 
-    def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True) -> IncompatibleKeys:
-        """Copy values in. Every key and shape is checked before anything changes."""
-        own = self.state_dict(keep_vars=True)
-        keys = IncompatibleKeys([k for k in own if k not in state_dict], [k for k in state_dict if k not in own])
-        problems = [f"{kind}: {', '.join(names)}" for kind, names in keys._asdict().items() if strict and names]
-        shared = [key for key in own if key in state_dict]
-        for key in shared:
-            given = state_dict[key]
-            if not isinstance(given, Tensor):
-                problems.append(f"{key} is a {type(given).__name__}, not a Tensor")
-            elif given.shape != own[key].shape:
-                problems.append(f"size mismatch for {key}: got {list(given.shape)}, expected {list(own[key].shape)}")
-        if problems:
-            raise RuntimeError(f"cannot load the state of {type(self).__name__}:\n  " + "\n  ".join(problems))
-        with no_grad():
-            for key in shared:
-                own[key].copy_(state_dict[key])
-        return keys
+    def state_dict(
+        self, *, destination: dict[str, Tensor] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Tensor]:
+        """Return the parameters and persistent buffers by path, in `destination` if given. They share memory."""
+        state = OrderedDict() if destination is None else destination
+        for name, table in self._own_state():
+            state[prefix + name] = table[name] if keep_vars else table[name].detach()
+        for name, module in self._modules.items():
+            if module is not None:
+                module.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
+        return state
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
+    ) -> IncompatibleKeys:
+        """Copy values in, or with `assign` adopt the tensors. Every key and shape is checked before any change."""
+        slots = {
+            _join(path, name): Slot(table, name, name in module._OPTIONAL_STATE)
+            for path, module in self.named_modules(remove_duplicate=False)
+            for name, table in module._own_state()
+        }
+        return load(type(self).__name__, slots, state_dict, strict, assign)
 
     def apply(self, fn: Callable[[Module], object]) -> Self:
         """Call `fn` on every submodule, children first, and then on this module."""
@@ -220,17 +273,32 @@ class Module:
         """
         clear_grads(self.parameters(), set_to_none)
 
+    def _convert(self, convert: Callable[[Tensor], Tensor]) -> Self:
+        for tensor in (*self.parameters(), *self.buffers()):
+            for part in (tensor, tensor.grad):
+                if part is not None:
+                    data = part.data
+                    if (converted := convert(data)) is not data:
+                        part.data = converted
+        return self
+
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Convert the floating-point parameters, gradients and buffers in place; takes what `Tensor.to` does."""
         if not empty(0).to(*args, **kwargs).dtype.is_floating_point:
             raise TypeError("Module.to only accepts floating-point dtypes")
-        for tensor in (*self.parameters(), *self.buffers()):
-            for part in (tensor, tensor.grad):
-                if part is not None and part.dtype.is_floating_point:
-                    data = part.data
-                    if (converted := data.to(*args, **kwargs)) is not data:
-                        part.data = converted
-        return self
+        return self._convert(lambda data: data.to(*args, **kwargs) if data.dtype.is_floating_point else data)
+
+    def type(self, dst_type: DType) -> Self:
+        """Convert every parameter, gradient and buffer in place, integers too."""
+        return self._convert(lambda data: data.to(dtype=dst_type))
+
+    def cpu(self) -> Self:
+        """Move to the CPU."""
+        return self.to("cpu")
+
+    def half(self) -> Self:
+        """Convert to float16."""
+        return self.to(F16)
 
     def float(self) -> Self:
         """Convert to float32."""

@@ -13,7 +13,8 @@ from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import broadcast_shapes
 from gradkiln.ir.ops.neural import attention_weights
 from gradkiln.ir.types import BOOL, F32, Shape
-from gradkiln.nn.functional._activations import dropped
+from gradkiln.nn._options import refuse_embedding_options
+from gradkiln.nn.functional._dropout import dropped
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -30,8 +31,17 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return wrap(y + b)
 
 
-def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
     """Return the rows of `weight` that `input` names. The row `padding_idx` gets no gradient."""
+    refuse_embedding_options(max_norm, scale_grad_by_freq, sparse)
     table = read(weight)
     if len(table.shape) != 2:
         raise RuntimeError(f"embedding: the weight must be a matrix, but has shape {list(table.shape)}")
@@ -50,6 +60,18 @@ def _bias(mask: Operand, query: Operand, scores: Shape) -> Operand:
     return mask.cast(query.dtype).broadcast(scores)
 
 
+def _shared_heads(x: Operand, query: Operand) -> Operand:
+    """Repeat each head of keys or values for the query heads of its group."""
+    if min(len(x.shape), len(query.shape)) < 3:
+        raise IndexError(f"attention: enable_gqa needs a dimension of heads, but got {query.type} and {x.type}")
+    *batch, heads, length, width = x.shape
+    wanted = query.shape[-3]
+    if not heads or wanted % heads:
+        raise RuntimeError(f"attention: {heads} heads of keys or values do not divide {wanted} heads of queries")
+    grouped = x.reshape((*batch, heads, 1, length, width)).broadcast((*batch, heads, wanted // heads, length, width))
+    return grouped.reshape((*batch, wanted, length, width))
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -59,9 +81,16 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     *,
     scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
-    """Return `softmax(query @ key.mT * scale + mask) @ value`. A bool mask is true where attention is allowed."""
-    q, k, v = operands = read(query), read(key), read(value)
+    """Return `softmax(query @ key.mT * scale + mask) @ value`. A bool mask is true where attention is allowed.
+
+    With `enable_gqa`, consecutive heads of queries share each head of keys and values, along dimension -3.
+    """
+    q, k, v = read(query), read(key), read(value)
+    if enable_gqa:
+        k, v = _shared_heads(k, q), _shared_heads(v, q)
+    operands = q, k, v
     fits = min(len(x.shape) for x in operands) >= 2 and q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2]
     if not (fits and q.dtype is k.dtype is v.dtype and q.dtype.is_floating_point):
         raise RuntimeError(f"attention: query {q.type}, key {k.type} and value {v.type} do not fit together")

@@ -1,4 +1,4 @@
-"""Gradient clipping, under PyTorch's name for this module."""
+"""Gradient clipping."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from gradkiln._ops.rearranging import stack
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import I64
 
-__all__ = ["clip_grad_norm_"]
+
+def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [p.grad for p in ([parameters] if isinstance(parameters, Tensor) else parameters) if p.grad is not None]
 
 
 @no_grad()
@@ -23,7 +25,7 @@ def clip_grad_norm_(
     foreach: bool | None = None,
 ) -> Tensor:
     """Scale the gradients in place so that their joint norm is at most `max_norm`. Return the norm before that."""
-    grads = [p.grad for p in ([parameters] if isinstance(parameters, Tensor) else parameters) if p.grad is not None]
+    grads = _gradients(parameters)
     if not grads:
         return tensor(0.0)
     total = stack([grad.norm(float(norm_type)) for grad in grads]).norm(float(norm_type))
@@ -37,3 +39,10 @@ def clip_grad_norm_(
     for grad in grads:
         grad.mul_(factor)
     return total
+
+
+@no_grad()
+def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None) -> None:
+    """Limit each element of the gradients, in place, to the range from `-clip_value` to `clip_value`."""
+    for grad in _gradients(parameters):
+        grad.clamp_(-clip_value, clip_value)

@@ -1,0 +1,68 @@
+"""Loads a state dict into the places where modules keep their tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gradkiln._core.grad_mode import no_grad
+from gradkiln._tensor import Tensor
+from gradkiln.nn.parameter import Parameter
+
+
+class IncompatibleKeys(NamedTuple):
+    """What `load_state_dict` could not match."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+    def __repr__(self) -> str:
+        if not any(self):
+            return "<All keys matched successfully>"
+        return f"IncompatibleKeys(missing_keys={self.missing_keys}, unexpected_keys={self.unexpected_keys})"
+
+
+class Slot(NamedTuple):
+    """An entry of a module's table of parameters or buffers."""
+
+    table: dict[str, Any]
+    name: str
+    is_optional: bool
+
+
+def _misfit(key: str, own: Tensor, given: object, assign: bool) -> str | None:
+    if not isinstance(given, Tensor):
+        return f"{key} is a {type(given).__name__}, not a Tensor"
+    if given.shape != own.shape:
+        return f"size mismatch for {key}: got {list(given.shape)}, expected {list(own.shape)}"
+    if assign and own.requires_grad and not given.dtype.is_floating_point:
+        return f"{key} requires grad, which a tensor of {given.dtype.name} cannot"
+    return None
+
+
+def _adopted(own: Tensor, given: Tensor) -> Tensor:
+    if not isinstance(own, Parameter):
+        return given
+    return (given if isinstance(given, Parameter) else Parameter(given, False)).requires_grad_(own.requires_grad)
+
+
+def load(
+    owner: str, slots: Mapping[str, Slot], state: Mapping[str, Tensor], strict: bool, assign: bool
+) -> IncompatibleKeys:
+    """Fill the slots from `state`, or raise with every problem and change nothing."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"a state dict must be a mapping, but got {type(state).__name__}")
+    missing = [key for key, slot in slots.items() if key not in state and not slot.is_optional]
+    keys = IncompatibleKeys(missing, [key for key in state if key not in slots])
+    problems = [f"{kind}: {', '.join(names)}" for kind, names in keys._asdict().items() if strict and names]
+    shared = [(key, table, name) for key, (table, name, _) in slots.items() if key in state]
+    problems += filter(None, (_misfit(key, table[name], state[key], assign) for key, table, name in shared))
+    if problems:
+        raise RuntimeError(f"cannot load the state of {owner}:\n  " + "\n  ".join(problems))
+    with no_grad():
+        for key, table, name in shared:
+            if assign:
+                table[name] = _adopted(table[name], state[key])
+            else:
+                table[name].copy_(state[key])
+    return keys

@@ -1,0 +1,122 @@
+"""Functions of class labels: their losses, and one-hot vectors."""
+
+from __future__ import annotations
+
+import math
+
+from gradkiln._core.recorder import Operand, create
+from gradkiln._core.tensors import array_of, read, wrap
+from gradkiln._ops.arguments import promote_types
+from gradkiln._tensor import Tensor
+from gradkiln.ir.types import I64, U8, Shape, TensorType
+from gradkiln.nn._options import refuse_legacy_reduction
+from gradkiln.nn.functional._losses import reduced
+
+
+def _rows(input: Tensor) -> tuple[Operand, Shape]:
+    """Return a matrix with a column for each class, and the shape over which its rows range."""
+    axis = min(input.ndim - 1, 1)
+    x = read(input).permute([*(a for a in range(input.ndim) if a != axis), axis])
+    return x.reshape((math.prod(x.shape[:-1]), x.shape[-1])), x.shape[:-1]
+
+
+def _scores(name: str, input: Tensor, weight: Tensor | None) -> tuple[Operand, Shape]:
+    if not input.ndim or not input.dtype.is_floating_point:
+        raise RuntimeError(f"{name} needs floating-point scores with a class dimension, not {read(input).type}")
+    scores, batch = _rows(input)
+    if weight is not None and (weight.shape != scores.shape[1:] or weight.dtype is not input.dtype):
+        raise RuntimeError(f"{name}: a weight of type {read(weight).type} does not fit {scores.shape[1]} classes")
+    return scores, batch
+
+
+def _labels(name: str, target: Tensor, batch: Shape, count: int, ignore_index: int) -> Operand:
+    """Return a column of checked classes, with -1 for those to ignore."""
+    if target.shape != batch and (batch or target.shape != (1,)):
+        error = ValueError if target.shape[:1] != batch[:1] else RuntimeError
+        raise error(f"{name}: expected targets of shape {list(batch)}, but got {list(target.shape)}")
+    if target.dtype not in (I64, U8):
+        raise RuntimeError(f"{name} expects int64 classes, but got {target.dtype.name}")
+    classes = read(target).cast(I64).reshape((target.numel(),))
+    ignored = classes.eq(ignore_index)
+    valid = ignored | ((classes >= 0) & (classes < count))
+    message = f"target {{}} is out of bounds for {count} classes"
+    classes.emit("check", (valid, classes), {"error": "IndexError", "message": message})
+    return ignored.where(-1, classes).reshape((target.numel(), 1))
+
+
+def _picked(table: Operand, labels: Operand, axis: int) -> Operand:
+    """Return the entry that each label names, or 0 for an ignored one."""
+    counted = labels >= 0
+    return counted.where(table.apply("gather", counted.where(labels, 0), axis=axis), 0)
+
+
+def _weighted(losses: Operand, labels: Operand, weight: Tensor | None) -> tuple[Operand, Operand]:
+    """Return the losses times their classes' weights, and each row's share in a mean."""
+    if weight is None:
+        return losses, (labels >= 0).cast(losses.dtype)
+    shares = _picked(read(weight).reshape((len(weight), 1)), labels, 0)
+    return losses * shares, shares
+
+
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """Return minus the log-probability of each int64 class in `target`. The classes lie along dimension 1."""
+    refuse_legacy_reduction(size_average, reduce)
+    scores, batch = _scores("nll_loss", input, weight)
+    labels = _labels("nll_loss", target, batch, scores.shape[1], ignore_index)
+    losses, shares = _weighted(0 - _picked(scores, labels, 1), labels, weight)
+    return reduced(losses.reshape(batch), reduction, shares)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """Compare logits, whose classes lie along dimension 1, with int64 classes or with probabilities of their shape."""
+    refuse_legacy_reduction(size_average, reduce)
+    logits, batch = _scores("cross_entropy", input, weight)
+    if not 0 <= label_smoothing <= 1:
+        raise RuntimeError(f"label_smoothing must be between 0 and 1, but got {label_smoothing}")
+    floor = label_smoothing / max(logits.shape[1], 1)
+
+    def surprises() -> Operand:
+        unweighted = -logits.apply("log_softmax", axis=1)
+        return unweighted if weight is None else unweighted * read(weight)
+
+    if target.shape == input.shape and target.dtype.is_floating_point:
+        dtype = promote_types(input.dtype, target.dtype)
+        smooth = _rows(target)[0].cast(dtype) * (1 - label_smoothing) + floor
+        return reduced((surprises().cast(dtype) * smooth).sum([1]).reshape(batch), reduction)
+    labels = _labels("cross_entropy", target, batch, logits.shape[1], ignore_index)
+    losses, shares = _weighted(logits.apply("cross_entropy", labels), labels, weight)
+    if label_smoothing:
+        losses = losses * (1 - label_smoothing) + (labels >= 0).where(surprises().sum([1]), 0) * floor
+    return reduced(losses.reshape(batch), reduction, shares)
+
+
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Turn int64 classes into rows of zeros with a single 1. Compiled code must give `num_classes`."""
+    if tensor.dtype is not I64:
+        raise RuntimeError(f"one_hot expects int64 classes, but got {tensor.dtype.name}")
+    if num_classes == -1:
+        num_classes = int(array_of(tensor, "counting the classes of one_hot", "pass num_classes").max(initial=-1)) + 1
+    if num_classes <= 0:
+        raise RuntimeError(f"one_hot needs at least one class, but has {num_classes}")
+    classes = read(tensor).reshape((*tensor.shape, 1))
+    message = f"one_hot: class {{}} is out of bounds for {num_classes} classes"
+    valid = (classes >= 0) & (classes < num_classes)
+    classes.emit("check", (valid, classes), {"error": "RuntimeError", "message": message})
+    return wrap(classes.eq(create("iota", TensorType(I64, (num_classes,)))).cast(I64))

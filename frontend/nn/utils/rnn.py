@@ -1,0 +1,28 @@
+"""Batches of sequences that differ in length."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from gradkiln._ops.rearranging import stack
+from gradkiln._tensor import Tensor
+from gradkiln.nn import functional
+
+__all__ = ["pad_sequence"]
+
+
+def pad_sequence(
+    sequences: Iterable[Tensor], batch_first: bool = False, padding_value: float = 0.0, padding_side: str = "right"
+) -> Tensor:
+    """Pad each sequence to the longest, and stack them along dimension 1, or 0 if `batch_first`."""
+    sequences = list(sequences)
+    if not sequences:
+        raise RuntimeError("pad_sequence needs at least one sequence")
+    if padding_side not in ("left", "right"):
+        raise RuntimeError(f"padding_side must be 'left' or 'right', but got {padding_side!r}")
+    longest, padded = max(map(len, sequences)), []
+    for sequence in sequences:
+        gap = longest - len(sequence)
+        amounts = (0, 0) * (sequence.ndim - 1) + ((gap, 0) if padding_side == "left" else (0, gap))
+        padded.append(functional.pad(sequence.to(sequences[0].dtype), amounts, value=padding_value))
+    return stack(padded, 0 if batch_first else 1)
