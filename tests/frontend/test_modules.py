@@ -241,3 +241,12 @@ def test_recurrent_dropout_acts_only_between_layers():
 
 def test_a_float16_loss_is_rounded_once():
     assert nn.MSELoss()(gk.tensor([300.0, 0.0]).half(), gk.zeros(2).half()).item() == gk.tensor(45000.0).half().item()
+
+
+def test_saturated_probabilities_compile():
+    assert_same(gk.compile(lambda: saturated_probabilities(gk))(), saturated_probabilities(gk))
+
+
+def test_repr_shows_settings_and_parameters():
+    assert repr(nn.ELU(2.0)) == "ELU(alpha=2.0, inplace=False)"
+    assert repr(nn.ParameterList([gk.ones(2), gk.ones(1)])) == "ParameterList(\n  (0): float32[2]\n  (1): float32[1]\n)"

@@ -315,6 +315,6 @@ class Module:
     def __repr__(self) -> str:
         lines = [*self.extra_repr().splitlines(), *(f"({name}): {child!r}" for name, child in self._modules.items())]
         body = "\n".join(lines)
-        if self._modules:
+        if self._modules or len(lines) > 1:
             body = "\n" + textwrap.indent(body, "  ") + "\n"
         return f"{type(self).__name__}({body})"
