@@ -30,6 +30,8 @@ from gradkiln._ops.reductions import *
 from gradkiln._ops.shapes import *
 from gradkiln._ops.subscripts import *
 from gradkiln._ops.views import *
+from gradkiln._serialization import load as load
+from gradkiln._serialization import save as save
 from gradkiln._tensor import TYPED as _TYPED
 from gradkiln._tensor import Tensor as Tensor
 from gradkiln.amp import autocast as autocast

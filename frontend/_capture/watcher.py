@@ -41,6 +41,7 @@ from gradkiln._capture.holders import (
     same_data,
 )
 from gradkiln._core.modes import CompileError, modes
+from gradkiln._core.tensors import TensorBase
 from gradkiln.ir.graph import Location
 from gradkiln.nn._modules.module import Module
 
@@ -179,6 +180,9 @@ class Watcher:
         if fields.route == Fields.GLOBALS:
             return name in self.scopes[id(fields.obj)][1]
         if fields.always or name in self.attributes or name in _own_attributes(fields.obj.__class__):
+            return True
+        # A layer reads its weights unwatched, and a plain attribute can take a parameter's place.
+        if isinstance(fields.obj, Module) and (value is None or isinstance(value, TensorBase)):
             return True
         if name in self.methods and (
             callable(value) or isinstance(value, classmethod | property | functools.cached_property)

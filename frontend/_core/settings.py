@@ -31,14 +31,6 @@ class Settings(dict[str, Any]):
         # Overriding this also makes dict(settings) and **settings go through __getitem__.
         return super().__iter__()
 
-    def live(self, key: str, index: int | None = None) -> Any:
-        """Return a number, or an element of a pair."""
-        return self[key] if index is None else self[key][index]
-
-    def is_on(self, key: str) -> bool:
-        """Whether a number is other than zero."""
-        return bool(self[key])
-
 
 def _pinning(name: str) -> Callable[..., Any]:
     def method(self: Settings, *args: Any, **kwargs: Any) -> Any:

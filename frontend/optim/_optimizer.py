@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from gradkiln._core.grad_mode import enable_grad, no_grad
 from gradkiln._core.settings import Settings
+from gradkiln._ops.creation import tensor, zeros_like
 from gradkiln._ops.history import clear_grads
 from gradkiln._tensor import Tensor
 
@@ -22,6 +24,16 @@ def check_settings(*, capturable: bool = False, differentiable: bool = False, **
             raise ValueError(f"invalid {name}: {number}")
 
 
+def zero_state(param: Tensor, moments: Iterable[str]) -> dict[str, Tensor]:
+    """Return a count of steps, and zeros like the parameter for each moment."""
+    return {"step": tensor(0.0), **{moment: zeros_like(param) for moment in moments}}
+
+
+def decayed(param: Tensor, grad: Tensor, group: Settings) -> Tensor:
+    """Return the gradient with the group's weight decay added."""
+    return grad.add(param, alpha=group["weight_decay"]) if group["weight_decay"] else grad
+
+
 class Optimizer:
     """Holds groups of parameters with their settings in `param_groups`, and each parameter's state in `state`."""
 
@@ -29,7 +41,7 @@ class Optimizer:
         if isinstance(params, Tensor):
             raise TypeError("an optimizer takes an iterable of Tensors or dicts, not a Tensor")
         self.defaults = defaults
-        self.state: defaultdict[Tensor, Any] = defaultdict(dict)
+        self.state: defaultdict[Tensor, Any] = defaultdict(Settings)
         self.param_groups: list[Settings] = []
         groups = list(params)
         if not groups:
@@ -38,11 +50,14 @@ class Optimizer:
             self.add_param_group(group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add parameters, with settings that override the defaults."""
+        """Add parameters, or pairs of a name and a parameter, with settings that override the defaults."""
         params = param_group["params"]
         if isinstance(params, set):
             raise TypeError("optimizer parameters need an order that does not change between runs; use a list")
         params = [params] if isinstance(params, Tensor) else list(params)
+        if params and all(isinstance(param, tuple) for param in params):
+            param_group = param_group | {"param_names": [name for name, _ in params]}
+            params = [param for _, param in params]
         for param in params:
             if not isinstance(param, Tensor):
                 raise TypeError(f"an optimizer can only optimize Tensors, but got {type(param).__name__}")
@@ -86,21 +101,30 @@ class Optimizer:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continue from a copy of what `state_dict` returned."""
+        """Continue from a copy of what `state_dict` returned, here or in PyTorch."""
         saved = state_dict["param_groups"]
         sizes = [[len(group["params"]) for group in groups] for groups in (saved, self.param_groups)]
         if sizes[0] != sizes[1]:
             raise ValueError(f"the saved groups have {sizes[0]} parameters, but this optimizer's have {sizes[1]}")
         params = dict(zip((number for group in saved for number in group["params"]), self._params(), strict=True))
-        state: defaultdict[Tensor, Any] = defaultdict(dict)
+        state: defaultdict[Tensor, Any] = defaultdict(Settings)
         for number, entries in state_dict["state"].items():
-            for key, value in entries.items():
-                if isinstance(value, Tensor):
-                    follows = value.dtype.is_floating_point and key != "step"
-                    value = value.detach().to(params[number].dtype if follows else value.dtype, copy=True)
-                state[params[number]][key] = value
+            param = params[number]
+            # Older versions of PyTorch write None for a momentum that does not exist yet.
+            present = {key: value for key, value in entries.items() if key != "momentum_buffer" or value is not None}
+            state[param].update({key: self._restored(param, key, value) for key, value in present.items()})
         self.state = state
         self.param_groups = [
-            Settings(self.defaults | new, params=old["params"])
+            Settings(self.defaults | copy.deepcopy(new), params=old["params"])
             for old, new in zip(self.param_groups, saved, strict=True)
         ]
+
+    def _restored(self, param: Tensor, key: str, value: Any) -> Any:
+        """Return a copy of one entry of a parameter's saved state."""
+        if isinstance(value, Tensor):
+            follows = value.dtype.is_floating_point and key != "step"
+            return value.detach().to(param.dtype if follows else value.dtype, copy=True)
+        # Older versions of PyTorch count steps in a number. A subclass with its own `step` may still do so.
+        if key == "step" and type(self)._update is not Optimizer._update:
+            return tensor(float(value))
+        return copy.deepcopy(value)

@@ -8,7 +8,7 @@ from typing import Any
 from gradkiln._core.settings import Settings, ensure_state
 from gradkiln._ops.creation import tensor, zeros_like
 from gradkiln._tensor import Tensor
-from gradkiln.optim._optimizer import Optimizer, check_settings
+from gradkiln.optim._optimizer import Optimizer, check_settings, decayed
 
 
 class SGD(Optimizer):
@@ -32,22 +32,23 @@ class SGD(Optimizer):
         check_settings(differentiable=differentiable, **numbers)
         if nesterov and (not momentum or dampening):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
-        super().__init__(params, {**numbers, "dampening": dampening, "nesterov": nesterov, "maximize": maximize})
+        flags = {"nesterov": nesterov, "maximize": maximize}
+        hints = {"foreach": foreach, "differentiable": differentiable, "fused": fused}
+        super().__init__(params, {**numbers, "dampening": dampening, **flags, **hints})
 
     def _update(self, param: Tensor, grad: Tensor, group: Settings) -> None:
-        if group.is_on("weight_decay"):
-            grad = grad.add(param, alpha=group.live("weight_decay"))
-        if group.is_on("momentum"):
-            damped = group.is_on("dampening")
+        grad = decayed(param, grad, group)
+        if group["momentum"]:
+            damped = bool(group["dampening"])
             # The first step is not damped. A flag in the state lets one program serve that step and the later ones.
             flags = ["started"] * damped
             state = ensure_state(
                 self.state, param, lambda: {"momentum_buffer": zeros_like(param), **{f: tensor(False) for f in flags}}
             )
-            share = grad * (1 - group.live("dampening")) if damped else grad
+            share = grad * (1 - group["dampening"]) if damped else grad
             if "started" in state:
                 share = share.where(state["started"], grad)
                 state["started"].fill_(True)
-            buffer = state["momentum_buffer"].mul_(group.live("momentum")).add_(share)
-            grad = grad.add(buffer, alpha=group.live("momentum")) if group["nesterov"] else buffer
-        param.add_(grad, alpha=-group.live("lr"))
+            buffer = state["momentum_buffer"].mul_(group["momentum"]).add_(share)
+            grad = grad.add(buffer, alpha=group["momentum"]) if group["nesterov"] else buffer
+        param.add_(grad, alpha=-group["lr"])

@@ -3,9 +3,11 @@
 import collections
 import copy
 import dataclasses
+import io
 import pickle
 import queue
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -124,6 +126,8 @@ REFUSED = {
     "generator": (lambda x: x * GENERATOR.normal(), "gradkiln.rand"),
     "entropy": (lambda x: x * np.random.default_rng().normal(), "gradkiln.rand"),
     "iterator": (lambda x: x * next(ITEMS), "outside"),
+    "thread": (lambda x: threading.Thread(target=x.neg).start(), "outside"),
+    "save": (lambda x: gk.save(x, io.BytesIO()), "outside"),
 }
 
 
@@ -144,6 +148,59 @@ def test_a_refusal_names_the_line_says_what_to_write_and_changes_nothing(name):
     assert_same(model.state_dict(), before[0], exact=True)
     assert x.tolist() == [1, 1] and model.weight.grad is None and not hasattr(model, "last")
     assert not log and not optimizer.state and random.getstate() == before[1]
+
+
+def test_an_iterator_that_is_left_alone_is_no_obstacle():
+    holder = {"items": iter([1, 2]), "scale": 2}
+    assert gk.compile(lambda x: x * holder["scale"])(gk.ones(1)).item() == 2 and list(holder["items"]) == [1, 2]
+
+
+def test_a_returned_closure_sees_its_own_calls_tensors():
+    def make(x):
+        y = x * 2
+        return lambda: y + 1
+
+    compiled = gk.compile(make)
+    assert [f().item() for f in [compiled(gk.tensor(value)) for value in (1.0, 2.0)]] == [3, 5]
+
+
+def test_pending_calls_keep_their_own_context_and_hooks(jit):
+    class Scale(gk.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, factor):
+            ctx.factor = factor
+            return x * factor
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.factor, None
+
+    @jit
+    def forward(w, factor):
+        seen, y = [], Scale.apply(w, factor)
+        y.register_hook(lambda grad: seen.append(grad * factor))
+        return y.sum(), seen
+
+    w = gk.ones(1, requires_grad=True)
+    calls = [forward(w, gk.tensor(factor)) for factor in (2.0, 3.0)]
+    assert [gk.autograd.grad(y, w)[0].item() for y, _ in calls] == [2, 3]
+    assert [[grad.item() for grad in seen] for _, seen in calls] == [[2], [3]]
+
+
+def test_a_first_call_that_fails_leaves_no_optimizer_state():
+    model = gk.nn.Linear(2, 2)
+    optimizer = gk.optim.Adam(model.parameters())
+
+    @gk.compile
+    def step(y):
+        gk.nn.functional.cross_entropy(model(gk.ones(1, 2)), y).backward()
+        optimizer.step()
+
+    with pytest.raises(IndexError):
+        step(gk.tensor([2]))
+    assert not optimizer.state
+    step(gk.tensor([1]))
+    assert optimizer.state[model.bias]["step"].item() == 1
 
 
 def test_a_refusal_cannot_be_swallowed():

@@ -2,13 +2,16 @@
 
 import argparse
 import collections
+import contextvars
 import dataclasses
 import enum
 import functools
 import math
 import os
 import sys
+import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -129,6 +132,75 @@ def test_values_behind_decorators_partials_and_defaults():
 
     partial = functools.partial(gk.compile(inner), table=config)
     assert_follows(lambda x: partial(x), lambda: config.__setitem__(0, 2), lambda: config.__setitem__(1, 3))
+
+
+def test_values_that_the_standard_library_holds(monkeypatch):
+    local, variable, target = threading.local(), contextvars.ContextVar("variable", default=1), Plain()
+    local.value, reference = 1, weakref.ref(target)
+
+    def function(x):
+        return x * local.value * variable.get() * reference().value * int(os.getenv("GRADKILN_TEST_VALUE", "1"))
+
+    assert_follows(
+        function,
+        setting(local, "value", 2),
+        lambda: variable.set(3),
+        setting(target, "value", 5),
+        lambda: monkeypatch.setenv("GRADKILN_TEST_VALUE", "7"),
+    )
+
+
+def test_values_that_are_named_by_text(monkeypatch):
+    config = Plain()
+    assert_follows(
+        lambda x: x * globals()["scale".upper()] * float("{0.value}".format(config)),  # noqa: UP030, UP032
+        lambda: monkeypatch.setitem(globals(), "SCALE", 3),
+        setting(config, "value", 2),
+    )
+
+
+def test_a_closure_that_only_a_library_holds():
+    factor = [1]
+    scale = functools.singledispatch(lambda x: x)
+    scale.register(gk.Tensor, lambda x: x * factor[0])
+    assert_follows(lambda x: scale(x), lambda: factor.__setitem__(0, 2))
+
+
+def test_arguments_that_are_told_apart_by_id_or_name():
+    a, b = gk.ones(1), gk.ones(1)
+    table, by_name = {id(a): 2, id(b): 3}, gk.compile(lambda t: t.name)
+    by_id = gk.compile(lambda t: t * table[id(t)])
+    assert [by_id(t).item() for t in (a, b, a)] == [2, 3, 2]
+    assert [by_name(t) for t in (a, b, a)] == [a.name, b.name, a.name]
+
+
+def test_a_cached_function_runs_eagerly_once():
+    table = functools.cache(lambda size: gk.arange(float(size)))
+    assert gk.compile(lambda x: x + table(2))(X).tolist() == [1, 2]
+    assert table(2).tolist() == [0, 1]
+
+
+def test_a_plain_attribute_of_a_compiled_module():
+    class Scale(gk.nn.Module):
+        factor = 2
+
+        def forward(self, x):
+            return x * self.factor
+
+    compiled = gk.compile(Scale())
+    results = [compiled(X)[0].item()]
+    for factor in (3, 4):
+        compiled.factor = factor
+        results.append(compiled(X)[0].item())
+    assert results == [2, 3, 4]
+
+
+def test_frozen_state_can_be_rebound():
+    holder = Plain(gk.ones(2))
+    function = gk.compile(lambda x: x * holder.value, freeze=True)
+    function(X)
+    holder.value = gk.full((2,), 3.0)
+    assert function(X).tolist() == [3, 3]
 
 
 def test_a_module_that_is_imported_inside(tmp_path, monkeypatch):

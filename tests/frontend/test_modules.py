@@ -35,6 +35,34 @@ def hooks_of_a_failing_call(T):
     return outcome(module, T.ones(2)), seen
 
 
+def backward_hooks(T, jit=lambda function: function):
+    class Pair(T.nn.Module):
+        def forward(self, x, factor, y):
+            return x * y * factor, x + 1
+
+    first, pair, seen = T.nn.Tanh(), Pair(), {}
+    scale = T.nn.PReLU()
+    scale.register_full_backward_hook(lambda m, given, got: seen.update(scale=(given, got)))
+    first.register_full_backward_hook(lambda m, given, got: (given[0] * 2,))
+    first.register_full_backward_hook(lambda m, given, got: (given[0] + got[0],), prepend=True)
+    pair.register_full_backward_hook(lambda m, given, got: seen.update(pair=(given, got)))
+
+    @jit
+    def step(x):
+        pair(first(scale(x)), 3, x)[0].sum().backward()
+
+    results = []
+    for value in (-1.0, -2.0, -3.0):
+        step(T.full((2,), value))
+        results.append(plain([seen, scale.weight.grad]))
+    return results
+
+
+def attention_keeps_the_order_of_heads(T):
+    query = T.ones(2, 5, 3, 4).transpose(1, 2)
+    return [T.nn.functional.scaled_dot_product_attention(q, q, q).stride() for q in (query, query[0])]
+
+
 def paths(T):
     model = T.nn.Sequential(T.nn.ModuleDict({"norm": T.nn.BatchNorm1d(2)}))
     found = [model.get_submodule("") is model, model.get_submodule("0.norm") is model[0].norm]
@@ -147,6 +175,8 @@ def utilities(T):
     [
         hooks_in_order,
         hooks_of_a_failing_call,
+        backward_hooks,
+        attention_keeps_the_order_of_heads,
         paths,
         conversions,
         assigned_state,
@@ -161,6 +191,7 @@ def utilities(T):
         utilities,
     ],
 )
+@pytest.mark.filterwarnings("ignore:Full backward hook")
 def test_scenarios_match_pytorch(scenario):
     assert_same(scenario(gk), scenario(pytest.importorskip("torch")))
 
@@ -177,6 +208,30 @@ def test_compiled_calls_follow_hooks(jit):
         for value in (4.0, 5.0, 6.0):
             results += [call(x * value).item(), kept["out"].item()]
     assert [*results, call(x).item()] == [1, 2, 3, 4, 5, 5, 6, 6, 7, 1]
+
+
+def test_compiled_backward_hooks_equal_eager_ones():
+    assert_same(backward_hooks(gk, gk.compile), backward_hooks(gk))
+
+
+def test_a_plain_tensor_in_a_parameters_place_is_followed():
+    module, x = nn.Linear(1, 1), gk.zeros(1)
+    compiled = gk.compile(module)
+    del module.bias
+    for bias in (None, gk.ones(1), gk.full((1,), 2.0)):
+        module.bias = bias
+        assert_same(compiled(x), module(x))
+
+
+def test_a_module_that_changes_its_saved_state_is_refused_by_name():
+    class Custom(nn.Module):
+        def get_extra_state(self):
+            return 1
+
+    model = nn.Sequential(Custom())
+    for call in (model.state_dict, lambda: model.load_state_dict({})):
+        with pytest.raises(NotImplementedError, match=r"Custom\.get_extra_state"):
+            call()
 
 
 def test_a_copy_keeps_its_own_hooks():

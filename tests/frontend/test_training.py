@@ -78,6 +78,50 @@ def test_a_setting_that_python_reads_is_checked():
     assert w.item() == -0.5
 
 
+def own_optimizer(T, jit):
+    class Signum(T.optim.Optimizer):
+        def __init__(self, params):
+            super().__init__(params, {"lr": 0.1, "betas": (0.9, 0.5), "weight_decay": 0.01})
+
+        @T.no_grad()
+        def step(self):
+            for group in self.param_groups:
+                fast, slow = group["betas"]
+                for p in group["params"]:
+                    state = self.state[p]
+                    if len(state) == 0:
+                        state["step"], state["mean"] = 0, T.zeros_like(p)
+                    state["step"] += 1
+                    if group["weight_decay"] > 0:
+                        p.data.mul_(1 - group["lr"] * group["weight_decay"])
+                    p.add_(state["mean"].lerp(p.grad, fast).sign(), alpha=-group["lr"] / (1 - slow ** state["step"]))
+                    state["mean"].mul_(slow).add_(p.grad, alpha=1 - slow)
+
+    w = T.nn.Parameter(T.tensor(wave(5)))
+    optimizer = Signum([w])
+
+    @jit
+    def step():
+        optimizer.zero_grad()
+        w.sin().sum().backward()
+        optimizer.step()
+
+    for number in range(1, 7):
+        optimizer.param_groups[0].update(lr=0.1 / number, betas=(0.9 / number, 0.5 + number / 20))
+        step()
+    return w, optimizer.state_dict()["state"]
+
+
+def test_a_users_optimizer_is_traced_only_for_its_first_step_and_the_rest():
+    traces = gk.debug.counters()["traces"]
+    assert_same(own_optimizer(gk, gk.compile), own_optimizer(gk, lambda step: step))
+    assert gk.debug.counters()["traces"] == traces + 2
+
+
+def test_a_users_optimizer_equals_pytorch():
+    assert_same(*(own_optimizer(T, lambda step: step) for T in (gk, pytest.importorskip("torch"))))
+
+
 def test_training_resumes_from_saved_state(jit):
     def make():
         model = fixed(gk, nn.Linear(3, 2))

@@ -11,6 +11,7 @@ from gradkiln.ir.types import DType
 from gradkiln.nn import functional, init
 from gradkiln.nn._modules.module import Module
 from gradkiln.nn._options import refuse_embedding_options
+from gradkiln.nn.functional._linear import padding_row
 from gradkiln.nn.parameter import Parameter
 
 
@@ -64,7 +65,7 @@ class Embedding(Module):
         refuse_embedding_options(max_norm, scale_grad_by_freq, sparse)
         self.num_embeddings = num_embeddings
         self.embedding_dim = embedding_dim
-        self.padding_idx = None if padding_idx is None else range(num_embeddings)[padding_idx]
+        self.padding_idx = None if padding_idx is None else padding_row(padding_idx, num_embeddings)
         shape = num_embeddings, embedding_dim
         if _weight is not None and _weight.shape != shape:
             raise AssertionError(f"expected a table of shape {list(shape)}, but got {list(_weight.shape)}")

@@ -11,12 +11,14 @@ from typing import Any, ClassVar, Self
 from gradkiln._ops.creation import empty
 from gradkiln._ops.history import RemovableHandle, clear_grads
 from gradkiln._tensor import Tensor
-from gradkiln.ir.types import F16, F32, F64, DType
+from gradkiln.ir.types import BF16, F16, F32, F64, DType
 from gradkiln.nn._modules.hooks import Hook, call_with_hooks
 from gradkiln.nn._modules.loading import IncompatibleKeys, Slot, load
 from gradkiln.nn.parameter import Parameter
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
+# Methods by which PyTorch lets a module change its saved state.
+_CUSTOM_STATE = ("get_extra_state", "set_extra_state", "_save_to_state_dict", "_load_from_state_dict")
 
 
 def _join(prefix: str, name: str) -> str:
@@ -35,7 +37,7 @@ class Module:
         self._buffers: dict[str, Tensor | None] = {}
         self._modules: dict[str, Any] = {}
         self._transient_buffers: frozenset[str] = frozenset()
-        # One table for both kinds, because each attribute costs every compiled call a check.
+        # One table for all kinds, because each attribute costs every compiled call a check.
         self._call_hooks: dict[object, Hook] = {}
 
     def _missing_forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +58,7 @@ class Module:
 
         `with_kwargs` makes that `hook(module, args, kwargs)`, which returns None or both.
         """
-        return RemovableHandle(self._call_hooks, Hook(hook, True, prepend, with_kwargs, False))
+        return RemovableHandle(self._call_hooks, Hook(hook, "before", prepend, with_kwargs))
 
     def register_forward_hook(
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False, always_call: bool = False
@@ -65,7 +67,11 @@ class Module:
 
         `with_kwargs` puts `kwargs` before the output. With `always_call`, it runs even if the call fails.
         """
-        return RemovableHandle(self._call_hooks, Hook(hook, False, prepend, with_kwargs, always_call))
+        return RemovableHandle(self._call_hooks, Hook(hook, "after", prepend, with_kwargs, always_call))
+
+    def register_full_backward_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
+        """Call `hook(module, grad_input, grad_output)` in backward. What it returns replaces `grad_input`."""
+        return RemovableHandle(self._call_hooks, Hook(hook, "backward", prepend))
 
     def _registry_of(self, name: str) -> dict[str, Any] | None:
         return next((found for key in _REGISTRIES if name in (found := vars(self).get(key, {}))), None)
@@ -209,6 +215,9 @@ class Module:
 
     def _own_state(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yield the name of each parameter and persistent buffer of this very module, with the table that holds it."""
+        for method in _CUSTOM_STATE:
+            if hasattr(self, method):
+                raise NotImplementedError(f"{type(self).__name__}.{method} is not supported; keep state in buffers")
         for name, tensor in self._parameters.items():
             if tensor is not None:
                 yield name, self._parameters
@@ -295,6 +304,14 @@ class Module:
     def cpu(self) -> Self:
         """Move to the CPU."""
         return self.to("cpu")
+
+    def cuda(self, device: Any = None) -> Self:
+        """Raise, since the CPU is the only device."""
+        return self.to("cuda")
+
+    def bfloat16(self) -> Self:
+        """Convert to bfloat16."""
+        return self.to(BF16)
 
     def half(self) -> Self:
         """Convert to float16."""

@@ -6,7 +6,7 @@ import functools
 import math
 
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import read, wrap
+from gradkiln._core.tensors import impl_of, read, wrap
 from gradkiln._ops.indexing import along, checked, index_operand
 from gradkiln._ops.products import product
 from gradkiln._tensor import Tensor
@@ -31,6 +31,13 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return wrap(y + b)
 
 
+def padding_row(padding_idx: int, count: int) -> int:
+    """Return the row that `padding_idx` names among `count`."""
+    if not -count <= padding_idx < count:
+        raise AssertionError(f"padding_idx {padding_idx} is not within the {count} embeddings")
+    return padding_idx % count
+
+
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -48,7 +55,7 @@ def embedding(
     positions = along(checked(index_operand(input), table.shape[0], 0), table.shape, 0)
     rows = table.apply("gather", positions, axis=0)
     if padding_idx is not None:
-        rows = positions.eq(range(table.shape[0])[padding_idx]).where(Operand(rows.data, rows.type), rows)
+        rows = positions.eq(padding_row(padding_idx, table.shape[0])).where(Operand(rows.data, rows.type), rows)
     return wrap(rows.reshape((*input.shape, table.shape[1])))
 
 
@@ -102,4 +109,7 @@ def scaled_dot_product_attention(
         weights = attention_weights(q, k, *bias, scale=factor, causal=bool(is_causal))
         assert isinstance(weights, Operand)
         return wrap(dropped(weights, dropout_p) @ v)
-    return wrap(q.apply("attention", k, v, *bias, scale=factor, causal=bool(is_causal)))
+    result = q.apply("attention", k, v, *bias, scale=factor, causal=bool(is_causal))
+    # As in PyTorch, the heads stay where the query has them, so that transposing them back needs no copy.
+    follows = query.ndim == 4 and result.shape == query.shape and query.stride(-1) == 1
+    return wrap(result, impl_of(query).layout if follows else None)

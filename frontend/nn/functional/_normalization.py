@@ -105,7 +105,7 @@ def _channel_norm(
         for running, statistic in ((running_mean, Tensor.mean), (running_var, Tensor.var)):
             if running is not None and input.numel():
                 found = statistic(widened(input), axes)
-                running.lerp_(found if 0 in axes else found.mean(0), momentum)
+                running.copy_(widened(running).lerp(found if 0 in axes else found.mean(0), momentum))
     return result
 
 

@@ -2,10 +2,11 @@
 
 from types import SimpleNamespace
 
+from gradkiln.backends import cudnn
+
 __all__ = ["cuda", "cudnn", "mps"]
 
 cuda = SimpleNamespace(matmul=SimpleNamespace(allow_tf32=False))
-cudnn = SimpleNamespace(allow_tf32=True, benchmark=False, deterministic=False, enabled=True)
 mps = SimpleNamespace(is_available=lambda: False)
 
 

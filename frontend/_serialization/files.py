@@ -1,0 +1,113 @@
+"""`save` and `load`: paths and streams, atomic writes, and telling the formats apart."""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+from gradkiln._core.modes import modes
+from gradkiln._ops.creation import empty
+from gradkiln._ops.devices import check_device
+from gradkiln._serialization.memory import FormatError
+from gradkiln._serialization.native import read_safetensors
+from gradkiln._serialization.pytorch import read_archive
+from gradkiln._serialization.structure import describe
+
+_File: TypeAlias = str | os.PathLike[str] | IO[bytes]
+# A pickle of the number with which PyTorch began its files before version 1.6, without the protocol.
+_LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
+
+
+def _check_not_tracing(name: str) -> None:
+    if modes.trace is not None:
+        modes.trace.refuse(f"{name}() would touch the file only while compiling; call it outside")
+
+
+def _replace(path: Path, write: Callable[[Path], None]) -> None:
+    """Let `write` fill a file beside `path`, and give it that name only once all of it is on the disk."""
+    if not path.parent.is_dir():
+        raise RuntimeError(f"cannot save to {path}: the directory {path.parent} does not exist")
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        # The library makes files that only their owner can read, so learn what the umask allows first.
+        draft.touch(exist_ok=False)
+        mode = (path if path.exists() else draft).stat().st_mode
+        write(draft)
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.chmod(mode)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def save(obj: Any, f: _File) -> None:
+    """Write nested state to a path or a binary stream, as one safetensors file.
+
+    The state is made of dicts, lists, tuples, sets, numbers, strings, None, NumPy arrays, tensors and generators.
+    Tensors that share memory share it again when loaded. A save to a path that fails leaves the old file as it was.
+    """
+    import safetensors.numpy
+
+    _check_not_tracing("save")
+    arrays, metadata = describe(obj)
+    if not isinstance(f, str | os.PathLike):
+        f.write(safetensors.numpy.save(arrays, metadata))
+    elif (path := Path(f)).exists() and not path.is_file():
+        # A pipe or a device must not be replaced.
+        path.write_bytes(safetensors.numpy.save(arrays, metadata))
+    else:
+        try:
+            _replace(path.resolve(), lambda draft: safetensors.numpy.save_file(arrays, draft, metadata))
+        except safetensors.SafetensorError as error:
+            raise RuntimeError(f"cannot save to {path}: {error}") from error
+
+
+def _check_location(map_location: Any) -> None:
+    if callable(map_location):
+        storage = empty(0)
+        if (moved := map_location(storage, "cpu")) is not None and moved is not storage:
+            raise NotImplementedError("a map_location function must return the storage that it is given, or None")
+    else:
+        for target in map_location.values() if isinstance(map_location, Mapping) else [map_location]:
+            check_device(target)
+
+
+def _read(file: IO[bytes]) -> Any:
+    file = file if file.seekable() else io.BytesIO(file.read())
+    head = file.read(32)
+    file.seek(-len(head), os.SEEK_CUR)
+    # The first eight bytes of a safetensors file are a length, which can look like any other format's mark.
+    if head[8:9] == b"{":
+        return read_safetensors(file.read())
+    if head.startswith(b"PK\x03\x04"):
+        return read_archive(file)
+    if _LEGACY_MAGIC in head:
+        raise FormatError("it has the legacy format of PyTorch before 1.6; load and save it with a newer PyTorch")
+    if len(head) <= 8:
+        raise FormatError(f"it is truncated: it has only {len(head)} bytes")
+    raise FormatError(f"it is neither a safetensors file nor a PyTorch zip file; it starts with {head!r}")
+
+
+def load(f: _File, map_location: Any = None, *, weights_only: bool | None = None, mmap: bool | None = None) -> Any:
+    """Read what `save` wrote, a plain safetensors file, or a zip file from `torch.save`.
+
+    Nothing in the file is ever run, whatever `weights_only` says. Tensors come to the CPU, and `map_location` may
+    name no other device. `mmap` is a hint, and is ignored.
+    """
+    _check_not_tracing("load")
+    _check_location(map_location)
+    with open(f, "rb") if isinstance(f, str | os.PathLike) else nullcontext(f) as file:
+        prefix = f"cannot load {getattr(file, 'name', 'the stream')}"
+        try:
+            return _read(file)
+        except FormatError as error:
+            raise RuntimeError(f"{prefix}: {error}") from error.__cause__
+        except pickle.UnpicklingError as error:
+            raise pickle.UnpicklingError(f"{prefix}: {error}") from None
