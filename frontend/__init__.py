@@ -58,4 +58,4 @@ log10_, log1p_, log2_, nan_to_num_ = Tensor.log10_, Tensor.log1p_, Tensor.log2_,
 neg_, reciprocal_, relu_, round_ = Tensor.neg_, Tensor.reciprocal_, Tensor.relu_, Tensor.round_
 rsqrt_, sigmoid_, sin_, sinh_ = Tensor.rsqrt_, Tensor.sigmoid_, Tensor.sin_, Tensor.sinh_
 sqrt_, square_, tan_, tanh_ = Tensor.sqrt_, Tensor.square_, Tensor.tan_, Tensor.tanh_
-trunc_ = Tensor.trunc_
+trunc_, zero_ = Tensor.trunc_, Tensor.zero_

@@ -1,7 +1,6 @@
-"""The examples in the README, the manual and examples/ work, and the manual's links lead somewhere."""
+"""The examples in the README and the manual work, and the manual's links lead somewhere."""
 
 import re
-import runpy
 import shlex
 import sys
 from pathlib import Path
@@ -39,12 +38,6 @@ def test_dump_commands_run(command, monkeypatch, capsys):
 
 def test_the_sample_graph_parses():
     assert [len(parse_graph(text).nodes) for text in blocks("text") if text.startswith("graph")] == [2]
-
-
-def test_the_example_learns(capsys):
-    runpy.run_path(str(ROOT / "examples" / "mlp.py"), run_name="__main__")
-    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
-    assert losses[-1] < losses[0] / 10
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -39,6 +39,7 @@ from gradkiln._capture.holders import (
     put_data,
     refill,
     same_data,
+    same_value,
 )
 from gradkiln._core.modes import CompileError, modes
 from gradkiln._core.tensors import TensorBase
@@ -346,7 +347,9 @@ class Watcher:
                 now = holder.now()
                 added = [name for name in now if name not in holder.before and self._is_named(holder, name, now[name])]
                 for name in (*holder.watched, *added):
-                    if (after := now.get(name, MISSING)) is not (before := holder.before.get(name, MISSING)):
+                    after, before = now.get(name, MISSING), holder.before.get(name, MISSING)
+                    # A built-in member, such as a deque's `maxlen`, is a new object each time it is read.
+                    if after is not before and not (is_value(before) and same_value(after, before)):
                         changes.append(Change(holder, name, after))
                         put(holder.obj, holder.route, name, before)
             elif isinstance(holder, Items) and holder.has_changed():

@@ -113,7 +113,7 @@ abs = unary("abs", "the absolute value", lambda x: _numeric("abs", x).apply("abs
 sign = unary("sign", "the sign (0 for NaN)", lambda x: x if x.dtype is BOOL else x.apply("sign"))
 floor = _rounding("floor", "floor", "the floor")
 ceil = _rounding("ceil", "ceil", "the ceiling")
-round = _rounding("round", "rint", "the nearest integer (the even one for a tie)")
+_nearest = _rounding("round", "rint", "the nearest integer")
 trunc = _rounding("trunc", "trunc", "the integer part")
 sqrt = _maths("sqrt", "the square root")
 exp = _maths("exp", "the exponential")
@@ -307,6 +307,18 @@ def _choose(condition: Tensor, a: Any, b: Any, dtype: DType, ordered: tuple[Any,
     shape, like = _result_layout(ordered)
     type = TensorType(dtype, shape)
     return wrap(mask.where(operand_as(a, type), operand_as(b, type)), like)
+
+
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    """Round each element to so many decimal places, and a tie to the even neighbour."""
+    if not decimals:
+        return _nearest(input)
+    if not input.dtype.is_floating_point:
+        raise NotImplementedError(f"round with decimals is not implemented for {input.dtype.name}")
+    unit = 10.0 ** max(decimals, -decimals)
+    if decimals > 0:
+        return elementwise(lambda x: (x * unit).apply("rint") / unit, input)
+    return elementwise(lambda x: (x / unit).apply("rint") * unit, input)
 
 
 def where(condition: Tensor, input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:

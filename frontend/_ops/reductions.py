@@ -129,7 +129,7 @@ def norm(
             raise RuntimeError(f"the {p} norm of no elements: a reduced dimension of shape {list(x.shape)} has size 0")
         result = _extremum("max" if p > 0 else "min", x.apply("abs"), axes)
     elif p in (0, 1):
-        result = (x.apply("abs") if p else (~x.eq(0)).cast(x.dtype)).sum(axes)
+        result = (x.apply("abs") if p else x.is_nan().where(1, x.apply("abs").apply("sign"))).sum(axes)
     else:
         zero = x.eq(0)
         result = _root(zero.where(0 if p > 0 else math.inf, zero.where(1, x.apply("abs")).zip("pow", p)).sum(axes), p)

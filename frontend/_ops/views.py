@@ -277,7 +277,10 @@ def to(
 ) -> Tensor:
     """Convert to a dtype, a device, or those of another tensor. Without a change or `copy`, return `input`."""
     check_device(device)
-    for argument in args:
+    # Flags by position are `non_blocking` and then `copy`.
+    flags = [argument for argument in args if isinstance(argument, bool)]
+    copy = copy or any(flags[1:])
+    for argument in args[: len(args) - len(flags)]:
         if isinstance(argument, DType | type | TensorBase):
             dtype = impl_of(argument).type.dtype if isinstance(argument, TensorBase) else as_dtype(argument)
         else:

@@ -300,3 +300,8 @@ def test_frozen_state_is_constant_until_gradkiln_writes_it():
             assert_same(function(x), model(x) * 2 + model.bias.exp())
     assert len(reasons := gk.debug.retrace_reasons(function)) == 2 and "frozen" in reasons[0]
     assert model.calls.item() == 6
+
+
+def test_a_long_deque_can_be_reached():
+    recent = collections.deque([2.0], maxlen=1000)
+    assert gk.compile(lambda x: x * recent[0])(gk.ones(1)).item() == 2

@@ -99,6 +99,7 @@ def test_signatures_match_pytorch(torch, path):
     [
         lambda nn: nn.LSTM(40, 50),
         lambda nn: nn.GRUCell(40, 200),
+        lambda nn: nn.Sequential(nn.Conv2d(8, 200, 3, groups=2), nn.ConvTranspose1d(8, 200, 3)),
         lambda nn: nn.MultiheadAttention(600, 2, kdim=30, add_bias_kv=True),
         lambda nn: nn.Transformer(256, 2, 1, 1, 300),
         lambda nn: nn.Sequential(nn.PReLU(), nn.GroupNorm(1, 2), nn.RMSNorm(2), nn.BatchNorm3d(2)),

@@ -203,6 +203,27 @@ ATTENTION = [
         SOURCE, TARGET, tgt_mask=CAUSAL, src_key_padding_mask=PADDING, memory_key_padding_mask=PADDING
     ),
 ]
+PLANES = floats(2, 4, 7, 6)
+SPATIAL = [
+    layer("Conv1d", 4, 6, 2, padding="same", dilation=2, groups=2)(SEQUENCES),
+    layer("Conv1d", 4, 2, 3, 2, 1, padding_mode="circular")(SEQUENCES[0]),
+    layer("Conv2d", 4, 3, (3, 2), (2, 1), (1, 2), bias=False)(PLANES),
+    layer("Conv2d", 4, 8, 3, padding=1, groups=4, padding_mode="reflect")(PLANES),
+    layer("ConvTranspose1d", 4, 2, 3, 3, 1, 2, dilation=2)(SEQUENCES),
+    layer("ConvTranspose2d", 4, 6, 4, 2, 1, groups=2)(IMAGES, output_size=(7, 4)),
+    layer("MaxPool1d", 2, 1, dilation=2)(SEQUENCES),
+    layer("MaxPool2d", 3, 2, 1, ceil_mode=True)(PLANES),
+    layer("AvgPool1d", 3, 2, 1, count_include_pad=False)(SEQUENCES),
+    layer("AvgPool2d", (2, 3), ceil_mode=True, divisor_override=5)(PLANES),
+    layer("AdaptiveAvgPool1d", 3)(SEQUENCES),
+    layer("AdaptiveAvgPool2d", (None, 2))(PLANES),
+    layer("AdaptiveMaxPool1d", 1)(SEQUENCES),
+    layer("AdaptiveMaxPool2d", 3)(PLANES),
+    layer("Upsample", scale_factor=2)(IMAGES),
+    layer("Upsample", (4, 9), mode="bilinear", align_corners=True)(PLANES),
+    layer("ZeroPad2d", (1, 0, 2, -1))(IMAGES),
+    layer("ReflectionPad2d", 2)(PLANES),
+]
 OTHERS = [
     layer("Linear", 3, 2)(X),
     layer("Embedding", 3, 2, 0)(CLASSES),
@@ -218,6 +239,7 @@ GROUPS = {
     "losses": LOSSES,
     "recurrent": RECURRENT,
     "attention": ATTENTION,
+    "spatial": SPATIAL,
     "others": OTHERS,
 }
 ROWS = [row for rows in GROUPS.values() for row in rows]

@@ -77,7 +77,7 @@ class DataLoader(Generic[_Sample]):
         self.batch_size = batch_size if batch_sampler is None else None
         self.drop_last = drop_last
         # A stream's samples take the place of indices.
-        self._order: Any = source if is_stream else sampler
+        self._order = source if sampler is None else sampler
         if self.batch_size is not None:
             batch_sampler = BatchSampler(self._order, self.batch_size, drop_last)
         self.batch_sampler: Any = batch_sampler
