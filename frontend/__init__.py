@@ -27,6 +27,7 @@ from gradkiln._ops.products import *
 from gradkiln._ops.random import *
 from gradkiln._ops.rearranging import *
 from gradkiln._ops.reductions import *
+from gradkiln._ops.rotations import *
 from gradkiln._ops.shapes import *
 from gradkiln._ops.subscripts import *
 from gradkiln._ops.views import *
@@ -40,6 +41,8 @@ from gradkiln.backends import set_float32_matmul_precision as set_float32_matmul
 from gradkiln.ir import types as _types
 from gradkiln.runtime.pool import get_num_threads as get_num_threads
 from gradkiln.runtime.pool import set_num_threads as set_num_threads
+
+__version__ = "0.1.0"
 
 dtype = _types.DType
 bool, uint8, int8, int16, int32, int64, float16, bfloat16, float32, float64 = _types.DTYPES.values()

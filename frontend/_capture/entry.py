@@ -136,7 +136,7 @@ class CompiledFunction:
         if not self._warned and (self._misses >= MISSES_BEFORE_WARNING or len(self._plans) == MAX_TRACES):
             self._warned = True
             name = getattr(self, "__qualname__", "a function")
-            advice = "Keep values that change in tensors, and pad inputs to a few shapes"
+            advice = "Keep values that change in tensors, and pad inputs to a few contiguous shapes"
             warnings.warn(
                 f"{name} keeps being compiled anew, because {reason}. {advice}.", RetraceWarning, stacklevel=4
             )
@@ -189,16 +189,19 @@ def capture_call(target: Any, args: tuple[Any, ...]) -> Capture:
 
 
 @overload
-def compile(model: _F, *, freeze: bool = False) -> _F: ...
+def compile(model: _F, *, freeze: bool = False, **hints: Any) -> _F: ...
 @overload
-def compile(model: None = None, *, freeze: bool = False) -> Callable[[_F], _F]: ...
-def compile(model: Any = None, *, freeze: bool = False) -> Any:
+def compile(model: None = None, *, freeze: bool = False, **hints: Any) -> Callable[[_F], _F]: ...
+def compile(model: Any = None, *, freeze: bool = False, **hints: Any) -> Any:
     """Compile a function or a module, so that each call is one native call. Also a decorator.
 
     The forward pass, `backward()`, `.grad` and optimizer steps are all captured. A compiled module shares its
     parameters and attributes with the original. `freeze=True` promises that the state which the function does not
-    write stays fixed, so that it may be treated as constant.
+    write stays fixed, so that it may be treated as constant. PyTorch's hints `mode`, `dynamic` and `fullgraph` are
+    ignored.
     """
+    if unknown := hints.keys() - {"mode", "dynamic", "fullgraph"}:
+        raise TypeError(f"compile has no option {', '.join(sorted(unknown))}")
     if model is None:
         return functools.partial(compile, freeze=freeze)
     if isinstance(model, Module):

@@ -56,7 +56,7 @@ _PLAIN_TYPES = frozenset(
     {object, types.SimpleNamespace, *_MAPPINGS, *_SEQUENCES, *_MEMBERS} - {weakref.ref, contextvars.ContextVar}
 )
 _PLAIN_MODULES = ("abc", "argparse", "collections", "collections.abc", "typing")
-_PLAIN_PACKAGES = ("gradkiln.nn", "gradkiln.optim")
+_PLAIN_PACKAGES = ("gradkiln.nn", "gradkiln.optim", "gradkiln._ops.rotations")
 _PLAIN_CLASSES = ("Tensor", "Methods", "TensorBase", "Settings", "Size", "Generator", "ValuesAndIndices", "FunctionCtx")
 
 

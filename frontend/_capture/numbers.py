@@ -82,6 +82,21 @@ for _function in (float, int, operator.index, hash, repr, str, format, round, ma
     setattr(LiveNumber, f"__{_function.__name__}__", _converting(_function))
 
 
+def _keeping_open(function: Callable[..., Any]) -> Callable[..., Any]:
+    def stand_in(*operands: Any) -> Any:
+        live = next((operand for operand in operands if type(operand) is LiveNumber), None)
+        if live is None or not all(map(_is_plain, operands)):
+            return function(*operands)
+        return live.numbers.apply(function, *operands)
+
+    return stand_in
+
+
+# These would convert an open number to a float, so stand-ins take their places while a trace has such numbers.
+_MATHS = {name: getattr(math, name) for name in ("sqrt", "exp", "log", "pow", "sin", "cos")}
+_STAND_INS = {name: _keeping_open(function) for name, function in _MATHS.items()}
+
+
 def _identity(value: Any) -> Any:
     return value
 
@@ -107,11 +122,19 @@ class Numbers:
         """Return an entry of a group, as an open number or a tuple of them if the caller's group holds it."""
         if not self._watcher.held(group, key, value):
             return value
+        if not self.steps:
+            # Noted first, so that the guards know the real functions.
+            self._watcher.pin(math, "math")
+            vars(math).update({name: _STAND_INS[name] for name in _MATHS if getattr(math, name) is _MATHS[name]})
         subject = f"{self._watcher.refs[id(group)].path}[{key!r}]"
         if type(value) is tuple and all(map(is_open, value)):
             self._step(_length, (group, key), str(len(value)), subject)
             return tuple(self._step(_element, (group, key, i), item, f"{subject}[{i}]") for i, item in enumerate(value))
         return self._step(dict.__getitem__, (group, key), value, subject) if is_open(value) else value
+
+    def close(self) -> None:
+        """Put the real functions of `math` back."""
+        vars(math).update({name: _MATHS[name] for name in _MATHS if getattr(math, name) is _STAND_INS[name]})
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Return the result of a function: open if it is a number, and otherwise guarded."""

@@ -100,6 +100,7 @@ class Trace:
                 result = function(*args, **kwargs)
         finally:
             final_mode, modes.grad_enabled, modes.trace = modes.grad_enabled, grad_enabled, None
+            self.numbers.close()
             changes = self.watcher.undo()
         return result, changes, final_mode
 

@@ -53,8 +53,9 @@ MAX_ARRAY_BYTES = 64 << 20
 _CALLED = ("forward", "backward", "__call__", "__wrapped__")
 # Standard modules that read objects on the user's behalf.
 _AGENTS = ("collections", "copy", "dataclasses", "os", "weakref", "configparser", "threading")
-_STATEFUL = ("gradkiln.nn", "gradkiln.optim", "gradkiln._ops.random")
+_STATEFUL = ("gradkiln.nn", "gradkiln.optim", "gradkiln._ops.random", "gradkiln._ops.rotations")
 _NOT_ITERATORS = (io.IOBase, codecs.StreamWriter, *weakref.ProxyTypes)
+_QUEUE_MODULES = ("queue", "_queue", "multiprocessing.queues", "asyncio.queues")
 _THREAD_STARTS = ("Thread.start", "ThreadPoolExecutor.submit")
 _DRAWN = "is drawn from while compiling, so every call would repeat that draw; use gradkiln.rand, or draw outside"
 
@@ -155,6 +156,10 @@ class Watcher:
         if is_buffer(obj) and np.asarray(obj).nbytes > MAX_ARRAY_BYTES:
             problem = f"{path} is an array of over {MAX_ARRAY_BYTES >> 20} MiB, which every call would compare"
             self.refuse(f"{problem}; make it a tensor with from_numpy() outside", self._lines.get(via))
+        if any(cls.__module__ in _QUEUE_MODULES for cls in type(obj).__mro__):
+            self.refuse(
+                f"{path} is a queue, which only the first call would use; do that outside", self._lines.get(via)
+            )
         if len(self.refs) >= MAX_OBJECTS:
             self.refuse(f"the function reaches over {MAX_OBJECTS} objects, such as {path}; pass only those it needs")
         self.refs[id(obj)] = Ref(obj, path, via, is_state or isinstance(obj, Module), holders_of(obj))
@@ -253,8 +258,14 @@ class Watcher:
             return
         if author is Origin.LIBRARY and code.co_qualname in _THREAD_STARTS:
             self.refuse("work on another thread cannot be compiled; start it outside")
-        if module == "random" and code.co_qualname.startswith("SystemRandom") and modes.trace:
-            self.refuse(f"the system's entropy {_DRAWN}")
+        if module == "random" and modes.trace:
+            seeds = code.co_qualname == "Random.seed"
+            if code.co_qualname.startswith("SystemRandom") or (seeds and frame.f_locals["a"] is None):
+                self.refuse(f"the system's entropy {_DRAWN}")
+            if seeds:
+                return
+        if author is Origin.LIBRARY and str(module).startswith("scipy.stats"):
+            self.pin(np.random.mtrand._rand, "np.random")
         if author is Origin.LIBRARY and module in _AGENTS:
             caller = frame.f_back
             while caller and frame_origin(caller) is Origin.LIBRARY:

@@ -159,6 +159,8 @@ class TensorImpl:
         if self.trace is not None:
             raise escaped_error()
         storage, (shape, strides, offset) = self.storage, self.layout
+        # The stride of a unit axis addresses nothing, and changes as a sequence is cropped from a growing one.
+        strides = tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
         signature = storage.dtype, shape, strides, self.is_view, storage.array.flags.writeable
         self.binding = signature, storage.address + offset * storage.dtype.itemsize
         return self.binding

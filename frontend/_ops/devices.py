@@ -29,6 +29,13 @@ class device:
         object.__setattr__(self, "type", match[1])
         object.__setattr__(self, "index", int(match[2]) if match[2] else index)
 
+    def __enter__(self) -> device:
+        check_device(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
     def __str__(self) -> str:
         return self.type if self.index is None else f"{self.type}:{self.index}"
 

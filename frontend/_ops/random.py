@@ -219,11 +219,11 @@ def multinomial(
     return wrap(passed.cast(I64).sum([-1]).reshape(draws.shape))
 
 
-def uniform_(input: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None) -> Tensor:
-    """Fill with numbers drawn uniformly from `a` to `b`."""
-    if a > b:
-        raise RuntimeError(f"uniform_ expects a range that does not descend, but got {a} and {b}")
-    write(input, uniform(TensorType(input.dtype, tuple(input.shape)), generator) * (b - a) + a, from_old=False)
+def uniform_(input: Tensor, low: float = 0.0, /, to: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    """Fill with numbers drawn uniformly from `low` up to `to`."""
+    if low > to:
+        raise RuntimeError(f"uniform_ expects a range that does not descend, but got {low} and {to}")
+    write(input, uniform(TensorType(input.dtype, tuple(input.shape)), generator) * (to - low) + low, from_old=False)
     return input
 
 
@@ -252,6 +252,6 @@ def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Generator | No
     return input
 
 
-def random_(input: Tensor, low: int, high: int | None = None, *, generator: Generator | None = None) -> Tensor:
-    """Fill with integers from `low` up to, but not including, `high`. One number alone is the end."""
-    return input.copy_(randint(low, high, input.shape, generator=generator, dtype=input.dtype))
+def random_(input: Tensor, low: int, /, to: int | None = None, *, generator: Generator | None = None) -> Tensor:
+    """Fill with integers from `low` up to, but not including, `to`. One number alone is the end."""
+    return input.copy_(randint(low, to, input.shape, generator=generator, dtype=input.dtype))

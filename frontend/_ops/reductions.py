@@ -311,13 +311,13 @@ def _sorted(input: Tensor, dim: int, descending: bool, count: int | None = None)
 
 
 @respelled
-def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> ValuesAndIndices:
+def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> ValuesAndIndices:
     """Sort along `dim`. NaN is the largest value, and the order of ties is always kept."""
     return _sorted(input, dim, descending)
 
 
 @respelled
-def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
+def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Tensor:
     """Return the indices that sort along `dim`."""
     return _sorted(input, dim, descending).indices
 

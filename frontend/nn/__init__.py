@@ -1,6 +1,6 @@
 """Modules and layers, with PyTorch's names, parameters and initialisation."""
 
-from gradkiln.nn import functional, init, utils
+from gradkiln.nn import functional, init, parallel, utils
 from gradkiln.nn._modules.activations import (
     CELU,
     ELU,
@@ -63,6 +63,7 @@ from gradkiln.nn._modules.resampling import (
     AvgPool2d,
     MaxPool1d,
     MaxPool2d,
+    PixelShuffle,
     ReflectionPad2d,
     Upsample,
     ZeroPad2d,
@@ -75,6 +76,7 @@ from gradkiln.nn._modules.transformer import (
     TransformerEncoder,
     TransformerEncoderLayer,
 )
+from gradkiln.nn.parallel import DataParallel
 from gradkiln.nn.parameter import Parameter
 
 __all__ = [
@@ -102,6 +104,7 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "CrossEntropyLoss",
+    "DataParallel",
     "Dropout",
     "Dropout1d",
     "Dropout2d",
@@ -137,6 +140,7 @@ __all__ = [
     "Parameter",
     "ParameterDict",
     "ParameterList",
+    "PixelShuffle",
     "RMSNorm",
     "RNNBase",
     "RNNCell",
@@ -162,5 +166,6 @@ __all__ = [
     "ZeroPad2d",
     "functional",
     "init",
+    "parallel",
     "utils",
 ]

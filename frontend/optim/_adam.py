@@ -37,7 +37,7 @@ class Adam(Optimizer):
         hints = {"foreach": foreach, "capturable": capturable, "differentiable": differentiable, "fused": fused}
         super().__init__(params, {**numbers, "betas": tuple(betas), **flags, **hints})
 
-    def _update(self, param: Tensor, grad: Tensor, group: Settings) -> None:
+    def _apply_rule(self, param: Tensor, grad: Tensor, group: Settings) -> None:
         moments = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
         state = ensure_state(self.state, param, lambda: zero_state(param, moments))
         lr, (beta1, beta2) = group["lr"], group["betas"]

@@ -8,7 +8,7 @@ from typing import Any
 from gradkiln._core.settings import Settings, ensure_state
 from gradkiln._ops.creation import full_like, tensor
 from gradkiln._tensor import Tensor
-from gradkiln.optim._optimizer import Optimizer, check_settings, decayed, zero_state
+from gradkiln.optim._optimizer import Optimizer, all_params, check_settings, decayed, zero_state
 
 
 class RMSprop(Optimizer):
@@ -39,7 +39,7 @@ class RMSprop(Optimizer):
         hints = {"capturable": capturable, "foreach": foreach, "differentiable": differentiable}
         super().__init__(params, {**numbers, "centered": centered, "maximize": maximize, **hints})
 
-    def _update(self, param: Tensor, grad: Tensor, group: Settings) -> None:
+    def _apply_rule(self, param: Tensor, grad: Tensor, group: Settings) -> None:
         moments = ["square_avg", *["momentum_buffer"] * bool(group["momentum"]), *["grad_avg"] * group["centered"]]
         state = ensure_state(self.state, param, lambda: zero_state(param, moments))
         state["step"].add_(1)
@@ -77,14 +77,14 @@ class Adagrad(Optimizer):
         hints = {"foreach": foreach, "differentiable": differentiable, "fused": fused}
         super().__init__(params, {**numbers, "maximize": maximize, **hints})
         # As in PyTorch, the sums exist before the first step.
-        for param in self._params():
+        for param in all_params(self):
             self._state_of(param)
 
     def _state_of(self, param: Tensor) -> Any:
         start = self.defaults["initial_accumulator_value"]
         return ensure_state(self.state, param, lambda: {"step": tensor(0.0), "sum": full_like(param, start)})
 
-    def _update(self, param: Tensor, grad: Tensor, group: Settings) -> None:
+    def _apply_rule(self, param: Tensor, grad: Tensor, group: Settings) -> None:
         state, grad = self._state_of(param), decayed(param, grad, group)
         earlier_steps = state["step"].add_(1).double() - 1
         denominator = state["sum"].addcmul_(grad, grad).sqrt() + group["eps"]
@@ -114,7 +114,7 @@ class Adadelta(Optimizer):
         hints = {"capturable": capturable, "foreach": foreach, "differentiable": differentiable}
         super().__init__(params, {**numbers, "maximize": maximize, **hints})
 
-    def _update(self, param: Tensor, grad: Tensor, group: Settings) -> None:
+    def _apply_rule(self, param: Tensor, grad: Tensor, group: Settings) -> None:
         state = ensure_state(self.state, param, lambda: zero_state(param, ["square_avg", "acc_delta"]))
         state["step"].add_(1)
         grad, rho, eps = decayed(param, grad, group), group["rho"], group["eps"]

@@ -34,6 +34,11 @@ def decayed(param: Tensor, grad: Tensor, group: Settings) -> Tensor:
     return grad.add(param, alpha=group["weight_decay"]) if group["weight_decay"] else grad
 
 
+def all_params(optimizer: Optimizer) -> list[Tensor]:
+    """Return the parameters of every group."""
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
 class Optimizer:
     """Holds groups of parameters with their settings in `param_groups`, and each parameter's state in `state`."""
 
@@ -55,20 +60,24 @@ class Optimizer:
         if isinstance(params, set):
             raise TypeError("optimizer parameters need an order that does not change between runs; use a list")
         params = [params] if isinstance(params, Tensor) else list(params)
+        names = {}
         if params and all(isinstance(param, tuple) for param in params):
-            param_group = param_group | {"param_names": [name for name, _ in params]}
+            names["param_names"] = [name for name, _ in params]
             params = [param for _, param in params]
         for param in params:
             if not isinstance(param, Tensor):
                 raise TypeError(f"an optimizer can only optimize Tensors, but got {type(param).__name__}")
             if not param.is_leaf:
                 raise ValueError("can't optimize a non-leaf Tensor")
-        if not set(params).isdisjoint(self._params()):
+        if not set(params).isdisjoint(all_params(self)):
             raise ValueError("some parameters appear in more than one parameter group")
-        self.param_groups.append(Settings(self.defaults | param_group, params=params))
+        # An optimizer that wraps another shares its groups.
+        group = param_group if isinstance(param_group, Settings) else Settings()
+        group.update(self.defaults | dict(param_group) | names, params=params)
+        self.param_groups.append(group)
 
-    def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Set each parameter's `.grad` to None, or else fill the existing ones with zeros.
@@ -76,9 +85,9 @@ class Optimizer:
         The two differ: `step` skips a parameter whose gradient is None, but applies momentum and weight decay to one
         whose gradient is zero.
         """
-        clear_grads(self._params(), set_to_none)
+        clear_grads(all_params(self), set_to_none)
 
-    def _update(self, param: Tensor, grad: Tensor, group: Settings) -> None:
+    def _apply_rule(self, param: Tensor, grad: Tensor, group: Settings) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define step()")
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -89,12 +98,12 @@ class Optimizer:
             for group in self.param_groups:
                 for param in group["params"]:
                     if param.grad is not None:
-                        self._update(param, -param.grad if group["maximize"] else param.grad, group)
+                        self._apply_rule(param, -param.grad if group["maximize"] else param.grad, group)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state and the groups, with parameters by number. Tensors are shared, not copied."""
-        numbers = {param: number for number, param in enumerate(self._params())}
+        numbers = {param: number for number, param in enumerate(all_params(self))}
         return {
             "state": {numbers[param]: dict(state) for param, state in self.state.items()},
             "param_groups": [{**group, "params": [numbers[p] for p in group["params"]]} for group in self.param_groups],
@@ -106,25 +115,25 @@ class Optimizer:
         sizes = [[len(group["params"]) for group in groups] for groups in (saved, self.param_groups)]
         if sizes[0] != sizes[1]:
             raise ValueError(f"the saved groups have {sizes[0]} parameters, but this optimizer's have {sizes[1]}")
-        params = dict(zip((number for group in saved for number in group["params"]), self._params(), strict=True))
+        params = dict(zip((number for group in saved for number in group["params"]), all_params(self), strict=True))
         state: defaultdict[Tensor, Any] = defaultdict(Settings)
         for number, entries in state_dict["state"].items():
             param = params[number]
             # Older versions of PyTorch write None for a momentum that does not exist yet.
             present = {key: value for key, value in entries.items() if key != "momentum_buffer" or value is not None}
-            state[param].update({key: self._restored(param, key, value) for key, value in present.items()})
-        self.state = state
-        self.param_groups = [
+            state[param].update({key: self._restored_entry(param, key, value) for key, value in present.items()})
+        groups = [
             Settings(self.defaults | copy.deepcopy(new), params=old["params"])
             for old, new in zip(self.param_groups, saved, strict=True)
         ]
+        self.__setstate__({"state": state, "param_groups": groups})
 
-    def _restored(self, param: Tensor, key: str, value: Any) -> Any:
+    def _restored_entry(self, param: Tensor, key: str, value: Any) -> Any:
         """Return a copy of one entry of a parameter's saved state."""
         if isinstance(value, Tensor):
             follows = value.dtype.is_floating_point and key != "step"
             return value.detach().to(param.dtype if follows else value.dtype, copy=True)
         # Older versions of PyTorch count steps in a number. A subclass with its own `step` may still do so.
-        if key == "step" and type(self)._update is not Optimizer._update:
+        if key == "step" and type(self)._apply_rule is not Optimizer._apply_rule:
             return tensor(float(value))
         return copy.deepcopy(value)

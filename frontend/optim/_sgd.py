@@ -36,7 +36,7 @@ class SGD(Optimizer):
         hints = {"foreach": foreach, "differentiable": differentiable, "fused": fused}
         super().__init__(params, {**numbers, "dampening": dampening, **flags, **hints})
 
-    def _update(self, param: Tensor, grad: Tensor, group: Settings) -> None:
+    def _apply_rule(self, param: Tensor, grad: Tensor, group: Settings) -> None:
         grad = decayed(param, grad, group)
         if group["momentum"]:
             damped = bool(group["dampening"])

@@ -15,12 +15,14 @@ def checkpoint(
     *args: Any,
     use_reentrant: bool | None = None,
     preserve_rng_state: bool = True,
+    determinism_check: str = "default",
+    debug: bool = False,
     **kwargs: Any,
 ) -> Any:
     """Call `function`. Compiled code keeps only its inputs, and computes the rest again for the backward pass.
 
     It is the traced ops that are repeated, so random draws are the same and state is written once. Eager mode keeps
-    everything. Neither `use_reentrant` nor `preserve_rng_state` has an effect.
+    everything. The options that are named here have no effect.
     """
     if modes.trace is None:
         return function(*args, **kwargs)

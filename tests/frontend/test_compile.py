@@ -1,11 +1,11 @@
 """What a compiled call returns and leaves behind, and what it refuses."""
 
 import collections
+import concurrent.futures
 import copy
 import dataclasses
 import io
 import pickle
-import queue
 import random
 import threading
 
@@ -223,10 +223,10 @@ def test_history_that_cannot_be_followed_is_refused_and_not_cut():
 
 
 def test_a_traced_tensor_that_escapes_unseen_cannot_be_used():
-    box = queue.SimpleQueue()
-    gk.compile(lambda x: box.put(x * 2))(gk.ones(1))
+    box = concurrent.futures.Future()
+    gk.compile(lambda x: box.set_result(x * 2))(gk.ones(1))
     with pytest.raises(gk.CompileError, match="made while tracing"):
-        box.get() + 1
+        box.result() + 1
     with pytest.raises(gk.CompileError, match="cannot leave"):
         gk.compile(lambda x: (part for part in x))(gk.ones(1))
 

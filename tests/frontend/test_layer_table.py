@@ -10,7 +10,9 @@ from layer_table import GROUPS, MISTAKES, ROWS, floats, observe, set_up
 import gradkiln as gk
 from gradkiln import nn
 
-pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor", "ignore:LSTM with projections")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:enable_nested_tensor", "ignore:LSTM with projections", "ignore:.*weight_norm"
+)
 
 
 @pytest.fixture

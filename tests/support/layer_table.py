@@ -221,10 +221,14 @@ SPATIAL = [
     layer("AdaptiveMaxPool2d", 3)(PLANES),
     layer("Upsample", scale_factor=2)(IMAGES),
     layer("Upsample", (4, 9), mode="bilinear", align_corners=True)(PLANES),
+    layer("PixelShuffle", 2)(PLANES),
+    Row("weight_norm", lambda T: T.nn.utils.weight_norm(T.nn.Conv1d(4, 3, 2)), (SEQUENCES,), {}),
+    Row("spectral_norm", lambda T: T.nn.utils.spectral_norm(T.nn.ConvTranspose2d(4, 3, 2)), (IMAGES,), {}),
     layer("ZeroPad2d", (1, 0, 2, -1))(IMAGES),
     layer("ReflectionPad2d", 2)(PLANES),
 ]
 OTHERS = [
+    Row("DataParallel", lambda T: T.nn.DataParallel(T.nn.Linear(3, 2)), (X,), {}),
     layer("Linear", 3, 2)(X),
     layer("Embedding", 3, 2, 0)(CLASSES),
     layer("Flatten")(IMAGES),

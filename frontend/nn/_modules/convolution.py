@@ -71,12 +71,16 @@ class _Filters(Module):
 class _Conv(_Filters):
     def forward(self, input: Tensor) -> Tensor:
         """Correlate the input with each filter."""
+        return self._conv_forward(input, self.weight, self.bias)
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Programs call and override PyTorch's method of this name."""
         padding = self.padding
         if self.padding_mode != "zeros" and padding != "valid":
             same = same_padding(self.kernel_size, self.dilation)
             amounts = same if padding == "same" else [amount for amount in reversed(padding) for _ in range(2)]
             input, padding = pad(input, amounts, self.padding_mode), 0
-        return convolve(self._RANK, input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+        return convolve(self._RANK, input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
 
 class _ConvTranspose(_Filters):

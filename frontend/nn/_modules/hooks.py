@@ -18,16 +18,18 @@ class Hook:
     def __init__(
         self,
         function: Callable[..., Any],
-        when: Literal["before", "after", "backward"],
+        when: Literal["before", "after", "backward", "load"],
         prepend: bool,
         with_kwargs: bool = False,
         always_call: bool = False,
+        with_module: bool = True,
     ) -> None:
         self.function = function
         self.when = when
         self.prepend = prepend
         self.with_kwargs = with_kwargs
         self.always_call = always_call
+        self.with_module = with_module
 
     def __call__(self, module: object, args: tuple[Any, ...], kwargs: dict[str, Any], *output: Any) -> Any:
         """Call the function with the arguments that it asked for."""

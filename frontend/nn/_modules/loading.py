@@ -22,6 +22,14 @@ class IncompatibleKeys(NamedTuple):
         return f"IncompatibleKeys(missing_keys={self.missing_keys}, unexpected_keys={self.unexpected_keys})"
 
 
+class Reported(NamedTuple):
+    """What hooks have found wrong."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+    errors: list[str]
+
+
 class Slot(NamedTuple):
     """An entry of a module's table of parameters or buffers."""
 
@@ -47,17 +55,17 @@ def _adopted(own: Tensor, given: Tensor) -> Tensor:
 
 
 def load(
-    owner: str, slots: Mapping[str, Slot], state: Mapping[str, Tensor], strict: bool, assign: bool
+    owner: str, slots: Mapping[str, Slot], state: Mapping[str, Tensor], strict: bool, assign: bool, reported: Reported
 ) -> IncompatibleKeys:
     """Fill the slots from `state`, or raise with every problem and change nothing."""
-    if not isinstance(state, Mapping):
-        raise TypeError(f"a state dict must be a mapping, but got {type(state).__name__}")
     missing = [key for key, slot in slots.items() if key not in state and not slot.is_optional]
-    keys = IncompatibleKeys(missing, [key for key in state if key not in slots])
+    keys = IncompatibleKeys(
+        reported.missing_keys + missing, reported.unexpected_keys + [k for k in state if k not in slots]
+    )
     problems = [f"{kind}: {', '.join(names)}" for kind, names in keys._asdict().items() if strict and names]
     shared = [(key, table, name) for key, (table, name, _) in slots.items() if key in state]
     problems += filter(None, (_misfit(key, table[name], state[key], assign) for key, table, name in shared))
-    if problems:
+    if problems := problems + reported.errors:
         raise RuntimeError(f"cannot load the state of {owner}:\n  " + "\n  ".join(problems))
     with no_grad():
         for key, table, name in shared:

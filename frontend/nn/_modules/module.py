@@ -13,7 +13,7 @@ from gradkiln._ops.history import RemovableHandle, clear_grads
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import BF16, F16, F32, F64, DType
 from gradkiln.nn._modules.hooks import Hook, call_with_hooks
-from gradkiln.nn._modules.loading import IncompatibleKeys, Slot, load
+from gradkiln.nn._modules.loading import IncompatibleKeys, Reported, Slot, load
 from gradkiln.nn.parameter import Parameter
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -72,6 +72,18 @@ class Module:
     def register_full_backward_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
         """Call `hook(module, grad_input, grad_output)` in backward. What it returns replaces `grad_input`."""
         return RemovableHandle(self._call_hooks, Hook(hook, "backward", prepend))
+
+    def register_load_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(module, state_dict, prefix, ...)` before loading. It may change that copy of the state."""
+        return self._register_load_state_dict_pre_hook(hook, with_module=True)
+
+    def _register_load_state_dict_pre_hook(
+        self, hook: Callable[..., Any], with_module: bool = False
+    ) -> RemovableHandle:
+        """PyTorch's older form, which programs call."""
+        return RemovableHandle(
+            vars(self).setdefault("_load_hooks", {}), Hook(hook, "load", False, with_module=with_module)
+        )
 
     def _registry_of(self, name: str) -> dict[str, Any] | None:
         return next((found for key in _REGISTRIES if name in (found := vars(self).get(key, {}))), None)
@@ -241,12 +253,18 @@ class Module:
         self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
         """Copy values in, or with `assign` adopt the tensors. Every key and shape is checked before any change."""
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"a state dict must be a mapping, but got {type(state_dict).__name__}")
+        state, reported = OrderedDict(state_dict), Reported([], [], [])
+        for path, module in self.named_modules(remove_duplicate=False):
+            for hook in list(vars(module).get("_load_hooks", {}).values()):
+                hook.function(*[module] * hook.with_module, state, path and f"{path}.", {}, strict, *reported)
         slots = {
             _join(path, name): Slot(table, name, name in module._OPTIONAL_STATE)
             for path, module in self.named_modules(remove_duplicate=False)
             for name, table in module._own_state()
         }
-        return load(type(self).__name__, slots, state_dict, strict, assign)
+        return load(type(self).__name__, slots, state, strict, assign, reported)
 
     def apply(self, fn: Callable[[Module], object]) -> Self:
         """Call `fn` on every submodule, children first, and then on this module."""
@@ -282,12 +300,15 @@ class Module:
         """
         clear_grads(self.parameters(), set_to_none)
 
-    def _convert(self, convert: Callable[[Tensor], Tensor]) -> Self:
-        for tensor in (*self.parameters(), *self.buffers()):
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Convert parameters, gradients and buffers. Programs override PyTorch's method of this name."""
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        for tensor in (*self.parameters(recurse=False), *self.buffers(recurse=False)):
             for part in (tensor, tensor.grad):
                 if part is not None:
                     data = part.data
-                    if (converted := convert(data)) is not data:
+                    if (converted := fn(data)) is not data:
                         part.data = converted
         return self
 
@@ -295,11 +316,11 @@ class Module:
         """Convert the floating-point parameters, gradients and buffers in place; takes what `Tensor.to` does."""
         if not empty(0).to(*args, **kwargs).dtype.is_floating_point:
             raise TypeError("Module.to only accepts floating-point dtypes")
-        return self._convert(lambda data: data.to(*args, **kwargs) if data.dtype.is_floating_point else data)
+        return self._apply(lambda data: data.to(*args, **kwargs) if data.dtype.is_floating_point else data)
 
     def type(self, dst_type: DType) -> Self:
         """Convert every parameter, gradient and buffer in place, integers too."""
-        return self._convert(lambda data: data.to(dtype=dst_type))
+        return self._apply(lambda data: data.to(dtype=dst_type))
 
     def cpu(self) -> Self:
         """Move to the CPU."""

@@ -10,7 +10,7 @@ from gradkiln._tensor import Tensor
 from gradkiln.nn._modules.module import Module
 from gradkiln.nn.functional._convolution import Sizes
 from gradkiln.nn.functional._pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
-from gradkiln.nn.functional._resampling import interpolate
+from gradkiln.nn.functional._resampling import interpolate, pixel_shuffle
 
 
 class _Pool(Module):
@@ -175,6 +175,18 @@ class Upsample(Module):
         return interpolate(
             input, self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor
         )
+
+
+class PixelShuffle(Module):
+    """Trades channels for resolution."""
+
+    def __init__(self, upscale_factor: int) -> None:
+        super().__init__()
+        self.upscale_factor = upscale_factor
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Spread groups of channels over squares of pixels."""
+        return pixel_shuffle(input, self.upscale_factor)
 
 
 class _Pad2d(Module):

@@ -23,18 +23,12 @@ _Function: TypeAlias = Callable[[Tensor], Tensor]
 _ACTIVATIONS: dict[str, _Function] = {"relu": functional.relu, "gelu": functional.gelu}
 
 
-def _attention_to(
-    memory: Tensor | None, attention: Module, mask: Tensor | None, padding: Tensor | None, is_causal: bool
-) -> _Function:
-    """Return a function that attends to `memory`, or without one to its own input."""
-
-    def attend(x: Tensor) -> Tensor:
-        source = x if memory is None else memory
-        options = {"attn_mask": mask, "key_padding_mask": padding, "need_weights": False, "is_causal": is_causal}
-        result: Tensor = attention(x, source, source, **options)[0]
-        return result
-
-    return attend
+def _attend(
+    attention: Module, x: Tensor, source: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool
+) -> Tensor:
+    options = {"attn_mask": mask, "key_padding_mask": padding, "need_weights": False, "is_causal": is_causal}
+    result: Tensor = attention(x, source, source, **options)[0]
+    return result
 
 
 class _Layer(Module):
@@ -73,14 +67,20 @@ class _Layer(Module):
             self.add_module(f"dropout{number}", Dropout(dropout))
         self.activation = _ACTIVATIONS[activation] if isinstance(activation, str) else activation
 
-    def _feed_forward(self, x: Tensor) -> Tensor:
-        result: Tensor = self.linear2(self.dropout(self.activation(self.linear1(x))))
-        return result
+    # Programs override the methods `_sa_block`, `_mha_block` and `_ff_block`, as PyTorch names them.
+    def _sa_block(
+        self, x: Tensor, attn_mask: Tensor | None, key_padding_mask: Tensor | None, is_causal: bool = False
+    ) -> Any:
+        return self.dropout1(_attend(self.self_attn, x, x, attn_mask, key_padding_mask, is_causal))
+
+    def _ff_block(self, x: Tensor) -> Any:
+        dropout = getattr(self, f"dropout{len(self._ATTENTIONS) + 1}")
+        return dropout(self.linear2(self.dropout(self.activation(self.linear1(x)))))
 
     def _add_branches(self, x: Tensor, *attentions: _Function) -> Tensor:
-        for number, branch in enumerate((*attentions, self._feed_forward), 1):
-            norm, dropout = getattr(self, f"norm{number}"), getattr(self, f"dropout{number}")
-            x = x + dropout(branch(norm(x))) if self.norm_first else norm(x + dropout(branch(x)))
+        for number, branch in enumerate((*attentions, self._ff_block), 1):
+            norm = getattr(self, f"norm{number}")
+            x = x + branch(norm(x)) if self.norm_first else norm(x + branch(x))
         return x
 
 
@@ -97,7 +97,7 @@ class TransformerEncoderLayer(_Layer):
         is_causal: bool = False,
     ) -> Tensor:
         """Transform a sequence. The masks are those of `MultiheadAttention`."""
-        return self._add_branches(src, _attention_to(None, self.self_attn, src_mask, src_key_padding_mask, is_causal))
+        return self._add_branches(src, lambda x: self._sa_block(x, src_mask, src_key_padding_mask, is_causal=is_causal))
 
 
 class TransformerDecoderLayer(_Layer):
@@ -119,9 +119,14 @@ class TransformerDecoderLayer(_Layer):
         """Transform `tgt` in the light of `memory`. The masks are those of `MultiheadAttention`."""
         return self._add_branches(
             tgt,
-            _attention_to(None, self.self_attn, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
-            _attention_to(memory, self.multihead_attn, memory_mask, memory_key_padding_mask, memory_is_causal),
+            lambda x: self._sa_block(x, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
+            lambda x: self._mha_block(x, memory, memory_mask, memory_key_padding_mask, memory_is_causal),
         )
+
+    def _mha_block(
+        self, x: Tensor, mem: Tensor, attn_mask: Tensor | None, key_padding_mask: Tensor | None, is_causal: bool = False
+    ) -> Any:
+        return self.dropout2(_attend(self.multihead_attn, x, mem, attn_mask, key_padding_mask, is_causal))
 
 
 class _Stack(Module):

@@ -63,7 +63,7 @@ from gradkiln.nn.functional._pooling import (
     max_pool1d,
     max_pool2d,
 )
-from gradkiln.nn.functional._resampling import interpolate
+from gradkiln.nn.functional._resampling import interpolate, pixel_shuffle
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -115,6 +115,7 @@ __all__ = [
     "normalize",
     "one_hot",
     "pad",
+    "pixel_shuffle",
     "prelu",
     "relu",
     "relu6",

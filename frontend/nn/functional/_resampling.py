@@ -74,3 +74,13 @@ def interpolate(
             raise RuntimeError(f"cannot resize a dimension of size {x.shape[axis]} to {new}")
         x = _resized(x, axis, new, None if recompute_scale_factor else factor, mode, bool(align_corners))
     return wrap(x)
+
+
+def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
+    """Spread each group of `upscale_factor ** 2` channels over a square of pixels."""
+    if input.ndim < 3 or upscale_factor < 1 or input.shape[-3] % upscale_factor**2:
+        raise RuntimeError(f"pixel_shuffle cannot spread the channels of {list(input.shape)} by {upscale_factor}")
+    (*batch, channels, height, width), factor = input.shape, upscale_factor
+    squares = read(input).reshape((math.prod(batch) * channels // factor**2, factor, factor, height, width))
+    shape = (*batch, channels // factor**2, height * factor, width * factor)
+    return wrap(squares.permute((0, 3, 1, 4, 2)).reshape(shape))
