@@ -14,6 +14,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 import gradkiln as gk
+from gradkiln._ops.rotations import Complex
 
 DTYPES = torch.float32, torch.int64, torch.bool
 # Their results are drawn from another generator, or unspecified.
@@ -70,6 +71,8 @@ def _ours(value, memo):
 
 
 def _flat(value):
+    if isinstance(value, Complex) or (isinstance(value, torch.Tensor) and value.is_complex()):
+        return [value.real, value.imag]
     if isinstance(value, dict):
         return _flat(list(value.values()))
     return [leaf for item in value for leaf in _flat(item)] if isinstance(value, list | tuple) else [value]
