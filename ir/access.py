@@ -13,7 +13,9 @@ from gradkiln.ir.types import Shape
 
 def iteration_shape(node: Node) -> Shape:
     """Return the shape whose elements the node visits."""
-    return node.types[0].shape if node.op.kind is Kind.MATMUL else node.inputs[-1].type.shape
+    if node.op.kind is Kind.ATTENTION:
+        return node.inputs[0].type.shape[:-2]
+    return node.types[0].shape if node.op.kind is Kind.CONTRACTION else node.inputs[-1].type.shape
 
 
 def without_axis(layout: Layout, axis: int, shape: Shape) -> Layout:
@@ -24,9 +26,8 @@ def without_axis(layout: Layout, axis: int, shape: Shape) -> Layout:
 def read_layouts(node: Node, operands: Sequence[Layout]) -> list[Layout | None]:
     """Return the affine part of each operand's access over the iteration shape; None for a base that is not read."""
     shape, kind = iteration_shape(node), node.op.kind
-    if kind is Kind.MATMUL:
-        rank = len(shape)
-        return [without_axis(operands[0], rank - 1, shape), without_axis(operands[1], rank - 2, shape)]
+    if kind is Kind.CONTRACTION or kind is Kind.ATTENTION:
+        return [layout.permuted(range(len(shape))).broadcast(shape) for layout in operands]
     if kind is Kind.GATHER:
         return [without_axis(operands[0], node.attrs["axis"], shape), operands[1]]
     return [None, *operands[1:]] if node.op.overwrites_base else list(operands)
@@ -48,8 +49,8 @@ def node_domain(node: Node, operands: Sequence[Layout]) -> Domain:
     layouts = [layout for layout in read_layouts(node, operands) if layout]
     if node.op.overwrites_base:
         layouts.append(write_layout(node))
+    if kind is Kind.ATTENTION:
+        layouts += [layout.permuted(range(len(shape))) for layout in node.attrs["layouts"]]
     domain = Domain.of(shape, serial).fit(layouts)
-    if domain and kind is Kind.MATMUL:
-        domain = domain.split((domain.numel // (shape[-2] * shape[-1]), *shape[-2:]))
     assert domain is not None, "layouts of one shape always fit together"
     return domain

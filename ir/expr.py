@@ -87,6 +87,10 @@ class Expr(ABC):
         """Store or add `value` at `index` along an axis of a region, which by default is the whole value."""
         return self.apply("scatter", index, value, layout=layout or dense(self.shape), axis=axis, accumulate=accumulate)
 
+    def contract(self, other: Self, depth: int = 1) -> Self:
+        """Multiply, with broadcasting, and sum over the last `depth` axes."""
+        return self.apply("contract", other, depth=depth)
+
     def cast(self, dtype: DType) -> Self:
         """Convert the elements."""
         return self if dtype is self.type.dtype else self.apply("cast", dtype=dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -33,7 +34,8 @@ class Kind(enum.Enum):
     REDUCTION = enum.auto()
     SCAN = enum.auto()
     SORT = enum.auto()
-    MATMUL = enum.auto()
+    CONTRACTION = enum.auto()
+    ATTENTION = enum.auto()  # works through blocks of scores that never lie in memory
     GATHER = enum.auto()
     UPDATE = enum.auto()  # the first operand with a strided region replaced
     SCATTER = enum.auto()  # the first operand with indexed elements of a strided region replaced or added to
@@ -42,7 +44,7 @@ class Kind(enum.Enum):
 
 
 _FREE = frozenset({Kind.FILL, Kind.IOTA, Kind.CONSTANT, Kind.EMPTY, Kind.VIEW})
-_ADDRESSED = {Kind.MATMUL: 2, Kind.GATHER: 1, Kind.UPDATE: 1, Kind.SCATTER: 1, Kind.SORT: 1}
+_ADDRESSED = {Kind.CONTRACTION: 2, Kind.ATTENTION: sys.maxsize, Kind.GATHER: 1, Kind.UPDATE: 1, Kind.SCATTER: 1, Kind.SORT: 1}
 
 
 class Backward(NamedTuple):

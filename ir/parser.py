@@ -75,8 +75,11 @@ class _Line:
         return json.loads(token) if token[0] == '"' else int(token) if token.lstrip("-").isdigit() else float(token)
 
     def attribute(self) -> Any:
+        return self.bracketed(self.element) if self.peek() == "[" else self.element()
+
+    def element(self) -> Any:
         if not self.accept("<"):
-            return self.bracketed(self.scalar) if self.peek() == "[" else self.scalar()
+            return self.scalar()
         shape = self.bracketed(self.size)
         self.expect("*")
         strides = self.bracketed(self.integer)

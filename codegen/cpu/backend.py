@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from importlib import resources
 
 from gradkiln.codegen.cpu.emitter import Module
-from gradkiln.codegen.cpu.matmul import emit_matmul
+from gradkiln.codegen.cpu.attention import emit_attention
+from gradkiln.codegen.cpu.product import emit_product
 from gradkiln.codegen.cpu.nest import emit_nest
 from gradkiln.codegen.cpu.point import Frame, Work
 from gradkiln.codegen.cpu.sort import emit_sort
 from gradkiln.codegen.cpu.target import Target, emit_object
-from gradkiln.codegen.loops.kernel import Kernel, Order, Product
+from gradkiln.codegen.loops.kernel import Attend, Kernel, Order, Product
 from gradkiln.codegen.loops.lowering import Launch, lower
 from gradkiln.ir.graph import Buffer, Graph, Node
 from gradkiln.ir.op import Kind
@@ -39,7 +40,10 @@ def _emit_kernel(module: Module, name: str, kernel: Kernel) -> Work:
     frame = Frame(module, name, kernel)
     for number, value in enumerate(kernel.values):
         if isinstance(value, Product):
-            work = emit_matmul(frame, number, value)
+            work = emit_product(frame, number, value)
+            break
+        if isinstance(value, Attend):
+            work = emit_attention(frame, value)
             break
         if isinstance(value, Order):
             work = emit_sort(frame, value)

@@ -143,6 +143,10 @@ class Point:
                 else:
                     stack += arguments(self.frame.kernel.values[number])
 
+    def prefetch(self, access: Access) -> None:
+        """Ask for the memory of an access here."""
+        (self.frame.params[access.param] + self.offset(access.strides)).prefetch()
+
     def store(self, stores: Sequence[Store]) -> None:
         """Evaluate all of `stores`, and only then write them, since a result may take an operand's place."""
         pending = [(store, self.value(store.value), self._locate(store.access)) for store in stores]

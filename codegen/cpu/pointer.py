@@ -33,6 +33,10 @@ class Pointer:
         """Return the same address for other elements."""
         return Pointer(self.fn, self.ref, dtype)
 
+    def prefetch(self) -> None:
+        """Ask for this address to be brought into the second-level cache. It need not be valid."""
+        self.fn.emit(self.fn.external("llvm.prefetch.p0", "void", [str(self), "i32 0", "i32 2", "i32 1"]))
+
     def _lanes(self, lanes: int, offsets: Vec | None, mask: Vec | None) -> tuple[str, str, list[str]]:
         """Return the pointer type's suffix, the addresses, and the alignment and mask of a masked intrinsic."""
         rest = [f"i32 {self.dtype.itemsize}", str(mask or self.fn.constant(True, BOOL, lanes))]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from gradkiln.ir.domain import Domain
-from gradkiln.ir.types import DType
+from gradkiln.ir.types import DType, Shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,13 +78,37 @@ class Fold:
 
 @dataclass(frozen=True, slots=True)
 class Product:
-    """The sum of `depth` products; each term moves the operands on by their `steps`. Rows and columns come last."""
+    """A sum of products over further axes of the sizes `depth`, along which the operands move by their `steps`.
+
+    `left` does not change along the last axis of the domain.
+    """
 
     dtype: DType
     left: Access
     right: Access
-    depth: int
-    steps: tuple[int, int]
+    depth: Shape
+    steps: tuple[tuple[int, ...], tuple[int, ...]]
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A matrix for each point, which starts at `access`."""
+
+    access: Access
+    shape: Shape
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Attend:
+    """An attention op of the IR, for the head that each point names. It stores its own `results`."""
+
+    dtype: DType
+    op: str
+    operands: tuple[Matrix, ...]
+    results: tuple[Matrix, ...]
+    scale: float
+    causal: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +120,7 @@ class Order:
     descending: bool
 
 
-Instruction: TypeAlias = Constant | Position | Load | Apply | Fold | Product | Order
+Instruction: TypeAlias = Constant | Position | Load | Apply | Fold | Product | Attend | Order
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,7 +174,7 @@ def varying_axes(kernel: Kernel) -> list[frozenset[int]]:
             axes |= {axis for axis in every if strides[axis]}
         elif isinstance(value, Fold):
             axes = every if value.running else every - serial
-        elif isinstance(value, Product | Order):
+        elif isinstance(value, Product | Attend | Order):
             axes = every
         varying.append(axes)
     return varying

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gradkiln.codegen.loops.kernel import (
     Access,
     Apply,
+    Attend,
     Check,
     Constant,
     Fold,
@@ -14,6 +15,7 @@ from gradkiln.codegen.loops.kernel import (
     Kernel,
     Load,
     Lookup,
+    Matrix,
     Order,
     Position,
     Product,
@@ -105,14 +107,28 @@ class _Lowering:
             return self.add(Load(dtype, self.addressed(node, 0, self.lookup(node, layouts[0], args[0]))))
         if op.kind is Kind.SORT:
             return self.add(Order(dtype, self.addressed(node, 0), node.attrs["descending"]))
-        if op.kind is Kind.MATMUL:
-            steps = layouts[0].strides[-1], layouts[1].strides[-2]
-            return self.add(
-                Product(dtype, self.addressed(node, 0), self.addressed(node, 1), layouts[0].shape[-1], steps)
-            )
+        if op.kind is Kind.CONTRACTION:
+            rank = len(node.types[0].shape)
+            terms = [layout.permuted(range(rank, len(layout.shape))) for layout in layouts]
+            depth = Domain.of(terms[0].shape).fit(terms)
+            assert depth is not None
+            steps = depth.strides(terms[0]), depth.strides(terms[1])
+            return self.add(Product(dtype, self.addressed(node, 0), self.addressed(node, 1), depth.sizes, steps))
         return self.add(Fold(dtype, op.name, args[0], running=op.kind is Kind.SCAN))
 
+    def matrix(self, value: Value, layout: Layout) -> Matrix:
+        heads = layout.permuted(range(len(layout.shape) - 2))
+        return Matrix(self.access(value, heads), layout.shape[-2:], layout.strides[-2:])
+
+    def attend(self, node: Node) -> None:
+        operands = tuple(self.matrix(*value.source()) for value in node.inputs)
+        results = tuple(self.matrix(node.outputs[0], layout) for layout in node.attrs["layouts"])
+        self.add(Attend(node.types[0].dtype, node.op.name, operands, results, node.attrs["scale"], node.attrs["causal"]))
+
     def lower(self, node: Node) -> None:
+        if node.op.kind is Kind.ATTENTION:
+            self.attend(node)
+            return
         args = [self.read(operand) for operand in node.inputs[node.op.addressed :]]
         if node.op.kind is Kind.CHECK:
             self.check = Check(*args)

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from gradkiln.codegen.loops.kernel import (
     Access,
     Apply,
+    Attend,
     Constant,
     Fold,
     Instruction,
     Kernel,
     Load,
+    Matrix,
     Position,
     Product,
 )
@@ -29,6 +31,10 @@ def _access(access: Access, *extra: tuple[str, int]) -> str:
     return f"p{access.param}[{_sum(access.strides, *extra)}]"
 
 
+def _matrix(matrix: Matrix) -> str:
+    return _access(matrix.access, *zip((f"(:{size})" for size in matrix.shape), matrix.strides, strict=True))
+
+
 def _instruction(value: Instruction) -> str:
     if isinstance(value, Constant):
         return value.literal
@@ -41,8 +47,16 @@ def _instruction(value: Instruction) -> str:
     if isinstance(value, Fold):
         return f"{value.op} of v{value.arg} over the serial axes"
     if isinstance(value, Product):
-        left, right = _access(value.left, ("k", value.steps[0])), _access(value.right, ("k", value.steps[1]))
-        return f"sum of {left} * {right} for k < {value.depth}"
+        terms = [f"k{axis}" for axis in range(len(value.depth))]
+        left, right = (
+            _access(access, *zip(terms, steps, strict=True))
+            for access, steps in zip((value.left, value.right), value.steps, strict=True)
+        )
+        ranges = ", ".join(f"{term} < {size}" for term, size in zip(terms, value.depth, strict=True))
+        return f"sum of {left} * {right} for {ranges}"
+    if isinstance(value, Attend):
+        operands, results = (", ".join(map(_matrix, matrices)) for matrices in (value.operands, value.results))
+        return f"{value.op}({operands}, scale={value.scale}, causal={value.causal}) into {results}"
     return f"{'descending' if value.descending else 'ascending'} order of {_access(value.keys)}"
 
 

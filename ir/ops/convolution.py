@@ -14,15 +14,17 @@ import numpy as np
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, dense
 from gradkiln.ir.op import Backward, Gradient, Kind, Op, require
-from gradkiln.ir.ops.movement import added_at, separate_parts, strided
+from gradkiln.ir.ops.channels_last import Windows, filters_gradient, image_gradient, response
+from gradkiln.ir.ops.movement import separate_parts, strided
 from gradkiln.ir.types import Array, Shape, TensorType
 
 _IMAGE, _FILTERS, _RESPONSE = range(3)
 _NAMES = "conv_image", "conv_filters", "conv"
+_PARTS = image_gradient, filters_gradient, response
 
 
 class _Geometry(NamedTuple):
-    """All three as matrices for each group, such that `response = filters @ patches`."""
+    """For NumPy, all three as matrices for each group, such that `response = filters @ patches`."""
 
     padded: Shape
     # The image within its padding, and the patches of that as `[channels, *K, batch, *P]`.
@@ -90,20 +92,7 @@ def _record(wanted: int) -> Op:
         return (b.reshape(geometry.filter_matrix) @ patches).reshape(geometry.swapped).transpose(order)
 
     def decompose(a: Expr, b: Expr, *, size: Shape, **settings: Any) -> Expr:
-        shapes = _shapes(wanted, a.shape, b.shape, size, settings["groups"])
-        geometry, order = _Geometry.of(shapes, **settings), _swap(len(a.shape))
-        padded = a.full(0, TensorType(a.dtype, geometry.padded))
-        if wanted == _IMAGE:
-            product = a.reshape(geometry.filter_matrix).transposed() @ b.permute(order).reshape(
-                geometry.response_matrix
-            )
-            return added_at(padded, product, geometry.patches).view(geometry.interior)
-        patches = (
-            padded.apply("update", a, layout=geometry.interior).view(geometry.patches).reshape(geometry.patch_matrix)
-        )
-        if wanted == _FILTERS:
-            return (b.permute(order).reshape(geometry.response_matrix) @ patches.transposed()).reshape(shapes[wanted])
-        return (b.reshape(geometry.filter_matrix) @ patches).reshape(geometry.swapped).permute(order)
+        return _PARTS[wanted](a, b, size, Windows(**settings))
 
     roles = [role for role in range(3) if role != wanted]
 

@@ -58,7 +58,7 @@ def separate_parts(layout: Layout) -> Iterator[tuple[Layout, Layout]]:
         yield part(layout, indices), part(dense(layout.shape), indices)
 
 
-def added_at(base: Expr, value: Expr, layout: Layout) -> Expr:
+def _added_at(base: Expr, value: Expr, layout: Layout) -> Expr:
     """Return `base` with the elements of `value` added at the positions of `layout`, which may repeat."""
     for place, part in separate_parts(layout):
         base = base.apply("update", base.view(place) + value.view(part), layout=place)
@@ -71,7 +71,7 @@ def _view_gradient(g: Expr, type: TensorType, layout: Layout) -> Expr:
     if layout.numel and is_permutation(layout, type.numel):
         return g.permute(memory_order(layout)).reshape(type.shape)
     if may_repeat(layout):
-        return added_at(g.create("absent", type), g, layout)
+        return _added_at(g.create("absent", type), g, layout)
     return g.create("absent", type).apply("update", g, layout=layout)
 
 

@@ -60,7 +60,8 @@ def _log_softmax_parts(x: Expr, *, axis: int) -> Expr:
     return shifted - shifted.exp().sum([axis]).apply("log")
 
 
-def _softmax_gradient(g: Expr, y: Expr, axis: int) -> Expr:
+def softmax_gradient(g: Expr, y: Expr, axis: int) -> Expr:
+    """Return the gradient of the operand of a softmax whose result is `y`."""
     return y * (g - (g * y).sum([axis]))
 
 
@@ -112,46 +113,6 @@ def _cross_entropy_gradient(g: Expr, logits: Expr, target: Expr) -> Expr:
     return (logits.apply("softmax", axis=1) - logits.indices(1).eq(target).cast(g.dtype)) * g
 
 
-def _attention_type(q: TensorType, k: TensorType, v: TensorType, *bias: TensorType, scale: float, causal: bool) -> Any:
-    *batch, queries, width = _float_type(q).shape
-    keys = k.shape[-2]
-    require(k == (q.dtype, (*batch, keys, width)) and v == (q.dtype, (*batch, keys, v.shape[-1])), "the shapes differ")
-    require(bias in ((), ((q.dtype, (*batch, queries, keys)),)), "the bias does not fit the scores")
-    return TensorType(q.dtype, (*batch, queries, v.shape[-1]))
-
-
-def _attention(q: Array, k: Array, v: Array, *bias: Array, scale: float, causal: bool) -> Any:
-    """A query whose bias masks every key attends to nothing."""
-    scores = sum(bias, q @ k.swapaxes(-1, -2) * q.dtype.type(scale))
-    if causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
-    weights = _softmax(scores, axis=-1)
-    return (np.where((scores == -np.inf).all(-1, keepdims=True), 0, weights) if bias else weights) @ v
-
-
-def attention_weights(q: Expr, k: Expr, *bias: Expr, scale: float, causal: bool) -> Expr:
-    """Return how much each query attends to each key."""
-    scores = sum(bias, q @ k.transposed() * scale)
-    axis = len(scores.shape) - 1
-    if causal:
-        scores = (scores.indices(-1) <= scores.indices(-2)).where(scores, -math.inf)
-    if not bias or not scores.shape[-1]:
-        return scores.apply("softmax", axis=axis)
-    blind = scores.eq(-math.inf).reduce("min", [axis])
-    return blind.where(0, blind.where(0, scores).apply("softmax", axis=axis))
-
-
-def _attention_gradient(step: Backward) -> list[Expr | None]:
-    (q, k, v, *bias), (g,) = step.operands, step.grads
-    weights = attention_weights(q, k, *bias, **step.attrs)
-    g_v = weights.transposed() @ g if step.needed[2] else None
-    g_scores = _softmax_gradient(g @ v.transposed(), weights, -1)
-    g_product = g_scores * step.attrs["scale"]
-    g_q = g_product @ k if step.needed[0] else None
-    g_k = g_product.transposed() @ q if step.needed[1] else None
-    return [g_q, g_k, g_v, g_scores][: len(step.operands)]
-
-
 RECORDS = (
     _activation(
         "relu",
@@ -171,7 +132,7 @@ RECORDS = (
         _gelu_gradient,
         lambda x: x * _normal_cdf(x),
     ),
-    Op("softmax", Kind.COMPOSITE, _softmax_type, _softmax, partials("x", _softmax_gradient), _softmax_parts),
+    Op("softmax", Kind.COMPOSITE, _softmax_type, _softmax, partials("x", softmax_gradient), _softmax_parts),
     Op(
         "log_softmax",
         Kind.COMPOSITE,
@@ -195,13 +156,5 @@ RECORDS = (
         _cross_entropy,
         partials("logits target", _cross_entropy_gradient, None),
         _cross_entropy_parts,
-    ),
-    Op(
-        "attention",
-        Kind.COMPOSITE,
-        _attention_type,
-        _attention,
-        Gradient(_attention_gradient, lambda needed: range(len(needed))),
-        lambda q, k, v, *bias, **attrs: attention_weights(q, k, *bias, **attrs) @ v,
     ),
 )

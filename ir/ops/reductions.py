@@ -1,4 +1,4 @@
-"""Ops that combine or order the elements along axes, and the matrix product."""
+"""Ops that combine or order the elements along axes."""
 
 from __future__ import annotations
 
@@ -79,13 +79,6 @@ def _argsort(x: Array, *, axis: int, descending: bool) -> Any:
     return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
 
 
-def _matmul_type(a: TensorType, b: TensorType) -> TensorType:
-    require(a.dtype is b.dtype is not BOOL, "expected numbers of one element type")
-    require(len(a.shape) == len(b.shape) >= 2 and a.shape[:-2] == b.shape[:-2], "the batch axes differ")
-    require(a.shape[-1] == b.shape[-2], "the inner sizes differ")
-    return TensorType(a.dtype, (*a.shape[:-1], b.shape[-1]))
-
-
 RECORDS = (
     _reduction("sum", "add", lambda dtype: 0, _sum, lambda g, type: g.broadcast(type.shape)),
     _reduction("prod", "mul", lambda dtype: 1, lambda x, axes: x.prod(axes, x.dtype, keepdims=True), _prod_gradient),
@@ -101,11 +94,4 @@ RECORDS = (
         identity=lambda dtype: 0,
     ),
     Op("argsort", Kind.SORT, lambda x, axis, descending: TensorType(I64, along_axis(x, axis=axis).shape), _argsort),
-    Op(
-        "matmul",
-        Kind.MATMUL,
-        _matmul_type,
-        np.matmul,
-        partials("a b", lambda g, b: g @ b.transposed(), lambda g, a: a.transposed() @ g),
-    ),
 )

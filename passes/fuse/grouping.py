@@ -27,7 +27,10 @@ _MAX_SIBLINGS = 4
 _STORE_COST = 24
 # Below this many points a kernel runs on one thread anyway, and its values stay in the nearest caches.
 _SMALL = 1 << 14
-_STREAMING = (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.GATHER, Kind.MATMUL)
+_STREAMING = (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.GATHER, Kind.CONTRACTION)
+_LEADING = (Kind.CONTRACTION, Kind.ATTENTION, Kind.SCAN, Kind.SCATTER, Kind.SORT, Kind.CHECK)
+# An epilogue may cut a product's columns only into whole vectors, of the widest target.
+_VECTOR = 16
 
 
 class _Form(NamedTuple):
@@ -42,7 +45,7 @@ class _Form(NamedTuple):
     @staticmethod
     def of(item: Item) -> _Form:
         domain = node_domain(item.node, [operand.layout for operand in item.operands])
-        leads = item.node.op.kind in (Kind.MATMUL, Kind.SCAN, Kind.SCATTER, Kind.SORT, Kind.CHECK)
+        leads = item.node.op.kind in _LEADING
         streams = frozenset(
             (o.source, coalesce(o.layout)) for o in item.operands if o.needs_memory and o.type.numel > 1
         )
@@ -52,7 +55,7 @@ class _Form(NamedTuple):
     def is_exclusive(self) -> bool:
         """Whether the kernel walks memory badly or serially, and so should compute only what it alone reads."""
         by_column = any(self.domain.serial) and not self.domain.serial[-1]
-        return by_column or (self.leader is not None and self.leader.node.op.kind is not Kind.MATMUL)
+        return by_column or (self.leader is not None and self.leader.node.op.kind is not Kind.CONTRACTION)
 
     def merge(self, other: _Form, inner: Item | None = None) -> _Form | None:
         domain = self.domain.merge(other.domain)
@@ -63,9 +66,10 @@ class _Form(NamedTuple):
         lead, rest = (self, other) if self.leader else (other, self)
         if lead.leader:
             kind = lead.leader.node.op.kind
-            if rest.leader or any(rest.domain.serial) or rest.domain.numel != domain.numel or kind is Kind.SORT:
+            stands_alone = kind is Kind.SORT or kind is Kind.ATTENTION
+            if stands_alone or rest.leader or any(rest.domain.serial) or rest.domain.numel != domain.numel:
                 return None
-            if kind is Kind.MATMUL and domain.sizes[-2:] != lead.domain.sizes[-2:]:
+            if kind is Kind.CONTRACTION and domain.sizes[-1] != lead.domain.sizes[-1] and domain.sizes[-1] % _VECTOR:
                 return None
         return _Form(domain, lead.leader, streams, count)
 

@@ -15,7 +15,7 @@ from gradkiln.passes.fuse.items import Item, Operand
 
 
 def _weight(item: Item) -> tuple[bool, int, int]:
-    return item.node.op.kind is Kind.MATMUL, math.prod(iteration_shape(item.node)), item.position
+    return item.node.op.kind is Kind.CONTRACTION, math.prod(iteration_shape(item.node)), item.position
 
 
 def _overwritten(kernels: list[list[Item]], writes: Mapping[Value, Operand]) -> list[tuple[Item | Value, Item]]:

@@ -1,11 +1,14 @@
 """Sizes that reach each branch of the matmul and loop schedules, on every target that this machine can run."""
 
+import random
+
 import numpy as np
 import pytest
 from comparing import assert_same
 from hardening import hardened
 
 import gradkiln as gk
+import gradkiln.nn.functional as F
 from gradkiln.codegen.cpu.target import runnable_targets
 
 
@@ -54,3 +57,47 @@ def test_results_do_not_depend_on_the_number_of_threads():
     finally:
         gk.set_num_threads(threads)
     assert_same(results[1:], [results[0]] * 2, exact=True)
+
+
+def with_gradients(function, *tensors):
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    result = function(*leaves)
+    return result.detach(), gk.autograd.grad(result, leaves, integers(*result.shape).to(result.dtype))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_convolutions_and_their_gradients(seed):
+    rng = random.Random(seed)
+    rank, groups = rng.choice([1, 2, 2]), rng.choice([1, 1, 1, 2, 20])
+    channels, features = (rng.choice([1, 2, 5] if groups > 2 else [1, 3, 16, 20, 70, 96]) * groups for _ in range(2))
+    kernel, stride, dilation, padding = ([rng.choice(c) for _ in range(rank)] for c in ([1, 2, 3, 3, 5], [1, 1, 2, 3], [1, 1, 2], [0, 1, 3]))
+    sizes = [(k - 1) * d + rng.randrange(1, 12) for k, d in zip(kernel, dilation, strict=True)]
+    x, w = integers(rng.choice([1, 4]), channels, *sizes), integers(features, channels // groups, *kernel)
+    convolve = getattr(F, f"conv{rank}d")
+
+    def run():
+        return with_gradients(lambda x, w: convolve(x.abs(), w, None, stride, padding, dilation, groups).relu(), x, w)
+
+    with hardened(as_if_large=seed % 2):
+        assert_same(gk.compile(run)(), run(), exact=True)
+
+
+@pytest.mark.parametrize(
+    ("heads", "queries", "keys", "width", "value_width", "causal", "bias"),
+    [
+        ((2, 3), 64, 64, 32, 32, True, None),
+        ((), 150, 301, 5, 70, False, (150, 301)),
+        ((2, 1), 141, 77, 80, 3, True, (2, 1, 1, 77)),
+        ((3,), 9, 200, 1, 17, True, (3, 9, 1)),
+    ],
+)
+@pytest.mark.parametrize("dtype", [gk.float32, gk.float64])
+def test_attention_and_its_gradients(heads, queries, keys, width, value_width, causal, bias, dtype):
+    q, k = gk.randn(*heads, queries, width, dtype=dtype), gk.randn(*heads, width, keys, dtype=dtype).mT
+    v, mask = gk.randn(*heads, keys, value_width, dtype=dtype), bias and gk.rand(bias) < 0.6
+
+    def run():
+        return with_gradients(lambda *qkv: F.scaled_dot_product_attention(*qkv, mask, is_causal=causal), q, k, v)
+
+    with hardened():
+        assert_same(gk.compile(run)(), run())

@@ -34,7 +34,7 @@ def test_readers_of_the_old_value_run_before_the_write():
         write %w = %new
         return %y""",
     )
-    assert kernels(graph) == ["matmul", "exp"]
+    assert kernels(graph) == ["contract", "exp"]
 
 
 def test_a_copy_says_who_needs_the_old_value():

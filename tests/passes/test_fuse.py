@@ -19,7 +19,7 @@ def test_a_product_takes_its_epilogue_but_not_its_operands():
         %y: f32[8,4] = tanh(%sum)
         return %y""",
     )
-    assert kernels(graph) == ["exp", "matmul add tanh"]
+    assert kernels(graph) == ["exp", "contract add tanh"]
 
 
 def test_a_chain_of_row_ops_is_one_kernel():

@@ -69,7 +69,7 @@ def test_a_product_that_is_only_used_transposed_is_computed_that_way():
         %t: f32[5,3] = view(%c, layout=<[5,3] * [1,5] + 0>)
         return %t""",
     )
-    assert graph.outputs[0].node.op.name == "matmul"
+    assert graph.outputs[0].node.op.name == "contract"
 
 
 def test_a_check_is_never_dead_unless_it_holds():

@@ -24,7 +24,8 @@ from gradkiln.ir.interpreter import interpret
 from gradkiln.ir.parser import parse_graph
 from gradkiln.ir.printer import format_graph
 from gradkiln.ir.verifier import verify
-from gradkiln.passes import simplify
+from gradkiln.passes.simplify import layouts, movement, rewriter, staging
+from gradkiln.ir.ops import attention
 from gradkiln.passes.fuse import grouping
 from gradkiln.passes.pipeline import PASSES
 from gradkiln.runtime import executable
@@ -134,7 +135,11 @@ def hardened(as_if_large=False):
         stack.enter_context(mock.patch.object(backend, "emit_object", functools.lru_cache(2)(backend.emit_object)))
         if as_if_large:
             stack.enter_context(mock.patch.object(grouping, "_SMALL", 0))
-            stack.enter_context(mock.patch.multiple(simplify, _LONG_REDUCTION=16, _FOLD_LIMIT=0))
+            stack.enter_context(mock.patch.multiple(staging, _LONG_REDUCTION=16, _LONG_CONTRACTION=16, _ENOUGH_ROWS=2))
+            stack.enter_context(mock.patch.object(rewriter, "_FOLD_LIMIT", 0))
+            stack.enter_context(mock.patch.object(movement, "_WORTH_A_BORDER", 0))
+            stack.enter_context(mock.patch.multiple(layouts, _LARGE=2, _REPEATED=3))
+            stack.enter_context(mock.patch.object(attention, "_FEWEST_QUERIES", 1))
             stack.enter_context(mock.patch.multiple(nest, _TASK_POINTS=64, _STASH_BYTES=512))
         stack.callback(gk.set_num_threads, threads)
         gk.set_num_threads(3)

@@ -11,7 +11,7 @@ from gradkiln._ops.indexing import along, checked, index_operand
 from gradkiln._ops.products import product
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import broadcast_shapes
-from gradkiln.ir.ops.neural import attention_weights
+from gradkiln.ir.ops.attention import attention_weights
 from gradkiln.ir.types import BOOL, F32, Shape
 from gradkiln.nn._options import refuse_embedding_options
 from gradkiln.nn.functional._dropout import dropped

@@ -1,0 +1,154 @@
+"""The three convolutions as contractions over views of channels-last images. No patch is ever copied."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gradkiln.ir.expr import Expr
+from gradkiln.ir.layout import Layout, dense
+from gradkiln.ir.types import Shape, TensorType
+
+
+class Windows(NamedTuple):
+    """How a kernel moves over an image."""
+
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    groups: int
+
+
+def _times(a: Sequence[int], b: Sequence[int]) -> Shape:
+    return tuple(x * y for x, y in zip(a, b, strict=True))
+
+
+def _box(shape: Shape, starts: Sequence[int], sizes: Sequence[int]) -> Layout:
+    layout = dense(shape)
+    for axis, (start, size) in enumerate(zip(starts, sizes, strict=True), 1):
+        layout = layout.sliced(axis, start, size)
+    return layout
+
+
+def padded(x: Expr, before: Sequence[int], after: Sequence[int]) -> Expr:
+    """Return `[batch, channels, *S]` as `[batch, *S, channels]`, with zeros around each spatial axis."""
+    x = x.permute((0, *range(2, len(x.shape)), 1))
+    batch, *sizes, channels = x.shape
+    shape = (batch, *map(sum, zip(before, sizes, after, strict=True)), channels)
+    return x.full(0, TensorType(x.dtype, shape)).apply("update", x, layout=_box(shape, before, sizes))
+
+
+def channels_first(x: Expr) -> Expr:
+    """Return `[batch, *S, channels]` as `[batch, channels, *S]`."""
+    return x.permute((0, len(x.shape) - 1, *range(1, len(x.shape) - 1)))
+
+
+def _patches(image: Expr, kernel: Shape, points: Shape, windows: Windows) -> Expr:
+    """Return `[batch, *points, groups, 1, *kernel, channels of a group]`."""
+    image = padded(image, windows.padding, windows.padding)
+    sample, *units, _ = dense(image.shape).strides
+    channels = image.shape[-1] // windows.groups
+    shape = (image.shape[0], *points, windows.groups, 1, *kernel, channels)
+    return image.view(
+        Layout(shape, (sample, *_times(units, windows.stride), channels, 0, *_times(units, windows.dilation), 1))
+    )
+
+
+def response(image: Expr, filters: Expr, size: Shape, windows: Windows) -> Expr:
+    """Convolve."""
+    (features, channels, *kernel), rank = filters.shape, len(size)
+    ones = (1,) * (rank + 1)
+    grouped = filters.reshape((*ones, windows.groups, features // windows.groups, channels, *kernel))
+    grouped = grouped.permute((*range(rank + 3), *range(rank + 4, 2 * rank + 4), rank + 3))
+    result = _patches(image, tuple(kernel), size, windows).contract(grouped, rank + 1)
+    return channels_first(result.reshape((image.shape[0], *size, features)))
+
+
+def filters_gradient(image: Expr, response: Expr, size: Shape, windows: Windows) -> Expr:
+    """Correlate an image with a response."""
+    (batch, features, *points), rank = response.shape, len(size)
+    terms, group, own = range(rank + 1), rank + 1, rank + 2
+    order = (group, *range(own + 1, 2 * rank + 4), own, *terms)
+    grouped = response.reshape((batch, windows.groups, features // windows.groups, *points, *(1,) * (rank + 1)))
+    grouped = grouped.permute((1, *range(rank + 3, 2 * rank + 4), 2, 0, *range(3, rank + 3)))
+    result = _patches(image, size, tuple(points), windows).permute(order).contract(grouped, rank + 1)
+    result = result.permute((0, rank + 2, rank + 1, *range(1, rank + 1)))
+    return result.reshape((features, image.shape[1] // windows.groups, *size))
+
+
+class _Phases(NamedTuple):
+    """Along one axis, neighbouring residues of the stride that equally many taps reach.
+
+    Residue `r` of point `j` is the image's element `start + stride * j + r`. It takes, for each `u` below `taps`, the
+    filter's element `last_tap + r - period * u` times the response's element `source + j + gap * u`.
+    """
+
+    residues: int
+    points: int
+    taps: int
+    start: int
+    last_tap: int
+    period: int
+    source: int
+    gap: int
+
+
+def _phases(size: int, kernel: int, points: int, stride: int, padding: int, dilation: int) -> list[_Phases]:
+    common = math.gcd(stride, dilation)
+    period, gap, found = stride // common, dilation // common, []
+
+    def kind(tap: int) -> tuple[int, int]:
+        return len(range(tap, kernel, period)), tap if dilation > 1 else 0
+
+    for (taps, _), group in itertools.groupby(range(min(period, kernel)), kind):
+        firsts = list(group)
+        low = max(-((firsts[-1] * dilation - padding) // stride), 0)
+        high = min((padding + size - 1 - firsts[0] * dilation) // stride + 1, points + (taps - 1) * gap)
+        start, last_tap = firsts[0] * dilation + stride * low - padding, firsts[0] + period * (taps - 1)
+        if low < high:
+            found.append(_Phases(len(firsts), high - low, taps, start, last_tap, period, low - (taps - 1) * gap, gap))
+    return found
+
+
+def image_gradient(filters: Expr, response: Expr, size: Shape, windows: Windows) -> Expr:
+    """Convolve transposed. Each residue of the stride takes only the taps that reach it, so no zero is multiplied."""
+    (batch, features, *points), (_, channels, *kernel), groups = response.shape, filters.shape, windows.groups
+    axes = list(map(_phases, size, kernel, points, *windows[:3]))
+    before = [max([0, *(-p.source for p in axis)]) for axis in axes]
+    ends = [max([0, *(p.source + p.points + p.gap * (p.taps - 1) for p in axis)]) for axis in axes]
+    source = padded(response, before, [max(end - count, 0) for end, count in zip(ends, points, strict=True)])
+    reached = [
+        {p.start + stride * j + r for p in axis for j in range(p.points) for r in range(p.residues)}
+        for axis, stride in zip(axes, windows.stride, strict=True)
+    ]
+    # Neighbouring residues go together, so some may land in the padding.
+    margins = [-min({0, *places}) for places in reached]
+    extents = [margin + max({n - 1, *places}) + 1 for margin, n, places in zip(margins, size, reached, strict=True)]
+    type = TensorType(filters.dtype, (batch, *extents, groups * channels))
+    covered = all(places.issuperset(range(n)) for places, n in zip(reached, size, strict=True))
+    image = filters.create("empty", type) if covered else filters.full(0, type)
+
+    own, ones, zeros = features // groups, (1,) * len(size), (0,) * len(size)
+    (sample, *units, _), (feature, channel, *tap) = dense(source.shape).strides, dense(filters.shape).strides
+    image_sample, *image_units, _ = dense(type.shape).strides
+    for choice in itertools.product(*axes):
+        residues, counts, taps, starts, last_taps, periods, sources, gaps = zip(*choice, strict=True)
+        left = Layout(
+            (batch, *counts, *ones, groups, 1, *taps, own),
+            (sample, *units, *zeros, own, 0, *_times(units, gaps), 1),
+            sum(_times(units, before)) + sum(_times(units, sources)),
+        )
+        right = Layout(
+            (1, *ones, *residues, groups, channels, *taps, own),
+            (0, *zeros, *tap, own * feature, channel, *(-step for step in _times(tap, periods)), feature),
+            sum(_times(tap, last_taps)),
+        )
+        region = Layout(
+            (batch, *counts, *residues, groups, channels),
+            (image_sample, *_times(image_units, windows.stride), *image_units, channels, 1),
+            sum(_times(image_units, margins)) + sum(_times(image_units, starts)),
+        )
+        image = image.apply("update", source.view(left).contract(filters.view(right), len(size) + 1), layout=region)
+    return channels_first(image.view(_box(type.shape, margins, size)))

@@ -1,0 +1,45 @@
+"""Decomposition, constant folding, common subexpressions, dead code and the choice of layouts.
+
+The first sweep rewrites node by node. The second makes the choices that need the whole simplified graph. Every
+rewrite is exact for NaN, infinities and signed zeros, apart from sums and contractions. Afterwards there is no
+composite op, no view of a view, and no work on empty tensors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gradkiln.ir.graph import Graph, Node, Symbol
+from gradkiln.ir.op import Kind
+from gradkiln.passes.simplify.layouts import Layouts
+from gradkiln.passes.simplify.products import Panels, transposed_product
+from gradkiln.passes.simplify.rewriter import Rewriter
+from gradkiln.passes.simplify.stacking import Stacks
+
+
+def _decomposed(graph: Graph) -> Graph:
+    rewriter = Rewriter(graph)
+
+    def rule(node: Node, operands: list[Symbol]) -> Sequence[Symbol] | None:
+        return transposed_product(node, rewriter.symbols, rewriter.uses)
+
+    rewriter.translate(rule)
+    return rewriter.finish()
+
+
+def _arranged(graph: Graph) -> Graph:
+    rewriter = Rewriter(graph)
+    layouts, panels, stacks = Layouts(graph), Panels(graph), Stacks(graph, rewriter.uses)
+
+    def rule(node: Node, operands: list[Symbol]) -> Sequence[Symbol] | None:
+        if node.op.kind is Kind.CONTRACTION:
+            return [stacks.contract(node, *operands) or panels.contract(node, *operands)]
+        return layouts.emit(node, operands)
+
+    rewriter.translate(rule)
+    return rewriter.finish()
+
+
+def simplify(graph: Graph) -> Graph:
+    """Return an equivalent graph of fewer and simpler nodes."""
+    return _arranged(_decomposed(graph.without_dead_code()))
