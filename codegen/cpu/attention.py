@@ -63,7 +63,7 @@ class _Head:
         point = Point(frame, None, 1, frame.unravel(number, dict(enumerate(frame.kernel.domain.sizes))))
 
         def place(matrix: Matrix) -> _Strided:
-            return _Strided(frame.params[matrix.access.param] + point.offset(matrix.access.strides), *matrix.strides)
+            return _Strided(point.address(matrix.access), *matrix.strides)
 
         self.operands, self.results = list(map(place, attend.operands)), list(map(place, attend.results))
         (self.queries, self.width), _, (self.keys, self.value_width) = (m.shape for m in attend.operands[:3])

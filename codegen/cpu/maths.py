@@ -21,6 +21,8 @@ _LARGEST_REDUCED_ANGLE = 2.0**20
 _ROUNDER = 1.5 * 2**23
 _ROUNDER_BITS = 0x4B400000
 _SQRT_HALF_BITS = 0x3F3504F3
+# A minimax fit of exp's relative error (3e-09) for |r| <= ln 2 / 2.
+_EXP = (1.0, 1.0, 0.4999999341, 0.1666652011, 0.04166839422, 0.008368780548, 0.001381446685)
 # erf(x) = x P(x²) / Q(x²): a minimax fit of the relative error (1.9e-8) up to where erf rounds to 1.
 _ERF_SATURATES = 3.92
 _ERF_P = (1.1283791065, 0.19040694833, 0.052748791873, 0.0037656389177, 0.00028488342650, 2.0500863229e-06)
@@ -50,22 +52,31 @@ def _power_of_two(n: Vec) -> Vec:
     return ((n + 127) << 23).convert("bitcast", F32)
 
 
-def _exp_parts(x: Vec) -> tuple[Vec, Vec]:
-    """Return n and e such that exp(x) = 2^n (1 + e), from the Taylor series on |r| <= ln 2 / 2."""
+def _reduced(x: Vec) -> tuple[Vec, Vec]:
+    """Return n and r such that x = n ln 2 + r, with |r| <= ln 2 / 2."""
     shifted = x.fma(1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
-    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
-    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, 8)])
-    return shifted.convert("bitcast", I32) - _ROUNDER_BITS, series.fma(r * r, r)
+    return shifted.convert("bitcast", I32) - _ROUNDER_BITS, n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
+
+
+def _exp_parts(x: Vec) -> tuple[Vec, Vec]:
+    """Return n and e such that exp(x) = 2^n (1 + e), from the Taylor series."""
+    n, r = _reduced(x)
+    return n, _polynomial(r, [1 / math.factorial(k) for k in range(2, 8)]).fma(r * r, r)
 
 
 def _exp(x: Vec) -> Vec:
     # Masked scores are -inf. Computing their underflow would be slow on processors that trap on denormals.
     vanishes = x < -104
-    n, e = _exp_parts(vanishes.select(0, x.at_most(89)))
-    half = n >> 1  # two factors reach the denormals and infinity
-    scale = _power_of_two(half)
-    return vanishes.select(0, e.fma(scale, scale) * _power_of_two(n - half))
+    n, r = _reduced(vanishes.select(0, x.at_most(89)))
+    power = _polynomial(r, _EXP)
+    if x.fn.module.target.vector_bytes == 64 and x.lanes >= 16:
+        # One instruction in AVX-512, and a call for each lane elsewhere.
+        scaled = power.derive(x.fn.external(f"llvm.ldexp.{x.suffix}.{n.suffix}", x.type, [str(power), str(n)]))
+    else:
+        half = n >> 1  # two factors reach the denormals and infinity
+        scaled = power * _power_of_two(half) * _power_of_two(n - half)
+    return vanishes.select(0, scaled)
 
 
 def _expm1(x: Vec) -> Vec:

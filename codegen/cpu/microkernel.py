@@ -15,6 +15,8 @@ from gradkiln.ir.types import BOOL, I64, DType, Shape
 _PORTS = 2
 _LATENCY = 4
 _MAX_ROWS = 16
+# The processor does not foresee steps of this many bytes through a transposed left operand.
+_FAR_STEP, _TERMS_AHEAD = 256, 12
 # Rows that lie a multiple of this apart compete for the few ways of one set of the first-level cache.
 _CACHE_WAY_BYTES, _CACHE_WAYS = 2048, 8
 
@@ -93,6 +95,8 @@ def _write_multiply(fn: Function, form: Form, resumes: bool, ahead_step: int) ->
                 ahead += k * (ahead_step * math.prod(form.inner[axis:]))
         if ahead_step:
             ahead.prefetch()
+        if form.steps[0][-1] * tile.dtype.itemsize >= _FAR_STEP:
+            (left + (_TERMS_AHEAD * form.steps[0][-1] + tile.rows - 1)).prefetch(near=True)
         factors = {start: (right + start).load(tile.lanes, mask) for start, mask in masks.items()}
         for row in range(tile.rows):
             element = (left + row * form.row_stride).load().splat(tile.lanes)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from gradkiln.codegen.cpu import scalar
 from gradkiln.codegen.cpu.emitter import Variable, Vec
 from gradkiln.codegen.cpu.point import Frame, Point, Work
-from gradkiln.codegen.cpu.pointer import Pointer
+from gradkiln.codegen.cpu.pointer import CACHE_LINE, Pointer
 from gradkiln.codegen.loops.kernel import Apply, Check, Fold, Kernel, Load, Store, arguments
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import F32, F64, I64, DType
@@ -24,6 +24,8 @@ _STASH_BYTES = 1 << 18
 # A float32 accumulator takes this many terms; longer sums drift, and use float64.
 _SHORT_SUM = 256
 _CYCLES_PER_STREAM = 2
+_LARGE, _LONG_BODY = 1 << 16, 160
+_BEYOND_THE_CACHE, _BYTES_AHEAD = 1 << 20, 4096
 
 
 def _is_ordered(kernel: Kernel) -> bool:
@@ -74,6 +76,9 @@ class _Nest:
             return 1
         instructions = self.frame.instructions()
         registers = 4 if self.serial and instructions <= 16 else 2 if instructions <= 64 else 1
+        if self.kernel.domain.numel >= _LARGE and instructions <= _LONG_BODY:
+            # Worth the time to compile: long chains of arithmetic overlap only if they are interleaved.
+            registers = max(registers, self.frame.target.registers // 8)
         size = self.sizes[self.axis]
         while registers > 1 and -size % (registers * self.native) >= max(self.native, size // 8):
             registers //= 2
@@ -126,6 +131,18 @@ class _Nest:
                 else:
                     stack += arguments(values[number])
 
+    def prefetch(self, point: Point) -> None:
+        """Ask for what large operands will give further on in the innermost loop."""
+        for load in (value for value in self.kernel.values if isinstance(value, Load) and not value.access.lookup):
+            strides, itemsize = load.access.strides, load.dtype.itemsize
+            extent = math.prod(size for size, stride in zip(self.sizes, strides, strict=True) if stride)
+            if self.axis is not None and strides[self.axis] == 1 and extent * itemsize >= _BEYOND_THE_CACHE:
+                ahead = _BYTES_AHEAD // itemsize
+                if self.serial and self.axis not in self.serial:
+                    ahead = strides[self.serial[-1]] * max(ahead // self.lanes, 1)
+                for line in range(0, self.lanes, max(CACHE_LINE // itemsize, 1)):
+                    (point.address(load.access) + (ahead + line)).prefetch(near=True)
+
     def sweep(self, row: Point, sweep: int, body: Callable[[Point], None]) -> None:
         """Run `body` at each point of a row."""
 
@@ -135,6 +152,8 @@ class _Nest:
             for number, slot in slots.items():
                 if self.stashed_in[number] == sweep:
                     slot.store(point.value(number).splat(self.lanes))
+            if sweep == 0:
+                self.prefetch(point)
             body(point)
 
         def descend(point: Point, axes: Sequence[int]) -> None:
@@ -190,6 +209,8 @@ class _Nest:
     def row(self, row: Point) -> None:
         for sweep in range(len(self.generations)):
             self.reduce(row, sweep)
+        if not self.serial:
+            self.prefetch(row)
         if self.swept_stores:
             scans = self.folds(n for n in range(len(self.kernel.values)) if not self.generations)
 

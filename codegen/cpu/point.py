@@ -95,13 +95,17 @@ class Point:
         terms = [index * strides[axis] for axis, index in self.indices.items() if strides[axis]]
         return sum(terms[1:], terms[0]) if terms else self.frame.fn.constant(0)
 
+    def address(self, access: Access) -> Pointer:
+        """Return the first lane's address, apart from any lookup."""
+        return self.frame.params[access.param] + self.offset(access.strides)
+
     def _steps(self, strides: Sequence[int]) -> Vec | None:
         stride = 0 if self.axis is None else strides[self.axis]
         return self.frame.fn.vector([lane * stride for lane in range(self.lanes)], I64) if stride else None
 
     def _locate(self, access: Access) -> tuple[Pointer, int, Vec | None]:
         """Return the first lane's address, how many lanes differ, and their offsets unless they are consecutive."""
-        pointer = self.frame.params[access.param] + self.offset(access.strides)
+        pointer = self.address(access)
         steps = self._steps(access.strides)
         if lookup := access.lookup:
             moved = self.value(lookup.index).at_least(0).at_most(lookup.size - 1) * lookup.stride
@@ -142,10 +146,6 @@ class Point:
                     self.value(number)
                 else:
                     stack += arguments(self.frame.kernel.values[number])
-
-    def prefetch(self, access: Access) -> None:
-        """Ask for the memory of an access here."""
-        (self.frame.params[access.param] + self.offset(access.strides)).prefetch()
 
     def store(self, stores: Sequence[Store]) -> None:
         """Evaluate all of `stores`, and only then write them, since a result may take an operand's place."""

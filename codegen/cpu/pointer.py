@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from gradkiln.codegen.cpu.emitter import Function, Vec, type_name
 from gradkiln.ir.types import BOOL, U8, DType
 
+CACHE_LINE = 64
+
 
 @dataclass(frozen=True)
 class Pointer:
@@ -33,9 +35,9 @@ class Pointer:
         """Return the same address for other elements."""
         return Pointer(self.fn, self.ref, dtype)
 
-    def prefetch(self) -> None:
-        """Ask for this address to be brought into the second-level cache. It need not be valid."""
-        self.fn.emit(self.fn.external("llvm.prefetch.p0", "void", [str(self), "i32 0", "i32 2", "i32 1"]))
+    def prefetch(self, *, near: bool = False) -> None:
+        """Ask for this address to be brought into the second-level cache, or the first if `near`. It may be invalid."""
+        self.fn.emit(self.fn.external("llvm.prefetch.p0", "void", [str(self), "i32 0", f"i32 {2 + near}", "i32 1"]))
 
     def _lanes(self, lanes: int, offsets: Vec | None, mask: Vec | None) -> tuple[str, str, list[str]]:
         """Return the pointer type's suffix, the addresses, and the alignment and mask of a masked intrinsic."""

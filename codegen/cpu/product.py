@@ -9,25 +9,22 @@ Meanwhile it prefetches the next panel, and what the epilogue will touch.
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.microkernel import Form, Tile, choose_tile, multiply
 from gradkiln.codegen.cpu.packing import pack
 from gradkiln.codegen.cpu.point import Frame, Point, Work
-from gradkiln.codegen.cpu.pointer import Pointer
+from gradkiln.codegen.cpu.pointer import CACHE_LINE, Pointer
 from gradkiln.codegen.loops.kernel import Load, Product
 from gradkiln.ir.layout import dense
 
-E = lambda n, d: int(os.environ.get(n, d))
 # A panel this deep, and the partial sums of a block this tall, share the second-level cache and fit the scratch area.
-_PANEL_DEPTH = E("PD", 1024)
-_BLOCK_ROWS = E("BR", 512)
+_PANEL_DEPTH = 1024
+_BLOCK_ROWS = 512
 # Fewer rows than this do not repay packing each panel on two threads, so the threads divide the panels instead.
-_SHARED_ROWS = E("SR", 256)
-_CACHE_LINE = 64
+_SHARED_ROWS = 256
 # A panel whose rows are at most this many bytes apart is as good as packed.
 _COMPACT_ROW = 256
 # Smaller operands are in the nearer caches already.
@@ -66,6 +63,7 @@ class _Contraction:
     def __init__(self, frame: Frame, number: int, product: Product) -> None:
         self.frame, self.fn, self.number, self.product = frame, frame.fn, number, product
         self.itemsize = product.dtype.itemsize
+        self.is_large = frame.kernel.domain.numel * self.itemsize >= _WORTH_PREFETCHING
         self.choose_sides()
         rows, columns, tile = self.rows, self.columns, self.tile
         self.tiles = rows.repeats * _ceil_div(rows.length, tile.rows)
@@ -152,8 +150,7 @@ class _Contraction:
     def right(self, matrix: Point, panel: Vec, number: Vec) -> Pointer:
         """Return where a slice of a panel starts in the right operand."""
         point, first = self.locate(matrix, self.columns, panel, self.tile.columns)
-        start = point.offset(self.product.right.strides) + first * self.columns.stride + self.slice_start(number)[0][1]
-        return self.frame.params[self.product.right.param] + start
+        return point.address(self.product.right) + (first * self.columns.stride + self.slice_start(number)[0][1])
 
     def pack(self, source: Pointer, count: Vec, width: Vec) -> None:
         steps, tile, stride = self.product.steps[1][self.cut :], self.tile, self.columns.stride
@@ -169,9 +166,9 @@ class _Contraction:
 
     def upcoming(self, matrix: Point, panel: Vec, number: Vec) -> tuple[Pointer, Vec, int] | None:
         """Return the next slice of the right operand, how far apart the tiles start in it, and their step."""
-        tile, terms, line = self.tile, self.chunk * math.prod(self.inner), _CACHE_LINE // self.itemsize
+        tile, terms, line = self.tile, self.chunk * math.prod(self.inner), CACHE_LINE // self.itemsize
         steps = self.product.steps[1]
-        if not E("PF", 1) or self.panels * self.slices * terms * tile.columns * self.itemsize < _WORTH_PREFETCHING:
+        if self.panels * self.slices * terms * tile.columns * self.itemsize < _WORTH_PREFETCHING:
             return None
         further, number = divmod(number + 1, self.slices)
         start = self.right(matrix, panel + further, number)
@@ -197,16 +194,16 @@ class _Contraction:
             with fn.loop(0, count) as index:
                 point, first_row = self.locate(band, rows, first_tile + index, tile.rows)
                 height = (-first_row + rows.length).at_most(tile.rows)
-                left = self.frame.params[self.product.left.param] + point.offset(self.product.left.strides)
-                left += first_row * rows.stride + into_left
+                left = point.address(self.product.left) + (first_row * rows.stride + into_left)
                 sums = self.sums + index * (tile.rows * tile.columns) if self.slices > 1 else self.sums
                 is_last = number.eq(self.slices - 1)
-                with fn.when(is_last):
-                    self.prefetch(point, first_row, height, columns)
+                if self.is_large:
+                    with fn.when(is_last):
+                        self.prefetch(point, first_row, height, columns)
                 ahead = None
                 if upcoming:
                     start, spacing, step = upcoming
-                    shares = _ceil_div(tile.columns, min(step, _CACHE_LINE // self.itemsize))
+                    shares = _ceil_div(tile.columns, min(step, CACHE_LINE // self.itemsize))
                     ahead = start + index.at_most(shares - 1) * spacing, step
                 for size in sorted({tile.rows, rows.length % tile.rows} - {0}):
                     with fn.when(height.eq(size)):
@@ -216,28 +213,24 @@ class _Contraction:
                     line = point.at(self.frame.unravel(first_row + row, rows.run))
                     self.finish(line, sums + (row * tile.columns - first_column), columns)
 
-    def streams(self) -> Iterable:
-        kernel = self.frame.kernel
-        accesses = [*(v.access for v in kernel.values if isinstance(v, Load)), *(s.access for s in kernel.stores)]
-        return dict.fromkeys(
-            a for a in accesses if a.strides[-1] == 1 and not a.lookup and any(a.strides[axis] for axis in self.rows.run)
-        )
-
     def prefetch(self, point: Point, first_row: Vec, height: Vec, columns: tuple[Vec, Vec]) -> None:
         """Ask for what a tile's epilogue will load and store."""
-        if not E("PE", 1) or self.frame.kernel.domain.numel * self.itemsize < _WORTH_PREFETCHING:
-            return
-        with self.fn.loop(0, height) as row, self.fn.loop(*columns, _CACHE_LINE // self.itemsize) as column:
+        kernel = self.frame.kernel
+        accesses = [*(v.access for v in kernel.values if isinstance(v, Load)), *(s.access for s in kernel.stores)]
+        streams = [a for a in accesses if a.strides[-1] == 1 and any(a.strides[axis] for axis in self.rows.run)]
+        with self.fn.loop(0, height) as row, self.fn.loop(*columns, CACHE_LINE // self.itemsize) as column:
             indices = self.frame.unravel(first_row + row, self.rows.run) | self.frame.unravel(column, self.columns.run)
-            for access in self.streams():
-                point.at(indices).prefetch(access)
+            for access in dict.fromkeys(streams):
+                point.at(indices).address(access).prefetch()
 
     def finish(self, line: Point, results: Pointer, columns: tuple[Vec, Vec]) -> None:
         """Evaluate the epilogue on one row of a tile, whose column `c` is at `results + c`."""
         stores, lanes = self.frame.kernel.stores, self.tile.lanes
         line.hoist(store.value for store in stores)
-        if self.columns.length % self.tile.columns == 0 and len(self.columns.run) == 1 and self.tile.vectors in (2, 4):
-            lanes = line.lanes = lanes * min(E("EW", 4), self.tile.vectors)
+        is_whole = self.columns.length % self.tile.columns == 0 and len(self.columns.run) == 1
+        if is_whole and self.tile.vectors % 2 == 0 and self.is_large:
+            # Two vectors at a time overlap their chains of arithmetic.
+            lanes = line.lanes = 2 * lanes
 
         def body(point: Point, column: Vec) -> None:
             point.known[self.number] = (results + column).load(lanes)

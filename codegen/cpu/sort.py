@@ -20,8 +20,8 @@ def emit_sort(frame: Frame, order: Order) -> Work:
     rows = {a: size for a, size in enumerate(sizes) if a != axis}
     with fn.loop(frame.first_task, frame.end_task) as task:
         row = Point(frame, None, 1, frame.unravel(task, rows))
-        keys = frame.params[order.keys.param] + row.offset(order.keys.strides)
-        heap = frame.params[store.access.param] + row.offset(store.access.strides)
+        keys = row.address(order.keys)
+        heap = row.address(store.access)
 
         def get(place: Vec) -> Vec:
             return (heap + place * store.access.strides[axis]).load()

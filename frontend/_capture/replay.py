@@ -263,8 +263,6 @@ class Replay:
         source, family, (tensor, impl, _) = self.source, shadow.family, self.guards.bound[shadow]
         others = {other: bound for other, bound in self.guards.bound.items() if other is not shadow}
         path = self.trace.path(shadow.tensor)
-        if any(other.tensor._impl.family is shadow.tensor._impl.family for other in others):
-            self.trace.refuse(f"{path} is written with history while another view of it is used; take that view inside")
         families = sequence([f"{bound.impl}.family" for bound in others.values()])
         source.require(f"{impl}.family not in {families}", f"another view of {path} is now used too")
         assert family.edge is not None

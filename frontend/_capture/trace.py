@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -102,7 +103,16 @@ class Trace:
             final_mode, modes.grad_enabled, modes.trace = modes.grad_enabled, grad_enabled, None
             self.numbers.close()
             changes = self.watcher.undo()
+            # Also if the call has failed, since the other view's lack of history may be why.
+            self._refuse_shared_history()
         return result, changes, final_mode
+
+    def _refuse_shared_history(self) -> None:
+        members = Counter(shadow.tensor._impl.family for shadow in self.shadows.values())
+        for shadow in self.shadows.values():
+            if shadow.family.version and members[shadow.tensor._impl.family] > 1:
+                path = self.path(shadow.tensor)
+                self.refuse(f"{path} is written with history while another view of it is used; take that view inside")
 
     def refuse(self, problem: str) -> NoReturn:
         """Raise `CompileError` at the user's line."""
@@ -159,7 +169,8 @@ class Trace:
     def owner(self, node: Node) -> Any:
         """Return the tensor in which history ends at `node`, if it does."""
         assert isinstance(node, TapeNode)
-        return node.receivers[0]() if node.op is LEAF_OP else self._outer.get(node)
+        # A leaf that stayed inside an earlier call has no receiver.
+        return node.receivers[0]() if node.op is LEAF_OP and node.receivers else self._outer.get(node)
 
     def begin_backward(self, roots: Sequence[Value], wanted: Sequence[Value] | None) -> None:
         """Note that gradients are about to flow, and refuse where part of one could flow outside."""

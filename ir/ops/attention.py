@@ -78,12 +78,22 @@ def _gradient(*operands: Array, **attrs: Any) -> tuple[Array, Array, Array]:
     return g_q, g_k, g_v
 
 
+def _scores(q: Expr, k: Expr, *bias: Expr, scale: float, causal: bool) -> Expr:
+    scores = sum(bias, q @ k.transposed() * scale)
+    return (scores.indices(-1) <= scores.indices(-2)).where(scores, -math.inf) if causal else scores
+
+
+def _statistics(q: Expr, k: Expr, *bias: Expr, **attrs: Any) -> Expr:
+    scores = _scores(q, k, *bias, **attrs)
+    top = scores.reduce("max", [-1]).zip("maximum", float(np.finfo(q.dtype.numpy).min))
+    total = (scores - top).exp().sum([-1])
+    factor = total.eq(0).where(0, 1 / total) if bias else 1 / total
+    return top.transposed().apply("concat", factor.transposed(), axis=len(q.shape) - 2)
+
+
 def attention_weights(q: Expr, k: Expr, *bias: Expr, scale: float, causal: bool) -> Expr:
     """Return how much each query attends to each key."""
-    scores = sum(bias, q @ k.transposed() * scale)
-    axis = len(scores.shape) - 1
-    if causal:
-        scores = (scores.indices(-1) <= scores.indices(-2)).where(scores, -math.inf)
+    scores, axis = _scores(q, k, *bias, scale=scale, causal=causal), len(q.shape) - 1
     if not bias or not scores.shape[-1]:
         return scores.apply("softmax", axis=axis)
     blind = scores.eq(-math.inf).reduce("min", [axis])
@@ -146,8 +156,7 @@ def _by_position(*shapes: Shape) -> list[Layout]:
 def _attention_parts(q: Expr, k: Expr, v: Expr, *bias: Expr, **attrs: Any) -> tuple[Expr, ...]:
     y, statistics = _attention_type(q.type, k.type, v.type, *(b.type for b in bias), **attrs)
     if not _is_tiled(q, k, v):
-        # The gradient of these sizes is spelled out too, and reads no statistics.
-        return attention_weights(q, k, *bias, **attrs) @ v, q.create("empty", statistics)
+        return attention_weights(q, k, *bias, **attrs) @ v, _statistics(q, k, *bias, **attrs)
     layouts = *_by_position(y.shape), dense(statistics.shape).shifted(y.numel)
     return tuple(map(q.apply("attend", k, v, *bias, **attrs, layouts=layouts).view, layouts))
 

@@ -14,13 +14,13 @@ import numpy as np
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, dense
 from gradkiln.ir.op import Backward, Gradient, Kind, Op, require
-from gradkiln.ir.ops.channels_last import Windows, filters_gradient, image_gradient, response
+from gradkiln.ir.ops import channels_last, winograd
+from gradkiln.ir.ops.channels_last import Windows
 from gradkiln.ir.ops.movement import separate_parts, strided
 from gradkiln.ir.types import Array, Shape, TensorType
 
 _IMAGE, _FILTERS, _RESPONSE = range(3)
 _NAMES = "conv_image", "conv_filters", "conv"
-_PARTS = image_gradient, filters_gradient, response
 
 
 class _Geometry(NamedTuple):
@@ -61,6 +61,20 @@ def _swap(rank: int) -> tuple[int, ...]:
     return (1, 0, *range(2, rank))
 
 
+def _response_parts(image: Expr, filters: Expr, size: Shape, windows: Windows) -> Expr:
+    if winograd.wins(image, filters, size, windows):
+        return winograd.response(image, filters, size, windows.padding)
+    return channels_last.response(image, filters, size, windows)
+
+
+def _image_parts(filters: Expr, response: Expr, size: Shape, windows: Windows) -> Expr:
+    swapped = filters.permute(_swap(len(filters.shape)))
+    if winograd.wins(response, swapped, size, windows):
+        padding = tuple(k - 1 - pad for k, pad in zip(filters.shape[2:], windows.padding, strict=True))
+        return winograd.response(response, swapped.flip(2).flip(3), size, padding)
+    return channels_last.image_gradient(filters, response, size, windows)
+
+
 def _record(wanted: int) -> Op:
     def infer(
         a: TensorType, b: TensorType, *, size: Shape, stride: Shape, padding: Shape, dilation: Shape, groups: int
@@ -92,7 +106,7 @@ def _record(wanted: int) -> Op:
         return (b.reshape(geometry.filter_matrix) @ patches).reshape(geometry.swapped).transpose(order)
 
     def decompose(a: Expr, b: Expr, *, size: Shape, **settings: Any) -> Expr:
-        return _PARTS[wanted](a, b, size, Windows(**settings))
+        return (_image_parts, channels_last.filters_gradient, _response_parts)[wanted](a, b, size, Windows(**settings))
 
     roles = [role for role in range(3) if role != wanted]
 

@@ -20,6 +20,8 @@ from gradkiln.passes.simplify.products import simpler_contraction
 
 # A folded constant may have this many elements, or as many as the constant that it comes from.
 _FOLD_LIMIT = 4096
+# A contraction, such as the Winograd transform of filters, is dear enough to fold into so many times as many.
+_FOLD_GROWTH = 4
 _STATIC = (Kind.FILL, Kind.IOTA, Kind.CONSTANT)
 
 
@@ -95,7 +97,7 @@ class Rewriter(Builder):
         if kind is Kind.ELEMENTWISE and all(operand.value.kind is Kind.FILL for operand in operands):
             elements = [_static_array(operand.value).flat[:1] for operand in operands]
             return first.full(evaluate(op, elements, attrs)[0].item(), type)
-        if self._can_fold(operands, type):
+        if self._can_fold(operands, type, _FOLD_GROWTH if kind is Kind.CONTRACTION else 1):
             (folded,) = evaluate(op, [_static_array(operand.value) for operand in operands], attrs)
             if folded.size == 1:
                 return first.full(folded.item(), type)
@@ -120,14 +122,14 @@ class Rewriter(Builder):
             case Kind.SORT:
                 return first.full(0, type) if type.shape[attrs["axis"]] == 1 else None
 
-    def _can_fold(self, operands: Sequence[Symbol], type: TensorType) -> bool:
+    def _can_fold(self, operands: Sequence[Symbol], type: TensorType, growth: int = 1) -> bool:
         limit = _FOLD_LIMIT
         for operand in operands:
             root, _ = operand.value.source()
             if root.kind not in _STATIC:
                 return False
             if root.kind is Kind.CONSTANT:
-                limit = max(limit, root.type.numel)
+                limit = max(limit, growth * root.type.numel)
         return max(type.numel, *(operand.type.numel for operand in operands)) <= limit
 
     def finish(self) -> Graph:

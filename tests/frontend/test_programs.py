@@ -50,3 +50,15 @@ def test_callbacks_of_the_cycle_collector_are_no_part_of_a_trace():
     finally:
         gc.callbacks.pop()
     assert phases and gk.debug.retrace_reasons(function) == []
+
+
+def test_backward_reaches_a_leaf_that_stayed_inside_the_call(jit):
+    w = gk.ones(2, requires_grad=True)
+    jit(lambda x: (x.clone().requires_grad_() * w).sin())(gk.zeros(2) + 2).sum().backward()
+    assert gk.allclose(w.grad, 2 * gk.full((2,), 2.0).cos())
+
+
+def test_history_that_another_view_would_get_is_refused_by_that_name():
+    base, w = gk.zeros(2), gk.ones(2, requires_grad=True)
+    with pytest.raises(gk.CompileError, match="another view"):
+        gk.compile(lambda a, b: (a.add_(w), b.sum().backward()))(base[:], base[:])

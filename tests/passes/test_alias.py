@@ -48,7 +48,7 @@ def test_a_copy_says_who_needs_the_old_value():
         %y: f32[4,4] = matmul(%old, %new) at "model.py":7
         return %y""",
     )
-    assert copies(graph) == ["matmul at model.py:7 still reads the old value"]
+    assert copies(graph) == ["contract at model.py:7 still reads the old value"]
 
 
 def test_a_write_that_reads_other_positions_is_not_made_in_place():

@@ -57,7 +57,8 @@ def test_cheap_work_is_repeated_and_dear_work_is_stored(op, times):
         %a: f64[200,200] = {op}(%x)
         %b: f64[200,200] = abs(%a)
         %c: f64[200,200] = matmul(%b, %x)
-        %y: f64[200,200] = mul(%c, %a)
+        %d: f64[200,200] = mul(%c, %a)
+        %y: f64[200,200] = add(%d, %x)
         return %y""",
     )
     assert " ".join(kernels(graph)).split().count(op) == times

@@ -1,6 +1,8 @@
 import pytest
 from ir_text import after, assert_text, ops
 
+from gradkiln.ir.layout import is_reshape
+
 
 def test_common_subexpressions_and_dead_code_go():
     graph = after(
@@ -63,13 +65,14 @@ def test_a_product_that_is_only_used_transposed_is_computed_that_way():
     graph = after(
         "simplify",
         """
-        input %a: f32[3,4]
+        input %a: f32[6,4]
         input %b: f32[4,5]
-        %c: f32[3,5] = matmul(%a, %b)
-        %t: f32[5,3] = view(%c, layout=<[5,3] * [1,5] + 0>)
+        %c: f32[6,5] = matmul(%a, %b)
+        %t: f32[5,6] = view(%c, layout=<[5,6] * [1,5] + 0>)
         return %t""",
     )
-    assert graph.outputs[0].node.op.name == "contract"
+    root, layout = graph.outputs[0].source()
+    assert root.node.op.name == "contract" and is_reshape(layout, 30)
 
 
 def test_a_check_is_never_dead_unless_it_holds():

@@ -178,6 +178,7 @@ PRODUCTS = [
     Case("addmm", method("addmm", beta=0.5, alpha=2), ("c", "a b", "b c")),
     Case("attention", attention(), ("2 a c", "2 b c", "2 b 3")),
     Case("attention_causal", attention(is_causal=True, scale=0.3), ("2 a 4", "2 a 4", "2 a c")),
+    Case("attention_tiled", attention(is_causal=True), ("9 c", "b c", "b 3")),
     Case("attention_masked", attention(), ("a c", "b c", "b 3", "a b:mask")),
     Case("attention_biased", attention(), ("2 a c", "1 b c", "1 b 3", "a b")),
 ]
