@@ -13,6 +13,7 @@ from gradkiln.codegen.cpu.nest import emit_nest
 from gradkiln.codegen.cpu.point import Frame, Work
 from gradkiln.codegen.cpu.sort import emit_sort
 from gradkiln.codegen.cpu.target import Target, emit_object
+from gradkiln.codegen.cpu.transposing import emit_transposing
 from gradkiln.codegen.loops.kernel import Attend, Kernel, Order, Product
 from gradkiln.codegen.loops.lowering import Launch, lower
 from gradkiln.ir.graph import Buffer, Graph, Node
@@ -49,7 +50,7 @@ def _emit_kernel(module: Module, name: str, kernel: Kernel) -> Work:
             work = emit_sort(frame, value)
             break
     else:
-        work = emit_nest(frame)
+        work = emit_transposing(frame) or emit_nest(frame)
     frame.fn.emit("ret i32 0")
     return work
 

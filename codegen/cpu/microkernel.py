@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from gradkiln.codegen.cpu.emitter import Function, Vec
-from gradkiln.codegen.cpu.pointer import Pointer
+from gradkiln.codegen.cpu.pointer import CACHE_LINE, Pointer
 from gradkiln.codegen.cpu.target import Target
 from gradkiln.ir.types import BOOL, I64, DType, Shape
 
@@ -74,7 +74,7 @@ class Form(NamedTuple):
     width: int
 
 
-def _write_multiply(fn: Function, form: Form, resumes: bool, ahead_step: int) -> None:
+def _write_multiply(fn: Function, form: Form, resumes: bool, ahead_step: int, ahead_lines: int) -> None:
     tile = form.tile
     left, right, result, ahead = (Pointer(fn, f"%a{i}", tile.dtype) for i in range(4))
     count, resume = Vec(fn, "%a4", I64), Vec(fn, "%a5", BOOL)
@@ -93,8 +93,8 @@ def _write_multiply(fn: Function, form: Form, resumes: bool, ahead_step: int) ->
             left, right = left + k * left_step, right + k * right_step
             if ahead_step:
                 ahead += k * (ahead_step * math.prod(form.inner[axis:]))
-        if ahead_step:
-            ahead.prefetch()
+        for line in range(ahead_lines):
+            (ahead + line * CACHE_LINE // tile.dtype.itemsize).prefetch()
         if form.steps[0][-1] * tile.dtype.itemsize >= _FAR_STEP:
             (left + (_TERMS_AHEAD * form.steps[0][-1] + tile.rows - 1)).prefetch(near=True)
         factors = {start: (right + start).load(tile.lanes, mask) for start, mask in masks.items()}
@@ -112,12 +112,12 @@ def multiply(
     result: Pointer,
     count: Vec,
     resume: Vec | None = None,
-    ahead: tuple[Pointer, int] | None = None,
+    ahead: tuple[Pointer, int, int] | None = None,
 ) -> None:
     """Write a tile's product to `result`, on top of its contents if `resume` is true.
 
-    `ahead` is memory to prefetch meanwhile, and how many elements of it to pass with each term.
+    `ahead` is memory to prefetch meanwhile, with how many elements of it to pass and how many lines to ask for at each term.
     """
-    fn, params, (upcoming, step) = result.fn, ("ptr", "ptr", "ptr", "ptr", "i64", "i1"), ahead or (result, 0)
-    name = fn.module.helper("multiply", params, _write_multiply, form, resume is not None, step)
+    fn, params, (upcoming, *pace) = result.fn, ("ptr", "ptr", "ptr", "ptr", "i64", "i1"), ahead or (result, 0, 0)
+    name = fn.module.helper("multiply", params, _write_multiply, form, resume is not None, *pace)
     fn.call(name, *operands, result, upcoming, count, resume or fn.constant(False, BOOL))

@@ -6,14 +6,16 @@ and once more to store. The order of a sum is fixed here, so results do not depe
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
 from gradkiln.codegen.cpu import scalar
 from gradkiln.codegen.cpu.emitter import Variable, Vec
 from gradkiln.codegen.cpu.point import Frame, Point, Work
-from gradkiln.codegen.cpu.pointer import CACHE_LINE, Pointer
+from gradkiln.codegen.cpu.pointer import CACHE_LINE, SHORT_STRIDE, Pointer
 from gradkiln.codegen.loops.kernel import Apply, Check, Fold, Kernel, Load, Store, arguments
+from gradkiln.ir.layout import Layout, may_repeat
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import F32, F64, I64, DType
 
@@ -24,7 +26,8 @@ _STASH_BYTES = 1 << 18
 # A float32 accumulator takes this many terms; longer sums drift, and use float64.
 _SHORT_SUM = 256
 _CYCLES_PER_STREAM = 2
-_LARGE, _LONG_BODY = 1 << 16, 160
+# A kernel of this many points is worth more code: wider vectors, and windows such as 3 by 3 written out.
+_LARGE, _LONG_BODY, _WINDOW = 1 << 16, 160, 9
 _BEYOND_THE_CACHE, _BYTES_AHEAD = 1 << 20, 4096
 
 
@@ -40,8 +43,9 @@ def _vector_axis(kernel: Kernel, lanes: int) -> int | None:
     accesses += [store.access for store in kernel.stores]
 
     def cycles(axis: int) -> float:
-        strided = sum(access.strides[axis] not in (0, 1) for access in accesses)
-        return (len(kernel.values) + strided * 2 * lanes) / min(sizes[axis], lanes)
+        strides = [access.strides[axis] for access in accesses if access.strides[axis] not in (0, 1)]
+        strided = sum(3 * stride if 0 < stride <= SHORT_STRIDE else 2 * lanes for stride in strides)
+        return (len(kernel.values) + strided) / min(sizes[axis], lanes)
 
     allowed = [axis for axis in range(len(sizes)) if not (serial[axis] and _is_ordered(kernel))]
     return min(reversed(allowed), key=cycles, default=None)
@@ -59,6 +63,9 @@ class _Nest:
         self.row_stores = [store for store in self.kernel.stores if not self.is_swept(store)]
         self.swept_stores = [store for store in self.kernel.stores if self.is_swept(store)]
         self.generations = self.find_generations()
+        self.row_length = self.kernel.domain.numel // self.kernel.domain.rows
+        is_short = self.row_length <= _WINDOW and self.row_length * frame.instructions() <= 2 * _LONG_BODY
+        self.is_unrolled = is_short and self.kernel.domain.numel >= _LARGE
         self.stash: dict[int, Pointer] = {}
         self.stashed_in: dict[int, int] = {}
         # The serial axes outermost first, and a layout of scratch memory for one row.
@@ -77,7 +84,7 @@ class _Nest:
         instructions = self.frame.instructions()
         registers = 4 if self.serial and instructions <= 16 else 2 if instructions <= 64 else 1
         if self.kernel.domain.numel >= _LARGE and instructions <= _LONG_BODY:
-            # Worth the time to compile: long chains of arithmetic overlap only if they are interleaved.
+            # Long chains of arithmetic overlap only if they are interleaved.
             registers = max(registers, self.frame.target.registers // 8)
         size = self.sizes[self.axis]
         while registers > 1 and -size % (registers * self.native) >= max(self.native, size // 8):
@@ -135,11 +142,13 @@ class _Nest:
         """Ask for what large operands will give further on in the innermost loop."""
         for load in (value for value in self.kernel.values if isinstance(value, Load) and not value.access.lookup):
             strides, itemsize = load.access.strides, load.dtype.itemsize
-            extent = math.prod(size for size, stride in zip(self.sizes, strides, strict=True) if stride)
-            if self.axis is not None and strides[self.axis] == 1 and extent * itemsize >= _BEYOND_THE_CACHE:
+            visited = Layout(tuple(size if stride else 1 for size, stride in zip(self.sizes, strides, strict=True)), strides)
+            is_stream = visited.numel * itemsize >= _BEYOND_THE_CACHE and not may_repeat(visited)
+            if self.axis is not None and strides[self.axis] == 1 and is_stream:
                 ahead = _BYTES_AHEAD // itemsize
                 if self.serial and self.axis not in self.serial:
-                    ahead = strides[self.serial[-1]] * max(ahead // self.lanes, 1)
+                    step, count = strides[self.serial[-1]], ahead // self.lanes
+                    ahead = step * count if self.sizes[self.serial[-1]] > 2 * count else 2 * self.lanes
                 for line in range(0, self.lanes, max(CACHE_LINE // itemsize, 1)):
                     (point.address(load.access) + (ahead + line)).prefetch(near=True)
 
@@ -163,14 +172,16 @@ class _Nest:
             elif axes[0] == self.axis:
                 point.along_lanes(0, self.sizes[axes[0]], visit)
             else:
-                with self.fn.loop(0, self.sizes[axes[0]]) as index:
-                    inner = point.at({axes[0]: index})
-                    descend(inner, axes[1:]) if axes[1:] else visit(inner)
+                size = self.sizes[axes[0]]
+                for start, stop in itertools.pairwise(range(size + 1)) if self.is_unrolled else [(0, size)]:
+                    with self.fn.loop(start, stop) as index:
+                        inner = point.at({axes[0]: index})
+                        descend(inner, axes[1:]) if axes[1:] else visit(inner)
 
         descend(row, self.serial)
 
     def accumulator(self, fold: Fold) -> Variable:
-        terms = self.kernel.domain.numel // self.kernel.domain.rows // (self.lanes if self.axis in self.serial else 1)
+        terms = self.row_length // (self.lanes if self.axis in self.serial else 1)
         precise = fold.dtype is F32 and OPS[fold.op].combine == "add" and (fold.running or terms > _SHORT_SUM)
         return self.fn.variable(self.identity(fold, F64 if precise else fold.dtype))
 
@@ -235,7 +246,7 @@ class _Nest:
     def emit(self) -> Work:
         frame, axis = self.frame, self.axis
         sizes = {a: size for a, size in enumerate(self.sizes) if a not in self.serial and a != axis}
-        chunk = self.lanes if self.serial else _TASK_POINTS
+        chunk = max(_TASK_POINTS // self.row_length // self.lanes, 1) * self.lanes
         if axis is not None and axis not in self.serial:
             sizes[axis] = -(-self.sizes[axis] // chunk)
         # What no fold feeds, and no loop changes, is computed once.

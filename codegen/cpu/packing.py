@@ -20,7 +20,7 @@ def _transposed(rows: list[Vec]) -> list[Vec]:
     return rows
 
 
-def _write_pack_columns(fn: Function, tile: Tile, ragged: bool) -> None:
+def _write_pack_columns(fn: Function, tile: Tile, ragged: bool, prefetches: bool) -> None:
     """Pack columns that are contiguous, as a linear layer's weights are, square by square."""
     source, panel = Pointer(fn, "%a0", tile.dtype), Pointer(fn, "%a1", tile.dtype)
     depth, width, _, stride = (Vec(fn, f"%a{i}", I64) for i in range(2, 6))
@@ -30,6 +30,9 @@ def _write_pack_columns(fn: Function, tile: Tile, ragged: bool) -> None:
         columns = [source + (first + lane).at_most(width - 1) * stride for lane in range(lanes)]
         with fn.loop(0, depth, lanes) as k:
             mask = fn.vector(range(lanes), I64) < depth - k if ragged else None
+            if prefetches:
+                for column in columns:
+                    (column + (k + stride * lanes)).prefetch()
             corner = panel + (k * tile.columns + first)
             for row, vector in enumerate(_transposed([(column + k).load(lanes, mask) for column in columns])):
                 (corner + row * tile.columns).store(vector)
@@ -53,16 +56,16 @@ def _write_pack_rows(fn: Function, tile: Tile, contiguous: bool) -> None:
                     (panel + (k * tile.columns + start)).store(vector)
 
 
-def pack(tile: Tile, source: tuple[Pointer, int, int], panel: Pointer, depth: Vec, width: Vec, ragged: bool) -> None:
+def pack(tile: Tile, source: tuple[Pointer, int, int], panel: Pointer, depth: Vec, width: Vec, ragged: bool, prefetches: bool = False) -> None:
     """Copy `depth` rows of `width` columns to `panel`, whose rows are a tile wide.
 
     `source` has a stride between rows and one between columns. Unless `ragged`, `depth` is a whole number of vectors;
-    the panel must have room for that either way.
+    the panel must have room for that either way. `prefetches` is for a large source that nothing else has asked for.
     """
     fn, (pointer, step, stride), params = panel.fn, source, ("ptr", "ptr", "i64", "i64", "i64", "i64")
     shape = tile._replace(rows=0)
     if step == 1 and stride != 1:
-        name = fn.module.helper("pack_columns", params, _write_pack_columns, shape, ragged)
+        name = fn.module.helper("pack_columns", params, _write_pack_columns, shape, ragged, prefetches)
     else:
         name = fn.module.helper("pack_rows", params, _write_pack_rows, shape, stride == 1)
     fn.call(name, pointer, panel, depth, width, fn.constant(step), fn.constant(stride))

@@ -61,6 +61,26 @@ class Frame:
         return dict.fromkeys(list(sizes)[:1], number) | indices
 
 
+class _Place(NamedTuple):
+    """The elements of an access at a point. `spacing` is their stride, or the offset of each."""
+
+    start: Pointer
+    lanes: int
+    mask: Vec | None
+    spacing: Vec | int
+
+    def load(self) -> Vec:
+        if isinstance(self.spacing, Vec):
+            return self.start.load(self.lanes, self.mask, self.spacing)
+        return self.start.load_every(self.spacing, self.lanes, self.mask)
+
+    def store(self, value: Vec) -> None:
+        if isinstance(self.spacing, Vec):
+            self.start.store(value.splat(self.lanes), self.mask, self.spacing)
+        else:
+            self.start.store_every(self.spacing, value.splat(self.lanes), self.mask)
+
+
 @dataclass
 class Point:
     """Indices for some axes. Along `axis`, once it has an index, the point spans `lanes` elements under `mask`."""
@@ -103,18 +123,15 @@ class Point:
         stride = 0 if self.axis is None else strides[self.axis]
         return self.frame.fn.vector([lane * stride for lane in range(self.lanes)], I64) if stride else None
 
-    def _locate(self, access: Access) -> tuple[Pointer, int, Vec | None]:
-        """Return the first lane's address, how many lanes differ, and their offsets unless they are consecutive."""
-        pointer = self.address(access)
-        steps = self._steps(access.strides)
+    def _locate(self, access: Access) -> _Place:
+        pointer, stride = self.address(access), 0 if self.axis is None or self.lanes == 1 else access.strides[self.axis]
         if lookup := access.lookup:
             moved = self.value(lookup.index).at_least(0).at_most(lookup.size - 1) * lookup.stride
             if moved.lanes > 1:
-                return pointer, self.lanes, moved + steps if steps else moved
+                steps = self._steps(access.strides)
+                return _Place(pointer, self.lanes, self.mask, moved + steps if steps else moved)
             pointer += moved
-        if steps is None or self.axis is None:
-            return pointer, 1, None
-        return pointer, self.lanes, None if access.strides[self.axis] == 1 else steps
+        return _Place(pointer, self.lanes, self.mask, stride) if stride else _Place(pointer, 1, None, 1)
 
     def value(self, number: int) -> Vec:
         """Return a value here. Folds, products and orders must have been put into `known` by the schedule."""
@@ -127,8 +144,7 @@ class Point:
                 result, steps = self.offset(instruction.strides) + instruction.offset, self._steps(instruction.strides)
                 result = result + steps if steps else result
             elif isinstance(instruction, Load):
-                pointer, lanes, offsets = self._locate(instruction.access)
-                result = pointer.load(lanes, self.mask if lanes > 1 else None, offsets)
+                result = self._locate(instruction.access).load()
             else:
                 assert isinstance(instruction, Apply), f"{instruction} is not known here"
                 result = scalar.apply(instruction.op, list(map(self.value, instruction.args)), instruction.dtype)
@@ -150,9 +166,7 @@ class Point:
     def store(self, stores: Sequence[Store]) -> None:
         """Evaluate all of `stores`, and only then write them, since a result may take an operand's place."""
         pending = [(store, self.value(store.value), self._locate(store.access)) for store in stores]
-        for store, value, (pointer, lanes, offsets) in pending:
-            mask = self.mask if lanes > 1 else None
+        for store, value, place in pending:
             if store.accumulate:
-                old = pointer.load(lanes, mask, offsets)
-                value = old | value if value.dtype is BOOL else old + value
-            pointer.store(value.splat(lanes), mask, offsets)
+                value = place.load() | value if value.dtype is BOOL else place.load() + value
+            place.store(value)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gradkiln.codegen.cpu.emitter import Function, Vec, type_name
-from gradkiln.ir.types import BOOL, U8, DType
+from gradkiln.ir.types import BOOL, I64, U8, DType
 
 CACHE_LINE = 64
+# Up to this stride, shuffling whole vectors beats a gather or a scatter.
+SHORT_STRIDE = 4
 
 
 @dataclass(frozen=True)
@@ -68,3 +70,25 @@ class Pointer:
             suffix, addresses, rest = self._lanes(value.lanes, offsets, mask)
             name = f"llvm.masked.{'store' if offsets is None else 'scatter'}.{value.suffix}.{suffix}"
             self.fn.emit(self.fn.external(name, "void", [str(value), addresses, *rest]))
+
+    def _spaced(self, lanes: int, stride: int, mask: Vec | None) -> tuple[list[int], Vec]:
+        """Return the lane that each element of a run with gaps belongs to, or `lanes` for a gap, and the run's mask."""
+        owners = [lanes if i % stride or i >= lanes * stride else i // stride for i in range(lanes << (stride - 1).bit_length())]
+        mask = mask or self.fn.constant(True, BOOL, lanes)
+        return owners, mask.shuffle(mask.like(False), owners)
+
+    def load_every(self, stride: int, lanes: int, mask: Vec | None) -> Vec:
+        """Read elements that are `stride` apart."""
+        if 1 < stride <= SHORT_STRIDE:
+            owners, spread = self._spaced(lanes, stride, mask)
+            run = self.load(len(owners), spread)
+            return run.shuffle(run, range(0, lanes * stride, stride))
+        return self.load(lanes, mask, None if stride == 1 else self.fn.vector([i * stride for i in range(lanes)], I64))
+
+    def store_every(self, stride: int, value: Vec, mask: Vec | None) -> None:
+        """Write elements that are `stride` apart."""
+        if 1 < stride <= SHORT_STRIDE:
+            owners, spread = self._spaced(value.lanes, stride, mask)
+            self.store(value.shuffle(value, owners), spread)
+        else:
+            self.store(value, mask, None if stride == 1 else self.fn.vector([i * stride for i in range(value.lanes)], I64))

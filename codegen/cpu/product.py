@@ -9,7 +9,7 @@ Meanwhile it prefetches the next panel, and what the epilogue will touch.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gradkiln.codegen.cpu.emitter import Vec
@@ -155,7 +155,8 @@ class _Contraction:
     def pack(self, source: Pointer, count: Vec, width: Vec) -> None:
         steps, tile, stride = self.product.steps[1][self.cut :], self.tile, self.columns.stride
         if not self.inner:
-            pack(tile, (source, steps[0], stride), self.panel, count, width, self.product.depth[-1] % tile.lanes > 0)
+            ragged, is_cold = self.product.depth[-1] % tile.lanes > 0, self.slices > 1
+            pack(tile, (source, steps[0], stride), self.panel, count, width, ragged, is_cold)
             return
         *outer, length = self.chunk, *self.inner
         with self.fn.loop(0, count * math.prod(outer[1:])) as line:
@@ -164,20 +165,19 @@ class _Contraction:
             panel = self.panel + line * (length * tile.columns)
             pack(tile, (source, steps[-1], stride), panel, self.fn.constant(length), width, length % tile.lanes > 0)
 
-    def upcoming(self, matrix: Point, panel: Vec, number: Vec) -> tuple[Pointer, Vec, int] | None:
-        """Return the next slice of the right operand, how far apart the tiles start in it, and their step."""
-        tile, terms, line = self.tile, self.chunk * math.prod(self.inner), CACHE_LINE // self.itemsize
-        steps = self.product.steps[1]
-        if self.panels * self.slices * terms * tile.columns * self.itemsize < _WORTH_PREFETCHING:
+    def upcoming(self, matrix: Point, panel: Vec, number: Vec) -> Callable[[Vec], tuple[Pointer, int, int]] | None:
+        """Return what gives each tile of a run its share of the right operand's next slice to prefetch."""
+        columns, terms, line = self.tile.columns, self.chunk * math.prod(self.inner), CACHE_LINE // self.itemsize
+        steps, stride = self.product.steps[1], self.columns.stride
+        if self.panels * self.slices * terms * columns * self.itemsize < _WORTH_PREFETCHING:
             return None
         further, number = divmod(number + 1, self.slices)
-        start = self.right(matrix, panel + further, number)
-        by_column = self.slices == 1 and steps == (1,) and self.columns.stride == terms
-        if by_column or (self.columns.stride == 1 and steps[-1] == tile.columns):
-            step = min(_ceil_div(tile.columns, self.block_tiles), line)
-            return start, self.fn.constant(step * terms), step
-        if self.columns.stride == 1 and not self.inner:
-            return start, self.fn.constant(line), steps[-1]
+        start, share = self.right(matrix, panel + further, number), _ceil_div(columns, self.block_tiles)
+        lines = _ceil_div(share, line)
+        if (self.slices == 1 and steps == (1,) and stride == terms) or (stride == 1 and steps[-1] == columns):
+            return lambda index: (start + index * (share * terms), share, lines)
+        if stride == 1 and not self.inner:
+            return lambda index: (start + (index * (lines * line)).at_most(columns - 1), steps[-1], lines)
         return None
 
     def run(self, matrix: Point, panel: Vec, first_tile: Vec, count: Vec) -> None:
@@ -200,11 +200,7 @@ class _Contraction:
                 if self.is_large:
                     with fn.when(is_last):
                         self.prefetch(point, first_row, height, columns)
-                ahead = None
-                if upcoming:
-                    start, spacing, step = upcoming
-                    shares = _ceil_div(tile.columns, min(step, CACHE_LINE // self.itemsize))
-                    ahead = start + index.at_most(shares - 1) * spacing, step
+                ahead = upcoming(index) if upcoming else None
                 for size in sorted({tile.rows, rows.length % tile.rows} - {0}):
                     with fn.when(height.eq(size)):
                         form = self.form._replace(tile=tile._replace(rows=size))

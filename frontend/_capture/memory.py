@@ -141,4 +141,5 @@ class OuterMemory:
             if member.initial:
                 define(self.graph, member.initial, "view", [initial], {"layout": region})
             if member.final:
+                region = dense(member.final.type.shape).shifted(member.offset)
                 parent.final = _written(self.trace, parent.contents(), region, member.final)

@@ -153,4 +153,6 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor | Scalar) -
 @respelled
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
     """Add `alpha` times the slices of `source` at the listed indices of `dim`."""
+    if source.ndim != input.ndim:
+        raise RuntimeError(f"index_add: a source of shape {list(source.shape)} does not fit {list(input.shape)}")
     return _index_write("index_add", input, dim, index, source if alpha == 1 else source * alpha, accumulate=True)

@@ -11,6 +11,9 @@ from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, dense
 from gradkiln.ir.types import Shape, TensorType
 
+# So many channels fill a register tile by themselves.
+_WIDE = 32
+
 
 class Windows(NamedTuple):
     """How a kernel moves over an image."""
@@ -95,12 +98,14 @@ class _Phases(NamedTuple):
     gap: int
 
 
-def _phases(size: int, kernel: int, points: int, stride: int, padding: int, dilation: int) -> list[_Phases]:
+def _phases(size: int, kernel: int, points: int, stride: int, padding: int, dilation: int, channels: int) -> list[_Phases]:
     common = math.gcd(stride, dilation)
     period, gap, found = stride // common, dilation // common, []
 
     def kind(tap: int) -> tuple[int, int]:
-        return len(range(tap, kernel, period)), tap if dilation > 1 else 0
+        # Residues that go together share one range of points, and so some of their work lands in the padding.
+        apart = dilation > 1 or (padding and stride == 2 and channels >= _WIDE)
+        return len(range(tap, kernel, period)), tap if apart else 0
 
     for (taps, _), group in itertools.groupby(range(min(period, kernel)), kind):
         firsts = list(group)
@@ -115,15 +120,16 @@ def _phases(size: int, kernel: int, points: int, stride: int, padding: int, dila
 def image_gradient(filters: Expr, response: Expr, size: Shape, windows: Windows) -> Expr:
     """Convolve transposed. Each residue of the stride takes only the taps that reach it, so no zero is multiplied."""
     (batch, features, *points), (_, channels, *kernel), groups = response.shape, filters.shape, windows.groups
-    axes = list(map(_phases, size, kernel, points, *windows[:3]))
+    # A lone window never moves, and the stride of its size needs one tap for each residue.
+    strides = [k if count == gap == 1 else s for k, count, s, gap in zip(kernel, points, windows.stride, windows.dilation, strict=True)]
+    axes = [_phases(*axis, channels) for axis in zip(size, kernel, points, strides, *windows[1:3], strict=True)]
     before = [max([0, *(-p.source for p in axis)]) for axis in axes]
     ends = [max([0, *(p.source + p.points + p.gap * (p.taps - 1) for p in axis)]) for axis in axes]
     source = padded(response, before, [max(end - count, 0) for end, count in zip(ends, points, strict=True)])
     reached = [
         {p.start + stride * j + r for p in axis for j in range(p.points) for r in range(p.residues)}
-        for axis, stride in zip(axes, windows.stride, strict=True)
+        for axis, stride in zip(axes, strides, strict=True)
     ]
-    # Neighbouring residues go together, so some may land in the padding.
     margins = [-min({0, *places}) for places in reached]
     extents = [margin + max({n - 1, *places}) + 1 for margin, n, places in zip(margins, size, reached, strict=True)]
     type = TensorType(filters.dtype, (batch, *extents, groups * channels))
@@ -147,7 +153,7 @@ def image_gradient(filters: Expr, response: Expr, size: Shape, windows: Windows)
         )
         region = Layout(
             (batch, *counts, *residues, groups, channels),
-            (image_sample, *_times(image_units, windows.stride), *image_units, channels, 1),
+            (image_sample, *_times(image_units, strides), *image_units, channels, 1),
             sum(_times(image_units, margins)) + sum(_times(image_units, starts)),
         )
         image = image.apply("update", source.view(left).contract(filters.view(right), len(size) + 1), layout=region)

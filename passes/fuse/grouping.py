@@ -7,6 +7,7 @@ them, so a merge never makes a cycle and needs no search.
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -25,6 +26,7 @@ _MAX_ITEMS = 160
 _MAX_SIBLINGS = 4
 # About as many vector instructions as it takes to store a vector in the outer caches and load it back.
 _STORE_COST = 24
+_CHEAP = 3
 # Below this many points a kernel runs on one thread anyway, and its values stay in the nearest caches.
 _SMALL = 1 << 14
 _STREAMING = (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.GATHER, Kind.CONTRACTION)
@@ -138,6 +140,19 @@ class _Grouper:
             return math.inf
         return self.work_of(source, group, budget)
 
+    def is_cheap(self, item: Item, group: _Group) -> bool:
+        """Whether `group` gets the item cheaply from what it reads, and at most one shared value in the item's place."""
+        if self.work_of(item, group, _STORE_COST) < math.inf:
+            return True
+        if item.node.op.kind is not Kind.ELEMENTWISE or item.is_result or item.node.op.cost > _CHEAP:
+            return False
+        missing = [o for o in item.operands if self.work_to_recompute(o, group, _CHEAP) == math.inf]
+        source, layout = missing[0] if len(missing) == 1 else (None, None)
+        if not isinstance(source, Item) or layout is None or not is_reshape(layout, missing[0].type.numel):
+            return False
+        is_shared = len(source.uses) > 1 or self.is_cheap(source, group)
+        return is_shared and missing[0].type.nbytes <= item.node.types[0].nbytes
+
     def work_of(self, item: Item, group: _Group, budget: int) -> float:
         if item.node.op.kind is not Kind.ELEMENTWISE or item.is_result:
             return math.inf
@@ -154,7 +169,7 @@ class _Grouper:
             return
         for group in sorted(users, key=lambda group: group.level)[:-1]:
             form = self.streamed_form(item, group, users[group])
-            if not form or self.work_of(item, group, _STORE_COST) == math.inf:
+            if not form or not self.is_cheap(item, group):
                 continue
             if not (merged := form.merge(_Form.of(item), item)):
                 continue
@@ -166,11 +181,28 @@ class _Grouper:
             group.form = merged
             self.groups[twin] = group
 
+    def absorb(self, home: _Group, other: _Group) -> None:
+        home.items += other.items
+        home.producers += other.producers
+        self.groups.update(dict.fromkeys(other.items, home))
+
+    def join_reductions(self, users: dict[_Group, list[tuple[Item, int]]]) -> None:
+        """Let reductions down the columns of one value share a pass over it."""
+        columns = [g for g in users if g.form.is_exclusive and not g.form.leader and g.form.domain.numel > _SMALL]
+        for home, other in itertools.combinations(columns[: 2 * _MAX_SIBLINGS], 2):
+            level = max(home.level, other.level)
+            if home in users and other in users and level < min(self.ceiling(home), self.ceiling(other)):
+                if home.form.domain.numel == other.form.domain.numel and (form := home.form.merge(other.form)):
+                    home.form, home.level = form, level
+                    users[home] += users.pop(other)
+                    self.absorb(home, other)
+
     def place(self, item: Item) -> None:
         users: dict[_Group, list[tuple[Item, int]]] = {}
         for use in item.uses:
             users.setdefault(self.groups[use[0]], []).append(use)
         if len(users) > 1:
+            self.join_reductions(users)
             self.recompute(item, users)
         candidates: dict[_Group, _Form] = {}
         if item.node.op.kind in _STREAMING and len(users) <= _MAX_SIBLINGS:
@@ -191,15 +223,13 @@ class _Grouper:
 
         home = max(joined, key=lambda group: len(group.items), default=None) or _Group([], merged, level)
         home.form, home.level = merged, level
-        arrivals = [item]
         for group in users:
             if group not in joined:
                 group.producers.append(item)
             elif group is not home:
-                arrivals += group.items
-                home.producers += group.producers
-        home.items += arrivals
-        self.groups.update(dict.fromkeys(arrivals, home))
+                self.absorb(home, group)
+        home.items.append(item)
+        self.groups[item] = home
 
 
 def group(items: list[Item]) -> list[list[Item]]:

@@ -153,7 +153,7 @@ class Layouts:
         is_moved = order != sorted(order)
         first, *rest = (_compact(x.permute(order) if is_moved else x) for x in operands)
         if node.op.kind is Kind.REDUCTION:
-            result = staging.reduce(first, node.op.name, [order.index(axis) for axis in node.attrs["axes"]])
+            result = staging.reduce(first, node.op.name, sorted(map(order.index, node.attrs["axes"])))
         else:
             result = first.apply(node.op.name, *rest, **node.attrs)
         return [result.permute(inverse_order(order)) if is_moved else result]

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from gradkiln.ir.graph import Graph, Node, Symbol, Value
-from gradkiln.ir.layout import coalesce, inverse_order
+from gradkiln.ir.layout import broadcast_shapes, coalesce, inverse_order
 from gradkiln.ir.op import Kind
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import TensorType
@@ -16,6 +16,7 @@ from gradkiln.passes.simplify.movement import source_of
 
 # With fewer columns, most lanes of a register tile would idle.
 _FEWEST_COLUMNS = 4
+_LONG_SUM = 128
 # Every target's tiles read panels of these widths where they lie.
 _PANEL_WIDTHS = (64, 48, 32)
 # Laying out a copy costs about as much as packing twice.
@@ -24,6 +25,8 @@ _WORTH_SHARING = 3
 _CONSTANT_PANEL_BYTES = 64 << 20
 # Packing transposes whole vectors only where this many terms are contiguous.
 _CONTIGUOUS_TERMS = 16
+# Terms a multiple of this many bytes apart fall into few sets of a cache. So many terms and columns repay a copy.
+_CONFLICTING_STEP, _WORTH_A_COPY = 2048, 256
 
 
 def simpler_contraction(a: Symbol, b: Symbol, type: TensorType, depth: int) -> Symbol | None:
@@ -35,6 +38,11 @@ def simpler_contraction(a: Symbol, b: Symbol, type: TensorType, depth: int) -> S
     if min(rows, math.prod(a.shape[-depth:])) > 1 and columns >= _FEWEST_COLUMNS and sizes[-1][0] == 1:
         return None
     # Little or nothing is reused, and a reduction reads each operand once.
+    rank = len(type.shape)
+    if math.prod(a.shape[rank + 1 :]) >= _LONG_SUM:
+        # One sample at a time, whose operands stay in the cache for all the results.
+        order = (rank, *range(rank), *range(rank + 1, rank + depth))
+        return (a.permute(order) * b.permute(order)).sum(range(1 - depth, 0)).sum([0]).reshape(type.shape)
     return (a * b).sum(range(-depth, 0)).reshape(type.shape)
 
 
@@ -48,6 +56,20 @@ def transposed_product(node: Node, symbols: Mapping[Value, Symbol], uses: Mappin
         return None
     a, b = (symbols[value] for value in product.inputs)
     return [(b.transposed() @ a.transposed()).transposed().view(layout)]
+
+
+def _panel_width(size: int) -> int:
+    return next((width for width in _PANEL_WIDTHS if size % width == 0), size)
+
+
+def _in_panels(x: Symbol, other: Symbol, own: range, width: int) -> tuple[Symbol, Symbol]:
+    """Copy an operand so that, for each term, `width` elements along its `own` axes lie together."""
+    if (size := math.prod(x.shape[own.start : own.stop])) > width:
+        x = x.reshape((*x.shape[: own.start], size // width, width, *x.shape[own.stop :]))
+        other = other.reshape((*other.shape[: own.start], 1, 1, *other.shape[own.stop :]))
+        own = range(own.start + 1, own.start + 2)
+    order = sorted(range(len(x.shape)), key=lambda axis: axis in own)
+    return x.permute(order).apply("copy", why="a product reads this in panels").permute(inverse_order(order)), other
 
 
 class Panels:
@@ -64,26 +86,31 @@ class Panels:
             self._room -= b.type.nbytes
         return b.value in self._constants or readers >= _WORTH_SHARING
 
-    def contract(self, node: Node, a: Symbol, b: Symbol) -> Symbol:
-        """Emit the contraction `node`."""
-        (root, layout), shape, depth = source_of(b), node.types[0].shape, node.attrs["depth"]
-        rank = first = len(shape)
+    def _right(self, a: Symbol, b: Symbol, rank: int, readers: int) -> tuple[Symbol, Symbol]:
+        (root, layout), first = source_of(b), rank
         while first and a.shape[first - 1] == 1:
             first -= 1
-        columns = math.prod(shape[first:])
-        across, along = (coalesce(layout.permuted(axes)) for axes in (range(first, rank), range(rank, rank + depth)))
+        across, along = (coalesce(layout.permuted(axes)) for axes in (range(first, rank), range(rank, len(b.shape))))
         transposable = along.strides[-1:] == (1,) and (len(along.shape) == 1 or along.shape[-1] >= _CONTIGUOUS_TERMS)
         is_awkward = len(across.shape) > 1 or not (across.strides == (1,) or transposable)
-        widths = (width for width in _PANEL_WIDTHS if columns % width == 0)
-        width = next(widths, columns) if len(across.shape) == 1 else columns
-        gains = width <= _PANEL_WIDTHS[0] and (width < columns or across.strides != (1,))
+        width = _panel_width(across.numel) if len(across.shape) == 1 else across.numel
+        gains = width <= _PANEL_WIDTHS[0] and (width < across.numel or across.strides != (1,))
         is_window = b.type.numel > root.type.numel
-        if is_window or not ((gains and self._is_reused(b, self._readers[node.inputs[1]])) or is_awkward):
-            return staging.contract(a, b, depth)
-        if width < columns:
-            a = a.reshape((*a.shape[:first], 1, 1, *a.shape[rank:]))
-            b = b.reshape((*b.shape[:first], columns // width, width, *b.shape[rank:]))
-            first, rank = first + 1, first + 2
-        order = (*range(first), *range(rank, rank + depth), *range(first, rank))
-        panels = b.permute(order).apply("copy", why="a product reads this in panels").permute(inverse_order(order))
-        return staging.contract(a, panels, depth).reshape(shape)
+        if is_window or not ((gains and self._is_reused(b, readers)) or is_awkward):
+            return a, b
+        return _in_panels(b, a, range(first, rank), width)[::-1]
+
+    def contract(self, node: Node, a: Symbol, b: Symbol) -> Symbol:
+        """Emit the contraction `node`."""
+        return deep_product(*self._right(a, b, len(node.types[0].shape), self._readers[node.inputs[1]]), node.attrs["depth"]).reshape(node.types[0].shape)
+
+
+def deep_product(a: Symbol, b: Symbol, depth: int) -> Symbol:
+    """Contract, with a transposed left operand in panels if its terms would evict each other from the caches."""
+    rank, layout = len(a.shape) - depth, source_of(a)[1]
+    shape = broadcast_shapes(a.shape[:rank], b.shape[:rank])
+    axis = next((axis for axis in range(rank) if a.shape[axis] > b.shape[axis] and layout.strides[axis] == 1), None)
+    is_large = min(math.prod(a.shape[rank:]), math.prod(shape) // math.prod(a.shape[:rank])) >= _WORTH_A_COPY
+    if axis is not None and is_large and layout.strides[-1] * a.dtype.itemsize % _CONFLICTING_STEP == 0:
+        a, b = _in_panels(a, b, range(axis, axis + 1), _panel_width(a.shape[axis]))
+    return staging.contract(a, b, depth).reshape(shape)

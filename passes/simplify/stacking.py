@@ -12,7 +12,7 @@ from gradkiln.ir.layout import dense, inverse_order, memory_order
 from gradkiln.ir.op import Kind
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import TensorType
-from gradkiln.passes.simplify import staging
+from gradkiln.passes.simplify.products import deep_product
 
 _ADD = OPS["add"]
 _FEWEST_PRODUCTS = 3
@@ -44,7 +44,8 @@ class Stacks:
         self._stacks: dict[Node, _Stack] = {}
         for nodes in alike.values():
             if len(nodes) >= _FEWEST_PRODUCTS:
-                orders = [memory_order(value.source()[1]) for value in nodes[0].inputs]
+                # The first and the last step of a loop are often unlike the others.
+                orders = [memory_order(value.source()[1]) for value in nodes[1].inputs]
                 self._stacks.update(dict.fromkeys(nodes, _Stack(len(nodes), orders)))
 
     def contract(self, node: Node, *operands: Symbol) -> Symbol | None:
@@ -64,4 +65,4 @@ class Stacks:
         if stack.filled < stack.count:
             assert _ADD.identity is not None
             return operands[0].full(_ADD.identity(type.dtype), type)
-        return staging.contract(stacked[0], stacked[1], node.attrs["depth"] + 1)
+        return deep_product(stacked[0], stacked[1], node.attrs["depth"] + 1)

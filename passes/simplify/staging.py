@@ -15,23 +15,33 @@ from gradkiln.passes.simplify.movement import source_of
 _LONG_REDUCTION = 1 << 15
 _ENOUGH_ROWS = 8
 _ROW_BLOCK = 64
-# A contraction is cut if it has this many terms, and at most twice as many results.
+# Wide columns of this many elements are summed a few rows at a time, so that memory is read in long runs.
+_BEYOND_THE_CACHE, _STREAMS = 1 << 19, 32
+# A contraction is cut if it has this many terms, and at most twice as many results in a few panels.
 _LONG_CONTRACTION = 1 << 12
 _MOST_PARTIAL_PRODUCTS = 16
 
 
+def _piece_counts(domain: Domain) -> Sequence[int]:
+    """Return into how many pieces the first axis might be cut, the best first."""
+    if domain.numel < _LONG_REDUCTION or not domain.serial[0]:
+        return ()
+    outer, by_column = domain.sizes[0], not domain.serial[-1]
+    if by_column and domain.numel >= _BEYOND_THE_CACHE and domain.sizes[-1] > _ROW_BLOCK and domain.numel // domain.rows == outer:
+        return range(max(outer // _STREAMS, 2), outer // _ENOUGH_ROWS + 1)
+    if domain.rows // (_ROW_BLOCK if by_column else 1) >= _ENOUGH_ROWS:
+        return ()
+    return range(min(_ROW_BLOCK, outer // _ENOUGH_ROWS), 1, -1)
+
+
 def reduce(x: Symbol, op: str, axes: Sequence[int]) -> Symbol:
     """Apply a reduction."""
-    domain = Domain.of(x.shape, axes)
-    if domain.numel >= _LONG_REDUCTION and domain.serial[0]:
-        rows, (outer, *rest) = domain.rows if domain.serial[-1] else domain.rows // _ROW_BLOCK, domain.sizes
-        counts = range(min(_ROW_BLOCK, outer // _ENOUGH_ROWS), 1, -1) if rows < _ENOUGH_ROWS else ()
-        root, layout = source_of(x)
-        for pieces in (count for count in counts if outer % count == 0):
-            if staged := compose(dense((pieces, outer // pieces, *rest)), layout):
-                serial = [axis + 1 for axis, is_serial in enumerate(domain.serial) if is_serial]
-                total = root.view(staged).reduce(op, serial).reduce(op, [0])
-                return total.reshape(reduced_type(x.type, tuple(axes)).shape)
+    domain, (root, layout) = Domain.of(x.shape, axes), source_of(x)
+    for pieces in (count for count in _piece_counts(domain) if domain.sizes[0] % count == 0):
+        if staged := compose(dense((pieces, domain.sizes[0] // pieces, *domain.sizes[1:])), layout):
+            serial = [axis + 1 for axis, is_serial in enumerate(domain.serial) if is_serial]
+            total = root.view(staged).reduce(op, serial).reduce(op, [0])
+            return total.reshape(reduced_type(x.type, tuple(axes)).shape)
     return x.reduce(op, axes)
 
 
@@ -40,7 +50,8 @@ def contract(a: Symbol, b: Symbol, depth: int) -> Symbol:
     shape, terms = broadcast_shapes(a.shape[:-depth], b.shape[:-depth]), a.shape[-depth:]
     outer, *rest = [size for size in terms if size > 1] or [1]
     pieces = max(count for count in range(1, _MOST_PARTIAL_PRODUCTS + 1) if outer % count == 0)
-    if math.prod(terms) < _LONG_CONTRACTION or math.prod(shape) > 2 * _LONG_CONTRACTION or pieces == 1:
+    is_small = math.prod(shape) <= 2 * _LONG_CONTRACTION and shape[-1] <= 4 * _ROW_BLOCK
+    if math.prod(terms) < _LONG_CONTRACTION or not is_small or pieces == 1:
         return a.contract(b, depth)
     rank = len(shape)
     order = (rank, *range(rank), *range(rank + 1, rank + 2 + len(rest)))

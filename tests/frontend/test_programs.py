@@ -62,3 +62,30 @@ def test_history_that_another_view_would_get_is_refused_by_that_name():
     base, w = gk.zeros(2), gk.ones(2, requires_grad=True)
     with pytest.raises(gk.CompileError, match="another view"):
         gk.compile(lambda a, b: (a.add_(w), b.sum().backward()))(base[:], base[:])
+
+
+def test_index_add_needs_a_source_of_the_same_rank():
+    with pytest.raises(RuntimeError, match="does not fit"):
+        gk.zeros(1).index_add(0, gk.tensor([0]), gk.tensor(1.0))
+
+
+def test_a_view_that_a_write_gave_history_is_no_leaf(jit):
+    view, w = gk.zeros(6)[::2], gk.ones(2, requires_grad=True)
+
+    def write(view):
+        view[1] = w.sum()
+        return view.mul_(-1).sum()
+
+    jit(write)(view).backward()
+    assert w.grad.tolist() == [-1, -1]
+
+
+def test_memory_that_was_written_in_another_shape_is_then_read_by_an_overlapping_view(jit):
+    base = gk.zeros(12)
+    function = jit(lambda a, b: (a.view(3, 2).add_(1), b * 1)[1])
+    assert function(base[6:].view(2, 3), base[::2]).tolist() == [0, 0, 0, 1, 1, 1]
+
+
+def test_a_reduction_is_staged_after_its_axes_were_reordered():
+    x = gk.randint(3, (40, 30, 40)).float().permute(1, 2, 0)
+    assert gk.equal(gk.compile(lambda x: (x[:, :, :] * 2).permute(2, 0, 1).mT.sum((1, 2)))(x), 2 * x.sum((0, 1)))

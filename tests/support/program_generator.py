@@ -97,7 +97,8 @@ WRITES = (
     "{x}.transpose_({dim}, {other_dim})",
     "{x}.unsqueeze_({dim})",
     "{x}.fill_({number})",
-    "{x}[{start}] = {y}.sum()",
+    # Until its `grad_fn` is looked at, PyTorch takes a view that this gave history for a leaf.
+    "{x}[{start}] = {y}.sum(); {x}.grad_fn",
     "{x}[1:] = {x}[:-1].clone()",
     "{x}.narrow({dim}, {start}, {length}).add_({number})",
     "{x}.index_add_({dim}, T.tensor({indices}), {y}.index_select({dim}, T.tensor({indices})))",
