@@ -1,96 +1,87 @@
-"""Times compiled gradkiln against PyTorch eager. Needs the `oracle` extra.
+"""Times several runners on one workload.
 
-Each library runs in a process of its own, which is stopped while the other is timed, and rounds alternate, so the
-ratio holds on a noisy machine. The results must agree, or the race fails.
+Each lives in a process of its own, with empty compile caches, and is stopped while another is timed. Rounds alternate,
+so the ratios hold on a noisy machine. Every result must agree with the first runner's.
 """
 
-import argparse
-import importlib
 import multiprocessing
 import os
+import re
 import signal
 import statistics
+import tempfile
 import time
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from workloads import WORKLOADS
 
-ROUNDS, SECONDS = 5, 0.4
+ROUNDS, SECONDS = 7, 0.25
 
 
-def _prepare(library, name):
-    T = importlib.import_module(library)
-    model, inputs, optimizer_name = WORKLOADS[name](T)
-    function, arguments = model, [T.tensor(array) for array in inputs]
-    if optimizer_name:
-        optimizer = getattr(T.optim, optimizer_name)(model.parameters(), lr=1e-3, fused=True)
+class Figures(NamedTuple):
+    """The seconds of a call and of the first three together, and the process's peak memory in MiB."""
 
-        def function(x, y):
-            optimizer.zero_grad()
-            loss = T.nn.functional.cross_entropy(model(x).flatten(0, -2), y.flatten())
-            loss.backward()
-            optimizer.step()
-            return loss.detach()
-
-    run = T.compile(function) if library == "gradkiln" else function
-    return lambda: run(*arguments)
+    call: float
+    first: float
+    peak: float
 
 
 def _timed(call):
     start = time.perf_counter()
-    result = call()
-    return time.perf_counter() - start, result
-
-
-def _serve(pipe, library, name):
-    call = _prepare(library, name)
-    first, _ = _timed(call)
     call()
-    pipe.send((first, np.array(call().numpy())))
+    return time.perf_counter() - start
+
+
+def _serve(pipe, entrant, cache):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["GRADKILN_CACHE_DIR"] = os.environ["TMPDIR"] = cache
+    tempfile.tempdir = cache
+    T, work = entrant.load()
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak that seeding the weights set
+    call, start = entrant.prepare(T, work), time.perf_counter()
+    result = [call() for _ in range(3)][-1]
+    pipe.send((time.perf_counter() - start, np.array(result.numpy() if hasattr(result, "numpy") else result)))
     while pipe.recv():
         times, end = [], time.perf_counter() + SECONDS
         while len(times) < 3 or time.perf_counter() < end:
-            times.append(_timed(call)[0])
-        pipe.send(statistics.median(times))
+            times.append(_timed(call))
+        peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+        pipe.send((statistics.median(times), peak))
 
 
-def race(name):
-    """Return the seconds of a call in PyTorch and in gradkiln, and of gradkiln's first call."""
-    context, runners, reports = multiprocessing.get_context("spawn"), [], []
-    try:
-        for library in ("torch", "gradkiln"):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, library, name))
-            process.start()
-            theirs.close()
-            runners.append((process, ours, []))
-            reports.append(ours.recv())
-            os.kill(process.pid, signal.SIGSTOP)
-        np.testing.assert_allclose(reports[1][1], reports[0][1], rtol=2e-3, atol=1e-4 * np.abs(reports[0][1]).max())
-        for _ in range(ROUNDS):
-            for process, pipe, medians in runners:
+def _check(entrant, result, expected):
+    # A loss is compared after two updates, which magnify rounding.
+    tolerance = 2e-3 if entrant.name.startswith("train") else 1e-4
+    if not (error := np.linalg.norm(result - expected) / np.linalg.norm(expected)) < tolerance:
+        raise SystemExit(f"{entrant.name}: {entrant.runner} is off by {error:.2g}")
+
+
+def race(entrants):
+    """Return each runner's `Figures`."""
+    # By default glibc may hand large blocks back after every call, which would slow a runner by chance.
+    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(32 << 20), MALLOC_TRIM_THRESHOLD_=str(1 << 30))
+    context, live, firsts, results = multiprocessing.get_context("spawn"), {}, {}, []
+    with tempfile.TemporaryDirectory() as cache:
+        try:
+            for entrant in entrants:
+                ours, theirs = context.Pipe()
+                process = context.Process(target=_serve, args=(theirs, entrant, cache))
+                process.start()
+                theirs.close()
+                live[entrant.runner] = process, ours, []
+                firsts[entrant.runner], result = ours.recv()
+                os.kill(process.pid, signal.SIGSTOP)
+                results.append(result)
+                _check(entrant, result, results[0])
+            for process, pipe, rounds in [*live.values()] * ROUNDS:
                 os.kill(process.pid, signal.SIGCONT)
                 pipe.send(True)
-                medians.append(pipe.recv())
+                rounds.append(pipe.recv())
                 os.kill(process.pid, signal.SIGSTOP)
-    finally:
-        for process, _, _ in runners:
-            process.kill()
-    return *(statistics.median(medians) for _, _, medians in runners), reports[1][0]
-
-
-def main():
-    """Print a Markdown table."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="workloads, or the starts of their names")
-    names = tuple(parser.parse_args().names or [""])
-    # By default glibc may hand large blocks back after every call, which would slow PyTorch by chance.
-    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(32 << 20), MALLOC_TRIM_THRESHOLD_=str(1 << 30))
-    print("| Workload | PyTorch eager, ms | gradkiln, ms | Speedup | First call, s |\n| --- | --- | --- | --- | --- |")
-    for name in (name for name in WORKLOADS if name.startswith(names)):
-        theirs, ours, first = race(name)
-        print(f"| `{name}` | {1e3 * theirs:.3g} | {1e3 * ours:.3g} | {theirs / ours:.1f} | {first:.1f} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        finally:
+            for process, _, _ in live.values():
+                process.kill()
+    return {
+        runner: Figures(statistics.median(seconds for seconds, _ in rounds), firsts[runner], rounds[-1][1])
+        for runner, (_, _, rounds) in live.items()
+    }

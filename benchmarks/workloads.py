@@ -1,97 +1,70 @@
-"""The workloads, written once against a PyTorch-style library `T`. Both libraries start from the same numbers."""
-
-import itertools
-import math
-import zlib
-from typing import NamedTuple
+"""The ten main workloads."""
 
 import numpy as np
-
-
-class Workload(NamedTuple):
-    """A model and its inputs. With an `optimizer`, the last input holds classes and a call is a training step."""
-
-    model: object
-    inputs: tuple
-    optimizer: str | None = None
-
-
-def _normal(name, *shape):
-    return np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, dtype=np.float32)
-
-
-def _integers(name, high, *shape):
-    return np.random.default_rng(zlib.crc32(name.encode())).integers(0, high, shape)
-
-
-def _seeded(T, model):
-    with T.no_grad():
-        for name, parameter in model.named_parameters():
-            value = _normal(name, *parameter.shape)
-            if parameter.dim() > 1:
-                parameter.copy_(T.tensor(value) / math.sqrt(parameter.shape[1]))
-            else:
-                parameter.copy_(T.tensor(value) * 0.05 + name.endswith("weight"))
-    return model
-
-
-def _mlp(T, *widths):
-    layers = [layer for pair in itertools.pairwise(widths) for layer in (T.nn.Linear(*pair), T.nn.ReLU())]
-    return _seeded(T, T.nn.Sequential(*layers[:-1]))
-
-
-def _gpt(T, vocabulary, context, width, heads, depth):
-    nn, F = T.nn, T.nn.functional
-
-    class Block(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-            self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-            self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
-
-        def forward(self, x):
-            parts = self.qkv(self.first_norm(x)).split(width, dim=2)
-            q, k, v = (part.view(*x.shape[:2], heads, -1).transpose(1, 2) for part in parts)
-            x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(x.shape))
-            return x + self.down(F.gelu(self.up(self.second_norm(x))))
-
-    class GPT(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.token, self.place = nn.Embedding(vocabulary, width), nn.Embedding(context, width)
-            self.blocks = nn.Sequential(*(Block() for _ in range(depth)), nn.LayerNorm(width))
-
-        def forward(self, ids):
-            return F.linear(self.blocks(self.token(ids) + self.place(T.arange(ids.shape[1]))), self.token.weight)
-
-    return _seeded(T, GPT())
+from models import gated_rnn, mlp, resnet, transformer
+from workload import ADAM, ADAMW, SGD, inference, integers, kernel, normal, training
 
 
 def train_tiny(T):
-    """An MLP of 32-64-64-4 on 32 rows, where the cost of a call dominates."""
-    return Workload(_mlp(T, 32, 64, 64, 4), (_normal("x", 32, 32), _integers("y", 4, 32)), "Adam")
+    """An MLP so small that the cost of a call dominates."""
+    return training(T, mlp(T, 32, 64, 64, 4), normal("x", 32, 32), integers("y", 4, 32), ADAM)
 
 
 def train_mlp(T):
-    """An MLP of 784-512-512-10 on 128 rows."""
-    return Workload(_mlp(T, 784, 512, 512, 10), (_normal("x", 128, 784), _integers("y", 10, 128)), "Adam")
+    """An MLP of MNIST's size."""
+    return training(T, mlp(T, 784, 512, 512, 10), normal("x", 128, 784), integers("y", 10, 128), ADAM)
 
 
 def train_gpt(T):
-    """A GPT of the demo's size, with biases."""
-    return Workload(_gpt(T, 65, 64, 128, 4, 4), (_integers("x", 65, 12, 64), _integers("y", 65, 12, 64)), "AdamW")
+    """A GPT of the demo's size."""
+    net = transformer(T, vocab=65, context=64, width=128, heads=4, depth=4, causal=True)
+    return training(T, net, integers("x", 65, 12, 64), integers("y", 65, 12, 64), ADAMW)
+
+
+def train_cnn(T):
+    """A small ResNet on images of CIFAR's size."""
+    net = resnet(T, (16, 32, 64), blocks=1, classes=10, imagenet=False)
+    return training(T, net, normal("x", 32, 3, 32, 32), integers("y", 10, 32), SGD)
+
+
+def train_rnn(T):
+    """An unrolled recurrence of 32 steps."""
+    return training(T, gated_rnn(T, 64, 128, 10), normal("x", 32, 32, 64), integers("y", 10, 32), ADAM)
+
+
+def infer_encoder(T):
+    """An encoder of MiniLM's size on 128 tokens."""
+    net = transformer(T, vocab=30522, context=512, width=384, heads=12, depth=6, causal=False, head=False)
+    return inference(T, net, integers("x", 30522, 1, 128))
+
+
+def infer_resnet18(T):
+    """ResNet-18 on one image."""
+    net = resnet(T, (64, 128, 256, 512), blocks=2, classes=1000, imagenet=True)
+    return inference(T, net, normal("x", 1, 3, 224, 224))
+
+
+def infer_decode(T):
+    """One token from a decoder of distilgpt2's size."""
+    net = transformer(T, vocab=50257, context=256, width=768, heads=12, depth=6, causal=False, cached=True)
+    return inference(T, net, integers("x", 50257, 1, 1), np.array([200]))
 
 
 def kernel_matmul(T):
-    """One product of 1024 by 1024 matrices."""
-    return Workload(lambda a, b: a @ b, (_normal("a", 1024, 1024), _normal("b", 1024, 1024)))
+    """One product of square matrices."""
+    return kernel(T, lambda a, b: a @ b, (1024, 1024), (1024, 1024))
 
 
 def kernel_rows(T):
-    """A sum, layer norm, GELU and softmax over 2048 rows of 1000."""
-    F, inputs = T.nn.functional, (_normal("a", 2048, 1000), _normal("b", 2048, 1000))
-    return Workload(lambda a, b: F.softmax(F.gelu(F.layer_norm(a + b, (1000,))), dim=-1), inputs)
+    """A sum, layer norm, GELU and softmax over rows."""
+    F = T.nn.functional
+    return kernel(T, lambda a, b: F.softmax(F.gelu(F.layer_norm(a + b, (1000,))), dim=-1), (2048, 1000), (2048, 1000))
 
 
-WORKLOADS = {make.__name__: make for make in (train_tiny, train_mlp, train_gpt, kernel_matmul, kernel_rows)}
+WORKLOADS = {
+    make.__name__: make
+    for make in (
+        *(train_tiny, train_mlp, train_gpt, train_cnn, train_rnn),
+        *(infer_encoder, infer_resnet18, infer_decode, kernel_matmul, kernel_rows),
+    )
+}

@@ -41,8 +41,9 @@ from gradkiln.backends import set_float32_matmul_precision as set_float32_matmul
 from gradkiln.ir import types as _types
 from gradkiln.runtime.pool import get_num_threads as get_num_threads
 from gradkiln.runtime.pool import set_num_threads as set_num_threads
+from gradkiln.runtime.version import VERSION as _VERSION
 
-__version__ = "0.1.0"
+__version__ = _VERSION
 
 dtype = _types.DType
 bool, uint8, int8, int16, int32, int64, float16, bfloat16, float32, float64 = _types.DTYPES.values()

@@ -44,7 +44,14 @@ class Kind(enum.Enum):
 
 
 _FREE = frozenset({Kind.FILL, Kind.IOTA, Kind.CONSTANT, Kind.EMPTY, Kind.VIEW})
-_ADDRESSED = {Kind.CONTRACTION: 2, Kind.ATTENTION: sys.maxsize, Kind.GATHER: 1, Kind.UPDATE: 1, Kind.SCATTER: 1, Kind.SORT: 1}
+_ADDRESSED = {
+    Kind.CONTRACTION: 2,
+    Kind.ATTENTION: sys.maxsize,
+    Kind.GATHER: 1,
+    Kind.UPDATE: 1,
+    Kind.SCATTER: 1,
+    Kind.SORT: 1,
+}
 
 
 class Backward(NamedTuple):

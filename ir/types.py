@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,11 +20,14 @@ class DType:
 
     __slots__ = ("is_floating_point", "is_narrow", "is_signed", "itemsize", "name", "numpy", "short")
 
-    def __init__(self, name: str, short: str, numpy_type: Any = None) -> None:
+    numpy: np.dtype[Any]
+
+    def __init__(self, name: str, short: str, itemsize: int) -> None:
         self.name = name
         self.short = short
-        self.numpy: np.dtype[Any] = np.dtype(numpy_type or name)
-        self.itemsize = self.numpy.itemsize
+        self.itemsize = itemsize
+        if name in np.sctypeDict:
+            self.numpy = np.dtype(name)
         self.is_floating_point = "float" in name
         self.is_signed = self.is_floating_point or name.startswith("int")
         # Such a type is only stored: it is widened to compute, and rounded when a result is stored.
@@ -36,20 +39,39 @@ class DType:
     def __reduce__(self) -> tuple[Any, ...]:
         return dtype_of, (self.numpy,)
 
+    def _limits(self) -> Any:
+        """Return the range of a numeric type, as NumPy's `finfo` or `iinfo`."""
+        return (np.finfo if self.is_floating_point else np.iinfo)(self.numpy)
 
-BOOL = DType("bool", "bool")
-U8 = DType("uint8", "u8")
-I8 = DType("int8", "i8")
-I16 = DType("int16", "i16")
-I32 = DType("int32", "i32")
-I64 = DType("int64", "i64")
-F16 = DType("float16", "f16")
-BF16 = DType("bfloat16", "bf16", ml_dtypes.bfloat16)
-F32 = DType("float32", "f32")
-F64 = DType("float64", "f64")
+
+class _Borrowed(DType):
+    """A type that NumPy lacks. Its package is slow to import, and so is asked on first use."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "numpy":
+            raise AttributeError(f"{self} has no attribute {name!r}")
+        self.numpy = np.dtype(getattr(importlib.import_module("ml_dtypes"), self.name))
+        return self.numpy
+
+    def _limits(self) -> Any:
+        return importlib.import_module("ml_dtypes").finfo(self.numpy)
+
+
+BOOL = DType("bool", "bool", 1)
+U8 = DType("uint8", "u8", 1)
+I8 = DType("int8", "i8", 1)
+I16 = DType("int16", "i16", 2)
+I32 = DType("int32", "i32", 4)
+I64 = DType("int64", "i64", 8)
+F16 = DType("float16", "f16", 2)
+BF16: DType = _Borrowed("bfloat16", "bf16", 2)
+F32 = DType("float32", "f32", 4)
+F64 = DType("float64", "f64", 8)
 
 DTYPES = {dtype.short: dtype for dtype in (BOOL, U8, I8, I16, I32, I64, F16, BF16, F32, F64)}
-_BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values() if dtype is not BF16}
 
 
 def dtype_of(numpy_dtype: np.dtype[Any]) -> DType:
@@ -57,6 +79,8 @@ def dtype_of(numpy_dtype: np.dtype[Any]) -> DType:
     try:
         return _BY_NUMPY[numpy_dtype]
     except KeyError:
+        if numpy_dtype.name == BF16.name and numpy_dtype == BF16.numpy:
+            return BF16
         names = ", ".join(dtype.name for dtype in DTYPES.values())
         raise TypeError(f"NumPy dtype {numpy_dtype} is not supported; the supported ones are {names}") from None
 

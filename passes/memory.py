@@ -2,73 +2,59 @@
 
 from __future__ import annotations
 
-import bisect
-from collections import defaultdict
 from dataclasses import replace
 
+import numpy as np
+
 from gradkiln.ir.graph import Buffer, Builder, Graph, Role
+from gradkiln.ir.types import Array
 
 # A cache line, so that vector accesses do not straddle lines and threads do not share them.
 ALIGNMENT = 64
+# An arena this close to the most bytes that are alive at once ends the search.
+_GOOD_ENOUGH = 1.03
+_ATTEMPTS = 8
 
 
-class _Arena:
-    """Best-fit allocation with coalescing. Memory that was just freed is reused while it is still in the cache."""
-
-    def __init__(self) -> None:
-        self.top = 0
-        self.gaps: list[tuple[int, int]] = []
-
-    def allocate(self, size: int) -> int:
-        fitting = [(end - start, index) for index, (start, end) in enumerate(self.gaps) if end - start >= size]
-        if not fitting:
-            self.top += size
-            return self.top - size
-        index = min(fitting)[1]
-        start, end = self.gaps[index]
-        self.gaps[index : index + 1] = [(start + size, end)] if start + size < end else []
-        return start
-
-    def free(self, start: int, size: int) -> None:
-        end = start + size
-        index = bisect.bisect(self.gaps, (start, end))
-        if index < len(self.gaps) and self.gaps[index][0] == end:
-            end = self.gaps.pop(index)[1]
-        if index and self.gaps[index - 1][1] == start:
-            index -= 1
-            start = self.gaps.pop(index)[0]
-        if end == self.top:
-            self.top = start
-        else:
-            self.gaps.insert(index, (start, end))
+def _lifetimes(graph: Graph) -> dict[Buffer, tuple[int, int]]:
+    spans: dict[Buffer, tuple[int, int]] = {}
+    for index, nodes in enumerate(graph.kernels()):
+        for value in (value for node in nodes for value in (*node.inputs, *node.outputs)):
+            buffer = value.source()[0].buffer
+            if buffer and buffer.role is Role.TEMPORARY:
+                spans[buffer] = spans.get(buffer, (index,))[0], index
+    return spans
 
 
-def _padded(buffer: Buffer) -> int:
-    return -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
+def _first_fit(first: Array, last: Array, sizes: Array) -> Array:
+    """Give each buffer in turn the lowest offset that is free for all its life."""
+    offsets = np.zeros_like(sizes)
+    for index in range(1, len(sizes)):
+        rivals = np.flatnonzero((first[:index] <= last[index]) & (last[:index] >= first[index]))
+        rivals = rivals[offsets[rivals].argsort()]
+        free_from = np.maximum.accumulate(np.append(0, offsets[rivals] + sizes[rivals]))
+        offsets[index] = free_from[np.append(offsets[rivals] - free_from[:-1] >= sizes[index], True).argmax()]
+    return offsets
 
 
 def _offsets(graph: Graph) -> dict[Buffer, int]:
-    first: dict[Buffer, int] = {}
-    last: dict[Buffer, int] = {}
-    kernels = graph.kernels()
-    for index, nodes in enumerate(kernels):
-        for node in nodes:
-            for value in (*node.inputs, *node.outputs):
-                buffer = value.source()[0].buffer
-                if buffer and buffer.role is Role.TEMPORARY:
-                    first.setdefault(buffer, index)
-                    last[buffer] = index
-    born, dying = defaultdict(list), defaultdict(list)
-    for buffer in sorted(first, key=lambda buffer: -buffer.nbytes):
-        born[first[buffer]].append(buffer)
-        dying[last[buffer]].append(buffer)
-    arena, offsets = _Arena(), {}
-    for index in range(len(kernels)):
-        for buffer in born[index]:
-            offsets[buffer] = arena.allocate(_padded(buffer))
-        for buffer in dying[index]:
-            arena.free(offsets[buffer], _padded(buffer))
-    return offsets
+    """Place the largest buffers first. While that wastes room, try again with those that stuck out in front."""
+    spans = _lifetimes(graph)
+    if not spans:
+        return {}
+    first, last = np.array(list(spans.values())).T
+    sizes = np.array([buffer.nbytes + -buffer.nbytes % ALIGNMENT for buffer in spans])
+    alive = np.zeros(last.max() + 2, np.int64)
+    np.add.at(alive, np.append(first, last + 1), np.append(sizes, -sizes))
+    goal, order, plans = alive.cumsum().max() * _GOOD_ENOUGH, np.argsort(-sizes, kind="stable"), []
+    for _ in range(_ATTEMPTS):
+        ends = np.empty_like(sizes)
+        ends[order] = _first_fit(first[order], last[order], sizes[order]) + sizes[order]
+        plans.append(ends)
+        if ends.max() <= goal:
+            break
+        order = order[np.argsort(ends[order] <= goal, kind="stable")]
+    return dict(zip(spans, (min(plans, key=np.max) - sizes).tolist(), strict=True))
 
 
 def memory(graph: Graph) -> Graph:

@@ -47,8 +47,8 @@ class _Range(NamedTuple):
     """A block of queries or keys, and the lengths that such blocks can have."""
 
     first: Vec
-    count: Vec
-    counts: Collection[int]
+    length: Vec
+    lengths: Collection[int]
 
 
 def _lengths(total: int, block: int) -> set[int]:
@@ -87,18 +87,24 @@ class _Head:
         tile = Tile(self.dtype, 0, self.block // self.native, self.native)
         ragged = (depth if isinstance(depth, int) else self.keys) % self.native > 0
         matrix = source.row(queries.first).start, source.column_stride, source.row_stride
-        pack(tile, matrix, into.start, self.fn.integer(depth), queries.count, ragged)
+        pack(tile, matrix, into.start, self.fn.integer(depth), queries.length, ragged)
         return into
 
     def multiply(
-        self, operands: tuple[_Strided, _Strided], result: _Strided, rows: _Range, columns: int, depth: Vec | int, resume: Vec | None = None
+        self,
+        operands: tuple[_Strided, _Strided],
+        result: _Strided,
+        rows: _Range,
+        columns: int,
+        depth: Vec | int,
+        resume: Vec | None = None,
     ) -> None:
         (left, right), fn = operands, self.fn
-        tile = choose_tile(self.frame.target, self.dtype, max(rows.counts), columns, left.row_stride)
-        heights = {height for count in rows.counts for height in _lengths(count, tile.rows)}
+        tile = choose_tile(self.frame.target, self.dtype, max(rows.lengths), columns, left.row_stride)
+        heights = {height for count in rows.lengths for height in _lengths(count, tile.rows)}
         steps = (left.column_stride,), (right.row_stride,)
-        with fn.loop(0, columns, tile.columns) as column, fn.loop(0, rows.count, tile.rows) as row:
-            height, width = (rows.count - row).at_most(tile.rows), (-column + columns).at_most(tile.columns)
+        with fn.loop(0, columns, tile.columns) as column, fn.loop(0, rows.length, tile.rows) as row:
+            height, width = (rows.length - row).at_most(tile.rows), (-column + columns).at_most(tile.columns)
             pointers, target = (left.row(row).start, right.start + column), result.row(row).start + column
             for form in (
                 Form(tile._replace(rows=h), left.row_stride, steps, (), result.row_stride, w)
@@ -119,7 +125,7 @@ class _Head:
             keys = _Range(first, (-first + self.keys).at_most(self.key_block), _lengths(self.keys, self.key_block))
             self.multiply((self.operands[1].row(first), packed), self.scores, keys, self.block, self.width)
             if self.bias and self.bias.row_stride:
-                self.packed(self.bias.transposed().row(first).transposed(), queries, keys.count, self.biases)
+                self.packed(self.bias.transposed().row(first).transposed(), queries, keys.length, self.biases)
             yield keys
 
     def score(self, queries: _Range, keys: _Range, key: Vec, lane: Vec) -> Vec:
@@ -141,7 +147,7 @@ class _Head:
         """Return which lanes hold a query, unless all always do."""
         if self.queries % self.block == 0:
             return None
-        return self.fn.vector(range(self.lanes), I32) < (queries.count - lane).convert("trunc", I32)
+        return self.fn.vector(range(self.lanes), I32) < (queries.length - lane).convert("trunc", I32)
 
     def each_vector(self, matrix: _Strided, width: int) -> Iterator[tuple[Pointer, Vec | None]]:
         """Yield the vectors of a matrix's first row, once for the loop over whole ones and once for the rest."""
@@ -153,7 +159,7 @@ class _Head:
             yield matrix.start + (width - tail), self.fn.vector([i < tail for i in range(self.native)], BOOL)
 
     def rescale(self, matrix: _Strided, queries: _Range, factors: _Strided) -> None:
-        with self.fn.loop(0, queries.count) as query:
+        with self.fn.loop(0, queries.length) as query:
             factor = (factors.start + query).load()
             for pointer, mask in self.each_vector(matrix.row(query), self.value_width):
                 pointer.store(pointer.load(self.native, mask) * factor, mask)
@@ -170,13 +176,13 @@ class _Head:
             with fn.loop(0, self.block, lanes) as lane:
                 old = (tops.start + lane).load(lanes)
                 running = fn.variable(old)
-                with fn.loop(0, keys.count) as key:
+                with fn.loop(0, keys.length) as key:
                     (self.scores.row(key).start + lane).store(score := self.score(queries, keys, key, lane))
                     running.set(running.get().at_least(score))
                 (tops.start + lane).store(top := running.get())
                 (factors.start + lane).store(factor := self.exp(old - top))
                 running.set(old.like(0))
-                with fn.loop(0, keys.count) as key:
+                with fn.loop(0, keys.length) as key:
                     slot = self.scores.row(key).start + lane
                     slot.store(power := self.exp(slot.load(lanes) - top))
                     running.set(running.get() + power)
@@ -184,7 +190,7 @@ class _Head:
             with fn.when(keys.first > 0):
                 self.rescale(y, queries, factors)
             operands = self.scores.transposed(), v.row(keys.first)
-            self.multiply(operands, y, queries, self.value_width, keys.count, keys.first > 0)
+            self.multiply(operands, y, queries, self.value_width, keys.length, keys.first > 0)
         with fn.loop(0, self.block, lanes) as lane:
             total, mask = (totals.start + lane).load(lanes), self.present(queries, lane)
             factor = total.eq(0).select(0, total.like(1) / total) if self.bias else total.like(1) / total
@@ -195,7 +201,8 @@ class _Head:
 
     def backward(self) -> None:
         """Find a head's gradients, with the weights rebuilt block by block."""
-        fn, lanes, (q, k, v, g, statistics, overlap, *_), (g_q, g_k, g_v) = self.fn, self.lanes, self.operands, self.results
+        fn, lanes, (q, k, v, g, statistics, overlap, *_) = self.fn, self.lanes, self.operands
+        g_q, g_k, g_v = self.results
         with fn.loop(0, self.keys) as key:
             for matrix, width in ((g_k, self.width), (g_v, self.value_width)):
                 for pointer, mask in self.each_vector(matrix.row(key), width):
@@ -208,16 +215,20 @@ class _Head:
                 self.multiply((v.row(keys.first), packed_g), g_scores, keys, self.block, self.value_width)
                 with fn.loop(0, self.block, lanes) as lane:
                     rows = statistics.start, statistics.start + statistics.row_stride, overlap.start
-                    top, factor, mean = ((row + (first + lane)).load(lanes, self.present(queries, lane)) for row in rows)
-                    with fn.loop(0, keys.count) as key:
+                    top, factor, mean = (
+                        (row + (first + lane)).load(lanes, self.present(queries, lane)) for row in rows
+                    )
+                    with fn.loop(0, keys.length) as key:
                         weight = self.exp(self.score(queries, keys, key, lane) - top) * factor
                         (self.scores.row(key).start + lane).store(weight)
                         slot = g_scores.row(key).start + lane
                         slot.store((slot.load(lanes) - mean) * self.attend.scale * weight)
-                self.multiply((self.scores, g.row(first)), g_v.row(keys.first), keys, self.value_width, queries.count, always)
-                self.multiply((g_scores, q.row(first)), g_k.row(keys.first), keys, self.width, queries.count, always)
+                self.multiply(
+                    (self.scores, g.row(first)), g_v.row(keys.first), keys, self.value_width, queries.length, always
+                )
+                self.multiply((g_scores, q.row(first)), g_k.row(keys.first), keys, self.width, queries.length, always)
                 operands = g_scores.transposed(), k.row(keys.first)
-                self.multiply(operands, g_q.row(first), queries, self.width, keys.count, keys.first > 0)
+                self.multiply(operands, g_q.row(first), queries, self.width, keys.length, keys.first > 0)
 
 
 def _query_block(attend: Attend) -> int:

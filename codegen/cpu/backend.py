@@ -6,11 +6,11 @@ import functools
 from collections.abc import Sequence
 from importlib import resources
 
-from gradkiln.codegen.cpu.emitter import Module
 from gradkiln.codegen.cpu.attention import emit_attention
-from gradkiln.codegen.cpu.product import emit_product
+from gradkiln.codegen.cpu.emitter import Module
 from gradkiln.codegen.cpu.nest import emit_nest
 from gradkiln.codegen.cpu.point import Frame, Work
+from gradkiln.codegen.cpu.product import emit_product
 from gradkiln.codegen.cpu.sort import emit_sort
 from gradkiln.codegen.cpu.target import Target, emit_object
 from gradkiln.codegen.cpu.transposing import emit_transposing

@@ -79,7 +79,9 @@ def _write_multiply(fn: Function, form: Form, resumes: bool, ahead_step: int, ah
     left, right, result, ahead = (Pointer(fn, f"%a{i}", tile.dtype) for i in range(4))
     count, resume = Vec(fn, "%a4", I64), Vec(fn, "%a5", BOOL)
     masks = {
-        start: None if start + tile.lanes <= form.width else fn.vector([start + i < form.width for i in range(tile.lanes)], BOOL)
+        start: None
+        if start + tile.lanes <= form.width
+        else fn.vector([start + i < form.width for i in range(tile.lanes)], BOOL)
         for start in range(0, form.width, tile.lanes)
     }
     sums = {(row, s): fn.variable(fn.constant(0, tile.dtype, tile.lanes)) for row in range(tile.rows) for s in masks}
@@ -87,8 +89,9 @@ def _write_multiply(fn: Function, form: Form, resumes: bool, ahead_step: int, ah
         with fn.when(resume):
             for (row, start), total in sums.items():
                 total.set((result + (row * form.result_stride + start)).load(tile.lanes, masks[start]))
+    sizes: tuple[Vec | int, ...] = (count, *form.inner)
     with contextlib.ExitStack() as loops:
-        for axis, (size, left_step, right_step) in enumerate(zip((count, *form.inner), *form.steps, strict=True)):
+        for axis, (size, left_step, right_step) in enumerate(zip(sizes, *form.steps, strict=True)):
             k = loops.enter_context(fn.loop(0, size))
             left, right = left + k * left_step, right + k * right_step
             if ahead_step:
@@ -116,7 +119,7 @@ def multiply(
 ) -> None:
     """Write a tile's product to `result`, on top of its contents if `resume` is true.
 
-    `ahead` is memory to prefetch meanwhile, with how many elements of it to pass and how many lines to ask for at each term.
+    `ahead` is memory to prefetch meanwhile, with the elements to pass and the lines to ask for at each term.
     """
     fn, params, (upcoming, *pace) = result.fn, ("ptr", "ptr", "ptr", "ptr", "i64", "i1"), ahead or (result, 0, 0)
     name = fn.module.helper("multiply", params, _write_multiply, form, resume is not None, *pace)

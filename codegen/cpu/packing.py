@@ -56,7 +56,15 @@ def _write_pack_rows(fn: Function, tile: Tile, contiguous: bool) -> None:
                     (panel + (k * tile.columns + start)).store(vector)
 
 
-def pack(tile: Tile, source: tuple[Pointer, int, int], panel: Pointer, depth: Vec, width: Vec, ragged: bool, prefetches: bool = False) -> None:
+def pack(
+    tile: Tile,
+    source: tuple[Pointer, int, int],
+    panel: Pointer,
+    depth: Vec,
+    width: Vec,
+    ragged: bool,
+    prefetches: bool = False,
+) -> None:
     """Copy `depth` rows of `width` columns to `panel`, whose rows are a tile wide.
 
     `source` has a stride between rows and one between columns. Unless `ragged`, `depth` is a whole number of vectors;

@@ -73,7 +73,10 @@ class Pointer:
 
     def _spaced(self, lanes: int, stride: int, mask: Vec | None) -> tuple[list[int], Vec]:
         """Return the lane that each element of a run with gaps belongs to, or `lanes` for a gap, and the run's mask."""
-        owners = [lanes if i % stride or i >= lanes * stride else i // stride for i in range(lanes << (stride - 1).bit_length())]
+        owners = [
+            lanes if i % stride or i >= lanes * stride else i // stride
+            for i in range(lanes << (stride - 1).bit_length())
+        ]
         mask = mask or self.fn.constant(True, BOOL, lanes)
         return owners, mask.shuffle(mask.like(False), owners)
 
@@ -91,4 +94,6 @@ class Pointer:
             owners, spread = self._spaced(value.lanes, stride, mask)
             self.store(value.shuffle(value, owners), spread)
         else:
-            self.store(value, mask, None if stride == 1 else self.fn.vector([i * stride for i in range(value.lanes)], I64))
+            self.store(
+                value, mask, None if stride == 1 else self.fn.vector([i * stride for i in range(value.lanes)], I64)
+            )

@@ -89,7 +89,9 @@ class _Contraction:
         sizes, product = dict(enumerate(self.frame.kernel.domain.sizes)), self.product
         left, right = product.left.strides, product.right.strides
         self.column_axis = len(sizes) - 1
-        own = {axis: size for axis, size in sizes.items() if not left[axis] and (right[axis] or axis == self.column_axis)}
+        own = {
+            axis: size for axis, size in sizes.items() if not left[axis] and (right[axis] or axis == self.column_axis)
+        }
         self.columns = _Side.ending_at(self.column_axis, own, right)
         if len(self.columns.run) > 1 and sizes[self.column_axis] % (self.frame.target.vector_bytes // 4):
             last = {self.column_axis: own.pop(self.column_axis)}
@@ -131,7 +133,9 @@ class _Contraction:
         matrices = math.prod(self.batch.values())
         terms = tile.cycles(self.rows.length, self.columns.length) * math.prod(self.product.depth)
         epilogue = frame.kernel.domain.numel / tile.lanes * frame.instructions() / 2
-        return Work(matrices * self.tiles * self.panels, matrices * self.rows.repeats * self.columns.repeats * terms + epilogue)
+        return Work(
+            matrices * self.tiles * self.panels, matrices * self.rows.repeats * self.columns.repeats * terms + epilogue
+        )
 
     def locate(self, point: Point, side: _Side, number: Vec, width: int) -> tuple[Point, Vec]:
         """Return the outer indices of a tile or a panel, and where it starts in the run."""

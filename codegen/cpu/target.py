@@ -7,7 +7,10 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
+
+from gradkiln.runtime.cache import cached
 
 
 @dataclass(frozen=True)
@@ -88,8 +91,9 @@ def _optimised(source: str, target: Target) -> Any:
 
 
 def emit_object(source: str, target: Target) -> bytes:
-    """Compile LLVM text to an object file."""
-    return bytes(_machine(target).emit_object(_optimised(source, target)))
+    """Compile LLVM text to an object file, unless the disk cache has it."""
+    key = f"{llvmlite.__version__} {llvm.llvm_version_info} {target}\n{source}"
+    return cached(key, lambda: bytes(_machine(target).emit_object(_optimised(source, target))))
 
 
 def emit_assembly(source: str, target: Target) -> str:

@@ -25,9 +25,17 @@ def emit_transposing(frame: Frame) -> Work | None:
     fn, kernel, (sizes, serial) = frame.fn, frame.kernel, frame.kernel.domain
     long = [axis for axis, size in enumerate(sizes) if size >= _SHORTEST_AXIS]
     axis = next((axis for axis in long if all(store.access.strides[axis] == 1 for store in kernel.stores)), None)
-    if axis is None or any(serial) or kernel.check or kernel.domain.numel < _FEWEST_POINTS or kernel.stores[0].access.lookup:
+    if (
+        axis is None
+        or any(serial)
+        or kernel.check
+        or kernel.domain.numel < _FEWEST_POINTS
+        or kernel.stores[0].access.lookup
+    ):
         return None
-    loads = {n: v for n, v in enumerate(kernel.values) if isinstance(v, Load) and not v.access.lookup and v.dtype is not BOOL}
+    loads = {
+        n: v for n, v in enumerate(kernel.values) if isinstance(v, Load) and not v.access.lookup and v.dtype is not BOOL
+    }
     loads = {n: load for n, load in loads.items() if abs(load.access.strides[axis]) > SHORT_STRIDE}
     other = next((other for other in long if any(load.access.strides[other] == 1 for load in loads.values())), None)
     if other is None:
@@ -67,4 +75,6 @@ def emit_transposing(frame: Frame) -> Work | None:
             line = square.at({other: top + row})
             line.hoist(roots)
             line.along_lanes(first, end, body)
-    return Work(math.prod(counts.values()), kernel.domain.numel / lanes * (_CYCLES_PER_VECTOR + frame.instructions() / 2))
+    return Work(
+        math.prod(counts.values()), kernel.domain.numel / lanes * (_CYCLES_PER_VECTOR + frame.instructions() / 2)
+    )

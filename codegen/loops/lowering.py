@@ -123,7 +123,9 @@ class _Lowering:
     def attend(self, node: Node) -> None:
         operands = tuple(self.matrix(*value.source()) for value in node.inputs)
         results = tuple(self.matrix(node.outputs[0], layout) for layout in node.attrs["layouts"])
-        self.add(Attend(node.types[0].dtype, node.op.name, operands, results, node.attrs["scale"], node.attrs["causal"]))
+        self.add(
+            Attend(node.types[0].dtype, node.op.name, operands, results, node.attrs["scale"], node.attrs["causal"])
+        )
 
     def lower(self, node: Node) -> None:
         if node.op.kind is Kind.ATTENTION:

@@ -6,9 +6,12 @@ is written, so reading overlapping slices does not tie a trace to their offsets.
 
 from __future__ import annotations
 
+import array
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from gradkiln._core.modes import Tracer
 from gradkiln.ir.graph import Graph, Node, Value
@@ -98,10 +101,6 @@ class Window:
         root.final = _written(self.memory.trace, root.contents(), layout.shifted(offset), data)
         self.is_written = True
 
-    def overlaps(self, other: Window) -> bool:
-        """Whether two windows share an address."""
-        return max(self.start, other.start) < min(self.start + self.nbytes, other.start + other.nbytes)
-
 
 class OuterMemory:
     """The windows of one trace. No root that is written overlaps another root."""
@@ -109,15 +108,27 @@ class OuterMemory:
     def __init__(self, trace: Tracer, graph: Graph) -> None:
         self.trace = trace
         self.graph = graph
-        self.roots: list[Window] = []
+        # Every window, and its start and end side by side. A model has thousands, so NumPy compares them.
+        self._windows: list[Window] = []
+        self._spans = array.array("q")
+
+    def _add(self, window: Window) -> Window:
+        self._windows.append(window)
+        self._spans.extend((window.start, window.start + window.nbytes))
+        return window
+
+    def _overlapping(self, window: Window) -> list[Window]:
+        """Return the roots that share an address with `window`."""
+        starts, ends = np.frombuffer(self._spans, np.int64).reshape(-1, 2).T
+        shared = np.maximum(starts, window.start) < np.minimum(ends, window.start + window.nbytes)
+        return [root for index in np.flatnonzero(shared) if not (root := self._windows[index]).parent]
 
     def window(self, dtype: DType, address: int, layout: Layout, writable: bool) -> Window:
         """Return a window for the tensor at `address`, whose `layout` starts there."""
         span = layout.span()[1]
         shape = layout.permuted(memory_order(layout)).shape if is_permutation(layout, span) else (span,)
-        window = Window(self, dtype, address, shape, writable)
-        self.roots.append(window)
-        if any(root.final and root.overlaps(window) for root in self.roots):
+        window = self._add(Window(self, dtype, address, shape, writable))
+        if any(root.final for root in self._overlapping(window)):
             self.merge(window)
         return window
 
@@ -125,15 +136,14 @@ class OuterMemory:
         """Make one root of a root and all that overlap it, directly or not."""
         group = [window]
         for member in group:
-            group += [root for root in self.roots if root.overlaps(member) and root not in group]
+            group += [root for root in self._overlapping(member) if root not in group]
         if len(group) == 1:
             return
         dtype, start = window.dtype, min(member.start for member in group)
         if any(member.dtype is not dtype or (member.start - start) % dtype.itemsize for member in group):
             self.trace.refuse("a tensor is written that shares memory with one of another dtype; clone() one of them")
         end = max(member.start + member.nbytes for member in group)
-        parent = Window(self, dtype, start, ((end - start) // dtype.itemsize,))
-        self.roots = [*(root for root in self.roots if root not in group), parent]
+        parent = self._add(Window(self, dtype, start, ((end - start) // dtype.itemsize,)))
         initial = parent.contents()
         for member in group:
             member.parent, member.offset = parent, (member.start - start) // dtype.itemsize

@@ -24,6 +24,9 @@ from gradkiln.ir.layout import Layout
 from gradkiln.ir.op import Op
 from gradkiln.ir.ops import OPS
 
+# Several times a training step of a hundred transformer layers, and a minute or two to compile.
+MAX_OPS = 250_000
+
 
 @dataclass(eq=False)
 class Shadow:
@@ -124,6 +127,10 @@ class Trace:
 
     def emit(self, op: Op, operands: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
         """Record an op."""
+        if len(self.graph.nodes) >= MAX_OPS:
+            self.refuse(
+                f"the call has over {MAX_OPS:,} ops; compile the body of a long loop, and keep the loop outside"
+            )
         self.graph.location = self.locate()
         return self.graph.add(op, operands, attrs).outputs
 

@@ -9,7 +9,6 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
-import ml_dtypes
 import numpy as np
 
 from gradkiln._core.recorder import Operand, repeated
@@ -171,11 +170,10 @@ def check_fits(value: Any, dtype: DType) -> None:
     """Refuse to store a number in an element type whose range it exceeds."""
     if isinstance(value, TensorBase) or dtype is BOOL:
         return
-    number = as_number(value)
+    number, limits = as_number(value), dtype._limits()
     if dtype.is_floating_point:
-        fits = not math.isfinite(number) or abs(number) <= float(ml_dtypes.finfo(dtype.numpy).max)
+        fits = not math.isfinite(number) or abs(number) <= float(limits.max)
     else:
-        limits = np.iinfo(dtype.numpy)
         fits = (limits.min or -limits.max) <= number <= limits.max
     if not fits:
         raise RuntimeError(f"value {number} cannot be converted to type {dtype.name} without overflow")

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import ml_dtypes
-import numpy as np
-
 from gradkiln._ops.arguments import as_dtype
 from gradkiln.ir.types import BOOL, F32, DType
 
@@ -17,7 +14,7 @@ class finfo:
     def __init__(self, type: DType = F32) -> None:
         if not as_dtype(type).is_floating_point:
             raise TypeError(f"finfo needs a floating-point type, not {type}; use iinfo")
-        limits = ml_dtypes.finfo(as_dtype(type).numpy)
+        limits = as_dtype(type)._limits()
         self.bits = int(limits.bits)
         self.eps, self.min, self.max = float(limits.eps), float(limits.min), float(limits.max)
         self.tiny = self.smallest_normal = float(limits.smallest_normal)
@@ -29,7 +26,7 @@ class iinfo:
     def __init__(self, type: DType) -> None:
         if as_dtype(type).is_floating_point or as_dtype(type) is BOOL:
             raise TypeError(f"iinfo needs an integer type, not {type}; use finfo")
-        limits = np.iinfo(as_dtype(type).numpy)
+        limits = as_dtype(type)._limits()
         self.bits, self.min, self.max = limits.bits, int(limits.min), int(limits.max)
 
 

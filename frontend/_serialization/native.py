@@ -11,7 +11,7 @@ from gradkiln._ops.creation import from_numpy
 from gradkiln._ops.devices import device
 from gradkiln._ops.random import Generator
 from gradkiln._serialization.memory import FormatError, checked_view, dtype_named, reading
-from gradkiln._serialization.structure import ARRAY_DTYPES, MAPPINGS, SEQUENCES, STRUCTURE_KEY, VERSION, VERSION_KEY
+from gradkiln._serialization.structure import MAPPINGS, SEQUENCES, STRUCTURE_KEY, VERSION, VERSION_KEY, array_dtypes
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import DTYPES, Array
 from gradkiln.nn.parameter import Parameter
@@ -81,9 +81,9 @@ def read_safetensors(data: bytes) -> Any:
         arrays = {}
         for name in header:
             code = entries[name]["dtype"]
-            if code not in ARRAY_DTYPES or (is_plain and code.lower() not in DTYPES):
+            if code not in array_dtypes() or (is_plain and code.lower() not in DTYPES):
                 raise FormatError(f"{name!r} has the dtype {code}, which gradkiln lacks")
-            arrays[name] = np.frombuffer(entries[name]["data"], ARRAY_DTYPES[code]).reshape(entries[name]["shape"])
+            arrays[name] = np.frombuffer(entries[name]["data"], array_dtypes()[code]).reshape(entries[name]["shape"])
         if is_plain:
             return {name: from_numpy(array) for name, array in arrays.items()}
         structure = json.loads(metadata[STRUCTURE_KEY])

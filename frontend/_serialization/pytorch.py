@@ -18,7 +18,7 @@ import numpy as np
 from gradkiln._ops.arguments import Size
 from gradkiln._ops.devices import CPU
 from gradkiln._serialization.memory import FormatError, checked_view, dtype_named, reading
-from gradkiln._serialization.structure import ARRAY_DTYPES
+from gradkiln._serialization.structure import array_dtypes
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import DTYPES, Array, DType
 from gradkiln.nn.parameter import Parameter
@@ -60,7 +60,7 @@ def _parameter(data: Tensor, requires_grad: bool, hooks: Any, attributes: Any = 
 
 
 def _numpy_dtype(code: str, align: bool, copy: bool, *, state: tuple[Any, ...]) -> np.dtype[Any]:
-    for dtype in ARRAY_DTYPES.values():
+    for dtype in array_dtypes().values():
         if dtype.str[1:] == code and dtype.kind != "V":
             return dtype.newbyteorder(state[1])
     raise FormatError(f"it has a NumPy value of dtype {code!r}, which is not read")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from collections import Counter, OrderedDict
@@ -22,12 +23,18 @@ VERSION = 1
 VERSION_KEY, STRUCTURE_KEY = "gradkiln.version", "gradkiln.structure"
 SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "size": Size}
 MAPPINGS: dict[str, type] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
-# NumPy's dtypes by their safetensors code: those of tensors, and those that only arrays can have.
-ARRAY_DTYPES: dict[str, np.dtype[Any]] = {
-    **{short.upper(): dtype.numpy for short, dtype in DTYPES.items()},
-    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (16, 32, 64)},
-    "C64": np.dtype("complex64"),
-}
+
+
+@functools.cache
+def array_dtypes() -> dict[str, np.dtype[Any]]:
+    """Return NumPy's dtypes by their safetensors code: those of tensors, and those that only arrays can have."""
+    return {
+        **{short.upper(): dtype.numpy for short, dtype in DTYPES.items()},
+        **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (16, 32, 64)},
+        "C64": np.dtype("complex64"),
+    }
+
+
 _TAGS = {cls: tag for tag, cls in (SEQUENCES | MAPPINGS).items()}
 _Path = tuple[Any, ...]
 
@@ -91,7 +98,7 @@ class _Describer:
         if cls in (Tensor, Parameter):
             return {"tensor": self._tensor(value, path)}
         if cls is np.ndarray or isinstance(value, np.generic):
-            if value.dtype.newbyteorder("=") not in ARRAY_DTYPES.values():
+            if value.dtype.newbyteorder("=") not in array_dtypes().values():
                 raise TypeError(f"cannot save {_place(path)}: safetensors has no dtype {value.dtype}")
             return {"array" if cls is np.ndarray else "scalar": self._store(value, path)}
         if cls is Generator:

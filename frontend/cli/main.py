@@ -6,11 +6,10 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 
-from gradkiln import CompileError
-from gradkiln.cli import demo, dump
+from gradkiln import CompileError, __version__
+from gradkiln.cli import cache, demo, dump
 from gradkiln.cli.errors import CommandError
 from gradkiln.codegen.cpu.target import host_target
 
@@ -23,7 +22,7 @@ def _positive(text: str) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gradkiln", description="A graph compiler with a PyTorch-style front-end.")
-    parser.add_argument("--version", action="version", version=f"gradkiln {metadata.version('gradkiln')}")
+    parser.add_argument("--version", action="version", version=f"gradkiln {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     train = commands.add_parser("demo", help="train a small character GPT", description="Train a small character GPT.")
@@ -38,6 +37,11 @@ def _parser() -> argparse.ArgumentParser:
     show.set_defaults(
         run=lambda options: sys.stdout.write(dump.text_after(options.target, options.input, options.after))
     )
+
+    summary = "Describe or empty the disk cache of compiled code."
+    store = commands.add_parser("cache", help="describe or empty the disk cache", description=summary)
+    store.add_argument("action", choices=cache.ACTIONS)
+    store.set_defaults(run=lambda options: cache.run(options.action))
     return parser
 
 

@@ -1,7 +1,17 @@
 """The table of all ops."""
 
 from gradkiln.ir.op import Op
-from gradkiln.ir.ops import attention, convolution, elementwise, indexing, movement, neural, products, reductions, sources
+from gradkiln.ir.ops import (
+    attention,
+    convolution,
+    elementwise,
+    indexing,
+    movement,
+    neural,
+    products,
+    reductions,
+    sources,
+)
 
 OPS: dict[str, Op] = {
     op.name: op

@@ -52,7 +52,7 @@ def _blocks(q: Array, k: Array, *bias: Array, scale: float, causal: bool) -> Ite
         rows = slice(start, start + _QUERY_BLOCK)
         scores = sum((b[..., rows, :] for b in bias), q[..., rows, :] @ k.mT * q.dtype.type(scale))
         if causal:
-            np.copyto(scores, -np.inf, where=~np.tri(*scores.shape[-2:], start, dtype=np.bool_))
+            np.copyto(scores, -np.inf, where=~np.tri(scores.shape[-2], scores.shape[-1], start, dtype=np.bool_))
         top = scores.max(-1, keepdims=True, initial=np.finfo(q.dtype).min)
         powers = np.exp(np.subtract(scores, top, out=scores), out=scores)
         total = powers.sum(-1, keepdims=True)

@@ -98,7 +98,8 @@ class _Phases(NamedTuple):
     gap: int
 
 
-def _phases(size: int, kernel: int, points: int, stride: int, padding: int, dilation: int, channels: int) -> list[_Phases]:
+def _phases(geometry: Shape, channels: int) -> list[_Phases]:
+    size, kernel, points, stride, padding, dilation = geometry
     common = math.gcd(stride, dilation)
     period, gap, found = stride // common, dilation // common, []
 
@@ -121,8 +122,12 @@ def image_gradient(filters: Expr, response: Expr, size: Shape, windows: Windows)
     """Convolve transposed. Each residue of the stride takes only the taps that reach it, so no zero is multiplied."""
     (batch, features, *points), (_, channels, *kernel), groups = response.shape, filters.shape, windows.groups
     # A lone window never moves, and the stride of its size needs one tap for each residue.
-    strides = [k if count == gap == 1 else s for k, count, s, gap in zip(kernel, points, windows.stride, windows.dilation, strict=True)]
-    axes = [_phases(*axis, channels) for axis in zip(size, kernel, points, strides, *windows[1:3], strict=True)]
+    strides = [
+        k if count == gap == 1 else s
+        for k, count, s, gap in zip(kernel, points, windows.stride, windows.dilation, strict=True)
+    ]
+    geometry = zip(size, kernel, points, strides, windows.padding, windows.dilation, strict=True)
+    axes = [_phases(axis, channels) for axis in geometry]
     before = [max([0, *(-p.source for p in axis)]) for axis in axes]
     ends = [max([0, *(p.source + p.points + p.gap * (p.taps - 1) for p in axis)]) for axis in axes]
     source = padded(response, before, [max(end - count, 0) for end, count in zip(ends, points, strict=True)])

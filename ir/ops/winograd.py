@@ -51,7 +51,9 @@ def wins(image: Expr, filters: Expr, size: Shape, windows: Windows) -> bool:
 def response(image: Expr, filters: Expr, size: Shape, padding: Shape) -> Expr:
     """Convolve."""
     (batch, channels, *sizes), features, positions = image.shape, filters.shape[0], _IN**2
-    of_image, of_filter, of_response = (image.create("constant", TensorType(F32, t.shape), value=t) for t in _transforms())
+    of_image, of_filter, of_response = (
+        image.create("constant", TensorType(F32, t.shape), value=t) for t in _transforms()
+    )
     down, across = counts = [-(-n // _OUT) for n in size]
     after = [_OUT * count + _KERNEL - 1 - n - pad for count, n, pad in zip(counts, sizes, padding, strict=True)]
     image = padded(image, padding, after)

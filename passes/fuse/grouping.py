@@ -141,7 +141,7 @@ class _Grouper:
         return self.work_of(source, group, budget)
 
     def is_cheap(self, item: Item, group: _Group) -> bool:
-        """Whether `group` gets the item cheaply from what it reads, and at most one shared value in the item's place."""
+        """Whether `group` gets the item cheaply from what it reads, and at most one shared value in its place."""
         if self.work_of(item, group, _STORE_COST) < math.inf:
             return True
         if item.node.op.kind is not Kind.ELEMENTWISE or item.is_result or item.node.op.cost > _CHEAP:
@@ -191,11 +191,12 @@ class _Grouper:
         columns = [g for g in users if g.form.is_exclusive and not g.form.leader and g.form.domain.numel > _SMALL]
         for home, other in itertools.combinations(columns[: 2 * _MAX_SIBLINGS], 2):
             level = max(home.level, other.level)
-            if home in users and other in users and level < min(self.ceiling(home), self.ceiling(other)):
-                if home.form.domain.numel == other.form.domain.numel and (form := home.form.merge(other.form)):
-                    home.form, home.level = form, level
-                    users[home] += users.pop(other)
-                    self.absorb(home, other)
+            if home not in users or other not in users or level >= min(self.ceiling(home), self.ceiling(other)):
+                continue
+            if home.form.domain.numel == other.form.domain.numel and (form := home.form.merge(other.form)):
+                home.form, home.level = form, level
+                users[home] += users.pop(other)
+                self.absorb(home, other)
 
     def place(self, item: Item) -> None:
         users: dict[_Group, list[tuple[Item, int]]] = {}

@@ -133,7 +133,9 @@ class Layouts:
         weight, stored = _distinct(layout).numel, self._class_of(root)
         if weight * _REPEATED <= layout.numel or root.kind in _UNSTORED:
             return
-        units = {unit: axis for axis, (size, unit) in enumerate(zip(*dense(root.type.shape)[:2], strict=True)) if size > 1}
+        units = {
+            unit: axis for axis, (size, unit) in enumerate(zip(*dense(root.type.shape)[:2], strict=True)) if size > 1
+        }
         moving = sorted((axis for axis, size in enumerate(layout.shape) if size > 1), key=layout.shape.__getitem__)
         pairs = [(axis, units[abs(layout.strides[axis])]) for axis in moving if abs(layout.strides[axis]) in units]
         reader.links.append((stored, {theirs: ours for ours, theirs in pairs}, weight))
@@ -148,7 +150,9 @@ class Layouts:
             stored = self._class_of(node.outputs[0]).order()
             region = _moved_region(node, stored)
             assert region is not None
-            result = operands[0].permute(stored).apply("update", operands[1].permute(order), layout=region.permuted(order))
+            result = (
+                operands[0].permute(stored).apply("update", operands[1].permute(order), layout=region.permuted(order))
+            )
             return [result.permute(inverse_order(stored))]
         is_moved = order != sorted(order)
         first, *rest = (_compact(x.permute(order) if is_moved else x) for x in operands)

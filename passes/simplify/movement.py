@@ -99,7 +99,9 @@ def _only_border(base: Symbol, fill: Scalar, box: Layout) -> Symbol | None:
 def simpler_update(base: Symbol, value: Symbol, *, layout: Layout) -> Symbol | None:
     """Return a simpler form of an update, if there is one."""
     (base_root, base_layout), (value_root, value_layout) = base.value.source(), value.value.source()
-    rewrites_itself = value_root is base_root and (held := compose(layout, base_layout)) and coalesce(held) == coalesce(value_layout)
+    rewrites_itself = (
+        value_root is base_root and (held := compose(layout, base_layout)) and coalesce(held) == coalesce(value_layout)
+    )
     if not layout.numel or rewrites_itself:
         return base
     if is_reshape(layout, base.type.numel):

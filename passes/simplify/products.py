@@ -81,7 +81,11 @@ class Panels:
         self._room = _CONSTANT_PANEL_BYTES
 
     def _is_reused(self, b: Symbol, readers: int) -> bool:
-        if source_of(b)[0].value.kind is Kind.CONSTANT and b.value not in self._constants and b.type.nbytes <= self._room:
+        if (
+            source_of(b)[0].value.kind is Kind.CONSTANT
+            and b.value not in self._constants
+            and b.type.nbytes <= self._room
+        ):
             self._constants.add(b.value)
             self._room -= b.type.nbytes
         return b.value in self._constants or readers >= _WORTH_SHARING
@@ -102,7 +106,9 @@ class Panels:
 
     def contract(self, node: Node, a: Symbol, b: Symbol) -> Symbol:
         """Emit the contraction `node`."""
-        return deep_product(*self._right(a, b, len(node.types[0].shape), self._readers[node.inputs[1]]), node.attrs["depth"]).reshape(node.types[0].shape)
+        return deep_product(
+            *self._right(a, b, len(node.types[0].shape), self._readers[node.inputs[1]]), node.attrs["depth"]
+        ).reshape(node.types[0].shape)
 
 
 def deep_product(a: Symbol, b: Symbol, depth: int) -> Symbol:

@@ -43,7 +43,7 @@ def _reduction(op: Op, x: Symbol, type: TensorType) -> Symbol | None:
 
 
 def _attention(op: Op, operands: Sequence[Symbol], attrs: Mapping[str, Any]) -> Symbol | None:
-    """Tiles read rows as vectors, of all but a bias, which makes the count of operands one more than a multiple of 3."""
+    """Tiles read the rows of every operand as vectors, but for a bias, which comes last after 3 or 6 others."""
     count, rows = len(operands) // 3 * 3, []
     for x in operands[:count]:
         contiguous = source_of(x)[1].strides[-1] == 1 or x.shape[-1] == 1

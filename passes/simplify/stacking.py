@@ -18,6 +18,11 @@ _ADD = OPS["add"]
 _FEWEST_PRODUCTS = 3
 
 
+def _is_shallow(product: Node) -> bool:
+    """Whether copying the operands costs less than storing the result and adding it."""
+    return sum(value.type.numel for value in product.inputs) <= 2 * product.types[0].numel
+
+
 @dataclass
 class _Stack:
     """The operands of `count` products, of which `filled` have been copied in, with their axes in `orders`."""
@@ -37,10 +42,8 @@ class Stacks:
         for node in reversed(graph.nodes):
             if node.op is _ADD:
                 total.update({v: total.get(node.outputs[0], node) for v in node.inputs if uses[v] == 1})
-            elif node.op.kind is Kind.CONTRACTION and node.outputs[0] in total:
-                # Copying the operands must cost less than storing the result and adding it.
-                if sum(value.type.numel for value in node.inputs) <= 2 * node.types[0].numel:
-                    alike[total[node.outputs[0]], node.attrs["depth"], *(v.type for v in node.inputs)].append(node)
+            elif node.op.kind is Kind.CONTRACTION and node.outputs[0] in total and _is_shallow(node):
+                alike[total[node.outputs[0]], node.attrs["depth"], *(v.type for v in node.inputs)].append(node)
         self._stacks: dict[Node, _Stack] = {}
         for nodes in alike.values():
             if len(nodes) >= _FEWEST_PRODUCTS:

@@ -27,7 +27,12 @@ def _piece_counts(domain: Domain) -> Sequence[int]:
     if domain.numel < _LONG_REDUCTION or not domain.serial[0]:
         return ()
     outer, by_column = domain.sizes[0], not domain.serial[-1]
-    if by_column and domain.numel >= _BEYOND_THE_CACHE and domain.sizes[-1] > _ROW_BLOCK and domain.numel // domain.rows == outer:
+    if (
+        by_column
+        and domain.numel >= _BEYOND_THE_CACHE
+        and domain.sizes[-1] > _ROW_BLOCK
+        and domain.numel // domain.rows == outer
+    ):
         return range(max(outer // _STREAMS, 2), outer // _ENOUGH_ROWS + 1)
     if domain.rows // (_ROW_BLOCK if by_column else 1) >= _ENOUGH_ROWS:
         return ()

@@ -70,7 +70,9 @@ def test_convolutions_and_their_gradients(seed):
     rng = random.Random(seed)
     rank, groups = rng.choice([1, 2, 2]), rng.choice([1, 1, 1, 2, 20])
     channels, features = (rng.choice([1, 2, 5] if groups > 2 else [1, 3, 16, 20, 70, 96]) * groups for _ in range(2))
-    kernel, stride, dilation, padding = ([rng.choice(c) for _ in range(rank)] for c in ([1, 2, 3, 3, 5], [1, 1, 2, 3], [1, 1, 2], [0, 1, 3]))
+    kernel, stride, dilation, padding = (
+        [rng.choice(c) for _ in range(rank)] for c in ([1, 2, 3, 3, 5], [1, 1, 2, 3], [1, 1, 2], [0, 1, 3])
+    )
     sizes = [(k - 1) * d + rng.randrange(1, 12) for k, d in zip(kernel, dilation, strict=True)]
     x, w = integers(rng.choice([1, 4]), channels, *sizes), integers(features, channels // groups, *kernel)
     convolve = getattr(F, f"conv{rank}d")

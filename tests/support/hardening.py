@@ -21,13 +21,13 @@ from gradkiln.codegen.cpu import backend, nest
 from gradkiln.codegen.cpu.target import host_target
 from gradkiln.ir.graph import Role
 from gradkiln.ir.interpreter import interpret
+from gradkiln.ir.ops import attention
 from gradkiln.ir.parser import parse_graph
 from gradkiln.ir.printer import format_graph
 from gradkiln.ir.verifier import verify
-from gradkiln.passes.simplify import layouts, movement, rewriter, staging
-from gradkiln.ir.ops import attention
 from gradkiln.passes.fuse import grouping
 from gradkiln.passes.pipeline import PASSES
+from gradkiln.passes.simplify import layouts, movement, rewriter, staging
 from gradkiln.runtime import executable
 from gradkiln.runtime.program import SCRATCH_BYTES
 from gradkiln.runtime.storage import address_of
@@ -132,7 +132,6 @@ def hardened(as_if_large=False):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(native, "build", checked_build))
         stack.enter_context(mock.patch.object(backend, "_CYCLES_PER_PART", 1e-3))
-        stack.enter_context(mock.patch.object(backend, "emit_object", functools.lru_cache(2)(backend.emit_object)))
         if as_if_large:
             stack.enter_context(mock.patch.object(grouping, "_SMALL", 0))
             stack.enter_context(mock.patch.multiple(staging, _LONG_REDUCTION=16, _LONG_CONTRACTION=16, _ENOUGH_ROWS=2))

@@ -1,0 +1,102 @@
+"""Measures everything in docs/performance.md, and prints its tables. Needs Linux and the `benchmarks` extra."""
+
+import argparse
+import importlib
+
+import costs
+from race import race
+from runners import OURS, OURS_CROWDED, OURS_EAGER, PEERS, Entrant
+
+PARTS = "workloads", "awkward", "modes", "compiling"
+
+
+def _row(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def _header(*titles):
+    print()
+    _row(*titles)
+    _row(*["---"] * len(titles))
+
+
+def _speeds(suite, options):
+    results, peers = {}, [peer for peer in PEERS if peer == "torch" or peer not in options.without]
+    _header("Workload", *(f"{runner}, ms" for runner in (*peers, OURS)), "Speedup")
+    for name in importlib.import_module(suite).WORKLOADS:
+        if name.startswith(tuple(options.only)):
+            entrants = [Entrant(runner, suite, name) for runner in (*peers, OURS)]
+            figures = results[name] = race([entrant for entrant in entrants if entrant.can_run])
+            times = (f"{1e3 * figures[e.runner].call:.3g}" if e.can_run else "" for e in entrants)
+            _row(f"`{name}`", *times, f"{min(figures[p].call for p in peers if p in figures) / figures[OURS].call:.2f}")
+    return results
+
+
+def _first_calls_and_memory(results):
+    _header("Workload", "First calls, s", "torch.compile's, s", "Peak, MiB", "torch's, MiB", "Arena over bytes alive")
+    for name, figures in results.items():
+        arena, alive = costs.arena_and_alive(Entrant(OURS, "workloads", name))
+        theirs = f"{figures['torch.compile'].first:.1f}" if "torch.compile" in figures else ""
+        peaks = (f"{figures[runner].peak:.0f}" for runner in (OURS, "torch"))
+        _row(f"`{name}`", f"{figures[OURS].first:.1f}", theirs, *peaks, f"{arena / alive:.2f}" if alive else "no arena")
+
+
+def _modes():
+    _header("Workload", "Eager time over torch's", "Time on twice as many threads as cores, over the usual")
+    for name in ("train_gpt", "train_cnn"):
+        figures = race([Entrant(runner, "workloads", name) for runner in ("torch", OURS_EAGER, OURS, OURS_CROWDED)])
+        theirs, eager, usual, crowded = (each.call for each in figures.values())
+        _row(f"`{name}`", f"{eager / theirs:.1f}", f"{crowded / usual:.2f}")
+
+
+def _compiling():
+    _header("Measure", "First, s", "Second, s", "Ratio")
+    for kind, count in (("layers", 4), ("steps", 32)):
+        small, large = (costs.compile_seconds(kind, n) for n in (count, 10 * count))
+        _row(f"Compiling {count} and {10 * count} {kind}", f"{small:.1f}", f"{large:.1f}", f"{large / small:.1f}")
+    numpy, ours = costs.import_seconds("numpy", "gradkiln")
+    _row("Importing `numpy` and `gradkiln`", f"{numpy:.2f}", f"{ours:.2f}", f"{ours / numpy:.1f}")
+
+
+def _draw(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure((8, 1 + 0.5 * len(results)), layout="constrained")
+    axes, colours = figure.subplots(), ("#bbbbbb", "#777777", "#88ccee", "#4477aa", "#ee7733")
+    for place, (runner, colour) in enumerate(zip((*PEERS, OURS), colours, strict=True)):
+        speeds = [each["torch"].call / each[runner].call if runner in each else 0 for each in results.values()]
+        axes.barh([row + 0.17 * (place - 2) for row in range(len(results))], speeds, 0.17, color=colour, label=runner)
+    axes.set_yticks(range(len(results)), list(results))
+    axes.set(xscale="log", xlabel="Speed over PyTorch eager's (longer is faster)", ylim=(len(results) - 0.5, -0.5))
+    axes.set_xticks(ticks := [0.5, 1, 2, 4, 8, 16], [f"{tick}x" for tick in ticks])
+    axes.minorticks_off()
+    axes.legend(loc="lower right")
+    importlib.import_module("matplotlib").rcParams["svg.fonttype"] = "none"
+    figure.savefig(path, metadata={"Date": None, "Creator": None} if path.endswith(".svg") else None)
+
+
+def main():
+    """Run the parts that the command line asks for."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument(
+        "--only", nargs="+", default=[""], metavar="NAME", help="workloads, or the starts of their names"
+    )
+    parser.add_argument("--without", nargs="+", choices=PEERS[1:], default=(), help="peers to leave out")
+    parser.add_argument("--chart", metavar="FILE", help="draw the main workloads here")
+    options = parser.parse_args()
+    if "workloads" in options.parts:
+        results = _speeds("workloads", options)
+        _first_calls_and_memory(results)
+        if options.chart:
+            _draw(results, options.chart)
+    if "awkward" in options.parts:
+        _speeds("awkward", options)
+    if "modes" in options.parts:
+        _modes()
+    if "compiling" in options.parts:
+        _compiling()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""How each library runs a workload, at its best."""
+
+import importlib
+import os
+from typing import NamedTuple
+
+PEERS = "torch", "torch.compile", "jax", "onnxruntime"
+OURS, OURS_EAGER, OURS_CROWDED = "gradkiln", "gradkiln eager", "gradkiln on twice the threads"
+
+
+class Entrant(NamedTuple):
+    """A runner, and a workload by its module and name."""
+
+    runner: str
+    suite: str
+    name: str
+
+    @property
+    def can_run(self):
+        """Whether the runner supports the workload."""
+        if self.runner == "jax":
+            return self.suite == "workloads" and self.name.startswith("train")
+        # ONNX Runtime cannot keep a cache that is written in place.
+        return self.runner != "onnxruntime" or not self.name.startswith(("train", "infer_decode"))
+
+    def load(self):
+        """Return the library that builds the model, and the workload."""
+        T = importlib.import_module("gradkiln" if self.runner.startswith(OURS) else "torch")
+        return T, importlib.import_module(self.suite).WORKLOADS[self.name](T)
+
+    def prepare(self, T, work):
+        """Return a function that makes one call."""
+        if self.runner == "onnxruntime":
+            return _in_onnxruntime(T, work)
+        if self.runner == "jax":
+            weights = {name: p.detach().numpy() for name, p in work.model.net.named_parameters()}
+            return importlib.import_module("in_jax").stepper(self.name, weights, work.inputs, work.optimizer)
+        return in_pytorch_style(self.runner, T, work)
+
+
+def _in_onnxruntime(T, work):
+    import onnxruntime
+
+    program = T.onnx.export(work.model, tuple(T.tensor(array) for array in work.inputs), verbose=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)
+    feed = {given.name: array for given, array in zip(session.get_inputs(), work.inputs, strict=True)}
+    return lambda: session.run(None, feed)[0]
+
+
+def in_pytorch_style(runner, T, work):
+    """Return a function that makes one call with PyTorch or gradkiln."""
+    model, args = work.model, [T.tensor(array) for array in work.inputs]
+    is_ours = runner in (OURS, OURS_CROWDED)
+    if runner == OURS_CROWDED:
+        T.set_num_threads(2 * T.get_num_threads())
+    if runner == "torch.compile":
+        importlib.import_module("torch._inductor.config").freezing = work.optimizer is None
+        model = T.compile(model)
+    if work.optimizer is None:
+        T.set_grad_enabled(False)
+        model = T.compile(model, freeze=True) if is_ours else model
+        return lambda: model(*args)
+
+    kind, options = work.optimizer
+    optimizer = getattr(T.optim, kind)(model.parameters(), **options, fused=True)
+
+    def step(x, y):
+        optimizer.zero_grad()
+        loss = model(x, y)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    run = T.compile(step) if is_ours else step
+    return lambda: run(*args)
