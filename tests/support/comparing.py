@@ -21,12 +21,21 @@ def plain(value):
 
 def assert_same(got, want, *, exact=False, signs=False, where="result"):
     """Require one structure, dtypes and shapes, and floats that are equal or close. `signs` tells zeros apart."""
-    got, want = plain(got), plain(want)
+    _compare(plain(got), plain(want), exact, signs, where)
+
+
+def _bits(array):
+    return array.dtype, array.shape, array.tobytes()
+
+
+def _compare(got, want, exact, signs, where):
+    if isinstance(got, np.ndarray) and isinstance(want, np.ndarray) and _bits(got) == _bits(want):
+        return  # NumPy's assertions are slow
     if isinstance(want, dict | list):
         keys = list(want) if isinstance(want, dict) else range(len(want))
         assert type(got) is type(want) and len(got) == len(want), f"{where}: {got!r} is not like {want!r}"
         for key in keys:
-            assert_same(got[key], want[key], exact=exact, signs=signs, where=f"{where}[{key!r}]")
+            _compare(got[key], want[key], exact, signs, f"{where}[{key!r}]")
     elif not isinstance(want, np.ndarray):
         assert type(got) is type(want) and got == want, f"{where}: {got!r} != {want!r}"
     elif exact or want.dtype.kind != "f":
