@@ -80,6 +80,18 @@ def test_a_view_that_a_write_gave_history_is_no_leaf(jit):
     assert w.grad.tolist() == [-1, -1]
 
 
+def test_a_view_whose_sibling_was_given_history_is_no_leaf(jit):
+    w = gk.ones(2, requires_grad=True)
+
+    def write(base):
+        first, second = base[:2], base[2:]
+        first.copy_(w)
+        return second.mul_(w).sum()
+
+    jit(write)(gk.arange(4.0)).backward()
+    assert w.grad.tolist() == [2, 3]
+
+
 def test_memory_that_was_written_in_another_shape_is_then_read_by_an_overlapping_view(jit):
     base = gk.zeros(12)
     function = jit(lambda a, b: (a.view(3, 2).add_(1), b * 1)[1])

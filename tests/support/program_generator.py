@@ -97,8 +97,7 @@ WRITES = (
     "{x}.transpose_({dim}, {other_dim})",
     "{x}.unsqueeze_({dim})",
     "{x}.fill_({number})",
-    # Until its `grad_fn` is looked at, PyTorch takes a view that this gave history for a leaf.
-    "{x}[{start}] = {y}.sum(); {x}.grad_fn",
+    "{x}[{start}] = {y}.sum()",
     "{x}[1:] = {x}[:-1].clone()",
     "{x}.narrow({dim}, {start}, {length}).add_({number})",
     "{x}.index_add_({dim}, T.tensor({indices}), {y}.index_select({dim}, T.tensor({indices})))",

@@ -1,5 +1,6 @@
 """Runs a generated program eagerly, compiled and in PyTorch, and compares all that can be observed."""
 
+import contextlib
 import re
 from typing import NamedTuple
 
@@ -45,10 +46,18 @@ def _observe(tensors):
     return plain([(t, t.requires_grad, t.is_leaf, t.grad if t.is_leaf else None) for t in tensors])
 
 
+def _refresh(variables):
+    """Until its `grad_fn` is looked at, PyTorch takes a view whose base has gained history for a leaf."""
+    for value in variables.values():
+        with contextlib.suppress(RuntimeError):
+            getattr(value, "grad_fn", None)
+
+
 def observations(T, program, jit):
     """Yield what can be seen after each call, after backward from its results, and after writing to those."""
-    scope = environment(T, program)
-    exec("\n    ".join(["def f(a, b, c):", *program.lines, f"return {program.returns},"]), scope)
+    scope = environment(T, program) | {"refresh": _refresh}
+    lines = program.lines if T is gk else [f"refresh(globals() | locals())\n    {line}" for line in program.lines]
+    exec("\n    ".join(["def f(a, b, c):", *lines, f"return {program.returns},"]), scope)
     function, seen = jit(scope["f"]), [scope[name] for name in "pqwsk"]
     for call in program.calls:
         arguments = eval(call, scope)
