@@ -74,10 +74,18 @@ class Form(NamedTuple):
     width: int
 
 
-def _write_multiply(fn: Function, form: Form, resumes: bool, ahead_step: int, ahead_lines: int) -> None:
+class Ahead(NamedTuple):
+    """Memory to prefetch during a tile: each term asks for so many `lines`, and moves on by `step` elements."""
+
+    start: Pointer
+    step: Vec | int
+    lines: int
+
+
+def _write_multiply(fn: Function, form: Form, resumes: bool, ahead_lines: int) -> None:
     tile = form.tile
     left, right, result, ahead = (Pointer(fn, f"%a{i}", tile.dtype) for i in range(4))
-    count, resume = Vec(fn, "%a4", I64), Vec(fn, "%a5", BOOL)
+    count, ahead_step, resume = Vec(fn, "%a4", I64), Vec(fn, "%a5", I64), Vec(fn, "%a6", BOOL)
     masks = {
         start: None
         if start + tile.lanes <= form.width
@@ -94,7 +102,7 @@ def _write_multiply(fn: Function, form: Form, resumes: bool, ahead_step: int, ah
         for axis, (size, left_step, right_step) in enumerate(zip(sizes, *form.steps, strict=True)):
             k = loops.enter_context(fn.loop(0, size))
             left, right = left + k * left_step, right + k * right_step
-            if ahead_step:
+            if ahead_lines:
                 ahead += k * (ahead_step * math.prod(form.inner[axis:]))
         for line in range(ahead_lines):
             (ahead + line * CACHE_LINE // tile.dtype.itemsize).prefetch()
@@ -115,12 +123,10 @@ def multiply(
     result: Pointer,
     count: Vec,
     resume: Vec | None = None,
-    ahead: tuple[Pointer, int, int] | None = None,
+    ahead: Ahead | None = None,
 ) -> None:
-    """Write a tile's product to `result`, on top of its contents if `resume` is true.
-
-    `ahead` is memory to prefetch meanwhile, with the elements to pass and the lines to ask for at each term.
-    """
-    fn, params, (upcoming, *pace) = result.fn, ("ptr", "ptr", "ptr", "ptr", "i64", "i1"), ahead or (result, 0, 0)
-    name = fn.module.helper("multiply", params, _write_multiply, form, resume is not None, *pace)
-    fn.call(name, *operands, result, upcoming, count, resume or fn.constant(False, BOOL))
+    """Write a tile's product to `result`, on top of its contents if `resume` is true."""
+    fn, params = result.fn, ("ptr", "ptr", "ptr", "ptr", "i64", "i64", "i1")
+    upcoming, step, lines = ahead or Ahead(result, 0, 0)
+    name = fn.module.helper("multiply", params, _write_multiply, form, resume is not None, lines)
+    fn.call(name, *operands, result, upcoming, count, fn.integer(step), resume or fn.constant(False, BOOL))

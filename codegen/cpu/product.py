@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gradkiln.codegen.cpu.emitter import Vec
-from gradkiln.codegen.cpu.microkernel import Form, Tile, choose_tile, multiply
+from gradkiln.codegen.cpu.microkernel import Ahead, Form, Tile, choose_tile, multiply
 from gradkiln.codegen.cpu.packing import pack
 from gradkiln.codegen.cpu.point import Frame, Point, Work
 from gradkiln.codegen.cpu.pointer import CACHE_LINE, Pointer
@@ -169,7 +169,7 @@ class _Contraction:
             panel = self.panel + line * (length * tile.columns)
             pack(tile, (source, steps[-1], stride), panel, self.fn.constant(length), width, length % tile.lanes > 0)
 
-    def upcoming(self, matrix: Point, panel: Vec, number: Vec) -> Callable[[Vec], tuple[Pointer, int, int]] | None:
+    def upcoming(self, matrix: Point, panel: Vec, number: Vec) -> Callable[[Vec], Ahead] | None:
         """Return what gives each tile of a run its share of the right operand's next slice to prefetch."""
         columns, terms, line = self.tile.columns, self.chunk * math.prod(self.inner), CACHE_LINE // self.itemsize
         steps, stride = self.product.steps[1], self.columns.stride
@@ -179,9 +179,17 @@ class _Contraction:
         start, share = self.right(matrix, panel + further, number), _ceil_div(columns, self.block_tiles)
         lines = _ceil_div(share, line)
         if (self.slices == 1 and steps == (1,) and stride == terms) or (stride == 1 and steps[-1] == columns):
-            return lambda index: (start + index * (share * terms), share, lines)
+            return lambda index: Ahead(start + index * (share * terms), share, lines)
         if stride == 1 and not self.inner:
-            return lambda index: (start + (index * (lines * line)).at_most(columns - 1), steps[-1], lines)
+
+            def strip(index: Vec) -> Ahead:
+                # Tiles that have no share stand still: rows that are far apart evict each other, and would miss again.
+                first = index * (lines * line)
+                return Ahead(
+                    start + first.at_most(columns - 1), (first < columns).select(steps[-1], first.like(0)), lines
+                )
+
+            return strip
         return None
 
     def run(self, matrix: Point, panel: Vec, first_tile: Vec, count: Vec) -> None:
