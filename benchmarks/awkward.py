@@ -44,9 +44,11 @@ WORKLOADS = {
     "kernel_column_softmax": lambda T: kernel(T, lambda a: a.softmax(0), (1001, 2003)),
     "kernel_short_rows": lambda T: kernel(T, lambda a: a.softmax(1), (100_000, 10)),
     "kernel_transposed_sum": lambda T: kernel(T, lambda a, b: a + b.t(), (1500, 1100), (1100, 1500)),
-    "kernel_conv": lambda T: kernel(T, lambda x, w: T.conv2d(x, w, padding=2), (4, 35, 45, 45), (51, 35, 5, 5)),
+    "kernel_conv": lambda T: kernel(
+        T, lambda x, w: T.nn.functional.conv2d(x, w, padding=2), (4, 35, 45, 45), (51, 35, 5, 5)
+    ),
     "kernel_depthwise": lambda T: kernel(
-        T, lambda x, w: T.conv2d(x, w, padding=1, groups=96), (8, 96, 56, 56), (96, 1, 3, 3)
+        T, lambda x, w: T.nn.functional.conv2d(x, w, padding=1, groups=96), (8, 96, 56, 56), (96, 1, 3, 3)
     ),
     "kernel_max_pool": lambda T: kernel(T, lambda x: T.nn.functional.max_pool2d(x, 3, 2, 1), (8, 64, 112, 112)),
 }

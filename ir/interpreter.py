@@ -12,10 +12,10 @@ from gradkiln.ir.op import IRError, Op
 from gradkiln.ir.types import Array
 
 
+@np.errstate(all="ignore")
 def evaluate(op: Op, operands: Sequence[Array], attrs: Mapping[str, Any]) -> tuple[Array, ...]:
     """Apply one op. Results may share memory with the operands, but never are the same array."""
-    with np.errstate(all="ignore"):
-        results = op.evaluate(*operands, **attrs)
+    results = op.evaluate(*operands, **attrs)
     return tuple(map(np.asarray, results)) if isinstance(results, tuple) else (np.asarray(results),)
 
 

@@ -117,6 +117,7 @@ def is_permutation(layout: Layout, numel: int) -> bool:
     return is_reshape(layout.permuted(memory_order(layout)), numel)
 
 
+@lru_cache(maxsize=4096)
 def may_repeat(layout: Layout) -> bool:
     """Whether two elements may share a position."""
     flat, reach = coalesce(layout), 0
@@ -173,6 +174,7 @@ def reshape(layout: Layout, shape: Shape) -> Layout | None:
     return dense(shape).shifted(layout.offset) if is_contiguous(layout) else compose(dense(shape), layout)
 
 
+@lru_cache(maxsize=4096)
 def broadcast_shapes(a: Shape, b: Shape) -> Shape:
     """Return the shape to which both broadcast."""
     if a == b:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -117,7 +118,7 @@ class Op:
     # Whether it takes element types that are only stored, as every free op does.
     stores: bool = False
 
-    @property
+    @functools.cached_property
     def is_free(self) -> bool:
         """Whether the op only names or describes data, and so belongs to no kernel."""
         return self.kind in _FREE

@@ -91,6 +91,9 @@ def convert_scalar(value: Scalar, dtype: DType) -> Scalar:
         return bool(value)
     if dtype is F64:
         return float(value)
+    if dtype is F32 and abs(value) < 1e38:
+        # Silencing the warning of an overflow takes longer than converting.
+        return float(np.float32(value))
     if dtype.is_floating_point:
         with np.errstate(over="ignore"):
             return float(dtype.numpy.type(np.float32(value)))

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from gradkiln.codegen.cpu.emitter import Vec
+from gradkiln.ir.ops.elementwise import ERF_P, ERF_Q, ERF_SATURATES
 from gradkiln.ir.types import F32, F64, I32
 
 # ln 2 and pi / 2 in two parts. The first has few enough bits that its multiples are exact, with or without FMA.
@@ -23,10 +24,6 @@ _ROUNDER_BITS = 0x4B400000
 _SQRT_HALF_BITS = 0x3F3504F3
 # A minimax fit of exp's relative error (3e-09) for |r| <= ln 2 / 2.
 _EXP = (1.0, 1.0, 0.4999999341, 0.1666652011, 0.04166839422, 0.008368780548, 0.001381446685)
-# erf(x) = x P(x²) / Q(x²): a minimax fit of the relative error (1.9e-8) up to where erf rounds to 1.
-_ERF_SATURATES = 3.92
-_ERF_P = (1.1283791065, 0.19040694833, 0.052748791873, 0.0037656389177, 0.00028488342650, 2.0500863229e-06)
-_ERF_Q = (1.0, 0.50207650661, 0.11410931498, 0.014969260432, 0.0011625412153, 3.8091740862e-05)
 
 
 def libm(name: str, *operands: Vec) -> Vec:
@@ -115,8 +112,8 @@ def _log1p(x: Vec) -> Vec:
 
 def _erf(x: Vec) -> Vec:
     square = x * x
-    ratio = x * _polynomial(square, _ERF_P) / _polynomial(square, _ERF_Q)
-    return (square > _ERF_SATURATES**2).select(x.like(1).intrinsic("copysign", x), ratio.at_most(1).at_least(-1))
+    ratio = x * _polynomial(square, ERF_P) / _polynomial(square, ERF_Q)
+    return (square > ERF_SATURATES**2).select(x.like(1).intrinsic("copysign", x), ratio.at_most(1).at_least(-1))
 
 
 def _wave(name: str, quarter_turns: int) -> Callable[[Vec], Vec]:

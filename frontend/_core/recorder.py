@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -167,19 +168,25 @@ def _apply_widened(narrow: DType, op: Op, operands: Sequence[Operand], attrs: Ma
 
 def dispatch(op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> tuple[Operand, ...]:
     """Apply `op`, and record its history if an operand has any."""
-    given = [operand.type for operand in operands]
-    dtypes = [type.dtype for type in given or [attrs["type"]]] + [attrs.get("dtype", F32)]
-    if narrow := [dtype for dtype in dtypes if dtype.is_narrow]:
-        results = tuple(_apply_widened(narrow[0], op, operands, attrs))
+    # Eager mode spends much of its time here, and one plain loop is quicker than several comprehensions.
+    inputs, given, needed, narrow = [], [], [], None
+    for operand in operands:
+        inputs.append(operand.data)
+        given.append(operand.type)
+        needed.append(operand.edge is not None)
+        if narrow is None and operand.type.dtype.is_narrow:
+            narrow = operand.type.dtype
+    made = attrs.get("dtype", F32) if operands else attrs["type"].dtype
+    if narrow or made.is_narrow:
+        results = tuple(_apply_widened(narrow or made, op, operands, attrs))
     else:
-        results = tuple(_apply(op, [operand.data for operand in operands], given, attrs))
-    types = [result.type for result in results]
+        results = tuple(_apply(op, inputs, given, attrs))
     fresh = operands[0].fresh if op.kind is Kind.VIEW else not op.is_free
     for result in results:
         result.fresh = fresh
 
-    needed = [operand.edge is not None for operand in operands]
-    if op.gradient and modes.grad_enabled and True in needed and types[0].dtype.is_floating_point:
+    if True in needed and op.gradient and modes.grad_enabled and results[0].dtype.is_floating_point:
+        types = [result.type for result in results]
         node = TapeNode(op, [operand.edge or Value(operand.type) for operand in operands], attrs, types)
         if positions := op.gradient.saves(needed):
             sources = [
@@ -201,4 +208,13 @@ def repeated(value: Scalar, type: TensorType) -> Operand:
     """Return a number repeated, as arithmetic converts it: floats round, and integers wrap."""
     if modes.trace and type.dtype.is_floating_point and (number := modes.trace.numbers.input_for(value)):
         return Operand(Operand(number, number.type).cast(_widened(type).dtype).broadcast(type.shape).data, type)
-    return create("full", type, value=convert_scalar(value, _widened(type).dtype))
+    value = convert_scalar(value, _widened(type).dtype)
+    if modes.trace is None and value:
+        return Operand(_filling(value, type), type)
+    return create("full", type, value=value)
+
+
+@functools.lru_cache(1024)
+def _filling(value: Scalar, type: TensorType) -> Any:
+    """Return one element, repeated. It is no zero, whose sign the cache would confuse."""
+    return create("full", type, value=value).data

@@ -144,6 +144,11 @@ def common_dtype(values: Iterable[Any]) -> DType:
             kinds[not impl.layout.shape].append(impl.storage.dtype)
         else:
             kinds[2].append(dtype_of_number(as_number(value)))
+    return _promoted(*map(tuple, kinds))
+
+
+@functools.lru_cache(1024)
+def _promoted(*kinds: tuple[DType, ...]) -> DType:
     return max((functools.reduce(promote_types, dtypes) for dtypes in kinds if dtypes), key=category)
 
 

@@ -25,9 +25,13 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _result_layout(values: tuple[Any, ...]) -> tuple[Shape, Layout | None]:
+def _layouts(values: tuple[Any, ...]) -> list[Layout]:
+    return [impl_of(value).layout for value in values if isinstance(value, TensorBase)]
+
+
+@functools.lru_cache(4096)
+def _result_layout(*layouts: Layout) -> tuple[Shape, Layout | None]:
     """Return the broadcast shape, and the first operand that has it, whose order of axes the result keeps."""
-    layouts = [impl_of(value).layout for value in values if isinstance(value, TensorBase)]
     shape = functools.reduce(broadcast_shapes, [(), *(layout.shape for layout in layouts)])
     whole = [layout for layout in layouts if layout.shape == shape]
     return shape, next((layout for layout in whole if not may_repeat(layout)), whole[0] if whole else None)
@@ -38,9 +42,9 @@ def elementwise(
 ) -> Tensor:
     """Apply `function` to tensors and numbers of one shape and element type, which is a float if `floating`."""
     dtype = dtype or common_dtype(values)
-    shape, like = _result_layout(values)
+    shape, like = _result_layout(*_layouts(values))
     type = TensorType(F32 if floating and not dtype.is_floating_point else dtype, shape)
-    return wrap(function(*(operand_as(value, type) for value in values)), like)
+    return wrap(function(*[operand_as(value, type) for value in values]), like)
 
 
 def _numeric(name: str, x: Operand) -> Operand:
@@ -280,6 +284,8 @@ def lerp(input: Tensor, end: Tensor, weight: Tensor | Scalar) -> Tensor:
     def compute(a: Operand, b: Operand, w: Operand) -> Operand:
         if not a.dtype.is_floating_point:
             raise NotImplementedError(f"lerp is not implemented for {a.dtype.name}")
+        if not isinstance(weight, TensorBase):
+            return a + w * (b - a) if -0.5 < weight < 0.5 else b + (w - 1) * (b - a)
         near = w.apply("abs") < 0.5
         return near.where(a, b) + near.where(w, w - 1) * (b - a)
 
@@ -304,7 +310,7 @@ def _choose(condition: Tensor, a: Any, b: Any, dtype: DType, ordered: tuple[Any,
     mask = read(condition)
     if mask.dtype is not BOOL:
         raise RuntimeError(f"expected a bool mask, but got {mask.dtype.name}")
-    shape, like = _result_layout(ordered)
+    shape, like = _result_layout(*_layouts(ordered))
     type = TensorType(dtype, shape)
     return wrap(mask.where(operand_as(a, type), operand_as(b, type)), like)
 

@@ -24,30 +24,32 @@ _NAMES = "conv_image", "conv_filters", "conv"
 
 
 class _Geometry(NamedTuple):
-    """For NumPy, all three as matrices for each group, such that `response = filters @ patches`."""
+    """For NumPy, all three as matrices for each group, such that `response = filters @ patches`.
+
+    The batch is the last axis, which makes long runs to copy.
+    """
 
     padded: Shape
-    # The image within its padding, and the patches of that as `[channels, *K, batch, *P]`.
+    # The image within its padding, and the patches of that as `[channels, *K, *P, batch]`.
     interior: Layout
     patches: Layout
     patch_matrix: Shape
     filter_matrix: Shape
-    # The response with its first two axes swapped, and that as matrices.
-    swapped: Shape
+    response: Shape
     response_matrix: Shape
 
     @staticmethod
     def of(shapes: list[Shape], stride: Shape, padding: Shape, dilation: Shape, groups: int) -> _Geometry:
         (batch, channels, *sizes), (features, _, *kernel), (_, _, *points) = shapes
-        padded = (batch, channels, *(size + 2 * pad for size, pad in zip(sizes, padding, strict=True)))
-        whole = interior = dense(padded)
-        for axis, (size, pad) in enumerate(zip(sizes, padding, strict=True), 2):
+        padded = (channels, *(size + 2 * pad for size, pad in zip(sizes, padding, strict=True)), batch)
+        interior, (channel, *units, _) = dense(padded), dense(padded).strides
+        for axis, (size, pad) in enumerate(zip(sizes, padding, strict=True), 1):
             interior = interior.sliced(axis, pad, size)
-        taps, steps = ([n * unit for n, unit in zip(ns, whole.strides[2:], strict=True)] for ns in (dilation, stride))
-        patches = Layout((channels, *kernel, batch, *points), (whole.strides[1], *taps, whole.strides[0], *steps))
+        taps, steps = ([n * unit for n, unit in zip(ns, units, strict=True)] for ns in (dilation, stride))
+        patches = Layout((channels, *kernel, *points, batch), (channel, *taps, *steps, 1))
         rows, depth, columns = features // groups, channels // groups * math.prod(kernel), batch * math.prod(points)
         matrices = (groups, depth, columns), (groups, rows, depth)
-        return _Geometry(padded, interior, patches, *matrices, (features, batch, *points), (groups, rows, columns))
+        return _Geometry(padded, interior, patches, *matrices, (features, *points, batch), (groups, rows, columns))
 
 
 def _shapes(wanted: int, a: Shape, b: Shape, size: Shape, groups: int) -> list[Shape]:
@@ -57,10 +59,6 @@ def _shapes(wanted: int, a: Shape, b: Shape, size: Shape, groups: int) -> list[S
     return [a, (b[1], a[1] // groups, *size), b] if wanted == _FILTERS else [a, b, (a[0], b[0], *size)]
 
 
-def _swap(rank: int) -> tuple[int, ...]:
-    return (1, 0, *range(2, rank))
-
-
 def _response_parts(image: Expr, filters: Expr, size: Shape, windows: Windows) -> Expr:
     if winograd.wins(image, filters, size, windows):
         return winograd.response(image, filters, size, windows.padding)
@@ -68,7 +66,7 @@ def _response_parts(image: Expr, filters: Expr, size: Shape, windows: Windows) -
 
 
 def _image_parts(filters: Expr, response: Expr, size: Shape, windows: Windows) -> Expr:
-    swapped = filters.permute(_swap(len(filters.shape)))
+    swapped = filters.permute((1, 0, *range(2, len(filters.shape))))
     if winograd.wins(response, swapped, size, windows):
         padding = tuple(k - 1 - pad for k, pad in zip(filters.shape[2:], windows.padding, strict=True))
         return winograd.response(response, swapped.flip(2).flip(3), size, padding)
@@ -92,18 +90,19 @@ def _record(wanted: int) -> Op:
 
     def evaluate(a: Array, b: Array, *, size: Shape, **settings: Any) -> Any:
         shapes = _shapes(wanted, a.shape, b.shape, size, settings["groups"])
-        geometry, order = _Geometry.of(shapes, **settings), _swap(a.ndim)
+        geometry = _Geometry.of(shapes, **settings)
         padded = np.zeros(geometry.padded, a.dtype)
         if wanted == _IMAGE:
-            product = a.reshape(geometry.filter_matrix).mT @ b.transpose(order).reshape(geometry.response_matrix)
+            product = a.reshape(geometry.filter_matrix).mT @ np.moveaxis(b, 0, -1).reshape(geometry.response_matrix)
             for place, part in separate_parts(geometry.patches):
                 strided(padded, place)[...] += strided(product, part)
-            return np.ascontiguousarray(strided(padded, geometry.interior))
-        strided(padded, geometry.interior)[...] = a
+            return np.ascontiguousarray(np.moveaxis(strided(padded, geometry.interior), -1, 0))
+        strided(padded, geometry.interior)[...] = np.moveaxis(a, 0, -1)
         patches = strided(padded, geometry.patches).reshape(geometry.patch_matrix)
         if wanted == _FILTERS:
-            return (b.transpose(order).reshape(geometry.response_matrix) @ patches.mT).reshape(shapes[wanted])
-        return (b.reshape(geometry.filter_matrix) @ patches).reshape(geometry.swapped).transpose(order)
+            return (np.moveaxis(b, 0, -1).reshape(geometry.response_matrix) @ patches.mT).reshape(shapes[wanted])
+        response = (b.reshape(geometry.filter_matrix) @ patches).reshape(geometry.response)
+        return np.ascontiguousarray(np.moveaxis(response, -1, 0))
 
     def decompose(a: Expr, b: Expr, *, size: Shape, **settings: Any) -> Expr:
         return (_image_parts, channels_last.filters_gradient, _response_parts)[wanted](a, b, size, Windows(**settings))

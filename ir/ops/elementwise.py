@@ -5,9 +5,10 @@ Every op is total, so that a kernel can evaluate it in any lane: the front-end a
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,48 @@ MIX_STEP = 0x9E3779B97F4A7C15
 MIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 MIX_LAST_SHIFT = 31
 
+# erf(x) = x P(x²) / Q(x²) in float32: a minimax fit of the relative error (1.9e-8) up to where erf rounds to 1.
+ERF_SATURATES = 3.92
+ERF_P = (1.1283791065, 0.19040694833, 0.052748791873, 0.0037656389177, 0.00028488342650, 2.0500863229e-06)
+ERF_Q = (1.0, 0.50207650661, 0.11410931498, 0.014969260432, 0.0011625412153, 3.8091740862e-05)
 
-def special(name: str, x: Array) -> Any:
-    """Evaluate a function of `scipy.special`, which is slow to import and seldom needed."""
-    return getattr(importlib.import_module("scipy.special"), name)(x)
+# Several passes over this many elements stay in the cache, and repay the calls.
+_BLOCK = 1 << 15
+
+
+def _polynomial(x: Array, coefficients: Sequence[float]) -> Any:
+    result = x * coefficients[-1]
+    for coefficient in coefficients[-2:0:-1]:
+        result += coefficient
+        result *= x
+    return np.add(result, coefficients[0], out=result)
+
+
+def erf(x: Array) -> Any:
+    """Evaluate the error function. SciPy's is slow to import, and goes element by element."""
+    if x.dtype != np.float32:
+        return importlib.import_module("scipy.special").erf(x)
+    result = x.flatten()
+    for start in range(0, x.size, _BLOCK):
+        part = result[start : start + _BLOCK]
+        square = part * part
+        saturated = np.flatnonzero(square > ERF_SATURATES**2)
+        signs = np.sign(part[saturated])
+        part *= _polynomial(square, ERF_P)
+        part /= _polynomial(square, ERF_Q)
+        part.clip(-1, 1, out=part)[saturated] = signs
+    return result.reshape(x.shape)
+
+
+def select(mask: Array, a: Array, b: Array) -> Any:
+    """Choose as `np.where` does. That branches on each element, so large operands are blended by their bits."""
+    if mask.size < _BLOCK:
+        return np.where(mask, a, b)
+    a_bits, b_bits = (x.view(f"u{x.itemsize}") for x in (a, b))
+    bits = a_bits ^ b_bits
+    bits *= mask
+    bits ^= b_bits
+    return bits.view(a.dtype)
 
 
 def _op(
@@ -41,6 +80,7 @@ def _op(
 ) -> Op:
     arity = arity or len(rules)
 
+    @functools.lru_cache(256)
     def infer(*operands: TensorType) -> TensorType:
         require(len(operands) == arity and len(set(operands)) == 1, f"expected {arity} operands of one type")
         require(operands[0].dtype.numpy.kind in kinds, "the element type is not supported")
@@ -136,7 +176,7 @@ RECORDS = (
     _op("log", _FLOAT, np.log, lambda g, x: g / x, cost=28),
     _op("log1p", _FLOAT, np.log1p, lambda g, x: g / (x + 1), cost=38),
     _op("tanh", _FLOAT, np.tanh, lambda g, y: g * (1 - y * y), cost=28),
-    _op("erf", _FLOAT, lambda x: special("erf", x), lambda g, x: g * ((-x * x).exp() * (2 / math.pi**0.5)), cost=18),
+    _op("erf", _FLOAT, erf, lambda g, x: g * ((-x * x).exp() * (2 / math.pi**0.5)), cost=18),
     _op("sin", _FLOAT, np.sin, lambda g, x: g * x.apply("cos"), cost=32),
     _op("cos", _FLOAT, np.cos, lambda g, x: g * -x.apply("sin"), cost=32),
     _op("not", _BITS, np.invert, arity=1),
@@ -159,7 +199,7 @@ RECORDS = (
     _op(
         "maximum",
         _ANY,
-        lambda a, b: np.where((a >= b) | (a != a), a, b),
+        lambda a, b: select((a >= b) | (a != a), a, b),
         lambda g, a, b: _share(g, a.eq(b), a < b),
         lambda g, a, b: _share(g, a.eq(b), b < a),
         cost=3,
@@ -167,7 +207,7 @@ RECORDS = (
     _op(
         "minimum",
         _ANY,
-        lambda a, b: np.where((a <= b) | (a != a), a, b),
+        lambda a, b: select((a <= b) | (a != a), a, b),
         lambda g, a, b: _share(g, a.eq(b), b < a),
         lambda g, a, b: _share(g, a.eq(b), a < b),
         cost=3,
@@ -185,7 +225,7 @@ RECORDS = (
         "where",
         Kind.ELEMENTWISE,
         _where_type,
-        np.where,
+        select,
         partials("mask a b", None, lambda g, mask: mask.where(g, 0), lambda g, mask: mask.where(0, g)),
     ),
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -31,6 +32,7 @@ def _view(x: Array, *, layout: Layout) -> Array:
     return np.lib.stride_tricks.as_strided(x, direct.shape, [s * size for s in direct.strides])
 
 
+@functools.lru_cache(4096)
 def _view_type(x: TensorType, *, layout: Layout) -> TensorType:
     start, end = layout.span()
     require(min(layout.shape, default=0) >= 0, "a size is negative")

@@ -10,8 +10,8 @@ import numpy as np
 
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.op import Backward, Gradient, Kind, Op, partials, require
-from gradkiln.ir.ops.elementwise import special
-from gradkiln.ir.ops.reductions import along_axis, reduced_type
+from gradkiln.ir.ops.elementwise import erf, select
+from gradkiln.ir.ops.reductions import along_axis, reduced_type, total
 from gradkiln.ir.types import I64, Array, TensorType
 
 
@@ -72,8 +72,8 @@ def _normalize_type(x: TensorType, *, axes: tuple[int, ...], eps: float) -> tupl
 def _normalize(x: Array, *, axes: tuple[int, ...], eps: float) -> tuple[Any, Any]:
     """Return `x` with mean 0 and variance 1 over `axes`, and the factor that scaled it."""
     count = math.prod(x.shape[axis] for axis in axes)
-    centred = x - (x.sum(axes, np.float64, keepdims=True) / count).astype(x.dtype)
-    scale = (1 / np.sqrt(np.square(centred).sum(axes, np.float64, keepdims=True) / count + eps)).astype(x.dtype)
+    centred = x - total(x, axes=axes) / count
+    scale = 1 / np.sqrt(total(np.square(centred), axes=axes) / count + eps)
     return centred * scale, scale
 
 
@@ -116,7 +116,7 @@ def _cross_entropy_gradient(g: Expr, logits: Expr, target: Expr) -> Expr:
 RECORDS = (
     _activation(
         "relu",
-        lambda x: np.where(x < 0, 0, x),
+        lambda x: select(x < 0, np.zeros((), x.dtype), x),
         lambda g, y: (y <= 0).where(0, g),
         lambda x: (x < 0).where(0, x),
     ),
@@ -128,7 +128,7 @@ RECORDS = (
     ),
     _activation(
         "gelu",
-        lambda x: x * (special("erf", x * math.sqrt(0.5)) * 0.5 + 0.5),
+        lambda x: x * (erf(x * math.sqrt(0.5)) * 0.5 + 0.5),
         _gelu_gradient,
         lambda x: x * _normal_cdf(x),
     ),

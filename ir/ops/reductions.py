@@ -42,10 +42,17 @@ def _accumulator(x: Array) -> np.dtype[Any]:
     return np.dtype(np.float64) if x.dtype.kind == "f" else x.dtype
 
 
-def _sum(x: Array, *, axes: tuple[int, ...]) -> Any:
-    # NumPy adds pairwise only along a contiguous last axis; elsewhere float32 would drift.
-    pairwise = axes == (x.ndim - 1,) and x.flags.c_contiguous
-    return x.sum(axes, x.dtype if pairwise else _accumulator(x), keepdims=True).astype(x.dtype, copy=False)
+def total(x: Array, *, axes: tuple[int, ...]) -> Any:
+    """Sum over `axes`, which keep size 1."""
+    # NumPy adds pairwise only along contiguous last axes; elsewhere float32 would drift.
+    first = x.ndim
+    while first - 1 in axes and x.flags.c_contiguous:
+        first -= 1
+    if first < x.ndim:
+        x = x.sum(tuple(range(first, x.ndim)), x.dtype, keepdims=True)
+        if first == axes[0]:
+            return x
+    return x.sum(axes, _accumulator(x), keepdims=True).astype(x.dtype, copy=False)
 
 
 def _extremum(name: str, combine: str, highest: bool) -> Op:
@@ -80,7 +87,7 @@ def _argsort(x: Array, *, axis: int, descending: bool) -> Any:
 
 
 RECORDS = (
-    _reduction("sum", "add", lambda dtype: 0, _sum, lambda g, type: g.broadcast(type.shape)),
+    _reduction("sum", "add", lambda dtype: 0, total, lambda g, type: g.broadcast(type.shape)),
     _reduction("prod", "mul", lambda dtype: 1, lambda x, axes: x.prod(axes, x.dtype, keepdims=True), _prod_gradient),
     _extremum("max", "maximum", highest=True),
     _extremum("min", "minimum", highest=False),
