@@ -34,6 +34,11 @@ class Expr(ABC):
         """The element type of the value."""
         return self.type.dtype
 
+    @property
+    def is_given(self) -> bool:
+        """Whether the elements lie in row-major order in a caller's memory, so that no pass can choose their layout."""
+        return False
+
     def apply(self, op: str, *others: Self, **attrs: Any) -> Self:
         """Apply an op of one result to this value and `others`."""
         return self.emit(op, (self, *others), attrs)[0]

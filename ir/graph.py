@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gradkiln.ir.expr import Expr
-from gradkiln.ir.layout import Layout, dense
+from gradkiln.ir.layout import Layout, dense, is_reshape
 from gradkiln.ir.op import Kind, Op
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import TensorType
@@ -157,6 +157,12 @@ class Symbol(Expr):
         self.builder = builder
         self.value = value
         self.type = value.type
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the value is an input of the graph, or a reshaped one."""
+        root, layout = self.value.source()
+        return root.node is None and is_reshape(layout, root.type.numel)
 
     def emit(self, op: str, operands: Sequence[Symbol], attrs: Mapping[str, Any]) -> tuple[Symbol, ...]:
         """Apply an op through the builder."""

@@ -59,10 +59,25 @@ def _patches(image: Expr, kernel: Shape, points: Shape, windows: Windows) -> Exp
     )
 
 
+def _depthwise(image: Expr, filters: Expr, size: Shape, windows: Windows) -> Expr:
+    """Weigh windows of an image that lies channels first. Transposing it would cost more than all the arithmetic."""
+    (batch, channels, *sizes), kernel = image.shape, filters.shape[2:]
+    shape = (batch, channels, *(n + 2 * pad for n, pad in zip(sizes, windows.padding, strict=True)))
+    interior = _box(shape, (0, *windows.padding), image.shape[1:])
+    image = image.full(0, TensorType(image.dtype, shape)).apply("update", image, layout=interior)
+    sample, channel, *units = dense(shape).strides
+    strides = sample, channel, *_times(units, windows.stride), *_times(units, windows.dilation)
+    patches = image.view(Layout((batch, channels, *size, *kernel), strides))
+    weights = filters.reshape((channels, *(1,) * len(size), *kernel))
+    return (patches * weights).sum(range(-len(size), 0)).reshape((batch, channels, *size))
+
+
 def response(image: Expr, filters: Expr, size: Shape, windows: Windows) -> Expr:
     """Convolve."""
     (features, channels, *kernel), rank = filters.shape, len(size)
     ones = (1,) * (rank + 1)
+    if channels == 1 and features == windows.groups and image.is_given:
+        return _depthwise(image, filters, size, windows)
     grouped = filters.reshape((*ones, windows.groups, features // windows.groups, channels, *kernel))
     grouped = grouped.permute((*range(rank + 3), *range(rank + 4, 2 * rank + 4), rank + 3))
     result = _patches(image, tuple(kernel), size, windows).contract(grouped, rank + 1)

@@ -43,7 +43,19 @@ def simpler_contraction(a: Symbol, b: Symbol, type: TensorType, depth: int) -> S
         # One sample at a time, whose operands stay in the cache for all the results.
         order = (rank, *range(rank), *range(rank + 1, rank + depth))
         return (a.permute(order) * b.permute(order)).sum(range(1 - depth, 0)).sum([0]).reshape(type.shape)
-    return (a * b).sum(range(-depth, 0)).reshape(type.shape)
+    return _summed_in_runs(a, b, depth).reshape(type.shape)
+
+
+def _summed_in_runs(a: Symbol, b: Symbol, depth: int) -> Symbol:
+    """Sum products. Where they go down long columns, set aside the terms that would keep the rest from being cut."""
+    axis, length, rest = len(a.shape) - 1, a.shape[-1], a.shape[-1] % staging.STREAMS
+    large = max(a, b, key=lambda x: x.type.numel)
+    by_column = source_of(large)[1].strides[-1] > 1 and large.type.numel >= staging.BEYOND_THE_CACHE
+    if depth > 1 or not by_column or length < _LONG_SUM or not rest:
+        return (a * b).sum(range(-depth, 0))
+    parts = (0, length - rest), (length - rest, rest)
+    first, second = ((a.narrow(axis, *part) * b.narrow(axis, *part)).sum([axis]) for part in parts)
+    return first + second
 
 
 def transposed_product(node: Node, symbols: Mapping[Value, Symbol], uses: Mapping[Value, int]) -> list[Symbol] | None:

@@ -16,7 +16,7 @@ _LONG_REDUCTION = 1 << 15
 _ENOUGH_ROWS = 8
 _ROW_BLOCK = 64
 # Wide columns of this many elements are summed a few rows at a time, so that memory is read in long runs.
-_BEYOND_THE_CACHE, _STREAMS = 1 << 19, 32
+BEYOND_THE_CACHE, STREAMS = 1 << 19, 16
 # A contraction is cut if it has this many terms, and at most twice as many results in a few panels.
 _LONG_CONTRACTION = 1 << 12
 _MOST_PARTIAL_PRODUCTS = 16
@@ -29,11 +29,11 @@ def _piece_counts(domain: Domain) -> Sequence[int]:
     outer, by_column = domain.sizes[0], not domain.serial[-1]
     if (
         by_column
-        and domain.numel >= _BEYOND_THE_CACHE
+        and domain.numel >= BEYOND_THE_CACHE
         and domain.sizes[-1] > _ROW_BLOCK
         and domain.numel // domain.rows == outer
     ):
-        return range(max(outer // _STREAMS, 2), outer // _ENOUGH_ROWS + 1)
+        return range(max(outer // STREAMS, 2), outer // _ENOUGH_ROWS + 1)
     if domain.rows // (_ROW_BLOCK if by_column else 1) >= _ENOUGH_ROWS:
         return ()
     return range(min(_ROW_BLOCK, outer // _ENOUGH_ROWS), 1, -1)

@@ -47,6 +47,28 @@ def test_long_rows_and_columns(shape):
         assert_same(gk.compile(reductions)(), reductions())
 
 
+def test_transposes_strides_and_vectors_that_end_in_tails():
+    a, b, v, m = integers(131, 77), integers(77, 131), integers(1031), integers(1031, 523)
+    image, filters = integers(2, 5, 19, 37), integers(5, 1, 3, 2)
+
+    def run():
+        moved = a + b.t(), b.t().contiguous(), a[:, ::2] * 2, a[:, 1::3] - 1
+        return *moved, v @ m, m.t() @ v, F.conv2d(image, filters, None, (2, 1), (1, 2), (1, 2), 5)
+
+    with hardened():
+        assert_same(gk.compile(run)(), run(), exact=True)
+
+
+def test_frozen_and_shared_weights_in_panels():
+    weights, x = [integers(columns, 40) for columns in (128, 96, 50, 7)], integers(3, 9, 40)
+
+    def run(x):
+        return [F.linear(row, weight) for weight in weights for row in x]
+
+    with hardened():
+        assert_same([gk.compile(run, freeze=freeze)(x) for freeze in (False, True)], [run(x)] * 2, exact=True)
+
+
 def test_results_do_not_depend_on_the_number_of_threads():
     x, threads = gk.randn(300, 700), gk.get_num_threads()
     function, results = gk.compile(lambda: ((x @ x.t()).softmax(1), x.sum(), x.var(0))), []
@@ -57,6 +79,16 @@ def test_results_do_not_depend_on_the_number_of_threads():
     finally:
         gk.set_num_threads(threads)
     assert_same(results[1:], [results[0]] * 2, exact=True)
+
+
+def test_choosing_among_many_elements_keeps_nan_and_signed_zeros():
+    a, b = (gk.tensor(np.random.default_rng(n).choice([np.nan, -np.inf, -1, -0.0, 0.0, 2], 40_000)) for n in (0, 1))
+
+    def run(a, b):
+        return a.relu(), a.maximum(b), a.minimum(b), gk.where(a < b, a, -0.0), gk.where(a < 1, a < b, b < a)
+
+    in_pieces = [gk.cat(parts) for parts in zip(*map(run, a.split(5000), b.split(5000)), strict=True)]
+    assert_same([run(a, b), gk.compile(run)(a, b)], [in_pieces] * 2, exact=True, signs=True)
 
 
 def with_gradients(function, *tensors):

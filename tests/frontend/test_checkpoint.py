@@ -2,11 +2,10 @@
 
 import pytest
 from comparing import assert_same, plain
+from plans import arena_bytes, plan
 
 import gradkiln as gk
 from gradkiln import nn
-from gradkiln._capture.entry import capture_call
-from gradkiln.passes.pipeline import run_passes
 from gradkiln.utils.checkpoint import checkpoint, checkpoint_sequential
 
 
@@ -57,8 +56,6 @@ def test_the_arena_shrinks(name):
     model = blocks(12)
 
     def arena(forward):
-        graph = run_passes(capture_call(lambda x: forward(model, x).sum().backward(), (gk.ones(512, 8),)).graph)
-        buffers = [v.buffer for node in graph.nodes for v in node.outputs if v.buffer and v.buffer.offset is not None]
-        return max(buffer.offset + buffer.nbytes for buffer in buffers)
+        return arena_bytes(plan(lambda x: forward(model, x).sum().backward(), gk.ones(512, 8)))
 
     assert arena(FORWARDS[name]) < arena(lambda model, x: model(x)) / 3

@@ -1,0 +1,130 @@
+"""What whole models compile to: kernel counts, copies and planned bytes."""
+
+import numpy as np
+import pytest
+from ir_text import copies, kernels, ops
+from plan_checker import lifetimes
+from plans import arena_bytes, plan
+
+import gradkiln as gk
+import gradkiln.nn.functional as F
+from gradkiln import nn
+from gradkiln._capture import trace
+from gradkiln.codegen.loops.lowering import lower
+
+
+def step_of(model):
+    optimizer = gk.optim.Adam(model.parameters())
+
+    def step(x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def transformer(depth):
+    layers = (nn.TransformerEncoderLayer(64, 4, 256, 0.0, "gelu", batch_first=True) for _ in range(depth))
+    return nn.Sequential(*layers), gk.ones(4, 48, 64)
+
+
+def cnn(depth):
+    layers = [(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()) for _ in range(depth)]
+    return nn.Sequential(*(nn.Sequential(*layer) for layer in layers), nn.MaxPool2d(2)), gk.ones(4, 16, 16, 16)
+
+
+def recurrent(steps):
+    class Last(nn.LSTM):
+        def forward(self, x):
+            return super().forward(x)[0][-1]
+
+    return Last(32, 64), gk.ones(steps, 8, 32)
+
+
+def training(make, size):
+    model, x = make(size)
+    return plan(step_of(model), x)
+
+
+@pytest.mark.parametrize("make", [transformer, cnn, recurrent])
+def test_the_arena_is_within_15_percent_of_the_bytes_alive(make):
+    graph, spans = training(make, 6), {}
+    for value, (born, dead) in lifetimes(graph).items():
+        if value.buffer.offset is not None:
+            spans.setdefault(value.buffer, set()).update(range(born, dead + 1))
+    alive = max(sum(b.nbytes for b, span in spans.items() if time in span) for time in range(len(graph.kernels())))
+    assert alive <= arena_bytes(graph) <= 1.15 * alive
+
+
+@pytest.mark.parametrize("make", [transformer, cnn, recurrent])
+def test_more_layers_or_steps_need_hardly_any_more_code(make):
+    few, many = (len({launch.kernel for launch in lower(training(make, size))}) for size in (4, 8))
+    assert many <= few + 4
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_memory_of_attention_is_linear_in_length(causal):
+    def planned(length):
+        x = gk.ones(1, 2, length, 32, requires_grad=True)
+        return plan(lambda x: F.scaled_dot_product_attention(x * 2, x + 1, -x, is_causal=causal).sum().backward(), x)
+
+    short, long = arena_bytes(planned(1024)), arena_bytes(planned(8192))
+    assert long <= 8 * short <= 8 * 12 * 2 * 1024 * 32 * 4
+
+
+def test_an_unrolled_loop_has_one_product_for_each_weight_gradient():
+    few, many = (ops(training(recurrent, steps)).count("contract") for steps in (4, 12))
+    assert many - few == 2 * 8
+
+
+def test_a_weight_is_updated_by_the_kernel_that_finds_its_gradient():
+    graph = plan(step_of(nn.Linear(256, 128, bias=False)), gk.ones(64, 256))
+    assert len([kernel for kernel in kernels(graph) if "contract" in kernel and "sqrt" in kernel]) == 1
+    assert copies(graph) == []
+
+
+def test_transposed_operands_are_not_copied():
+    graph = plan(lambda a, b: (a.t() @ b.t()).relu(), gk.ones(70, 90), gk.ones(50, 70))
+    assert len(kernels(graph)) == 1 and arena_bytes(graph) == 0
+
+
+def test_a_frozen_convolution_normalisation_and_activation_are_one_kernel():
+    model, x = cnn(3)
+    with gk.no_grad():
+        graph = plan(gk.compile(model.eval(), freeze=True), x)
+    fused = [kernel for kernel in kernels(graph) if "contract" in kernel and "where" in kernel]
+    assert len(fused) == 3 and "sqrt" not in ops(graph) and len(copies(graph)) <= 1
+
+
+@pytest.mark.parametrize(("channels", "size", "products"), [(128, 28, 3), (8, 28, 1), (128, 3, 1)])
+def test_winograd_is_chosen_for_many_channels_and_tiles(channels, size, products):
+    layer = gk.compile(nn.Conv2d(channels, channels, 3, padding=1), freeze=True)
+    with gk.no_grad():
+        assert ops(plan(layer, gk.ones(1, channels, size, size))).count("contract") == products
+
+
+def test_winograd_agrees_with_float64_forward_and_backward():
+    x, w = gk.randn(2, 128, 19, 22), gk.randn(144, 128, 3, 3)
+
+    def run(x, w):
+        x = x.detach().requires_grad_()
+        y = F.conv2d(x, w, padding=(1, 2))
+        return y.detach(), *gk.autograd.grad(y, x, y.detach())
+
+    assert ops(plan(run, x, w)).count("contract") == 8
+    for got, want in zip(gk.compile(run)(x, w), run(x.double(), w.double()), strict=True):
+        assert np.abs(got.numpy() - want.numpy()).max() < 2e-5 * want.abs().max().item()
+
+
+def test_a_graph_past_the_limit_is_refused_and_changes_nothing(monkeypatch):
+    monkeypatch.setattr(trace, "MAX_OPS", 500)
+    x = gk.zeros(2)
+
+    def forever():
+        while True:
+            x.add_(1)
+
+    with pytest.raises(gk.CompileError, match="over 500 ops"):
+        gk.compile(forever)()
+    assert x.tolist() == [0, 0]
