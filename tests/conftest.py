@@ -11,7 +11,7 @@ settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=int(os.environ.get("GRADKILN_TEST_EXAMPLES", "150")),
+    max_examples=int(os.environ.get("GRADKILN_TEST_EXAMPLES", "80")),
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

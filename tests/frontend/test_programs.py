@@ -4,7 +4,7 @@ import gc
 import importlib.util
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from program_generator import programs
 from programs import check_program
 
@@ -15,11 +15,14 @@ def test_generated_programs_agree():
     torch = importlib.util.find_spec("torch") and importlib.import_module("torch")
     compared = []
 
+    # Importing PyTorch's samples replaces the default profile.
+    @settings(settings.get_profile("seeded"))
     @given(programs())
     def check(program):
         compared.append(check_program(program, torch))
 
     check()
+    assert len(compared) >= settings.get_profile("seeded").max_examples
     # Refusals and overflow end a comparison early, and must stay the exception.
     shares = [sum(map(bool, steps)) / len(steps) for steps in zip(*compared, strict=True)]
     print(f"{len(compared)} programs; compared compiled: {shares[0]:.0%}, with PyTorch: {shares[1]:.0%}")
