@@ -20,7 +20,7 @@ import gradkiln as gk
 from gradkiln.cli.errors import CommandError
 from gradkiln.cli.gpt import CONTEXT, GPT
 
-STEPS = 1000
+STEPS = 600
 BATCH = 12
 PEAK_RATE, FINAL_RATE, WARM_UP = 1e-3, 1e-4, 100
 # The held-out tenth must hold one window and its next character.
