@@ -93,10 +93,6 @@ def _write_multiply(fn: Function, form: Form, resumes: bool, ahead_lines: int) -
         for start in range(0, form.width, tile.lanes)
     }
     sums = {(row, s): fn.variable(fn.constant(0, tile.dtype, tile.lanes)) for row in range(tile.rows) for s in masks}
-    if resumes:
-        with fn.when(resume):
-            for (row, start), total in sums.items():
-                total.set((result + (row * form.result_stride + start)).load(tile.lanes, masks[start]))
     sizes: tuple[Vec | int, ...] = (count, *form.inner)
     with contextlib.ExitStack() as loops:
         for axis, (size, left_step, right_step) in enumerate(zip(sizes, *form.steps, strict=True)):
@@ -113,6 +109,11 @@ def _write_multiply(fn: Function, form: Form, resumes: bool, ahead_lines: int) -
             element = (left + row * form.row_stride).load().splat(tile.lanes)
             for start, factor in factors.items():
                 sums[row, start].set(element.fma(factor, sums[row, start].get()))
+    if resumes:
+        # Adding the earlier terms last keeps each chain of roundings short.
+        with fn.when(resume):
+            for (row, start), total in sums.items():
+                total.set(total.get() + (result + (row * form.result_stride + start)).load(tile.lanes, masks[start]))
     for (row, start), total in sums.items():
         (result + (row * form.result_stride + start)).store(total.get(), masks[start])
 

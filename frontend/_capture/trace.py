@@ -24,8 +24,8 @@ from gradkiln.ir.layout import Layout
 from gradkiln.ir.op import Op
 from gradkiln.ir.ops import OPS
 
-# Several times a training step of a hundred transformer layers, and a minute or two to compile.
-MAX_OPS = 250_000
+# More than a training step of a hundred transformer layers.
+MAX_OPS = 100_000
 
 
 @dataclass(eq=False)

@@ -82,7 +82,10 @@ def _accumulate(tensor: TensorBase, grad: Operand) -> None:
     elif modes.grad_enabled or not impl.is_leaf:
         impl.grad = wrap(read(old) + grad)
     else:
-        write(old, read(old) + grad)
+        total, shape = read(old) + grad, impl_of(old).layout.shape
+        if total.shape != shape:
+            raise RuntimeError(f"a gradient of shape {list(grad.shape)} does not fit a .grad of shape {list(shape)}")
+        write(old, total)
 
 
 def propagate(

@@ -12,7 +12,7 @@ from gradkiln._core.tensors import TensorBase, check_writable, detached, impl_of
 from gradkiln._ops.arguments import category
 from gradkiln._ops.history import set_data
 from gradkiln._ops.subscripts import assigned
-from gradkiln._ops.views import strided_view
+from gradkiln._ops.views import without_repeats
 from gradkiln.ir.types import Scalar
 
 if TYPE_CHECKING:
@@ -83,9 +83,7 @@ def fill_(input: Tensor, value: Tensor | Scalar) -> Tensor:
     if isinstance(value, TensorBase) and value.ndim:
         raise RuntimeError(f"fill_ takes a number or a 0-d tensor, but got shape {list(value.shape)}")
     # One value can fill even elements that share memory.
-    layout = impl_of(input).layout
-    shape = tuple(size if stride else min(size, 1) for size, stride in zip(layout.shape, layout.strides, strict=True))
-    copy_(input if shape == layout.shape else strided_view(input, lambda old: old._replace(shape=shape)), value)
+    copy_(without_repeats(input), value)
     return input
 
 

@@ -289,3 +289,10 @@ def to(
     if dtype is input.dtype and not copy:
         return input
     return wrap(read(input).cast(dtype), ordered_like(input, memory_format))
+
+
+def without_repeats(input: Tensor) -> Tensor:
+    """Return the view that has size 1 along each expanded dimension, or the tensor itself if there is none."""
+    layout = impl_of(input).layout
+    shape = tuple(size if stride else min(size, 1) for size, stride in zip(layout.shape, layout.strides, strict=True))
+    return input if shape == layout.shape else strided_view(input, lambda old: old._replace(shape=shape))

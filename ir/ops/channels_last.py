@@ -134,7 +134,7 @@ def _phases(geometry: Shape, channels: int) -> list[_Phases]:
 
 
 def image_gradient(filters: Expr, response: Expr, size: Shape, windows: Windows) -> Expr:
-    """Convolve transposed. Each residue of the stride takes only the taps that reach it, so no zero is multiplied."""
+    """Convolve transposed. Each residue of the stride takes only the taps that reach it."""
     (batch, features, *points), (_, channels, *kernel), groups = response.shape, filters.shape, windows.groups
     # A lone window never moves, and the stride of its size needs one tap for each residue.
     strides = [

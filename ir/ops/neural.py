@@ -72,15 +72,18 @@ def _normalize_type(x: TensorType, *, axes: tuple[int, ...], eps: float) -> tupl
 def _normalize(x: Array, *, axes: tuple[int, ...], eps: float) -> tuple[Any, Any]:
     """Return `x` with mean 0 and variance 1 over `axes`, and the factor that scaled it."""
     count = math.prod(x.shape[axis] for axis in axes)
-    centred = x - total(x, axes=axes) / count
+    centred = x - (x.sum(axes, np.float64, keepdims=True) / count).astype(x.dtype)
     scale = 1 / np.sqrt(total(np.square(centred), axes=axes) / count + eps)
     return centred * scale, scale
 
 
 def _normalize_parts(x: Expr, *, axes: tuple[int, ...], eps: float) -> tuple[Expr, Expr]:
     centred = x - x.mean(axes)
-    scale = 1 / ((centred * centred).mean(axes) + eps).apply("sqrt")
-    return centred * scale, scale
+    # The scale would magnify the rounding of the mean where a row is flat. This finds it in the pass for the variance.
+    residue = centred.mean(axes)
+    variance = ((centred * centred).mean(axes) - residue * residue).zip("maximum", 0)
+    scale = 1 / (variance + eps).apply("sqrt")
+    return (centred - residue) * scale, scale
 
 
 def _normalize_gradient(step: Backward) -> list[Expr]:

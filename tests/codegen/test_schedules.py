@@ -69,6 +69,17 @@ def test_frozen_and_shared_weights_in_panels():
         assert_same([gk.compile(run, freeze=freeze)(x) for freeze in (False, True)], [run(x)] * 2, exact=True)
 
 
+def test_a_deep_product_does_not_drift():
+    x = gk.full((300_007, 8), 0.1)
+    np.testing.assert_allclose(gk.compile(lambda x: x.t() @ x)(x).numpy(), 300_007 * 0.01, rtol=5e-5)
+
+
+def test_flat_rows_and_channels_normalise_to_zero(jit):
+    x = (100 + 5000 * gk.rand(50, 1)).repeat(1, 768)
+    rows, columns = jit(lambda x, y: (F.layer_norm(x, (768,)), F.batch_norm(y, None, None, training=True)))(x, x.t())
+    assert not rows.any() and not columns.any()
+
+
 def test_results_do_not_depend_on_the_number_of_threads():
     x, threads = gk.randn(300, 700), gk.get_num_threads()
     function, results = gk.compile(lambda: ((x @ x.t()).softmax(1), x.sum(), x.var(0))), []

@@ -95,6 +95,15 @@ def test_a_view_whose_sibling_was_given_history_is_no_leaf(jit):
     assert w.grad.tolist() == [2, 3]
 
 
+def test_a_gradient_does_not_fit_a_grad_that_was_reshaped_in_place(jit):
+    w = gk.ones(3, 2, requires_grad=True)
+    w.grad = gk.zeros(3, 2)
+    w.grad.unsqueeze_(1)
+    with pytest.raises(RuntimeError, match=r"\[3, 2\] does not fit a .grad of shape \[3, 1, 2\]"):
+        jit(lambda: w.sum().backward())()
+    assert not w.grad.any()
+
+
 def test_memory_that_was_written_in_another_shape_is_then_read_by_an_overlapping_view(jit):
     base = gk.zeros(12)
     function = jit(lambda a, b: (a.view(3, 2).add_(1), b * 1)[1])

@@ -63,11 +63,15 @@ def test_more_layers_or_steps_need_hardly_any_more_code(make):
     assert many <= few + 4
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_the_memory_of_attention_is_linear_in_length(causal):
+@pytest.mark.parametrize("hiding", ["nothing", "the future", "padding"])
+def test_the_memory_of_attention_is_linear_in_length(hiding):
     def planned(length):
-        x = gk.ones(1, 2, length, 32, requires_grad=True)
-        return plan(lambda x: F.scaled_dot_product_attention(x * 2, x + 1, -x, is_causal=causal).sum().backward(), x)
+        mask = gk.ones(length, dtype=gk.bool).expand(1, 2, length, length) if hiding == "padding" else None
+
+        def step(x):
+            F.scaled_dot_product_attention(x * 2, x + 1, -x, mask, is_causal=hiding == "the future").sum().backward()
+
+        return plan(step, gk.ones(1, 2, length, 32, requires_grad=True))
 
     short, long = arena_bytes(planned(1024)), arena_bytes(planned(8192))
     assert long <= 8 * short <= 8 * 12 * 2 * 1024 * 32 * 4

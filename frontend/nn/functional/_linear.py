@@ -9,6 +9,7 @@ from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import impl_of, read, wrap
 from gradkiln._ops.indexing import along, checked, index_operand
 from gradkiln._ops.products import product
+from gradkiln._ops.views import without_repeats
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import broadcast_shapes
 from gradkiln.ir.ops.attention import attention_weights
@@ -59,12 +60,14 @@ def embedding(
     return wrap(rows.reshape((*input.shape, table.shape[1])))
 
 
-def _bias(mask: Operand, query: Operand, scores: Shape) -> Operand:
-    if mask.dtype not in (BOOL, F32, query.dtype) or broadcast_shapes(mask.shape, scores) != scores:
-        raise RuntimeError(f"attention: a mask of type {mask.type} does not fit scores of shape {list(scores)}")
-    if mask.dtype is BOOL:
-        mask = mask.where(mask.cast(query.dtype).full(0), -math.inf)
-    return mask.cast(query.dtype).broadcast(scores)
+def _bias(mask: Tensor, query: Operand, scores: Shape) -> Operand:
+    if mask.dtype not in (BOOL, F32, query.dtype) or broadcast_shapes(tuple(mask.shape), scores) != scores:
+        raise RuntimeError(f"attention: a mask of type {read(mask).type} does not fit scores of shape {list(scores)}")
+    # Converting an expanded mask whole would take quadratic memory.
+    bias = read(mask if mask.requires_grad else without_repeats(mask))
+    if bias.dtype is BOOL:
+        bias = bias.where(bias.cast(query.dtype).full(0), -math.inf)
+    return bias.cast(query.dtype).broadcast(scores)
 
 
 def _shared_heads(x: Operand, query: Operand) -> Operand:
@@ -103,7 +106,7 @@ def scaled_dot_product_attention(
         raise RuntimeError(f"attention: query {q.type}, key {k.type} and value {v.type} do not fit together")
     batch = functools.reduce(broadcast_shapes, (x.shape[:-2] for x in operands))
     q, k, v = (x.broadcast((*batch, *x.shape[-2:])) for x in operands)
-    bias = [] if attn_mask is None else [_bias(read(attn_mask), q, (*q.shape[:-1], k.shape[-2]))]
+    bias = [] if attn_mask is None else [_bias(attn_mask, q, (*q.shape[:-1], k.shape[-2]))]
     factor = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
     if dropout_p:
         weights = attention_weights(q, k, *bias, scale=factor, causal=bool(is_causal))
