@@ -58,5 +58,15 @@ def test_there_is_no_import_cycle():
 def test_importing_loads_no_compiler():
     script = "import sys, gradkiln; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    heavy = ("gradkiln.passes", "gradkiln.codegen", "llvmlite", "ml_dtypes", "networkx", "scipy", "rich", "torch")
+    heavy = (
+        "gradkiln._capture.trace",
+        "gradkiln.passes",
+        "gradkiln.codegen",
+        "llvmlite",
+        "ml_dtypes",
+        "networkx",
+        "scipy",
+        "rich",
+        "torch",
+    )
     assert "gradkiln.nn" in loaded and not [name for name in loaded if name.startswith(heavy)]

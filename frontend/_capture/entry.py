@@ -12,12 +12,14 @@ import types
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast, overload
 
-from gradkiln._capture.capture import Capture
 from gradkiln._capture.source import Miss
 from gradkiln._core.modes import CompileError, modes
 from gradkiln.nn._modules.module import Module
+
+if TYPE_CHECKING:
+    from gradkiln._capture.capture import Capture
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -128,7 +130,9 @@ class CompiledFunction:
     def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
         """Trace a call without running it."""
         process.traces += 1
-        return Capture(self.__wrapped__, args, kwargs, self._freeze, CompiledFunction)
+        # Imported here so that `import gradkiln` loads no tracer.
+        capture: type[Capture] = importlib.import_module("gradkiln._capture.capture").Capture
+        return capture(self.__wrapped__, args, kwargs, self._freeze, CompiledFunction)
 
     def _note_miss(self, reason: str) -> None:
         self._reasons.append(reason)
