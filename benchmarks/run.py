@@ -21,9 +21,10 @@ def _header(*titles):
 
 
 def _speeds(suite, options):
-    results, peers = {}, [peer for peer in PEERS if peer == "torch" or peer not in options.without]
+    workloads, results = importlib.import_module(suite).WORKLOADS, {}
+    peers = [p for p in PEERS if p not in options.without and any(Entrant(p, suite, n).can_run for n in workloads)]
     _header("Workload", *(f"{runner}, ms" for runner in (*peers, OURS)), "Speedup")
-    for name in importlib.import_module(suite).WORKLOADS:
+    for name in workloads:
         if name.startswith(tuple(options.only)):
             entrants = [Entrant(runner, suite, name) for runner in (*peers, OURS)]
             figures = results[name] = race([entrant for entrant in entrants if entrant.can_run])

@@ -19,6 +19,8 @@ _FEWEST_COLUMNS = 4
 _LONG_SUM = 128
 # Every target's tiles read panels of these widths where they lie.
 _PANEL_WIDTHS = (64, 48, 32)
+# With so few rows, packing costs about as much as multiplying.
+_FEW_ROWS = 32
 # Laying out a copy costs about as much as packing twice.
 _WORTH_SHARING = 3
 # Panels of constants are a second copy of them, so a program keeps only so many bytes. The rest is packed on each call.
@@ -116,11 +118,27 @@ class Panels:
             return a, b
         return _in_panels(b, a, range(first, rank), width)[::-1]
 
+    def _ragged_columns(self, a: Symbol, b: Symbol, rank: int) -> int:
+        """Return how many last columns keep a constant out of panels, if few rows would have to repay packing it."""
+        columns, is_constant = b.shape[rank - 1], source_of(b)[0].value.kind is Kind.CONSTANT
+        is_ragged = _panel_width(columns) > _PANEL_WIDTHS[0] and math.prod(b.shape[:rank]) == columns
+        gains = is_constant and is_ragged and math.prod(a.shape[:rank]) <= _FEW_ROWS and b.type.nbytes <= self._room
+        return columns % _PANEL_WIDTHS[0] if gains else 0
+
     def contract(self, node: Node, a: Symbol, b: Symbol) -> Symbol:
         """Emit the contraction `node`."""
-        return deep_product(
-            *self._right(a, b, len(node.types[0].shape), self._readers[node.inputs[1]]), node.attrs["depth"]
-        ).reshape(node.types[0].shape)
+        shape, readers = node.types[0].shape, self._readers[node.inputs[1]]
+        axis = len(shape) - 1
+
+        def product(part: Symbol, columns: int) -> Symbol:
+            result = deep_product(*self._right(a, part, len(shape), readers), node.attrs["depth"])
+            return result.reshape((*shape[:-1], columns))
+
+        if not (rest := self._ragged_columns(a, b, len(shape))):
+            return product(b, shape[axis])
+        whole = shape[axis] - rest
+        first, last = (product(b.narrow(axis, start, n), n) for start, n in ((0, whole), (whole, rest)))
+        return first.apply("concat", last, axis=axis)
 
 
 def deep_product(a: Symbol, b: Symbol, depth: int) -> Symbol:

@@ -60,10 +60,10 @@ def test_transposes_strides_and_vectors_that_end_in_tails():
 
 
 def test_frozen_and_shared_weights_in_panels():
-    weights, x = [integers(columns, 40) for columns in (128, 96, 50, 7)], integers(3, 9, 40)
+    weights, x = [integers(columns, 40) for columns in (128, 96, 50, 7, 65, 130, 213)], integers(3, 9, 40)
 
     def run(x):
-        return [F.linear(row, weight) for weight in weights for row in x]
+        return [F.linear(row, weight) for weight in weights for row in (*x, x[:, :2], x[0, :1])]
 
     with hardened():
         assert_same([gk.compile(run, freeze=freeze)(x) for freeze in (False, True)], [run(x)] * 2, exact=True)

@@ -101,6 +101,13 @@ def test_a_frozen_convolution_normalisation_and_activation_are_one_kernel():
     assert len(fused) == 3 and "sqrt" not in ops(graph) and len(copies(graph)) <= 1
 
 
+def test_few_rows_read_frozen_weights_of_any_width_in_panels():
+    with gk.no_grad():
+        graph = plan(gk.compile(nn.Linear(100, 201), freeze=True), gk.ones(5, 100))
+    assert (5, 3, 64) in [node.types[0].shape for node in graph.nodes if node.op.name == "contract"]
+    assert copies(graph) == []
+
+
 @pytest.mark.parametrize(("channels", "size", "products"), [(128, 28, 3), (8, 28, 1), (128, 3, 1)])
 def test_winograd_is_chosen_for_many_channels_and_tiles(channels, size, products):
     layer = gk.compile(nn.Conv2d(channels, channels, 3, padding=1), freeze=True)
