@@ -33,6 +33,11 @@ class Layout(NamedTuple):
         """Move every position by `distance`."""
         return Layout(self.shape, self.strides, self.offset + distance)
 
+    def without_repeats(self) -> Layout:
+        """Keep one index of each broadcast axis."""
+        sizes = (size if stride else min(size, 1) for size, stride in zip(self.shape, self.strides, strict=True))
+        return self._replace(shape=tuple(sizes))
+
     def permuted(self, order: Sequence[int]) -> Layout:
         """Keep the axes in `order`, in that order."""
         return Layout(tuple(self.shape[a] for a in order), tuple(self.strides[a] for a in order), self.offset)

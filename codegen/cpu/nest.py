@@ -142,9 +142,7 @@ class _Nest:
         """Ask for what large operands will give further on in the innermost loop."""
         for load in (value for value in self.kernel.values if isinstance(value, Load) and not value.access.lookup):
             strides, itemsize = load.access.strides, load.dtype.itemsize
-            visited = Layout(
-                tuple(size if stride else 1 for size, stride in zip(self.sizes, strides, strict=True)), strides
-            )
+            visited = Layout(self.sizes, strides).without_repeats()
             is_stream = visited.numel * itemsize >= _BEYOND_THE_CACHE and not may_repeat(visited)
             if self.axis is not None and strides[self.axis] == 1 and is_stream:
                 ahead = _BYTES_AHEAD // itemsize

@@ -294,5 +294,5 @@ def to(
 def without_repeats(input: Tensor) -> Tensor:
     """Return the view that has size 1 along each expanded dimension, or the tensor itself if there is none."""
     layout = impl_of(input).layout
-    shape = tuple(size if stride else min(size, 1) for size, stride in zip(layout.shape, layout.strides, strict=True))
+    shape = layout.without_repeats().shape
     return input if shape == layout.shape else strided_view(input, lambda old: old._replace(shape=shape))

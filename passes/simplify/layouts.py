@@ -61,10 +61,6 @@ class _Class:
         return list(axes) if self.fastest in (None, self.natural) else sorted(axes, key=lambda a: a == self.fastest)
 
 
-def _distinct(layout: Layout) -> Layout:
-    return layout._replace(shape=tuple(size if stride else 1 for size, stride in zip(*layout[:2], strict=True)))
-
-
 def _is_flexible(node: Node) -> bool:
     # A copy is there for its layout.
     return node.op.kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.UPDATE) and node.op.cost > 0
@@ -130,7 +126,7 @@ class Layouts:
             self._pending.append((self._iterated[node], result, region))
 
     def _link(self, reader: _Class, root: Value, layout: Layout) -> None:
-        weight, stored = _distinct(layout).numel, self._class_of(root)
+        weight, stored = layout.without_repeats().numel, self._class_of(root)
         if weight * _REPEATED <= layout.numel or root.kind in _UNSTORED:
             return
         units = {
@@ -168,7 +164,7 @@ def _compact(x: Symbol) -> Symbol:
     if x.value.kind is not Kind.VIEW or x.type.numel < _LARGE:
         return x
     root, layout = source_of(x)
-    distinct = _distinct(layout)
+    distinct = layout.without_repeats()
     stride = next(stride for size, stride in zip(layout.shape[::-1], layout.strides[::-1], strict=True) if size > 1)
     if stride in (0, 1) or distinct.numel * _REPEATED > layout.numel or root.value.kind in _UNSTORED:
         return x
