@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import struct
-import sys
 from collections.abc import Sequence
+from sys import getrefcount
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,6 @@ from gradkiln.runtime.storage import Storage, address_of, aligned_bytes
 
 # A step's last result is usually still held when the next is made, so two buffers alternate.
 _RECYCLED = 2
-
-
-def _references(block: tuple[Array, int]) -> int:
-    # Views of a result refer to the array that owns the bytes, not to the result.
-    return sys.getrefcount(block[0]) + sys.getrefcount(block[0].base)
 
 
 def _allocate(type: TensorType) -> tuple[Array, int]:
@@ -39,14 +34,14 @@ class _Results:
         self.unreferenced = 0
 
     def take(self) -> Storage:
-        for block in self.blocks:
-            if _references(block) == self.unreferenced:
-                break
-        else:
-            block = _allocate(self.type)
-            self.unreferenced = _references(block)
-            self.blocks = [block, *self.blocks[: _RECYCLED - 1]]
-        return Storage(block[0], self.type.dtype, block[1])
+        # Views of a result refer to the array that owns the bytes, not to the result.
+        for array, address in self.blocks:
+            if getrefcount(array) + getrefcount(array.base) == self.unreferenced:
+                return Storage(array, self.type.dtype, address)
+        array, address = _allocate(self.type)
+        self.blocks = [(array, address), *self.blocks[: _RECYCLED - 1]]
+        self.unreferenced = getrefcount(array) + getrefcount(array.base)
+        return Storage(array, self.type.dtype, address)
 
 
 class _Arena:

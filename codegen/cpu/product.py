@@ -29,6 +29,8 @@ _SHARED_ROWS = 256
 _COMPACT_ROW = 256
 # Smaller operands are in the nearer caches already.
 _WORTH_PREFETCHING = 1 << 17
+# A tile of fewer terms ends before its prefetches do, and would only wait for them.
+_HIDES_PREFETCHES = 64
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -209,7 +211,7 @@ class _Contraction:
                 left = point.address(self.product.left) + (first_row * rows.stride + into_left)
                 sums = self.sums + index * (tile.rows * tile.columns) if self.slices > 1 else self.sums
                 is_last = number.eq(self.slices - 1)
-                if self.is_large:
+                if self.is_large and math.prod(self.product.depth) >= _HIDES_PREFETCHES:
                     with fn.when(is_last):
                         self.prefetch(point, first_row, height, columns)
                 ahead = upcoming(index) if upcoming else None
@@ -236,9 +238,10 @@ class _Contraction:
         stores, lanes = self.frame.kernel.stores, self.tile.lanes
         line.hoist(store.value for store in stores)
         is_whole = self.columns.length % self.tile.columns == 0 and len(self.columns.run) == 1
-        if is_whole and self.tile.vectors % 2 == 0 and self.is_large:
-            # Two vectors at a time overlap their chains of arithmetic.
-            lanes = line.lanes = 2 * lanes
+        if is_whole and self.is_large:
+            # Several vectors at a time overlap their chains of arithmetic.
+            most = self.frame.target.registers // 8
+            lanes = line.lanes = lanes * max(n for n in range(1, most + 1) if self.tile.vectors % n == 0)
 
         def body(point: Point, column: Vec) -> None:
             point.known[self.number] = (results + column).load(lanes)

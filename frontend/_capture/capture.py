@@ -67,7 +67,7 @@ class Capture:
                 f"{source.constant(modes)}.grad_enabled is {modes.grad_enabled}", "the grad mode has changed"
             )
             source.require(f"{source.constant(modes)}.inference is {modes.inference}", "the inference mode has changed")
-            guards = Guards(trace, source)
+            guards = Guards(trace, source, bool(changes))
             guards.write(function, named, kwargs)
             replay = Replay(guards)
             returned = replay.express(result)

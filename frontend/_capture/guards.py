@@ -25,11 +25,13 @@ from gradkiln._capture.source import Source, sequence
 from gradkiln._capture.trace import Shadow, Trace, depends_on, hooks_of
 from gradkiln._capture.watcher import Ref, field_path, is_users, item_path
 from gradkiln._core.settings import Settings
+from gradkiln.nn._modules.module import Module
 
 # Longer runs of plain values are compared by a loop instead of a line each.
 _UNROLLED = 8
 # These are often made anew where they are used, and only their contents matter.
 _WITHOUT_IDENTITY = (tuple, frozenset, slice, types.MethodType, types.BuiltinMethodType)
+_MODULE_TABLES = frozenset(name for name in vars(Module()) if name.startswith("_"))
 
 
 class Bound(NamedTuple):
@@ -47,14 +49,21 @@ def _stays_open(value: Any) -> bool:
 class Guards:
     """Walks the watched objects from their roots, and gives each a variable."""
 
-    def __init__(self, trace: Trace, source: Source) -> None:
+    def __init__(self, trace: Trace, source: Source, changes_objects: bool) -> None:
         self.trace = trace
+        self._changes_objects = changes_objects
         self.watcher = trace.watcher
         self.source = source
         self.variables: dict[int, str] = {}
         self.bound: dict[Shadow, Bound] = {}
         self._distinct: list[str] = []
         self._waiting: deque[tuple[Ref, str]] = deque()
+
+    def _has_identity(self, ref: Ref) -> bool:
+        """Whether the call could tell if this object were also another that it reaches."""
+        # Most of a model's objects are the tables inside its modules, which only a write could tell apart.
+        is_table = ref.via in _MODULE_TABLES and ref.path.endswith(ref.via) and ref.via not in self.watcher.attributes
+        return not isinstance(ref.obj, _WITHOUT_IDENTITY) and (self._changes_objects or not is_table)
 
     def _match(self, expression: str, obj: Any, path: str) -> None:
         """Require that `expression` gives an object that can stand for `obj`."""
@@ -77,7 +86,7 @@ class Guards:
             source.require(
                 f"type({name}) is {source.constant(type(obj))}", f"{path} is no longer a {type(obj).__name__}"
             )
-            if not isinstance(obj, _WITHOUT_IDENTITY):
+            if self._has_identity(self.watcher.refs[id(obj)]):
                 self._distinct.append(name)
             self._waiting.append((self.watcher.refs[id(obj)], name))
 

@@ -305,3 +305,17 @@ def test_frozen_state_is_constant_until_gradkiln_writes_it():
 def test_a_long_deque_can_be_reached():
     recent = collections.deque([2.0], maxlen=1000)
     assert gk.compile(lambda x: x * recent[0])(gk.ones(1)).item() == 2
+
+
+def test_modules_that_come_to_share_a_table_see_each_others_writes():
+    a, b = gk.nn.Module(), gk.nn.Module()
+    a.register_buffer("h", gk.zeros(1)), b.register_buffer("h", gk.zeros(1))
+
+    @gk.compile
+    def step():
+        a.h = a.h + 1
+        return b.h + 0
+
+    assert step().item() == 0
+    b._buffers = a._buffers
+    assert step().item() == 2

@@ -97,7 +97,10 @@ def _channel_norm(
         if running_mean is None or running_var is None:
             raise RuntimeError(f"{name} needs running_mean and running_var in evaluation mode")
         mean, variance = (read(statistic.detach()).reshape(shape) for statistic in (running_mean, running_var))
-        return _affine((x - mean) * (1 / (variance + eps).apply("sqrt")), weight, bias, shape)
+        # One factor and one term a channel, as in PyTorch. Frozen, both fold to constants.
+        scale = 1 / (variance + eps).apply("sqrt")
+        scale = scale if weight is None else scale * read(weight).reshape(shape)
+        return wrap(x * scale + (-mean * scale if bias is None else read(bias).reshape(shape) - mean * scale))
     if math.prod(x.shape[axis] for axis in axes) == 1:
         raise ValueError(f"expected more than 1 value per channel when training, but got shape {list(input.shape)}")
     result = _affine(x.apply("normalize", axes=axes, eps=float(eps)), weight, bias, shape)
