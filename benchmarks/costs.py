@@ -15,7 +15,8 @@ from runners import OURS, in_pytorch_style
 from workload import ADAM, integers, normal, training
 
 
-def _in_a_new_process(function, *args):
+def in_a_new_process(function, *args):
+    """Call a function in a process whose compile cache is empty."""
     with (
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, GRADKILN_CACHE_DIR=cache),
@@ -41,7 +42,7 @@ def _first_call(kind, count):
 
 def compile_seconds(kind, count):
     """Return the time to compile a training step of `count` "layers" or unrolled "steps"."""
-    return _in_a_new_process(_first_call, kind, count)
+    return in_a_new_process(_first_call, kind, count)
 
 
 def _arena_and_alive(entrant):
@@ -59,7 +60,7 @@ def _arena_and_alive(entrant):
 
 def arena_and_alive(entrant):
     """Return the size of a workload's arena, and the most bytes of temporaries that are alive at once."""
-    return _in_a_new_process(_arena_and_alive, entrant)
+    return in_a_new_process(_arena_and_alive, entrant)
 
 
 def import_seconds(*modules):

@@ -27,10 +27,14 @@ class Figures(NamedTuple):
     peak: float
 
 
-def _timed(call):
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
+def median_seconds(call):
+    """Return the median time of the calls of one round."""
+    times, end = [], time.perf_counter() + SECONDS
+    while len(times) < 3 or time.perf_counter() < end:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
 
 
 def _serve(pipe, entrant, cache):
@@ -42,11 +46,9 @@ def _serve(pipe, entrant, cache):
     result = [call() for _ in range(3)][-1]
     pipe.send((time.perf_counter() - start, np.array(result.numpy() if hasattr(result, "numpy") else result)))
     while pipe.recv():
-        times, end = [], time.perf_counter() + SECONDS
-        while len(times) < 3 or time.perf_counter() < end:
-            times.append(_timed(call))
+        seconds = median_seconds(call)
         peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-        pipe.send((statistics.median(times), peak))
+        pipe.send((seconds, peak))
 
 
 def _check(entrant, result, expected):

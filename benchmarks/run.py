@@ -2,12 +2,15 @@
 
 import argparse
 import importlib
+import tempfile
+from pathlib import Path
 
 import costs
+import shipping
 from race import race
 from runners import OURS, OURS_CROWDED, OURS_EAGER, PEERS, Entrant
 
-PARTS = "workloads", "awkward", "modes", "compiling"
+PARTS = "workloads", "awkward", "modes", "compiling", "shipping"
 
 
 def _row(*cells):
@@ -59,6 +62,18 @@ def _compiling():
     _row("Importing `numpy` and `gradkiln`", f"{numpy:.2f}", f"{ours:.2f}", f"{ours / numpy:.1f}")
 
 
+def _shipping():
+    with tempfile.TemporaryDirectory() as folder:
+        _header("Entry point", "JIT, ms", "Artifact, ms", "Ratio")
+        for name, jit, artifact in costs.in_a_new_process(shipping.speeds, Path(folder)):
+            _row(name, f"{1e3 * jit:.3g}", f"{1e3 * artifact:.3g}", f"{artifact / jit:.2f}")
+        size = costs.in_a_new_process(shipping.prepare_starts, Path(folder))
+        _header("From process start to ResNet-18's first result", "Seconds", "Over ONNX Runtime's")
+        for name, seconds in (times := shipping.starts(Path(folder))).items():
+            _row(name, f"{seconds:.3f}", f"{seconds / times['ONNX Runtime']:.2f}")
+    print(f"\nResNet-18's shared library has {size:,} bytes.")
+
+
 def _draw(results, path):
     from matplotlib.figure import Figure
 
@@ -97,6 +112,8 @@ def main():
         _modes()
     if "compiling" in options.parts:
         _compiling()
+    if "shipping" in options.parts:
+        _shipping()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """gradkiln: write PyTorch-style code, and compile a whole training or inference step into one native call."""
 
+import importlib as _importlib
 import math as _math
+import typing as _typing
 
 from gradkiln import amp as amp
 from gradkiln import autograd as autograd
@@ -63,3 +65,16 @@ neg_, reciprocal_, relu_, round_ = Tensor.neg_, Tensor.reciprocal_, Tensor.relu_
 rsqrt_, sigmoid_, sin_, sinh_ = Tensor.rsqrt_, Tensor.sigmoid_, Tensor.sin_, Tensor.sinh_
 sqrt_, square_, tan_, tanh_ = Tensor.sqrt_, Tensor.square_, Tensor.tan_, Tensor.tanh_
 trunc_, zero_ = Tensor.trunc_, Tensor.zero_
+
+if _typing.TYPE_CHECKING:
+    from gradkiln import aot as aot
+else:
+
+    def __getattr__(name):
+        # Loading artifacts needs llvmlite, which `import gradkiln` does not wait for.
+        if name == "aot":
+            return _importlib.import_module("gradkiln.aot")
+        raise AttributeError(f"module 'gradkiln' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), "aot"})

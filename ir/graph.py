@@ -138,6 +138,11 @@ class Graph:
         working = (node for node in self.nodes if not node.op.is_free)
         return [list(nodes) for _, nodes in itertools.groupby(working, lambda node: node.kernel)]
 
+    def arena_bytes(self) -> int:
+        """Return the room that the temporaries of a planned graph take."""
+        buffers = (value.buffer for node in self.nodes for value in node.outputs)
+        return max((b.offset + b.nbytes for b in buffers if b and b.offset is not None), default=0)
+
     def without_dead_code(self) -> Graph:
         """Return a graph of the same nodes, less those that no result or check depends on."""
         used, nodes = set(self.results()), []
@@ -181,6 +186,11 @@ class Builder:
         """Append a node."""
         node = self.graph.add(op, [operand.value for operand in operands], attrs)
         return tuple(Symbol(self, value) for value in node.outputs)
+
+    def replace_input(self, old: Value, new: Symbol) -> None:
+        """Let `new` stand for an input, which the new graph then lacks."""
+        self.graph.inputs.remove(self.symbols[old].value)
+        self.symbols[old] = new
 
     def bind(self, old: Iterable[Value], new: Iterable[Symbol]) -> None:
         """Let `new` stand for `old` from here on."""

@@ -20,10 +20,9 @@ PASSES: dict[str, Callable[[Graph], Graph]] = {
 }
 
 
-def run_passes(graph: Graph, last: str = "memory") -> Graph:
-    """Return `graph` as it stands after the stage `last`."""
-    for name, run in PASSES.items():
-        graph = run(graph)
-        if name == last:
-            break
+def run_passes(graph: Graph, last: str = "memory", first: str = "zero-init") -> Graph:
+    """Return `graph` as it stands after the stages from `first` to `last`."""
+    names = list(PASSES)
+    for name in names[names.index(first) : names.index(last) + 1]:
+        graph = PASSES[name](graph)
     return graph

@@ -79,7 +79,7 @@ class Executable:
             position += 16 * len(step.references)
         self._steps = np.array(rows, np.int64)
         self._steps_address = address_of(self._steps)
-        self._pack = struct.Struct(f"{len(program.inputs) + len(program.results) + len(program.constants) + 1}Q").pack
+        self._pack = struct.Struct(f"{program.inputs + len(program.results) + len(program.constants) + 1}Q").pack
         self._constants = [address_of(constant) for constant in program.constants]
         # Each running call has its own sources of results.
         self._idle: list[list[_Results]] = []

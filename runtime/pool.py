@@ -15,7 +15,7 @@ from gradkiln.runtime.storage import address_of, aligned_bytes
 
 MAX_THREADS = 1024
 # The sizes of %Pool and %Member in the pool's source.
-_POOL_BYTES, _MEMBER_BYTES = 576, 128
+POOL_BYTES, MEMBER_BYTES = 576, 128
 _ADDRESS, _COUNT = ctypes.c_void_p, ctypes.c_int64
 
 
@@ -28,7 +28,7 @@ class Pool:
     """Worker threads, which end when the pool is no longer used."""
 
     def __init__(self, library: Any, threads: int) -> None:
-        state = aligned_bytes(_POOL_BYTES + threads * _MEMBER_BYTES)
+        state = aligned_bytes(POOL_BYTES + threads * MEMBER_BYTES)
         state[:] = 0
         scratch = aligned_bytes((threads - 1) * SCRATCH_BYTES)
         self.address = address_of(state)

@@ -40,7 +40,7 @@ class Program:
     code: bytes
     pool_code: bytes
     steps: tuple[Step, ...]
-    inputs: tuple[TensorType, ...]
+    inputs: int
     results: tuple[TensorType, ...]
     constants: tuple[Array, ...]
     arena_bytes: int

@@ -55,7 +55,9 @@ class Module:
 
     def __str__(self) -> str:
         width = 8 * self.target.vector_bytes
-        attributes = f'attributes #0 = {{ noinline nounwind "min-legal-vector-width"="{width}" }}'
+        # Naming the processor lets one object file hold functions for several.
+        settings = f'"min-legal-vector-width"="{width}" "target-cpu"="{self.target.cpu}"'
+        attributes = f"attributes #0 = {{ noinline nounwind {settings} }}"
         return "\n".join([*map(str, self.functions), *self.declarations, attributes, ""])
 
 
@@ -154,7 +156,12 @@ class Function:
 
     def leave(self, status: int) -> None:
         """Return from a kernel early."""
-        self._lines += [f"  ret i32 {status}", f"dead{len(self._lines)}:"]
+        self.emit(f"ret i32 {status}")
+        self.unreachable_block()
+
+    def unreachable_block(self) -> None:
+        """Begin the block that must follow an early return."""
+        self._lines.append(f"dead{len(self._lines)}:")
 
 
 class Variable(NamedTuple):

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-import os
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from gradkiln.runtime.cache import cached
+from gradkiln.runtime.targets import architecture_of, host_architecture, requested_target, runnable_targets
 
 
 @dataclass(frozen=True)
@@ -24,29 +25,14 @@ class Target:
     registers: int
 
 
-_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
-# Each target, and the features that a processor needs to run its code.
-_NAMED = {
-    "x86-64-v2": (Target(_X86, "x86-64-v2", "", 16, 16), "sse4.2 ssse3 popcnt"),
-    "x86-64-v3": (Target(_X86, "x86-64-v3", "", 32, 16), "avx2 fma bmi bmi2 f16c lzcnt movbe"),
-    "x86-64-v4": (Target(_X86, "x86-64-v4", "", 64, 32), "avx512f avx512bw avx512cd avx512dq avx512vl"),
-    "aarch64": (Target(_ARM, "generic", "+neon", 16, 32), ""),
-}
+# The bytes of a vector register, and how many there are.
+_REGISTERS = {"x86-64-v2": (16, 16), "x86-64-v3": (32, 16), "x86-64-v4": (64, 32), "aarch64": (16, 32)}
 
 
 def named_target(name: str) -> Target:
     """Return a target by its name, whether or not this machine can run it."""
-    if name not in _NAMED:
-        raise ValueError(f"unknown target {name!r}; the targets are {', '.join(_NAMED)}")
-    return _NAMED[name][0]
-
-
-@functools.cache
-def runnable_targets() -> list[str]:
-    """Return the names of the targets whose code this machine can run, the widest last."""
-    triple = _ARM if llvm.get_process_triple().startswith(("aarch64", "arm64")) else _X86
-    features = llvm.get_host_cpu_features()
-    return [name for name, (t, needs) in _NAMED.items() if t.triple == triple and all(map(features.get, needs.split()))]
+    triple = f"{architecture_of(name)}-unknown-linux-gnu"
+    return Target(triple, *(("generic", "+neon") if name == "aarch64" else (name, "")), *_REGISTERS[name])
 
 
 @functools.cache
@@ -58,18 +44,13 @@ def _native() -> Target:
 
 def host_target() -> Target:
     """Return the target for code that runs in this process: this very processor, or `GRADKILN_TARGET`."""
-    name = os.environ.get("GRADKILN_TARGET")
-    if not name:
-        return _native()
-    if name not in runnable_targets():
-        raise ValueError(f"GRADKILN_TARGET is {name!r}, but this machine can run only {', '.join(runnable_targets())}")
-    target = named_target(name)
-    return Target(llvm.get_process_triple(), target.cpu, target.features, target.vector_bytes, target.registers)
+    name = requested_target()
+    return replace(named_target(name), triple=llvm.get_process_triple()) if name else _native()
 
 
 @functools.cache
 def _machine(target: Target) -> Any:
-    if target.triple.partition("-")[0] == llvm.get_process_triple().partition("-")[0]:
+    if target.triple.startswith(host_architecture()):
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
     else:  # this takes 12 MB
@@ -80,11 +61,27 @@ def _machine(target: Target) -> Any:
     )
 
 
-def _optimised(source: str, target: Target) -> Any:
+def _parsed(source: str, target: Target) -> Any:
     module = llvm.parse_assembly(source)
     module.triple = target.triple
     module.data_layout = str(_machine(target).target_data)
     module.verify()
+    return module
+
+
+def linked(sources: Sequence[str], exported: Container[str], target: Target) -> str:
+    """Join the texts of modules. Only the `exported` functions stay visible."""
+    first, *others = (_parsed(source, target) for source in sources)
+    for other in others:
+        first.link_in(other)
+    for function in first.functions:
+        if not function.is_declaration and function.name not in exported:
+            function.linkage = "internal"
+    return str(first)
+
+
+def _optimised(source: str, target: Target) -> Any:
+    module = _parsed(source, target)
     # The schedules have vectorised and hoisted already, so all that is left is to turn variables into registers.
     builder = llvm.create_pass_builder(_machine(target), llvm.create_pipeline_tuning_options())
     passes = llvm.create_new_module_pass_manager()  # reusing one aborts the process

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,21 +10,11 @@ from gradkiln._capture.guards import Guards
 from gradkiln._capture.inputs import bind_inputs, name_values
 from gradkiln._capture.replay import Replay
 from gradkiln._capture.source import Source, sequence
-from gradkiln._capture.trace import Shadow, Trace
+from gradkiln._capture.trace import Shadow, Trace, named_arguments
 from gradkiln._capture.watcher import Change
 from gradkiln._core.modes import modes
-from gradkiln._ops.random import default_generator
 from gradkiln.ir.graph import Graph
 from gradkiln.runtime.storage import Storage
-
-
-def _named_arguments(function: Callable[..., Any], args: Sequence[Any]) -> list[tuple[Any, str]]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        parameters = {}.values()
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return [(arg, names[place] if place < len(names) else f"args[{place}]") for place, arg in enumerate(args)]
 
 
 def _frozen(trace: Trace, changes: Sequence[Change]) -> set[Shadow]:
@@ -55,14 +44,9 @@ class Capture:
     ) -> None:
         trace, source = self._trace, self._source = Trace(), Source()
         self.graph = trace.graph
-        named = _named_arguments(function, args)
-        trace.watcher.reach([*named, *((value, key) for key, value in kwargs.items())], is_state=False)
-        trace.watcher.reach([(function, getattr(function, "__name__", "the function"))], is_state=True)
+        named = named_arguments(function, args)
         try:
-            result, changes, final_mode = trace.run(function, args, kwargs)
-            if id(state := default_generator()._state) in trace.shadows:
-                trace.watcher.pin(state, "")
-                trace.watcher.refs[id(state)].path = "generator"
+            result, changes, final_mode = trace.run(function, named, kwargs)
             source.require(
                 f"{source.constant(modes)}.grad_enabled is {modes.grad_enabled}", "the grad mode has changed"
             )

@@ -39,15 +39,16 @@ os.register_at_fork(after_in_child=lambda: setattr(process, "lock", threading.RL
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Pause the cycle collector, whose callbacks and finalisers would pass for part of the traced call."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+def tracing_alone() -> Iterator[None]:
+    """Keep other traces out, and pause the cycle collector, whose finalisers would pass for part of the call."""
+    with process.lock:
+        enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if enabled:
+                gc.enable()
 
 
 class RetraceWarning(UserWarning):
@@ -102,7 +103,7 @@ class CompiledFunction:
         return first_miss or Miss("")
 
     def _trace_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with process.lock, _without_collection():
+        with tracing_alone():
             # Another thread may have made the trace meanwhile.
             result = self._run(args, kwargs)
             if type(result) is not Miss:

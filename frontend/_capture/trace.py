@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
@@ -18,11 +19,13 @@ from gradkiln._core.engine import OUTER_HISTORY
 from gradkiln._core.impl import LEAF, LEAF_OP, UNREAD, Family, TensorImpl, escaped_error
 from gradkiln._core.modes import modes
 from gradkiln._core.recorder import TapeNode, tape_node
+from gradkiln._ops.random import default_generator
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Graph, Location, Node, Value, next_serial
 from gradkiln.ir.layout import Layout
 from gradkiln.ir.op import Op
 from gradkiln.ir.ops import OPS
+from gradkiln.nn._modules.module import Module
 
 # More than a training step of a hundred transformer layers.
 MAX_OPS = 100_000
@@ -44,6 +47,18 @@ class Shadow:
     def has_moved(self) -> bool:
         """Whether the trace gave the tensor another shape, other strides or another offset."""
         return self.impl.layout != self.layout
+
+
+def named_arguments(function: Callable[..., Any], args: Sequence[Any]) -> list[tuple[Any, str]]:
+    """Pair positional arguments with the names of their parameters."""
+    try:
+        parameters = inspect.signature(
+            function.forward if isinstance(function, Module) else function
+        ).parameters.values()
+    except (TypeError, ValueError):
+        parameters = {}.values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [(arg, names[place] if place < len(names) else f"args[{place}]") for place, arg in enumerate(args)]
 
 
 def hooks_of(tensor: Tensor) -> tuple[Callable[..., Any], ...]:
@@ -96,8 +111,14 @@ class Trace:
         self._by_impl: dict[int, Shadow] = {}
         self._installed: list[tuple[Any, list[Any]]] = []
 
-    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Change], bool]:
+    def run(
+        self, function: Callable[..., Any], named: Sequence[tuple[Any, str]], kwargs: dict[str, Any]
+    ) -> tuple[Any, list[Change], bool]:
         """Trace a call, and undo it. Return its result, what it changed, and the grad mode that it left."""
+        args = [arg for arg, _ in named]
+        self.watcher.reach([*named, *((value, key) for key, value in kwargs.items())], is_state=False)
+        name = "model" if isinstance(function, Module) else getattr(function, "__name__", "the function")
+        self.watcher.reach([(function, name)], is_state=True)
         grad_enabled, modes.trace = modes.grad_enabled, self
         try:
             with self.watcher.watching():
@@ -108,6 +129,9 @@ class Trace:
             changes = self.watcher.undo()
             # Also if the call has failed, since the other view's lack of history may be why.
             self._refuse_shared_history()
+        if id(state := default_generator()._state) in self.shadows:
+            self.watcher.pin(state, "")
+            self.watcher.refs[id(state)].path = "generator"
         return result, changes, final_mode
 
     def _refuse_shared_history(self) -> None:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import io
 import os
 import pickle
-import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Any, TypeAlias
@@ -18,6 +17,7 @@ from gradkiln._serialization.memory import FormatError
 from gradkiln._serialization.native import read_safetensors
 from gradkiln._serialization.pytorch import read_archive
 from gradkiln._serialization.structure import describe
+from gradkiln.runtime.files import replace_file
 
 _File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 # A pickle of the number with which PyTorch began its files before version 1.6, without the protocol.
@@ -27,24 +27,6 @@ _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 def _check_not_tracing(name: str) -> None:
     if modes.trace is not None:
         modes.trace.refuse(f"{name}() would touch the file only while compiling; call it outside")
-
-
-def _replace(path: Path, write: Callable[[Path], None]) -> None:
-    """Let `write` fill a file beside `path`, and give it that name only once all of it is on the disk."""
-    if not path.parent.is_dir():
-        raise RuntimeError(f"cannot save to {path}: the directory {path.parent} does not exist")
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        # The library makes files that only their owner can read, so learn what the umask allows first.
-        draft.touch(exist_ok=False)
-        mode = (path if path.exists() else draft).stat().st_mode
-        write(draft)
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def save(obj: Any, f: _File) -> None:
@@ -64,7 +46,7 @@ def save(obj: Any, f: _File) -> None:
         path.write_bytes(safetensors.numpy.save(arrays, metadata))
     else:
         try:
-            _replace(path.resolve(), lambda draft: safetensors.numpy.save_file(arrays, draft, metadata))
+            replace_file(path, lambda draft: safetensors.numpy.save_file(arrays, draft, metadata))
         except safetensors.SafetensorError as error:
             raise RuntimeError(f"cannot save to {path}: {error}") from error
 

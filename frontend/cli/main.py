@@ -3,21 +3,70 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from gradkiln import CompileError, __version__
-from gradkiln.cli import cache, demo, dump
+from gradkiln import __version__
+from gradkiln.cli import artifacts, cache, demo, dump
 from gradkiln.cli.errors import CommandError
-from gradkiln.codegen.cpu.target import host_target
+from gradkiln.runtime.targets import TARGETS, requested_target
+
+_TARGET = "file.py:name or package.module:name (a function, a module or a compiled step), IR text, or an artifact"
 
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, but got {text!r}")
     return int(text)
+
+
+def _command(commands: Any, name: str, summary: str, run: Callable[[Any], object]) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def _add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="TARGET", help=_TARGET)
+    parser.add_argument("--input", action="append", default=[], help="such as 'f32[8,784]' or x.npy; one an argument")
+
+
+def _add_call(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("artifact", metavar="MODEL.gk")
+    parser.add_argument("inputs", nargs="*", metavar="X.npy", help="one for each input tensor")
+    parser.add_argument("--entry", metavar="NAME", help="the entry point, if there are several")
+    parser.add_argument("--threads", type=_positive, metavar="N", help="default: one a core")
+
+
+def _add_artifact_commands(commands: Any) -> None:
+    def compile(options: argparse.Namespace) -> None:
+        # Imported here so that the other commands load no compiler.
+        importlib.import_module("gradkiln.cli.compile").run(options)
+
+    parser = _command(commands, "compile", "write an artifact or a library", compile)
+    _add_target(parser)
+    parser.add_argument("-o", "--output", metavar="PATH", help="the artifact, or the library's folder")
+    parser.add_argument("--freeze", action="store_true", help="make the state that is never written constant")
+    targets = f"any of {', '.join(TARGETS)}; default: all of this architecture"
+    parser.add_argument("--target", dest="targets", nargs="+", action="extend", default=[], metavar="CPU", help=targets)
+    parser.add_argument("--emit", choices=("artifact", "c"), default="artifact", help="default: %(default)s")
+    parser.add_argument("--name", default="model", help="of the C library and its functions; default: %(default)s")
+
+    parser = _command(commands, "run", "call an artifact once", artifacts.run)
+    _add_call(parser)
+    parser.add_argument("-o", "--output", metavar="OUT.npz", help="write the results here instead of printing them")
+    parser.add_argument("--save", metavar="MODEL.gk", help="write the artifact with its new state here")
+
+    parser = _command(commands, "bench", "time an artifact", artifacts.bench)
+    _add_call(parser)
+    parser.add_argument("--seconds", type=_positive, default=2, metavar="N", help="default: %(default)s")
+
+    parser = _command(commands, "inspect", "describe an artifact, and run nothing in it", artifacts.inspect)
+    parser.add_argument("artifact", metavar="MODEL.gk")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,6 +87,8 @@ def _parser() -> argparse.ArgumentParser:
         run=lambda options: sys.stdout.write(dump.text_after(options.target, options.input, options.after))
     )
 
+    _add_artifact_commands(commands)
+
     summary = "Describe or empty the disk cache of compiled code."
     store = commands.add_parser("cache", help="describe or empty the disk cache", description=summary)
     store.add_argument("action", choices=cache.ACTIONS)
@@ -45,26 +96,37 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _options(arguments: Sequence[str] | None) -> argparse.Namespace:
+    options, rest = (parser := _parser()).parse_known_args(arguments)
+    # Files may follow options, which argparse allows only to parsers without commands.
+    if hasattr(options, "inputs") and not any(word.startswith("-") for word in rest):
+        options.inputs += rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return options
+
+
 def _check_target() -> None:
     try:
-        host_target()
+        requested_target()
     except ValueError as error:
         raise CommandError(error) from None
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
-    options = _parser().parse_args(arguments)
+    options = _options(arguments)
     try:
         _check_target()
         options.run(options)
         sys.stdout.flush()
-    except (CommandError, CompileError) as error:
-        print(f"gradkiln: {error}", file=sys.stderr)
-        return 1
     except BrokenPipeError:
         # Python would otherwise complain again as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (CommandError, RuntimeError, OSError, MemoryError) as error:
+        problem = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+        print("gradkiln:", *problem.splitlines(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

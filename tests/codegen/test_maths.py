@@ -10,7 +10,7 @@ import scipy.special
 
 import gradkiln as gk
 from gradkiln.codegen.cpu.maths import INLINE
-from gradkiln.codegen.cpu.target import runnable_targets
+from gradkiln.runtime.targets import runnable_targets
 
 PAGE = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text(encoding="utf-8")
 

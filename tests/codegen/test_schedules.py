@@ -9,7 +9,7 @@ from hardening import hardened
 
 import gradkiln as gk
 import gradkiln.nn.functional as F
-from gradkiln.codegen.cpu.target import runnable_targets
+from gradkiln.runtime.targets import runnable_targets
 
 
 @pytest.fixture(autouse=True, params=runnable_targets())

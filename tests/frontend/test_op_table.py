@@ -10,11 +10,11 @@ from samples import SMALL, VARIANTS, sample, samples
 
 import gradkiln as gk
 from gradkiln._capture.entry import capture_call
-from gradkiln.codegen.cpu.target import runnable_targets
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.parser import parse_graph
 from gradkiln.ir.printer import format_graph
 from gradkiln.passes.pipeline import run_passes
+from gradkiln.runtime.targets import runnable_targets
 
 DIFFERENTIABLE = [case for case in CASES if case.differentiable and "float64" in case.dtypes]
 # The host's own code, and AVX2 where that can run.

@@ -1,0 +1,1 @@
+"""A program as a C library: its interface in LLVM, and the header and example that go with it."""

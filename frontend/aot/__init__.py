@@ -1,0 +1,44 @@
+"""Compiles ahead of time: a model or a whole training step as one file, which runs without its source."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gradkiln.aot._program import EntryPoint, Program
+from gradkiln.runtime.artifact.container import ArtifactError
+
+__all__ = ["ArtifactError", "EntryPoint", "Program", "export", "load"]
+
+
+def export(
+    fn_or_module: Any,
+    example_args: Any = None,
+    path: str | os.PathLike[str] | None = None,
+    freeze: bool = False,
+    targets: Sequence[str] | str | None = None,
+) -> None:
+    """Compile a function or a module for arguments like the examples, and write it to `path` with its state.
+
+    A dict `{name: (fn, example_args)}` in place of the first two arguments gives several entry points, which share the
+    state. `freeze=True` turns the state that none of them writes into constants. `targets` name the processors, and are
+    by default all those of this machine's architecture. Nothing is run, and none of the caller's state changes.
+    """
+    if not isinstance(fn_or_module, dict):
+        fn_or_module = {"main": (fn_or_module, example_args)}
+    elif path is None:
+        path = example_args
+    elif example_args is not None:
+        raise TypeError("with a dict of entry points, export takes the path next, and the other options by name")
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError("export takes a function and its example arguments, or a dict of such pairs, and then a path")
+    # Imported here so that loading needs no tracer, pass or code generator.
+    importlib.import_module("gradkiln.aot._export").export(fn_or_module, Path(path), freeze, targets)
+
+
+def load(path: str | os.PathLike[str]) -> Program:
+    """Check an artifact, and load its code for this processor. Calls run that code, so load only files you trust."""
+    return Program(path)

@@ -1,0 +1,147 @@
+"""From Python entry points to a program that never has to be traced again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from gradkiln._capture.entry import tracing_alone
+from gradkiln._capture.holders import MISSING, Fields, put
+from gradkiln._core.modes import CompileError, modes
+from gradkiln.aot._calls import Call, Source
+from gradkiln.aot._carrying import Carried, Flag, carry
+from gradkiln.aot._plan import Plan, chosen_targets, save_artifact, simplified, with_frozen
+from gradkiln.aot._settings import Arithmetic
+from gradkiln.aot._state import State
+from gradkiln.ir.graph import Builder, Graph, Value
+from gradkiln.ir.ops import OPS
+from gradkiln.ir.printer import format_graph
+from gradkiln.runtime.artifact.manifest import Binding, Entry, Manifest, Port
+
+# Entry points that set modes reach a few combinations of them. More than this is a count.
+_MOST_MODES = 8
+
+
+class _Assembly:
+    """Traces every entry point, and joins them in a `plan`. `flags` are the plain values that each leaves changed."""
+
+    def __init__(self, sources: Sequence[Source], undo: contextlib.ExitStack) -> None:
+        calls = [Call(source, undo) for source in sources]
+        carried = carry(calls)
+        self.flags = [each.flags for each in carried]
+        for call in calls:
+            roots = (shadow.window.root()[0] for shadow in call.trace.shadows.values())
+            call.trace.graph.writes = {r.initial: r.final for r in roots if r.initial and r.final and r.nbytes}
+            call.trace.graph.outputs = [value for _, value in call.outputs]
+        self._state = state = State(calls)
+        self._written, self._decided = set[int](), set[int]()
+        entries, graphs = zip(*map(self._entry, calls, carried), strict=True)
+        names = tuple(state.blocks)
+        for block in sorted(self._written & self._decided):
+            raise CompileError(
+                f"cannot export: Python code decides on {names[block]}, which a call changes; use a tensor"
+            )
+        self.unwritten = set(range(len(names))) - self._written - set(state.settings.values())
+        manifest = Manifest("", (), entries, names, state.views, (), tuple(state.rates()), 0)
+        self.plan = Plan(manifest, graphs, list(state.blocks.values()))
+
+    def _bindings(self, call: Call) -> Iterator[tuple[Value, Binding, str]]:
+        names = list(self._state.blocks)
+        for key, shadow in call.trace.shadows.items():
+            root = shadow.window.root()[0]
+            if root.initial and root.nbytes and (number := call.arguments.get(key)) is not None:
+                yield root.initial, Binding("argument", number, 0, root.nbytes), call.source.inputs[number][0]
+            elif root.initial and (binding := self._state.bindings.get(root)):
+                yield root.initial, binding, names[binding.number]
+
+    def _entry(self, call: Call, carried: Carried) -> tuple[Entry, Graph]:
+        trace, bindings = call.trace, dict[Value, Binding]()
+        builder = Builder(trace.graph.without_dead_code())
+        for value, binding, name in self._bindings(call):
+            bindings[builder.symbols[value].value], builder.symbols[value].value.name = binding, name
+        arithmetic = Arithmetic(builder, self._state)
+        for step in trace.numbers.steps.values():
+            arithmetic.add(step)
+            if id(step.result) in trace.numbers.inputs:
+                builder.replace_input(trace.numbers.inputs[id(step.result)], arithmetic.symbol(step.result))
+        for value in trace.graph.inputs:
+            if builder.symbols[value].value not in bindings and value not in trace.numbers.inputs.values():
+                # It has no elements, or nothing reads them.
+                builder.replace_input(value, builder.emit(OPS["empty"], (), {"type": value.type})[0])
+        builder.translate()
+        graph = builder.finish()
+        for group, key, number in carried.numbers:
+            graph.writes[arithmetic.input(self._state.setting(group, key)).value] = arithmetic.symbol(number).value
+        bindings |= {symbol.value: Binding("state", block, 0, 8) for block, symbol in arithmetic.inputs.items()}
+        written = {(bindings[value].kind, bindings[value].number) for value in graph.writes}
+        blocks = {number for kind, number in written if kind == "state"}
+        self._written |= blocks
+        self._decided |= arithmetic.decided
+        inputs = tuple(
+            Port(name, tensor.dtype.short, tuple(tensor.shape), ("argument", number) in written)
+            for number, (name, tensor) in enumerate(call.source.inputs)
+        )
+        outputs = tuple(Port(name, value.type.dtype.short, value.type.shape) for name, value in call.outputs)
+        ordered = tuple(bindings[value] for value in graph.inputs)
+        return Entry(
+            call.source.name, call.source.arguments, inputs, call.result, outputs, ordered, bool(blocks)
+        ), graph
+
+    def meanings(self) -> list[Hashable]:
+        """Return something for each entry point that is equal only if it does the same."""
+        pairs = zip(self.plan.manifest.entries, self.plan.graphs, strict=True)
+        return [(entry.result, format_graph(graph, locations=False)) for entry, graph in pairs]
+
+
+@contextlib.contextmanager
+def _having(flags: Sequence[Flag]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for (holder, name, after), _ in flags:
+            assert isinstance(holder, Fields)
+            undo.callback(put, holder.obj, holder.route, name, holder.now().get(name, MISSING))
+            put(holder.obj, holder.route, name, after)
+        yield
+
+
+def _check_modes(sources: Sequence[Source], first: _Assembly, undo: contextlib.ExitStack) -> None:
+    """Trace again after whatever calls can precede, and refuse if that matters."""
+    waiting = [flags for flags in first.flags if flags]
+    meanings, seen = first.meanings() if waiting else [], set[Hashable]()
+    for flags in waiting:
+        last = {(id(flag.change.holder.obj), flag.change.name): repr(flag.change.after) for flag in flags}
+        if (mode := frozenset(last.items())) in seen:
+            continue
+        seen.add(mode)
+        names = " and ".join(list(dict.fromkeys(flag.path for flag in flags))[:2])
+        if len(seen) > _MOST_MODES:
+            raise CompileError(f"cannot export: each call changes {names}; keep values that change in tensors")
+        with _having(flags):
+            again = _Assembly(sources, undo)
+        for source, before, after in zip(sources, meanings, again.meanings(), strict=True):
+            if before != after:
+                raise CompileError(
+                    f"cannot export {source.name!r}: it does something else once a call has changed {names}. "
+                    "Set modes at the start of each entry point, and keep values that change in tensors"
+                )
+        waiting += [flags + more for more in again.flags if more]
+
+
+def traced(entries: Mapping[str, Any], freeze: bool) -> Plan:
+    """Return the simplified program of entry points, each a function and its example arguments."""
+    if modes.trace is not None:
+        modes.trace.refuse("export() would write its file only while compiling; call it outside")
+    if not entries:
+        raise ValueError("there is no entry point to export")
+    sources = [Source.of(name, pair) for name, pair in entries.items()]
+    with tracing_alone(), contextlib.ExitStack() as undo:
+        assembly = _Assembly(sources, undo)
+        _check_modes(sources, assembly, undo)
+    return simplified(with_frozen(assembly.plan, assembly.unwritten) if freeze else assembly.plan)
+
+
+def export(entries: Mapping[str, Any], path: Path, freeze: bool, targets: Sequence[str] | str | None) -> None:
+    """Write the artifact of entry points."""
+    names = chosen_targets(targets)
+    save_artifact(traced(entries, freeze), names, path)

@@ -1,0 +1,72 @@
+"""Names for the state of a program: those of `state_dict()` where there are any, and otherwise where it was found."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gradkiln._capture.watcher import Ref
+from gradkiln._tensor import Tensor
+from gradkiln.aot._calls import Call
+from gradkiln.aot._trees import printable
+from gradkiln.nn._modules.module import Module
+from gradkiln.optim import Optimizer
+from gradkiln.runtime.artifact.container import RESERVED_NAMES
+
+
+def _tensors_of(module: Module) -> list[tuple[str, Tensor]]:
+    return [*Module.named_parameters(module, "", True, False), *Module.named_buffers(module, "", True, False)]
+
+
+def _outermost(refs: Sequence[Ref]) -> list[Ref]:
+    modules = {id(vars(r.obj)): r for r in reversed(refs) if isinstance(r.obj, Module) and "_modules" in vars(r.obj)}
+    inner = {id(vars(child)) for ref in modules.values() for child in Module.children(ref.obj)}
+    return [ref for key, ref in reversed(modules.items()) if key not in inner and _tensors_of(ref.obj)]
+
+
+class Names:
+    """`groups` are those of every optimizer, in order."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._refs: dict[int, Ref] = {}
+        for key, ref in (item for call in calls for item in call.trace.watcher.refs.items()):
+            self._refs.setdefault(key, ref)
+        self._known = defaultdict[int, list[str]](list)
+        self._taken = set(RESERVED_NAMES)
+        self.groups: list[dict[str, Any]] = []
+        modules = _outermost(list(self._refs.values()))
+        for ref in modules:
+            for name, tensor in _tensors_of(ref.obj):
+                self._known[id(tensor)].append(name if len(modules) == 1 else f"{ref.via}.{name}")
+        optimizers = [ref for ref in self._refs.values() if isinstance(ref.obj, Optimizer)]
+        for ref in optimizers:
+            self._name_within(ref.obj, "optimizer" if len(optimizers) == 1 else ref.via)
+        for shadow in (shadow for call in calls for shadow in call.trace.shadows.values() if shadow.reads_grad):
+            self._known[id(shadow.tensor._impl.grad)] = [f"{self.of(shadow.tensor)[0]}.grad"]
+
+    def _name_within(self, optimizer: Optimizer, stem: str) -> None:
+        for number, group in enumerate(optimizer.param_groups):
+            self._known[id(group)] = [f"{stem}.param_groups.{number}"]
+            self.groups += [group] * all(group is not other for other in self.groups)
+        for param, entries in optimizer.state.items():
+            if id(param) in self._refs and isinstance(entries, dict):
+                self._known[id(entries)] = [f"{stem}.state.{self.of(param)[0]}"]
+        for table in (*optimizer.param_groups, *optimizer.state.values()):
+            for key, value in dict.items(table) if id(table) in self._known else ():
+                if isinstance(value, Tensor) and id(value) not in self._known:
+                    self._known[id(value)] = [f"{self.of(table)[0]}.{key}"]
+
+    def of(self, obj: object) -> list[str]:
+        """Return what a tensor or a table of settings is called. Tied weights have several names."""
+        if id(obj) in self._known:
+            return self._known[id(obj)]
+        return [str(getattr(obj, "__dict__", {}).get("name") or self._refs[id(obj)].path)]
+
+    def claim(self, name: str) -> str:
+        """Return a name like `name` that nothing else has."""
+        name = printable(name)
+        options: Iterator[str] = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
+        self._taken.add(free := next(option for option in options if option not in self._taken))
+        return free

@@ -1,0 +1,164 @@
+"""A program before it has machine code: graphs whose every input is an argument, state or a constant."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from msgspec.structs import replace
+
+from gradkiln.codegen.c.library import write_library
+from gradkiln.codegen.cpu.backend import emit_entries, pool_object
+from gradkiln.codegen.cpu.target import emit_object, named_target
+from gradkiln.ir.graph import Builder, Graph, Node, Symbol
+from gradkiln.ir.op import IRError, Kind
+from gradkiln.ir.ops import OPS
+from gradkiln.ir.parser import parse_graph
+from gradkiln.ir.printer import format_graph
+from gradkiln.ir.types import Array
+from gradkiln.passes.pipeline import run_passes
+from gradkiln.runtime.artifact.container import ArtifactError, bytes_of
+from gradkiln.runtime.artifact.contents import Contents, write_artifact
+from gradkiln.runtime.artifact.manifest import Binding, Entry, Manifest, Port, Tree
+from gradkiln.runtime.targets import TARGETS, architecture_of, host_family
+from gradkiln.runtime.version import VERSION
+
+
+class Plan(NamedTuple):
+    """There is a graph for each entry of the manifest, with an input for each of its bindings."""
+
+    manifest: Manifest
+    graphs: Sequence[Graph]
+    state: Sequence[Array]
+    constants: Sequence[Array] = ()
+
+
+def chosen_targets(names: Sequence[str] | str | None) -> list[str]:
+    """Return the targets that the user names, the widest last, or else all of this machine's architecture."""
+    names = host_family() if names is None else [names] if isinstance(names, str) else list(names)
+    if not list(map(architecture_of, names)):
+        raise ValueError(f"no target is given; the targets are {', '.join(TARGETS)}")
+    return [name for name in TARGETS if name in names]
+
+
+def plan_of_graph(graph: Graph) -> Plan:
+    """Return the program whose arguments are the inputs of a graph."""
+    inputs = tuple(
+        Port(ascii(v.name or f"args[{i}]")[1:-1], v.type.dtype.short, v.type.shape, v in graph.writes)
+        for i, v in enumerate(graph.inputs)
+    )
+    is_single, tensor = len(graph.outputs) == 1, Tree("tensor")
+    outputs = tuple(
+        Port("output" if is_single else f"output.{i}", v.type.dtype.short, v.type.shape)
+        for i, v in enumerate(graph.outputs)
+    )
+    bindings = tuple(Binding("argument", number, 0, port.type.nbytes) for number, port in enumerate(inputs))
+    result = tensor if is_single else Tree("tuple", (tensor,) * len(outputs))
+    entry = Entry("main", Tree("tuple", (tensor,) * len(inputs)), inputs, result, outputs, bindings, False)
+    return Plan(Manifest("", (), (entry,), (), {}, (), (), 0), [graph], ())
+
+
+def plan_of_artifact(contents: Contents) -> Plan:
+    """Return the simplified program from which an artifact's code was made."""
+    try:
+        graphs = [parse_graph(text.decode()) for text in contents.graphs]
+    except (IRError, UnicodeError) as error:
+        raise ArtifactError(f"the artifact's IR is damaged: {error}") from None
+    for entry, graph in zip(contents.manifest.entries, graphs, strict=True):
+        described = [*(binding.nbytes for binding in entry.bindings), None, *(p.type.nbytes for p in entry.outputs)]
+        if [value and value.type.nbytes for value in (*graph.inputs, None, *graph.outputs)] != described:
+            raise ArtifactError(f"the artifact's IR does not fit its manifest, in {entry.name!r}")
+    return Plan(contents.manifest, graphs, contents.state, contents.constants)
+
+
+def with_frozen(plan: Plan, frozen: set[int]) -> Plan:
+    """Turn the numbered blocks of state into constants of the graphs."""
+    manifest, entries, graphs = plan.manifest, [], []
+    numbers = {old: new for new, old in enumerate(n for n in range(len(plan.state)) if n not in frozen)}
+    for entry, graph in zip(manifest.entries, plan.graphs, strict=True):
+        builder, bindings = Builder(graph), []
+        for value, binding in zip(graph.inputs, entry.bindings, strict=True):
+            if binding.kind == "state" and binding.number in frozen:
+                data = bytes_of(plan.state[binding.number])[binding.offset :][: binding.nbytes]
+                array = data.view(value.type.dtype.numpy).reshape(value.type.shape)
+                builder.replace_input(value, builder.emit(OPS["constant"], (), {"type": value.type, "value": array})[0])
+            else:
+                bindings.append(
+                    replace(binding, number=numbers[binding.number]) if binding.kind == "state" else binding
+                )
+        builder.translate()
+        graphs.append(builder.finish())
+        entries.append(replace(entry, bindings=tuple(bindings)))
+    views = {
+        name: replace(view, block=numbers[view.block]) for name, view in manifest.views.items() if view.block in numbers
+    }
+    manifest = replace(
+        manifest,
+        entries=tuple(entries),
+        blocks=tuple(manifest.blocks[number] for number in numbers),
+        views=views,
+        frozen=tuple(name for name in manifest.views if name not in views),
+        rates=tuple(name for name in manifest.rates if name in views),
+    )
+    return Plan(manifest, graphs, [plan.state[number] for number in numbers])
+
+
+class _Constants:
+    """The constants of all entry points, with equal ones stored once."""
+
+    def __init__(self) -> None:
+        self.arrays: list[Array] = []
+        self._numbers: dict[bytes, int] = {}
+
+    def lifted(self, graph: Graph, bindings: list[Binding]) -> Graph:
+        """Return the graph with a further input for each constant, and add their bindings."""
+        builder = Builder(graph)
+
+        def rule(node: Node, operands: list[Symbol]) -> list[Symbol] | None:
+            if node.op.kind is not Kind.CONSTANT:
+                return None
+            array = np.asarray(node.attrs["value"], order="C")
+            key = xxhash.xxh3_128_digest(bytes_of(array).data) + array.dtype.name.encode()
+            if self._numbers.setdefault(key, len(self.arrays)) == len(self.arrays):
+                self.arrays.append(array)
+            bindings.append(Binding("constant", self._numbers[key], 0, array.nbytes))
+            return [Symbol(builder, builder.graph.add_input(node.types[0], f"constant.{self._numbers[key]}"))]
+
+        builder.translate(rule)
+        return builder.finish()
+
+
+def simplified(plan: Plan) -> Plan:
+    """Fold and pack the constants, which is alike for every target, and take them out of the graphs."""
+    constants, entries, graphs = _Constants(), [], []
+    for entry, graph in zip(plan.manifest.entries, plan.graphs, strict=True):
+        bindings = list(entry.bindings)
+        graphs.append(constants.lifted(run_passes(graph, "simplify"), bindings))
+        entries.append(replace(entry, bindings=tuple(bindings)))
+    manifest = replace(plan.manifest, entries=tuple(entries), constants=len(constants.arrays))
+    return Plan(manifest, graphs, plan.state, constants.arrays)
+
+
+def _without_code(plan: Plan, targets: Sequence[str]) -> tuple[Contents, list[Graph]]:
+    manifest = replace(plan.manifest, producer=f"gradkiln {VERSION}", targets=tuple(targets))
+    contents = Contents(manifest, plan.state, plan.constants, [format_graph(g).encode() for g in plan.graphs], {})
+    return contents, [run_passes(graph, first="fuse") for graph in plan.graphs]
+
+
+def save_artifact(plan: Plan, targets: Sequence[str], path: Path) -> None:
+    """Generate the code of a simplified program, and write the artifact."""
+    contents, graphs = _without_code(plan, targets)
+    manifest, sources = emit_entries(contents.manifest, graphs)
+    code = {
+        name: (emit_object(source, named_target(name)), pool_object(named_target(name)))
+        for name, source in zip(targets, sources, strict=True)
+    }
+    write_artifact(contents._replace(manifest=manifest, code=code), path)
+
+
+def save_library(plan: Plan, targets: Sequence[str], folder: Path, name: str) -> list[Path]:
+    """Write a simplified program as a C library, and return its files."""
+    return write_library(*_without_code(plan, targets), folder, name)

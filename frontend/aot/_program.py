@@ -1,0 +1,241 @@
+"""A loaded artifact: calling its entry points, and reading and replacing its state."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import reprlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradkiln._capture.entry import process
+from gradkiln._core.modes import modes
+from gradkiln._ops.creation import from_numpy
+from gradkiln._tensor import Tensor
+from gradkiln.aot._trees import collect, unflatten
+from gradkiln.ir.layout import Layout
+from gradkiln.ir.ops.movement import strided
+from gradkiln.ir.types import Array
+from gradkiln.runtime import program as native
+from gradkiln.runtime.artifact.container import ArtifactError, seal, unseal
+from gradkiln.runtime.artifact.contents import Contents, read_artifact, write_artifact
+from gradkiln.runtime.artifact.manifest import Entry, Port
+from gradkiln.runtime.executable import Executable
+from gradkiln.runtime.storage import address_of
+from gradkiln.runtime.targets import requested_target, runnable_targets
+
+
+def _as_array(value: Any) -> Array:
+    return value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
+
+
+def _described(dtype: object, shape: tuple[int, ...]) -> str:
+    return f"{dtype}{list(shape)}"
+
+
+def _refuse_tracing() -> None:
+    if modes.trace is not None:
+        modes.trace.refuse("a loaded program cannot become part of a compiled function; call it outside")
+
+
+class EntryPoint:
+    """One callable of a program. Results are tensors if any argument is one, and otherwise NumPy arrays."""
+
+    def __init__(self, entry: Entry, contents: Contents, target: str) -> None:
+        self._entry, self._contents = entry, contents
+        self._types = [port.type for port in entry.inputs]
+        self._results = tuple(port.type for port in entry.outputs)
+        self._written = [number for number, port in enumerate(entry.inputs) if port.written]
+        steps, inputs = entry.steps[target], len(entry.bindings)
+        program = native.Program(*contents.code[target], steps, inputs, self._results, (), entry.arena_bytes, "")
+        self._executable = Executable(program)
+        owned = {"state": contents.state, "constant": contents.constants}
+        self._addresses = [
+            0 if b.kind == "argument" else address_of(owned[b.kind][b.number]) + b.offset for b in entry.bindings
+        ]
+        self._arguments = [(place, b.number) for place, b in enumerate(entry.bindings) if b.kind == "argument"]
+        is_shared = any(other.writes_state for other in contents.manifest.entries)
+        self._takes_turns = is_shared or bool(self._written)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{port.name}: {port.type}" for port in self._entry.inputs)
+        return f"{self._entry.name}({inputs}) -> {', '.join(map(str, self._results)) or 'None'}"
+
+    def _checked(self, value: Any, number: int) -> Array:
+        array, type, port = _as_array(value), self._types[number], self._entry.inputs[number]
+        is_alike = array.dtype == type.dtype.numpy or array.dtype.name == type.dtype.name
+        if not is_alike or array.shape != type.shape:
+            expected, given = _described(type.dtype.name, type.shape), _described(array.dtype.name, array.shape)
+            problem = f"{self._entry.name}: expected {port.name} to be {expected}, but got {given}"
+            raise ValueError(problem) if is_alike else TypeError(problem)
+        if port.written and not (isinstance(value, Tensor | np.ndarray) and array.flags.writeable):
+            raise ValueError(f"{self._entry.name} writes to {port.name}, which must be a writable array or tensor")
+        return array
+
+    def _announce_writes(self, values: list[Any], arrays: list[Array]) -> None:
+        ports: tuple[Port, ...] = self._entry.inputs
+        for number in self._written:
+            for other, array in enumerate(arrays):
+                if other != number and np.shares_memory(array, arrays[number]):
+                    names = f"{ports[number].name}, which must not share memory with {ports[other].name}"
+                    raise ValueError(f"{self._entry.name} writes to {names}")
+            if isinstance(values[number], Tensor):
+                values[number]._impl.storage.before_write()
+
+    def __call__(self, *args: Any) -> Any:
+        """Run on tensors or arrays of the exported types."""
+        _refuse_tracing()
+        entry, values = self._entry, list[Any]()
+        if len(args) != (count := len(entry.arguments.items)):
+            raise TypeError(f"{self!r} takes {count} argument{'s' * (count != 1)}, but got {len(args)}")
+        for place, (tree, arg) in enumerate(zip(entry.arguments.items, args, strict=True)):
+            collect(tree, arg, f"args[{place}]", values)
+        given = [self._checked(value, number) for number, value in enumerate(values)]
+        self._announce_writes(values, given)
+        arrays = [
+            array if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+            else np.array(array, type.dtype.numpy, order="C")
+            for array, type in zip(given, self._types, strict=True)
+        ]  # fmt: skip
+        addresses = self._addresses.copy()
+        for place, number in self._arguments:
+            addresses[place] = address_of(arrays[number])
+        with process.lock if self._takes_turns else contextlib.nullcontext():
+            storages = self._executable.run(addresses)
+            for number in self._written:
+                if arrays[number] is not given[number]:
+                    given[number][...] = arrays[number]
+        results = (storage.array.reshape(type.shape) for storage, type in zip(storages, self._results, strict=True))
+        return unflatten(
+            entry.result, map(from_numpy, results) if any(isinstance(v, Tensor) for v in values) else results
+        )
+
+
+def _best_target(path: Path, available: tuple[str, ...]) -> str:
+    runnable = runnable_targets()
+    runnable = runnable[: runnable.index(limit) + 1] if (limit := requested_target()) else runnable
+    if usable := [name for name in runnable if name in available]:
+        return usable[-1]
+    raise ArtifactError(
+        f"cannot load {path}: it has code for {', '.join(available)}, but this processor runs only "
+        f"{', '.join(runnable)}; rebuild it with `gradkiln compile {path} --target {runnable[-1]}`"
+    )
+
+
+class Program:
+    """Entry points and the state that they share. Each load has its own state, and never changes the file.
+
+    `entries` are their names, `target` is the code that was chosen, and `frozen` names the state that became constant.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._contents = contents = read_artifact(Path(path))
+        self.target = _best_target(Path(path), contents.manifest.targets)
+        self.frozen = contents.manifest.frozen
+        try:
+            self._entries = {
+                entry.name: EntryPoint(entry, contents, self.target) for entry in contents.manifest.entries
+            }
+        except RuntimeError as error:
+            raise ArtifactError(f"cannot load {path}: its code does not link: {error}") from None
+        self.entries = tuple(self._entries)
+
+    def __repr__(self) -> str:
+        return f"<Program for {self.target}: {'; '.join(map(repr, self._entries.values()))}>"
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __getitem__(self, name: str) -> EntryPoint:
+        if name not in self._entries:
+            raise KeyError(f"there is no entry point {name!r}; there are {', '.join(map(repr, self._entries))}")
+        return self._entries[name]
+
+    def __call__(self, *args: Any) -> Any:
+        """Call the only entry point."""
+        if len(self.entries) > 1:
+            choices = ", ".join(f"program[{name!r}]" for name in self.entries)
+            raise TypeError(f"the program has several entry points; call one of {choices}")
+        return self._entries[self.entries[0]](*args)
+
+    def _view(self, name: str) -> Array:
+        view = self._contents.manifest.views[name]
+        return strided(self._contents.state[view.block], Layout(view.shape, view.strides, view.offset))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return a copy of each tensor of the state that is not frozen, by name."""
+        _refuse_tracing()
+        with process.lock:
+            return {name: from_numpy(self._view(name).copy()) for name in self._contents.manifest.views}
+
+    def _converted(self, name: str, value: Any) -> Array:
+        view, array = self._view(name), _as_array(value)
+        # Floats of any width serve, as in a module's `load_state_dict`.
+        fits = (
+            np.can_cast(array.dtype, view.dtype, "same_kind")
+            or ("float" in array.dtype.name
+            and "float" in view.dtype.name)
+        )
+        if array.shape != view.shape or not fits:
+            expected, given = (_described(x.dtype.name, x.shape) for x in (view, array))
+            raise RuntimeError(f"expected the state {name!r} to be {expected}, but got {given}")
+        return array.astype(view.dtype, copy=False)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Replace the state by tensors, arrays or numbers. Unless `strict`, some of it may be left out.
+
+        A name that is frozen or unknown is an error either way, and an error changes nothing.
+        """
+        _refuse_tracing()
+        views = self._contents.manifest.views.keys()
+        if frozen := [name for name in state_dict if name in self.frozen]:
+            raise RuntimeError(f"{reprlib.repr(frozen)} cannot be replaced, being frozen; export without freeze")
+        if unknown := [name for name in state_dict if name not in views]:
+            raise RuntimeError(f"the program has no state {unknown}; it has {reprlib.repr(list(views))}")
+        if strict and (missing := [name for name in views if name not in state_dict]):
+            raise RuntimeError(f"the state {missing} is missing; pass strict=False to replace only a part")
+        arrays = {name: self._converted(name, value) for name, value in state_dict.items()}
+        with process.lock:
+            for name, array in arrays.items():
+                self._view(name)[...] = array
+
+    def set_learning_rate(self, lr: float, group: int | None = None) -> None:
+        """Set the rate of every group of parameters, or of one by its number."""
+        rates = self._contents.manifest.rates
+        if not rates:
+            raise RuntimeError("the program has no learning rate: no entry point steps an optimizer, or it is frozen")
+        if group is not None and not 0 <= group < len(rates):
+            raise IndexError(f"there is no group {group}; the program has {len(rates)}")
+        if not float(lr) >= 0:
+            raise ValueError(f"invalid lr: {lr}")
+        names = rates if group is None else [rates[group]]
+        self.load_state_dict({name: np.full(self._view(name).shape, float(lr)) for name in names}, strict=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole artifact with its present state, atomically. `path` may be the file that was loaded."""
+        with process.lock:
+            write_artifact(self._contents, Path(path))
+
+    def save_state(self, path: str | os.PathLike[str]) -> None:
+        """Write only the state, atomically, as the safetensors file that the C interface also reads and writes."""
+        with process.lock:
+            seal(self._contents.named_state()).write(Path(path))
+
+    def load_state(self, path: str | os.PathLike[str]) -> None:
+        """Replace all the state by what `save_state` wrote, here or in C."""
+        try:
+            saved = unseal(Path(path))
+        except ArtifactError as error:
+            raise ArtifactError(f"cannot load {path}: {error}") from None
+        own = self._contents.named_state()
+        kinds = [{name: _described(a.dtype.name, a.shape) for name, a in arrays.items()} for arrays in (own, saved)]
+        for name in own | saved:
+            if len(set(found := [kind.get(name, "nothing") for kind in kinds])) > 1:
+                problem = f"this program has {found[0]} under {name!r}, and the file has {found[1]}"
+                raise ArtifactError(f"cannot load {path}: it is not this program's state; {problem}")
+        with process.lock:
+            for name, block in own.items():
+                block[...] = saved[name]

@@ -1,0 +1,111 @@
+"""Arguments and results as a structure, which an artifact stores, around tensors, which it does not."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import dataclasses
+import functools
+import json
+import operator
+import reprlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gradkiln._tensor import Tensor
+from gradkiln.runtime.artifact.contents import MAX_DEPTH
+from gradkiln.runtime.artifact.manifest import Tree
+
+_PLAIN = (type(None), bool, int, float, str)
+
+
+def printable(name: str) -> str:
+    """Return a user's name with escapes for whatever a terminal or a C string would not show."""
+    return name if name.isprintable() else ascii(name)[1:-1]
+
+
+def _members(obj: Any) -> tuple[Tree, dict[Any, Any]] | None:
+    """Return the tree of a container without its items, and those by their key."""
+    if dataclasses.is_dataclass(type(obj)) and not isinstance(obj, dict):
+        obj = {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj)}
+    if isinstance(obj, dict) and all(type(key) in _PLAIN for key in obj):
+        return Tree("dict", keys=tuple(map(json.dumps, obj))), obj
+    if isinstance(obj, tuple) and (fields := getattr(obj, "_fields", ())):
+        tree = Tree("tuple", keys=tuple(map(json.dumps, fields)), text=type(obj).__name__)
+        return tree, dict(zip(fields, obj, strict=True))
+    if isinstance(obj, tuple | list):
+        return Tree("tuple" if isinstance(obj, tuple) else "list"), dict(enumerate(obj))
+    return None
+
+
+def flatten(obj: Any, path: str, tensors: list[tuple[str, Any]], depth: int = 1) -> Tree:
+    """Return the structure of `obj`, and add its tensors and arrays to `tensors` with their paths."""
+    if isinstance(obj, Tensor | np.ndarray | np.generic):
+        tensors.append((printable(path), obj))
+        return Tree("tensor")
+    if type(obj) in _PLAIN:
+        return Tree("value", text=json.dumps(obj))
+    if (members := _members(obj)) is None:
+        raise TypeError(
+            f"{path} is a {type(obj).__name__}, but an entry point takes and returns only tensors, numbers, strings, "
+            "None, and tuples, lists, dicts and dataclasses of those"
+        )
+    if depth >= MAX_DEPTH:
+        raise TypeError(f"{path} is nested over {MAX_DEPTH} deep")
+    items = tuple(flatten(item, f"{path}.{key}", tensors, depth + 1) for key, item in members[1].items())
+    return Tree(members[0].kind, items, members[0].keys, members[0].text)
+
+
+def with_tensors(obj: Any, tensors: Iterator[Any]) -> Any:
+    """Return a copy of what `flatten` accepts, of the same classes, with the next of `tensors` in each place of one."""
+    if isinstance(obj, Tensor | np.ndarray | np.generic):
+        return next(tensors)
+    if (members := _members(obj)) is None:
+        return obj
+    items = {key: with_tensors(item, tensors) for key, item in members[1].items()}
+    if isinstance(obj, tuple):
+        return tuple.__new__(type(obj), items.values())
+    twin = copy.copy(obj)
+    for key, item in items.items():
+        operator.setitem(twin, key, item) if isinstance(obj, dict | list) else object.__setattr__(twin, key, item)
+    return twin
+
+
+def collect(tree: Tree, obj: Any, path: str, tensors: list[Any]) -> None:
+    """Add what `obj` has in the places of the tree's tensors. All else must be as it was at export."""
+    if tree.kind == "tensor":
+        tensors.append(obj)
+    elif tree.kind == "value":
+        if type(obj) not in _PLAIN or json.dumps(obj) != tree.text:
+            raise ValueError(f"{path} was fixed at export as {json.loads(tree.text)!r}, but is {reprlib.repr(obj)}")
+    else:
+        keys = [*map(json.loads, tree.keys)] if tree.kind == "dict" else range(len(tree.items))
+        given, members = _members(obj) or (tree, None)
+        members = dict(enumerate(obj)) if members is not None and given.kind != "dict" else members
+        if members is None or members.keys() != set(keys):
+            expected = f"a dict with the keys {keys}" if tree.kind == "dict" else f"a {tree.kind} of {len(keys)} items"
+            raise TypeError(f"expected {path} to be {expected}")
+        for key, item in zip(keys, tree.items, strict=True):
+            collect(item, members[key], f"{path}[{key!r}]", tensors)
+
+
+@functools.cache
+def _named_tuple(name: str, keys: tuple[str, ...]) -> Any:
+    make: Any = collections.namedtuple
+    cls = make("Result", map(json.loads, keys), rename=True)
+    cls.__name__ = name
+    return cls
+
+
+def unflatten(tree: Tree, tensors: Iterator[Any]) -> Any:
+    """Return the structure with the next of `tensors` in each place of one."""
+    if tree.kind == "tensor":
+        return next(tensors)
+    if tree.kind == "value":
+        return json.loads(tree.text)
+    items = [unflatten(item, tensors) for item in tree.items]
+    if tree.kind == "dict":
+        return dict(zip(map(json.loads, tree.keys), items, strict=True))
+    return items if tree.kind == "list" else _named_tuple(tree.text, tree.keys)(*items) if tree.keys else tuple(items)

@@ -1,0 +1,129 @@
+"""`gradkiln run`, `bench` and `inspect`, which use an artifact."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import gradkiln as gk
+from gradkiln.aot._trees import flatten, printable, unflatten
+from gradkiln.cli.errors import CommandError
+from gradkiln.cli.loading import read_array
+from gradkiln.ir.types import BF16, Array, TensorType, dtype_of
+from gradkiln.runtime.artifact.container import VERSION
+from gradkiln.runtime.artifact.contents import read_artifact
+from gradkiln.runtime.artifact.manifest import Port
+from gradkiln.runtime.files import replace_file
+
+_FEWEST_CALLS = 5
+
+
+def _loaded(options: Namespace) -> gk.aot.Program:
+    if options.threads:
+        gk.set_num_threads(options.threads)
+    return gk.aot.load(options.artifact)
+
+
+def _chosen(program: gk.aot.Program, options: Namespace) -> str:
+    name: str = options.entry if options.entry is not None or len(program.entries) > 1 else program.entries[0]
+    if name not in program.entries:
+        raise CommandError(f"choose an entry point with --entry: {', '.join(map(repr, program.entries))}")
+    return name
+
+
+def _inputs(entry: gk.aot.EntryPoint, files: list[str]) -> list[Array]:
+    ports = entry._entry.inputs
+    if len(files) != len(ports):
+        raise CommandError(f"{entry!r} takes {len(ports)} .npy file{'s' * (len(ports) != 1)}, but got {len(files)}")
+    # A .npy file cannot hold bfloat16.
+    arrays = zip(map(read_array, files), ports, strict=True)
+    return [a.astype(BF16.numpy) if port.type.dtype is BF16 and a.dtype == np.float32 else a for a, port in arrays]
+
+
+@contextlib.contextmanager
+def _calling() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, IndexError) as error:
+        raise CommandError(error) from None
+
+
+def run(options: Namespace) -> None:
+    """Call an entry point once, and write or print the results."""
+    program = _loaded(options)
+    entry = program[_chosen(program, options)]
+    inputs, results = _inputs(entry, options.inputs), list[tuple[str, Any]]()
+    with _calling():
+        flatten(entry(*unflatten(entry._entry.arguments, iter(inputs))), "output", results)
+    results += [(f"input.{port.name}", x) for port, x in zip(entry._entry.inputs, inputs, strict=True) if port.written]
+    arrays = {name: x.astype(np.float32) if dtype_of(x.dtype) is BF16 else x for name, x in results}
+
+    def write(draft: Path) -> None:
+        with draft.open("wb") as file:
+            np.savez(file, **arrays)
+
+    if options.output:
+        replace_file(Path(options.output), write)
+    if options.save:
+        program.save(options.save)
+    for name, array in arrays.items():
+        shown = "" if options.output else f" = {np.array2string(array, threshold=100)}"
+        print(f"{name}: {TensorType(dtype_of(array.dtype), array.shape)}{shown}")
+
+
+def _made_up(port: Port) -> Array:
+    """Zero is the one integer that is a valid index of anything."""
+    if port.type.dtype.is_floating_point:
+        return np.asarray(np.random.default_rng(0).random(port.shape, np.float32), port.type.dtype.numpy)
+    return np.zeros(port.shape, port.type.dtype.numpy)
+
+
+def bench(options: Namespace) -> None:
+    """Time loading an artifact, and calling one entry point or each."""
+    start = time.perf_counter()
+    program = _loaded(options)
+    print(
+        f"loaded for {program.target} in {1e3 * (time.perf_counter() - start):.1f} ms; {gk.get_num_threads()} threads"
+    )
+    for name in program.entries if options.entry is None and not options.inputs else [_chosen(program, options)]:
+        entry = program[name]
+        inputs = _inputs(entry, options.inputs) if options.inputs else list(map(_made_up, entry._entry.inputs))
+        args, times, end = unflatten(entry._entry.arguments, iter(inputs)), [], time.perf_counter() + options.seconds
+        while len(times) <= _FEWEST_CALLS or time.perf_counter() < end:
+            start = time.perf_counter()
+            with _calling():
+                entry(*args)
+            times.append(1e3 * (time.perf_counter() - start))
+        later = f"median {statistics.median(times[1:]):.4g} ms, least {min(times[1:]):.4g} ms"
+        print(f"{printable(name)}: {later} over {len(times) - 1} calls, after a first of {times[0]:.4g} ms")
+
+
+def inspect(options: Namespace) -> None:
+    """Describe an artifact. Nothing in it is loaded as code."""
+    contents = read_artifact(Path(options.artifact))
+    manifest = contents.manifest
+    lines = [f"format {VERSION}, written by {manifest.producer}"]
+    lines += [f"target {name}: {len(code) + len(pool):,} bytes of code" for name, (code, pool) in contents.code.items()]
+    for entry in manifest.entries:
+        steps = max(map(len, entry.steps.values()), default=0)
+        effect = "writes" if entry.writes_state else "does not write"
+        lines.append(
+            f"entry point {entry.name}: {steps} kernels, an arena of {entry.arena_bytes:,} bytes, {effect} state"
+        )
+        lines += [f"  input {port.name}: {port.type}{', written' * port.written}" for port in entry.inputs]
+        lines += [f"  {port.name}: {port.type}" for port in entry.outputs]
+    lines.append(f"state: {sum(block.nbytes for block in contents.state):,} bytes")
+    for name, view in manifest.views.items():
+        block = contents.state[view.block]
+        value = f" = {block.item():g}" if block.size == 1 else ""
+        lines.append(f"  {name}: {TensorType(dtype_of(block.dtype), view.shape)}{value}")
+    constants = sum(constant.nbytes for constant in contents.constants)
+    lines.append(f"constants: {constants:,} bytes, with {len(manifest.frozen)} frozen tensors folded in")
+    print(*map(printable, lines), sep="\n")

@@ -1,0 +1,134 @@
+"""Finds what a command is pointed at: Python objects, IR text, artifacts, and inputs for them."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import math
+import re
+import runpy
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import gradkiln as gk
+from gradkiln.cli.errors import CommandError
+from gradkiln.ir.graph import Graph
+from gradkiln.ir.op import IRError
+from gradkiln.ir.types import DTYPES, Array, dtype_of
+from gradkiln.runtime.artifact.container import is_sealed
+from gradkiln.runtime.artifact.contents import Contents, read_artifact
+
+_DTYPE_NAMES = DTYPES | {dtype.name: dtype for dtype in DTYPES.values()}
+_DTYPE_NAMES |= {name: getattr(gk, name) for name in ("float", "double", "half", "long", "int", "short")}
+_DTYPE_NAMES |= {f"fp{bits}": DTYPES[f"f{bits}"] for bits in (16, 32, 64)}
+_TYPE = re.compile(r"(?:\w+\.)?(\w+)\s*[\[(]\s*((?:[0-9]{1,12}\s*[,x]\s*)*(?:[0-9]{1,12}\s*)?)[\])]")
+_LARGEST_INPUT = 1 << 32
+_LARGEST_TEXT = 1 << 30
+_KINDS = "a target such as model.py:step or package.module:step, or a file of IR text or an artifact"
+
+
+def read_array(path: str) -> Array:
+    """Return the array in a `.npy` file, in this machine's byte order."""
+    try:
+        array: Array = np.lib.format.open_memmap(path, mode="r")
+        dtype_of(array.dtype.newbyteorder("="))
+    except (ValueError, TypeError, SyntaxError, OverflowError) as error:
+        raise CommandError(f"cannot read {path} as a .npy file: {error}") from None
+    return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def example(spec: str) -> gk.Tensor:
+    """Return the tensor in a `.npy` file, or zeros of a type such as `f32[8,784]`."""
+    if spec.lower().endswith(".npy"):
+        return gk.from_numpy(read_array(spec))
+    match = _TYPE.fullmatch(spec.strip().lower())
+    if not match or match[1] not in _DTYPE_NAMES:
+        valid = f"element types are {', '.join(DTYPES)}"
+        raise CommandError(f"--input {spec!r} is not a type such as f32[8,784], or a .npy file; {valid}")
+    shape, dtype = gk.Size(map(int, re.findall("[0-9]+", match[2]))), _DTYPE_NAMES[match[1]]
+    if math.prod(max(size, 1) for size in shape) * dtype.itemsize > _LARGEST_INPUT or len(shape) > 32:
+        raise CommandError(f"--input {spec!r} is larger than {_LARGEST_INPUT >> 30} GiB or 32 dimensions")
+    return gk.from_numpy(np.zeros(shape, dtype.numpy))
+
+
+@contextlib.contextmanager
+def users_code(file: str) -> Iterator[None]:
+    """Keep the user's prints out of the output, and report an error at its line in `file`."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except (gk.CompileError, CommandError):
+        raise
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+        raise CommandError(f"{file}{f':{lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from None
+
+
+class Defined(NamedTuple):
+    """A function, a module or a dict of entry points, and the file that defines it."""
+
+    obj: Any
+    file: str
+
+
+def _defined(source: str, name: str) -> Defined:
+    sys.argv = [source]  # the file may parse its own arguments
+    if source.endswith(".py") or not all(map(str.isidentifier, source.split("."))):
+        if not Path(file := source).is_file():
+            raise CommandError(f"there is no file {source!r}")
+        sys.path.insert(0, str(Path(source).resolve().parent))
+        with users_code(source):
+            scope = runpy.run_path(source, run_name="__gradkiln_target__")
+    else:
+        sys.path.insert(0, str(Path.cwd()))
+        with users_code(source):
+            spec = importlib.util.find_spec(source)
+        if spec is None:
+            raise CommandError(f"there is no module {source!r}; expected {_KINDS}")
+        with users_code(file := spec.origin or source):
+            scope = vars(importlib.__import__(source, fromlist=["__name__"]))
+    if name not in scope:
+        own = (
+            key
+            for key, obj in scope.items()
+            if getattr(obj, "__module__", None) == scope["__name__"] or isinstance(obj, gk.nn.Module)
+        )
+        usable = [key for key in own if callable(scope[key]) and not isinstance(scope[key], type)]
+        raise CommandError(f"{source} defines no {name!r}; its functions and modules are {', '.join(usable) or 'none'}")
+    if isinstance(scope[name], type) or not (callable(scope[name]) or isinstance(scope[name], dict)):
+        raise CommandError(f"{name} in {source} must be a function, an instance of a Module, or a dict of entry points")
+    return Defined(scope[name], file)
+
+
+def _graph(path: Path) -> Graph:
+    if path.stat().st_size > _LARGEST_TEXT:
+        raise CommandError(f"{path} is no artifact, and IR text may have at most {_LARGEST_TEXT >> 30} GiB")
+    try:
+        graph: Graph = importlib.import_module("gradkiln.ir.parser").parse_graph(path.read_text(encoding="utf-8-sig"))
+    except UnicodeError:
+        raise CommandError(f"{path} is neither an artifact nor IR text in UTF-8") from None
+    except IRError as error:
+        raise CommandError(f"{path}: {error}") from None
+    return graph
+
+
+def load_target(target: str, has_inputs: bool) -> Defined | Graph | Contents:
+    """Return what a command's TARGET names."""
+    source, _, name = target.rpartition(":")
+    if (path := Path(target)).is_file() and path.suffix != ".py":
+        found: Defined | Graph | Contents = (
+            read_artifact(path) if path.suffix == ".gk" or is_sealed(path) else _graph(path)
+        )
+    elif source and name.isidentifier():
+        found = _defined(source, name)
+    else:
+        raise CommandError(f"expected {_KINDS}, but got {target!r}{'' if path.exists() else ', which does not exist'}")
+    if has_inputs and not (isinstance(found, Defined) and callable(found.obj)):
+        raise CommandError(f"{target} has its own inputs; leave out --input")
+    return found

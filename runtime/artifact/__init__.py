@@ -1,0 +1,1 @@
+"""The file that holds an exported program. docs/artifacts.md specifies it."""

@@ -1,0 +1,49 @@
+"""The names of the processors that code is generated for, and which of them this machine can run."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+import llvmlite.binding as llvm
+
+# The architecture of each target, and the features that a processor needs beyond those of the target before.
+_TARGETS = {
+    "x86-64-v2": ("x86_64", "sse4.2 ssse3 popcnt"),
+    "x86-64-v3": ("x86_64", "avx2 fma bmi bmi2 f16c lzcnt movbe"),
+    "x86-64-v4": ("x86_64", "avx512f avx512bw avx512cd avx512dq avx512vl"),
+    "aarch64": ("aarch64", ""),
+}
+TARGETS = tuple(_TARGETS)
+
+
+def architecture_of(name: str) -> str:
+    """Return `x86_64` or `aarch64`."""
+    if name not in _TARGETS:
+        raise ValueError(f"unknown target {name!r}; the targets are {', '.join(TARGETS)}")
+    return _TARGETS[name][0]
+
+
+def host_architecture() -> str:
+    """Return this machine's architecture."""
+    return str(llvm.get_process_triple().partition("-")[0].replace("arm64", "aarch64"))
+
+
+def host_family() -> list[str]:
+    """Return the targets of this machine's architecture, the widest last."""
+    return [name for name in TARGETS if architecture_of(name) == host_architecture()]
+
+
+@functools.cache
+def runnable_targets() -> list[str]:
+    """Return the targets whose code this machine can run, the widest last."""
+    features = llvm.get_host_cpu_features()
+    return [name for name in host_family() if all(map(features.get, _TARGETS[name][1].split()))]
+
+
+def requested_target() -> str | None:
+    """Return `GRADKILN_TARGET`, if it is set."""
+    name = os.environ.get("GRADKILN_TARGET")
+    if name and name not in runnable_targets():
+        raise ValueError(f"GRADKILN_TARGET is {name!r}, but this machine can run only {', '.join(runnable_targets())}")
+    return name or None
