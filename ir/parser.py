@@ -15,7 +15,7 @@ from gradkiln.ir.layout import Layout
 from gradkiln.ir.op import IRError
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.printer import PLAIN_NAME
-from gradkiln.ir.types import DTYPES, Array, TensorType
+from gradkiln.ir.types import DTYPES, MAX_BYTES, MAX_RANK, Array, DType, TensorType
 from gradkiln.ir.verifier import verify
 
 _T = TypeVar("_T")
@@ -23,6 +23,31 @@ _STRING = r'"(?:[^"\\]|\\.)*"'
 _NUMBER = r"-?(?:inf\b|nan\b|\d+(?:\.\d*)?(?:e[-+]?\d+)?)"
 _TOKEN = re.compile(rf"#.*|%(?:{PLAIN_NAME}|{_STRING})|{_STRING}|{_NUMBER}|\w+|\S")
 _WORDS = {"true": True, "false": False, **DTYPES}
+# What each attribute holds. A pair is a list of the second.
+_ATTRIBUTES: dict[str, Any] = {
+    **dict.fromkeys(("axis", "depth", "groups"), int),
+    **dict.fromkeys(("axes", "sizes", "size", "stride", "padding", "dilation"), (tuple, int)),
+    **dict.fromkeys(("accumulate", "causal", "descending"), bool),
+    **dict.fromkeys(("error", "message", "why"), str),
+    **dict.fromkeys(("eps", "scale"), float),
+    **{"dtype": DType, "layout": Layout, "layouts": (tuple, Layout)},
+}
+
+
+def _checked(key: str, value: Any) -> Any:
+    """Return an attribute if it is of the kind that its name says. A `value` is left to its op."""
+    if key == "value":
+        return value
+    if key not in _ATTRIBUTES:
+        raise IRError(f"there is no attribute {key!r}")
+    kind = _ATTRIBUTES[key]
+    value = float(value) if kind is float and type(value) is int else value
+    outer, inner = kind if isinstance(kind, tuple) else (kind, None)
+    if not (type(value) is outer or (outer is DType and isinstance(value, DType))) or (
+        inner and any(type(item) is not inner for item in value)
+    ):
+        raise IRError(f"expected {key} to be {'a list of ' * bool(inner)}{(inner or outer).__name__}")
+    return value
 
 
 class _Line:
@@ -66,7 +91,9 @@ class _Line:
 
     def type(self) -> TensorType:
         dtype = DTYPES[self.take("|".join(DTYPES), f"an element type ({', '.join(DTYPES)})")]
-        return TensorType(dtype, self.bracketed(self.size))
+        if not (type := TensorType(dtype, self.bracketed(self.size))).is_possible:
+            raise IRError(f"a tensor may have at most {MAX_BYTES >> 40} TiB and {MAX_RANK} axes")
+        return type
 
     def scalar(self) -> Any:
         if self.peek() in _WORDS:
@@ -84,6 +111,8 @@ class _Line:
         self.expect("*")
         strides = self.bracketed(self.integer)
         self.expect("+")
+        if len(shape) != len(strides) or max(map(abs, strides), default=0) > MAX_BYTES:
+            raise IRError("a layout needs a stride of a possible length for each size")
         layout = Layout(shape, strides, self.integer())
         self.expect(">")
         return layout
@@ -143,7 +172,7 @@ class _Parser:
             else:
                 key = line.take(r"\w+", "an operand or an attribute")
                 line.expect("=")
-                attrs[key] = line.attribute()
+                attrs[key] = _checked(key, line.attribute())
 
         line.expect("(")
         line.separated(argument, ")")

@@ -14,6 +14,9 @@ Shape: TypeAlias = tuple[Dim, ...]
 Array: TypeAlias = NDArray[Any]
 Scalar: TypeAlias = bool | int | float
 
+# Files may describe no larger tensor. NumPy allows no more axes.
+MAX_BYTES, MAX_RANK = 1 << 40, 64
+
 
 class DType:
     """An element type. There is one instance of each, so they compare by identity."""
@@ -127,6 +130,11 @@ class TensorType(NamedTuple):
     def nbytes(self) -> int:
         """The bytes that the elements fill."""
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_possible(self) -> bool:
+        """Whether the type is within the limits, and would be even without its empty axes."""
+        return len(self.shape) <= MAX_RANK and math.prod(filter(None, self.shape)) * self.dtype.itemsize <= MAX_BYTES
 
     def __str__(self) -> str:
         return f"{self.dtype.short}[{','.join(map(str, self.shape))}]"

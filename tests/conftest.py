@@ -1,9 +1,11 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import gradkiln as gk
+from gradkiln.cli.main import main
 
 # Seeded, so that a failure repeats. A long search sets GRADKILN_TEST_EXAMPLES.
 settings.register_profile(
@@ -33,3 +35,12 @@ def seeded():
 def jit(request):
     """What a test wraps its function in."""
     return gk.compile if request.param == "compiled" else lambda function: function
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs the command line in an empty folder, and returns its status and both outputs."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+    return lambda *arguments: (main(arguments), *capsys.readouterr())

@@ -2,12 +2,13 @@
 
 import re
 import shlex
-import sys
+import shutil
+import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from gradkiln.cli.main import main
 from gradkiln.ir.parser import parse_graph
 
 ROOT = Path(__file__).parents[1]
@@ -20,20 +21,26 @@ def blocks(language, pages=PAGES):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks("python", [page])], ids=lambda page: page.name)
-def test_python_examples_run(page):
+def test_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     source = "\n".join(blocks("python", [page]))
     assert "assert " in source
     exec(compile(source, str(page), "exec"), {"__name__": "example"})
 
 
-@pytest.mark.parametrize(
-    "command", [line for block in blocks("sh") for line in block.splitlines() if line.startswith("gradkiln dump")]
-)
-def test_dump_commands_run(command, monkeypatch, capsys):
-    monkeypatch.chdir(ROOT)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sys, "argv", list(sys.argv))
-    assert main(shlex.split(command)[1:]) == 0 and capsys.readouterr().out
+COMMANDS = [block for block in blocks("sh") if block.startswith("gradkiln ")]
+
+
+@pytest.mark.parametrize("block", COMMANDS, ids=lambda block: block.split()[1])
+def test_commands_run(block, run):
+    shutil.copytree(ROOT / "examples", "examples")
+    np.save("x.npy", np.zeros((8, 784), np.float32))
+    for program, *arguments in map(shlex.split, block.splitlines()):
+        if program == "gradkiln":
+            assert run(*arguments)[0] == 0
+        else:
+            shutil.which("cc") or pytest.skip("there is no C compiler")
+            subprocess.run([program, *arguments], check=True)
 
 
 def test_the_sample_graph_parses():

@@ -40,7 +40,7 @@ class _Buffers(NamedTuple):
 
     kind: str
     given: Vec
-    count: Vec
+    length: Vec
     tensors: Vec
 
 
@@ -177,9 +177,9 @@ class Interface:
         self._refuse_if(r, data.eq(0) & (needed > 0), "the data of '%s' is null", name)
 
     def _check_apart(self, r: Routine, writer: _Buffers, other: _Buffers) -> None:
-        with r.fn.loop(0, writer.count) as i:
+        with r.fn.loop(0, writer.length) as i:
             is_written = r.load(writer.tensors, i * _TENSOR_WORDS + _WRITTEN) > 0
-            with r.fn.when(is_written), r.fn.loop(0, other.count) as j:
+            with r.fn.when(is_written), r.fn.loop(0, other.length) as j:
                 (a, m), (b, n) = ([r.load(x.given, k * 2 + f) for f in range(2)] for x, k in ((writer, i), (other, j)))
                 overlap = a.at_least(b) < (a + m).at_most(b + n)
                 names = r.load(writer.tensors, i * _TENSOR_WORDS), r.load(other.tensors, j * _TENSOR_WORDS)
@@ -195,8 +195,8 @@ class Interface:
         inputs = _Buffers("inputs", given[0], given[1], r.load(entry, _INPUTS))
         outputs = _Buffers("outputs", given[2], given[3], r.load(entry, _OUTPUTS))
         for buffers, count in ((inputs, r.load(entry, _INPUT_COUNT)), (outputs, r.load(entry, _OUTPUT_COUNT))):
-            found = buffers.given.eq(0).select(0, buffers.count)
-            wrong = ~found.eq(count) | ~buffers.count.eq(count)
+            found = buffers.given.eq(0).select(0, buffers.length)
+            wrong = ~found.eq(count) | ~buffers.length.eq(count)
             self._refuse_if(r, wrong, f"'%s' takes %llu {buffers.kind}, but got %llu", name, count, found)
             with r.fn.loop(0, count) as i:
                 tensor = buffers.tensors + i * (8 * _TENSOR_WORDS)
@@ -210,9 +210,9 @@ class Interface:
             r.store(bases, i, r.load(instance, _WEIGHTS) + place)
             with r.fn.when(place < 0):
                 r.store(bases, i, r.load(inputs.given, ~place * 2))
-        with r.fn.loop(0, outputs.count) as i:
+        with r.fn.loop(0, outputs.length) as i:
             r.store(bases, count + i, r.load(outputs.given, i * 2))
-        r.store(bases, count + outputs.count, scratch + SCRATCH_BYTES)
+        r.store(bases, count + outputs.length, scratch + SCRATCH_BYTES)
         length, steps, formats = (r.load(r.load(entry, _STEPS), r.load(instance, _TARGET) * 3 + i) for i in range(3))
         failed = r.call("gradkiln_run", instance + self._pool, steps, length, bases, scratch)
         r.leave_if(failed.eq(0), Status.OK)

@@ -85,7 +85,7 @@ class Routine:
 
     def call(self, name: str, *arguments: Word | str) -> Vec:
         """Call a function of the C library, the pool, or an earlier routine."""
-        returns, *letters = self.library.signatures[name]
+        returns, *letters = list(self.library.signatures[name])
         params = ", ".join(_TYPES.get(letter, "...") for letter in letters)
         if name in _EXTERNAL:
             self.library.module.declarations[f"declare {_TYPES[returns]} @{name}({params})"] = None

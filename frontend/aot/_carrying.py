@@ -209,8 +209,8 @@ class Carried:
                 self._refuse(f"{path} and {other} are the same object before and not after", advice)
         for key, (old, _, path) in self._moves.items():
             array = old.numpy(force=True)
-            for other, (elements, where) in self._world.tensors.items():
-                if other != key and np.shares_memory(array, elements):
+            for sharer, (elements, where) in self._world.tensors.items():
+                if sharer != key and np.shares_memory(array, elements):
                     self._refuse(f"{path} and {where} share memory before and not after", advice)
 
     def _check_new(self) -> None:

@@ -174,10 +174,8 @@ class Program:
     def _converted(self, name: str, value: Any) -> Array:
         view, array = self._view(name), _as_array(value)
         # Floats of any width serve, as in a module's `load_state_dict`.
-        fits = (
-            np.can_cast(array.dtype, view.dtype, "same_kind")
-            or ("float" in array.dtype.name
-            and "float" in view.dtype.name)
+        fits = np.can_cast(array.dtype, view.dtype, "same_kind") or (
+            "float" in array.dtype.name and "float" in view.dtype.name
         )
         if array.shape != view.shape or not fits:
             expected, given = (_described(x.dtype.name, x.shape) for x in (view, array))

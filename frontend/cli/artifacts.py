@@ -95,7 +95,11 @@ def bench(options: Namespace) -> None:
     for name in program.entries if options.entry is None and not options.inputs else [_chosen(program, options)]:
         entry = program[name]
         inputs = _inputs(entry, options.inputs) if options.inputs else list(map(_made_up, entry._entry.inputs))
-        args, times, end = unflatten(entry._entry.arguments, iter(inputs)), [], time.perf_counter() + options.seconds
+        args, times, end = (
+            unflatten(entry._entry.arguments, iter(inputs)),
+            list[float](),
+            time.perf_counter() + options.seconds,
+        )
         while len(times) <= _FEWEST_CALLS or time.perf_counter() < end:
             start = time.perf_counter()
             with _calling():

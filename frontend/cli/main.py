@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,6 +23,12 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, but got {text!r}")
     return int(text)
+
+
+def _duration(text: str) -> float:
+    if not re.fullmatch(r"\d{1,5}(\.\d*)?|\.\d+", text):
+        raise argparse.ArgumentTypeError(f"expected a number of seconds, but got {text!r}")
+    return float(text)
 
 
 def _command(commands: Any, name: str, summary: str, run: Callable[[Any], object]) -> argparse.ArgumentParser:
@@ -63,7 +70,7 @@ def _add_artifact_commands(commands: Any) -> None:
 
     parser = _command(commands, "bench", "time an artifact", artifacts.bench)
     _add_call(parser)
-    parser.add_argument("--seconds", type=_positive, default=2, metavar="N", help="default: %(default)s")
+    parser.add_argument("--seconds", type=_duration, default=2, metavar="N", help="default: %(default)s")
 
     parser = _command(commands, "inspect", "describe an artifact, and run nothing in it", artifacts.inspect)
     parser.add_argument("artifact", metavar="MODEL.gk")

@@ -17,13 +17,11 @@ import msgspec
 import numpy as np
 import xxhash
 
-from gradkiln.ir.types import DTYPES, Array, TensorType, dtype_of
+from gradkiln.ir.types import DTYPES, MAX_BYTES, MAX_RANK, Array, TensorType, dtype_of
 from gradkiln.runtime.files import replace_file
 
 VERSION = 1
 ALIGNMENT = 64
-# No size, count or offset in a file may exceed a tebibyte, and NumPy allows no more axes.
-MAX_BYTES, MAX_RANK = 1 << 40, 64
 Size = Annotated[int, msgspec.Meta(ge=0, le=MAX_BYTES)]
 Sizes = Annotated[tuple[Size, ...], msgspec.Meta(max_length=MAX_RANK)]
 
@@ -44,7 +42,7 @@ def checked_type(dtype: str, shape: tuple[int, ...]) -> TensorType:
     if dtype not in DTYPES:
         raise ArtifactError(f"it has the unknown element type {dtype!r}")
     type = TensorType(DTYPES[dtype], shape)
-    if TensorType(type.dtype, tuple(max(size, 1) for size in shape)).nbytes > MAX_BYTES:
+    if not type.is_possible:
         raise ArtifactError(f"it claims a tensor of the absurd type {type}")
     return type
 

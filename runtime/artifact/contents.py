@@ -12,8 +12,8 @@ import numpy as np
 
 from gradkiln.ir.layout import Layout
 from gradkiln.ir.ops.indexing import ERRORS
-from gradkiln.ir.types import Array, dtype_of
-from gradkiln.runtime.artifact.container import MAX_BYTES, ArtifactError, bytes_of, checked_type, seal, unseal
+from gradkiln.ir.types import MAX_BYTES, Array, dtype_of
+from gradkiln.runtime.artifact.container import ArtifactError, bytes_of, checked_type, seal, unseal
 from gradkiln.runtime.artifact.manifest import Entry, Manifest, Tree
 
 # How deeply arguments and results may nest.

@@ -15,7 +15,7 @@ TABLE = {
     for owner, names in re.findall(r"^\| `(gradkiln[\w.]*)` \| `(.*)` \|$", PAGE.replace("`, `", " "), re.MULTILINE)
 }
 INTERNAL = {"cli", "codegen", "ir", "passes", "runtime"}
-OUR_OWN = {"CompileError", "RetraceWarning", "debug", "gradient"}
+OUR_OWN = {"CompileError", "RetraceWarning", "aot", "debug", "gradient"}
 # PyTorch keeps this one in a submodule.
 OUR_OWN.add("GradcheckError")
 # PyTorch's Python bindings add these parameters to what the schemas have.
@@ -42,7 +42,7 @@ def test_the_table_lists_every_public_name_and_no_other():
     assert {path: public(found(gk, path)) for path in paths} == TABLE
 
 
-@pytest.mark.parametrize("path", sorted(TABLE.keys() - {"gradkiln.debug"}))
+@pytest.mark.parametrize("path", sorted(TABLE.keys() - {"gradkiln.aot", "gradkiln.debug"}))
 def test_pytorch_has_each_name(path):
     theirs = found(pytest.importorskip("torch"), path)
     assert {name for name in TABLE[path] if not hasattr(theirs, name)} <= OUR_OWN

@@ -2,13 +2,11 @@
 
 import math
 import re
-import sys
 
 import pytest
 
 from gradkiln.cli import demo
 from gradkiln.cli.dump import STAGES
-from gradkiln.cli.main import main
 from gradkiln.ir.parser import parse_graph
 
 MODEL = """\
@@ -33,19 +31,10 @@ STEP = "model.py:step", "--input", "f32[8,784]", "--input", "int64[ 8 ]"
 VERSE = "so much depends upon a red wheel barrow é\n" * 30
 
 
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sys, "argv", list(sys.argv))
+@pytest.fixture(autouse=True)
+def files(run, tmp_path):
     (tmp_path / "quits.py").write_text("import argparse\nargparse.ArgumentParser().parse_args()\nraise SystemExit(0)")
     (tmp_path / "model.py").write_text(MODEL)
-
-    def run(*arguments):
-        status = main(arguments)
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def test_the_demo_learns_with_one_trace(run, tmp_path):

@@ -43,6 +43,8 @@ def test_any_name_and_number_survives_the_text(size):
         ("%y: f33[2] = exp(%x)", "expected an element type"),
         ("%y: f32[2] = view(%x, layout=<[2] * [2] + 0>)", "reaches outside"),
         ("%y: f32[2] = exp(%x, axis=1)", "axis"),
+        ("%y: f32[2] = cumsum(%x, axis=0.0)", "axis to be int"),
+        ("%y: f32[9999999,9999999] = iota()", "at most 1 TiB"),
         ("%y: f32[2] = exp(%x", "end of the line"),
     ],
 )

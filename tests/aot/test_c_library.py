@@ -1,0 +1,153 @@
+"""C programs use exported libraries: on this machine, and on other processors under qemu-user."""
+
+import ctypes
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xxhash
+from exporting import WIDEST, exported, trainer
+
+import gradkiln as gk
+from gradkiln import nn
+from gradkiln.cli.main import main
+from gradkiln.codegen.c import files, library
+from gradkiln.codegen.c.routine import Library
+from gradkiln.codegen.cpu.emitter import Module
+from gradkiln.codegen.cpu.target import emit_object, host_target
+from gradkiln.runtime.artifact.contents import read_artifact
+from gradkiln.runtime.loader import load_object
+from gradkiln.runtime.targets import host_architecture
+
+STRICT = "-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", "-I."
+
+
+def tool(name):
+    return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
+def emit(*options):
+    assert main(["compile", "model.gk", "--emit", "c", "-o", ".", *options]) == 0
+
+
+def output(*command):
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def printed(text):
+    return [float(word) for word in text.partition(":")[2].split()]
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("before", [0, 2], ids=["fresh", "mid-run"])
+def test_c_continues_with_the_losses_of_the_jit(tmp_path, monkeypatch, before):
+    monkeypatch.setenv("GRADKILN_TARGET", WIDEST)
+    cc, t = tool("cc"), trainer()
+    step = gk.compile(t.train)
+    for _ in range(before):
+        step(t.x, t.y)
+    program = exported(tmp_path, t.entries)
+    emit("--target", WIDEST)
+    t.x.numpy().tofile("x.bin"), t.y.numpy().tofile("y.bin")
+    weights = Path("model.safetensors").read_bytes()
+    Path("altered.safetensors").write_bytes(weights[:-1] + bytes([weights[-1] ^ 1]))
+    program["train"](t.x, t.y)
+    program.save_state("from-python")
+    driver = Path(__file__).parents[1] / "support" / "driver.c"
+    linking = ["model.o", "-lm"] if before else ["-L.", "-lmodel", "-Wl,-rpath,$ORIGIN"]
+    output(cc, *STRICT, driver, *linking, "-pthread", "-o", "driver")
+    lines = [line.split(" ", 1) for line in output("./driver").splitlines()]
+
+    expected = [step(t.x, t.y).item() for _ in range(3)]
+    t.optimizer.param_groups[0]["lr"] = 0.1
+    expected += [step(t.x, t.y).item() for _ in range(3)]
+    assert [float(rest) for word, rest in lines if word == "loss"] == [*expected, expected[1]]
+    said = dict(lines)
+    assert float(said["resumed"]) == before + 1 and list(map(float, said["together"].split())) == [expected[1]] * 2
+    assert [said[word][0] for word in ("missing", "foreign", "altered", "threads", "weights", "folder")] == [*"233132"]
+    assert said["entry"] == "1 there is no entry point '%s'" and said["name"].endswith("state 'nothing'")
+    assert said["count"] == "1 'predict' takes 1 outputs, but got 0"
+    assert said["size"] == "1 'x' takes 192 bytes, but got 4"
+    assert said["overlap"] == "1 'output' is written, and must not overlap 'x'"
+    assert said["label"].startswith("6 ") and "42" in said["label"] and "exporting.py:" in said["label"]
+    program.load_state("from-c")
+    assert program["train"](t.x, t.y).item() == expected[3] and Path("model.safetensors").read_bytes() == weights
+
+
+def test_an_aarch64_library_runs_under_qemu(tmp_path):
+    cc, qemu = tool("aarch64-linux-gnu-gcc"), tool("qemu-aarch64")
+    layers = nn.Conv2d(3, 20, 3, padding=1), nn.GELU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(720, 70), nn.Tanh()
+    model, x = nn.Sequential(*layers), gk.randn(9, 3, 12, 12)
+    mixer = gk.randn(9 * 70, 8)
+    gk.aot.export(lambda x: model(x).flatten() @ mixer, x, "model.gk", freeze=True, targets=["aarch64"])
+    assert sum(step.parts > 1 for step in read_artifact(Path("model.gk")).manifest.entries[0].steps["aarch64"]) >= 2
+    emit("--target", "aarch64")
+    x.numpy().tofile("x.bin")
+    Path("main.c").write_text(Path("main.c").read_text().replace("argv[1], 0,", "argv[1], 3,"))
+    output(cc, *STRICT, "-static", "main.c", "model.o", "-lm", "-pthread", "-o", "main")
+    done = subprocess.run(
+        [qemu, "-strace", "./main", "model.safetensors", "main", "x.bin"], capture_output=True, text=True, check=True
+    )
+    assert done.stderr.count("clone(") >= 2 and Path("libmodel.so").exists()
+    np.testing.assert_allclose(printed(done.stdout), (model(x).flatten() @ mixer).detach(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(host_architecture() != "x86_64", reason="it builds an x86 program with the host's compiler")
+def test_a_library_chooses_what_the_processor_runs():
+    cc, qemu, model = tool("cc"), tool("qemu-x86_64"), nn.Linear(40, 8)
+    gk.aot.export(model, gk.zeros(5, 40), "model.gk", targets=WIDEST)
+    emit()
+    Path("which.c").write_text(
+        '#include <stdio.h>\n#include "model.h"\nint main() { return printf("%s", model_target()) < 0; }'
+    )
+    for name in ("main", "which"):
+        output(cc, f"{name}.c", "model.o", "-lm", "-pthread", "-o", name)
+    assert output("./which") == WIDEST
+    for cpu, target in (("Nehalem", "x86-64-v2"), ("SandyBridge", "x86-64-v2"), ("Haswell", "x86-64-v3")):
+        assert output(qemu, "-cpu", cpu, "./which") == target
+        assert printed(output(qemu, "-cpu", cpu, "./main", "model.safetensors")) == pytest.approx(model.bias.tolist())
+    done = subprocess.run([qemu, "-cpu", "core2duo", "./main", "model.safetensors"], capture_output=True, text=True)
+    assert done.returncode == 1 and "runs none of the library's targets" in done.stderr
+
+
+def test_names_stay_data():
+    cc, name, model = tool("cc"), '../*/ #error "??/" %n \\ é', nn.Module()
+    model.register_buffer("*/\n#error \0", gk.full((2,), 3.0))
+    gk.aot.export({name: (lambda: {name: next(model.buffers()) * 2}, ())}, "model.gk", targets=WIDEST)
+    emit("--target", WIDEST, "--name", "net")
+    assert sorted(path.name for path in Path().iterdir()) == [
+        "libnet.so",
+        "main.c",
+        "model.gk",
+        "net.h",
+        "net.o",
+        "net.safetensors",
+    ]
+    output(cc, *STRICT, "main.c", "net.o", "-lm", "-pthread", "-o", "main")
+    assert output("./main", "net.safetensors", name) == f"output.{name} (float32): 6 6\n"
+
+
+def test_without_a_linker_there_is_still_an_object_file(monkeypatch, capsys):
+    monkeypatch.setattr(library.shutil, "which", lambda name: None)
+    gk.aot.export(gk.neg, gk.zeros(2), "model.gk", targets=WIDEST)
+    emit("--target", WIDEST)
+    assert "no linker" in capsys.readouterr().out and Path("model.o").exists() and not Path("libmodel.so").exists()
+
+
+def test_the_checksum_is_xxh64():
+    files._write_checksum(routines := Library(Module(host_target())))
+    loaded = load_object(emit_object(str(routines.module), host_target()), ["own.checksum"])
+    word, text = ctypes.c_uint64, ctypes.c_char_p
+    checksum, digits = (
+        ctypes.CFUNCTYPE(None, text, word, word, text)(loaded["own.checksum"]),
+        ctypes.create_string_buffer(17),
+    )
+    for size in (*range(100), 4099):
+        checksum(data := np.random.default_rng(size).bytes(size), size, 2**64 - 1 - size, digits)
+        assert digits.value.decode() == xxhash.xxh64_hexdigest(data, 2**64 - 1 - size)

@@ -1,0 +1,106 @@
+"""`gradkiln compile`, `run`, `bench` and `inspect`."""
+
+import re
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from exporting import WIDEST
+
+import gradkiln as gk
+from gradkiln.runtime import executable
+from gradkiln.runtime.targets import TARGETS, host_family
+
+MODEL = """\
+import gradkiln as gk
+model = gk.nn.Linear(3, 2)
+gk.nn.init.ones_(model.weight), gk.nn.init.zeros_(model.bias)
+total = gk.zeros(3)
+entries = {"add": (total.add_, gk.zeros(3)), "read": (lambda: {"sum": total.sum()}, ())}
+"""
+IR = "graph {\n  input %x: f32[2,3]\n  %y: f32[2,3] = add(%x, %x)\n  write %x = %y\n  return %y\n}\n"
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+HERE = "--target", WIDEST
+
+
+@pytest.fixture(autouse=True)
+def files(run):
+    Path("zoo_of_models").mkdir()
+    for path in ("model.py", "zoo_of_models/small.py"):
+        Path(path).write_text(MODEL)
+    np.save("x.npy", np.asfortranarray(X.astype(">f4"))), np.save("row.npy", X[1])
+
+
+@pytest.mark.parametrize(
+    ("target", "spec"), [("model.py:model", "float32[2, 3]"), ("zoo_of_models.small:model", "x.npy")]
+)
+def test_a_module_is_compiled_run_and_timed(run, target, spec):
+    assert run("compile", target, "--input", spec, "--freeze", "-o", "m.gk", *HERE)[0] == 0
+    assert run("run", "m.gk", "-o", "out.npz", "x.npy") == (0, "output: f32[2,2]\n", "")
+    assert np.load("out.npz")["output"].tolist() == [[3, 3], [12, 12]]
+    assert re.search(r"main: median [\d.]+ ms", run("bench", "m.gk", "--seconds", "0.01")[1])
+    with mock.patch.object(executable, "load_object") as load:
+        status, out, _ = run("inspect", "m.gk")
+    assert status == 0 and not load.called and "input input: f32[2,3]" in out and "2 frozen" in out
+
+
+def test_state_is_kept_only_where_it_is_saved(run):
+    run("compile", "model.py:entries", "-o", "m.gk", *HERE)
+    for saving in ([], ["--save", "m.gk"], ["--save", "m.gk"]):
+        run("run", "m.gk", "--entry", "add", "row.npy", *saving)
+    assert run("run", "m.gk", "--entry", "read")[1] == "output.sum: f32[] = 24.\n"
+
+
+@pytest.mark.parametrize("encoded", [IR.encode(), IR.replace("\n", "\r\n").replace("  ", "\t").encode("utf-8-sig")])
+def test_ir_text_is_compiled(run, encoded):
+    Path("double.ir").write_bytes(encoded)
+    run("compile", "double.ir", "-o", "m.gk", *HERE), run("run", "m.gk", "x.npy", "-o", "out.npz")
+    assert all(np.array_equal(np.load("out.npz")[name], 2 * X) for name in ("output", "input.x"))
+
+
+@pytest.mark.parametrize("stage", ["backward", "simplify", "memory"])
+def test_a_dump_compiles(run, stage):
+    Path("f.py").write_text("import gradkiln as gk\nf = lambda x: (x.t() @ x.softmax(0) + gk.tensor([1., 2, 3])).t()")
+    Path("f.ir").write_text(run("dump", "f.py:f", "--input", "x.npy", "--after", stage)[1])
+    run("compile", "f.ir", "-o", "m.gk", *HERE)
+    x = gk.tensor(X)
+    assert gk.aot.load("m.gk")(x).allclose(x.t() @ x.softmax(0) + gk.tensor([1.0, 2, 3]))
+
+
+def test_the_error_for_another_processor_gives_the_command_that_mends_it(run):
+    other = next(name for name in TARGETS if name not in host_family())
+    run("compile", "model.py:model", "--input", "x.npy", "--freeze", "-o", "m.gk", "--target", other)
+    status, _, err = run("run", "m.gk", "x.npy")
+    assert status == 1 and f"it has code for {other}" in err and other in run("inspect", "m.gk")[1]
+    assert run(*re.search("`gradkiln (.*)`", err)[1].split())[0] == 0
+    assert gk.aot.load("m.gk")(X).tolist() == [[3, 3], [12, 12]]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("compile model.py:model --input x.npy", "say where to write"),
+        ("compile model.py:model -o n.gk", "missing 1 required"),
+        ("compile model.py:model -o n.gk --target z80", "the targets are x86-64-v2"),
+        ("compile model.py:nothing -o n.gk", "its functions and modules are model"),
+        ("compile no.such:model -o n.gk", "No module named 'no'"),
+        ("compile n.gk", "does not exist"),
+        ("compile x.npy -o n.gk", "neither an artifact nor IR text"),
+        ("compile m.gk --input x.npy", "leave out --input"),
+        ("compile m.gk --freeze", "needs the Python source"),
+        ("compile m.gk -o missing/n.gk", "does not exist"),
+        ("compile m.gk --emit c -o lib --name a-b", "C identifier"),
+        ("compile m.gk --emit c -o lib --target aarch64,x86-64-v2", "one architecture"),
+        ("run m.gk", "--entry: 'add', 'read'"),
+        ("run m.gk --entry add", "takes 1 .npy file, but got 0"),
+        ("run m.gk --entry add x.npy", r"float32\[3\], but got float32\[2, 3\]"),
+        ("run m.gk --entry add model.py", "as a .npy file"),
+        ("run n.gk", "n.gk: No such file"),
+        ("inspect model.py", "does not begin as"),
+    ],
+)
+def test_a_mistake_gets_one_line(run, command, message):
+    run("compile", "model.py:entries", "-o", "m.gk", *HERE)
+    status, out, err = run(*command.split())
+    assert (status, out) == (1, "") and re.fullmatch(f"gradkiln: .*{message}.*\n", err) and not Path("n.gk").exists()
