@@ -153,11 +153,11 @@ def test_another_structure_is_refused(tmp_path, step, message):
 def test_a_replaced_tensor_must_be_reached_nowhere_else(tmp_path):
     s = state()
     s.c = s.h
-    with pytest.raises(gk.CompileError, match="s.h and s.c are the same object before and not after"):
+    with pytest.raises(gk.CompileError, match=r"s.h and s.c are the same object before and not after"):
         exported(tmp_path, {"step": (lambda x: rebinds(s, x), gk.ones(2)), "start": (lambda: s.c + 0, ())})
 
 
 def test_an_entry_point_must_not_depend_on_the_mode_that_another_leaves(tmp_path):
     model, x = gk.nn.Dropout(), gk.ones(2)
-    with pytest.raises(gk.CompileError, match="'noisy'.* model.training"):
+    with pytest.raises(gk.CompileError, match=r"'noisy'.* model.training"):
         exported(tmp_path, {"noisy": (lambda x: model(x), x), "exact": (lambda x: model.eval()(x), x)})

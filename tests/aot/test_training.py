@@ -152,7 +152,7 @@ def test_a_setting_that_python_decided_on_is_checked(artifact):
         [t.train(t.x, t.y).item() for _ in "ab"], 1e-4
     )
     program.load_state_dict({"optimizer.param_groups.0.weight_decay": 0}, strict=False)
-    with pytest.raises(RuntimeError, match="weight_decay was 0.01"):
+    with pytest.raises(RuntimeError, match=r"weight_decay was 0.01"):
         program["train"](t.x, t.y)
 
 

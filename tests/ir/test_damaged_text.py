@@ -20,10 +20,11 @@ from gradkiln.passes.pipeline import run_passes
 from gradkiln.runtime.storage import address_of
 
 EXAMPLES = int(os.environ.get("GRADKILN_TEST_EXAMPLES", "80"))
-WORDS = [
-    *"-1 0 1 2 3 -9 99999999999999999999 0.5 -0.0 nan inf 1e999 true f32 i64 bool f16 [] [0] [1,0] [-1] [0,0] [0.5]".split(),
-    *'"" "x" "\\u12" % %0 %1 , ( ) [ ] < > { } = : * + # in at view sum empty é \0 <[2]*[]+0> [<[2]*[1]+0>]'.split(" "),
-]  # fmt: skip
+VOCABULARY = """
+    -1 0 1 2 3 -9 99999999999999999999 0.5 -0.0 nan inf 1e999 true f32 i64 bool f16 [] [0] [1,0] [-1] [0,0] [0.5]
+    "" "x" "\\u12" % %0 %1 , ( ) [ ] < > { } = : * + # in at view sum empty é \0 <[2]*[]+0> [<[2]*[1]+0>]
+"""
+WORDS = VOCABULARY.split()
 
 
 def differentiated(function):
