@@ -53,7 +53,7 @@ def _arena_and_alive(entrant):
     with mock.patch.object(native, "build_program", wraps=native.build_program) as build:
         call = entrant.prepare(T, work)
         call(), call()
-    spans = memory._lifetimes(build.call_args.args[0])
+    spans = memory.lifetimes(build.call_args.args[0])
     alive = (sum(b.nbytes for b, (first, last) in spans.items() if first <= born <= last) for born, _ in spans.values())
     return max((buffer.offset + buffer.nbytes for buffer in spans), default=0), max(alive, default=0)
 

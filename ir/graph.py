@@ -19,13 +19,18 @@ next_serial = itertools.count().__next__
 
 
 class Location(NamedTuple):
-    """A line of the user's source."""
+    """A line of the user's source, and the path of the module that was running. Either may be empty.
+
+    For an op of the backward pass they are those of the forward op, whose name is `gradient_of`.
+    """
 
     file: str
     line: int
+    module: str = ""
+    gradient_of: str = ""
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return f"{self.file}:{self.line}" if self.file else self.module or "an unknown line"
 
 
 class Role(enum.Enum):
@@ -100,6 +105,15 @@ class Node:
         self.serial = next_serial()
         self.outputs: tuple[Value, ...] = ()
         self.kernel: int | None = None
+
+
+def described(op: str, location: Location | None) -> str:
+    """Name an op and where it comes from, for a message."""
+    if location is None:
+        return op
+    rule = f" in the gradient of {location.gradient_of}" if location.gradient_of else ""
+    module = f" ({location.module})" if location.file and location.module else ""
+    return f"{op}{rule} at {location}{module}"
 
 
 @dataclass(eq=False)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from gradkiln.ir.graph import Graph
+from gradkiln.ir.graph import Graph, Node
 from gradkiln.ir.op import IRError, Op
 from gradkiln.ir.types import Array
+
+Evaluator = Callable[[Node, Sequence[Array]], Sequence[Array]]
 
 
 @np.errstate(all="ignore")
@@ -19,7 +21,12 @@ def evaluate(op: Op, operands: Sequence[Array], attrs: Mapping[str, Any]) -> tup
     return tuple(map(np.asarray, results)) if isinstance(results, tuple) else (np.asarray(results),)
 
 
-def interpret(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+def evaluate_node(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
+    """Apply a node's op."""
+    return evaluate(node.op, operands, node.attrs)
+
+
+def interpret(graph: Graph, inputs: Sequence[Array], apply: Evaluator = evaluate_node) -> list[Array]:
     """Run `graph`: change the written inputs in place, and return the outputs. A failed check changes nothing."""
     if len(inputs) != len(graph.inputs):
         raise IRError(f"the graph takes {len(graph.inputs)} inputs, but got {len(inputs)}")
@@ -30,7 +37,7 @@ def interpret(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
     last_user = {value: node for node in graph.nodes for value in node.inputs}
     kept = {*graph.results(), *graph.inputs}
     for node in graph.nodes:
-        arrays.update(zip(node.outputs, evaluate(node.op, [arrays[v] for v in node.inputs], node.attrs), strict=True))
+        arrays.update(zip(node.outputs, apply(node, [arrays[v] for v in node.inputs]), strict=True))
         for value in set(node.inputs) - kept:
             if last_user[value] is node:
                 del arrays[value]

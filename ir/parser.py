@@ -95,6 +95,17 @@ class _Line:
             raise IRError(f"a tensor may have at most {MAX_BYTES >> 40} TiB and {MAX_RANK} axes")
         return type
 
+    def location(self) -> Location | None:
+        file, number = "", 0
+        if self.accept("at"):
+            file = json.loads(self.take(_STRING, "a file name"))
+            self.expect(":")
+            number = self.size()
+        names = [
+            json.loads(self.take(_STRING, "a name")) if self.accept(word) else "" for word in ("in", "gradient_of")
+        ]
+        return Location(file, number, *names) if file or any(names) else None
+
     def scalar(self) -> Any:
         if self.peek() in _WORDS:
             return _WORDS[self.tokens.pop()]
@@ -180,11 +191,7 @@ class _Parser:
             attrs = {"type": declared[0][1], **attrs}
             if name == "constant":
                 attrs["value"] = _constant(attrs.get("value", ()), attrs["type"])
-        self.graph.location = None
-        if line.accept("at"):
-            file = json.loads(line.take(_STRING, "a file name"))
-            line.expect(":")
-            self.graph.location = Location(file, line.size())
+        self.graph.location = line.location()
         node = self.graph.add(OPS[name], operands, attrs)
         node.kernel = None if node.op.is_free else self.kernel
         if node.types != tuple(type for _, type, _ in declared):

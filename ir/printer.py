@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import base64
 import json
+import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gradkiln.ir.graph import Buffer, Graph, Node, Value
+from gradkiln.ir.graph import Buffer, Graph, Location, Node, Value
 from gradkiln.ir.layout import Layout
+from gradkiln.ir.op import Kind
 from gradkiln.ir.types import DType
 
 PLAIN_NAME = r"[A-Za-z0-9_.@]+"
@@ -18,76 +21,101 @@ PLAIN_NAME = r"[A-Za-z0-9_.@]+"
 _LONGEST_LIST = 16
 
 
-def _attribute(value: Any) -> str:
+def format_attribute(value: Any) -> str:
+    """Return the text of a node's attribute."""
     if isinstance(value, Layout):
-        return f"<{_attribute(value.shape)} * {_attribute(value.strides)} + {value.offset}>"
+        return f"<{format_attribute(value.shape)} * {format_attribute(value.strides)} + {value.offset}>"
     if isinstance(value, DType):
         return value.short
     if isinstance(value, np.ndarray):
         if value.size <= _LONGEST_LIST:
-            return _attribute(tuple(value.ravel().tolist()))
+            return format_attribute(tuple(value.ravel().tolist()))
         return json.dumps(
             base64.b64encode(value.view(f"u{value.itemsize}").astype(f"<u{value.itemsize}").tobytes()).decode()
         )
     if isinstance(value, tuple):
-        return f"[{','.join(map(_attribute, value))}]"
+        return f"[{','.join(map(format_attribute, value))}]"
     return json.dumps(value) if isinstance(value, str | bool) else repr(value)
 
 
-class _Printer:
-    def __init__(self) -> None:
-        self.names: dict[Value, str] = {}
-        self.taken: set[str] = set()
-        self.numbered = 0
-        self.buffers: dict[Buffer, str] = {}
+def _location(location: Location) -> str:
+    text = f" at {json.dumps(location.file)}:{location.line}" if location.file else ""
+    names = ("in", location.module), ("gradient_of", location.gradient_of)
+    return text + "".join(f" {word} {json.dumps(name)}" for word, name in names if name)
 
-    def define(self, value: Value) -> str:
+
+class Printer:
+    """Prints one graph. Afterwards it has the `names` of its values and `buffers`, and the `lines` of its nodes.
+
+    A constant of over `longest` elements is shown as an input.
+    """
+
+    def __init__(self, longest: float = math.inf) -> None:
+        self.names: dict[Value, str] = {}
+        self.buffers: dict[Buffer, str] = {}
+        self.lines: dict[Node, str] = {}
+        self._longest = longest
+        self._taken: set[str] = set()
+        self._numbered = 0
+
+    def _define(self, value: Value) -> str:
         if value.name is None or value.name.isdigit():
-            name = str(self.numbered)
-            self.numbered += 1
+            name = str(self._numbered)
+            self._numbered += 1
         else:
             name, copies = value.name, 0
-            while name in self.taken:
+            while name in self._taken:
                 copies += 1
                 name = f"{value.name}.{copies}"
-            self.taken.add(name)
+            self._taken.add(name)
         self.names[value] = "%" + (name if re.fullmatch(PLAIN_NAME, name) else json.dumps(name))
         text = f"{self.names[value]}: {value.type}"
         if value.buffer is not None:
             text += " in " + self.buffers.setdefault(value.buffer, f"b{len(self.buffers)}")
         return text
 
-    def node(self, node: Node) -> str:
+    def _node(self, node: Node) -> str:
+        results = ", ".join(map(self._define, node.outputs))
+        if node.op.kind is Kind.CONSTANT and node.types[0].numel > self._longest:
+            return f"input {results}  # a constant, too large to show"
         arguments = [self.names[value] for value in node.inputs]
         # An op without operands takes its `type` from the declared result.
-        arguments += [f"{key}={_attribute(value)}" for key, value in node.attrs.items() if key != "type"]
-        results = ", ".join(map(self.define, node.outputs))
-        text = f"{results}{' = ' if results else ''}{node.op.name}({', '.join(arguments)})"
-        return text + (f" at {json.dumps(node.location.file)}:{node.location.line}" if node.location else "")
+        arguments += [f"{key}={format_attribute(value)}" for key, value in node.attrs.items() if key != "type"]
+        return f"{results}{' = ' if results else ''}{node.op.name}({', '.join(arguments)})"
+
+    def format(self, graph: Graph, *, locations: bool = True, remark: Callable[[Node], str] | None = None) -> str:
+        """Return the text of `graph`. What `remark` says of a node, if anything, goes in a comment above it."""
+        lines = [f"  input {self._define(value)}" for value in graph.inputs]
+        waiting: list[str] = []
+        kernel = None
+        for node in graph.nodes:
+            if remark and (comment := remark(node)):
+                waiting.append(f"# {comment}")
+            self.lines[node] = self._node(node)
+            waiting.append(self.lines[node] + (_location(node.location) if locations and node.location else ""))
+            if node.op.is_free:
+                continue  # views and constants are shown with the kernel that first needs them
+            if node.kernel != kernel:
+                lines += ["  }"] * (kernel is not None) + [f"  kernel {node.kernel} {{"]
+                kernel = node.kernel
+            lines += [("  " if kernel is None else "    ") + line for line in waiting]
+            waiting.clear()
+        lines += ["  }"] * (kernel is not None) + [f"  {line}" for line in waiting]
+        lines += [f"  write {self.names[target]} = {self.names[value]}" for target, value in graph.writes.items()]
+        lines.append(f"  return {', '.join(self.names[value] for value in graph.outputs)}".rstrip())
+        buffers = [
+            f"  buffer {name}: {buffer.role.value} {buffer.nbytes}"
+            + ("" if buffer.offset is None else f" + {buffer.offset}")
+            for buffer, name in self.buffers.items()
+        ]
+        return "\n".join(["graph {", *buffers, *lines, "}", ""])
 
 
 def format_graph(graph: Graph, *, locations: bool = True) -> str:
     """Return the text of `graph`, with each node's source line unless `locations` is false."""
-    printer = _Printer()
-    lines = [f"  input {printer.define(value)}" for value in graph.inputs]
-    waiting: list[str] = []
-    kernel = None
-    for node in graph.nodes:
-        text = printer.node(node)
-        waiting.append(text if locations or not node.location else text.rpartition(' at "')[0])
-        if node.op.is_free:
-            continue  # views and constants are shown with the kernel that first needs them
-        if node.kernel != kernel:
-            lines += ["  }"] * (kernel is not None) + [f"  kernel {node.kernel} {{"]
-            kernel = node.kernel
-        lines += [("  " if kernel is None else "    ") + line for line in waiting]
-        waiting.clear()
-    lines += ["  }"] * (kernel is not None) + [f"  {line}" for line in waiting]
-    lines += [f"  write {printer.names[target]} = {printer.names[value]}" for target, value in graph.writes.items()]
-    lines.append(f"  return {', '.join(printer.names[value] for value in graph.outputs)}".rstrip())
-    buffers = [
-        f"  buffer {name}: {buffer.role.value} {buffer.nbytes}"
-        + ("" if buffer.offset is None else f" + {buffer.offset}")
-        for buffer, name in printer.buffers.items()
-    ]
-    return "\n".join(["graph {", *buffers, *lines, "}", ""])
+    return Printer().format(graph, locations=locations)
+
+
+def printable(text: str) -> str:
+    """Return a user's text with escapes for whatever a terminal or a C string would not show."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

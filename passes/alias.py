@@ -10,7 +10,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from gradkiln.ir.access import write_layout
-from gradkiln.ir.graph import Buffer, Builder, Graph, Location, Node, Role, Symbol, Value
+from gradkiln.ir.graph import Buffer, Builder, Graph, Node, Role, Symbol, Value, described
 from gradkiln.ir.layout import Layout, are_disjoint, coalesce
 from gradkiln.ir.op import IRError, Kind
 
@@ -21,8 +21,8 @@ class _Read(NamedTuple):
     layout: Layout
 
 
-def _at(location: Location | None) -> str:
-    return f" at {location}" if location else ""
+def _named(node: Node) -> str:
+    return described(node.op.name, node.location)
 
 
 class _Planner:
@@ -34,13 +34,13 @@ class _Planner:
         self.kernel_count = 0
         self.last_reader: dict[Value, Node] = {}
         self.stored: set[Value] = set()
-        self.last_check = -1
+        self.last_check: Node | None = None
         for index, nodes in enumerate(self.kernels):
             for node in nodes:
                 if node.kernel != index:
                     raise IRError("alias needs a fused graph")
                 if node.op.kind is Kind.CHECK:
-                    self.last_check = index
+                    self.last_check = node
                 for root, _ in map(Value.source, node.inputs):
                     self.last_reader[root] = node
                     if root.node and root.node.kernel != index:
@@ -53,6 +53,8 @@ class _Planner:
             value = final.source()[0]
             while value.node and self.destination.setdefault(value, target) is target and value.node.op.overwrites_base:
                 value = value.node.inputs[0].source()[0]
+        # Why the new value of an input was not made in its memory.
+        self.displaced: dict[Value, str] = {}
         self.occupant: dict[Buffer, Value] = {}
         for value in graph.inputs:
             self.settle(value, Buffer(Role.INPUT, value.type.nbytes))
@@ -92,13 +94,13 @@ class _Planner:
             target = self.destination.get(writer.outputs[0])
             if target is None or self.buffer_of(target) is not buffer:
                 return "the old value belongs to the caller"
-            if now <= self.last_check:
-                return "a later check could still fail, and must find the state unchanged"
+            if (check := self.last_check) and now <= (check.kernel or 0):
+                return f"the later {_named(check)} could still fail, and must find the state unchanged"
         if old in self.results:
             return "the old value is also a result"
         reader = self.last_reader.get(old)
         if reader and (reader.kernel or 0) > now:
-            return f"{reader.op.name}{_at(reader.location)} still reads the old value"
+            return f"{_named(reader)} still reads the old value"
         if old.node and old.node.kernel == now:
             return "the kernel already stores another value there"
         region = write_layout(writer)
@@ -108,7 +110,7 @@ class _Planner:
             # A kernel loads all that it needs for a point before it stores that point.
             same_point = read.operand >= read.node.op.addressed and coalesce(read.layout) == coalesce(region)
             if writer.op.kind is Kind.SCATTER or not (same_point or are_disjoint(read.layout, region)):
-                return f"{read.node.op.name}{_at(read.node.location)} reads the old value at other positions"
+                return f"{_named(read.node)} reads the old value at other positions"
         return None
 
     def choose(self, node: Node, reads: dict[Value, list[_Read]]) -> tuple[Buffer, Symbol | None]:
@@ -120,8 +122,14 @@ class _Planner:
             buffer = self.buffer_of(node.inputs[0].source()[0])
             assert buffer is not None
             why = self.obstacle(buffer, node, reads)
+            if why and result in self.destination:
+                self.displaced.setdefault(self.destination[result], why)
             return (buffer, None) if why is None else (fresh, self.copy(base, fresh, why))
-        options = [self.buffer_of(self.destination[result])] if result in self.destination else []
+        if (target := self.destination.get(result)) and (home := self.buffer_of(target)):
+            if (why := self.obstacle(home, node, reads)) is None:
+                return home, None
+            self.displaced.setdefault(target, why)
+        options = []
         if not node.op.overwrites_base:
             # Reusing an operand that dies here keeps the working set small.
             for value in reads:
@@ -129,7 +137,7 @@ class _Planner:
                 buffer = self.buffer_of(value) if alike and value in self.builder.symbols else None
                 if buffer and buffer.role is Role.TEMPORARY and self.occupant[buffer] is value:
                     options.append(buffer)
-        return next((b for b in options if b and not self.obstacle(b, node, reads)), fresh), None
+        return next((b for b in options if not self.obstacle(b, node, reads)), fresh), None
 
     def plan_kernel(self, nodes: list[Node]) -> None:
         reads: dict[Value, list[_Read]] = defaultdict(list)
@@ -178,10 +186,13 @@ class _Planner:
             if self.buffer_of(root) is not self.buffer_of(target) and root.kind is not Kind.EMPTY:
                 if self.buffer_of(root) in written:
                     symbol = self.copy(symbol, Buffer(Role.TEMPORARY, value.type.nbytes), "its source is written too")
-                moves.append((self.symbol(target).value, symbol, graph.location))
-        for target, symbol, graph.location in moves:
+                why = self.displaced.get(target, "the new value is also needed elsewhere")
+                moves.append((self.symbol(target).value, symbol, why, graph.location))
+        for target, symbol, why, graph.location in moves:
             assert target.buffer is not None
-            graph.writes[target] = self.copy(symbol, target.buffer, "the write could not be made in place").value
+            graph.writes[target] = self.copy(
+                symbol, target.buffer, f"the write could not be made in place: {why}"
+            ).value
         return graph
 
 

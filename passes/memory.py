@@ -16,7 +16,8 @@ _GOOD_ENOUGH = 1.03
 _ATTEMPTS = 8
 
 
-def _lifetimes(graph: Graph) -> dict[Buffer, tuple[int, int]]:
+def lifetimes(graph: Graph) -> dict[Buffer, tuple[int, int]]:
+    """Return the first and the last kernel that uses each temporary."""
     spans: dict[Buffer, tuple[int, int]] = {}
     for index, nodes in enumerate(graph.kernels()):
         for value in (value for node in nodes for value in (*node.inputs, *node.outputs)):
@@ -39,7 +40,7 @@ def _first_fit(first: Array, last: Array, sizes: Array) -> Array:
 
 def _offsets(graph: Graph) -> dict[Buffer, int]:
     """Place the largest buffers first. While that wastes room, try again with those that stuck out in front."""
-    spans = _lifetimes(graph)
+    spans = lifetimes(graph)
     if not spans:
         return {}
     first, last = np.array(list(spans.values())).T

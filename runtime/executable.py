@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from sys import getrefcount
 from typing import Any
 
@@ -109,7 +109,22 @@ class Executable:
         _idle_arenas.append(arena)
         self._idle.append(sources)
         if failed:
-            check = program.steps[failed - 1].failure
-            assert check is not None
-            raise failure(check.error, check.message, value, f" (at {check.location})" if check.location else "")
+            raise self._failure(failed - 1, value)
         return results
+
+    def _failure(self, step: int, value: int) -> Exception:
+        check = self.program.steps[step].failure
+        assert check is not None
+        return failure(check.error, check.message, value, f" (at {check.location})" if check.location else "")
+
+    def stepper(self, buffers: Sequence[Array], arena: Array) -> Callable[[int, int], None]:
+        """Return a function that runs some steps from a first one on, in the caller's inputs, results and arena."""
+        bases = self._pack(*map(address_of, buffers), *self._constants, address_of(arena))
+        pool, scratch = current_pool(self._load_pool), aligned_bytes(SCRATCH_BYTES)
+        address, row = address_of(scratch), self._steps.strides[0]
+
+        def run(first: int, count: int) -> None:
+            if failed := pool.run(pool.address, self._steps_address + first * row, count, bases, address):
+                raise self._failure(first + failed - 1, int(scratch[:8].view(np.int64)[0]))
+
+        return run

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import weakref
+from typing import Any
 
 import numpy as np
 
 from gradkiln.ir.layout import Layout
 from gradkiln.ir.ops.movement import strided
-from gradkiln.ir.types import Array, DType
+from gradkiln.ir.types import Array, DType, TensorType
 
 _CACHE_LINE = 64
 
@@ -16,6 +18,12 @@ _CACHE_LINE = 64
 def address_of(array: Array) -> int:
     """Return the address of an array's first element."""
     return array.ctypes.data
+
+
+def array_at(address: int, type: TensorType) -> Array:
+    """Return the memory at an address, which something else must keep alive."""
+    memory: Any = (ctypes.c_char * type.nbytes).from_address(address) if type.nbytes else bytearray()
+    return np.frombuffer(memory, type.dtype.numpy).reshape(type.shape)
 
 
 def aligned_bytes(count: int) -> Array:

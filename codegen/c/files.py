@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import errno
+import stat
 
 from gradkiln.codegen.c.routine import Library, Routine, Word
 from gradkiln.codegen.cpu.emitter import Vec
@@ -11,7 +12,9 @@ from gradkiln.runtime.artifact.container import CHECKSUM, seed_of
 
 # Linux has these values on both architectures.
 READ, WRITE, PRIVATE, ANONYMOUS, _POPULATE, _CLOSE_ON_EXEC, _SEEK_END = 1, 2, 2, 0x20, 0x8000, 0o2000000, 2
-_PATH_MAX = 4096
+_PATH_MAX, _AT_FDCWD, _FILE_TYPE = 4096, -100, 0o170000
+# Unlike that of stat, the structure of statx is the same everywhere.
+_STATX_BYTES, _MODE_OFFSET, _TYPE_AND_MODE = 256, 28, 3
 _P1, _P2, _P3, _P4, _P5 = (
     0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0x85EBCA77C2B2AE63, 0x27D4EB2F165667C5
 )  # fmt: skip
@@ -89,14 +92,26 @@ def write_mapping(library: Library, name: str, header: bytes, size: int, any_dat
 def write_saving(library: Library, name: str, header: bytes, size: int) -> None:
     """Write a routine of a path and data, which atomically writes a file of this header and size."""
     r = Routine(library, name, "ipp")
-    (path, data), digits, draft, text = r.args, r.local(24), r.local(_PATH_MAX), r.word(library.text(header))
-    r.leave_if(path.eq(0), Status.ARGUMENT)
+    (given, data), digits, text = r.args, r.local(24), r.word(library.text(header))
+    draft, real, status = r.local(_PATH_MAX), r.local(_PATH_MAX), r.local(_STATX_BYTES)
+
+    def fail_if(condition: Vec, code: int) -> None:
+        with r.fn.when(condition):
+            r.store(r.call("__errno_location"), 0, code, "i")
+        r.leave_if(condition, Status.FILE)
+
+    r.leave_if(given.eq(0), Status.ARGUMENT)
+    path = r.call("realpath", given, real).eq(0).select(given, real)
+    exists = r.call("statx", _AT_FDCWD, path, 0, _TYPE_AND_MODE, status).eq(0)
+    mode = exists.select(r.load(status + _MODE_OFFSET, bits=16), stat.S_IFREG)
+    fail_if(~(mode & _FILE_TYPE).eq(stat.S_IFREG), errno.EINVAL)
     # The address tells this process's instances apart.
     length = r.call("snprintf", draft, _PATH_MAX, library.text("%s.%llx-%llx.tmp"), path, r.call("getpid"), data)
-    r.store(r.call("__errno_location"), 0, errno.ENAMETOOLONG, "i")
-    r.leave_if(length >= _PATH_MAX, Status.FILE)
+    fail_if(length >= _PATH_MAX, errno.ENAMETOOLONG)
     file = r.call("fopen", draft, library.text("wbxe"))
     r.leave_if(file.eq(0), Status.FILE)
+    with r.fn.when(exists):
+        r.call("fchmod", r.call("fileno", file), mode & ~_FILE_TYPE)
     r.call("own.checksum", data, size - len(header), seed_of(header), digits)
     rest, missing = len(header) - CHECKSUM.stop, r.word(size)
     for start, count in (

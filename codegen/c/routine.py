@@ -15,6 +15,7 @@ _EXTERNAL = {
     "fopen": "ppp", "fsync": "ii", "fwrite": "lpllp", "getpid": "i", "lseek": "lili", "madvise": "ipli",
     "memcmp": "ippl", "memmove": "pppl", "mmap": "ppliiil", "mprotect": "ipli", "munmap": "ipl", "open": "ipi.",
     "rename": "ipp", "sched_getaffinity": "iilp", "snprintf": "iplp.", "strcmp": "ipp", "sysconf": "li", "unlink": "ip",
+    "fchmod": "iii", "realpath": "ppp", "statx": "iipiip",
     "gradkiln_run": "lpplpp", "gradkiln_start": "vplpl", "gradkiln_stop": "vp",
 }  # fmt: skip
 

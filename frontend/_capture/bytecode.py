@@ -1,61 +1,21 @@
-"""Whose code a frame runs, and which names that code can reach."""
+"""Which names a piece of code can reach."""
 
 from __future__ import annotations
 
 import dis
-import enum
 import functools
 import re
-import sys
-import sysconfig
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import CodeType
 
 from gradkiln.ir.graph import Location
 
-_DEPENDENCIES = frozenset({"numpy", "scipy", "networkx", "llvmlite"})
-_STANDARD_PATH = sysconfig.get_path("stdlib")
 _BY_NAME = frozenset({"getattr", "hasattr", "setattr", "delattr"})
 _BY_ANY_NAME = frozenset({"vars", "__dict__", "attrgetter", "__getattribute__", "__getattr__", "__setattr__"})
 # An attribute within a field of `str.format`.
 _FORMAT_FIELD = re.compile(r"\.([^\W\d]\w*)")
 _CALLS = ("PRECALL", "CALL")
 _VARIABLES = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF")
-
-
-class Origin(enum.Enum):
-    """Who wrote a module."""
-
-    USER = enum.auto()
-    GRADKILN = enum.auto()
-    LIBRARY = enum.auto()
-
-
-@functools.cache
-def origin(module: str | None) -> Origin:
-    """Classify a module by its name. The command line is a client of the public API, like any user's program."""
-    package = str(module).partition(".")[0]
-    if package == "gradkiln":
-        return Origin.USER if str(module).startswith("gradkiln.cli.") else Origin.GRADKILN
-    if package in _DEPENDENCIES or package.startswith("namedtuple_"):
-        return Origin.LIBRARY
-    file = getattr(sys.modules.get(package), "__file__", None) or _STANDARD_PATH
-    return Origin.LIBRARY if package in sys.stdlib_module_names and file.startswith(_STANDARD_PATH) else Origin.USER
-
-
-def frame_origin(frame: FrameType) -> Origin:
-    """Classify the code that a frame runs."""
-    return origin(frame.f_globals.get("__name__"))
-
-
-def user_location(within: CodeType | None = None) -> Location | None:
-    """Return the innermost running line of the user's code, looking no further out than a call of `within`."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not within:
-        if frame_origin(frame) is Origin.USER:
-            return Location(frame.f_code.co_filename, frame.f_lineno)
-        frame = frame.f_back
-    return None
 
 
 @dataclass

@@ -14,7 +14,8 @@ from gradkiln._capture.trace import Shadow, Trace, named_arguments
 from gradkiln._capture.watcher import Change
 from gradkiln._core.modes import modes
 from gradkiln.ir.graph import Graph
-from gradkiln.runtime.storage import Storage
+from gradkiln.ir.types import Array
+from gradkiln.runtime.storage import Storage, array_at
 
 
 def _frozen(trace: Trace, changes: Sequence[Change]) -> set[Shadow]:
@@ -42,11 +43,12 @@ class Capture:
         freeze: bool,
         compile: Callable[[Callable[..., Any]], Callable[..., Any]],
     ) -> None:
-        trace, source = self._trace, self._source = Trace(), Source()
+        trace, source = self.trace, self._source = Trace(), Source()
         self.graph = trace.graph
         named = named_arguments(function, args)
         try:
             result, changes, final_mode = trace.run(function, named, kwargs)
+            self.result, self.changes = result, changes
             source.require(
                 f"{source.constant(modes)}.grad_enabled is {modes.grad_enabled}", "the grad mode has changed"
             )
@@ -68,16 +70,18 @@ class Capture:
         self.changes_state = bool(changes or trace.numbers.inputs or any(changed))
         self.graph.outputs = replay.outputs
         name_values(trace)
-        run = f"results = run({sequence(bind_inputs(guards, _frozen(trace, changes) if freeze else ()))})"
+        self._addresses = sequence(bind_inputs(guards, _frozen(trace, changes) if freeze else ()))
+        self.call = function, tuple(args), kwargs
+        run = f"results = run({self._addresses})"
         self._body = [*replay.preparing, run, *replay.building, *replay.linking, *replay.effects, f"return {returned}"]
 
     def abandon(self) -> None:
         """Take back the optimizer state that was created for a call that has failed."""
-        self._trace.uninstall()
+        self.trace.uninstall()
 
     def forward_graph(self) -> Graph:
         """Return the graph as it stood before the first backward pass."""
-        graph, forward = self.graph, self._trace.forward
+        graph, forward = self.graph, self.trace.forward
         if forward is None:
             return graph
         # Merging and freezing have since put nodes in front.
@@ -86,6 +90,13 @@ class Capture:
         used = {value for node in nodes for value in (*node.inputs, *node.outputs)}
         writes = {target: value for target, value in graph.writes.items() if value in used and target in used}
         return Graph([v for v in graph.inputs if v in used], nodes, [v for v in graph.outputs if v in used], writes)
+
+    def inputs(self) -> list[Array]:
+        """Return a copy of each input of the graph, as the traced call would find it."""
+        addresses = self._source.build([f"return {self._addresses}"])(*self.call)
+        return [
+            array_at(address, value.type).copy() for address, value in zip(addresses, self.graph.inputs, strict=True)
+        ]
 
     def link(self, run: Callable[[Sequence[int]], list[Storage]]) -> Callable[..., Any]:
         """Return the function that checks a call and, unless it returns a `Miss`, has `run` do the work."""

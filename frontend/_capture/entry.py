@@ -14,8 +14,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast, overload
 
+from gradkiln._capture.record import Record
 from gradkiln._capture.source import Miss
+from gradkiln._core.frames import shorten_traceback
 from gradkiln._core.modes import CompileError, modes
+from gradkiln.ir.graph import Graph
 from gradkiln.nn._modules.module import Module
 
 if TYPE_CHECKING:
@@ -25,6 +28,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 MAX_TRACES = 64
 MISSES_BEFORE_WARNING = 8
+_OFF = ("", "0", "false", "no", "off")
 
 
 class _Process:
@@ -51,6 +55,14 @@ def tracing_alone() -> Iterator[None]:
                 gc.enable()
 
 
+def dump_if_asked(name: str, graph: Graph, forward: Callable[[], Graph] | None = None) -> None:
+    """Write every stage of a graph under `GRADKILN_DUMP`, if that is set."""
+    if folder := os.environ.get("GRADKILN_DUMP"):
+        importlib.import_module("gradkiln.debug._dump.files").dump_all(
+            folder, name, graph, forward() if forward else graph
+        )
+
+
 class RetraceWarning(UserWarning):
     """A compiled function keeps being traced and compiled anew."""
 
@@ -58,12 +70,17 @@ class RetraceWarning(UserWarning):
 class _Plan(NamedTuple):
     call: Callable[..., Any]
     changes_state: bool
+    record: Record
+    # Which of the function's traces it is, and what had changed.
+    number: int
+    cause: str
 
 
 class CompiledFunction:
     """A function that is traced once for each kind of call, and then runs as native code."""
 
-    __slots__ = ("__dict__", "__weakref__", "_freeze", "_misses", "_plans", "_reasons", "_warned")
+    __slots__ = ("__dict__", "__weakref__", "_freeze", "_misses", "_plans", "_reasons", "_traces", "_warned")
+    _may_run_eagerly = True
     __wrapped__: Callable[..., Any]
 
     def __init__(self, function: Callable[..., Any], freeze: bool = False) -> None:
@@ -71,7 +88,7 @@ class CompiledFunction:
         self._freeze = freeze
         # The most recently used first. It is replaced and never changed, so that other threads can go through it.
         self._plans: tuple[_Plan, ...] = ()
-        self._misses = 0
+        self._misses = self._traces = 0
         self._warned = False
         self._reasons: deque[str] = deque(maxlen=MAX_TRACES)
 
@@ -80,10 +97,18 @@ class CompiledFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the first trace whose guards hold, or make one."""
-        if modes.trace is not None:
-            return self.__wrapped__(*args, **kwargs)
-        result = self._run(args, kwargs)
-        return self._trace_and_run(args, kwargs) if type(result) is Miss else result
+        try:
+            if modes.trace is not None or (modes.eager and self._may_run_eagerly):
+                return self.__wrapped__(*args, **kwargs)
+            result = self._run(args, kwargs)
+            if type(result) is not Miss:
+                return result
+            if os.environ.get("GRADKILN_EAGER", "").strip().lower() not in _OFF and self._may_run_eagerly:
+                return self.__wrapped__(*args, **kwargs)
+            return self._trace_and_run(args, kwargs)
+        except Exception as error:
+            shorten_traceback(error)
+            raise
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         plans, first_miss = self._plans, None
@@ -112,15 +137,19 @@ class CompiledFunction:
                 self._note_miss(result.reason)
             capture = self._capture(args, kwargs)
             try:
-                return self._compile_and_run(capture, args, kwargs)
+                return self._compile_and_run(capture, result.reason, args, kwargs)
             except BaseException:
                 capture.abandon()
                 raise
 
-    def _compile_and_run(self, capture: Capture, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _compile_and_run(self, capture: Capture, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        dump_if_asked(getattr(self, "__qualname__", "function"), capture.graph, capture.forward_graph)
         # Imported here so that `import gradkiln` loads no pass and no code generator.
-        run = importlib.import_module("gradkiln._capture.native").build(capture.graph)
-        plan = _Plan(capture.link(run), capture.changes_state)
+        record = Record(capture, importlib.import_module("gradkiln._capture.native").build(capture.graph))
+        line = self._plans[0].record.line_of(reason) if reason else None
+        self._traces += 1
+        cause = f"{reason} (see {line})" if line else reason
+        plan = _Plan(capture.link(record.run), capture.changes_state, record, self._traces, cause)
         self._plans = (plan, *self._plans[: MAX_TRACES - 1])
         result = plan.call(self.__wrapped__, args, kwargs)
         if type(result) is Miss:
@@ -133,7 +162,7 @@ class CompiledFunction:
         process.traces += 1
         # Imported here so that `import gradkiln` loads no tracer.
         capture: type[Capture] = importlib.import_module("gradkiln._capture.capture").Capture
-        return capture(self.__wrapped__, args, kwargs, self._freeze, CompiledFunction)
+        return capture(self.__wrapped__, args, kwargs, self._freeze, _Backward)
 
     def _note_miss(self, reason: str) -> None:
         self._reasons.append(reason)
@@ -145,6 +174,13 @@ class CompiledFunction:
             warnings.warn(
                 f"{name} keeps being compiled anew, because {reason}. {advice}.", RetraceWarning, stacklevel=4
             )
+
+
+class _Backward(CompiledFunction):
+    """The backward pass of a compiled call, which exists only as a trace."""
+
+    __slots__ = ()
+    _may_run_eagerly = False
 
 
 def _compile_module(module: Module, freeze: bool) -> Module:
@@ -186,11 +222,17 @@ def compiled_functions(target: object) -> list[CompiledFunction]:
     return [function for function in found if isinstance(function, CompiledFunction)]
 
 
-def capture_call(target: Any, args: tuple[Any, ...]) -> Capture:
-    """Trace a call of a function or a module, compiled or not, without running it."""
+def capture_call(
+    target: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None, around: Callable[[Any], Any] | None = None
+) -> Capture:
+    """Trace a call of a function, a method or a module, compiled or not, without running it. `around` decorates it."""
     if isinstance(target, Module):
         target, args = (compiled_functions(target) or compiled_functions(compile(target)))[0], (target, *args)
-    return (target if isinstance(target, CompiledFunction) else CompiledFunction(target))._capture(args, {})
+    elif isinstance(getattr(target, "__func__", None), CompiledFunction):
+        target, args = target.__func__, (target.__self__, *args)
+    function, freeze = (target.__wrapped__, target._freeze) if isinstance(target, CompiledFunction) else (target, False)
+    with tracing_alone():
+        return CompiledFunction(around(function) if around else function, freeze)._capture(args, kwargs or {})
 
 
 @overload

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln._capture.bytecode import Origin, origin
+from gradkiln._core.frames import Origin, origin
 from gradkiln._ops.devices import device
 
 # The content of a place that is empty.

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln._core.modes import Tracer
-from gradkiln.ir.graph import Graph, Node, Value
+from gradkiln.ir.graph import Graph, Location, Node, Value
 from gradkiln.ir.layout import Layout, dense, is_permutation, is_reshape, memory_order
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import DType, Shape, TensorType
@@ -55,6 +55,7 @@ class TracedStorage:
         """Replace the elements of `layout`."""
         if not self.writable:
             self.trace.refuse("a write cannot reach a NumPy array from in here; call from_numpy() outside")
+        self.trace.note_write(data)
         self.value = _written(self.trace, self.value, layout, data)
 
 
@@ -71,6 +72,7 @@ class Window:
         self.parent: Window | None = None
         self.offset = 0
         self.is_written = False
+        self.written_at: Location | None = None
         self.initial: Value | None = None
         self.final: Value | None = None
 
@@ -99,7 +101,7 @@ class Window:
             self.memory.merge(self.root()[0])
         root, offset = self.root()
         root.final = _written(self.memory.trace, root.contents(), layout.shifted(offset), data)
-        self.is_written = True
+        self.is_written, root.written_at = True, self.memory.trace.note_write(data)
 
 
 class OuterMemory:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from gradkiln._capture.bytecode import user_location
 from gradkiln._capture.holders import refill
 from gradkiln._capture.memory import OuterMemory, TracedStorage, Window
 from gradkiln._capture.numbers import Numbers
 from gradkiln._capture.recompute import Recomputation
 from gradkiln._capture.watcher import Change, Watcher
 from gradkiln._core.engine import OUTER_HISTORY
+from gradkiln._core.frames import Locator
 from gradkiln._core.impl import LEAF, LEAF_OP, UNREAD, Family, TensorImpl, escaped_error
 from gradkiln._core.modes import modes
 from gradkiln._core.recorder import TapeNode, tape_node
@@ -41,6 +42,8 @@ class Shadow:
     layout: Layout
     family: Family
     reads_grad: bool = False
+    # Whether it could tell a `.grad` of None from one of zeros, which adding to it cannot.
+    looks_at_grad: bool = False
     hooks: tuple[Callable[..., Any], ...] | None = None
 
     @property
@@ -97,7 +100,9 @@ class Trace:
         self.graph = Graph()
         self.watcher = Watcher()
         self.memory = OuterMemory(self, self.graph)
-        self.rule_location: Location | None = None
+        self.locator = Locator(self._name_of, Trace.run.__code__)
+        # The values that tensors have held, as opposed to the intermediates of one function of the API.
+        self.visible: set[Value] = set()
         self.shadows: dict[int, Shadow] = {}
         # Tensors from outside, and others that their history must not lead to.
         self.unrelated: list[tuple[Tensor, tuple[Tensor, ...]]] = []
@@ -109,7 +114,7 @@ class Trace:
         self.forward: set[Node] | None = None
         self._outer: dict[Node, Tensor] = {}
         self._by_impl: dict[int, Shadow] = {}
-        self._installed: list[tuple[Any, list[Any]]] = []
+        self.installed: list[tuple[Any, list[Any]]] = []
 
     def run(
         self, function: Callable[..., Any], named: Sequence[tuple[Any, str]], kwargs: dict[str, Any]
@@ -120,11 +125,13 @@ class Trace:
         name = "model" if isinstance(function, Module) else getattr(function, "__name__", "the function")
         self.watcher.reach([(function, name)], is_state=True)
         grad_enabled, modes.trace = modes.grad_enabled, self
+        locator, modes.locator = modes.locator, self.locator
         try:
             with self.watcher.watching():
                 result = function(*args, **kwargs)
         finally:
             final_mode, modes.grad_enabled, modes.trace = modes.grad_enabled, grad_enabled, None
+            modes.locator = locator
             self.numbers.close()
             changes = self.watcher.undo()
             # Also if the call has failed, since the other view's lack of history may be why.
@@ -145,9 +152,9 @@ class Trace:
         """Raise `CompileError` at the user's line."""
         self.watcher.refuse(problem)
 
-    def locate(self) -> Location | None:
-        """Return the user's line that is running."""
-        return self.rule_location or user_location(Trace.run.__code__)
+    def _name_of(self, module: Module) -> str:
+        ref = self.watcher.refs.get(id(module))
+        return re.sub(r"^(self|.*__self__)\b", "model", ref.path) if ref else type(module).__name__
 
     def emit(self, op: Op, operands: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
         """Record an op."""
@@ -155,11 +162,17 @@ class Trace:
             self.refuse(
                 f"the call has over {MAX_OPS:,} ops; compile the body of a long loop, and keep the loop outside"
             )
-        self.graph.location = self.locate()
+        self.graph.location = self.locator.locate()
         return self.graph.add(op, operands, attrs).outputs
+
+    def note_write(self, value: Value) -> Location | None:
+        """Note that a tensor takes `value`, and return the line that writes it."""
+        self.visible.add(value)
+        return self.locator.locate()
 
     def storage(self, value: Value) -> TracedStorage:
         """Return a new storage that holds `value`."""
+        self.visible.add(value)
         return TracedStorage(self, value)
 
     def shadow(self, tensor: Tensor) -> TensorImpl:
@@ -189,11 +202,11 @@ class Trace:
         """Describe where a tensor from outside was found."""
         return self.watcher.refs[id(tensor)].path
 
-    def read_grad(self, shadow: TensorImpl) -> Any:
-        """Return the `.grad` that a shadow's tensor had when the call began."""
+    def read_grad(self, shadow: TensorImpl, *, to_add: bool) -> Any:
+        """Return the `.grad` that a shadow's tensor had when the call began, perhaps only `to_add` to it."""
         found = self._by_impl[id(shadow)]
         ref, grad = self.watcher.refs[id(found.tensor)], found.tensor._impl.grad
-        found.reads_grad = True
+        found.reads_grad, found.looks_at_grad = True, not to_add
         self.watcher.reach([(grad, f"{ref.path}.grad")], is_state=ref.is_state)
         return grad
 
@@ -268,7 +281,7 @@ class Trace:
         if items is None or key in mapping or "state" in self.watcher.attributes or key._impl.trace is self:
             mapping[key] = make()
             return
-        self._installed.append((mapping, items.before))
+        self.installed.append((mapping, items.before))
         modes.trace = None
         try:
             mapping[key] = make()
@@ -278,5 +291,5 @@ class Trace:
 
     def uninstall(self) -> None:
         """Take back what `install` did, for a call that will not run."""
-        for mapping, before in reversed(self._installed):
+        for mapping, before in reversed(self.installed):
             refill(mapping, before)

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from gradkiln._capture.bytecode import Origin, frame_origin, names_in, origin, user_location
+from gradkiln._capture.bytecode import names_in
 from gradkiln._capture.holders import (
     MISSING,
     Data,
@@ -41,6 +41,7 @@ from gradkiln._capture.holders import (
     same_data,
     same_value,
 )
+from gradkiln._core.frames import Origin, frame_origin, origin, user_location
 from gradkiln._core.modes import CompileError, modes
 from gradkiln._core.tensors import TensorBase
 from gradkiln.ir.graph import Location
@@ -131,7 +132,7 @@ class Watcher:
         self.methods: set[str] = set()
         self.reflects = False
         self.refusal: CompileError | None = None
-        self._lines: dict[str, Location] = {}
+        self.lines: dict[str, Location] = {}
         self._seen: dict[int, CodeType] = {}
         self._waiting: deque[Ref] = deque()
         self._iterators: dict[Ref, object] = {}
@@ -155,11 +156,9 @@ class Watcher:
         self._has_getter |= isinstance(obj, operator.attrgetter | operator.methodcaller)
         if is_buffer(obj) and np.asarray(obj).nbytes > MAX_ARRAY_BYTES:
             problem = f"{path} is an array of over {MAX_ARRAY_BYTES >> 20} MiB, which every call would compare"
-            self.refuse(f"{problem}; make it a tensor with from_numpy() outside", self._lines.get(via))
+            self.refuse(f"{problem}; make it a tensor with from_numpy() outside", self.lines.get(via))
         if any(cls.__module__ in _QUEUE_MODULES for cls in type(obj).__mro__):
-            self.refuse(
-                f"{path} is a queue, which only the first call would use; do that outside", self._lines.get(via)
-            )
+            self.refuse(f"{path} is a queue, which only the first call would use; do that outside", self.lines.get(via))
         if len(self.refs) >= MAX_OBJECTS:
             self.refuse(f"the function reaches over {MAX_OBJECTS} objects, such as {path}; pass only those it needs")
         self.refs[id(obj)] = Ref(obj, path, via, is_state or isinstance(obj, Module), holders_of(obj))
@@ -179,7 +178,7 @@ class Watcher:
         for ref, before in self._iterators.items():
             if advances or ref.path == ref.via or before is None or before is True or self._progress(ref.obj) != before:
                 problem = f"{ref.path} is an iterator, which only the first call would advance; take its items outside"
-                self.refuse(problem, self._lines.get(ref.via))
+                self.refuse(problem, self.lines.get(ref.via))
 
     def _is_named(self, fields: Fields, name: str, value: Any) -> bool:
         """Whether code that has run may read or write this place."""
@@ -298,7 +297,7 @@ class Watcher:
         self.attributes |= names.attributes
         self.methods |= names.methods
         self.reflects |= everything
-        self._lines |= names.lines
+        self.lines |= names.lines
         for ref in list(self.refs.values()) if new or everything else ():
             for fields in ref.holders:
                 if isinstance(fields, Fields) and (everything or not fields.before.keys().isdisjoint(new)):
@@ -372,5 +371,5 @@ class Watcher:
             elif isinstance(holder, Randomness) and holder.rewind() and ref:
                 drawn.append(ref)
         for ref in drawn:
-            self.refuse(f"{ref.path.removesuffix('.__self__')} {_DRAWN}", self._lines.get(ref.via))
+            self.refuse(f"{ref.path.removesuffix('.__self__')} {_DRAWN}", self.lines.get(ref.via))
         return changes

@@ -6,12 +6,13 @@ import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gradkiln._core.frames import shorten_traceback
 from gradkiln._core.grad_mode import GradMode
 from gradkiln._core.impl import LEAF_OP
 from gradkiln._core.modes import modes
 from gradkiln._core.recorder import Operand, Saved, TapeNode, create, opaque_op, tape_node
 from gradkiln._core.tensors import TensorBase, clone_of, grad_of, impl_of, read, wrap, write
-from gradkiln.ir.graph import Node, Value
+from gradkiln.ir.graph import Location, Node, Value
 from gradkiln.runtime.storage import Snapshot
 
 # Stands, within a trace, for the history that a tensor brought from outside.
@@ -60,8 +61,8 @@ class Tape:
     def saved(self, node: Node) -> list[Operand | None]:
         """Return what the node's rule reads, and let go of it unless the graph is retained."""
         assert isinstance(node, TapeNode)
-        if modes.trace:
-            modes.trace.rule_location = node.location
+        if modes.locator:
+            modes.locator.rule = (node.location or Location("", 0))._replace(gradient_of=node.op.name)
 
         def operand(item: Saved) -> Operand:
             edge = node.edge(item.edge) if isinstance(item.edge, int) else item.edge
@@ -76,7 +77,7 @@ def _accumulate(tensor: TensorBase, grad: Operand) -> None:
         return
     if modes.trace:
         modes.trace.note_gradient(tensor, grad.data)
-    old = grad_of(impl)
+    old = grad_of(impl, to_add=True)
     if old is None:
         impl.grad = clone_of(grad, impl.layout if impl.is_leaf else None)
     elif modes.grad_enabled or not impl.is_leaf:
@@ -94,16 +95,19 @@ def propagate(
     """Run backward on edges."""
     # Imported here so that `import gradkiln` loads no pass.
     backpropagate = importlib.import_module("gradkiln.passes.backward").backpropagate
-    trace = modes.trace
-    outer_location = trace.rule_location if trace else None
+    trace, locator = modes.trace, modes.locator
+    outer_rule = locator.rule if locator else None
     if trace:
         trace.begin_backward([edge for edge, _ in seeds], wanted)
     try:
         with GradMode(create_graph):
             grads: list[Operand | None] = backpropagate(seeds, tape, wanted)
+    except Exception as error:
+        shorten_traceback(error)
+        raise
     finally:
-        if trace:
-            trace.rule_location = outer_location
+        if locator:
+            locator.rule = outer_rule
     return grads
 
 

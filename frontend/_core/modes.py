@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Protocol
 
+from gradkiln._core.frames import Locator
 from gradkiln.ir.graph import Location, Node, Value
 from gradkiln.ir.op import Op
+from gradkiln.ir.types import Array
 
 
 class CompileError(RuntimeError):
@@ -31,18 +33,15 @@ class OpenNumbers(Protocol):
 class Tracer(Protocol):
     """What the eager front-end hands to a running trace. Tensors, and their insides, are opaque at this level."""
 
-    # While a gradient rule runs, the line of the forward op.
-    rule_location: Location | None
-
     @property
     def numbers(self) -> OpenNumbers:
         """The numbers that the trace leaves open."""
 
-    def locate(self) -> Location | None:
-        """Return the user's line that is running."""
-
     def emit(self, op: Op, operands: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
         """Record an op."""
+
+    def note_write(self, value: Value) -> Location | None:
+        """Note that a tensor takes `value`, and return the line that writes it."""
 
     def storage(self, value: Value) -> Any:
         """Return a new storage that holds `value`."""
@@ -50,8 +49,8 @@ class Tracer(Protocol):
     def shadow(self, tensor: Any) -> Any:
         """Return what stands in, during the trace, for the inside of a tensor from outside it."""
 
-    def read_grad(self, shadow: Any) -> Any:
-        """Return the `.grad` that a shadow's tensor had when the call began."""
+    def read_grad(self, shadow: Any, *, to_add: bool) -> Any:
+        """Return the `.grad` that a shadow's tensor had when the call began, perhaps only `to_add` to it."""
 
     def begin_backward(self, roots: Sequence[Value], wanted: Sequence[Value] | None) -> None:
         """Note that gradients are about to flow from the edges `roots`."""
@@ -78,11 +77,28 @@ class Tracer(Protocol):
         """Raise `CompileError` at the user's line."""
 
 
+class NanWatch(Protocol):
+    """What `find_nans` is shown of the work that this thread does."""
+
+    def evaluate(self, op: Op, operands: Sequence[Array], attrs: Mapping[str, Any]) -> Sequence[Array]:
+        """Evaluate an op, and note what it makes."""
+
+    def stored(self, data: Array, memory: Array) -> None:
+        """Note that the result of ops has become the elements of a tensor, which lie in `memory`."""
+
+    def run(self, compiled: Any, addresses: Sequence[int]) -> Any:
+        """Run a compiled program."""
+
+
 class _Modes(threading.local):
     grad_enabled: bool = True
     # While this is set, nothing switches history on.
     inference: bool = False
     trace: Tracer | None = None
+    locator: Locator | None = None
+    # What `gradkiln.debug` has switched on.
+    eager: bool = False
+    nans: NanWatch | None = None
 
 
 modes = _Modes()

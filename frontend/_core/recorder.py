@@ -79,8 +79,8 @@ class TapeNode(Node):
     __slots__ = ("hooks", "interior", "receivers", "saved")
 
     def __init__(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], types: Sequence[TensorType]) -> None:
-        trace = modes.trace
-        super().__init__(op, tuple(inputs), attrs, tuple(types), trace.locate() if trace else None)
+        locator = modes.locator
+        super().__init__(op, tuple(inputs), attrs, tuple(types), locator.locate() if locator else None)
         self.saved: Sequence[Saved | None] | None = ()
         self.hooks: dict[int, dict[object, Callable[..., Any]]] = {}
         self.receivers: dict[int, weakref.ref[Any]] = {}
@@ -138,7 +138,7 @@ def _apply(op: Op, inputs: Sequence[Any], types: Sequence[TensorType], attrs: Ma
     if modes.trace is not None:
         return [Operand(value, value.type) for value in modes.trace.emit(op, inputs, attrs)]
     results = op.result_types(types, attrs)
-    return list(map(Operand, evaluate(op, inputs, attrs), results))
+    return list(map(Operand, (modes.nans.evaluate if modes.nans else evaluate)(op, inputs, attrs), results))
 
 
 def converted(data: Any, type: TensorType, dtype: DType) -> Any:

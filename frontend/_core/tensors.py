@@ -78,6 +78,8 @@ def wrap(operand: Operand, like: Layout | None = None) -> Tensor:
         storage = trace.storage(data)
     else:
         storage = Storage(data if operand.fresh and data.flags.c_contiguous else np.array(data, order="C"), type.dtype)
+        if modes.nans:
+            modes.nans.stored(data, storage.array)
     impl = TensorImpl.base(storage, layout, trace)
     if edge is not None:
         # Data that another tensor holds comes with that tensor's edge, which hooks must be able to tell apart.
@@ -144,14 +146,17 @@ def write(tensor: TensorBase, value: Operand, *, from_old: bool = True) -> None:
     tracked = modes.grad_enabled and (value.edge is not None or family.edge is not None or family.role == CUT_OFF)
     if tracked:
         check_writable(impl)
-    impl.storage.write(impl.layout, value.stored())
+    data = value.stored()
+    if modes.nans and not modes.trace:
+        modes.nans.stored(data, impl.storage.read(impl.layout))
+    impl.storage.write(impl.layout, data)
     if tracked:
         record_write(tensor, value.edge or Value(value.type), from_old=from_old)
 
 
-def grad_of(impl: TensorImpl) -> Any:
+def grad_of(impl: TensorImpl, *, to_add: bool = False) -> Any:
     """Return a tensor's `.grad`."""
     if impl.grad is UNREAD:
         assert impl.trace is not None
-        impl.grad = impl.trace.read_grad(impl)
+        impl.grad = impl.trace.read_grad(impl, to_add=to_add)
     return impl.grad

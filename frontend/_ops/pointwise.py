@@ -207,7 +207,7 @@ def _scaled(x: Operand, alpha: Tensor | Scalar) -> Operand:
         return _product(x, operand_as(alpha, x.type))
     if isinstance(as_number(alpha), float) and not x.dtype.is_floating_point:
         raise RuntimeError(f"for {x.dtype.name} tensors, the factor {alpha} must not be a floating-point number")
-    return x if alpha == 1 else _product(x, x.full(alpha))
+    return x if type(alpha) in (int, float) and alpha == 1 else _product(x, x.full(alpha))
 
 
 def add(input: Tensor, other: Tensor | Scalar, *, alpha: Tensor | Scalar = 1) -> Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from gradkiln._core.frames import shorten_traceback
 from gradkiln.aot._program import EntryPoint, Program
 from gradkiln.runtime.artifact.container import ArtifactError
 
@@ -35,8 +36,12 @@ def export(
         raise TypeError("with a dict of entry points, export takes the path next, and the other options by name")
     if not isinstance(path, str | os.PathLike):
         raise TypeError("export takes a function and its example arguments, or a dict of such pairs, and then a path")
-    # Imported here so that loading needs no tracer, pass or code generator.
-    importlib.import_module("gradkiln.aot._export").export(fn_or_module, Path(path), freeze, targets)
+    try:
+        # Imported here so that loading needs no tracer, pass or code generator.
+        importlib.import_module("gradkiln.aot._export").export(fn_or_module, Path(path), freeze, targets)
+    except Exception as error:
+        shorten_traceback(error)
+        raise
 
 
 def load(path: str | os.PathLike[str]) -> Program:

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from gradkiln._capture.trace import Trace, named_arguments
-from gradkiln._ops.creation import tensor
+from gradkiln._core.impl import TensorImpl
+from gradkiln._core.modes import CompileError, modes
+from gradkiln._core.tensors import new_tensor
+from gradkiln._ops.creation import tensor, zeros_like
 from gradkiln._tensor import Tensor
 from gradkiln.aot._trees import flatten, with_tensors
 from gradkiln.ir.graph import Value
+from gradkiln.ir.layout import dense
+from gradkiln.ir.ops import OPS
 from gradkiln.runtime.artifact.manifest import Tree
 
 
@@ -24,6 +29,7 @@ class Source(NamedTuple):
     arguments: Tree
     inputs: list[tuple[str, Tensor]]
     examples: list[Any]
+    originals: list[Any]
 
     @staticmethod
     def of(name: object, pair: object) -> Source:
@@ -42,7 +48,8 @@ class Source(NamedTuple):
             for path, x in examples
         ]
         copies = iter(copy for _, copy in inputs)
-        return Source(name, function, Tree("tuple", trees), inputs, [with_tensors(arg, copies) for arg in args])
+        twins = [with_tensors(arg, copies) for arg in args]
+        return Source(name, function, Tree("tuple", trees), inputs, twins, [x for _, x in examples])
 
 
 class Call:
@@ -52,11 +59,36 @@ class Call:
         self.source, self.trace = source, Trace()
         undo.callback(self.trace.uninstall)
         args = source.examples
-        result, self.changes, _ = self.trace.run(source.function, named_arguments(source.function, args), {})
+        result, self.changes, final_mode = self.trace.run(source.function, named_arguments(source.function, args), {})
         returned: list[tuple[str, Any]] = []
         self.result = flatten(result, "output", returned)
         self.outputs = [(path, self.read(self._tensor(item, path))) for path, item in returned]
         self.arguments = {id(given): number for number, (_, given) in enumerate(source.inputs)}
+        if final_mode != modes.grad_enabled:
+            self.refuse("it leaves the grad mode changed; switch that in a `with` block")
+        self._check_arguments()
+
+    def refuse(self, problem: str) -> NoReturn:
+        """Raise `CompileError` for this entry point."""
+        raise CompileError(f"cannot export {self.source.name!r}: {problem}")
+
+    def _check_arguments(self) -> None:
+        """An argument will be bare elements, which belong to no state."""
+        shadows = self.trace.shadows
+        state = [shadow.tensor for key, shadow in shadows.items() if key not in self.arguments]
+        for (path, copy), original in zip(self.source.inputs, self.source.originals, strict=True):
+            elements = original.numpy(force=True) if isinstance(original, Tensor) else original
+            if twin := next(([t] for t in state if np.shares_memory(elements, t.numpy(force=True))), None):
+                problem = f"the example for {path} shares memory with the state {self.trace.path(twin[0])}"
+                self.refuse(f"{problem}; use it as state without passing it, or pass a clone()")
+            if (shadow := shadows.get(id(copy))) is None:
+                continue
+            if shadow.impl.storage is not shadow.window or shadow.has_moved:
+                self.refuse(f"the argument {path} is given other memory or another shape; write to it with copy_()")
+            had_grad = shadow.reads_grad and getattr(original, "grad", None) is not None
+            if had_grad or isinstance(shadow.impl.grad, Tensor):
+                advice = f"differentiate {path}.detach().requires_grad_(), and return the gradient"
+                self.refuse(f"the argument {path} cannot have a .grad in an artifact; {advice}")
 
     def _tensor(self, item: Any, path: str) -> Tensor:
         if not isinstance(item, Tensor):
@@ -67,8 +99,30 @@ class Call:
         """Return the inside that a tensor has as the call ends."""
         return tensor._impl if tensor._impl.trace is self.trace else self.trace.shadow(tensor)
 
+    def zeros(self, like: Tensor) -> Tensor:
+        """Return zeros as if the call had made them."""
+        (value,) = self.trace.emit(OPS["zero_init"], (), {"type": like._impl.type})
+        return new_tensor(TensorImpl.base(self.trace.storage(value), dense(value.type.shape), self.trace))
+
     def read(self, tensor: Tensor) -> Value:
         """Return the elements that a tensor has as the call ends."""
         impl = self.inside(tensor)
         value: Value = impl.storage.read(impl.layout)
         return value
+
+
+def _only_added_to(calls: Sequence[Call]) -> list[Tensor]:
+    """Return the tensors whose `.grad` is None, and for which zeros would do as well."""
+    shadows = [s for call in calls for key, s in call.trace.shadows.items() if key not in call.arguments]
+    seen = {id(s.tensor) for s in shadows if s.looks_at_grad}
+    return [s.tensor for s in shadows if s.reads_grad and s.tensor.grad is None and id(s.tensor) not in seen]
+
+
+def trace_all(sources: Sequence[Source], undo: contextlib.ExitStack) -> list[Call]:
+    """Trace entry points on one state, which has whatever their first calls would create, until `undo` closes."""
+    calls = [Call(source, undo) for source in sources]
+    for owner in (summed := _only_added_to(calls)):
+        undo.callback(setattr, owner, "grad", None)
+        owner.grad = zeros_like(owner)
+    is_stale = summed or any(call.trace.installed for call in calls[1:])
+    return [Call(source, undo) for source in sources] if is_stale else calls

@@ -11,27 +11,21 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+import networkx
 import numpy as np
 
-from gradkiln._capture.holders import MISSING, Fields, Holder, Items, is_value, same_value
-from gradkiln._capture.memory import Window
+from gradkiln._capture.holders import MISSING, Fields, Holder, Items, is_buffer, is_value, same_value
 from gradkiln._capture.numbers import LiveNumber, is_open
 from gradkiln._capture.watcher import Change, field_path, item_path
-from gradkiln._core.impl import PLAIN, UNREAD
-from gradkiln._core.modes import CompileError
+from gradkiln._core.impl import LEAF, PLAIN, UNREAD
 from gradkiln._core.settings import Settings
 from gradkiln._tensor import Tensor
 from gradkiln.aot._calls import Call
-from gradkiln.ir.layout import are_disjoint, may_repeat
+from gradkiln.aot._modes import Flag, attribute_flag, requires_grad_flag
+from gradkiln.ir.layout import are_disjoint, is_contiguous, may_repeat
 
+_RULE = "the state must have the same structure after a call as before it"
 _RUN_IT = "If it has that structure from then on, run the step once before exporting"
-
-
-class Flag(NamedTuple):
-    """A plain value that a call leaves in an attribute, as `model.eval()` does."""
-
-    change: Change
-    path: str
 
 
 class _Move(NamedTuple):
@@ -93,6 +87,10 @@ class _World:
         self.tensors = {id(s.tensor): (s.tensor.numpy(force=True), call.trace.path(s.tensor)) for call, s in shadows}
         self.written = {id(s.tensor) for _, s in shadows if s.window.is_written}
         self.read_grads = {id(s.tensor) for _, s in shadows if s.reads_grad}
+        self.seen_grads = {id(s.tensor) for _, s in shadows if s.looks_at_grad}
+        # Tensors between which memory is handed on, and why two of them come to hold the same.
+        self.handovers = networkx.Graph()
+        self.sharing: list[tuple[Call, int, str]] = []
         self.differentiates = any(call.trace.forward is not None for call in calls)
 
 
@@ -112,7 +110,7 @@ class Carried:
             self._change(change)
         self._tensor_changes()
         self._check_old()
-        self._check_new()
+        self._note_sharing()
         values = [move.new.storage.read(move.new.layout) for move in self._moves.values()]
         for move, value in zip(self._moves.values(), values, strict=True):
             self._trace.shadow(move.old)
@@ -121,8 +119,7 @@ class Carried:
             shadow.window.write(shadow.layout, value)
 
     def _refuse(self, difference: str, advice: str) -> NoReturn:
-        problem = f"the state must have the same structure after a call as before it, but {difference}"
-        raise CompileError(f"cannot export {self._call.source.name!r}: {problem}. {advice}")
+        self._call.refuse(f"{_RULE}, but {difference}. {advice}")
 
     def _differs(self, path: str, before: str, after: str, advice: str = _RUN_IT) -> NoReturn:
         self._refuse(f"{path} is {before} before and {after} after", advice)
@@ -138,7 +135,7 @@ class Carried:
             if all(
                 value is MISSING or (is_value(value) and type(value) is not LiveNumber) for value in (before, after)
             ):
-                self.flags.append(Flag(change, path))
+                self.flags.append(attribute_flag(holder, name, after, path))
             else:
                 self._compare(before, after, (_owner(holder), name), path)
         elif isinstance(holder, Items):
@@ -152,6 +149,8 @@ class Carried:
             new = [key for key in after if key not in before and isinstance(key, str)]
             gained = f" with the keys {new}" if new else ""
             self._differs(path, f"of length {len(before)}", f"of length {len(after)}{gained}")
+        if list(map(repr, before)) != list(map(repr, after)):
+            self._refuse(f"the keys of {path} are reordered or replaced", "Keep what takes turns in a tensor")
         for index, (key, old) in enumerate(before.items(), len(items.before) - len(before)):
             new = after[key]
             if isinstance(items.obj, Settings) and is_open(old) and (type(new) is LiveNumber or is_open(new)):
@@ -169,8 +168,11 @@ class Carried:
         elif type(before) is type(after) and isinstance(before, tuple | list | dict | deque) and not is_outer:
             self._contents(Items(before), Items(after).before, path)
         else:
-            is_number = isinstance(before, int | float)
-            advice = "Keep values that change in tensors" if is_number else _RUN_IT
+            advice = _RUN_IT
+            if isinstance(before, int | float):
+                advice = "Keep values that change in tensors, and leave a scheduler's work to set_learning_rate"
+            elif path.endswith(".grad"):
+                advice = "Use zero_grad(set_to_none=False), and run backward() once before exporting"
             shown = _described(before), _described(after)
             self._differs(path, shown[0], "another" if shown[0] == shown[1] else shown[1], advice)
 
@@ -185,6 +187,8 @@ class Carried:
             self._differs(path, f"a tensor {old._impl.type}", f"a tensor {new.type}")
         if may_repeat(old._impl.layout):
             self._differs(path, "an expanded tensor", "another", "Start from a clone() of it")
+        if id(old) in self._world.written and is_contiguous(old._impl.layout) != is_contiguous(new.layout):
+            self._refuse(f"{path} is contiguous only before or only after", "Use contiguous() on both")
         self._check_role(old, new, path)
         first = self._moves.setdefault(id(old), _Move(old, new, path))
         if first.new is not new:
@@ -197,10 +201,17 @@ class Carried:
                 continue
             if inside.storage is not shadow.window or shadow.has_moved:
                 self._move(shadow.tensor, inside, path)
-            self._check_role(shadow.tensor, inside, path)
+            roles = {shadow.tensor._impl.family.role, inside.family.role}
+            if roles == {PLAIN, LEAF} and key not in self._moves:
+                self.flags.append(requires_grad_flag(shadow.tensor, inside.family.role == LEAF, path))
+            else:
+                self._check_role(shadow.tensor, inside, path)
             # A gradient that no entry point finds waiting is no state.
             if inside.grad is not UNREAD and key in self._world.read_grads:
-                self._compare(shadow.tensor._impl.grad, inside.grad, (key, "grad"), f"{path}.grad")
+                old, new = shadow.tensor._impl.grad, inside.grad
+                if old is not None and new is None and key not in self._world.seen_grads:
+                    new = self._call.zeros(old)
+                self._compare(old, new, (key, "grad"), f"{path}.grad")
 
     def _check_old(self) -> None:
         advice = "Start from a clone(), or write with copy_()"
@@ -213,23 +224,37 @@ class Carried:
                 if sharer != key and np.shares_memory(array, elements):
                     self._refuse(f"{path} and {where} share memory before and not after", advice)
 
-    def _check_new(self) -> None:
-        """Refuse tensors that come to share memory, if a write in place would show that they are copies."""
+    def _note_sharing(self) -> None:
+        world, shadows = self._world, {k: s for k, s in self._trace.shadows.items() if k not in self._call.arguments}
+        owners = {id(shadow.window): key for key, shadow in shadows.items()}
         finals = [(key, move.new, move.path) for key, move in self._moves.items()]
-        kept = (
-            s for key, s in self._trace.shadows.items() if key not in self._moves and key not in self._call.arguments
-        )
-        finals += [(id(s.tensor), s.impl, self._trace.path(s.tensor)) for s in kept]
+        world.handovers.add_edges_from((key, owners.get(id(new.storage), key)) for key, new, _ in finals)
+        finals += [(key, s.impl, self._trace.path(s.tensor)) for key, s in shadows.items() if key not in self._moves]
         sharers = defaultdict[int, list[Any]](list)
         for key, impl, path in finals:
             for other, layout, where in sharers[id(impl.storage)]:
-                is_seen = not self._world.written.isdisjoint((key, other))
-                if is_seen and (isinstance(impl.storage, Window) or not are_disjoint(layout, impl.layout)):
-                    self._refuse(f"{where} and {path} share memory after and not before", "Store a clone()")
+                if not are_disjoint(layout, impl.layout):
+                    world.handovers.add_edge(key, other)
+                    world.sharing.append((self._call, key, f"{where} and {path} share memory after and not before"))
             sharers[id(impl.storage)].append((key, impl.layout, path))
+
+
+def _check_arrays(calls: Sequence[Call]) -> None:
+    """A NumPy array that a call reads becomes a constant, so no call may write to it through a tensor."""
+    written = [s.tensor.numpy(force=True) for call in calls for s in call.trace.shadows.values() if s.window.is_written]
+    for call in calls:
+        for ref in call.trace.watcher.refs.values():
+            if is_buffer(ref.obj) and any(np.shares_memory(np.asarray(ref.obj), array) for array in written):
+                call.refuse(f"the array {ref.path} shares memory with a tensor that is written; read that tensor")
 
 
 def carry(calls: Sequence[Call]) -> list[Carried]:
     """Return what each call leaves for the next."""
     world = _World(calls)
-    return [Carried(call, world) for call in calls]
+    carried = [Carried(call, world) for call in calls]
+    # A write in place would show that tensors which should share memory are copies.
+    for call, key, difference in world.sharing:
+        if not world.written.isdisjoint(networkx.node_connected_component(world.handovers, key)):
+            call.refuse(f"{_RULE}, but {difference}. Store a clone()")
+    _check_arrays(calls)
+    return carried

@@ -7,11 +7,11 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gradkiln._capture.entry import tracing_alone
-from gradkiln._capture.holders import MISSING, Fields, put
+from gradkiln._capture.entry import dump_if_asked, tracing_alone
 from gradkiln._core.modes import CompileError, modes
-from gradkiln.aot._calls import Call, Source
-from gradkiln.aot._carrying import Carried, Flag, carry
+from gradkiln.aot._calls import Call, Source, trace_all
+from gradkiln.aot._carrying import Carried, carry
+from gradkiln.aot._modes import Traced, check_modes
 from gradkiln.aot._plan import Plan, chosen_targets, save_artifact, simplified, with_frozen
 from gradkiln.aot._settings import Arithmetic
 from gradkiln.aot._state import State
@@ -20,17 +20,14 @@ from gradkiln.ir.ops import OPS
 from gradkiln.ir.printer import format_graph
 from gradkiln.runtime.artifact.manifest import Binding, Entry, Manifest, Port
 
-# Entry points that set modes reach a few combinations of them. More than this is a count.
-_MOST_MODES = 8
-
 
 class _Assembly:
-    """Traces every entry point, and joins them in a `plan`. `flags` are the plain values that each leaves changed."""
+    """Traces every entry point, and joins them in a `plan`."""
 
     def __init__(self, sources: Sequence[Source], undo: contextlib.ExitStack) -> None:
-        calls = [Call(source, undo) for source in sources]
+        calls = trace_all(sources, undo)
         carried = carry(calls)
-        self.flags = [each.flags for each in carried]
+        self.traced = Traced(self._meanings, [each.flags for each in carried])
         for call in calls:
             roots = (shadow.window.root()[0] for shadow in call.trace.shadows.values())
             call.trace.graph.writes = {r.initial: r.final for r in roots if r.initial and r.final and r.nbytes}
@@ -38,13 +35,13 @@ class _Assembly:
         self._state = state = State(calls)
         self._written, self._decided = set[int](), set[int]()
         entries, graphs = zip(*map(self._entry, calls, carried), strict=True)
-        names = tuple(state.blocks)
-        for block in sorted(self._written & self._decided):
+        rates, names = state.rates(), tuple(state.blocks)
+        if (block := min(self._written & self._decided, default=None)) is not None:
             raise CompileError(
                 f"cannot export: Python code decides on {names[block]}, which a call changes; use a tensor"
             )
         self.unwritten = set(range(len(names))) - self._written - set(state.settings.values())
-        manifest = Manifest("", (), entries, names, state.views, (), tuple(state.rates()), 0)
+        manifest = Manifest("", (), entries, names, state.views, (), state.unused(), rates, 0)
         self.plan = Plan(manifest, graphs, list(state.blocks.values()))
 
     def _bindings(self, call: Call) -> Iterator[tuple[Value, Binding, str]]:
@@ -89,43 +86,9 @@ class _Assembly:
             call.source.name, call.source.arguments, inputs, call.result, outputs, ordered, bool(blocks)
         ), graph
 
-    def meanings(self) -> list[Hashable]:
-        """Return something for each entry point that is equal only if it does the same."""
+    def _meanings(self) -> dict[str, Hashable]:
         pairs = zip(self.plan.manifest.entries, self.plan.graphs, strict=True)
-        return [(entry.result, format_graph(graph, locations=False)) for entry, graph in pairs]
-
-
-@contextlib.contextmanager
-def _having(flags: Sequence[Flag]) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        for (holder, name, after), _ in flags:
-            assert isinstance(holder, Fields)
-            undo.callback(put, holder.obj, holder.route, name, holder.now().get(name, MISSING))
-            put(holder.obj, holder.route, name, after)
-        yield
-
-
-def _check_modes(sources: Sequence[Source], first: _Assembly, undo: contextlib.ExitStack) -> None:
-    """Trace again after whatever calls can precede, and refuse if that matters."""
-    waiting = [flags for flags in first.flags if flags]
-    meanings, seen = first.meanings() if waiting else [], set[Hashable]()
-    for flags in waiting:
-        last = {(id(flag.change.holder.obj), flag.change.name): repr(flag.change.after) for flag in flags}
-        if (mode := frozenset(last.items())) in seen:
-            continue
-        seen.add(mode)
-        names = " and ".join(list(dict.fromkeys(flag.path for flag in flags))[:2])
-        if len(seen) > _MOST_MODES:
-            raise CompileError(f"cannot export: each call changes {names}; keep values that change in tensors")
-        with _having(flags):
-            again = _Assembly(sources, undo)
-        for source, before, after in zip(sources, meanings, again.meanings(), strict=True):
-            if before != after:
-                raise CompileError(
-                    f"cannot export {source.name!r}: it does something else once a call has changed {names}. "
-                    "Set modes at the start of each entry point, and keep values that change in tensors"
-                )
-        waiting += [flags + more for more in again.flags if more]
+        return {entry.name: (entry.result, format_graph(graph, locations=False)) for entry, graph in pairs}
 
 
 def traced(entries: Mapping[str, Any], freeze: bool) -> Plan:
@@ -137,8 +100,11 @@ def traced(entries: Mapping[str, Any], freeze: bool) -> Plan:
     sources = [Source.of(name, pair) for name, pair in entries.items()]
     with tracing_alone(), contextlib.ExitStack() as undo:
         assembly = _Assembly(sources, undo)
-        _check_modes(sources, assembly, undo)
-    return simplified(with_frozen(assembly.plan, assembly.unwritten) if freeze else assembly.plan)
+        check_modes(assembly.traced, lambda again: _Assembly(sources, again).traced)
+    plan = with_frozen(assembly.plan, assembly.unwritten) if freeze else assembly.plan
+    for name, graph in zip(entries, plan.graphs, strict=True):
+        dump_if_asked(name, graph)
+    return simplified(plan)
 
 
 def export(entries: Mapping[str, Any], path: Path, freeze: bool, targets: Sequence[str] | str | None) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from gradkiln._capture.watcher import Ref
 from gradkiln._tensor import Tensor
 from gradkiln.aot._calls import Call
-from gradkiln.aot._trees import printable
+from gradkiln.ir.printer import printable
 from gradkiln.nn._modules.module import Module
 from gradkiln.optim import Optimizer
 from gradkiln.runtime.artifact.container import RESERVED_NAMES
@@ -27,7 +27,7 @@ def _outermost(refs: Sequence[Ref]) -> list[Ref]:
 
 
 class Names:
-    """`groups` are those of every optimizer, in order."""
+    """`groups` are those of every optimizer, in order, and `in_modules` the names that modules have."""
 
     def __init__(self, calls: Sequence[Call]) -> None:
         self._refs: dict[int, Ref] = {}
@@ -37,14 +37,17 @@ class Names:
         self._taken = set(RESERVED_NAMES)
         self.groups: list[dict[str, Any]] = []
         modules = _outermost(list(self._refs.values()))
+        # A loss that has only buffers does not change what a model's tensors are called.
+        models = [ref for ref in modules if list(Module.parameters(ref.obj))] or modules
         for ref in modules:
             for name, tensor in _tensors_of(ref.obj):
-                self._known[id(tensor)].append(name if len(modules) == 1 else f"{ref.via}.{name}")
+                self._known[id(tensor)].append(name if models == [ref] else f"{ref.via}.{name}")
+        self.in_modules = [name for names in self._known.values() for name in names]
         optimizers = [ref for ref in self._refs.values() if isinstance(ref.obj, Optimizer)]
         for ref in optimizers:
             self._name_within(ref.obj, "optimizer" if len(optimizers) == 1 else ref.via)
         for shadow in (shadow for call in calls for shadow in call.trace.shadows.values() if shadow.reads_grad):
-            self._known[id(shadow.tensor._impl.grad)] = [f"{self.of(shadow.tensor)[0]}.grad"]
+            self._known[id(shadow.tensor._impl.grad)] = [f"grad.{self.of(shadow.tensor)[0]}"]
 
     def _name_within(self, optimizer: Optimizer, stem: str) -> None:
         for number, group in enumerate(optimizer.param_groups):

@@ -17,13 +17,13 @@ from gradkiln.ir.graph import Builder, Graph, Node, Symbol
 from gradkiln.ir.op import IRError, Kind
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.parser import parse_graph
-from gradkiln.ir.printer import format_graph
+from gradkiln.ir.printer import format_graph, printable
 from gradkiln.ir.types import Array
 from gradkiln.passes.pipeline import run_passes
 from gradkiln.runtime.artifact.container import ArtifactError, bytes_of
 from gradkiln.runtime.artifact.contents import Contents, write_artifact
 from gradkiln.runtime.artifact.manifest import Binding, Entry, Manifest, Port, Tree
-from gradkiln.runtime.targets import TARGETS, architecture_of, host_family
+from gradkiln.runtime.targets import TARGETS, host_family
 from gradkiln.runtime.version import VERSION
 
 
@@ -39,15 +39,16 @@ class Plan(NamedTuple):
 def chosen_targets(names: Sequence[str] | str | None) -> list[str]:
     """Return the targets that the user names, the widest last, or else all of this machine's architecture."""
     names = host_family() if names is None else [names] if isinstance(names, str) else list(names)
-    if not list(map(architecture_of, names)):
-        raise ValueError(f"no target is given; the targets are {', '.join(TARGETS)}")
+    if (unknown := [name for name in names if name not in TARGETS]) or not names:
+        problem = f"unknown target {unknown[0]!r}" if unknown else "no target is given"
+        raise ValueError(f"{problem}; the targets are {', '.join(TARGETS)}")
     return [name for name in TARGETS if name in names]
 
 
 def plan_of_graph(graph: Graph) -> Plan:
     """Return the program whose arguments are the inputs of a graph."""
     inputs = tuple(
-        Port(ascii(v.name or f"args[{i}]")[1:-1], v.type.dtype.short, v.type.shape, v in graph.writes)
+        Port(printable(v.name or f"args[{i}]"), v.type.dtype.short, v.type.shape, v in graph.writes)
         for i, v in enumerate(graph.inputs)
     )
     is_single, tensor = len(graph.outputs) == 1, Tree("tensor")
@@ -58,7 +59,7 @@ def plan_of_graph(graph: Graph) -> Plan:
     bindings = tuple(Binding("argument", number, 0, port.type.nbytes) for number, port in enumerate(inputs))
     result = tensor if is_single else Tree("tuple", (tensor,) * len(outputs))
     entry = Entry("main", Tree("tuple", (tensor,) * len(inputs)), inputs, result, outputs, bindings, False)
-    return Plan(Manifest("", (), (entry,), (), {}, (), (), 0), [graph], ())
+    return Plan(Manifest("", (), (entry,), (), {}, (), (), (), 0), [graph], ())
 
 
 def plan_of_artifact(contents: Contents) -> Plan:
@@ -101,7 +102,7 @@ def with_frozen(plan: Plan, frozen: set[int]) -> Plan:
         blocks=tuple(manifest.blocks[number] for number in numbers),
         views=views,
         frozen=tuple(name for name in manifest.views if name not in views),
-        rates=tuple(name for name in manifest.rates if name in views),
+        rates=tuple(name if name in views else None for name in manifest.rates),
     )
     return Plan(manifest, graphs, [plan.state[number] for number in numbers])
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import reprlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -32,7 +33,7 @@ def _as_array(value: Any) -> Array:
     return value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
 
 
-def _described(dtype: object, shape: tuple[int, ...]) -> str:
+def _spelled(dtype: object, shape: tuple[int, ...]) -> str:
     return f"{dtype}{list(shape)}"
 
 
@@ -66,9 +67,11 @@ class EntryPoint:
 
     def _checked(self, value: Any, number: int) -> Array:
         array, type, port = _as_array(value), self._types[number], self._entry.inputs[number]
+        if isinstance(value, int | float) and np.can_cast(array.dtype, type.dtype.numpy, "same_kind"):
+            array = np.array(value, type.dtype.numpy)
         is_alike = array.dtype == type.dtype.numpy or array.dtype.name == type.dtype.name
         if not is_alike or array.shape != type.shape:
-            expected, given = _described(type.dtype.name, type.shape), _described(array.dtype.name, array.shape)
+            expected, given = _spelled(type.dtype.name, type.shape), _spelled(array.dtype.name, array.shape)
             problem = f"{self._entry.name}: expected {port.name} to be {expected}, but got {given}"
             raise ValueError(problem) if is_alike else TypeError(problem)
         if port.written and not (isinstance(value, Tensor | np.ndarray) and array.flags.writeable):
@@ -161,15 +164,29 @@ class Program:
             raise TypeError(f"the program has several entry points; call one of {choices}")
         return self._entries[self.entries[0]](*args)
 
-    def _view(self, name: str) -> Array:
+    def _view(self, name: str, block: Array | None = None) -> Array:
         view = self._contents.manifest.views[name]
-        return strided(self._contents.state[view.block], Layout(view.shape, view.strides, view.offset))
+        block = self._contents.state[view.block] if block is None else block
+        return strided(block, Layout(view.shape, view.strides, view.offset))
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """Return a copy of each tensor of the state that is not frozen, by name."""
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Program cannot be copied or pickled; save() it, and load that")
+
+    def _names(self, within: str | None) -> dict[str, str]:
+        """Return the full name of each tensor of the state, by its name within a module."""
+        manifest, prefix = self._contents.manifest, f"{within}." if within else ""
+        everything = (*manifest.views, *manifest.frozen, *manifest.unused)
+        names = {name.removeprefix(prefix): name for name in everything if name.startswith(prefix)}
+        if within and not names:
+            raise KeyError(f"there is no state within {within!r}; the names are {reprlib.repr(everything)}")
+        return names
+
+    def state_dict(self, within: str | None = None) -> dict[str, Tensor]:
+        """Return a copy of each tensor of the state that is not frozen. `within` keeps one module's, by its names."""
         _refuse_tracing()
+        views, names = self._contents.manifest.views, self._names(within)
         with process.lock:
-            return {name: from_numpy(self._view(name).copy()) for name in self._contents.manifest.views}
+            return {key: from_numpy(self._view(name).copy()) for key, name in names.items() if name in views}
 
     def _converted(self, name: str, value: Any) -> Array:
         view, array = self._view(name), _as_array(value)
@@ -178,24 +195,38 @@ class Program:
             "float" in array.dtype.name and "float" in view.dtype.name
         )
         if array.shape != view.shape or not fits:
-            expected, given = (_described(x.dtype.name, x.shape) for x in (view, array))
+            expected, given = (_spelled(x.dtype.name, x.shape) for x in (view, array))
             raise RuntimeError(f"expected the state {name!r} to be {expected}, but got {given}")
         return array.astype(view.dtype, copy=False)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
-        """Replace the state by tensors, arrays or numbers. Unless `strict`, some of it may be left out.
+    def _check_ties(self, arrays: Mapping[str, Array]) -> None:
+        """Refuse different values for tensors that share memory, since one would be lost."""
+        views = self._contents.manifest.views
+        for block, count in Counter(views[name].block for name in arrays).items():
+            if count > 1:
+                trial, names = self._contents.state[block].copy(), [n for n in arrays if views[n].block == block]
+                for name in names:
+                    self._view(name, trial)[...] = arrays[name]
+                if any(self._view(name, trial).tobytes() != arrays[name].tobytes() for name in names):
+                    raise RuntimeError(f"{names} share memory, but their new values differ; give only one of them")
 
-        A name that is frozen or unknown is an error either way, and an error changes nothing.
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, within: str | None = None) -> None:
+        """Replace the state, or that `within` one module, by tensors, arrays or numbers.
+
+        Unless `strict`, some may be left out. A frozen or unknown name is an error, and an error changes nothing.
         """
         _refuse_tracing()
-        views = self._contents.manifest.views.keys()
-        if frozen := [name for name in state_dict if name in self.frozen]:
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"expected a dict, but got {type(state_dict).__name__}; load_state reads a file")
+        views, names = self._contents.manifest.views, self._names(within)
+        if unknown := [key for key in state_dict if key not in names]:
+            raise RuntimeError(f"the program has no state {unknown}; it has {reprlib.repr(list(names))}")
+        if frozen := [key for key in state_dict if names[key] in self.frozen]:
             raise RuntimeError(f"{reprlib.repr(frozen)} cannot be replaced, being frozen; export without freeze")
-        if unknown := [name for name in state_dict if name not in views]:
-            raise RuntimeError(f"the program has no state {unknown}; it has {reprlib.repr(list(views))}")
-        if strict and (missing := [name for name in views if name not in state_dict]):
+        if strict and (missing := [key for key, name in names.items() if name in views and key not in state_dict]):
             raise RuntimeError(f"the state {missing} is missing; pass strict=False to replace only a part")
-        arrays = {name: self._converted(name, value) for name, value in state_dict.items()}
+        arrays = {names[key]: self._converted(names[key], x) for key, x in state_dict.items() if names[key] in views}
+        self._check_ties(arrays)
         with process.lock:
             for name, array in arrays.items():
                 self._view(name)[...] = array
@@ -204,12 +235,14 @@ class Program:
         """Set the rate of every group of parameters, or of one by its number."""
         rates = self._contents.manifest.rates
         if not rates:
-            raise RuntimeError("the program has no learning rate: no entry point steps an optimizer, or it is frozen")
+            raise RuntimeError("the program has no learning rate, since no entry point steps an optimizer")
         if group is not None and not 0 <= group < len(rates):
             raise IndexError(f"there is no group {group}; the program has {len(rates)}")
         if not float(lr) >= 0:
             raise ValueError(f"invalid lr: {lr}")
-        names = rates if group is None else [rates[group]]
+        chosen = rates if group is None else [rates[group]]
+        if len(names := [name for name in chosen if name]) < len(chosen):
+            raise RuntimeError("a learning rate is a tensor that is frozen or unused, and so cannot be set")
         self.load_state_dict({name: np.full(self._view(name).shape, float(lr)) for name in names}, strict=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -229,7 +262,7 @@ class Program:
         except ArtifactError as error:
             raise ArtifactError(f"cannot load {path}: {error}") from None
         own = self._contents.named_state()
-        kinds = [{name: _described(a.dtype.name, a.shape) for name, a in arrays.items()} for arrays in (own, saved)]
+        kinds = [{name: _spelled(a.dtype.name, a.shape) for name, a in arrays.items()} for arrays in (own, saved)]
         for name in own | saved:
             if len(set(found := [kind.get(name, "nothing") for kind in kinds])) > 1:
                 problem = f"this program has {found[0]} under {name!r}, and the file has {found[1]}"

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from gradkiln._capture.memory import Window
+from gradkiln._capture.numbers import is_open
 from gradkiln._core.modes import CompileError
 from gradkiln._tensor import Tensor
 from gradkiln.aot._calls import Call
 from gradkiln.aot._names import Names
 from gradkiln.ir.layout import dense, is_contiguous
+from gradkiln.ir.printer import printable
 from gradkiln.ir.types import Array
 from gradkiln.runtime.artifact.manifest import Binding, View
 
@@ -91,11 +93,18 @@ class State:
             self.blocks[name] = np.array(value[keys[1]] if keys[1:] else value, np.float64)
         return self.settings[(id(group), *keys)]
 
-    def rates(self) -> Iterator[str]:
-        """Yield the name of each learning rate that is in use."""
+    def rates(self) -> tuple[str | None, ...]:
+        """Return the name of each group's learning rate; none at all unless an entry point uses one."""
+        rates = [(group, dict.get(group, "lr")) for group in self._names.groups]
+        if not any((id(group), "lr") in self.settings or id(rate) in self._first_names for group, rate in rates):
+            return ()
+        blocks = [self.setting(group, "lr") if is_open(rate) else None for group, rate in rates]
         names = list(self.blocks)
-        for group in self._names.groups:
-            if (id(group), "lr") in self.settings:
-                yield names[self.settings[id(group), "lr"]]
-            elif id(rate := dict.get(group, "lr")) in self._first_names:
-                yield self._first_names[id(rate)]
+        return tuple(
+            self._first_names.get(id(rate)) if block is None else names[block]
+            for block, (_, rate) in zip(blocks, rates, strict=True)
+        )
+
+    def unused(self) -> tuple[str, ...]:
+        """Return the names of the modules' tensors that are not in the state."""
+        return tuple(name for name in map(printable, self._names.in_modules) if name not in self.views)

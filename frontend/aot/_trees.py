@@ -15,15 +15,11 @@ from typing import Any
 import numpy as np
 
 from gradkiln._tensor import Tensor
+from gradkiln.ir.printer import printable
 from gradkiln.runtime.artifact.contents import MAX_DEPTH
 from gradkiln.runtime.artifact.manifest import Tree
 
 _PLAIN = (type(None), bool, int, float, str)
-
-
-def printable(name: str) -> str:
-    """Return a user's name with escapes for whatever a terminal or a C string would not show."""
-    return name if name.isprintable() else ascii(name)[1:-1]
 
 
 def _members(obj: Any) -> tuple[Tree, dict[Any, Any]] | None:
@@ -83,6 +79,8 @@ def collect(tree: Tree, obj: Any, path: str, tensors: list[Any]) -> None:
     else:
         keys = [*map(json.loads, tree.keys)] if tree.kind == "dict" else range(len(tree.items))
         given, members = _members(obj) or (tree, None)
+        if tree.kind == given.kind == "tuple" and tree.keys and given.keys not in ((), tree.keys):
+            raise TypeError(f"expected {path} to have the fields {[*map(json.loads, tree.keys)]}")
         members = dict(enumerate(obj)) if members is not None and given.kind != "dict" else members
         if members is None or members.keys() != set(keys):
             expected = f"a dict with the keys {keys}" if tree.kind == "dict" else f"a {tree.kind} of {len(keys)} items"

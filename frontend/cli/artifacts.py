@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 import gradkiln as gk
-from gradkiln.aot._trees import flatten, printable, unflatten
+from gradkiln.aot._trees import flatten, unflatten
 from gradkiln.cli.errors import CommandError
-from gradkiln.cli.loading import read_array
+from gradkiln.cli.loading import check_apart, read_array
+from gradkiln.ir.printer import printable
 from gradkiln.ir.types import BF16, Array, TensorType, dtype_of
 from gradkiln.runtime.artifact.container import VERSION
 from gradkiln.runtime.artifact.contents import read_artifact
@@ -57,13 +58,17 @@ def _calling() -> Iterator[None]:
 
 def run(options: Namespace) -> None:
     """Call an entry point once, and write or print the results."""
+    check_apart(options.output, options.artifact, *options.inputs)
+    check_apart(options.save, *options.inputs)
     program = _loaded(options)
     entry = program[_chosen(program, options)]
     inputs, results = _inputs(entry, options.inputs), list[tuple[str, Any]]()
     with _calling():
         flatten(entry(*unflatten(entry._entry.arguments, iter(inputs))), "output", results)
     results += [(f"input.{port.name}", x) for port, x in zip(entry._entry.inputs, inputs, strict=True) if port.written]
-    arrays = {name: x.astype(np.float32) if dtype_of(x.dtype) is BF16 else x for name, x in results}
+    arrays: dict[str, Any] = {}
+    for name, x in results:
+        arrays[f"{name}#{len(arrays)}" if name in arrays else name] = x.astype("f4") if dtype_of(x.dtype) is BF16 else x
 
     def write(draft: Path) -> None:
         with draft.open("wb") as file:

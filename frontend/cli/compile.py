@@ -8,14 +8,16 @@ from pathlib import Path
 from gradkiln.aot import _plan
 from gradkiln.aot._export import traced
 from gradkiln.cli.errors import CommandError
-from gradkiln.cli.loading import Defined, example, load_target, users_code
+from gradkiln.cli.loading import Defined, check_apart, example, load_target, users_code
 from gradkiln.codegen.c.library import check_options
 from gradkiln.runtime.artifact.contents import Contents
 
 
 def _plan_of(options: Namespace) -> _plan.Plan:
     examples = tuple(map(example, options.input))
-    found = load_target(options.target, bool(examples))
+    found = load_target(options.target, examples)
+    source = found.file if isinstance(found, Defined) else "" if isinstance(found, Contents) else options.target
+    check_apart(options.output, *filter(None, [source]), *options.input)
     if isinstance(found, Defined):
         with users_code(found.file):
             return traced(found.obj if isinstance(found.obj, dict) else {"main": (found.obj, examples)}, options.freeze)
@@ -52,5 +54,7 @@ def run(options: Namespace) -> None:
         files = [destination]
     for file in files:
         print(f"{file}: {file.stat().st_size:,} bytes")
+    if options.emit == "c" and destination / "main.c" not in files:
+        print(f"{destination / 'main.c'} was there already, and is left as it is.")
     if options.emit == "c" and files[-1].suffix != ".so":
         print(f"There is no linker for {targets[0]} here, so there is no shared library.")

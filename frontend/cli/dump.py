@@ -1,23 +1,99 @@
-"""`gradkiln dump`: prints what a function or a module has become after a stage of the compiler."""
+"""`gradkiln dump`: shows what a program has become after a stage of the compiler."""
 
 from __future__ import annotations
 
-import importlib
+import functools
+import json
+import os
+import sys
+from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 
 from gradkiln._capture.entry import capture_call
-from gradkiln.cli.loading import example, load_target, users_code
-from gradkiln.ir.printer import format_graph
+from gradkiln.aot._calls import Source
+from gradkiln.aot._plan import plan_of_artifact
+from gradkiln.cli.errors import CommandError
+from gradkiln.cli.loading import Defined, check_apart, example, load_target, users_code
+from gradkiln.debug._dump.data import stage_data
+from gradkiln.debug._dump.differentiating import with_backward
+from gradkiln.debug._dump.dot import format_dot
+from gradkiln.debug._dump.page import format_page
+from gradkiln.debug._dump.stages import Stages
+from gradkiln.debug._dump.text import coloured, difference
+from gradkiln.ir.graph import Graph
+from gradkiln.ir.op import Kind
+from gradkiln.passes.backward import backward
+from gradkiln.runtime.files import replace_file
 
-STAGES = ("trace", "backward", "zero-init", "simplify", "fuse", "alias", "memory", "loops", "llvm", "asm")
+FORMATS = "text", "json", "dot", "html"
 
 
-def text_after(target: str, inputs: Sequence[str], stage: str) -> str:
-    """Trace `file.py:name` on inputs of the given types, and return its text after `stage`."""
-    examples = tuple(map(example, inputs))
-    function, file = load_target(target, bool(examples))
-    with users_code(file):
-        capture = capture_call(function, examples)
-    if stage in ("trace", "backward"):
-        return format_graph(capture.forward_graph() if stage == "trace" else capture.graph)
-    return str(importlib.import_module("gradkiln._capture.native").text_after(capture.graph, stage))
+def _entry(names: Sequence[str], chosen: str | None) -> str:
+    name = names[0] if chosen is None and len(names) == 1 else chosen
+    if name is None or name not in names:
+        raise CommandError(f"choose an entry point with --entry: {', '.join(map(repr, names))}")
+    return name
+
+
+def _traced(found: Defined, examples: Sequence[object], options: Namespace) -> dict[str, Graph]:
+    function = found.obj
+    with users_code(found.file):
+        if isinstance(function, dict):
+            source = Source.of(name := _entry(list(function), options.entry), function[name])
+            function, examples = source.function, source.examples
+        around = functools.partial(with_backward, examples=examples) if options.backward else None
+        capture = capture_call(function, tuple(examples), around=around)
+    return {"trace": capture.forward_graph(), "backward": capture.graph}
+
+
+def _stages(options: Namespace) -> Stages:
+    examples = tuple(map(example, options.input))
+    found = load_target(options.target, examples)
+    check_apart(options.output, found.file if isinstance(found, Defined) else options.target, *options.input)
+    if isinstance(found, Defined):
+        return Stages(options.target, _traced(found, examples, options), has_source=True)
+    nodes = found.nodes if isinstance(found, Graph) else None
+    if options.backward and (nodes is None or any(n.op.kind in (Kind.CONTRACTION, Kind.ATTENTION) for n in nodes)):
+        raise CommandError(f"--backward needs a graph from before simplify, and {options.target} is from after it")
+    if isinstance(found, Graph):
+        graphs = {"trace": found, "backward": backward(found) if options.backward else found}
+        return Stages(options.target, graphs, has_source=False)
+    names = [entry.name for entry in found.manifest.entries]
+    graph = plan_of_artifact(found).graphs[names.index(_entry(names, options.entry))]
+    return Stages(options.target, {"simplify": graph}, has_source=False)
+
+
+def _formatted(stages: Stages, stage: str, format: str, diff: bool) -> str:
+    if diff:
+        if stage == stages.names[0]:
+            raise CommandError(f"{stage} is the first stage; --diff takes --after {', '.join(stages.names[1:])}")
+        before = stages.names[stages.names.index(stage) - 1]
+        return difference(stages.text(before), stages.text(stage), before, stage)
+    if format == "dot" and stage not in stages.graph_stages:
+        raise CommandError(f"{stage} is no graph; --format dot takes --after {', '.join(stages.graph_stages)}")
+    if format in ("json", "dot"):
+        data = stage_data(stages, stage)
+        return format_dot(data) if format == "dot" else json.dumps(data, indent=1) + "\n"
+    return format_page(stages, stage) if format == "html" else stages.text(stage)
+
+
+def run(options: Namespace) -> None:
+    """Print a stage, or write it to a file."""
+    suffix = Path(options.output or "").suffix.lower().removeprefix(".")
+    format = options.format or (suffix if suffix in FORMATS else "text")
+    if format not in FORMATS:
+        raise CommandError(f"there is no format {format!r}; the formats are {', '.join(FORMATS)}")
+    if options.diff and format != "text":
+        raise CommandError("--diff takes --format text")
+    stages = _stages(options)
+    stage = options.after or ("backward" if options.backward else stages.names[0])
+    if stage not in stages.names:
+        raise CommandError(f"{options.target} has no stage {stage!r}; its stages are {', '.join(stages.names)}")
+    text = _formatted(stages, stage, format, options.diff)
+    if options.output:
+        replace_file(Path(options.output), lambda draft: draft.write_text(text, encoding="utf-8"))
+        return
+    has_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    text = coloured(text) if has_colour and format == "text" and stage in stages.graph_stages else text
+    sys.stdout.write(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.util
+import inspect
 import math
 import re
 import runpy
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,6 +42,26 @@ def read_array(path: str) -> Array:
     except (ValueError, TypeError, SyntaxError, OverflowError) as error:
         raise CommandError(f"cannot read {path} as a .npy file: {error}") from None
     return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def check_apart(output: str | None, *inputs: str) -> None:
+    """Refuse to write over a file that the command reads."""
+    for file in inputs if output and Path(output).exists() else ():
+        if Path(file).exists() and Path(file).samefile(str(output)):
+            raise CommandError(f"writing to {output} would destroy an input of the command; choose another name")
+
+
+def _check_count(found: Defined, examples: Sequence[object]) -> None:
+    if callable(function := found.obj.forward if isinstance(found.obj, gk.nn.Module) else found.obj):
+        try:
+            signature = inspect.signature(function)
+        except ValueError:
+            return
+        try:
+            signature.bind(*examples)
+        except TypeError as error:
+            names = ", ".join(signature.parameters)
+            raise CommandError(f"give one --input, such as 'f32[8,784]', for each of ({names}): {error}") from None
 
 
 def example(spec: str) -> gk.Tensor:
@@ -118,7 +139,7 @@ def _graph(path: Path) -> Graph:
     return graph
 
 
-def load_target(target: str, has_inputs: bool) -> Defined | Graph | Contents:
+def load_target(target: str, examples: Sequence[object]) -> Defined | Graph | Contents:
     """Return what a command's TARGET names."""
     source, _, name = target.rpartition(":")
     if (path := Path(target)).is_file() and path.suffix != ".py":
@@ -129,6 +150,8 @@ def load_target(target: str, has_inputs: bool) -> Defined | Graph | Contents:
         found = _defined(source, name)
     else:
         raise CommandError(f"expected {_KINDS}, but got {target!r}{'' if path.exists() else ', which does not exist'}")
-    if has_inputs and not (isinstance(found, Defined) and callable(found.obj)):
+    if examples and not (isinstance(found, Defined) and callable(found.obj)):
         raise CommandError(f"{target} has its own inputs; leave out --input")
+    if isinstance(found, Defined):
+        _check_count(found, examples)
     return found

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gradkiln import __version__
-from gradkiln.cli import artifacts, cache, demo, dump
+from gradkiln.cli import artifacts, cache, demo
 from gradkiln.cli.errors import CommandError
 from gradkiln.runtime.targets import TARGETS, requested_target
 
@@ -49,12 +49,31 @@ def _add_call(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=_positive, metavar="N", help="default: one a core")
 
 
-def _add_artifact_commands(commands: Any) -> None:
-    def compile(options: argparse.Namespace) -> None:
-        # Imported here so that the other commands load no compiler.
-        importlib.import_module("gradkiln.cli.compile").run(options)
+# These two are imported when they run, so that the other commands load no compiler.
+def _compile(options: argparse.Namespace) -> None:
+    importlib.import_module("gradkiln.cli.compile").run(options)
 
-    parser = _command(commands, "compile", "write an artifact or a library", compile)
+
+def _dump(options: argparse.Namespace) -> None:
+    importlib.import_module("gradkiln.cli.dump").run(options)
+
+
+def _add_dump(commands: Any) -> None:
+    parser = _command(commands, "dump", "show a graph after a stage", _dump)
+    _add_target(parser)
+    stages = "trace (the default), backward, zero-init, simplify, fuse, alias, memory, loops, llvm or asm"
+    parser.add_argument("--after", metavar="STAGE", help=stages)
+    parser.add_argument("--backward", action="store_true", help="add the backward graph to a forward function")
+    parser.add_argument("--diff", action="store_true", help="show what the stage changed")
+    parser.add_argument(
+        "--format", metavar="FORMAT", help="text, json, dot or html; default: by the suffix of -o, or text"
+    )
+    parser.add_argument("--entry", metavar="NAME", help="the entry point, if there are several")
+    parser.add_argument("-o", "--output", metavar="FILE", help="write here instead of printing")
+
+
+def _add_artifact_commands(commands: Any) -> None:
+    parser = _command(commands, "compile", "write an artifact or a library", _compile)
     _add_target(parser)
     parser.add_argument("-o", "--output", metavar="PATH", help="the artifact, or the library's folder")
     parser.add_argument("--freeze", action="store_true", help="make the state that is never written constant")
@@ -86,14 +105,7 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--steps", type=_positive, default=demo.STEPS, metavar="N", help="default: %(default)s")
     train.set_defaults(run=lambda options: demo.run(options.text, options.steps))
 
-    show = commands.add_parser("dump", help="print a graph after a stage", description="Print a graph after a stage.")
-    show.add_argument("target", metavar="FILE.py:NAME", help="a function, a module or a compiled step")
-    show.add_argument("--input", action="append", default=[], metavar="TYPE", help="such as 'f32[8,784]'; one for each")
-    show.add_argument("--after", choices=dump.STAGES, default="trace", help="default: %(default)s")
-    show.set_defaults(
-        run=lambda options: sys.stdout.write(dump.text_after(options.target, options.input, options.after))
-    )
-
+    _add_dump(commands)
     _add_artifact_commands(commands)
 
     summary = "Describe or empty the disk cache of compiled code."

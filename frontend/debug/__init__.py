@@ -1,10 +1,23 @@
-"""A look at what the compiler does."""
+"""From a NaN, a wrong result, a slow step or a surprising recompile to the line that causes it."""
 
 from __future__ import annotations
 
-from gradkiln._capture import entry as _entry
+import contextlib as _contextlib
+import importlib as _importlib
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["counters", "retrace_reasons"]
+from gradkiln._capture import entry as _entry
+from gradkiln._core.modes import modes as _modes
+from gradkiln.autograd._anomaly import detect_anomaly as _detect_anomaly
+
+if TYPE_CHECKING:
+    from gradkiln.debug._compare import Comparison
+    from gradkiln.debug._explain import Explanation
+    from gradkiln.debug._profile import Profile
+
+__all__ = ["compare", "counters", "eager", "explain", "find_nans", "profile", "retrace_reasons"]
 
 
 def counters() -> dict[str, int]:
@@ -12,9 +25,51 @@ def counters() -> dict[str, int]:
     return {"traces": _entry.process.traces, "runs": _entry.process.runs}
 
 
+def _functions_of(compiled: object) -> list[_entry.CompiledFunction]:
+    if not (functions := _entry.compiled_functions(compiled)):
+        raise TypeError(f"expected a result of gradkiln.compile, but got {type(compiled).__name__}")
+    return functions
+
+
 def retrace_reasons(compiled: object) -> list[str]:
     """Return, oldest first, what had changed each time that a compiled function or module was traced anew."""
-    functions = _entry.compiled_functions(compiled)
-    if not functions:
-        raise TypeError(f"expected a result of gradkiln.compile, but got {type(compiled).__name__}")
-    return [reason for function in functions for reason in function._reasons]
+    return [reason for function in _functions_of(compiled) for reason in function._reasons]
+
+
+@_contextlib.contextmanager
+def eager() -> Iterator[None]:
+    """Run compiled functions as plain Python in this thread, so that `print`, `item()` and pdb work in them."""
+    outer, _modes.eager = _modes.eager, True
+    try:
+        yield
+    finally:
+        _modes.eager = outer
+
+
+def find_nans() -> _detect_anomaly:
+    """Raise `FloatingPointError` in this thread for the first op that puts a NaN in a tensor, eager or compiled."""
+    return _detect_anomaly()
+
+
+# The tools below are imported on first use, since they need the compiler.
+
+
+def compare(fn: Any, /, *args: Any, save: str | os.PathLike[str] | None = None, **kwargs: Any) -> Comparison:
+    """Run a call eagerly, in the interpreter after each pass, and natively, and find the first that departs.
+
+    All run on copies of the state. `save` names a folder for the IR and its inputs, which `compare(folder)` repeats.
+    """
+    result: Comparison = _importlib.import_module("gradkiln.debug._compare").compare(fn, args, kwargs, save)
+    return result
+
+
+def profile(fn: Any, /, *args: Any, **kwargs: Any) -> Profile:
+    """Time each kernel of a call, on copies of the state. Print the result, or use its `save_trace`."""
+    result: Profile = _importlib.import_module("gradkiln.debug._profile").profile(fn, args, kwargs)
+    return result
+
+
+def explain(compiled: object) -> Explanation:
+    """Describe each trace of a compiled function or module: its cause, its size, and the copies kept for writes."""
+    result: Explanation = _importlib.import_module("gradkiln.debug._explain").explain(_functions_of(compiled))
+    return result

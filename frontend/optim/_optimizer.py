@@ -5,9 +5,11 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from gradkiln._core.grad_mode import enable_grad, no_grad
+from gradkiln._core.modes import modes
 from gradkiln._core.settings import Settings
 from gradkiln._ops.creation import tensor, zeros_like
 from gradkiln._ops.history import clear_grads
@@ -98,7 +100,8 @@ class Optimizer:
             for group in self.param_groups:
                 for param in group["params"]:
                     if param.grad is not None:
-                        self._apply_rule(param, -param.grad if group["maximize"] else param.grad, group)
+                        with modes.locator.updating(param) if modes.locator else nullcontext():
+                            self._apply_rule(param, -param.grad if group["maximize"] else param.grad, group)
         return loss
 
     def state_dict(self) -> dict[str, Any]:

@@ -90,7 +90,7 @@ def _check(contents: Contents) -> None:
     manifest, names = contents.manifest, [entry.name for entry in contents.manifest.entries]
     _require(names and len(set(names)) == len(names), "its entry points are missing or repeated")
     _require(len(set(manifest.blocks)) == len(manifest.blocks), "a block of state is repeated")
-    _require(manifest.views.keys() >= set(manifest.rates), "a learning rate is not among the state")
+    _require(manifest.views.keys() >= set(manifest.rates) - {None}, "a learning rate is not among the state")
     for name, view in manifest.views.items():
         _require(view.block < len(contents.state) and len(view.shape) == len(view.strides), f"{name!r} is impossible")
         block = contents.state[view.block]

@@ -75,6 +75,8 @@ class Manifest(Struct, frozen=True):
     blocks: tuple[str, ...]
     views: dict[str, View]
     frozen: tuple[str, ...]
-    # The views that are learning rates, in the order of the optimizers' groups.
-    rates: tuple[str, ...]
+    # The parameters and buffers that no entry point needs.
+    unused: tuple[str, ...]
+    # For each group of each optimizer, the view that is its learning rate, if there is one.
+    rates: tuple[str | None, ...]
     constants: Size

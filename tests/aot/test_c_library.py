@@ -1,6 +1,7 @@
 """C programs use exported libraries: on this machine, and on other processors under qemu-user."""
 
 import ctypes
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -59,6 +60,7 @@ def test_c_continues_with_the_losses_of_the_jit(tmp_path, monkeypatch, before):
     Path("altered.safetensors").write_bytes(weights[:-1] + bytes([weights[-1] ^ 1]))
     program["train"](t.x, t.y)
     program.save_state("from-python")
+    Path("private").touch(0o600), Path("from-c").symlink_to("private"), os.mkfifo("pipe")
     driver = Path(__file__).parents[1] / "support" / "driver.c"
     linking = ["model.o", "-lm"] if before else ["-L.", "-lmodel", "-Wl,-rpath,$ORIGIN"]
     output(cc, *STRICT, driver, *linking, "-pthread", "-o", "driver")
@@ -76,7 +78,8 @@ def test_c_continues_with_the_losses_of_the_jit(tmp_path, monkeypatch, before):
     assert said["size"] == "1 'x' takes 192 bytes, but got 4"
     assert said["overlap"] == "1 'output' is written, and must not overlap 'x'"
     assert said["label"].startswith("6 ") and "42" in said["label"] and "exporting.py:" in said["label"]
-    program.load_state("from-c")
+    assert said["pipe"][0] == "2" and Path("pipe").is_fifo() and Path("private").stat().st_mode & 0o777 == 0o600
+    program.load_state("private")
     assert program["train"](t.x, t.y).item() == expected[3] and Path("model.safetensors").read_bytes() == weights
 
 

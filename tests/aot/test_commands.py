@@ -81,7 +81,9 @@ def test_the_error_for_another_processor_gives_the_command_that_mends_it(run):
     ("command", "message"),
     [
         ("compile model.py:model --input x.npy", "say where to write"),
-        ("compile model.py:model -o n.gk", "missing 1 required"),
+        ("compile model.py:model -o n.gk", r"one --input.* for each of \(input\)"),
+        ("compile model.py:model --input x.npy -o model.py", "would destroy"),
+        ("run m.gk --entry read -o m.gk", "would destroy"),
         ("compile model.py:model -o n.gk --target z80", "the targets are x86-64-v2"),
         ("compile model.py:nothing -o n.gk", "its functions and modules are model"),
         ("compile no.such:model -o n.gk", "No module named 'no'"),

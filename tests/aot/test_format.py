@@ -82,7 +82,7 @@ def resealed(folder, change):
     """Return the file with a changed manifest, and a right checksum."""
     arrays = container.unseal(VERSION_1)
     change(manifest := json.loads(arrays["manifest"].tobytes()))
-    del arrays["__padding__"]
+    arrays.pop("__padding__", None)
     container.seal(arrays | {"manifest": np.frombuffer(json.dumps(manifest).encode(), np.uint8)}).write(folder / "new")
     return (folder / "new").read_bytes()
 

@@ -55,7 +55,8 @@ def state():
     pair, recent = (gk.ones(2), gk.zeros(2)), deque([gk.zeros(2), gk.ones(2)], 2)
     return SimpleNamespace(
         h=gk.zeros(2), c=gk.ones(2), pair=pair, recent=recent, square=square, row=square[0], column=square[:, 1],
-        empty=gk.zeros(0), count=0, log=[], last=None, array=np.zeros(2), on=True,
+        empty=gk.zeros(0), count=0, log=[], last=None, array=(array := np.zeros(2)), on=True,
+        shared=gk.from_numpy(array), table={"a": 0, "b": 1},
     )  # fmt: skip
 
 
@@ -93,6 +94,9 @@ def test_views_and_tied_weights_are_stored_once_under_each_name(tmp_path):
     model[1].weight, model[2].weight = model[0].weight, gk.nn.Parameter(model[0].weight.detach().t())
     program, x = exported(tmp_path, model, gk.zeros(3)), gk.randn(3)
     assert all(program.state_dict()[name].equal(value) for name, value in model.state_dict().items())
+    with pytest.raises(RuntimeError, match="share memory, but their new values differ"):
+        program.load_state_dict(program.state_dict() | {"0.weight": gk.zeros(3, 3)})
+    program.load_state_dict(program.state_dict())
     program.load_state_dict({"2.weight": (new := gk.randn(3, 3))}, strict=False)
     assert program(x).allclose(new @ new.t() @ new.t() @ x, atol=1e-5)
 
@@ -117,8 +121,17 @@ def shares_and_writes(s, x):
 
 
 def keeps_history(s, x):
-    s.h = s.h * x.requires_grad_()
+    s.h = s.h * x.detach().requires_grad_()
     s.h.sum().backward()
+
+
+def rotates(s, x):
+    s.table[key] = s.table.pop(key := next(iter(s.table)))
+    return x * s.table[key]
+
+
+def reads_a_written_array(s, x):
+    return s.shared.add_(x) + gk.tensor(s.array)
 
 
 def replaces_one_of_two_views(s, x):
@@ -138,6 +151,11 @@ def replaces_one_of_two_views(s, x):
             r"s.h is a tensor f32\[2\] before and a tensor f32\[4\] after",
         ),
         (lambda s, x: s.array.fill(1), "the array s.array is changed"),
+        (rotates, "the keys of s.table are reordered"),
+        (reads_a_written_array, "the array s.array shares memory with a tensor that is written"),
+        (lambda s, x: setattr(x, "data", x + 1), "the argument x is given other memory"),
+        (lambda s, x: x.requires_grad_().sum().backward(), "the argument x cannot have a .grad"),
+        (lambda s, x: gk.set_grad_enabled(False) and None, "leaves the grad mode changed"),
         (shares_and_writes, "share memory after and not before"),
         (keeps_history, "s.h is without history before"),
         (replaces_one_of_two_views, "s.row and s.square share memory before and not after"),
@@ -161,3 +179,20 @@ def test_an_entry_point_must_not_depend_on_the_mode_that_another_leaves(tmp_path
     model, x = gk.nn.Dropout(), gk.ones(2)
     with pytest.raises(gk.CompileError, match=r"'noisy'.* model.training"):
         exported(tmp_path, {"noisy": (lambda x: model(x), x), "exact": (lambda x: model.eval()(x), x)})
+
+
+def test_an_example_must_not_be_state(tmp_path):
+    s = state()
+    with pytest.raises(gk.CompileError, match=r"the example for x shares memory with the state s\.h"):
+        exported(tmp_path, lambda x: s.h.add_(1) + x, s.h)
+
+
+def test_memory_that_is_handed_on_is_followed(tmp_path):
+    s = SimpleNamespace(a=gk.zeros(1), b=gk.zeros(1), c=gk.zeros(1))
+
+    def swap():
+        s.b, s.c = s.c, s.b
+
+    entries = {"share": lambda: setattr(s, "b", s.a), "swap": swap, "write": lambda: s.c.add_(1)}
+    with pytest.raises(gk.CompileError, match="share memory after and not before"):
+        exported(tmp_path, {name: (function, ()) for name, function in entries.items()})

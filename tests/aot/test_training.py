@@ -190,3 +190,67 @@ def test_gradients_accumulate_between_entry_points(tmp_path):
     program = exported(tmp_path, entries)
     program["add"](2 * x), entries["add"][0](2 * x)
     np.testing.assert_allclose(program["update"](), update().detach(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("toggles", [False, True])
+def test_a_fresh_gan_trains(tmp_path, toggles):
+    maker, judge, x = gk.nn.Linear(2, 2), gk.nn.Linear(2, 1), gk.randn(4, 2)
+    optimizers = [gk.optim.Adam(module.parameters(), 0.1) for module in (maker, judge)]
+
+    def step(optimizer, loss):
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    def make(x):
+        judge.requires_grad_(not toggles)
+        return step(optimizers[0], judge(maker(x)).square().mean())
+
+    def tell(x):
+        judge.requires_grad_(True)
+        return step(optimizers[1], (judge(x) - judge(maker(x).detach())).square().mean() + judge(x).mean())
+
+    program = exported(tmp_path, {"make": (make, x), "tell": (tell, x)})
+    assert judge.weight.grad is None and judge.weight.requires_grad
+    for function in (make, make, tell, make, tell, tell):
+        assert program[function.__name__](x).allclose(function(x), atol=1e-5)
+    (twin := gk.nn.Linear(2, 1)).load_state_dict(program.state_dict(within="judge"))
+    assert twin.weight.allclose(judge.weight, atol=1e-5)
+
+
+def test_an_entry_point_sees_the_state_that_a_later_one_creates(tmp_path):
+    t = trainer(lambda params: gk.optim.SGD(params, 0.1, 0.9))
+
+    def reset():
+        for state in t.optimizer.state.values():
+            state["momentum_buffer"].zero_()
+
+    program = exported(tmp_path, {"reset": (reset, ()), "train": t.entries["train"]})
+    program["train"](t.x, t.y), program["reset"]()
+    assert not program.state_dict()["optimizer.state.4.bias.momentum_buffer"].any()
+
+
+def test_rates_keep_the_numbers_of_their_groups_and_can_decay_in_the_step(tmp_path):
+    idle, w = (gk.ones(1, requires_grad=True) for _ in "ab")
+    optimizer = gk.optim.SGD([{"params": [idle]}, {"params": [w]}], 0.1)
+
+    def step():
+        optimizer.zero_grad()
+        w.sum().backward()
+        optimizer.step()
+        optimizer.param_groups[1]["lr"] *= 0.5
+        return w + 0
+
+    program = exported(tmp_path, step, ())
+    program.set_learning_rate(2, group=1), program.set_learning_rate(9, group=0)
+    assert [program().item() for _ in range(3)] == [-1, -2, -2.5]
+
+
+def test_a_module_gives_its_state_dict_to_a_program_that_needs_only_a_part(tmp_path):
+    t, criterion = trainer(), gk.nn.CrossEntropyLoss(gk.ones(3))
+    model = t.model
+    program = exported(tmp_path, lambda x, y: criterion(model.eval()(x), y), (t.x, t.y))
+    t.train(t.x, t.y)
+    program.load_state_dict(model.state_dict(), strict=False)
+    assert program(t.x, t.y).allclose(criterion(model.eval()(t.x), t.y))

@@ -61,7 +61,7 @@ def test_a_write_that_reads_other_positions_is_not_made_in_place():
         write %x = %new
         return""",
     )
-    assert copies(graph) == ["the write could not be made in place"]
+    assert [why.partition(":")[0] for why in copies(graph)] == ["the write could not be made in place"]
 
 
 def test_swapped_inputs_go_through_a_temporary():

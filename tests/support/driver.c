@@ -60,6 +60,7 @@ int main(void) {
     y[5] = label;
     show("name", model_get_state(instance, "nothing", &loss, sizeof loss));
     show("weights", model_load_state(instance, "model.safetensors"));
+    show("pipe", model_save_state(instance, "pipe"));
     show("folder", model_save_state(instance, "missing/state"));
 
     double rate = 0.1;

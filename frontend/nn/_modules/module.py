@@ -8,6 +8,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
+from gradkiln._core.frames import shorten_traceback
+from gradkiln._core.modes import modes
 from gradkiln._ops.creation import empty
 from gradkiln._ops.history import RemovableHandle, clear_grads
 from gradkiln._tensor import Tensor
@@ -47,9 +49,20 @@ class Module:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run `forward`, with any hooks around it."""
-        if self._call_hooks:
-            return call_with_hooks(self, self.forward, self._call_hooks.values(), args, kwargs)
-        return self.forward(*args, **kwargs)
+        if locator := modes.locator:
+            outer, locator.module = locator.module, locator.path_of(self)
+        try:
+            if self._call_hooks:
+                return call_with_hooks(self, self.forward, self._call_hooks.values(), args, kwargs)
+            return self.forward(*args, **kwargs)
+        except Exception as error:
+            # The layer's frames go, so its name takes their place.
+            if shorten_traceback(error) and not self._modules and not hasattr(error, "__notes__"):
+                error.add_note(f"in the layer {self!r}")
+            raise
+        finally:
+            if locator:
+                locator.module = outer
 
     def register_forward_pre_hook(
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False

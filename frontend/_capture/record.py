@@ -1,0 +1,36 @@
+"""What is kept of each trace, so that the debugging tools can look at it later."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from gradkiln._core.frames import user_location
+from gradkiln._core.modes import modes
+from gradkiln.ir.graph import Location
+from gradkiln.runtime.storage import Storage
+
+if TYPE_CHECKING:
+    from gradkiln._capture.capture import Capture
+
+
+class Record:
+    """A trace's graph and its native code. It refers to none of the call's tensors or objects."""
+
+    def __init__(self, capture: Capture, native: Callable[[Sequence[int]], list[Storage]]) -> None:
+        trace = capture.trace
+        self.graph, self.visible, self.native = capture.graph, trace.visible, native
+        self.called_at = user_location()
+        roots = (shadow.window.root()[0] for shadow in trace.shadows.values())
+        self.written_at = {root.initial: root.written_at for root in roots if root.final}
+        self._lines = trace.watcher.lines
+
+    def line_of(self, reason: str) -> Location | None:
+        """Return a line that names the value which the reason for a miss is about."""
+        names = re.findall(r"(?<![\w'])\w+", re.sub(r"^the \w+ of | .*", "", reason))
+        return next((self._lines[name] for name in reversed(names) if name in self._lines), None)
+
+    def run(self, addresses: Sequence[int]) -> Any:
+        """Run the program."""
+        return modes.nans.run(self, addresses) if modes.nans else self.native(addresses)

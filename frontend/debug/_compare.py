@@ -1,0 +1,145 @@
+"""Finds the first stage of the compiler whose results depart from those before it."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradkiln._capture.capture import Capture
+from gradkiln._capture.entry import capture_call
+from gradkiln.debug._kernels import Memory, Summary, stored
+from gradkiln.debug._rounding import Expected
+from gradkiln.debug._sandbox import eager_arrays, traced_values
+from gradkiln.ir.graph import Graph, Location
+from gradkiln.ir.interpreter import Evaluator, evaluate_node, interpret
+from gradkiln.ir.parser import parse_graph
+from gradkiln.ir.printer import format_graph, printable
+from gradkiln.ir.types import BF16, Array
+from gradkiln.ir.verifier import verify
+from gradkiln.passes.pipeline import PASSES
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """True if all agree. Otherwise `stage` is "trace", a pass or "kernel", and `location` is the line at fault."""
+
+    message: str
+    stage: str | None = None
+    kernel: int | None = None
+    location: Location | None = None
+
+    def __bool__(self) -> bool:
+        return self.stage is None
+
+    def __repr__(self) -> str:
+        return printable(self.message)
+
+
+def _made_at(location: Location | None) -> str:
+    return f", made at {location}," if location else ""
+
+
+def _interpreted(graph: Graph, inputs: Sequence[Array], apply: Evaluator = evaluate_node) -> list[Array]:
+    copies = {value: x.copy() if value in graph.writes else x for value, x in zip(graph.inputs, inputs, strict=True)}
+    return [*interpret(graph, list(copies.values()), apply), *(copies[value] for value in graph.writes)]
+
+
+def _against_eager(capture: Capture, inputs: Sequence[Array]) -> Comparison | None:
+    eager, values = eager_arrays(capture), traced_values(capture)
+    for path in sorted(eager.keys() ^ values.keys()):
+        return Comparison(f"the trace departs from eager mode: {path} is a tensor in only one of them", "trace")
+    graph = Graph(capture.graph.inputs, capture.graph.nodes, list(values.values()))
+    expected = Expected(lambda apply: _interpreted(graph, inputs, apply))
+    for index, (path, value) in enumerate(values.items()):
+        if difference := expected.departure(index, eager[path]):
+            message = f"the trace departs from eager mode: run eagerly, {path}{_made_at(value.location)} {difference}"
+            return Comparison(message, "trace", None, value.location)
+    return None
+
+
+def _results_by_place(
+    graph: Graph, arrays: Sequence[Array], inputs: Sequence[Array], written: Sequence[int]
+) -> list[Array]:
+    """A pass may drop a write that changes nothing, so find the written inputs by their place."""
+    finals = dict(zip(graph.writes, arrays[len(graph.outputs) :], strict=True))
+    return [*arrays[: len(graph.outputs)], *(finals.get(graph.inputs[place], inputs[place]) for place in written)]
+
+
+def _through_passes(traced: Graph, inputs: Sequence[Array]) -> Comparison | Graph:
+    graph, expected = traced, Expected(lambda apply: _interpreted(traced, inputs, apply))
+    written = [traced.inputs.index(value) for value in traced.writes]
+    names = [*(v.name or f"output {n}" for n, v in enumerate(traced.outputs)), *(v.name for v in traced.writes)]
+    for stage, run in PASSES.items():
+        try:
+            verify(graph := run(graph))
+            is_planned = any(value.buffer for value in (*graph.inputs, *graph.outputs))
+            arrays = Memory(graph, inputs).interpret() if is_planned else _interpreted(graph, inputs)
+        except Exception as error:
+            return Comparison(f"the pass {stage} departs: {type(error).__name__}: {error}", stage)
+        for index, array in enumerate(_results_by_place(graph, arrays, inputs, written)):
+            if difference := expected.departure(index, array):
+                location = traced.results()[index].location
+                message = f"the pass {stage} departs: {names[index]}{_made_at(location)} {difference}"
+                return Comparison(message, stage, None, location)
+    return graph
+
+
+def _through_kernels(graph: Graph, inputs: Sequence[Array]) -> Comparison | None:
+    """Judge each kernel on the very memory that it finds, so that earlier rounding plays no part."""
+    memory = Memory(graph, inputs)
+    run = memory.native()
+    for number, nodes in enumerate(graph.kernels()):
+        summary = Summary.of(number, nodes)
+        expected = Expected(functools.partial(memory.snapshot(nodes).evaluate, nodes))
+        try:
+            run(number, 1)
+            differences = [(v.location, expected.departure(i, memory.array(v))) for i, v in enumerate(stored(nodes))]
+        except (IndexError, RuntimeError) as error:
+            differences = [(nodes[-1].location, f"is an error: {error}")]
+        for location, difference in differences:
+            if difference:
+                message = f"kernel {number} ({summary.ops}) departs: its result{_made_at(location)} {difference}"
+                return Comparison(message, "kernel", number, location)
+    return None
+
+
+def _save(folder: Path, graph: Graph, inputs: Sequence[Array]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "graph.ir").write_text(format_graph(graph), encoding="utf-8")
+    for number, (value, array) in enumerate(zip(graph.inputs, inputs, strict=True)):
+        # A .npy file cannot hold bfloat16.
+        np.save(folder / f"input{number:04}.npy", array.astype(np.float32) if value.type.dtype is BF16 else array)
+
+
+def _load(folder: Path) -> tuple[Graph, list[Array]]:
+    graph = parse_graph((folder / "graph.ir").read_text(encoding="utf-8-sig"))
+    return graph, [np.load(folder / f"input{n:04}.npy").astype(v.type.dtype.numpy) for n, v in enumerate(graph.inputs)]
+
+
+def compare(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], save: str | os.PathLike[str] | None
+) -> Comparison:
+    """Compare the stages of a call, or of what an earlier comparison saved."""
+    if isinstance(function, str | os.PathLike):
+        (graph, inputs), found, first = _load(Path(function)), None, ""
+    else:
+        capture, first = capture_call(function, args, kwargs), "eager mode, "
+        try:
+            graph, inputs = capture.graph.without_dead_code(), capture.inputs()
+            found = _against_eager(capture, inputs)
+        finally:
+            capture.abandon()
+    if save is not None:
+        _save(Path(save), graph, inputs)
+    planned = _through_passes(graph, inputs) if found is None else found
+    if isinstance(planned, Comparison):
+        return planned
+    if (found := _through_kernels(planned, inputs)) is not None:
+        return found
+    return Comparison(f"{first}the trace, {len(PASSES)} passes and {len(planned.kernels())} kernels agree")

@@ -1,0 +1,1 @@
+"""Dumps: the stages of one program as text, JSON, DOT or a page."""

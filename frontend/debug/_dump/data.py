@@ -1,0 +1,52 @@
+"""A stage as plain data, for JSON and for the viewer. docs/cli.md describes it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gradkiln.debug._dump.stages import Stages
+from gradkiln.ir.graph import Node, Value
+from gradkiln.ir.printer import format_attribute
+from gradkiln.passes.memory import lifetimes
+
+
+def stage_data(stages: Stages, stage: str) -> dict[str, Any]:
+    """Return the values, nodes and buffers of a graph, or the text of generated code."""
+    if stage not in stages.graph_stages:
+        return {"stage": stage, "text": stages.text(stage)}
+    graph, printer = stages.graph(stage), stages.printed(stage)[1]
+    names, spans = printer.names, lifetimes(graph)
+
+    def defined(value: Value) -> dict[str, Any]:
+        return {
+            "id": names[value],
+            "name": value.name,
+            "type": str(value.type),
+            "buffer": value.buffer and printer.buffers[value.buffer],
+        }
+
+    def described(node: Node) -> dict[str, Any]:
+        return {
+            "op": node.op.name,
+            "inputs": [names[value] for value in node.inputs],
+            "outputs": list(map(defined, node.outputs)),
+            "attributes": {
+                key: format_attribute(value)
+                for key, value in node.attrs.items()
+                if key != "type" and getattr(value, "size", 0) <= 16
+            },
+            "kernel": node.kernel,
+            "location": node.location and {**node.location._asdict(), "source": stages.source(node.location)},
+        }
+
+    return {
+        "stage": stage,
+        "inputs": list(map(defined, graph.inputs)),
+        "nodes": list(map(described, graph.nodes)),
+        "writes": {names[target]: names[value] for target, value in graph.writes.items()},
+        "outputs": [names[value] for value in graph.outputs],
+        "buffers": [
+            {"id": name, "role": b.role.value, "bytes": b.nbytes, "offset": b.offset, "kernels": spans.get(b)}
+            for b, name in printer.buffers.items()
+        ],
+    }

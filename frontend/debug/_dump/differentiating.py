@@ -1,0 +1,48 @@
+"""Gives a forward function its backward pass, for a dump."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradkiln._core.grad_mode import enable_grad
+from gradkiln._core.modes import CompileError, modes
+from gradkiln._ops.creation import zeros
+from gradkiln._tensor import Tensor
+from gradkiln.aot._trees import flatten
+from gradkiln.autograd import backward
+
+
+def _tensors_in(obj: Any, path: str) -> list[tuple[str, Tensor]]:
+    flatten(obj, path, found := list[tuple[str, Any]]())
+    return found
+
+
+def _seed(path: str, output: Tensor) -> Tensor:
+    """Return a tensor from outside the trace, which so becomes an input of the graph."""
+    shape, dtype, trace, modes.trace = output.shape, output.dtype, modes.trace, None
+    try:
+        (seed := zeros(shape, dtype=dtype)).name = f"{path}@GRAD"
+    finally:
+        modes.trace = trace
+    return seed
+
+
+def with_backward(function: Callable[..., Any], examples: Sequence[Any]) -> Callable[..., Any]:
+    """Return a function that also sends gradients from the results to the parameters and the float `examples`."""
+    for _, example in _tensors_in(list(examples), "args"):
+        example.requires_grad_(example.is_floating_point())
+
+    @functools.wraps(function, updated=())
+    def both(*args: Any) -> Any:
+        with enable_grad():
+            outputs = _tensors_in(function(*args), "output")
+        if getattr(modes.trace, "forward", None) is not None:
+            raise CompileError("the function has a backward pass of its own; leave out --backward")
+        if not (tracked := [(path, output) for path, output in outputs if output.requires_grad]):
+            raise CompileError("--backward needs a result that depends on a parameter or on a float input")
+        backward([output for _, output in tracked], [_seed(*pair) for pair in tracked])
+        return [output.detach() for _, output in outputs]
+
+    return both

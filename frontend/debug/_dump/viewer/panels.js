@@ -1,0 +1,102 @@
+// The details of a node, and the chart of the arena.
+
+const program = JSON.parse($("data").textContent);
+const stages = new Map(program.stages.map((stage) => [stage.stage, stage]));
+const MOST_NEIGHBOURS = 24;
+
+function added(parent, tag, text) {
+  const element = parent.appendChild(document.createElement(tag));
+  element.textContent = text;
+  return element;
+}
+
+function bytes(count) {
+  if (count < 1024) return `${count} B`;
+  return count < 2 ** 20 ? `${(count / 1024).toFixed(1)} KiB` : `${(count / 2 ** 20).toFixed(1)} MiB`;
+}
+
+function functionText(stage, symbol) {
+  const patterns = {
+    loops: `^${symbol}\\([^]*?\\n(?=\\n)`,
+    llvm: `^define [^@]*@${symbol}\\([^]*?^}`,
+    asm: `^${symbol}:[^]*?(?=^\\.Lfunc_end)`,
+  };
+  const text = stages.get(stage).text.match(new RegExp(patterns[stage], "m"))?.[0] ?? "";
+  const helpers = new Set([...text.matchAll(/\bcall\w* *\s(?:void @)?([a-z_]+\d+)\b|\bbl\s+([a-z_]+\d+)\b/g)].map((m) => m[1] || m[2]));
+  return [text, ...[...helpers].map((helper) => functionText(stage, helper))].join("\n");
+}
+
+// The kernels of the final plan that compute a node. Earlier stages are matched by where their nodes come from.
+function kernelsOf(stage, node) {
+  const planned = stages.get("memory").nodes.filter((other) => other.kernel !== null);
+  if (node.kernel !== null && ["alias", "memory"].includes(stage.stage)) return [node.kernel];
+  const key = (each) => JSON.stringify(each.location);
+  const alike = node.location ? planned.filter((other) => key(other) === key(node)) : [];
+  const isProduct = /matmul|conv|attention/.test(node.op);
+  const closest = alike.filter((other) => other.op === node.op || (isProduct && HEAVY_OPS.has(other.op)));
+  return [...new Set((closest.length ? closest : alike).map((other) => other.kernel))];
+}
+
+function showCode(panel, kernel) {
+  panel.replaceChildren();
+  for (const stage of ["loops", "llvm", "asm"]) {
+    const section = added(panel, "details", "");
+    section.open = stage === "loops";
+    added(section, "summary", `Kernel ${kernel}: ${stage}`);
+    added(section, "pre", functionText(stage, program.symbols[kernel]));
+  }
+}
+
+function showDetails(stage, leaf, select) {
+  const panel = $("details");
+  const section = (title, text) => text && (added(panel, "h3", title), added(panel, "pre", text));
+  panel.replaceChildren();
+  if (!leaf) {
+    added(panel, "h2", stage.stage);
+    if (stage.nodes) added(panel, "p", `${stage.inputs.length} inputs and ${stage.nodes.length} nodes.`);
+    if (stage.nodes) added(panel, "p", "Click a box to open or close it, and a node for its source and code. Drag to pan, and scroll to zoom.");
+    return;
+  }
+  const { node } = leaf;
+  const place = node.location;
+  added(panel, "h2", leaf.name);
+  section(place?.gradient_of ? `Source of the ${place.gradient_of} whose gradient this is` : "Source", place?.file && `${place.file}:${place.line}\n${place.source}`);
+  section("Module", place?.module);
+  const buffers = new Map(stage.buffers.map((buffer) => [buffer.id, buffer]));
+  const results = node.outputs.map((value) => {
+    const buffer = buffers.get(value.buffer);
+    const where = buffer ? ` in ${buffer.id} (${buffer.role}${buffer.offset === null ? "" : ` at ${buffer.offset}`})` : "";
+    return `${value.id}: ${value.type}${where}`;
+  });
+  const operands = [...node.inputs, ...Object.entries(node.attributes).map(([key, value]) => `${key}=${value}`)];
+  section("Node", node.op === "input" ? results.join() : [results.join(", "), `${node.op}(${operands.join(", ")})`].filter(Boolean).join(" = "));
+  for (const [title, others] of [["Operands", leaf.sources], ["Used by", leaf.users]]) {
+    if (others.length) added(panel, "h3", others.length > MOST_NEIGHBOURS ? `${title} (${MOST_NEIGHBOURS} of ${others.length})` : title);
+    for (const other of others.slice(0, MOST_NEIGHBOURS)) added(panel, "button", other.name).onclick = () => select(other);
+  }
+  const kernels = kernelsOf(stage, node);
+  if (kernels.length > 1) added(panel, "h3", "Kernels made from this line");
+  const choices = added(panel, "div", "");
+  const code = added(panel, "div", "");
+  if (kernels.length > 1) for (const kernel of kernels) added(choices, "button", kernel).onclick = () => showCode(code, kernel);
+  if (kernels.length) showCode(code, kernels[0]);
+}
+
+// Time runs to the right, and offsets upward.
+function drawArena(select) {
+  const stage = stages.get("memory");
+  const temporaries = stage.buffers.filter((buffer) => buffer.kernels && buffer.bytes);
+  const size = temporaries.reduce((most, buffer) => Math.max(most, buffer.offset + buffer.bytes), 0);
+  const count = program.symbols.length;
+  const makers = new Map();
+  for (const node of [...stage.nodes].reverse()) for (const value of node.outputs) makers.set(value.buffer, node);
+  $("arena-title").textContent = `The arena: ${bytes(size)} upward, over ${count} kernels from left to right. Orange is made by the backward pass.`;
+  $("arena").setAttribute("viewBox", `0 0 ${Math.max(count, 1)} 1000`);
+  for (const buffer of temporaries) {
+    const [node, [first, last]] = [makers.get(buffer.id), buffer.kernels];
+    const [y, height] = [1000 - (1000 * (buffer.offset + buffer.bytes)) / size, (1000 * buffer.bytes) / size];
+    const bar = drawn($("arena"), "rect", { x: first, width: last - first + 1, y, height, class: node.location?.gradient_of ? "backward" : "" });
+    drawn(bar, "title", {}, `${node.op} ${node.outputs[0].type}, ${bytes(buffer.bytes)}, kernels ${first} to ${last}\n${lineOf(node.location)} ${node.location?.module ?? ""}`);
+    bar.onclick = () => select(node);
+  }
+}

@@ -1,0 +1,138 @@
+"""A planned graph kernel by kernel: what each does, and memory in which to run them one at a time."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gradkiln.codegen.cpu.backend import build_program
+from gradkiln.codegen.cpu.target import host_target
+from gradkiln.ir.access import iteration_shape
+from gradkiln.ir.graph import Buffer, Graph, Location, Node, Role, Value
+from gradkiln.ir.interpreter import Evaluator, evaluate_node
+from gradkiln.ir.op import Kind
+from gradkiln.ir.types import Array
+from gradkiln.runtime.artifact.container import bytes_of
+from gradkiln.runtime.executable import Executable
+from gradkiln.runtime.storage import aligned_bytes
+
+
+def stored(nodes: Sequence[Node]) -> list[Value]:
+    """Return the values that a kernel puts in memory."""
+    return [value for node in nodes for value in node.outputs if value.buffer]
+
+
+def _flops(node: Node) -> int:
+    if node.op.kind is Kind.CONTRACTION:
+        return 2 * node.types[0].numel * math.prod(node.inputs[0].type.shape[-node.attrs["depth"] :])
+    if node.op.kind is Kind.ATTENTION:
+        q, k, v = (value.type for value in node.inputs[:3])
+        # The backward pass makes the scores again, and has two products for each of the forward pass's.
+        widths = q.shape[-1] + v.shape[-1] if len(node.inputs) < 6 else 3 * q.shape[-1] + 2 * v.shape[-1]
+        return (1 if node.attrs["causal"] else 2) * math.prod(q.shape[:-1]) * k.shape[-2] * widths
+    computes = node.op.kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.SCAN) and node.op.cost
+    return math.prod(iteration_shape(node)) if computes and node.inputs[-1].type.dtype.is_floating_point else 0
+
+
+def _traffic(nodes: Sequence[Node]) -> int:
+    """Count each element that a kernel must read or write once."""
+    reads, written = dict[Value, int](), 0
+    for node in nodes:
+        moved = node.inputs[-1].type.numel
+        for place, (root, layout) in enumerate(map(Value.source, node.inputs)):
+            is_outer = root.buffer and not (root.node and root.node.kernel == node.kernel)
+            if is_outer and not (place == 0 and node.op.overwrites_base):
+                count = moved if node.op.kind is Kind.GATHER and place == 0 else layout.without_repeats().numel
+                reads[root] = max(reads.get(root, 0), min(count, root.type.numel) * root.type.dtype.itemsize)
+        for value in stored([node]):
+            written += (moved if node.op.overwrites_base else value.type.numel) * value.type.dtype.itemsize
+    return sum(reads.values()) + written
+
+
+class Summary(NamedTuple):
+    """What a kernel does. Its `locations` come with those of most work first."""
+
+    number: int
+    ops: str
+    flops: int
+    nbytes: int
+    locations: tuple[Location, ...]
+
+    @staticmethod
+    def of(number: int, nodes: Sequence[Node]) -> Summary:
+        """Describe the nodes of one kernel."""
+        ranked = sorted(nodes, key=_flops, reverse=True)
+        names = list(dict.fromkeys(node.op.name for node in (ranked[0], *nodes)))
+        ops = f"{' '.join(names[:4])}{' ...' * (len(names) > 4)} {list(iteration_shape(ranked[0]))}"
+        locations = tuple(dict.fromkeys(node.location for node in ranked if node.location))
+        return Summary(number, ops, sum(map(_flops, nodes)), _traffic(nodes), locations)
+
+
+class Memory:
+    """The buffers of a graph that has been through `alias`, with copies of the inputs in them."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[Array]) -> None:
+        self.graph = graph
+        self._arena = aligned_bytes(graph.arena_bytes())
+        self._arena[:] = 0
+        self._buffers: dict[Buffer, Array] = {}
+        for value, array in zip(graph.inputs, inputs, strict=True):
+            self.array(value)[...] = array
+
+    def array(self, value: Value) -> Array:
+        """Return the memory of a value that has a buffer."""
+        buffer = value.buffer
+        assert buffer is not None
+        if buffer not in self._buffers:
+            if buffer.role is Role.CONSTANT and value.node:
+                self._buffers[buffer] = bytes_of(np.asarray(value.node.attrs["value"], order="C"))
+            elif buffer.offset is None:
+                self._buffers[buffer] = aligned_bytes(buffer.nbytes)
+                self._buffers[buffer][:] = 0
+            else:
+                self._buffers[buffer] = self._arena[buffer.offset :][: buffer.nbytes]
+        return self._buffers[buffer].view(value.type.dtype.numpy).reshape(value.type.shape)
+
+    def snapshot(self, nodes: Sequence[Node]) -> Memory:
+        """Return memory in which the operands of a kernel stay as they are now, whatever that kernel stores."""
+        twin = copy.copy(self)
+        values = [value.source()[0] for node in nodes for value in (*node.inputs, *node.outputs)]
+        twin._buffers = {value.buffer: bytes_of(self.array(value)).copy() for value in values if value.buffer}
+        return twin
+
+    def results(self) -> list[Array]:
+        """Return the outputs, and then the inputs that are written."""
+        return [self.array(value.source()[0]) for value in (*self.graph.outputs, *self.graph.writes)]
+
+    def evaluate(self, nodes: Sequence[Node], apply: Evaluator = evaluate_node) -> list[Array]:
+        """Return what a kernel should store in each of its `stored` values, given the memory as it is."""
+        known: dict[Value, Array] = {}
+
+        def operand(value: Value, user: Node) -> Array:
+            if value in known:
+                return known[value]
+            if value.kind is Kind.EMPTY and user.op.overwrites_base and user.outputs[0].buffer:
+                return self.array(user.outputs[0]).reshape(value.type.shape)
+            if value.buffer or not value.node:
+                return self.array(value)
+            return apply(value.node, [operand(inner, user) for inner in value.node.inputs])[0]
+
+        for node in nodes:
+            known.update(zip(node.outputs, apply(node, [operand(value, node) for value in node.inputs]), strict=True))
+        return [known[value].copy() for value in stored(nodes)]
+
+    def interpret(self) -> list[Array]:
+        """Run the graph through its buffers, which shows a faulty plan where the plain interpreter would not."""
+        for nodes in self.graph.kernels():
+            for value, array in zip(stored(nodes), self.evaluate(nodes), strict=True):
+                self.array(value)[...] = array
+        return self.results()
+
+    def native(self) -> Callable[[int, int], None]:
+        """Compile a fully planned graph, and return what runs so many kernels from a first one on."""
+        buffers = [self.array(value.source()[0]) for value in (*self.graph.inputs, *self.graph.outputs)]
+        return Executable(build_program(self.graph, host_target())).stepper(buffers, self._arena)

@@ -1,0 +1,146 @@
+"""Follows NaNs and infinities from the op that makes them.
+
+A function of the API may compute a NaN and then select it away, so a NaN is an error only once a tensor holds it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from gradkiln._capture.record import Record
+from gradkiln._core.frames import Locator
+from gradkiln.debug._sources import source_of
+from gradkiln.ir.graph import Location, Node, described
+from gradkiln.ir.interpreter import evaluate, interpret
+from gradkiln.ir.op import Kind, Op
+from gradkiln.ir.types import Array, TensorType, dtype_of
+from gradkiln.runtime.storage import Storage, array_at
+
+# These only move elements, so a NaN that the user marks missing data with may pass through them.
+_MOVING = (Kind.VIEW, Kind.UPDATE, Kind.SCATTER, Kind.GATHER)
+_MOVING_OPS = ("copy", "cast", "where", "concat", "split")
+_MOST_REMEMBERED, _MOST_ORIGINS = 4096, 3
+
+
+class _Marks(NamedTuple):
+    """The report of the op that made an array's NaNs, if one did, and where its infinities come from."""
+
+    nan: str = ""
+    infinities: tuple[str, ...] = ()
+
+
+def _is_finite(array: Array) -> bool:
+    return not dtype_of(array.dtype).is_floating_point or bool(np.isfinite(array).all())
+
+
+def _summary(array: Array) -> str:
+    type, wide = TensorType(dtype_of(array.dtype), array.shape), array.astype(np.float64)
+    finite = wide[np.isfinite(wide)]
+    counts = {"zero": finite == 0, "+inf": wide == np.inf, "-inf": wide == -np.inf, "NaN": np.isnan(wide)}
+    parts = [f"from {finite.min():.4g} to {finite.max():.4g}"] if finite.size else []
+    return f"{type}, " + ", ".join(parts + [f"{mask.sum()} {name}" for name, mask in counts.items() if mask.any()])
+
+
+class Watch:
+    """One search for NaNs. Implements `NanWatch`."""
+
+    def __init__(self) -> None:
+        self.locator = Locator(lambda module: type(module).__name__)
+        # By the addresses of arrays that are not finite, the newest last.
+        self._marks: dict[tuple[int, int], _Marks] = {}
+
+    def _mark(self, array: Array, marks: _Marks) -> None:
+        self._marks.pop(span := byte_bounds(array), None)
+        self._marks[span] = marks
+        if len(self._marks) > _MOST_REMEMBERED:
+            del self._marks[next(iter(self._marks))]
+
+    def _marks_of(self, array: Array) -> _Marks:
+        if _is_finite(array):
+            return _Marks()
+        start, end = byte_bounds(array)
+        found = next((marks for (a, b), marks in reversed(self._marks.items()) if a < end and start < b), _Marks())
+        return _Marks(found.nan if np.isnan(array).any() else "", found.infinities if np.isinf(array).any() else ())
+
+    def _report(self, op: Op, location: Location | None, operands: Sequence[Array], origins: Sequence[str]) -> str:
+        is_given = any(np.isnan(operand).any() for operand in operands)
+        what = "was given a NaN that no watched op made" if is_given else "made a NaN"
+        lines = [f"{described(op.name, location)} {what}", *filter(None, [f"    {source_of(location)}".rstrip()])]
+        if location and location.gradient_of:
+            forward = "that is the forward line" if location.file else "its forward op ran before the search began"
+            lines.append(f"  This is in the backward pass; {forward}.")
+        lines += [f"  operand {number}: {_summary(operand)}" for number, operand in enumerate(operands)]
+        return "\n".join(lines + [f"  An infinity among them {origin}." for origin in origins])
+
+    def _note(self, op: Op, location: Location | None, operands: Sequence[Array], results: Sequence[Array]) -> None:
+        here, marks = described(op.name, location), list(map(self._marks_of, operands))
+        origins = [
+            origin
+            for operand, own in zip(operands, marks, strict=True)
+            if np.isinf(operand).any()
+            for origin in own.infinities or [f"was already in an operand of {here}"]
+        ]
+        origins = list(dict.fromkeys(origins))[:_MOST_ORIGINS]
+        nan = next((own.nan for own in marks if own.nan), "")
+        computes = operands and op.kind not in _MOVING and op.name not in _MOVING_OPS
+        if computes and not nan and any(np.isnan(result).any() for result in results):
+            nan = self._report(op, location, operands, origins)
+        for result in results:
+            self._mark(result, _Marks(nan, tuple(origins) or (f"first arose in {here}",)))
+
+    def _applied(
+        self, op: Op, operands: Sequence[Array], attrs: Mapping[str, Any], node: Node | None
+    ) -> Sequence[Array]:
+        results = evaluate(op, operands, attrs)
+        # A view shares its operand's addresses, and so its marks.
+        odd = [x for x in results if not _is_finite(x) and not any(np.may_share_memory(x, y) for y in operands)]
+        if odd:
+            self._note(op, node.location if node else self.locator.locate(), operands, odd)
+        return results
+
+    def evaluate(self, op: Op, operands: Sequence[Array], attrs: Mapping[str, Any]) -> Sequence[Array]:
+        """Evaluate an op, and note what it makes."""
+        return self._applied(op, operands, attrs, None)
+
+    def stored(self, data: Array, memory: Array) -> None:
+        """Note that the result of ops has become the elements of a tensor, which lie in `memory`."""
+        if (marks := self._marks_of(data)).nan:
+            raise FloatingPointError(marks.nan)
+        if not _is_finite(data):
+            self._mark(memory, marks)
+
+    def run(self, compiled: Record, addresses: Sequence[int]) -> list[Storage]:
+        """Interpret a program on copies, so that a NaN changes no state, and then run it."""
+        graph, finals = compiled.graph, dict[Any, _Marks]()
+        real = {value: array_at(address, value.type) for value, address in zip(graph.inputs, addresses, strict=True)}
+        inputs = {value: array.copy() if value in graph.writes else array for value, array in real.items()}
+        for value in graph.writes:
+            self.stored(real[value], inputs[value])
+        ends = set(graph.results())
+
+        def apply(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
+            results = self._applied(node.op, operands, node.attrs, node)
+            for value, result in zip(node.outputs, results, strict=True):
+                if value in compiled.visible or value in ends:
+                    finals[value] = self._marks_of(result)
+                    if value in compiled.visible:
+                        self.stored(result, result)
+            return results
+
+        expected = [*interpret(graph, list(inputs.values()), apply), *(inputs[value] for value in graph.writes)]
+        storages = compiled.native(addresses)
+        found = [*(storage.array for storage in storages), *(real[value] for value in graph.writes)]
+        for value, wanted, array in zip(graph.results(), expected, found, strict=True):
+            if not _is_finite(array):
+                if np.isnan(array).any() and not np.isnan(wanted).any():
+                    source = described(value.node.op.name if value.node else "an input", value.location)
+                    raise FloatingPointError(
+                        f"the compiled kernels made a NaN that the interpreter does not, on the way to {source}; "
+                        "gradkiln.debug.compare names the kernel"
+                    )
+                self._mark(array, finals.get(value, _Marks())._replace(nan=""))
+        return storages

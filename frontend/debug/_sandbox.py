@@ -1,0 +1,99 @@
+"""Runs a traced call eagerly on copies of its state, and pairs what it leaves with the values of the trace."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradkiln._capture.capture import Capture
+from gradkiln._capture.holders import Fields, Items, holders_of, is_value
+from gradkiln._capture.trace import Trace
+from gradkiln._capture.watcher import Change, field_path, item_path
+from gradkiln._core.engine import OUTER_HISTORY
+from gradkiln._core.impl import LEAF, UNREAD, TensorImpl
+from gradkiln._core.modes import modes
+from gradkiln._core.recorder import TapeNode
+from gradkiln._tensor import Tensor
+from gradkiln.ir.graph import Value
+from gradkiln.ir.types import Array, TensorType
+from gradkiln.runtime.storage import Storage, array_at
+
+
+@contextlib.contextmanager
+def _copied(trace: Trace) -> Iterator[None]:
+    """Give each tensor that the trace reached another inside for a while, over a copy of what it writes."""
+    reals, storages = {s.tensor: s.tensor._impl for s in trace.shadows.values()}, dict[Any, Storage]()
+    try:
+        for shadow in trace.shadows.values():
+            tensor, real, (root, offset) = shadow.tensor, shadow.tensor._impl, shadow.window.root()
+            if root.final and root not in storages:
+                storages[root] = Storage(array_at(root.start, TensorType(root.dtype, root.shape)).copy(), root.dtype)
+            storage, layout = (
+                (storages[root], shadow.layout.shifted(offset)) if root.final else (real.storage, real.layout)
+            )
+            impl = tensor._impl = TensorImpl.base(storage, layout, None, real.family.role)
+            impl.grad = real.grad
+            if real.family.edge is not None and real.is_leaf:
+                impl.family.begin(impl.leaf_edge(tensor), LEAF)
+                assert impl.leaf is not None and real.leaf is not None
+                impl.leaf.hooks = {index: dict(hooks) for index, hooks in real.leaf.hooks.items()}
+            elif real.family.edge is not None:
+                impl.family.begin(TapeNode(OUTER_HISTORY, (), {}, (real.type,)).edge(), real.family.role)
+        yield
+    finally:
+        for tensor, real in reals.items():
+            tensor._impl = real
+
+
+def _left(trace: Trace, result: Any, changes: Sequence[Change], inside: Callable[[Tensor], Any]) -> dict[str, Any]:
+    """Return the inside of each tensor that a call leaves to its caller, by where it is found."""
+    refs, found, seen = trace.watcher.refs, dict[str, Any](), set[int]()
+    waiting: list[tuple[str, Any]] = [("the result", result)]
+    for holder, name, after in changes:
+        path = refs[id(holder.obj)].path if id(holder.obj) in refs else ""
+        waiting.append((field_path(path, holder, name) if isinstance(holder, Fields) else path, after))
+    for shadow in list(trace.shadows.values()):
+        path = trace.path(shadow.tensor)
+        if shadow.window.root()[0].final or shadow.impl.storage is not shadow.window:
+            waiting.append((path, shadow.tensor))
+        if shadow.impl.grad is not UNREAD:
+            waiting.append((f"{path}.grad", inside(shadow.tensor).grad))
+    for path, obj in waiting:
+        if isinstance(obj, Tensor):
+            found[path] = inside(obj)
+        elif not (is_value(obj) or id(obj) in refs or id(obj) in seen or callable(obj)):
+            seen.add(id(obj))
+            for holder in holders_of(obj):
+                if isinstance(holder, Items):
+                    waiting += [(item_path(path, holder, index), item) for index, item in enumerate(holder.before)]
+                elif isinstance(holder, Fields):
+                    waiting += [(f"{path}.{name}", item) for name, item in holder.before.items()]
+    return found
+
+
+def traced_values(capture: Capture) -> dict[str, Value]:
+    """Return the value of each tensor that the trace leaves."""
+    trace = capture.trace
+
+    def inside(tensor: Tensor) -> Any:
+        return tensor._impl if tensor._impl.trace is trace else trace.shadow(tensor)
+
+    left = _left(trace, capture.result, capture.changes, inside)
+    return {path: impl.storage.read(impl.layout) for path, impl in left.items()}
+
+
+def eager_arrays(capture: Capture) -> dict[str, Array]:
+    """Return the elements of each tensor that the call leaves when it runs as plain Python, and undo the call."""
+    trace, (function, args, kwargs), outer = capture.trace, capture.call, (modes.eager, modes.grad_enabled)
+    with _copied(trace):
+        modes.eager = True
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            modes.eager, modes.grad_enabled = outer
+            changes = trace.watcher.undo()
+        left = _left(trace, result, changes, lambda tensor: tensor._impl)
+        return {path: np.array(impl.storage.read(impl.layout)) for path, impl in left.items()}
