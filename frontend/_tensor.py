@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln._core.frames import shorten_traceback
+from gradkiln._core.frames import at_users_line
 from gradkiln._core.modes import modes
 from gradkiln._core.tensors import TensorBase, detached, grad_of, impl_of
 from gradkiln._methods import Methods
@@ -36,13 +36,9 @@ def _operator(function: Callable[[Any, Any], Tensor], *, swapped: bool = False) 
             other = creation.tensor(other)
         elif not (isinstance(other, TensorBase) or is_number(other)):
             return NotImplemented
-        try:
-            return function(other, self) if swapped else function(self, other)
-        except Exception as error:
-            shorten_traceback(error)
-            raise
+        return function(other, self) if swapped else function(self, other)
 
-    return method
+    return at_users_line(method)
 
 
 def _operators(

@@ -49,7 +49,9 @@ def test_the_sample_graph_parses():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([\w./]+)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+    for file, anchor in re.findall(
+        r"\]\(([\w./]+)(?:#([\w-]+))?\)", re.sub(r"(?s)```.*?```", "", page.read_text("utf-8"))
+    ):
         text = (page.parent / file).read_text(encoding="utf-8", errors="replace")
         assert not anchor or anchor in [
             title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.MULTILINE)

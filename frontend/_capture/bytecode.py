@@ -29,6 +29,7 @@ class Names:
     imports: set[str] = field(default_factory=set)
     # Whether it computes the names of attributes, so that it may reach any.
     reflects: bool = False
+    # The first line that has each name, also as `.name` for an attribute and as ` name` for a variable.
     lines: dict[str, Location] = field(default_factory=dict)
 
 
@@ -58,7 +59,8 @@ def _names(code: CodeType, file: str) -> Names:
             continue
         line = instruction.positions.lineno if instruction.positions else None
         if op != "MAKE_CELL":
-            names.lines.setdefault(name, Location(file, line or code.co_firstlineno))
+            for key in (name, f"{'.' if op.endswith(('_ATTR', '_METHOD')) else ' '}{name}"):
+                names.lines.setdefault(key, Location(file, line or code.co_firstlineno))
         if op == "LOAD_METHOD" or (op == "LOAD_ATTR" and "NULL|self" in instruction.argrepr):
             names.methods.add(name)
         elif op.endswith("_ATTR") or op == "IMPORT_FROM":

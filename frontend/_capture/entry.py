@@ -28,6 +28,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 MAX_TRACES = 64
 MISSES_BEFORE_WARNING = 8
+_NO_TRACE = Miss("")
 _OFF = ("", "0", "false", "no", "off")
 
 
@@ -111,7 +112,7 @@ class CompiledFunction:
             raise
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        plans, first_miss = self._plans, None
+        plans, nearest = self._plans, _NO_TRACE
         for plan in plans:
             if plan.changes_state:
                 with process.lock:
@@ -121,11 +122,12 @@ class CompiledFunction:
             if type(result) is not Miss:
                 process.runs += 1
                 self._misses = 0
-                if first_miss and plans is self._plans:
+                if nearest is not _NO_TRACE and plans is self._plans:
                     self._plans = (plan, *(other for other in plans if other is not plan))
                 return result
-            first_miss = first_miss or result
-        return first_miss or Miss("")
+            # Arguments are checked first, so the trace that got furthest tells what else has changed.
+            nearest = result if result.passed > nearest.passed else nearest
+        return nearest
 
     def _trace_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with tracing_alone():
@@ -137,18 +139,17 @@ class CompiledFunction:
                 self._note_miss(result.reason)
             capture = self._capture(args, kwargs)
             try:
-                return self._compile_and_run(capture, result.reason, args, kwargs)
+                return self._compile_and_run(capture, result, args, kwargs)
             except BaseException:
                 capture.abandon()
                 raise
 
-    def _compile_and_run(self, capture: Capture, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _compile_and_run(self, capture: Capture, miss: Miss, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         dump_if_asked(getattr(self, "__qualname__", "function"), capture.graph, capture.forward_graph)
         # Imported here so that `import gradkiln` loads no pass and no code generator.
         record = Record(capture, importlib.import_module("gradkiln._capture.native").build(capture.graph))
-        line = self._plans[0].record.line_of(reason) if reason else None
         self._traces += 1
-        cause = f"{reason} (see {line})" if line else reason
+        cause = f"{miss.reason} (see {miss.line})" if miss.line else miss.reason
         plan = _Plan(capture.link(record.run), capture.changes_state, record, self._traces, cause)
         self._plans = (plan, *self._plans[: MAX_TRACES - 1])
         result = plan.call(self.__wrapped__, args, kwargs)

@@ -25,6 +25,7 @@ from gradkiln._capture.source import Source, sequence
 from gradkiln._capture.trace import Shadow, Trace, depends_on, hooks_of
 from gradkiln._capture.watcher import Ref, field_path, is_users, item_path
 from gradkiln._core.settings import Settings
+from gradkiln.ir.graph import Location
 from gradkiln.nn._modules.module import Module
 
 # Longer runs of plain values are compared by a loop instead of a line each.
@@ -57,7 +58,7 @@ class Guards:
         self.variables: dict[int, str] = {}
         self.bound: dict[Shadow, Bound] = {}
         self._distinct: list[str] = []
-        self._waiting: deque[tuple[Ref, str]] = deque()
+        self._waiting: deque[tuple[Ref, str, Location | None]] = deque()
 
     def _has_identity(self, ref: Ref) -> bool:
         """Whether the call could tell if this object were also another that it reaches."""
@@ -79,7 +80,7 @@ class Guards:
             self.variables[id(obj)] = known = source.constant(obj)
             if expression != known:
                 source.require(f"{expression} is {known}", f"{path} is another object")
-            self._waiting.append((self.watcher.refs[id(obj)], known))
+            self._waiting.append((self.watcher.refs[id(obj)], known, source.line))
         else:
             name = expression if expression.isidentifier() else source.fetch(expression, f"{path} is gone")
             self.variables.setdefault(id(obj), name)
@@ -88,7 +89,7 @@ class Guards:
             )
             if self._has_identity(self.watcher.refs[id(obj)]):
                 self._distinct.append(name)
-            self._waiting.append((self.watcher.refs[id(obj)], name))
+            self._waiting.append((self.watcher.refs[id(obj)], name, source.line))
 
     def _match_all(self, expression: str, objs: Sequence[Any], path: str, describe: Callable[[int], str]) -> None:
         """Require that iterating `expression` gives objects that can stand for `objs`."""
@@ -150,7 +151,9 @@ class Guards:
                 expression = (
                     f"{name}.{key}" if fields.always and key.isidentifier() else source.call(member, name, known)
                 )
+            outer, source.line = source.line, watcher.line_for(fields, key, path) or source.line
             self._match(expression, fields.before[key], field_path(path, fields, key))
+            source.line = outer
         reason = f"{path} has a new attribute"
         if fields.route == Fields.MEMBERS:
             for key in (key for key in fields.members if key not in fields.before):
@@ -199,7 +202,7 @@ class Guards:
     def _drain(self) -> None:
         source = self.source
         while self._waiting:
-            ref, name = self._waiting.popleft()
+            ref, name, source.line = self._waiting.popleft()
             obj, path = ref.obj, ref.path
             if isinstance(obj, types.FunctionType) and is_transparent(obj):
                 code, scope = source.constant(obj.__code__), source.constant(obj.__globals__)
@@ -218,6 +221,7 @@ class Guards:
                 elif isinstance(holder, Data):
                     reason = f"the array {path} has changed; pass a tensor instead"
                     source.require(source.call(same_data, name, source.constant(holder.before)), reason)
+        source.line = None
 
     def write(self, function: Any, args: Sequence[tuple[Any, str]], kwargs: dict[str, Any]) -> None:
         """Check the arguments, which miss most often, and then everything else."""

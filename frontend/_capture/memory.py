@@ -72,7 +72,7 @@ class Window:
         self.parent: Window | None = None
         self.offset = 0
         self.is_written = False
-        self.written_at: Location | None = None
+        self.written_at: dict[Location | None, None] = {}
         self.initial: Value | None = None
         self.final: Value | None = None
 
@@ -101,7 +101,7 @@ class Window:
             self.memory.merge(self.root()[0])
         root, offset = self.root()
         root.final = _written(self.memory.trace, root.contents(), layout.shifted(offset), data)
-        self.is_written, root.written_at = True, self.memory.trace.note_write(data)
+        self.is_written, root.written_at[self.memory.trace.note_write(data)] = True, None
 
 
 class OuterMemory:

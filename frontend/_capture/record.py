@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gradkiln._core.frames import user_location
 from gradkiln._core.modes import modes
-from gradkiln.ir.graph import Location
 from gradkiln.runtime.storage import Storage
 
 if TYPE_CHECKING:
@@ -23,13 +21,7 @@ class Record:
         self.graph, self.visible, self.native = capture.graph, trace.visible, native
         self.called_at = user_location()
         roots = (shadow.window.root()[0] for shadow in trace.shadows.values())
-        self.written_at = {root.initial: root.written_at for root in roots if root.final}
-        self._lines = trace.watcher.lines
-
-    def line_of(self, reason: str) -> Location | None:
-        """Return a line that names the value which the reason for a miss is about."""
-        names = re.findall(r"(?<![\w'])\w+", re.sub(r"^the \w+ of | .*", "", reason))
-        return next((self._lines[name] for name in reversed(names) if name in self._lines), None)
+        self.written_at = {root.initial: tuple(filter(None, root.written_at)) for root in roots if root.final}
 
     def run(self, addresses: Sequence[int]) -> Any:
         """Run the program."""

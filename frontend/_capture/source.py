@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from gradkiln.ir.graph import Location
+
 
 class Miss(NamedTuple):
-    """Why a call cannot use a trace."""
+    """Why a call cannot use a trace, a line that reads what has changed, and how many guards held before."""
 
     reason: str
+    line: Location | None = None
+    passed: int = -1
 
 
 class Source:
@@ -21,7 +25,9 @@ class Source:
     def __init__(self) -> None:
         self._scope: dict[str, Any] = {"__name__": __name__}
         self._constants: dict[int, str] = {}
-        self._guards: list[tuple[str, str]] = []
+        self._guards: list[tuple[str, Miss]] = []
+        # A line that reads what the next guards are about.
+        self.line: Location | None = None
         self._count = 0
 
     def constant(self, obj: object) -> str:
@@ -44,7 +50,7 @@ class Source:
 
     def attempt(self, statement: str, reason: str) -> None:
         """Add a guard that fails if `statement` raises."""
-        self._guards.append((statement, reason))
+        self._guards.append((statement, Miss(reason, self.line, len(self._guards))))
 
     def require(self, condition: str, reason: str) -> None:
         """Add a guard that fails unless `condition` holds."""
@@ -59,15 +65,15 @@ class Source:
     def build(self, body: list[str], **names: object) -> Callable[..., Any]:
         """Return the function, which gives a `Miss` if a guard fails. `names` are further globals for the body."""
         head = ["def call(function, args, kwargs):", "    try:"]
-        reasons = {len(head) + 1 + line: reason for line, (_, reason) in enumerate(self._guards)}
+        misses = {len(head) + 1 + line: miss for line, (_, miss) in enumerate(self._guards)}
         lines = [
             *head,
             *(f"        {statement}" for statement, _ in self._guards),
             "    except Exception as error:",
-            "        return Miss(reasons[error.__traceback__.tb_lineno])",
+            "        return misses[error.__traceback__.tb_lineno]",
             *(f"    {statement}" for statement in body),
         ]
-        scope: dict[str, Any] = self._scope | names | {"Miss": Miss, "reasons": reasons}
+        scope: dict[str, Any] = self._scope | names | {"misses": misses}
         exec(compile("\n".join(lines), "<compiled call>", "exec"), scope)
         function: Callable[..., Any] = scope.pop("call")
         return function

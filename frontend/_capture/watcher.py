@@ -132,7 +132,8 @@ class Watcher:
         self.methods: set[str] = set()
         self.reflects = False
         self.refusal: CompileError | None = None
-        self.lines: dict[str, Location] = {}
+        self._lines: dict[str, Location] = {}
+        self._users: dict[CodeType, dict[str, Location]] = {}
         self._seen: dict[int, CodeType] = {}
         self._waiting: deque[Ref] = deque()
         self._iterators: dict[Ref, object] = {}
@@ -148,6 +149,18 @@ class Watcher:
         self.refusal = self.refusal or CompileError(f"{location}: {problem}" if location else problem)
         raise self.refusal
 
+    def line_for(self, fields: Fields, name: str, path: str) -> Location | None:
+        """Return a line that reads a named place, if one can be told from those that read others of that name."""
+        is_variable = fields.route == Fields.GLOBALS or name == "cell_contents"
+        key = f" {path if name == 'cell_contents' else name}" if is_variable else f".{name}"
+        found = {code: lines[key] for code, lines in self._users.items() if key in lines}
+        if is_variable:
+            return next((line for code, line in found.items() if key[1:] not in code.co_varnames), None)
+        classes = {cls.__qualname__ for cls in type(fields.obj).__mro__}
+        own = [line for code, line in found.items() if code.co_qualname.rpartition(".")[0] in classes]
+        is_plain = len(found) == 1 and name not in _own_attributes(fields.obj.__class__)
+        return own[0] if own else next(iter(found.values())) if is_plain else None
+
     def _add(self, obj: Any, path: str, via: str, is_state: bool) -> None:
         if is_value(obj) or id(obj) in self.refs:
             return
@@ -156,9 +169,11 @@ class Watcher:
         self._has_getter |= isinstance(obj, operator.attrgetter | operator.methodcaller)
         if is_buffer(obj) and np.asarray(obj).nbytes > MAX_ARRAY_BYTES:
             problem = f"{path} is an array of over {MAX_ARRAY_BYTES >> 20} MiB, which every call would compare"
-            self.refuse(f"{problem}; make it a tensor with from_numpy() outside", self.lines.get(via))
+            self.refuse(f"{problem}; make it a tensor with from_numpy() outside", self._lines.get(via))
         if any(cls.__module__ in _QUEUE_MODULES for cls in type(obj).__mro__):
-            self.refuse(f"{path} is a queue, which only the first call would use; do that outside", self.lines.get(via))
+            self.refuse(
+                f"{path} is a queue, which only the first call would use; do that outside", self._lines.get(via)
+            )
         if len(self.refs) >= MAX_OBJECTS:
             self.refuse(f"the function reaches over {MAX_OBJECTS} objects, such as {path}; pass only those it needs")
         self.refs[id(obj)] = Ref(obj, path, via, is_state or isinstance(obj, Module), holders_of(obj))
@@ -178,7 +193,7 @@ class Watcher:
         for ref, before in self._iterators.items():
             if advances or ref.path == ref.via or before is None or before is True or self._progress(ref.obj) != before:
                 problem = f"{ref.path} is an iterator, which only the first call would advance; take its items outside"
-                self.refuse(problem, self.lines.get(ref.via))
+                self.refuse(problem, self._lines.get(ref.via))
 
     def _is_named(self, fields: Fields, name: str, value: Any) -> bool:
         """Whether code that has run may read or write this place."""
@@ -297,7 +312,8 @@ class Watcher:
         self.attributes |= names.attributes
         self.methods |= names.methods
         self.reflects |= everything
-        self.lines |= names.lines
+        self._lines |= names.lines
+        self._users[code] = names.lines
         for ref in list(self.refs.values()) if new or everything else ():
             for fields in ref.holders:
                 if isinstance(fields, Fields) and (everything or not fields.before.keys().isdisjoint(new)):
@@ -371,5 +387,5 @@ class Watcher:
             elif isinstance(holder, Randomness) and holder.rewind() and ref:
                 drawn.append(ref)
         for ref in drawn:
-            self.refuse(f"{ref.path.removesuffix('.__self__')} {_DRAWN}", self.lines.get(ref.via))
+            self.refuse(f"{ref.path.removesuffix('.__self__')} {_DRAWN}", self._lines.get(ref.via))
         return changes

@@ -6,7 +6,6 @@ import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gradkiln._core.frames import shorten_traceback
 from gradkiln._core.grad_mode import GradMode
 from gradkiln._core.impl import LEAF_OP
 from gradkiln._core.modes import modes
@@ -17,6 +16,13 @@ from gradkiln.runtime.storage import Snapshot
 
 # Stands, within a trace, for the history that a tensor brought from outside.
 OUTER_HISTORY = opaque_op("history from outside the compiled function")
+
+
+def _attribute_to(node: Node) -> None:
+    """Have the ops that follow count as the gradient of a node."""
+    if locator := modes.locator:
+        locator.rule = (node.location or Location("", 0))._replace(gradient_of=node.op.name)
+        locator.backward = propagate.__code__
 
 
 class Tape:
@@ -35,6 +41,7 @@ class Tape:
         node = tape_node(value)
         outer_hooks = modes.trace.outer_hooks(node) if modes.trace else ()
         for hook in (*outer_hooks, *node.hooks.get(value.index, {}).values()):
+            _attribute_to(node)
             replacement = hook(argument := clone_of(grad))
             grad = read(argument if replacement is None else replacement)
             if grad.type != value.type:
@@ -61,8 +68,7 @@ class Tape:
     def saved(self, node: Node) -> list[Operand | None]:
         """Return what the node's rule reads, and let go of it unless the graph is retained."""
         assert isinstance(node, TapeNode)
-        if modes.locator:
-            modes.locator.rule = (node.location or Location("", 0))._replace(gradient_of=node.op.name)
+        _attribute_to(node)
 
         def operand(item: Saved) -> Operand:
             edge = node.edge(item.edge) if isinstance(item.edge, int) else item.edge
@@ -102,9 +108,6 @@ def propagate(
     try:
         with GradMode(create_graph):
             grads: list[Operand | None] = backpropagate(seeds, tape, wanted)
-    except Exception as error:
-        shorten_traceback(error)
-        raise
     finally:
         if locator:
             locator.rule = outer_rule

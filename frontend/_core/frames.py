@@ -10,11 +10,12 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType, TracebackType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from gradkiln.ir.graph import Location
 from gradkiln.ir.op import IRError
 
+_F = TypeVar("_F", bound=Callable[..., Any])
 _DEPENDENCIES = frozenset({"numpy", "scipy", "networkx", "llvmlite"})
 # What the API raises on purpose. Any other error in its frames is a fault of its own, and keeps them.
 _MISTAKES = (RuntimeError, ValueError, TypeError, IndexError, FloatingPointError, MemoryError)
@@ -72,6 +73,20 @@ def shorten_traceback(error: Exception) -> bool:
     return is_mistake and caller is not Origin.USER
 
 
+def at_users_line(function: _F) -> _F:
+    """Let the errors of a function show none of gradkiln's frames."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            shorten_traceback(error)
+            raise
+
+    return cast("_F", wrapper)
+
+
 class Locator:
     """Tells where each op comes from, for a trace or for `find_nans`. `name_of` names a module that has no parent."""
 
@@ -79,8 +94,9 @@ class Locator:
         self._name_of, self._within = name_of, within
         self._paths: dict[int, tuple[str, object]] = {}
         self.module = ""
-        # While a gradient rule runs, where its forward op came from.
+        # While a gradient rule runs, where its forward op came from, and the code that runs the pass.
         self.rule: Location | None = None
+        self.backward: CodeType | None = None
 
     def path_of(self, module: Any) -> str:
         """Return the dotted path of a module."""
@@ -106,6 +122,9 @@ class Locator:
     def locate(self) -> Location | None:
         """Return where the op that is being made comes from."""
         if self.rule:
-            return self.rule
+            # A hook or a custom Function is the user's own code within the backward pass.
+            own = user_location(self.backward)
+            origin = f"{self.rule.gradient_of} from {self.rule}"
+            return self.rule._replace(file=own.file, line=own.line, gradient_of=origin) if own else self.rule
         line = user_location(self._within)
         return Location(*(line or ("", 0))[:2], self.module) if self.module else line

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from gradkiln._core.engine import OUTER_HISTORY, run_backward, watched_edge
+from gradkiln._core.frames import at_users_line
 from gradkiln._core.impl import DERIVED, LEAF
 from gradkiln._core.modes import modes
 from gradkiln._core.recorder import tape_node
@@ -48,6 +49,7 @@ def accumulate_gradients(
     run_backward(outputs, grads, chosen, retain_graph, create_graph, accumulate=True)
 
 
+@at_users_line
 def backward(
     input: Tensor,
     gradient: Tensor | None = None,

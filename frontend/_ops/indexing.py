@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gradkiln._core.frames import at_users_line
 from gradkiln._core.recorder import Operand, create
 from gradkiln._core.tensors import TensorBase, impl_of, read, wrap
 from gradkiln._ops.arguments import check_fits, operand_as, respelled, wrap_dim
@@ -69,6 +70,7 @@ def _pointwise_index(name: str, input: Tensor, dim: int, index: Tensor) -> tuple
 
 
 @respelled
+@at_users_line
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """For each element of `index`, take the element of `input` that has that index along `dim`."""
     _, part, positions, axis = _pointwise_index("gather", input, dim, index)
@@ -117,6 +119,7 @@ def _list_index(name: str, input: Tensor, dim: int, index: Tensor) -> tuple[Oper
 
 
 @respelled
+@at_users_line
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """Take the listed indices of `dim`."""
     x, positions, axis = _list_index("index_select", input, dim, index)

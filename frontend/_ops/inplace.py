@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
+from gradkiln._core.frames import at_users_line
 from gradkiln._core.grad_mode import GradMode
 from gradkiln._core.impl import CUT_OFF, LEAF
 from gradkiln._core.modes import modes
@@ -41,7 +42,7 @@ def in_place(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callable[Co
         write(self, result.cast(type.dtype))
         return self
 
-    return _named_after(function, method)
+    return _named_after(function, at_users_line(method))
 
 
 def in_place_view(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callable[Concatenate[Tensor, _P], Tensor]:

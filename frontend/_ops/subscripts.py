@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from gradkiln._core.frames import at_users_line
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import TensorBase, array_of, read, wrap, write
 from gradkiln._ops import creation
@@ -122,6 +123,7 @@ class _Selection(NamedTuple):
         return _Selection(order, merged, front, along(positions, merged, front), (*before, *common, *after))
 
 
+@at_users_line
 def getitem(input: Tensor, key: Any) -> Tensor:
     """Return a view for integers, slices and None, and a copy if the key has index tensors."""
     view, tensors = _basic(input, _parse(input, key))
@@ -160,6 +162,7 @@ def _put(view: Tensor, tensors: dict[int, Tensor], value: Any, accumulate: bool)
     return result.reshape(permuted.shape).permute(inverse_order(order))
 
 
+@at_users_line
 def setitem(input: Tensor, key: Any, value: Any) -> None:
     """Assign a number or a tensor to the selected elements."""
     view, tensors = _basic(input, _parse(input, key))

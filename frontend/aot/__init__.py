@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gradkiln._core.frames import shorten_traceback
+from gradkiln._core.frames import at_users_line, shorten_traceback
 from gradkiln.aot._program import EntryPoint, Program
 from gradkiln.runtime.artifact.container import ArtifactError
 
 __all__ = ["ArtifactError", "EntryPoint", "Program", "export", "load"]
 
 
+@at_users_line
 def export(
     fn_or_module: Any,
     example_args: Any = None,
@@ -36,12 +37,8 @@ def export(
         raise TypeError("with a dict of entry points, export takes the path next, and the other options by name")
     if not isinstance(path, str | os.PathLike):
         raise TypeError("export takes a function and its example arguments, or a dict of such pairs, and then a path")
-    try:
-        # Imported here so that loading needs no tracer, pass or code generator.
-        importlib.import_module("gradkiln.aot._export").export(fn_or_module, Path(path), freeze, targets)
-    except Exception as error:
-        shorten_traceback(error)
-        raise
+    # Imported here so that loading needs no tracer, pass or code generator.
+    importlib.import_module("gradkiln.aot._export").export(fn_or_module, Path(path), freeze, targets)
 
 
 def load(path: str | os.PathLike[str]) -> Program:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gradkiln._core.engine import run_backward
+from gradkiln._core.frames import at_users_line
 from gradkiln._core.tensors import clone_of
 from gradkiln._ops import history
 from gradkiln._ops.creation import zeros_like
@@ -16,6 +17,7 @@ def _listed(tensors: Any, count: int = 0) -> list[Any]:
     return [None] * count if tensors is None else [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
+@at_users_line
 def backward(
     tensors: Tensor | Iterable[Tensor],
     grad_tensors: Tensor | Iterable[Tensor | None] | None = None,
@@ -29,6 +31,7 @@ def backward(
     history.accumulate_gradients(outputs, _listed(grad_tensors, len(outputs)), retain_graph, create_graph, inputs)
 
 
+@at_users_line
 def grad(
     outputs: Tensor | Iterable[Tensor],
     inputs: Tensor | Iterable[Tensor],

@@ -81,7 +81,7 @@ def _formatted(stages: Stages, stage: str, format: str, diff: bool) -> str:
 def run(options: Namespace) -> None:
     """Print a stage, or write it to a file."""
     suffix = Path(options.output or "").suffix.lower().removeprefix(".")
-    format = options.format or (suffix if suffix in FORMATS else "text")
+    format = options.format or (suffix if suffix in (*FORMATS, "svg", "png", "pdf") else "text")
     if format not in FORMATS:
         raise CommandError(f"there is no format {format!r}; the formats are {', '.join(FORMATS)}")
     if options.diff and format != "text":

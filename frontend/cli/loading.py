@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -98,7 +99,8 @@ class Defined(NamedTuple):
     file: str
 
 
-def _defined(source: str, name: str) -> Defined:
+def _defined(source: str, path: str) -> Defined:
+    name, *attributes = path.split(".")
     sys.argv = [source]  # the file may parse its own arguments
     if source.endswith(".py") or not all(map(str.isidentifier, source.split("."))):
         if not Path(file := source).is_file():
@@ -122,9 +124,11 @@ def _defined(source: str, name: str) -> Defined:
         )
         usable = [key for key in own if callable(scope[key]) and not isinstance(scope[key], type)]
         raise CommandError(f"{source} defines no {name!r}; its functions and modules are {', '.join(usable) or 'none'}")
-    if isinstance(scope[name], type) or not (callable(scope[name]) or isinstance(scope[name], dict)):
-        raise CommandError(f"{name} in {source} must be a function, an instance of a Module, or a dict of entry points")
-    return Defined(scope[name], file)
+    with users_code(file):
+        obj = functools.reduce(getattr, attributes, scope[name])
+    if isinstance(obj, type) or not (callable(obj) or isinstance(obj, dict)):
+        raise CommandError(f"{path} in {source} must be a function, an instance of a Module, or a dict of entry points")
+    return Defined(obj, file)
 
 
 def _graph(path: Path) -> Graph:
@@ -146,7 +150,7 @@ def load_target(target: str, examples: Sequence[object]) -> Defined | Graph | Co
         found: Defined | Graph | Contents = (
             read_artifact(path) if path.suffix == ".gk" or is_sealed(path) else _graph(path)
         )
-    elif source and name.isidentifier():
+    elif source and all(map(str.isidentifier, name.split("."))):
         found = _defined(source, name)
     else:
         raise CommandError(f"expected {_KINDS}, but got {target!r}{'' if path.exists() else ', which does not exist'}")

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from gradkiln._capture import entry as _entry
+from gradkiln._core.frames import at_users_line as _at_users_line
 from gradkiln._core.modes import modes as _modes
 from gradkiln.autograd._anomaly import detect_anomaly as _detect_anomaly
 
@@ -54,6 +55,7 @@ def find_nans() -> _detect_anomaly:
 # The tools below are imported on first use, since they need the compiler.
 
 
+@_at_users_line
 def compare(fn: Any, /, *args: Any, save: str | os.PathLike[str] | None = None, **kwargs: Any) -> Comparison:
     """Run a call eagerly, in the interpreter after each pass, and natively, and find the first that departs.
 
@@ -63,6 +65,7 @@ def compare(fn: Any, /, *args: Any, save: str | os.PathLike[str] | None = None, 
     return result
 
 
+@_at_users_line
 def profile(fn: Any, /, *args: Any, **kwargs: Any) -> Profile:
     """Time each kernel of a call, on copies of the state. Print the result, or use its `save_trace`."""
     result: Profile = _importlib.import_module("gradkiln.debug._profile").profile(fn, args, kwargs)

@@ -23,6 +23,7 @@ from gradkiln.ir.printer import format_graph, printable
 from gradkiln.ir.types import BF16, Array
 from gradkiln.ir.verifier import verify
 from gradkiln.passes.pipeline import PASSES
+from gradkiln.runtime.storage import array_at
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,10 +52,13 @@ def _interpreted(graph: Graph, inputs: Sequence[Array], apply: Evaluator = evalu
 
 
 def _against_eager(capture: Capture, inputs: Sequence[Array]) -> Comparison | None:
-    eager, values = eager_arrays(capture), traced_values(capture)
-    for path in sorted(eager.keys() ^ values.keys()):
+    values, eager = traced_values(capture), eager_arrays(capture)
+    if path := min(eager.keys() ^ values.keys(), default=None):
         return Comparison(f"the trace departs from eager mode: {path} is a tensor in only one of them", "trace")
     graph = Graph(capture.graph.inputs, capture.graph.nodes, list(values.values()))
+    # A tensor that the call only passes on has become an input just now.
+    starts = {(root := s.window.root()[0]).initial: root.start for s in capture.trace.shadows.values()}
+    inputs = [*inputs, *(array_at(starts[value], value.type) for value in graph.inputs[len(inputs) :])]
     expected = Expected(lambda apply: _interpreted(graph, inputs, apply))
     for index, (path, value) in enumerate(values.items()):
         if difference := expected.departure(index, eager[path]):
@@ -83,7 +87,8 @@ def _through_passes(traced: Graph, inputs: Sequence[Array]) -> Comparison | Grap
         except Exception as error:
             return Comparison(f"the pass {stage} departs: {type(error).__name__}: {error}", stage)
         for index, array in enumerate(_results_by_place(graph, arrays, inputs, written)):
-            if difference := expected.departure(index, array):
+            before = inputs[written[index - len(traced.outputs)]] if index >= len(traced.outputs) else None
+            if difference := expected.departure(index, array, before):
                 location = traced.results()[index].location
                 message = f"the pass {stage} departs: {names[index]}{_made_at(location)} {difference}"
                 return Comparison(message, stage, None, location)
@@ -132,6 +137,7 @@ def compare(
         capture, first = capture_call(function, args, kwargs), "eager mode, "
         try:
             graph, inputs = capture.graph.without_dead_code(), capture.inputs()
+            graph.inputs = list(graph.inputs)
             found = _against_eager(capture, inputs)
         finally:
             capture.abandon()
@@ -142,4 +148,4 @@ def compare(
         return planned
     if (found := _through_kernels(planned, inputs)) is not None:
         return found
-    return Comparison(f"{first}the trace, {len(PASSES)} passes and {len(planned.kernels())} kernels agree")
+    return Comparison(f"{first}the trace, every pass and every kernel agree")

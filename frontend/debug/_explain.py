@@ -15,11 +15,11 @@ from gradkiln.passes.pipeline import run_passes
 
 @dataclass(frozen=True)
 class Copy:
-    """A copy that a write needs: the line that wrote, and a `reason` with the line that needed the old value."""
+    """A copy that a write needs: the lines that wrote, and a `reason` with the line that needed the old value."""
 
     what: str
     nbytes: int
-    written_at: Location | None
+    written_at: tuple[Location, ...]
     reason: str
 
 
@@ -39,8 +39,9 @@ class TraceReport:
         lines = [f"trace {self.number}{where}: {self.cause or 'the first call'}"]
         lines.append(f"  {self.kernels} kernel{'s' * (self.kernels != 1)}, an arena of {self.arena_bytes:,} bytes")
         for copy in self.copies:
-            lines.append(f"  copies {copy.what} ({copy.nbytes:,} bytes) for the write at {copy.written_at}")
-            lines += [f"    {line}" for line in (source_of(copy.written_at), f"because {copy.reason}") if line]
+            where = " and ".join(map(str, copy.written_at)) or "an unknown line"
+            lines.append(f"  copies {copy.what} ({copy.nbytes:,} bytes) for the write at {where}")
+            lines += [f"    {line}" for line in (*map(source_of, copy.written_at), f"because {copy.reason}") if line]
         return "\n".join(map(printable, lines))
 
 
@@ -58,12 +59,19 @@ def _copies(record: Record, fused: Graph, planned: Graph) -> Iterator[Copy]:
     # Earlier passes copy for the sake of layouts.
     others = {node.attrs.get("why") for node in fused.nodes} | {None}
     targets = {new.buffer: old for old, new in zip(record.graph.inputs, planned.inputs, strict=True)}
-    for node in (node for node in planned.nodes if node.attrs.get("why") not in others):
+    copies = [node for node in planned.nodes if node.attrs.get("why") not in others]
+    # A value may wait in a copy on its way to an input.
+    targets |= {
+        node.inputs[0].buffer: targets[node.outputs[0].buffer]
+        for node in copies
+        if node.inputs[0].node in copies and node.outputs[0].buffer in targets
+    }
+    for node in copies:
         (value,), source = node.outputs, node.inputs[0].source()[0]
         target = targets.get(value.buffer)
         if target or not (value.buffer and value.buffer.role is Role.RESULT and value in planned.outputs):
             name = target.name if target else source.name
-            line = record.written_at.get(target) if target else node.location
+            line = record.written_at[target] if target else tuple(filter(None, [node.location]))
             reason = node.attrs["why"].removeprefix("the write could not be made in place: ")
             yield Copy(f"{name}: {value.type}" if name else str(value.type), value.type.nbytes, line, reason)
 

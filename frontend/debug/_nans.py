@@ -5,6 +5,7 @@ A function of the API may compute a NaN and then select it away, so a NaN is an 
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from gradkiln._capture.record import Record
-from gradkiln._core.frames import Locator
+from gradkiln._core.frames import Locator, user_location
 from gradkiln.debug._sources import source_of
 from gradkiln.ir.graph import Location, Node, described
 from gradkiln.ir.interpreter import evaluate, interpret
@@ -41,7 +42,7 @@ def _summary(array: Array) -> str:
     type, wide = TensorType(dtype_of(array.dtype), array.shape), array.astype(np.float64)
     finite = wide[np.isfinite(wide)]
     counts = {"zero": finite == 0, "+inf": wide == np.inf, "-inf": wide == -np.inf, "NaN": np.isnan(wide)}
-    parts = [f"from {finite.min():.4g} to {finite.max():.4g}"] if finite.size else []
+    parts = [f"from {finite.min() + 0:.4g} to {finite.max() + 0:.4g}"] if finite.size else []
     return f"{type}, " + ", ".join(parts + [f"{mask.sum()} {name}" for name, mask in counts.items() if mask.any()])
 
 
@@ -51,11 +52,13 @@ class Watch:
     def __init__(self) -> None:
         self.locator = Locator(lambda module: type(module).__name__)
         # By the addresses of arrays that are not finite, the newest last.
-        self._marks: dict[tuple[int, int], _Marks] = {}
+        self._marks: dict[tuple[int, int], tuple[_Marks, weakref.ref[Array]]] = {}
 
     def _mark(self, array: Array, marks: _Marks) -> None:
         self._marks.pop(span := byte_bounds(array), None)
-        self._marks[span] = marks
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        self._marks[span] = marks, weakref.ref(array)
         if len(self._marks) > _MOST_REMEMBERED:
             del self._marks[next(iter(self._marks))]
 
@@ -63,20 +66,27 @@ class Watch:
         if _is_finite(array):
             return _Marks()
         start, end = byte_bounds(array)
-        found = next((marks for (a, b), marks in reversed(self._marks.items()) if a < end and start < b), _Marks())
-        return _Marks(found.nan if np.isnan(array).any() else "", found.infinities if np.isinf(array).any() else ())
+        for (a, b), (marks, owner) in reversed(self._marks.items()):
+            if a < end and start < b:
+                # Once the array is freed, a NaN at its address is another's.
+                is_same = owner() is not None and np.isnan(array).any()
+                return _Marks(marks.nan if is_same else "", marks.infinities if np.isinf(array).any() else ())
+        return _Marks()
 
     def _report(self, op: Op, location: Location | None, operands: Sequence[Array], origins: Sequence[str]) -> str:
         is_given = any(np.isnan(operand).any() for operand in operands)
-        what = "was given a NaN that no watched op made" if is_given else "made a NaN"
+        what = "was given a NaN, which came from the data or from a constant" if is_given else "made a NaN"
         lines = [f"{described(op.name, location)} {what}", *filter(None, [f"    {source_of(location)}".rstrip()])]
         if location and location.gradient_of:
             forward = "that is the forward line" if location.file else "its forward op ran before the search began"
+            forward = "the last line is your code within it" if " from " in location.gradient_of else forward
             lines.append(f"  This is in the backward pass; {forward}.")
         lines += [f"  operand {number}: {_summary(operand)}" for number, operand in enumerate(operands)]
         return "\n".join(lines + [f"  An infinity among them {origin}." for origin in origins])
 
-    def _note(self, op: Op, location: Location | None, operands: Sequence[Array], results: Sequence[Array]) -> None:
+    def _note(
+        self, op: Op, location: Location | None, operands: Sequence[Array], results: Sequence[Array], adds: bool
+    ) -> None:
         here, marks = described(op.name, location), list(map(self._marks_of, operands))
         origins = [
             origin
@@ -86,7 +96,7 @@ class Watch:
         ]
         origins = list(dict.fromkeys(origins))[:_MOST_ORIGINS]
         nan = next((own.nan for own in marks if own.nan), "")
-        computes = operands and op.kind not in _MOVING and op.name not in _MOVING_OPS
+        computes = operands and (adds or (op.kind not in _MOVING and op.name not in _MOVING_OPS))
         if computes and not nan and any(np.isnan(result).any() for result in results):
             nan = self._report(op, location, operands, origins)
         for result in results:
@@ -99,7 +109,11 @@ class Watch:
         # A view shares its operand's addresses, and so its marks.
         odd = [x for x in results if not _is_finite(x) and not any(np.may_share_memory(x, y) for y in operands)]
         if odd:
-            self._note(op, node.location if node else self.locator.locate(), operands, odd)
+            location = node.location if node else self.locator.locate()
+            if node and not (location and location.file) and (line := user_location()):
+                # A compiled module of built-in layers has no line but that of its call.
+                location = (location or line)._replace(file=line.file, line=line.line)
+            self._note(op, location, operands, odd, attrs.get("accumulate", False))
         return results
 
     def evaluate(self, op: Op, operands: Sequence[Array], attrs: Mapping[str, Any]) -> Sequence[Array]:

@@ -70,10 +70,10 @@ class Profile:
         for k in shown:
             labels = list(dict.fromkeys(map(_label, k.lines)))
             source = printable(", ".join(labels[:_LINES])) + f", +{len(labels) - _LINES}" * (len(labels) > _LINES)
-            figures = f"{1e3 * k.seconds:9.3f} {k.seconds / total:6.1%} {k.gflops:8.1f} {k.gbytes:7.1f}"
+            figures = f"{1e3 * k.seconds:9.4f} {k.seconds / total:6.1%} {k.gflops:8.1f} {k.gbytes:7.1f}"
             lines.append(f"{k.number:6} {figures}  {k.ops:{width}}  {source}".rstrip())
         others = f", {1e3 * sum(k.seconds for k in rest):.3f} ms of them in the {len(rest)} not shown" if rest else ""
-        return "\n".join([*lines, f"{len(slowest)} kernels take {1e3 * total:.3f} ms{others}"])
+        return "\n".join([*lines, f"In all {1e3 * total:.4f} ms{others}"])
 
     __repr__ = table
 

@@ -6,6 +6,7 @@ again with every op rounded worse, and how far that moves each result shows how 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -20,6 +21,8 @@ _EXACT = ("copy", "where", "max", "min", "maximum", "minimum", "neg", "abs", "re
 # Results move by up to 16 units in the last place, by the top bits of their own bits times an odd number.
 _BITS, _MIXERS = 5, (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F)
 _MARGIN = 8
+# Elements from this size on, such as the -1e9 of a mask, are judged apart from the others.
+_HUGE = 2.0**13
 # By the size of an element, the error that is always allowed, relative to the largest element.
 _TOLERANCE = {2: 1e-2, 4: 1e-4, 8: 1e-9}
 
@@ -50,29 +53,37 @@ class Expected:
     def __init__(self, run: Callable[[Evaluator], Sequence[Array]]) -> None:
         self._run = run
         self.arrays = run(evaluate_node)
-        self._spreads: list[float] | None = None
 
-    def _spread(self, index: int) -> float:
-        if self._spreads is None:
-            others = [self._run(_shaking(mixer)) for mixer in _MIXERS]
-            self._spreads = [
-                max(float(np.nan_to_num(_distances(other[i], array), posinf=0).max(initial=0)) for other in others)
-                for i, array in enumerate(self.arrays)
-            ]
-        return self._spreads[index]
+    @functools.cached_property
+    def _others(self) -> list[Sequence[Array]]:
+        return [self._run(_shaking(mixer)) for mixer in _MIXERS]
 
-    def departure(self, index: int, found: Array) -> str:
-        """Say how an array differs from the expected one, if rounding cannot explain that."""
+    @np.errstate(all="ignore")
+    def departure(self, index: int, found: Array, before: Array | None = None) -> str:
+        """Say how an array differs from the expected one, if rounding cannot explain that.
+
+        State is judged by how it changed from `before`, which may be far less than its size.
+        """
         wanted = self.arrays[index]
         if (found.size, found.dtype) != (wanted.size, wanted.dtype):
             return f"is {found.dtype}{list(found.shape)} instead of {wanted.dtype}{list(wanted.shape)}"
         found, wanted = found.ravel(), wanted.ravel()
-        distances, allowed = _distances(found, wanted), 0.0
-        if dtype_of(wanted.dtype).is_floating_point:
-            allowed = _TOLERANCE[wanted.itemsize] * float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
-        if not (distances > allowed).any() or not (wrong := distances > allowed + _MARGIN * self._spread(index)).any():
+        distances, is_huge = _distances(found, wanted), np.abs(wanted.astype(np.float64)) >= _HUGE
+
+        def largest(sizes: Array) -> Array:
+            sizes = np.nan_to_num(sizes, posinf=0)
+            return np.where(is_huge, sizes[is_huge].max(initial=0), sizes[~is_huge].max(initial=0))
+
+        allowed = np.zeros(wanted.size)
+        if (dtype := dtype_of(wanted.dtype)).is_floating_point:
+            start = np.zeros_like(wanted) if before is None or dtype.is_narrow else before
+            allowed = _TOLERANCE[dtype.itemsize] * largest(_distances(wanted, start))
+        if (wrong := distances > allowed).any():
+            spread = np.maximum(*(largest(_distances(other[index], wanted)) for other in self._others))
+            wrong = distances > allowed + _MARGIN * spread
+        if not wrong.any():
             return ""
-        worst = int(distances.argmax())
+        worst = int(np.where(wrong, distances, 0).argmax())
         example = f"element {worst} is {found[worst]} instead of {wanted[worst]}"
         return f"differs in {wrong.sum()} of {wrong.size} elements: {example}"
 

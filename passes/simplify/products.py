@@ -69,6 +69,7 @@ def transposed_product(node: Node, symbols: Mapping[Value, Symbol], uses: Mappin
     if coalesce(layout).strides[-1:] != node.inputs[0].type.shape[-1:]:
         return None
     a, b = (symbols[value] for value in product.inputs)
+    a.builder.graph.location = product.location
     return [(b.transposed() @ a.transposed()).transposed().view(layout)]
 
 

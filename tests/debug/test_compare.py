@@ -30,7 +30,7 @@ def test_a_training_step_agrees_and_stays_as_it_was():
     weights, generator = {k: v.clone() for k, v in t.model.state_dict().items()}, gk.get_rng_state()
     t.model.eval()
     result = gk.debug.compare(gk.compile(t.train), t.x, y=t.y)
-    assert result and result.stage is None and str(result).endswith("kernels agree")
+    assert result and result.stage is None and str(result).endswith("every kernel agree")
     assert all(weights[name].equal(value) for name, value in t.model.state_dict().items()) and not t.model.training
     assert generator.equal(gk.get_rng_state()) and not t.optimizer.state and t.model[0].weight.grad is None
 
@@ -91,3 +91,22 @@ def test_a_trace_that_departs_from_eager_mode_is_named(tmp_path):
 
     result = gk.debug.compare(reads_a_file, gk.ones(2))
     assert result.stage == "trace" and "the result" in str(result) and "3.0 instead of 2.0" in str(result)
+
+
+def test_tensors_that_are_only_passed_on_agree():
+    assert gk.debug.compare(lambda x, y: (x * 2, y.t()), *operands()) and gk.debug.compare(
+        gk.nn.Flatten(), gk.ones(2, 2)
+    )
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x, w: x.tanh().masked_fill(w > 0, -1e9), lambda x, w: w.sub_(3e-5 * x.tanh()).sum()]
+)
+def test_large_elements_hide_no_fault(monkeypatch, function):
+    def broken(graph, real=PASSES["simplify"]):
+        builder = Builder(real(graph))
+        builder.translate(lambda node, xs: [-xs[0].apply("tanh")] if node.op is OPS["tanh"] else None)
+        return builder.finish()
+
+    monkeypatch.setitem(PASSES, "simplify", broken)
+    assert gk.debug.compare(function, gk.randn(8, 8), gk.ones(8, 8).triu()).stage == "simplify"

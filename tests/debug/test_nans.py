@@ -3,6 +3,7 @@
 import math
 from unittest import mock
 
+import numpy as np
 import pytest
 from comparing import tensors_in
 from lines import line_of
@@ -135,3 +136,24 @@ def test_an_op_raises_exactly_if_it_gives_a_nan(case):
     else:
         with gk.debug.find_nans():
             results()
+
+
+def test_a_nan_from_adding_at_indices(jit):
+    add = jit(lambda x: gk.zeros(1).index_add(0, gk.tensor([0, 0]), x))
+    assert report(add, gk.tensor([math.inf, -math.inf])).startswith("scatter at ")
+
+
+def test_a_hook_is_named_with_the_forward_line(jit):
+    def f(x):
+        y = x.exp()
+        y.register_hook(lambda g: (g - 1) / (g - 1))
+        y.sum().backward()
+
+    text = report(jit(f), gk.ones(2, requires_grad=True))
+    assert text.startswith(f"div in the gradient of exp from {line_of(f, 'x.exp')} at {line_of(f, 'hook')} made")
+
+
+def test_freed_memory_keeps_no_blame():
+    with gk.debug.find_nans():
+        gk.compile(lambda w: w.relu().sqrt().mul(0).sum().backward())(gk.zeros(1000, requires_grad=True))
+        assert all(gk.from_numpy(np.full(1000, np.nan, "f4")).clone().isnan().all() for _ in range(20))

@@ -64,7 +64,7 @@ def test_explain_names_the_write_and_the_reader_of_each_copy():
     for f, write, reader in ((partial, "y[0] =", "x.exp"), (whole, "copy_", "x @ x")):
         (compiled := gk.compile(f))(gk.ones(64, 64, requires_grad=f is partial))
         ((copy,),) = (trace.copies for trace in gk.debug.explain(compiled).traces)
-        assert str(copy.written_at) == line_of(f, write) and line_of(f, reader) in copy.reason
+        assert str(*copy.written_at) == line_of(f, write) and line_of(f, reader) in copy.reason
         assert copy.nbytes == 64 * 64 * 4 and write in str(gk.debug.explain(compiled))
 
 
@@ -104,3 +104,26 @@ def test_errors_show_only_the_users_frames(jit, monkeypatch):
     assert frames_of(lambda: jit(lambda x: x + gk.ones(2))(gk.ones(3)))[1] == [__file__] * 3
     monkeypatch.setenv("GRADKILN_TRACEBACK", "full")
     assert len(frames_of(lambda: jit(model)(gk.ones(2, 3)))[1]) > 5
+
+
+def test_explain_tells_attributes_and_shapes_apart():
+    class Child(gk.nn.Module):
+        scale = None
+
+        def forward(self, x):
+            return x * self.scale
+
+    class Parent(gk.nn.Module):
+        def forward(self, x):
+            return self.child(x + self.scale)
+
+    model = Parent()
+    model.child, model.scale = Child(), 1
+    model.child.scale, compiled = 5, gk.compile(model)
+    compiled(gk.ones(3)), compiled(gk.ones(2))
+    model.scale = 2
+    compiled(gk.ones(3))
+    assert (
+        gk.debug.explain(compiled).traces[2].cause
+        == f"self.scale is no longer 1 (see {line_of(Parent.forward, 'return')})"
+    )

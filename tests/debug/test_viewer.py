@@ -68,6 +68,9 @@ def test_the_demos_step_can_be_explored(page, tmp_path):
         text in details for text in ("gpt.py:", "model.blocks.0.up", "erf(v", "define i32 @k", "@multiply", "ret")
     )
 
+    page.click("nav >> text=fuse"), page.fill("#search", "kernel 12"), page.press("#search", "Enter")
+    assert "Kernel 12: loops" in page.text_content("#details")
+
     assert page.locator("#arena rect").count() > 50
     page.locator("#arena rect.backward").first.dispatch_event("click")
     assert "whose gradient this is" in page.text_content("#details") and "temporary at" in page.text_content("#details")

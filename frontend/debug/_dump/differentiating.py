@@ -10,7 +10,7 @@ from gradkiln._core.grad_mode import enable_grad
 from gradkiln._core.modes import CompileError, modes
 from gradkiln._ops.creation import zeros
 from gradkiln._tensor import Tensor
-from gradkiln.aot._trees import flatten
+from gradkiln.aot._trees import flatten, with_tensors
 from gradkiln.autograd import backward
 
 
@@ -31,13 +31,15 @@ def _seed(path: str, output: Tensor) -> Tensor:
 
 def with_backward(function: Callable[..., Any], examples: Sequence[Any]) -> Callable[..., Any]:
     """Return a function that also sends gradients from the results to the parameters and the float `examples`."""
-    for _, example in _tensors_in(list(examples), "args"):
+    for example in (tensors := [tensor for _, tensor in _tensors_in(list(examples), "args")]):
         example.requires_grad_(example.is_floating_point())
 
     @functools.wraps(function, updated=())
     def both(*args: Any) -> Any:
         with enable_grad():
-            outputs = _tensors_in(function(*args), "output")
+            # The function may write to its arguments, which it could not if they were the leaves.
+            copies = iter([example.clone() for example in tensors])
+            outputs = _tensors_in(function(*(with_tensors(arg, copies) for arg in args)), "output")
         if getattr(modes.trace, "forward", None) is not None:
             raise CompileError("the function has a backward pass of its own; leave out --backward")
         if not (tracked := [(path, output) for path, output in outputs if output.requires_grad]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from gradkiln._core.frames import at_users_line
 from gradkiln._core.recorder import Operand, create
 from gradkiln._core.tensors import array_of, read, wrap
 from gradkiln._ops.arguments import promote_types
@@ -58,6 +59,7 @@ def _weighted(losses: Operand, labels: Operand, weight: Tensor | None) -> tuple[
     return losses * shares, shares
 
 
+@at_users_line
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -75,6 +77,7 @@ def nll_loss(
     return reduced(losses.reshape(batch), reduction, shares)
 
 
+@at_users_line
 def cross_entropy(
     input: Tensor,
     target: Tensor,

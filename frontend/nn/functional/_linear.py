@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
+from gradkiln._core.frames import at_users_line
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import impl_of, read, wrap
 from gradkiln._ops.indexing import along, checked, index_operand
@@ -39,6 +40,7 @@ def padding_row(padding_idx: int, count: int) -> int:
     return padding_idx % count
 
 
+@at_users_line
 def embedding(
     input: Tensor,
     weight: Tensor,

@@ -15,6 +15,7 @@ function modulePath(place) {
 
 function leavesOf(stage) {
   const makers = new Map();
+  const written = new Map(Object.entries(stage.writes).map(([target, value]) => [value, target]));
   const inputs = stage.inputs.map((value) => ({ op: "input", inputs: [], outputs: [value], attributes: {}, kernel: null }));
   const leaves = [...inputs, ...stage.nodes].map((node, order) => {
     const value = node.outputs[0];
@@ -22,7 +23,10 @@ function leavesOf(stage) {
     leaf.name = node.op === "input" ? value.name || "input" : node.op + (value?.name ? ` ${value.name}` : "");
     leaf.note = node.outputs.map((output) => output.type).join(", ");
     const place = node.location;
-    leaf.words = [leaf.name, leaf.note, place?.module, lineOf(place), place?.source].join("\n").toLowerCase();
+    leaf.note += value && stage.outputs.includes(value.id) ? " · returned" : "";
+    leaf.note += value && written.has(value.id) ? ` · into ${written.get(value.id)}` : "";
+    const names = [node.kernel === null ? "" : `kernel ${node.kernel}`, ...node.outputs.flatMap((each) => [each.id, each.buffer])];
+    leaf.words = ["", leaf.name, leaf.note, place?.module, lineOf(place), place?.source, ...names, ""].join("\n").toLowerCase();
     leaf.sources.forEach((source) => source.users.push(leaf));
     node.outputs.forEach((output) => makers.set(output.id, leaf));
     return leaf;

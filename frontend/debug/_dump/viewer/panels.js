@@ -30,6 +30,11 @@ function functionText(stage, symbol) {
 function kernelsOf(stage, node) {
   const planned = stages.get("memory").nodes.filter((other) => other.kernel !== null);
   if (node.kernel !== null && ["alias", "memory"].includes(stage.stage)) return [node.kernel];
+  if (node.kernel !== null && stage.stage === "fuse") {
+    // The plan has the same kernels in the same order, with copies of its own between them.
+    const reasons = new Set([undefined, ...stage.nodes.map((other) => other.attributes.why)]);
+    return [[...new Set(planned.filter((other) => reasons.has(other.attributes.why)).map((other) => other.kernel))][node.kernel]];
+  }
   const key = (each) => JSON.stringify(each.location);
   const alike = node.location ? planned.filter((other) => key(other) === key(node)) : [];
   const isProduct = /matmul|conv|attention/.test(node.op);
