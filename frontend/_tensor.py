@@ -24,7 +24,8 @@ from gradkiln._ops import (
     views,
 )
 from gradkiln._ops.arguments import Size, is_number, wrap_dim
-from gradkiln._ops.devices import CPU
+from gradkiln._ops.devices import CPU, CUDA, device
+from gradkiln._ops.foreign import DL_CPU, DL_CUDA, cuda_interface
 from gradkiln._ops.inplace import in_place
 from gradkiln.ir.layout import is_contiguous
 from gradkiln.ir.types import DTYPES, F32, Array, DType
@@ -88,8 +89,6 @@ class Tensor(Methods):
     __slots__ = ()
     # NumPy's operators then leave `array * tensor` to this class.
     __array_priority__ = 1000
-    device = CPU
-    is_cuda = False
     name = _DefaultName()
 
     def __init__(self, *data: Any) -> None:
@@ -111,6 +110,16 @@ class Tensor(Methods):
         """The element type."""
         dtype: DType = impl_of(self).storage.dtype
         return dtype
+
+    @property
+    def is_cuda(self) -> builtins.bool:
+        """Whether the elements lie on the CUDA device."""
+        return bool(impl_of(self).storage.on_device)
+
+    @property
+    def device(self) -> device:
+        """Where the elements lie."""
+        return CUDA if impl_of(self).storage.on_device else CPU
 
     @property
     def T(self) -> Tensor:
@@ -206,16 +215,16 @@ class Tensor(Methods):
         return self.dtype.is_floating_point
 
     def cpu(self) -> Tensor:
-        """Return the tensor itself, which is on the CPU."""
-        return self
+        """Return the tensor on the CPU."""
+        return views.to(self, CPU)
 
     def pin_memory(self) -> Tensor:
         """Return the tensor itself; pinning is a hint."""
         return self
 
     def cuda(self, device: Any = None, non_blocking: builtins.bool = False) -> Tensor:
-        """Raise, since the CPU is the only device."""
-        return views.to(self, "cuda")
+        """Return the tensor on the CUDA device."""
+        return views.to(self, CUDA if device is None else device)
 
     def element_size(self) -> builtins.int:
         """Return the bytes of one element."""
@@ -269,7 +278,7 @@ class Tensor(Methods):
         return np.array(exchange.numpy(self), dtype, copy=copy)
 
     def __dlpack_device__(self) -> tuple[builtins.int, builtins.int]:
-        return np.empty(0).__dlpack_device__()
+        return DL_CUDA if self.is_cuda else DL_CPU, 0
 
     def __contains__(self, element: Any) -> builtins.bool:
         return bool((self == element).any())
@@ -279,6 +288,7 @@ class Tensor(Methods):
 
     nelement, ndimension = numel, dim
     __dlpack__ = exchange.dlpack
+    __cuda_array_interface__ = property(cuda_interface)
     __hash__ = object.__hash__
     __index__ = exchange.as_index
     __repr__ = exchange.describe

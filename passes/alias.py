@@ -185,7 +185,11 @@ class _Planner:
             graph.writes[self.symbol(target).value] = symbol.value
             if self.buffer_of(root) is not self.buffer_of(target) and root.kind is not Kind.EMPTY:
                 if self.buffer_of(root) in written:
-                    symbol = self.copy(symbol, Buffer(Role.TEMPORARY, value.type.nbytes), "the value lies in an input that is written too")
+                    symbol = self.copy(
+                        symbol,
+                        Buffer(Role.TEMPORARY, value.type.nbytes),
+                        "the value lies in an input that is written too",
+                    )
                 why = self.displaced.get(target, "the new value lies elsewhere, where it is needed too")
                 moves.append((self.symbol(target).value, symbol, why, graph.location))
         for target, symbol, why, graph.location in moves:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.ir.ops.indexing import failure
 from gradkiln.ir.types import Array, TensorType
 from gradkiln.runtime.loader import load_object
 from gradkiln.runtime.pool import current_pool
@@ -115,7 +114,7 @@ class Executable:
     def _failure(self, step: int, value: int) -> Exception:
         check = self.program.steps[step].failure
         assert check is not None
-        return failure(check.error, check.message, value, f" (at {check.location})" if check.location else "")
+        return check.exception(value)
 
     def stepper(self, buffers: Sequence[Array], arena: Array) -> Callable[[int, int], None]:
         """Return a function that runs some steps from a first one on, in the caller's inputs, results and arena."""

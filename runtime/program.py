@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gradkiln.ir.ops.indexing import failure
 from gradkiln.ir.types import Array, TensorType
 
 # Each thread has this much memory for a kernel's private use, such as packed panels.
@@ -17,6 +18,10 @@ class Failure(NamedTuple):
     error: str
     message: str
     location: str
+
+    def exception(self, value: int) -> Exception:
+        """Return the exception for the value that failed."""
+        return failure(self.error, self.message, value, f" (at {self.location})" if self.location else "")
 
 
 class Step(NamedTuple):

@@ -64,6 +64,7 @@ class Storage:
     """Contiguous elements, which tensors view. `version` counts the writes made through gradkiln."""
 
     __slots__ = ("_address", "array", "dtype", "version")
+    on_device = False
 
     def __init__(self, array: Array, dtype: DType, address: int = 0) -> None:
         self.array = array
@@ -76,6 +77,11 @@ class Storage:
         """The address of the first element."""
         self._address = self._address or address_of(self.array)
         return self._address
+
+    @property
+    def writable(self) -> bool:
+        """Whether the elements may be changed."""
+        return self.array.flags.writeable
 
     def read(self, layout: Layout) -> Array:
         """Return the elements of `layout`, sharing their memory."""

@@ -15,6 +15,8 @@ _TARGETS = {
     "aarch64": ("aarch64", ""),
 }
 TARGETS = tuple(_TARGETS)
+# A device also runs the PTX of any earlier architecture.
+GPU_TARGETS = tuple(f"sm_{number}" for number in (75, 80, 86, 89, 90, 100, 120))
 
 
 def architecture_of(name: str) -> str:

@@ -13,20 +13,23 @@ from pathlib import Path
 
 from gradkiln.codegen.c.interface import Interface
 from gradkiln.codegen.c.routine import Library
-from gradkiln.codegen.cpu.backend import emit_entries, pool_source
+from gradkiln.codegen.cpu.backend import emit_steps, pool_source
 from gradkiln.codegen.cpu.emitter import Module
 from gradkiln.codegen.cpu.target import emit_object, linked, named_target
+from gradkiln.codegen.loops.steps import with_steps
 from gradkiln.ir.graph import Graph
 from gradkiln.ir.types import TensorType, dtype_of
 from gradkiln.runtime.artifact.contents import Contents
 from gradkiln.runtime.files import replace_file
-from gradkiln.runtime.targets import architecture_of, host_architecture
+from gradkiln.runtime.targets import GPU_TARGETS, architecture_of, host_architecture
 
 
 def check_options(name: str, targets: Sequence[str]) -> None:
     """Raise `ValueError` unless a library can have this name and these targets."""
     if not re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,63}", name) or name in ("gradkiln", "main"):
         raise ValueError(f"a library's name must be a C identifier other than main or gradkiln, but got {name!r}")
+    if not set(targets).isdisjoint(GPU_TARGETS):
+        raise ValueError("a C library runs only on the CPU; for CUDA, write an artifact")
     if len(set(map(architecture_of, targets))) > 1:
         raise ValueError(f"a library has one architecture, but the targets are {', '.join(targets)}")
 
@@ -74,8 +77,8 @@ def write_library(contents: Contents, graphs: Sequence[Graph], folder: Path, nam
     """Compile the planned graphs of a program for the manifest's targets, and return the files that were written."""
     targets = contents.manifest.targets
     check_options(name, targets)
-    manifest, sources = emit_entries(contents.manifest, graphs)
-    contents = contents._replace(manifest=manifest)
+    sources, steps = zip(*(emit_steps(graphs, named_target(t), f"t{n}k") for n, t in enumerate(targets)), strict=True)
+    contents = contents._replace(manifest=with_steps(contents.manifest, graphs, dict(zip(targets, steps, strict=True))))
     # The interface must run on any processor of the architecture, if only to refuse it.
     architecture, base = architecture_of(targets[0]), named_target(targets[0])
     base = replace(base, cpu="x86-64") if architecture == "x86_64" else base

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradkiln.codegen.cpu import scalar
+from gradkiln.codegen.cpu import maths
 from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.microkernel import Form, Tile, choose_tile, multiply
 from gradkiln.codegen.cpu.packing import pack
@@ -141,7 +141,7 @@ class _Head:
         return score
 
     def exp(self, x: Vec) -> Vec:
-        return scalar.apply("exp", [x], self.dtype)
+        return maths.apply("exp", [x], self.dtype)
 
     def present(self, queries: _Range, lane: Vec) -> Vec | None:
         """Return which lanes hold a query, unless all always do."""

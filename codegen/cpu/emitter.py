@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradkiln.codegen.cpu.target import Target
+from gradkiln.codegen.loops.registers import Register
 from gradkiln.ir.types import BOOL, F32, F64, I32, I64, DType, Scalar, convert_scalar
 
 # A narrow float is held as its bits, since not every target can convert it.
@@ -179,10 +180,11 @@ class Variable(NamedTuple):
         self.like.fn.emit(f"store {value.splat(self.like.lanes)}, ptr {self.slot}")
 
 
-class Vec:
+class Vec(Register):
     """A register of one or more lanes. Scalars and Python numbers spread to the lanes of the other operand."""
 
     __slots__ = ("dtype", "fn", "lanes", "ref", "type")
+    fn: Function
 
     def __init__(self, fn: Function, ref: str, dtype: DType, lanes: int = 1) -> None:
         self.fn = fn
@@ -202,10 +204,6 @@ class Vec:
     def derive(self, instruction: str, dtype: DType | None = None) -> Vec:
         """Append an instruction whose result has the same lanes."""
         return self.fn.value(instruction, dtype or self.dtype, self.lanes)
-
-    def like(self, value: Vec | Scalar) -> Vec:
-        """Return a Python number as a register of this type."""
-        return value if isinstance(value, Vec) else self.fn.constant(value, self.dtype, self.lanes)
 
     def splat(self, lanes: int) -> Vec:
         """Repeat a scalar; a vector stays as it is."""
@@ -246,10 +244,6 @@ class Vec:
         left = self.splat(right.lanes)
         return left.derive(f"{instruction} {left}, {right.ref}", dtype)
 
-    def by_kind(self, floating: str, signed: str, unsigned: str | None = None) -> str:
-        """Choose an instruction for the element type."""
-        return floating if self.dtype.is_floating_point else signed if self.dtype.is_signed else unsigned or signed
-
     def intrinsic(self, name: str, *others: Vec | Scalar) -> Vec:
         """Call an LLVM intrinsic whose operands and result have one type."""
         operands = [self, *map(self.like, others)]
@@ -273,70 +267,6 @@ class Vec:
         lanes = max(self.lanes, x.lanes, y.lanes)
         return self.fn.value(f"select {self}, {x.splat(lanes)}, {y.splat(lanes)}", x.dtype, lanes)
 
-    def eq(self, other: Vec | Scalar) -> Vec:
-        """Compare for equality."""
-        return self.binary(self.by_kind("fcmp oeq", "icmp eq"), other, BOOL)
-
-    def is_nan(self) -> Vec:
-        """Tell which lanes of a float are NaN."""
-        return self.binary("fcmp uno", self, BOOL)
-
-    def at_most(self, limit: Vec | Scalar) -> Vec:
-        """Lower what exceeds `limit`. NaN stays."""
-        return (self > limit).select(limit, self)
-
-    def at_least(self, limit: Vec | Scalar) -> Vec:
-        """Raise what is below `limit`. NaN stays."""
-        return (self < limit).select(limit, self)
-
-    def __add__(self, other: Vec | Scalar) -> Vec:
-        return self.binary(self.by_kind("fadd", "add"), other)
-
-    def __sub__(self, other: Vec | Scalar) -> Vec:
-        return self.binary(self.by_kind("fsub", "sub"), other)
-
-    def __mul__(self, other: Vec | Scalar) -> Vec:
-        return self.binary(self.by_kind("fmul", "mul"), other)
-
-    def __truediv__(self, other: Vec | Scalar) -> Vec:
-        return self.binary(self.by_kind("fdiv", "sdiv", "udiv"), other)
-
-    def __mod__(self, other: Vec | Scalar) -> Vec:
-        return self.binary(self.by_kind("frem", "srem", "urem"), other)
-
-    def __divmod__(self, other: Vec | int) -> tuple[Vec, Vec]:
-        """Divide indices, which are never negative."""
-        return self.binary("udiv", other), self.binary("urem", other)
-
-    def __neg__(self) -> Vec:
-        return self.derive(f"fneg {self}") if self.dtype.is_floating_point else self.like(0) - self
-
-    def __invert__(self) -> Vec:
-        return self ^ -1
-
-    def __and__(self, other: Vec | Scalar) -> Vec:
-        return self.binary("and", other)
-
-    def __or__(self, other: Vec | Scalar) -> Vec:
-        return self.binary("or", other)
-
-    def __xor__(self, other: Vec | Scalar) -> Vec:
-        return self.binary("xor", other)
-
-    def __lshift__(self, other: int) -> Vec:
-        return self.binary("shl", other)
-
-    def __rshift__(self, other: int) -> Vec:
-        return self.binary("ashr", other)
-
-    def __lt__(self, other: Vec | Scalar) -> Vec:
-        return self.binary(self.by_kind("fcmp olt", "icmp slt", "icmp ult"), other, BOOL)
-
-    def __le__(self, other: Vec | Scalar) -> Vec:
-        return self.binary(self.by_kind("fcmp ole", "icmp sle", "icmp ule"), other, BOOL)
-
-    def __gt__(self, other: Vec | Scalar) -> Vec:
-        return self.like(other) < self
-
-    def __ge__(self, other: Vec | Scalar) -> Vec:
-        return self.like(other) <= self
+    def negated(self) -> Vec:
+        """Flip the sign of a float."""
+        return self.derive(f"fneg {self}")

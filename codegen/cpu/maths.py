@@ -9,8 +9,9 @@ import math
 from collections.abc import Callable, Sequence
 
 from gradkiln.codegen.cpu.emitter import Vec
+from gradkiln.codegen.loops import scalar
 from gradkiln.ir.ops.elementwise import ERF_P, ERF_Q, ERF_SATURATES
-from gradkiln.ir.types import F32, F64, I32
+from gradkiln.ir.types import F32, F64, I32, DType
 
 # ln 2 and pi / 2 in two parts. The first has few enough bits that its multiples are exact, with or without FMA.
 _LN2_HIGH = round(math.log(2) * 2**12) / 2**12
@@ -145,3 +146,12 @@ INLINE: dict[str, Callable[[Vec], Vec]] = {
     "sin": _wave("sin", 0),
     "cos": _wave("cos", 1),
 }
+
+
+def _function(name: str, x: Vec, *others: Vec) -> Vec:
+    return INLINE[name](x) if x.dtype is F32 and name in INLINE else libm(name, x, *others)
+
+
+def apply(op: str, operands: Sequence[Vec], dtype: DType) -> Vec:
+    """Apply an elementwise op, with these maths functions."""
+    return scalar.apply(op, operands, dtype, _function)

@@ -10,11 +10,12 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from gradkiln.codegen.cpu import scalar
+from gradkiln.codegen.cpu import maths
 from gradkiln.codegen.cpu.emitter import Variable, Vec
 from gradkiln.codegen.cpu.point import Frame, Point, Work
 from gradkiln.codegen.cpu.pointer import CACHE_LINE, SHORT_STRIDE, Pointer
-from gradkiln.codegen.loops.kernel import Apply, Check, Fold, Kernel, Load, Store, arguments
+from gradkiln.codegen.loops import scalar
+from gradkiln.codegen.loops.kernel import Apply, Check, Fold, Kernel, Load, Store, arguments, generations, is_swept
 from gradkiln.ir.layout import Layout, may_repeat
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import F32, F64, I64, DType
@@ -60,9 +61,9 @@ class _Nest:
         self.native = frame.target.vector_bytes // min(floats, default=4)
         self.axis = _vector_axis(self.kernel, self.native)
         self.lanes = self.choose_lanes()
-        self.row_stores = [store for store in self.kernel.stores if not self.is_swept(store)]
-        self.swept_stores = [store for store in self.kernel.stores if self.is_swept(store)]
-        self.generations = self.find_generations()
+        self.row_stores = [store for store in self.kernel.stores if not is_swept(self.kernel, store)]
+        self.swept_stores = [store for store in self.kernel.stores if is_swept(self.kernel, store)]
+        self.generations = generations(self.kernel)
         self.row_length = self.kernel.domain.numel // self.kernel.domain.rows
         is_short = self.row_length <= _WINDOW and self.row_length * frame.instructions() <= 2 * _LONG_BODY
         self.is_unrolled = is_short and self.kernel.domain.numel >= _LARGE
@@ -90,20 +91,6 @@ class _Nest:
         while registers > 1 and -size % (registers * self.native) >= max(self.native, size // 8):
             registers //= 2
         return min(registers * self.native, 1 << (size - 1).bit_length())
-
-    def is_swept(self, store: Store) -> bool:
-        return bool(self.serial) and bool(store.access.lookup or any(store.access.strides[a] for a in self.serial))
-
-    def find_generations(self) -> list[list[int]]:
-        depths: list[int] = []
-        generations: dict[int, list[int]] = {}
-        for number, value in enumerate(self.kernel.values):
-            depth = max((depths[arg] for arg in arguments(value)), default=0)
-            if isinstance(value, Fold) and not value.running:
-                generations.setdefault(depth, []).append(number)
-                depth += 1
-            depths.append(depth)
-        return [generations[depth] for depth in sorted(generations)]
 
     def roots(self, sweep: int) -> list[int]:
         """Return the values that a sweep must have at each point."""
@@ -195,7 +182,7 @@ class _Nest:
         term = scalar.cast(point.value(fold.arg), dtype)
         if point.mask and self.axis in self.serial:
             term = point.mask.select(term, self.identity(fold, dtype))
-        total.set(scalar.apply(OPS[fold.op].combine, [total.get(), term], dtype))
+        total.set(maths.apply(OPS[fold.op].combine, [total.get(), term], dtype))
 
     def folds(self, numbers: Iterable[int]) -> dict[int, tuple[Fold, Variable]]:
         values = self.kernel.values
@@ -214,7 +201,7 @@ class _Nest:
             while self.axis in self.serial and result.lanes > 1:
                 half = result.lanes // 2
                 halves = [result.shuffle(result, range(start, start + half)) for start in (0, half)]
-                result = scalar.apply(OPS[fold.op].combine, halves, result.dtype)
+                result = maths.apply(OPS[fold.op].combine, halves, result.dtype)
             row.known[number] = scalar.cast(result, fold.dtype)
 
     def row(self, row: Point) -> None:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from gradkiln.codegen.cpu import scalar
+from gradkiln.codegen.cpu import maths
 from gradkiln.codegen.cpu.emitter import Function, Module, Vec
 from gradkiln.codegen.cpu.pointer import Pointer
 from gradkiln.codegen.loops.kernel import (
@@ -138,8 +137,7 @@ class Point:
         if number not in self.known:
             instruction, fn = self.frame.kernel.values[number], self.frame.fn
             if isinstance(instruction, Constant):
-                parse = float if instruction.dtype.is_floating_point else ast.literal_eval
-                result = fn.constant(parse(instruction.literal), instruction.dtype)
+                result = fn.constant(instruction.number, instruction.dtype)
             elif isinstance(instruction, Position):
                 result, steps = self.offset(instruction.strides) + instruction.offset, self._steps(instruction.strides)
                 result = result + steps if steps else result
@@ -147,7 +145,7 @@ class Point:
                 result = self._locate(instruction.access).load()
             else:
                 assert isinstance(instruction, Apply), f"{instruction} is not known here"
-                result = scalar.apply(instruction.op, list(map(self.value, instruction.args)), instruction.dtype)
+                result = maths.apply(instruction.op, list(map(self.value, instruction.args)), instruction.dtype)
             self.known[number] = result
         return self.known[number]
 

@@ -6,6 +6,7 @@ import math
 
 from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.point import Frame, Point, Work
+from gradkiln.codegen.loops import scalar
 from gradkiln.codegen.loops.kernel import Order
 
 _CYCLES_PER_COMPARISON = 16
@@ -30,13 +31,8 @@ def emit_sort(frame: Frame, order: Order) -> Work:
             (heap + place * store.access.strides[axis]).store(index)
 
         def precedes(i: Vec, j: Vec) -> Vec:
-            """NaN is the largest key, and ties go by index, which makes the sort stable."""
-            a, b = (
-                (keys + index * order.keys.strides[axis]).load() for index in ((j, i) if order.descending else (i, j))
-            )
-            if not a.dtype.is_floating_point:
-                return (a < b) | (a.eq(b) & (i < j))
-            return (a < b) | (b.is_nan() & ~a.is_nan()) | ((a.eq(b) | (a.is_nan() & b.is_nan())) & (i < j))
+            a, b = ((keys + index * order.keys.strides[axis]).load() for index in (i, j))
+            return scalar.precedes((a, i), (b, j), order.descending)
 
         def sift(index: Vec, top: Vec, size: Vec) -> None:
             hole, limit = fn.variable(top), fn.variable(size)

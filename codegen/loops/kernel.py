@@ -7,11 +7,12 @@ and indexed stores, and finishes every load for a point before it stores that po
 
 from __future__ import annotations
 
+import ast
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from gradkiln.ir.domain import Domain
-from gradkiln.ir.types import DType, Shape
+from gradkiln.ir.types import DType, Scalar, Shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,11 @@ class Constant:
 
     dtype: DType
     literal: str
+
+    @property
+    def number(self) -> Scalar:
+        """The number itself."""
+        return float(self.literal) if self.dtype.is_floating_point else ast.literal_eval(self.literal)
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,3 +184,22 @@ def varying_axes(kernel: Kernel) -> list[frozenset[int]]:
             axes = every
         varying.append(axes)
     return varying
+
+
+def is_swept(kernel: Kernel, store: Store) -> bool:
+    """Whether a store is made along the serial axes, and not once for each row."""
+    along = [stride for stride, serial in zip(store.access.strides, kernel.domain.serial, strict=True) if serial]
+    return bool(along) and bool(store.access.lookup or any(along))
+
+
+def generations(kernel: Kernel) -> list[list[int]]:
+    """Return the reductions, in groups that each need only the groups before."""
+    depths: list[int] = []
+    groups: dict[int, list[int]] = {}
+    for number, value in enumerate(kernel.values):
+        depth = max((depths[arg] for arg in arguments(value)), default=0)
+        if isinstance(value, Fold) and not value.running:
+            groups.setdefault(depth, []).append(number)
+            depth += 1
+        depths.append(depth)
+    return [groups[depth] for depth in sorted(groups)]

@@ -14,6 +14,7 @@ from gradkiln._capture.recompute import Recomputation, ancestry, is_repeated
 from gradkiln._capture.replay import Replay
 from gradkiln._capture.source import sequence
 from gradkiln._capture.trace import history
+from gradkiln._core.device_data import storage_of
 from gradkiln._core.engine import Tape, propagate
 from gradkiln._core.impl import LEAF_OP, TensorImpl
 from gradkiln._core.modes import CompileError, modes
@@ -24,7 +25,7 @@ from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Node, Value
 from gradkiln.ir.layout import dense
 from gradkiln.ir.op import Backward, Gradient
-from gradkiln.runtime.storage import Snapshot, Storage
+from gradkiln.runtime.storage import Snapshot
 
 
 class _Call:
@@ -44,7 +45,7 @@ class _Call:
             raise CompileError("create_graph=True cannot reach into a compiled call; differentiate inside the function")
         boundary = self.boundary
         residuals = tuple(
-            snapshot and new_tensor(TensorImpl.base(Storage(snapshot.array, type.dtype), dense(type.shape), None))
+            snapshot and new_tensor(TensorImpl.base(storage_of(snapshot.array, type.dtype), dense(type.shape), None))
             for snapshot, type in zip(self.residuals, (value.type for value in boundary.residuals), strict=True)
         )
         seeds = tuple(grad and clone_of(grad) for grad in step.grads)
@@ -175,6 +176,9 @@ class Boundary:
         def array(value: Value) -> str:
             if window := unwritten.get(value):
                 return "{}.read({})".format(*replay.memory(window, dense(window.shape)))
+            if value not in results and replay.trace.on_device:
+                # Only the backward program will read it.
+                replay.trace.on_device.add(value)
             return f"{results.get(value) or replay.output(value)}.array"
 
         return [replay.source.call(Snapshot, array(value)) for value in self.residuals]

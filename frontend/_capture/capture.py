@@ -53,6 +53,7 @@ class Capture:
                 f"{source.constant(modes)}.grad_enabled is {modes.grad_enabled}", "the grad mode has changed"
             )
             source.require(f"{source.constant(modes)}.inference is {modes.inference}", "the inference mode has changed")
+            source.require(f"{source.constant(modes)}.on_device is {modes.on_device}", "the default device has changed")
             guards = Guards(trace, source, bool(changes))
             guards.write(function, named, kwargs)
             replay = Replay(guards)
@@ -93,6 +94,8 @@ class Capture:
 
     def inputs(self) -> list[Array]:
         """Return a copy of each input of the graph, as the traced call would find it."""
+        if self.trace.on_device:
+            raise NotImplementedError("this tool works only on the CPU; move the model there")
         addresses = self._source.build([f"return {self._addresses}"])(*self.call)
         return [
             array_at(address, value.type).copy() for address, value in zip(addresses, self.graph.inputs, strict=True)

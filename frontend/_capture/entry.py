@@ -56,12 +56,11 @@ def tracing_alone() -> Iterator[None]:
                 gc.enable()
 
 
-def dump_if_asked(name: str, graph: Graph, forward: Callable[[], Graph] | None = None) -> None:
+def dump_if_asked(name: str, graph: Graph, forward: Callable[[], Graph] | None = None, on_device: bool = False) -> None:
     """Write every stage of a graph under `GRADKILN_DUMP`, if that is set."""
     if folder := os.environ.get("GRADKILN_DUMP"):
-        importlib.import_module("gradkiln.debug._dump.files").dump_all(
-            folder, name, graph, forward() if forward else graph
-        )
+        files = importlib.import_module("gradkiln.debug._dump.files")
+        files.dump_all(folder, name, {"trace": forward() if forward else graph, "backward": graph}, on_device)
 
 
 class RetraceWarning(UserWarning):
@@ -145,9 +144,11 @@ class CompiledFunction:
                 raise
 
     def _compile_and_run(self, capture: Capture, miss: Miss, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        dump_if_asked(getattr(self, "__qualname__", "function"), capture.graph, capture.forward_graph)
+        graph, placed = capture.graph, capture.trace.on_device
+        dump_if_asked(getattr(self, "__qualname__", "function"), graph, capture.forward_graph, bool(placed))
         # Imported here so that `import gradkiln` loads no pass and no code generator.
-        record = Record(capture, importlib.import_module("gradkiln._capture.native").build(capture.graph))
+        native = importlib.import_module("gradkiln._capture.native")
+        record = Record(capture, native.build_placed(graph, placed) if placed else native.build(graph))
         self._traces += 1
         cause = f"{miss.reason} (see {miss.line})" if miss.line else miss.reason
         plan = _Plan(capture.link(record.run), capture.changes_state, record, self._traces, cause)

@@ -181,6 +181,7 @@ class Guards:
         source, real = self.source, shadow.tensor._impl
         signature, address = source.variable(), source.variable()
         reason = f"{path} is no longer {real.type} with strides {real.layout.strides}, or a view has replaced a base"
+        reason += ", or it has moved to another device" * bool(self.trace.on_device)
         impl = source.fetch(f"{name}._impl", reason)
         source.attempt(f"{signature}, {address} = {impl}.binding or {impl}.bind()", reason)
         known = source.constant((real.binding or real.bind())[0])

@@ -13,6 +13,7 @@ from gradkiln._capture.guards import Guards
 from gradkiln._capture.memory import Window, define
 from gradkiln._capture.source import sequence
 from gradkiln._capture.trace import Shadow, Trace
+from gradkiln._core.device_data import on_host
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import dense
@@ -53,7 +54,7 @@ def _freeze(guards: Guards, shadow: Shadow) -> None:
     """Make state a constant that shares its memory, for as long as nothing writes to that."""
     source, window, real, bound = guards.source, shadow.window, shadow.tensor._impl, guards.bound[shadow]
     assert window.initial is not None
-    array = real.storage.read(dense(window.shape).shifted(real.layout.offset))
+    array = on_host(real.storage.read(dense(window.shape).shifted(real.layout.offset)))
     define(guards.trace.graph, window.initial, "constant", (), {"type": window.initial.type, "value": array})
     storage = source.constant(real.storage)
     same = f"{bound.impl}.storage is {storage} and {bound.address} == {window.start}"

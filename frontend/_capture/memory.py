@@ -18,6 +18,7 @@ from gradkiln.ir.graph import Graph, Location, Node, Value
 from gradkiln.ir.layout import Layout, dense, is_permutation, is_reshape, memory_order
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import DType, Shape, TensorType
+from gradkiln.runtime.storage import Storage
 
 
 def _read(trace: Tracer, value: Value, layout: Layout) -> Value:
@@ -45,6 +46,7 @@ class TracedStorage:
         self.trace = trace
         self.value = value
         self.dtype = value.type.dtype
+        self.on_device = value in trace.on_device
         self.writable = True
 
     def read(self, layout: Layout) -> Value:
@@ -62,7 +64,10 @@ class TracedStorage:
 class Window:
     """A span of the caller's memory. Once merged, it is the part of `parent` that starts `offset` elements in."""
 
-    def __init__(self, memory: OuterMemory, dtype: DType, start: int, shape: Shape, writable: bool = True) -> None:
+    def __init__(
+        self, memory: OuterMemory, dtype: DType, start: int, shape: Shape, on_device: bool, writable: bool = True
+    ) -> None:
+        self.on_device = on_device
         self.memory = memory
         self.dtype = dtype
         self.start = start
@@ -86,6 +91,7 @@ class Window:
     def contents(self) -> Value:
         """Return the present value of a root. Only now does the graph get an input for it."""
         self.initial = self.initial or self.memory.graph.add_input(TensorType(self.dtype, self.shape))
+        self.memory.trace.on_device.update([self.initial] * self.on_device)
         return self.final or self.initial
 
     def read(self, layout: Layout) -> Value:
@@ -125,11 +131,11 @@ class OuterMemory:
         shared = np.maximum(starts, window.start) < np.minimum(ends, window.start + window.nbytes)
         return [root for index in np.flatnonzero(shared) if not (root := self._windows[index]).parent]
 
-    def window(self, dtype: DType, address: int, layout: Layout, writable: bool) -> Window:
+    def window(self, storage: Storage, address: int, layout: Layout) -> Window:
         """Return a window for the tensor at `address`, whose `layout` starts there."""
         span = layout.span()[1]
         shape = layout.permuted(memory_order(layout)).shape if is_permutation(layout, span) else (span,)
-        window = self._add(Window(self, dtype, address, shape, writable))
+        window = self._add(Window(self, storage.dtype, address, shape, storage.on_device, storage.writable))
         if any(root.final for root in self._overlapping(window)):
             self.merge(window)
         return window
@@ -145,7 +151,7 @@ class OuterMemory:
         if any(member.dtype is not dtype or (member.start - start) % dtype.itemsize for member in group):
             self.trace.refuse("a tensor is written that shares memory with one of another dtype; clone() one of them")
         end = max(member.start + member.nbytes for member in group)
-        parent = self._add(Window(self, dtype, start, ((end - start) // dtype.itemsize,)))
+        parent = self._add(Window(self, dtype, start, ((end - start) // dtype.itemsize,), window.on_device))
         initial = parent.contents()
         for member in group:
             member.parent, member.offset = parent, (member.start - start) // dtype.itemsize

@@ -19,10 +19,11 @@ class Record:
     def __init__(self, capture: Capture, native: Callable[[Sequence[int]], list[Storage]]) -> None:
         trace = capture.trace
         self.graph, self.visible, self.native = capture.graph, trace.visible, native
+        self._is_watchable = not trace.on_device
         self.called_at = user_location()
         roots = (shadow.window.root()[0] for shadow in trace.shadows.values())
         self.written_at = {root.initial: tuple(filter(None, root.written_at)) for root in roots if root.final}
 
     def run(self, addresses: Sequence[int]) -> Any:
         """Run the program."""
-        return modes.nans.run(self, addresses) if modes.nans else self.native(addresses)
+        return modes.nans.run(self, addresses) if modes.nans and self._is_watchable else self.native(addresses)

@@ -20,7 +20,7 @@ from gradkiln._core.frames import Locator
 from gradkiln._core.impl import LEAF, LEAF_OP, UNREAD, Family, TensorImpl, escaped_error
 from gradkiln._core.modes import modes
 from gradkiln._core.recorder import TapeNode, tape_node
-from gradkiln._ops.random import default_generator
+from gradkiln._ops.random import default_generators
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Graph, Location, Node, Value, next_serial
 from gradkiln.ir.layout import Layout
@@ -103,6 +103,7 @@ class Trace:
         self.locator = Locator(self._name_of, Trace.run.__code__)
         # The values that tensors have held, as opposed to the intermediates of one function of the API.
         self.visible: set[Value] = set()
+        self.on_device: set[Value] = set()
         self.shadows: dict[int, Shadow] = {}
         # Tensors from outside, and others that their history must not lead to.
         self.unrelated: list[tuple[Tensor, tuple[Tensor, ...]]] = []
@@ -136,9 +137,10 @@ class Trace:
             changes = self.watcher.undo()
             # Also if the call has failed, since the other view's lack of history may be why.
             self._refuse_shared_history()
-        if id(state := default_generator()._state) in self.shadows:
-            self.watcher.pin(state, "")
-            self.watcher.refs[id(state)].path = "generator"
+        for generator in default_generators():
+            if id(generator._state) in self.shadows:
+                self.watcher.pin(generator._state, "")
+                self.watcher.refs[id(generator._state)].path = "generator"
         return result, changes, final_mode
 
     def _refuse_shared_history(self) -> None:
@@ -163,7 +165,9 @@ class Trace:
                 f"the call has over {MAX_OPS:,} ops; compile the body of a long loop, and keep the loop outside"
             )
         self.graph.location = self.locator.locate()
-        return self.graph.add(op, operands, attrs).outputs
+        results = self.graph.add(op, operands, attrs).outputs
+        self.on_device.update(() if self.on_device.isdisjoint(operands) else results)
+        return results
 
     def note_write(self, value: Value) -> Location | None:
         """Note that a tensor takes `value`, and return the line that writes it."""
@@ -185,7 +189,7 @@ class Trace:
         if id(tensor) not in self.watcher.refs:
             self.watcher.pin(tensor, "a hidden tensor")
         layout = real.layout._replace(offset=0)
-        window = self.memory.window(real.storage.dtype, real.bind()[1], layout, real.storage.array.flags.writeable)
+        window = self.memory.window(real.storage, real.bind()[1], layout)
         impl = TensorImpl.base(window, layout, self, real.family.role)
         impl.grad, impl.is_view = UNREAD, real.is_view
         if real.family.edge is not None and real.is_leaf:

@@ -81,6 +81,7 @@ def _accumulate(tensor: TensorBase, grad: Operand) -> None:
     impl = impl_of(tensor)
     if impl.family.edge is None:
         return
+    grad = grad.moved(impl.storage.on_device)
     if modes.trace:
         modes.trace.note_gradient(tensor, grad.data)
     old = grad_of(impl, to_add=True)
@@ -150,7 +151,7 @@ def run_backward(
             seed = create("full", edge.type, value=1.0) if grad is None else read(clone_of(read(grad)))
             if seed.shape != edge.type.shape:
                 raise RuntimeError(f"the gradient has shape {list(seed.shape)}, but its output {list(edge.type.shape)}")
-            seeds.append((edge, seed.cast(edge.type.dtype)))
+            seeds.append((edge, seed.cast(edge.type.dtype).moved(impl_of(output).storage.on_device)))
     wanted = None if inputs is None else [watched_edge(tensor, "differentiating") for tensor in inputs]
     chosen = {(edge.node, edge.index) for edge in wanted or ()}
     tape = Tape(

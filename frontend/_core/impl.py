@@ -161,7 +161,7 @@ class TensorImpl:
         storage, (shape, strides, offset) = self.storage, self.layout
         # The stride of a unit axis addresses nothing, and changes as a sequence is cropped from a growing one.
         strides = tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
-        signature = storage.dtype, shape, strides, self.is_view, storage.array.flags.writeable
+        signature = storage.dtype, shape, strides, self.is_view, storage.writable, storage.on_device
         self.binding = signature, storage.address + offset * storage.dtype.itemsize
         return self.binding
 

@@ -33,6 +33,9 @@ class OpenNumbers(Protocol):
 class Tracer(Protocol):
     """What the eager front-end hands to a running trace. Tensors, and their insides, are opaque at this level."""
 
+    # The values that lie on the CUDA device.
+    on_device: set[Value]
+
     @property
     def numbers(self) -> OpenNumbers:
         """The numbers that the trace leaves open."""
@@ -95,6 +98,8 @@ class _Modes(threading.local):
     # While this is set, nothing switches history on.
     inference: bool = False
     trace: Tracer | None = None
+    # Whether new tensors lie on the CUDA device.
+    on_device: bool = False
     locator: Locator | None = None
     # What `gradkiln.debug` has switched on.
     eager: bool = False

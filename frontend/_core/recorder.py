@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradkiln._core.device_data import DeviceArray, evaluate_on_device
+from gradkiln._core.device_data import to_device as upload
 from gradkiln._core.modes import modes
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.graph import Node, Value
 from gradkiln.ir.interpreter import evaluate
 from gradkiln.ir.layout import Layout, dense
-from gradkiln.ir.op import Kind, Op
+from gradkiln.ir.op import Gradient, Kind, Op
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import F32, DType, Scalar, TensorType, convert_scalar
 from gradkiln.runtime.storage import Snapshot
@@ -24,20 +26,41 @@ class Operand(Expr):
     """Data and history, which are two things: an array or a traced value, and the edge that its gradient takes.
 
     Data is `fresh` if no tensor holds its memory yet. That of a narrow float is float32, and so is rounded only
-    once, however many ops lie between reading tensors and making one.
+    once, however many ops lie between reading tensors and making one. It `needs_cpu` if it comes from a CPU tensor that
+    is no mere number, and may then meet no data on the CUDA device.
     """
 
-    __slots__ = ("data", "edge", "fresh", "type")
+    __slots__ = ("data", "edge", "fresh", "needs_cpu", "type")
 
     def __init__(self, data: Any, type: TensorType, edge: Value | None = None, fresh: bool = False) -> None:
         self.data = data
         self.type = type
         self.edge = edge
         self.fresh = fresh
+        self.needs_cpu = False
+
+    @property
+    def on_device(self) -> bool:
+        """Whether the data lies on the CUDA device."""
+        kind = type(self.data)
+        return kind is DeviceArray or (kind is Value and modes.trace is not None and self.data in modes.trace.on_device)
+
+    def moved(self, to_device: bool) -> Operand:
+        """Return the operand on the CUDA device, or on the host."""
+        if to_device == self.on_device:
+            return self
+        data: Any
+        if (trace := modes.trace) is not None:
+            (data,) = trace.emit(OPS["view"], [self.data], {"layout": dense(self.data.type.shape)})
+            (trace.on_device.add if to_device else trace.on_device.discard)(data)
+        else:
+            data = upload(self.data) if to_device else self.data.to_host()
+        edge = self.edge and TapeNode(_MOVE, (self.edge,), {"to_device": to_device}, (self.type,)).edge()
+        return Operand(data, self.type, edge, fresh=True)
 
     def full(self, value: Scalar, type: TensorType | None = None) -> Operand:
         """Return `value` repeated, by default in this operand's type."""
-        return repeated(value, type or self.type)
+        return repeated(value, type or self.type).moved(True) if self.on_device else repeated(value, type or self.type)
 
     def unrounded(self, dtype: DType) -> Operand:
         """Convert the elements, but keep float32's precision for the arithmetic of a narrow float."""
@@ -52,7 +75,7 @@ class Operand(Expr):
 
     def emit(self, op: str, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> tuple[Operand, ...]:
         """Apply an op."""
-        return dispatch(OPS[op], operands, attrs)
+        return dispatch(OPS[op], operands, attrs, not operands and self.on_device)
 
 
 class Saved(NamedTuple):
@@ -122,6 +145,9 @@ def opaque_op(name: str, gradient: Any = None) -> Op:
     return Op(name, Kind.COMPOSITE, tuple, tuple, gradient)
 
 
+_MOVE = opaque_op("move", Gradient(lambda step: [step.grads[0].moved(not step.attrs["to_device"])]))
+
+
 def link(op: str, edge: Value, type: TensorType, **attrs: Any) -> Value:
     """Extend history by an op of one operand that saves nothing."""
     return TapeNode(OPS[op], (edge,), attrs, (type,)).edge()
@@ -134,10 +160,17 @@ def view_edge(edge: Value, layout: Layout) -> Value:
     return link("view", edge, TensorType(edge.type.dtype, layout.shape), layout=layout)
 
 
-def _apply(op: Op, inputs: Sequence[Any], types: Sequence[TensorType], attrs: Mapping[str, Any]) -> Sequence[Operand]:
-    if modes.trace is not None:
-        return [Operand(value, value.type) for value in modes.trace.emit(op, inputs, attrs)]
+def _apply(
+    op: Op, inputs: Sequence[Any], types: Sequence[TensorType], attrs: Mapping[str, Any], on_device: bool = False
+) -> Sequence[Operand]:
+    """Work on the device if an input lies there, or if told to."""
+    if (trace := modes.trace) is not None:
+        values = trace.emit(op, inputs, attrs)
+        trace.on_device.update(values if on_device else ())
+        return [Operand(value, value.type) for value in values]
     results = op.result_types(types, attrs)
+    if on_device or DeviceArray in map(type, inputs):
+        return list(map(Operand, evaluate_on_device(op, inputs, attrs), results))
     return list(map(Operand, (modes.nans.evaluate if modes.nans else evaluate)(op, inputs, attrs), results))
 
 
@@ -150,7 +183,9 @@ def _widened(type: TensorType) -> TensorType:
     return TensorType(F32, type.shape) if type.dtype.is_narrow else type
 
 
-def _apply_widened(narrow: DType, op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> Sequence[Operand]:
+def _apply_widened(
+    narrow: DType, op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any], on_device: bool
+) -> Sequence[Operand]:
     inputs, types = [operand.data for operand in operands], [_widened(operand.type) for operand in operands]
     if op is OPS["cast"]:
         data, (type,), dtype = inputs[0], types, attrs["dtype"]
@@ -162,28 +197,34 @@ def _apply_widened(narrow: DType, op: Op, operands: Sequence[Operand], attrs: Ma
     if not operands:
         attrs = {key: v.astype(np.float32) if isinstance(v, np.ndarray) else v for key, v in attrs.items()}
         attrs["type"] = _widened(attrs["type"])
-    results = _apply(op, inputs, types, attrs)
+    results = _apply(op, inputs, types, attrs, on_device)
     return [Operand(r.data, TensorType(narrow, r.shape)) if r.dtype is F32 else r for r in results]
 
 
-def dispatch(op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> tuple[Operand, ...]:
-    """Apply `op`, and record its history if an operand has any."""
+def dispatch(
+    op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any], on_device: bool = False
+) -> tuple[Operand, ...]:
+    """Apply `op`, and record its history if an operand has any. `on_device` places an op without operands."""
     # Eager mode spends much of its time here, and one plain loop is quicker than several comprehensions.
-    inputs, given, needed, narrow = [], [], [], None
+    inputs, given, needed, narrow, needs_cpu = [], [], [], None, False
     for operand in operands:
+        needs_cpu = needs_cpu or operand.needs_cpu
         inputs.append(operand.data)
         given.append(operand.type)
         needed.append(operand.edge is not None)
         if narrow is None and operand.type.dtype.is_narrow:
             narrow = operand.type.dtype
+    if needs_cpu and len(operands) > 1 and any(operand.on_device for operand in operands):
+        places = ", ".join(f"{x.type} on {'cuda:0' if x.on_device else 'cpu'}" for x in operands)
+        raise RuntimeError(f"expected all tensors to be on the same device, but {op.name} got {places}; use to()")
     made = attrs.get("dtype", F32) if operands else attrs["type"].dtype
     if narrow or made.is_narrow:
-        results = tuple(_apply_widened(narrow or made, op, operands, attrs))
+        results = tuple(_apply_widened(narrow or made, op, operands, attrs, on_device))
     else:
-        results = tuple(_apply(op, inputs, given, attrs))
+        results = tuple(_apply(op, inputs, given, attrs, on_device))
     fresh = operands[0].fresh if op.kind is Kind.VIEW else not op.is_free
     for result in results:
-        result.fresh = fresh
+        result.fresh, result.needs_cpu = fresh, needs_cpu
 
     if True in needed and op.gradient and modes.grad_enabled and results[0].dtype.is_floating_point:
         types = [result.type for result in results]

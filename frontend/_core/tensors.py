@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from gradkiln._core.device_data import DeviceArray, DeviceStorage, on_host
 from gradkiln._core.impl import CUT_OFF, LEAF, UNREAD, TensorImpl, compact, escaped_error
 from gradkiln._core.modes import modes
 from gradkiln._core.recorder import Operand, converted, link, tape_node
@@ -54,16 +55,17 @@ def read(tensor: TensorBase) -> Operand:
     impl = impl_of(tensor)
     data, type = impl.storage.read(impl.layout), impl.type
     data = converted(data, type, F32) if type.dtype.is_narrow else data
-    return Operand(data, type, impl.edge() if modes.grad_enabled else None)
+    operand = Operand(data, type, impl.edge() if modes.grad_enabled else None)
+    operand.needs_cpu = bool(type.shape) and not impl.storage.on_device
+    return operand
 
 
 def array_of(tensor: TensorBase, what: str, instead: str) -> Array:
-    """Return the tensor's elements, sharing their memory. A trace has none, and is told what to write `instead`."""
+    """Return the tensor's elements, in their own memory if on the CPU. A trace is told what to write `instead`."""
     if modes.trace is not None:
         modes.trace.refuse(f"{what} needs a tensor's data, which is not known while compiling; {instead}")
     impl = impl_of(tensor)
-    array: Array = impl.storage.read(impl.layout)
-    return array
+    return on_host(impl.storage.read(impl.layout))
 
 
 def wrap(operand: Operand, like: Layout | None = None) -> Tensor:
@@ -76,6 +78,8 @@ def wrap(operand: Operand, like: Layout | None = None) -> Tensor:
     data = arranged.stored()
     if trace is not None:
         storage = trace.storage(data)
+    elif isinstance(data, DeviceArray):
+        storage = DeviceStorage(data.contiguous() if operand.fresh else data.copy())
     else:
         storage = Storage(data if operand.fresh and data.flags.c_contiguous else np.array(data, order="C"), type.dtype)
         if modes.nans:
@@ -146,6 +150,7 @@ def write(tensor: TensorBase, value: Operand, *, from_old: bool = True) -> None:
     tracked = modes.grad_enabled and (value.edge is not None or family.edge is not None or family.role == CUT_OFF)
     if tracked:
         check_writable(impl)
+    value = value.moved(impl.storage.on_device)
     data = value.stored()
     if modes.nans and not modes.trace:
         modes.nans.stored(data, impl.storage.read(impl.layout))

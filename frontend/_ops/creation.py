@@ -23,7 +23,8 @@ from gradkiln._ops.arguments import (
     operand_as,
     respelled,
 )
-from gradkiln._ops.devices import check_device, memory_format, ordered_like, preserve_format
+from gradkiln._ops.devices import get_default_device, is_device, memory_format, ordered_like, preserve_format
+from gradkiln._ops.foreign import from_cuda_interface
 from gradkiln._ops.rearranging import stack
 from gradkiln.ir.layout import Layout
 from gradkiln.ir.types import BF16, F32, F64, I64, Array, DType, Scalar, TensorType, dtype_of
@@ -40,8 +41,7 @@ __all__ = [
 
 def finish(value: Operand, device: Any, requires_grad: bool, like: Layout | None = None) -> Tensor:
     """Return a new leaf, with the options that all creating functions take."""
-    check_device(device)
-    result = wrap(Operand(value.data, value.type, None, value.fresh), like)
+    result = wrap(Operand(value.data, value.type, None, value.fresh).moved(is_device(device)), like)
     return result.requires_grad_() if requires_grad else result
 
 
@@ -62,10 +62,12 @@ def tensor(data: Any, *, dtype: DType | None = None, device: Any = None, require
     """Return a copy of numbers, nested lists, an array or a tensor. Python floats become float32."""
     if isinstance(data, TensorBase):
         source = read(data)
-        return finish(source.cast(as_dtype(dtype or source.dtype)), device, requires_grad)
+        place = ("cuda" if source.on_device else "cpu") if device is None else device
+        return finish(source.cast(as_dtype(dtype or source.dtype)), place, requires_grad)
     if _holds_tensors(data):
+        place = get_default_device() if device is None else device
         scalars = (part.reshape(()) if hasattr(part, "numel") and part.numel() == 1 else part for part in data)
-        return finish(read(stack([tensor(part, dtype=dtype) for part in scalars])), device, requires_grad)
+        return finish(read(stack([tensor(part, dtype=dtype, device=place) for part in scalars])), place, requires_grad)
     array = np.array(data, order="C")
     if array.dtype.kind not in "biuf" and array.dtype != BF16.numpy:
         raise TypeError(f"cannot make a tensor of {type(data).__name__} with elements of type {array.dtype}")
@@ -82,6 +84,13 @@ def tensor(data: Any, *, dtype: DType | None = None, device: Any = None, require
     return finish(value, device, requires_grad)
 
 
+def constant(data: Any) -> Operand:
+    """Return numbers or an array as an operand that may meet tensors on any device."""
+    operand = read(tensor(data, device="cpu"))
+    operand.needs_cpu = False
+    return operand
+
+
 def from_numpy(ndarray: Array) -> Tensor:
     """Return a tensor that shares the array's memory."""
     if not isinstance(ndarray, np.ndarray):
@@ -89,7 +98,7 @@ def from_numpy(ndarray: Array) -> Tensor:
     dtype = dtype_of(ndarray.dtype)
     if modes.trace is not None:
         # The array's contents are a checked constant of the trace, so a write could not reach it.
-        copy = tensor(ndarray)
+        copy = tensor(ndarray, device="cpu")
         impl_of(copy).storage.writable = False
         return copy
     sizes = zip(ndarray.shape, ndarray.strides, strict=True)
@@ -105,6 +114,8 @@ def from_numpy(ndarray: Array) -> Tensor:
 
 def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tensor:
     """Return `data` as a tensor, sharing its memory and history where possible."""
+    if hasattr(data, "__cuda_array_interface__") and not isinstance(data, TensorBase):
+        data = from_cuda_interface(data)
     if not isinstance(data, np.ndarray | TensorBase):
         return tensor(data, dtype=dtype, device=device)
     source = from_numpy(data) if isinstance(data, np.ndarray) else cast("Tensor", data)
@@ -162,7 +173,7 @@ def full_like(
 ) -> Tensor:
     """Return a tensor like `input`, filled with one value."""
     value = _full(TensorType(dtype or input.dtype, tuple(input.shape)), fill_value)
-    return finish(value, device, requires_grad, ordered_like(input, memory_format))
+    return finish(value, input.device if device is None else device, requires_grad, ordered_like(input, memory_format))
 
 
 def zeros_like(input: Tensor, **options: Any) -> Tensor:
@@ -181,13 +192,13 @@ def empty_like(input: Tensor, **options: Any) -> Tensor:
 
 
 def like_self(create: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Return the method `new_...` of a creating function, whose dtype is by default that of the tensor."""
+    """Return the method `new_...` of a creating function, whose dtype and device are by default the tensor's."""
 
-    def method(self: Tensor, /, *args: Any, dtype: DType | None = None, **options: Any) -> Tensor:
-        return create(*args, dtype=dtype or self.dtype, **options)
+    def method(self: Tensor, /, *args: Any, dtype: DType | None = None, device: Any = None, **options: Any) -> Tensor:
+        return create(*args, dtype=dtype or self.dtype, device=self.device if device is None else device, **options)
 
     method.__name__ = method.__qualname__ = f"new_{create.__name__}"
-    method.__doc__ = f"Call `{create.__name__}`, by default with this tensor's dtype."
+    method.__doc__ = f"Call `{create.__name__}`, by default with this tensor's dtype and device."
     return method
 
 

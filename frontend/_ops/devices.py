@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import enum
 import re
+import threading
 from dataclasses import dataclass
 from typing import Any
 
+from gradkiln._core.modes import modes
 from gradkiln._core.tensors import TensorBase, impl_of
 from gradkiln.ir.layout import Layout
+from gradkiln.runtime.cuda.driver import driver
 
 __all__ = [
     "contiguous_format", "device", "get_default_device", "memory_format", "preserve_format", "set_default_device",
 ]  # fmt: skip
 
 
+class _OuterDefaults(threading.local):
+    stack: tuple[bool, ...] = ()
+
+
+_outer_defaults = _OuterDefaults()
+
+
 @dataclass(frozen=True, init=False)
 class device:
-    """The name of a device. Any can be named, but tensors live only on the CPU."""
+    """The name of a device. Any can be named, but tensors live only on the CPU and on the first CUDA device."""
 
     type: str
     index: int | None
@@ -30,11 +40,13 @@ class device:
         object.__setattr__(self, "index", int(match[2]) if match[2] else index)
 
     def __enter__(self) -> device:
-        check_device(self)
+        chosen = is_device(self)
+        _outer_defaults.stack = (*_outer_defaults.stack, modes.on_device)
+        modes.on_device = chosen
         return self
 
     def __exit__(self, *error: object) -> None:
-        pass
+        _outer_defaults.stack, modes.on_device = _outer_defaults.stack[:-1], _outer_defaults.stack[-1]
 
     def __str__(self) -> str:
         return self.type if self.index is None else f"{self.type}:{self.index}"
@@ -43,23 +55,29 @@ class device:
         return f"device(type={self.type!r}{'' if self.index is None else f', index={self.index}'})"
 
 
-CPU = device()
+CPU, CUDA = device(), device("cuda", 0)
 
 
-def check_device(where: Any) -> None:
-    """Refuse any device but the CPU."""
-    if where is not None and str(where) not in ("cpu", "cpu:0"):
-        raise RuntimeError(f"device {str(where)!r} is not available; gradkiln runs on 'cpu'")
+def is_device(where: Any) -> bool:
+    """Return whether a device, or for None the default one, is the CUDA device. Refuse one that is not there."""
+    if where is None:
+        return modes.on_device
+    if (name := f"cuda:{where}" if type(where) is int else str(where)) in ("cpu", "cpu:0"):
+        return False
+    if name not in ("cuda", "cuda:0"):
+        raise RuntimeError(f"device {name!r} is not available; gradkiln runs on 'cpu' and on 'cuda:0'")
+    driver()
+    return True
 
 
 def set_default_device(device: Any) -> None:
-    """Choose where new tensors live, which can only be the CPU."""
-    check_device(device)
+    """Choose where this thread's new tensors live."""
+    modes.on_device = device is not None and is_device(device)
 
 
 def get_default_device() -> device:
     """Return where new tensors live."""
-    return CPU
+    return CUDA if modes.on_device else CPU
 
 
 class memory_format(enum.Enum):

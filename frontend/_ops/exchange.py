@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gradkiln._core.device_data import storage_of
 from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import modes
 from gradkiln._core.tensors import array_of, detached, impl_of, new_tensor
 from gradkiln._ops.creation import from_numpy, tensor
+from gradkiln._ops.foreign import DL_CUDA, cuda_capsule, from_cuda_capsule
 from gradkiln.ir.types import BOOL, F32, I64, Array
-from gradkiln.runtime.storage import Storage, address_of
+from gradkiln.runtime.storage import address_of
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
@@ -50,6 +52,8 @@ def tolist(input: Tensor) -> Any:
 def numpy(input: Tensor, *, force: bool = False) -> Array:
     """Return an array that shares the tensor's memory. Backward does not see writes through it."""
     array = array_of(input, "conversion to NumPy", _RETURN_IT)
+    if input.is_cuda and not force:
+        raise TypeError("can't convert a CUDA tensor to NumPy; use tensor.cpu() to copy it to the host first")
     if input.requires_grad and modes.grad_enabled and not force:
         raise RuntimeError("can't call numpy() on a Tensor that requires grad; use tensor.detach().numpy()")
     return array
@@ -59,16 +63,22 @@ def dlpack(input: Tensor, **options: Any) -> Any:
     """Return a DLPack capsule that shares the tensor's memory."""
     if input.requires_grad:
         raise BufferError("can't export a tensor that requires grad; use tensor.detach()")
+    if input.is_cuda:
+        return cuda_capsule(input, **options)
     return array_of(input, "DLPack export", _RETURN_IT).__dlpack__(**options)
 
 
 def from_dlpack(ext_tensor: Any) -> Tensor:
-    """Return a tensor that shares the memory of any CPU array with `__dlpack__`."""
+    """Return a tensor that shares the memory of an array with `__dlpack__`, on the CPU or the CUDA device."""
+    if hasattr(ext_tensor, "__dlpack_device__") and tuple(ext_tensor.__dlpack_device__()) == (DL_CUDA, 0):
+        return from_cuda_capsule(ext_tensor)
     return from_numpy(np.from_dlpack(ext_tensor))
 
 
 def data_ptr(input: Tensor) -> int:
     """Return the address of the first element."""
+    if input.is_cuda and modes.trace is None:
+        return impl_of(input).bind()[1]
     return address_of(array_of(input, "data_ptr()", _RETURN_IT))
 
 
@@ -91,6 +101,8 @@ def describe(input: Tensor) -> str:
     ]
     if not array.size and array.ndim != 1:
         parts.append(f"size={array.shape}")
+    if input.is_cuda:
+        parts.append("device='cuda:0'")
     if input.dtype not in (F32, I64, BOOL):
         parts.append(f"dtype={input.dtype}")
     if input.requires_grad:
@@ -109,7 +121,7 @@ def deepcopy(input: Tensor, memo: dict[int, Any]) -> Tensor:
     _check_leaf(input, "deepcopy")
     impl = impl_of(input)
     if id(impl.storage) not in memo:
-        memo[id(impl.storage)] = Storage(impl.storage.array.copy(), impl.storage.dtype), impl.storage
+        memo[id(impl.storage)] = storage_of(impl.storage.array.copy(), impl.storage.dtype), impl.storage
     result = new_tensor(TensorImpl.base(memo[id(impl.storage)][0], impl.layout, None), type(input))
     memo[id(input)] = result.requires_grad_(input.requires_grad)
     result.grad = copy.deepcopy(input.grad, memo)
@@ -117,11 +129,11 @@ def deepcopy(input: Tensor, memo: dict[int, Any]) -> Tensor:
     return result
 
 
-def _rebuild(cls: type[Tensor], array: Array, requires_grad: bool) -> Tensor:
-    return detached(tensor(array), cls).requires_grad_(requires_grad)
+def _rebuild(cls: type[Tensor], array: Array, requires_grad: bool, device: str = "cpu") -> Tensor:
+    return detached(tensor(array, device=device), cls).requires_grad_(requires_grad)
 
 
 def reduce(input: Tensor) -> tuple[Any, ...]:
     """Describe a tensor's elements for pickle."""
     array = array_of(input, "pickling", _RETURN_IT)
-    return _rebuild, (type(input), array, input.requires_grad), vars(input) or None
+    return _rebuild, (type(input), array, input.requires_grad, str(input.device)), vars(input) or None

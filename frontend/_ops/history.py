@@ -94,6 +94,8 @@ def set_grad(input: Tensor, grad: Tensor | None) -> None:
             raise RuntimeError("a tensor cannot be assigned as its own grad")
         if impl_of(grad).type != impl.type:
             raise RuntimeError(f"cannot assign a grad of type {impl_of(grad).type} to a tensor of type {impl.type}")
+        if grad.is_cuda != input.is_cuda:
+            raise RuntimeError(f"cannot assign a grad on {grad.device} to a tensor on {input.device}")
     impl.grad = grad
 
 

@@ -5,7 +5,6 @@ The generator's state is a tensor, so a compiled function draws exactly what the
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 import os
@@ -13,11 +12,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from gradkiln._core.modes import modes
-from gradkiln._core.recorder import Operand, create
+from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import read, wrap, write
 from gradkiln._ops.arguments import as_dtype, as_shape, check_fits, operand_as, respelled
 from gradkiln._ops.creation import as_tensor, empty, empty_like, finish, tensor
-from gradkiln._ops.devices import CPU, check_device
+from gradkiln._ops.devices import is_device
 from gradkiln._ops.indexing import require
 from gradkiln.ir.types import BF16, F16, F32, F64, I64, DType, Shape, TensorType, convert_scalar
 
@@ -36,15 +35,17 @@ _MANTISSA_BITS = {BF16: 8, F16: 11, F32: 24, F64: 53}
 class Generator:
     """A stream of random numbers."""
 
-    device = CPU
-
     def __init__(self, device: Any = "cpu") -> None:
-        check_device(device)
-        self._state = tensor([_DEFAULT_SEED, 0])
+        self._state = tensor([_DEFAULT_SEED, 0], device=device)
+
+    @property
+    def device(self) -> Any:
+        """Where the numbers are drawn."""
+        return self._state.device
 
     def manual_seed(self, seed: int) -> Generator:
         """Restart the stream from `seed`."""
-        return self.set_state(tensor([convert_scalar(operator.index(seed), I64), 0]))
+        return self.set_state(tensor([convert_scalar(operator.index(seed), I64), 0], device="cpu"))
 
     def initial_seed(self) -> int:
         """Return the seed that the stream started from."""
@@ -52,7 +53,7 @@ class Generator:
 
     def get_state(self) -> Tensor:
         """Return a copy of the state: the seed, and the number of draws since."""
-        return self._state.clone()
+        return self._state.to("cpu", copy=True)
 
     def set_state(self, new_state: Tensor) -> Generator:
         """Continue from a state that `get_state` returned."""
@@ -62,19 +63,38 @@ class Generator:
         return self
 
 
-@functools.cache
-def default_generator() -> Generator:
-    """Return the generator of the process, which starts from the system's entropy."""
-    trace, modes.trace = modes.trace, None
-    try:
-        return Generator().manual_seed(int.from_bytes(os.urandom(8)))
-    finally:
-        modes.trace = trace
+# By whether it is the CUDA device's.
+_defaults: dict[bool, Generator] = {}
+
+
+def default_generator(on_device: bool = False) -> Generator:
+    """Return the CPU's generator, which starts from the system's entropy, or the device's, which starts from its seed."""
+    if on_device not in _defaults:
+        trace, modes.trace = modes.trace, None
+        try:
+            seed = initial_seed() if on_device else int.from_bytes(os.urandom(8))
+            _defaults.setdefault(on_device, Generator("cuda" if on_device else "cpu").manual_seed(seed))
+        finally:
+            modes.trace = trace
+    return _defaults[on_device]
+
+
+def default_generators() -> list[Generator]:
+    """Return the default generators that exist."""
+    return list(_defaults.values())
+
+
+def generator_for(generator: Generator | None, device: Any) -> Generator:
+    """Return the generator that was given, or else the default one of a device."""
+    return generator or default_generator(is_device(device))
 
 
 def manual_seed(seed: int) -> Generator:
-    """Seed the default generator, and return it."""
-    return default_generator().manual_seed(seed)
+    """Seed the default generator of each device, and return the CPU's."""
+    default_generator()
+    for generator in default_generators():
+        generator.manual_seed(seed)
+    return default_generator()
 
 
 def initial_seed() -> int:
@@ -92,15 +112,15 @@ def set_rng_state(new_state: Tensor) -> None:
     default_generator().set_state(new_state)
 
 
-def _bits(shape: Shape, generator: Generator | None) -> Operand:
-    state = (generator or default_generator())._state
+def _bits(shape: Shape, generator: Generator) -> Operand:
+    state = generator._state
     seed, draws = read(state[0]), read(state[1])
     key = seed.zip("mix", 1).zip("mix", draws)
     write(state[1], draws + 1)
-    return key.zip("mix", create("iota", TensorType(I64, (math.prod(shape),))).reshape(shape))
+    return key.zip("mix", key.create("iota", TensorType(I64, (math.prod(shape),))).reshape(shape))
 
 
-def uniform(type: TensorType, generator: Generator | None = None) -> Operand:
+def uniform(type: TensorType, generator: Generator) -> Operand:
     """Return floats from 0 up to, but not including, 1."""
     if not as_dtype(type.dtype).is_floating_point:
         raise NotImplementedError(f"random floats are not implemented for {type.dtype.name}")
@@ -108,7 +128,7 @@ def uniform(type: TensorType, generator: Generator | None = None) -> Operand:
     return (_bits(type.shape, generator) & (steps - 1)).cast(type.dtype) * (1 / steps)
 
 
-def _normal(type: TensorType, generator: Generator | None) -> Operand:
+def _normal(type: TensorType, generator: Generator) -> Operand:
     # Box and Muller's transform, in float64 so that float32 results do not depend on whose logarithm is used.
     wide = TensorType(F64 if as_dtype(type.dtype).is_floating_point else type.dtype, type.shape)
     radius = ((1 - uniform(wide, generator)).apply("log") * -2).apply("sqrt")
@@ -124,7 +144,9 @@ def rand(
     requires_grad: bool = False,
 ) -> Tensor:
     """Return numbers drawn uniformly from 0 up to, but not including, 1."""
-    return finish(uniform(TensorType(dtype or F32, as_shape(size)), generator), device, requires_grad)
+    return finish(
+        uniform(TensorType(dtype or F32, as_shape(size)), generator_for(generator, device)), device, requires_grad
+    )
 
 
 @respelled
@@ -136,7 +158,9 @@ def randn(
     requires_grad: bool = False,
 ) -> Tensor:
     """Return numbers drawn from the standard normal distribution."""
-    return finish(_normal(TensorType(dtype or F32, as_shape(size)), generator), device, requires_grad)
+    return finish(
+        _normal(TensorType(dtype or F32, as_shape(size)), generator_for(generator, device)), device, requires_grad
+    )
 
 
 def rand_like(
@@ -185,13 +209,13 @@ def randint(
     if not 0 < high - low < 2**63:
         raise RuntimeError(f"randint expects low < high, less than 2**63 apart, but got {low} and {high}")
     check_fits(high - 1, as_dtype(dtype or I64))
-    offsets = (_bits(as_shape([size]), generator) & (2**63 - 1)).zip("rem", high - low)
+    offsets = (_bits(as_shape([size]), generator_for(generator, device)) & (2**63 - 1)).zip("rem", high - low)
     return finish((offsets + low).cast(dtype or I64), device, requires_grad)
 
 
 def randperm(n: int, *, generator: Generator | None = None, dtype: DType | None = None, device: Any = None) -> Tensor:
     """Return the integers below `n` in random order."""
-    order = _bits(as_shape([n]), generator).apply("argsort", axis=0, descending=False)
+    order = _bits(as_shape([n]), generator_for(generator, device)).apply("argsort", axis=0, descending=False)
     return finish(order.cast(as_dtype(dtype or I64)), device, False)
 
 
@@ -211,10 +235,12 @@ def multinomial(
     weights.emit("check", (valid, weights.indices(axis)), {"error": "RuntimeError", "message": message})
     if not replacement:
         # The categories whose exponential clocks, running at their weights, ring first.
-        clocks = weights / -uniform(weights.type, generator).apply("log")
+        clocks = weights / -uniform(weights.type, generator_for(generator, input.device)).apply("log")
         return wrap(clocks).topk(num_samples).indices if num_samples > 1 else wrap(clocks).argmax(-1, keepdim=True)
     rows, totals = weights.shape[:-1], weights.apply("cumsum", axis=axis)
-    draws = uniform(TensorType(F64, (*rows, num_samples)), generator) * totals.narrow(axis, count - 1, 1)
+    draws = uniform(TensorType(F64, (*rows, num_samples)), generator_for(generator, input.device)) * totals.narrow(
+        axis, count - 1, 1
+    )
     passed = totals.reshape((*rows, 1, count)) <= draws.reshape((*rows, num_samples, 1))
     return wrap(passed.cast(I64).sum([-1]).reshape(draws.shape))
 
@@ -223,7 +249,11 @@ def uniform_(input: Tensor, low: float = 0.0, /, to: float = 1.0, *, generator: 
     """Fill with numbers drawn uniformly from `low` up to `to`."""
     if low > to:
         raise RuntimeError(f"uniform_ expects a range that does not descend, but got {low} and {to}")
-    write(input, uniform(TensorType(input.dtype, tuple(input.shape)), generator) * (to - low) + low, from_old=False)
+    write(
+        input,
+        uniform(TensorType(input.dtype, tuple(input.shape)), generator_for(generator, input.device)) * (to - low) + low,
+        from_old=False,
+    )
     return input
 
 
@@ -231,7 +261,11 @@ def normal_(input: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Ge
     """Fill with numbers drawn from a normal distribution."""
     if std < 0:
         raise RuntimeError(f"normal_ expects std >= 0, but got {std}")
-    write(input, _normal(TensorType(input.dtype, tuple(input.shape)), generator) * std + mean, from_old=False)
+    write(
+        input,
+        _normal(TensorType(input.dtype, tuple(input.shape)), generator_for(generator, input.device)) * std + mean,
+        from_old=False,
+    )
     return input
 
 
@@ -239,7 +273,9 @@ def bernoulli_(input: Tensor, p: Tensor | float = 0.5, *, generator: Generator |
     """Fill with 1 with probability `p`, and otherwise with 0."""
     require((as_tensor(p) >= 0) & (as_tensor(p) <= 1), "bernoulli expects probabilities from 0 to 1")
     chance = operand_as(p, TensorType(F64, tuple(input.shape)))
-    write(input, (uniform(chance.type, generator) < chance).cast(input.dtype), from_old=False)
+    write(
+        input, (uniform(chance.type, generator_for(generator, input.device)) < chance).cast(input.dtype), from_old=False
+    )
     return input
 
 
@@ -247,11 +283,13 @@ def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Generator | No
     """Fill with numbers drawn from the exponential distribution of rate `lambd`."""
     if not lambd > 0 or not input.dtype.is_floating_point:
         raise RuntimeError(f"exponential_ needs floats and a positive rate, but got {input.dtype.name} and {lambd}")
-    waits = (-uniform(TensorType(F64, tuple(input.shape)), generator)).apply("log1p") / -lambd
+    waits = (-uniform(TensorType(F64, tuple(input.shape)), generator_for(generator, input.device))).apply(
+        "log1p"
+    ) / -lambd
     write(input, waits.cast(input.dtype), from_old=False)
     return input
 
 
 def random_(input: Tensor, low: int, /, to: int | None = None, *, generator: Generator | None = None) -> Tensor:
     """Fill with integers from `low` up to, but not including, `to`. One number alone is the end."""
-    return input.copy_(randint(low, to, input.shape, generator=generator, dtype=input.dtype))
+    return input.copy_(randint(low, to, input.shape, generator=generator, dtype=input.dtype, device=input.device))

@@ -125,7 +125,7 @@ def repeat_interleave(
     indexing.require(
         (counts >= 0).all() & (counts.sum() == total), "the counts are negative, or do not add up to output_size"
     )
-    return x.index_select(axis, (counts.cumsum(0) <= creation.arange(total)[:, None]).sum(1))
+    return x.index_select(axis, (counts.cumsum(0) <= creation.arange(total, device=x.device)[:, None]).sum(1))
 
 
 def _at_least(rank: int, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -149,7 +149,7 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
         raise RuntimeError(f"diag expects a vector or a matrix, but got shape {list(input.shape)}")
     if input.ndim == 2:
         return input.diagonal(diagonal).clone()
-    matrix = creation.zeros([len(input) + abs(diagonal)] * 2, dtype=input.dtype)
+    matrix = creation.zeros([len(input) + abs(diagonal)] * 2, dtype=input.dtype, device=input.device)
     matrix.diagonal(diagonal).copy_(input)
     return matrix
 

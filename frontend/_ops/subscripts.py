@@ -31,7 +31,7 @@ def _parse(input: Tensor, key: Any) -> list[Any]:
     items: list[Any] = []
     for item in key if isinstance(key, tuple) else (key,):
         if isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
-            item = creation.tensor(item, dtype=None if np.size(item) else I64)
+            item = creation.tensor(item, dtype=None if np.size(item) else I64, device=input.device)
         if isinstance(item, TensorBase):
             dtype = read(item).dtype
             if dtype not in (BOOL, U8, I32, I64):
@@ -40,7 +40,8 @@ def _parse(input: Tensor, key: Any) -> list[Any]:
             raise IndexError(
                 f"only integers, slices, ..., None and tensors are valid indices, not {type(item).__name__}"
             )
-        items.append(item)
+        # Indices may come from the CPU.
+        items.append(item.cuda() if isinstance(item, TensorBase) and input.is_cuda else item)  # type: ignore[attr-defined]
     used = sum(item.ndim if _is_mask(item) else item is not None and item is not ... for item in items)
     ellipses = [position for position, item in enumerate(items) if item is ...]
     if used > input.ndim:
@@ -103,7 +104,7 @@ class _Selection(NamedTuple):
                 mask = array_of(
                     index, "indexing with a boolean mask", "use where() or masked_fill(), which keep the shape"
                 )
-                indices.update({axis + k: read(creation.tensor(part)) for k, part in enumerate(mask.nonzero())})
+                indices.update({axis + k: creation.constant(part) for k, part in enumerate(mask.nonzero())})
             else:
                 indices[axis] = checked(read(index).cast(I64), shape[axis], axis, wraps=True)
         try:
@@ -175,9 +176,11 @@ def setitem(input: Tensor, key: Any, value: Any) -> None:
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     """Return the indices of the nonzero elements, as rows or as a tensor for each dimension. It cannot be compiled."""
     array = array_of(input, "nonzero()", "use where() or masked_fill(), which keep the shape") != 0
-    return (
-        tuple(map(creation.tensor, np.atleast_1d(array).nonzero())) if as_tuple else creation.tensor(np.argwhere(array))
-    )
+    parts = [
+        creation.tensor(x, device=input.device)
+        for x in (np.atleast_1d(array).nonzero() if as_tuple else [np.argwhere(array)])
+    ]
+    return tuple(parts) if as_tuple else parts[0]
 
 
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:

@@ -10,14 +10,17 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
+from gradkiln._core.device_data import DeviceStorage, to_device
 from gradkiln._core.modes import modes
+from gradkiln._core.tensors import TensorBase
 from gradkiln._ops.creation import empty
-from gradkiln._ops.devices import check_device
+from gradkiln._ops.devices import is_device
 from gradkiln._serialization.memory import FormatError
 from gradkiln._serialization.native import read_safetensors
 from gradkiln._serialization.pytorch import read_archive
 from gradkiln._serialization.structure import describe
 from gradkiln.runtime.files import replace_file
+from gradkiln.runtime.storage import Storage
 
 _File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 # A pickle of the number with which PyTorch began its files before version 1.6, without the protocol.
@@ -51,14 +54,29 @@ def save(obj: Any, f: _File) -> None:
             raise RuntimeError(f"cannot save to {path}: {error}") from error
 
 
-def _check_location(map_location: Any) -> None:
+def _is_for_device(map_location: Any) -> bool:
+    """Files name no device, so all their tensors count as the CPU's."""
     if callable(map_location):
-        storage = empty(0)
-        if (moved := map_location(storage, "cpu")) is not None and moved is not storage:
-            raise NotImplementedError("a map_location function must return the storage that it is given, or None")
-    else:
-        for target in map_location.values() if isinstance(map_location, Mapping) else [map_location]:
-            check_device(target)
+        moved = map_location(storage := empty(0, device="cpu"), "cpu")
+        if moved is not None and moved is not storage and not getattr(moved, "is_cuda", False):
+            raise NotImplementedError(
+                "a map_location function must return the storage that it is given, its cuda(), or None"
+            )
+        return moved is not None and moved is not storage
+    places = {str(k): is_device(v) for k, v in map_location.items()} if isinstance(map_location, Mapping) else None
+    return places.get("cpu", False) if places is not None else map_location is not None and is_device(map_location)
+
+
+def _move_to_device(state: Any) -> None:
+    """Tensors that share a storage go on sharing it."""
+    waiting, moved = [state], dict[Storage, Storage]()
+    for item in waiting:
+        if isinstance(item, TensorBase) and not (impl := item._impl).storage.on_device:
+            if impl.storage not in moved:
+                moved[impl.storage] = DeviceStorage(to_device(impl.storage.array))
+            impl.storage, impl.binding = moved[impl.storage], None
+        elif isinstance(item, dict | list | tuple | set):
+            waiting += item.values() if isinstance(item, dict) else item
 
 
 def _read(file: IO[bytes]) -> Any:
@@ -80,16 +98,19 @@ def _read(file: IO[bytes]) -> Any:
 def load(f: _File, map_location: Any = None, *, weights_only: bool | None = None, mmap: bool | None = None) -> Any:
     """Read what `save` wrote, a plain safetensors file, or a zip file from `torch.save`.
 
-    Nothing in the file is ever run, whatever `weights_only` says. Tensors come to the CPU, and `map_location` may
-    name no other device. `mmap` is a hint, and is ignored.
+    Nothing in the file is ever run, whatever `weights_only` says. Tensors come to the CPU, unless `map_location`
+    names the CUDA device. `mmap` is a hint, and is ignored.
     """
     _check_not_tracing("load")
-    _check_location(map_location)
+    is_for_device = _is_for_device(map_location)
     with open(f, "rb") if isinstance(f, str | os.PathLike) else nullcontext(f) as file:
         prefix = f"cannot load {getattr(file, 'name', 'the stream')}"
         try:
-            return _read(file)
+            state = _read(file)
         except FormatError as error:
             raise RuntimeError(f"{prefix}: {error}") from error.__cause__
         except pickle.UnpicklingError as error:
             raise pickle.UnpicklingError(f"{prefix}: {error}") from None
+    if is_for_device:
+        _move_to_device(state)
+    return state

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gradkiln._core.frames import at_users_line, shorten_traceback
+from gradkiln._core.frames import at_users_line
 from gradkiln.aot._program import EntryPoint, Program
 from gradkiln.runtime.artifact.container import ArtifactError
 
@@ -41,6 +41,9 @@ def export(
     importlib.import_module("gradkiln.aot._export").export(fn_or_module, Path(path), freeze, targets)
 
 
-def load(path: str | os.PathLike[str]) -> Program:
-    """Check an artifact, and load its code for this processor. Calls run that code, so load only files you trust."""
-    return Program(path)
+def load(path: str | os.PathLike[str], device: Any = None) -> Program:
+    """Check an artifact, and load its code. Calls run that code, so load only files that you trust.
+
+    `device` is by default the CPU, or the CUDA device if the artifact has code for nothing else.
+    """
+    return Program(path, device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +12,10 @@ import xxhash
 from msgspec.structs import replace
 
 from gradkiln.codegen.c.library import write_library
-from gradkiln.codegen.cpu.backend import emit_entries, pool_object
+from gradkiln.codegen.cpu.backend import emit_steps, pool_object
 from gradkiln.codegen.cpu.target import emit_object, named_target
+from gradkiln.codegen.cuda import backend as cuda
+from gradkiln.codegen.loops.steps import with_steps
 from gradkiln.ir.graph import Builder, Graph, Node, Symbol
 from gradkiln.ir.op import IRError, Kind
 from gradkiln.ir.ops import OPS
@@ -23,7 +26,7 @@ from gradkiln.passes.pipeline import run_passes
 from gradkiln.runtime.artifact.container import ArtifactError, bytes_of
 from gradkiln.runtime.artifact.contents import Contents, write_artifact
 from gradkiln.runtime.artifact.manifest import Binding, Entry, Manifest, Port, Tree
-from gradkiln.runtime.targets import TARGETS, host_family
+from gradkiln.runtime.targets import GPU_TARGETS, TARGETS, host_family
 from gradkiln.runtime.version import VERSION
 
 
@@ -39,10 +42,11 @@ class Plan(NamedTuple):
 def chosen_targets(names: Sequence[str] | str | None) -> list[str]:
     """Return the targets that the user names, the widest last, or else all of this machine's architecture."""
     names = host_family() if names is None else [names] if isinstance(names, str) else list(names)
-    if (unknown := [name for name in names if name not in TARGETS]) or not names:
+    known = (*TARGETS, *GPU_TARGETS)
+    if (unknown := [name for name in names if name not in known]) or not names:
         problem = f"unknown target {unknown[0]!r}" if unknown else "no target is given"
-        raise ValueError(f"{problem}; the targets are {', '.join(TARGETS)}")
-    return [name for name in TARGETS if name in names]
+        raise ValueError(f"{problem}; the targets are {', '.join(known)}")
+    return [name for name in known if name in names]
 
 
 def plan_of_graph(graph: Graph) -> Plan:
@@ -152,12 +156,15 @@ def _without_code(plan: Plan, targets: Sequence[str]) -> tuple[Contents, list[Gr
 def save_artifact(plan: Plan, targets: Sequence[str], path: Path) -> None:
     """Generate the code of a simplified program, and write the artifact."""
     contents, graphs = _without_code(plan, targets)
-    manifest, sources = emit_entries(contents.manifest, graphs)
-    code = {
-        name: (emit_object(source, named_target(name)), pool_object(named_target(name)))
-        for name, source in zip(targets, sources, strict=True)
-    }
-    write_artifact(contents._replace(manifest=manifest, code=code), path)
+    code, steps = {}, {}
+    for name in targets:
+        if name in GPU_TARGETS:
+            modules, steps[name] = cuda.emit_steps(graphs, name)
+            code[name] = json.dumps(modules).encode(), b""
+        else:
+            source, steps[name] = emit_steps(graphs, target := named_target(name))
+            code[name] = emit_object(source, target), pool_object(target)
+    write_artifact(contents._replace(manifest=with_steps(contents.manifest, graphs, steps), code=code), path)
 
 
 def save_library(plan: Plan, targets: Sequence[str], folder: Path, name: str) -> list[Path]:

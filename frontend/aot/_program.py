@@ -13,24 +13,39 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gradkiln._capture.entry import process
+from gradkiln._core.device_data import DeviceArray, DeviceStorage
+from gradkiln._core.device_data import on_host as host
+from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import modes
+from gradkiln._core.tensors import new_tensor
 from gradkiln._ops.creation import from_numpy
 from gradkiln._tensor import Tensor
+from gradkiln.aot._machines import Processor, machine_for
 from gradkiln.aot._trees import collect, unflatten
 from gradkiln.ir.layout import Layout
 from gradkiln.ir.ops.movement import strided
 from gradkiln.ir.types import Array
-from gradkiln.runtime import program as native
 from gradkiln.runtime.artifact.container import ArtifactError, seal, unseal
-from gradkiln.runtime.artifact.contents import Contents, read_artifact, write_artifact
+from gradkiln.runtime.artifact.contents import read_artifact, write_artifact
 from gradkiln.runtime.artifact.manifest import Entry, Port
-from gradkiln.runtime.executable import Executable
+from gradkiln.runtime.cuda.driver import OutOfMemoryError
 from gradkiln.runtime.storage import address_of
-from gradkiln.runtime.targets import requested_target, runnable_targets
 
 
 def _as_array(value: Any) -> Array:
     return value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
+
+
+def _dense(data: Any) -> Any:
+    """Return the elements as kernels need them, which is usually as they are."""
+    if isinstance(data, DeviceArray):
+        return data.contiguous()
+    is_ready = data.flags.c_contiguous and data.flags.aligned and data.dtype.isnative
+    return data if is_ready else np.array(data, data.dtype.newbyteorder("="), order="C")
+
+
+def _share_memory(a: Any, b: Any) -> bool:
+    return type(a) is type(b) and bool(a.overlaps(b) if isinstance(a, DeviceArray) else np.shares_memory(a, b))
 
 
 def _spelled(dtype: object, shape: tuple[int, ...]) -> str:
@@ -45,44 +60,45 @@ def _refuse_tracing() -> None:
 class EntryPoint:
     """One callable of a program. Results are tensors if any argument is one, and otherwise NumPy arrays."""
 
-    def __init__(self, entry: Entry, contents: Contents, target: str) -> None:
-        self._entry, self._contents = entry, contents
+    def __init__(self, entry: Entry, machine: Processor) -> None:
+        self._entry, self._machine, self._run = entry, machine, machine.runner(entry)
         self._types = [port.type for port in entry.inputs]
-        self._results = tuple(port.type for port in entry.outputs)
         self._written = [number for number, port in enumerate(entry.inputs) if port.written]
-        steps, inputs = entry.steps[target], len(entry.bindings)
-        program = native.Program(*contents.code[target], steps, inputs, self._results, (), entry.arena_bytes, "")
-        self._executable = Executable(program)
-        owned = {"state": contents.state, "constant": contents.constants}
-        self._addresses = [
-            0 if b.kind == "argument" else address_of(owned[b.kind][b.number]) + b.offset for b in entry.bindings
-        ]
+        owned = machine.addresses
+        self._addresses = [0 if b.kind == "argument" else owned[b.kind][b.number] + b.offset for b in entry.bindings]
         self._arguments = [(place, b.number) for place, b in enumerate(entry.bindings) if b.kind == "argument"]
-        is_shared = any(other.writes_state for other in contents.manifest.entries)
+        is_shared = any(other.writes_state for other in machine.contents.manifest.entries)
         self._takes_turns = is_shared or bool(self._written)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{port.name}: {port.type}" for port in self._entry.inputs)
-        return f"{self._entry.name}({inputs}) -> {', '.join(map(str, self._results)) or 'None'}"
+        return f"{self._entry.name}({inputs}) -> {', '.join(str(port.type) for port in self._entry.outputs) or 'None'}"
 
-    def _checked(self, value: Any, number: int) -> Array:
-        array, type, port = _as_array(value), self._types[number], self._entry.inputs[number]
-        if isinstance(value, int | float) and np.can_cast(array.dtype, type.dtype.numpy, "same_kind"):
-            array = np.array(value, type.dtype.numpy)
-        is_alike = array.dtype == type.dtype.numpy or array.dtype.name == type.dtype.name
-        if not is_alike or array.shape != type.shape:
-            expected, given = _spelled(type.dtype.name, type.shape), _spelled(array.dtype.name, array.shape)
-            problem = f"{self._entry.name}: expected {port.name} to be {expected}, but got {given}"
-            raise ValueError(problem) if is_alike else TypeError(problem)
-        if port.written and not (isinstance(value, Tensor | np.ndarray) and array.flags.writeable):
-            raise ValueError(f"{self._entry.name} writes to {port.name}, which must be a writable array or tensor")
-        return array
+    def _checked(self, value: Any, number: int) -> Any:
+        """Return an argument's elements where they lie."""
+        type, port, name = self._types[number], self._entry.inputs[number], self._entry.name
+        if isinstance(value, Tensor) and value.is_cuda:
+            if not self._machine.on_device:
+                raise RuntimeError(f"{name}: {port.name} is on cuda:0, but the program was loaded for the CPU")
+            data, dtype, shape = value._impl.storage.read(value._impl.layout), value.dtype.numpy, tuple(value.shape)
+        else:
+            data = _as_array(value)
+            if isinstance(value, int | float) and np.can_cast(data.dtype, type.dtype.numpy, "same_kind"):
+                data = np.array(value, type.dtype.numpy)
+            dtype, shape = data.dtype, data.shape
+            if port.written and not (isinstance(value, Tensor | np.ndarray) and data.flags.writeable):
+                raise ValueError(f"{name} writes to {port.name}, which must be a writable array or tensor")
+        is_alike = dtype == type.dtype.numpy or dtype.name == type.dtype.name
+        if not is_alike or shape != type.shape:
+            problem = f"expected {port.name} to be {_spelled(type.dtype.name, type.shape)}, but got {_spelled(dtype.name, shape)}"
+            raise (ValueError if is_alike else TypeError)(f"{name}: {problem}")
+        return data
 
-    def _announce_writes(self, values: list[Any], arrays: list[Array]) -> None:
+    def _announce_writes(self, values: list[Any], arrays: list[Any]) -> None:
         ports: tuple[Port, ...] = self._entry.inputs
         for number in self._written:
             for other, array in enumerate(arrays):
-                if other != number and np.shares_memory(array, arrays[number]):
+                if other != number and _share_memory(array, arrays[number]):
                     names = f"{ports[number].name}, which must not share memory with {ports[other].name}"
                     raise ValueError(f"{self._entry.name} writes to {names}")
             if isinstance(values[number], Tensor):
@@ -98,34 +114,22 @@ class EntryPoint:
             collect(tree, arg, f"args[{place}]", values)
         given = [self._checked(value, number) for number, value in enumerate(values)]
         self._announce_writes(values, given)
-        arrays = [
-            array if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
-            else np.array(array, type.dtype.numpy, order="C")
-            for array, type in zip(given, self._types, strict=True)
-        ]  # fmt: skip
-        addresses = self._addresses.copy()
+        arrays, addresses, on_host = list(map(_dense, given)), self._addresses.copy(), []
         for place, number in self._arguments:
-            addresses[place] = address_of(arrays[number])
+            if isinstance(array := arrays[number], DeviceArray):
+                addresses[place] = array.address
+            else:
+                addresses[place] = address_of(array)
+                on_host.append(place)
         with process.lock if self._takes_turns else contextlib.nullcontext():
-            storages = self._executable.run(addresses)
-            for number in self._written:
-                if arrays[number] is not given[number]:
-                    given[number][...] = arrays[number]
-        results = (storage.array.reshape(type.shape) for storage, type in zip(storages, self._results, strict=True))
-        return unflatten(
-            entry.result, map(from_numpy, results) if any(isinstance(v, Tensor) for v in values) else results
-        )
-
-
-def _best_target(path: Path, available: tuple[str, ...]) -> str:
-    runnable = runnable_targets()
-    runnable = runnable[: runnable.index(limit) + 1] if (limit := requested_target()) else runnable
-    if usable := [name for name in runnable if name in available]:
-        return usable[-1]
-    raise ArtifactError(
-        f"cannot load {path}: it has code for {', '.join(available)}, but this processor runs only "
-        f"{', '.join(runnable)}; rebuild it with `gradkiln compile {path} --target {runnable[-1]}`"
-    )
+            results = self._run(addresses, on_host)
+            for target, array in ((given[n], arrays[n]) for n in self._written if arrays[n] is not given[n]):
+                target.assign(array) if isinstance(target, DeviceArray) else np.copyto(target, array)
+        if DeviceArray in map(type, given):
+            results = [new_tensor(TensorImpl.base(DeviceStorage(x), x.layout, None)) for x in results]
+        else:
+            results = [from_numpy(host(x)) if any(isinstance(v, Tensor) for v in values) else host(x) for x in results]
+        return unflatten(entry.result, iter(results))
 
 
 class Program:
@@ -134,15 +138,15 @@ class Program:
     `entries` are their names, `target` is the code that was chosen, and `frozen` names the state that became constant.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], device: Any = None) -> None:
         self._contents = contents = read_artifact(Path(path))
-        self.target = _best_target(Path(path), contents.manifest.targets)
-        self.frozen = contents.manifest.frozen
+        self._machine = machine_for(Path(path), contents, device)
+        self.target, self.frozen = self._machine.target, contents.manifest.frozen
         try:
-            self._entries = {
-                entry.name: EntryPoint(entry, contents, self.target) for entry in contents.manifest.entries
-            }
-        except RuntimeError as error:
+            self._entries = {entry.name: EntryPoint(entry, self._machine) for entry in contents.manifest.entries}
+        except OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, KeyError) as error:
             raise ArtifactError(f"cannot load {path}: its code does not link: {error}") from None
         self.entries = tuple(self._entries)
 
@@ -185,7 +189,7 @@ class Program:
         """Return a copy of each tensor of the state that is not frozen. `within` keeps one module's, by its names."""
         _refuse_tracing()
         views, names = self._contents.manifest.views, self._names(within)
-        with process.lock:
+        with self._machine.state(changes=False):
             return {key: from_numpy(self._view(name).copy()) for key, name in names.items() if name in views}
 
     def _converted(self, name: str, value: Any) -> Array:
@@ -227,7 +231,7 @@ class Program:
             raise RuntimeError(f"the state {missing} is missing; pass strict=False to replace only a part")
         arrays = {names[key]: self._converted(names[key], x) for key, x in state_dict.items() if names[key] in views}
         self._check_ties(arrays)
-        with process.lock:
+        with self._machine.state(changes=True):
             for name, array in arrays.items():
                 self._view(name)[...] = array
 
@@ -247,12 +251,12 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole artifact with its present state, atomically. `path` may be the file that was loaded."""
-        with process.lock:
+        with self._machine.state(changes=False):
             write_artifact(self._contents, Path(path))
 
     def save_state(self, path: str | os.PathLike[str]) -> None:
         """Write only the state, atomically, as the safetensors file that the C interface also reads and writes."""
-        with process.lock:
+        with self._machine.state(changes=False):
             seal(self._contents.named_state()).write(Path(path))
 
     def load_state(self, path: str | os.PathLike[str]) -> None:
@@ -267,6 +271,6 @@ class Program:
             if len(set(found := [kind.get(name, "nothing") for kind in kinds])) > 1:
                 problem = f"this program has {found[0]} under {name!r}, and the file has {found[1]}"
                 raise ArtifactError(f"cannot load {path}: it is not this program's state; {problem}")
-        with process.lock:
+        with self._machine.state(changes=True):
             for name, block in own.items():
                 block[...] = saved[name]

@@ -57,6 +57,10 @@ def grad(
             f"input {grads.index(None)} was not used in the graph; pass allow_unused=True if that is meant"
         )
     return tuple(
-        clone_of(value) if value else zeros_like(input, requires_grad=create_graph) if materialize_grads else None
+        clone_of(value.moved(input.is_cuda))
+        if value
+        else zeros_like(input, requires_grad=create_graph)
+        if materialize_grads
+        else None
         for value, input in zip(grads, wanted, strict=True)
     )

@@ -29,7 +29,7 @@ _FEWEST_CALLS = 5
 def _loaded(options: Namespace) -> gk.aot.Program:
     if options.threads:
         gk.set_num_threads(options.threads)
-    return gk.aot.load(options.artifact)
+    return gk.aot.load(options.artifact, options.device)
 
 
 def _chosen(program: gk.aot.Program, options: Namespace) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from gradkiln.aot import _plan
 from gradkiln.aot._export import traced
 from gradkiln.cli.errors import CommandError
-from gradkiln.cli.loading import Defined, check_apart, example, load_target, users_code
+from gradkiln.cli.loading import Defined, architecture, check_apart, example, load_target, users_code
 from gradkiln.codegen.c.library import check_options
 from gradkiln.runtime.artifact.contents import Contents
 
@@ -41,7 +41,7 @@ def run(options: Namespace) -> None:
     destination = _destination(options)
     try:
         names = [name.strip() for names in options.targets for name in names.split(",")]
-        targets = _plan.chosen_targets(names or None)
+        targets = _plan.chosen_targets([*names, *filter(None, [architecture(options)])] or None)
         if options.emit == "c":
             check_options(options.name, targets)
     except ValueError as error:

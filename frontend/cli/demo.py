@@ -132,18 +132,19 @@ def sample(model: GPT, prompt: gk.Tensor) -> list[int]:
     return [(window := advance(window))[-1].item() for _ in range(SAMPLE_LENGTH)]
 
 
-def run(path: Path | None, steps: int) -> None:
+def run(path: Path | None, steps: int, device: str = "cpu") -> None:
     """Train on a file, or on Python's help topics, and report."""
     text = read_text(path)
     alphabet = sorted(set(text))
     codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
-    ids = gk.from_numpy(np.searchsorted([ord(letter) for letter in alphabet], codes).astype(np.int32))
+    ids = gk.from_numpy(np.searchsorted([ord(letter) for letter in alphabet], codes).astype(np.int32)).to(device)
     training, held_out = ids.split([len(ids) - len(ids) // 10, len(ids) // 10])
 
     gk.manual_seed(0)
-    model = GPT(len(alphabet))
+    model = GPT(len(alphabet)).to(device)
     size = sum(parameter.numel() for parameter in model.parameters())
-    print(f"{len(text):,} characters, {len(alphabet)} distinct; {size:,} parameters; {gk.get_num_threads()} threads")
+    machine = gk.cuda.get_device_name() if ids.is_cuda else f"{gk.get_num_threads()} threads"
+    print(f"{len(text):,} characters, {len(alphabet)} distinct; {size:,} parameters; {machine}")
     traces = gk.debug.counters()["traces"]
     first, *rest = train(model, training, steps)
     traces = gk.debug.counters()["traces"] - traces

@@ -14,7 +14,7 @@ from gradkiln._capture.entry import capture_call
 from gradkiln.aot._calls import Source
 from gradkiln.aot._plan import plan_of_artifact
 from gradkiln.cli.errors import CommandError
-from gradkiln.cli.loading import Defined, check_apart, example, load_target, users_code
+from gradkiln.cli.loading import Defined, architecture, check_apart, example, load_target, users_code
 from gradkiln.debug._dump.data import stage_data
 from gradkiln.debug._dump.differentiating import with_backward
 from gradkiln.debug._dump.dot import format_dot
@@ -48,20 +48,21 @@ def _traced(found: Defined, examples: Sequence[object], options: Namespace) -> d
 
 
 def _stages(options: Namespace) -> Stages:
+    arch = architecture(options, options.after == "ptx")
     examples = tuple(map(example, options.input))
     found = load_target(options.target, examples)
     check_apart(options.output, found.file if isinstance(found, Defined) else options.target, *options.input)
     if isinstance(found, Defined):
-        return Stages(options.target, _traced(found, examples, options), has_source=True)
+        return Stages(options.target, _traced(found, examples, options), has_source=True, arch=arch)
     nodes = found.nodes if isinstance(found, Graph) else None
     if options.backward and (nodes is None or any(n.op.kind in (Kind.CONTRACTION, Kind.ATTENTION) for n in nodes)):
         raise CommandError(f"--backward needs a graph from before simplify, and {options.target} is from after it")
     if isinstance(found, Graph):
         graphs = {"trace": found, "backward": backward(found) if options.backward else found}
-        return Stages(options.target, graphs, has_source=False)
+        return Stages(options.target, graphs, has_source=False, arch=arch)
     names = [entry.name for entry in found.manifest.entries]
     graph = plan_of_artifact(found).graphs[names.index(_entry(names, options.entry))]
-    return Stages(options.target, {"simplify": graph}, has_source=False)
+    return Stages(options.target, {"simplify": graph}, has_source=False, arch=arch)
 
 
 def _formatted(stages: Stages, stage: str, format: str, diff: bool) -> str:
@@ -90,6 +91,11 @@ def run(options: Namespace) -> None:
     stage = options.after or ("backward" if options.backward else stages.names[0])
     if stage not in stages.names:
         raise CommandError(f"{options.target} has no stage {stage!r}; its stages are {', '.join(stages.names)}")
+    if stage == "ptx" and format == "text" and options.output and not options.diff:
+        (folder := Path(options.output)).mkdir(parents=True, exist_ok=True)
+        for name, module in stages.modules.items():
+            (folder / f"{name}.ptx").write_text(module, encoding="utf-8")
+        return
     text = _formatted(stages, stage, format, options.diff)
     if options.output:
         replace_file(Path(options.output), lambda draft: draft.write_text(text, encoding="utf-8"))

@@ -51,7 +51,7 @@ class GPT(nn.Module):
 
     def forward(self, ids: gk.Tensor) -> gk.Tensor:
         """Return logits `(batch, time, vocabulary)` for ids `(batch, time)`."""
-        x = self.characters(ids) + self.positions(gk.arange(ids.shape[1]))
+        x = self.characters(ids) + self.positions(gk.arange(ids.shape[1], device=ids.device))
         return F.linear(self.norm(self.blocks(x)), self.characters.weight)
 
     def loss(self, ids: gk.Tensor, targets: gk.Tensor) -> gk.Tensor:

@@ -12,6 +12,7 @@ import re
 import runpy
 import sys
 import traceback
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,11 +26,13 @@ from gradkiln.ir.op import IRError
 from gradkiln.ir.types import DTYPES, Array, dtype_of
 from gradkiln.runtime.artifact.container import is_sealed
 from gradkiln.runtime.artifact.contents import Contents, read_artifact
+from gradkiln.runtime.targets import GPU_TARGETS
 
 _DTYPE_NAMES = DTYPES | {dtype.name: dtype for dtype in DTYPES.values()}
 _DTYPE_NAMES |= {name: getattr(gk, name) for name in ("float", "double", "half", "long", "int", "short")}
 _DTYPE_NAMES |= {f"fp{bits}": DTYPES[f"f{bits}"] for bits in (16, 32, 64)}
 _TYPE = re.compile(r"(?:\w+\.)?(\w+)\s*[\[(]\s*((?:[0-9]{1,12}\s*[,x]\s*)*(?:[0-9]{1,12}\s*)?)[\])]")
+_DEFAULT_ARCH = "sm_80"
 _LARGEST_INPUT = 1 << 32
 _LARGEST_TEXT = 1 << 30
 _KINDS = "a target such as model.py:step or package.module:step, or a file of IR text or an artifact"
@@ -43,6 +46,16 @@ def read_array(path: str) -> Array:
     except (ValueError, TypeError, SyntaxError, OverflowError) as error:
         raise CommandError(f"cannot read {path} as a .npy file: {error}") from None
     return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def architecture(options: Namespace, is_implied: bool = False) -> str | None:
+    """Return the CUDA architecture that `--device` and `--arch` ask for, if any."""
+    wanted = options.arch is not None or is_implied
+    if wanted and options.device == "cpu":
+        raise CommandError("--arch and the stage ptx are for --device cuda")
+    if options.arch not in (None, *GPU_TARGETS):
+        raise CommandError(f"there is no architecture {options.arch!r}; they are {', '.join(GPU_TARGETS)}")
+    return options.arch or _DEFAULT_ARCH if wanted or options.device == "cuda" else None
 
 
 def check_apart(output: str | None, *inputs: str) -> None:

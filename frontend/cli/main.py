@@ -37,9 +37,15 @@ def _command(commands: Any, name: str, summary: str, run: Callable[[Any], object
     return parser
 
 
+def _add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cpu")
+
+
 def _add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="TARGET", help=_TARGET)
     parser.add_argument("--input", action="append", default=[], help="such as 'f32[8,784]' or x.npy; one an argument")
+    _add_device(parser)
+    parser.add_argument("--arch", metavar="SM", help="the CUDA architecture; default: sm_80")
 
 
 def _add_call(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +53,7 @@ def _add_call(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="*", metavar="X.npy", help="one for each input tensor")
     parser.add_argument("--entry", metavar="NAME", help="the entry point, if there are several")
     parser.add_argument("--threads", type=_positive, metavar="N", help="default: one a core")
+    _add_device(parser)
 
 
 # These two are imported when they run, so that the other commands load no compiler.
@@ -61,7 +68,7 @@ def _dump(options: argparse.Namespace) -> None:
 def _add_dump(commands: Any) -> None:
     parser = _command(commands, "dump", "show a graph after a stage", _dump)
     _add_target(parser)
-    stages = "trace (the default), backward, zero-init, simplify, fuse, alias, memory, loops, llvm or asm"
+    stages = "trace (the default), backward, zero-init, simplify, fuse, alias, memory, loops, llvm, asm or ptx"
     parser.add_argument("--after", metavar="STAGE", help=stages)
     parser.add_argument("--backward", action="store_true", help="add the backward graph to a forward function")
     parser.add_argument("--diff", action="store_true", help="show what the stage changed")
@@ -103,7 +110,8 @@ def _parser() -> argparse.ArgumentParser:
     train = commands.add_parser("demo", help="train a small character GPT", description="Train a small character GPT.")
     train.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text to learn (default: Python's help topics)")
     train.add_argument("--steps", type=_positive, default=demo.STEPS, metavar="N", help="default: %(default)s")
-    train.set_defaults(run=lambda options: demo.run(options.text, options.steps))
+    _add_device(train)
+    train.set_defaults(run=lambda options: demo.run(options.text, options.steps, options.device or "cpu"))
 
     _add_dump(commands)
     _add_artifact_commands(commands)

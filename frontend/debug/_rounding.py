@@ -72,7 +72,7 @@ class Expected:
 
         def largest(sizes: Array) -> Array:
             sizes = np.nan_to_num(sizes, posinf=0)
-            return np.where(is_huge, sizes[is_huge].max(initial=0), sizes[~is_huge].max(initial=0))
+            return np.asarray(np.where(is_huge, sizes[is_huge].max(initial=0), sizes[~is_huge].max(initial=0)))
 
         allowed = np.zeros(wanted.size)
         if (dtype := dtype_of(wanted.dtype)).is_floating_point:

@@ -8,7 +8,7 @@ from gradkiln._core.grad_mode import no_grad
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import wrap
 from gradkiln._ops.creation import eye
-from gradkiln._ops.random import Generator, rand, randn, uniform
+from gradkiln._ops.random import Generator, generator_for, rand, randn, uniform
 from gradkiln._ops.rearranging import cat
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import F64, TensorType
@@ -93,7 +93,7 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
 def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Generator | None = None) -> Tensor:
     """Fill a matrix from a normal distribution, and zero the fraction `sparsity` of each column."""
     _require_rank("sparse_", tensor, 2, 2)
-    ranks = rand(tensor.shape, generator=generator, dtype=F64).argsort(0)
+    ranks = rand(tensor.shape, generator=generator, dtype=F64, device=tensor.device).argsort(0)
     return normal_(tensor, 0, std, generator).masked_fill_(ranks < math.ceil(sparsity * len(tensor)), 0)
 
 
@@ -124,7 +124,7 @@ def trunc_normal_(
     scale = std * math.sqrt(2)
     # Staying short of -1 and 1 keeps the inverse finite.
     low, high = (math.erf((bound - mean) / scale) * (1 - 2**-52) for bound in (a, b))
-    levels = uniform(TensorType(F64, tuple(tensor.shape)), generator) * (high - low) + low
+    levels = uniform(TensorType(F64, tuple(tensor.shape)), generator_for(generator, tensor.device)) * (high - low) + low
     return tensor.copy_(wrap(_inverse_erf(levels) * scale + mean).clamp(a, b))
 
 
@@ -213,5 +213,5 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = N
     if not tensor.numel():
         return tensor
     rows, columns = len(tensor), tensor.numel() // len(tensor)
-    basis = _orthonormal(randn(sorted((rows, columns)), generator=generator, dtype=F64)) * gain
+    basis = _orthonormal(randn(sorted((rows, columns)), generator=generator, dtype=F64, device=tensor.device)) * gain
     return tensor.copy_((basis if rows <= columns else basis.T).reshape(tensor.shape))

@@ -10,7 +10,7 @@ __all__ = ["DataParallel"]
 
 
 class DataParallel(Module):
-    """Calls `module`. As in PyTorch without a GPU, the devices are ignored."""
+    """Calls `module`. There is at most one GPU, so the devices are ignored."""
 
     def __init__(self, module: Module, device_ids: Any = None, output_device: Any = None, dim: int = 0) -> None:
         super().__init__()

@@ -82,7 +82,9 @@ class Adagrad(Optimizer):
 
     def _state_of(self, param: Tensor) -> Any:
         start = self.defaults["initial_accumulator_value"]
-        return ensure_state(self.state, param, lambda: {"step": tensor(0.0), "sum": full_like(param, start)})
+        return ensure_state(
+            self.state, param, lambda: {"step": tensor(0.0, device=param.device), "sum": full_like(param, start)}
+        )
 
     def _apply_rule(self, param: Tensor, grad: Tensor, group: Settings) -> None:
         state, grad = self._state_of(param), decayed(param, grad, group)

@@ -28,7 +28,7 @@ def check_settings(*, capturable: bool = False, differentiable: bool = False, **
 
 def zero_state(param: Tensor, moments: Iterable[str]) -> dict[str, Tensor]:
     """Return a count of steps, and zeros like the parameter for each moment."""
-    return {"step": tensor(0.0), **{moment: zeros_like(param) for moment in moments}}
+    return {"step": tensor(0.0, device=param.device), **{moment: zeros_like(param) for moment in moments}}
 
 
 def decayed(param: Tensor, grad: Tensor, group: Settings) -> Tensor:
@@ -135,8 +135,8 @@ class Optimizer:
         """Return a copy of one entry of a parameter's saved state."""
         if isinstance(value, Tensor):
             follows = value.dtype.is_floating_point and key != "step"
-            return value.detach().to(param.dtype if follows else value.dtype, copy=True)
+            return value.detach().to(param.device, param.dtype if follows else value.dtype, copy=True)
         # Older versions of PyTorch count steps in a number. A subclass with its own `step` may still do so.
         if key == "step" and type(self)._apply_rule is not Optimizer._apply_rule:
-            return tensor(float(value))
+            return tensor(float(value), device=param.device)
         return copy.deepcopy(value)

@@ -43,7 +43,12 @@ class SGD(Optimizer):
             # The first step is not damped. A flag in the state lets one program serve that step and the later ones.
             flags = ["started"] * damped
             state = ensure_state(
-                self.state, param, lambda: {"momentum_buffer": zeros_like(param), **{f: tensor(False) for f in flags}}
+                self.state,
+                param,
+                lambda: {
+                    "momentum_buffer": zeros_like(param),
+                    **{f: tensor(False, device=param.device) for f in flags},
+                },
             )
             share = grad * (1 - group["dampening"]) if damped else grad
             if "started" in state:

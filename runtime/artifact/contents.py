@@ -81,7 +81,7 @@ def _check_entry(entry: Entry, contents: Contents) -> None:
     for step in (step for steps in entry.steps.values() for step in steps):
         inside = all(0 <= base < len(bases) and 0 <= offset <= bases[base] for base, offset in step.references)
         _require(inside, f"a step of {entry.name!r} reaches outside its buffers")
-        _require(0 <= step.tasks <= MAX_BYTES and 1 <= step.parts <= max(step.tasks, 1), "a step has absurd tasks")
+        _require(0 <= step.tasks <= MAX_BYTES and 1 <= step.parts <= MAX_BYTES, "a step has absurd tasks")
         is_known = step.symbol.isascii() and step.symbol.isidentifier()
         _require(is_known and (not step.failure or step.failure.error in ERRORS), "a step has an unknown name in it")
 

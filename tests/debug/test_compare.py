@@ -8,7 +8,7 @@ from exporting import trainer
 from lines import line_of
 
 import gradkiln as gk
-from gradkiln.codegen.cpu import scalar
+from gradkiln.codegen.loops import scalar
 from gradkiln.ir.graph import Builder
 from gradkiln.ir.ops import OPS
 from gradkiln.passes import memory

@@ -6,6 +6,7 @@ import functools
 
 from gradkiln.codegen.cpu.backend import emit_module
 from gradkiln.codegen.cpu.target import emit_assembly, host_target
+from gradkiln.codegen.cuda.backend import emit_steps
 from gradkiln.codegen.loops.lowering import Launch, lower
 from gradkiln.codegen.loops.printer import format_launches
 from gradkiln.debug._sources import source_of
@@ -13,7 +14,6 @@ from gradkiln.ir.graph import Graph, Location, Node
 from gradkiln.ir.printer import Printer, printable
 from gradkiln.passes.pipeline import PASSES
 
-CODE_STAGES = "loops", "llvm", "asm"
 # Frozen weights would make a dump larger than the model.
 _LONGEST_CONSTANT = 1 << 18
 
@@ -22,13 +22,15 @@ class Stages:
     """Works each stage out when it is first asked for. `graphs` are the first ones, and the passes give the rest.
 
     Only `has_source` lets it read the files that locations name, which for stored IR may have changed or be anything.
+    With an `arch`, the code is for CUDA.
     """
 
-    def __init__(self, title: str, graphs: dict[str, Graph], *, has_source: bool) -> None:
+    def __init__(self, title: str, graphs: dict[str, Graph], *, has_source: bool, arch: str | None = None) -> None:
+        self._arch = arch
         self.title, self._graphs, self._has_source = title, dict(graphs), has_source
         passes, last = list(PASSES), list(graphs)[-1]
         self.graph_stages = (*graphs, *passes[passes.index(last) + 1 if last in passes else 0 :])
-        self.names = (*self.graph_stages, *CODE_STAGES)
+        self.names = (*self.graph_stages, "loops", *(["ptx"] if arch else ["llvm", "asm"]))
 
     def graph(self, stage: str) -> Graph:
         """Return the graph after a stage."""
@@ -56,14 +58,20 @@ class Stages:
         return lower(self.graph("memory"))
 
     @functools.cached_property
-    def _module(self) -> tuple[str, list[str]]:
-        source, functions = emit_module(self._launches, host_target())
-        return source, [functions[launch.kernel][0] for launch in self._launches]
+    def _llvm(self) -> str:
+        return emit_module(self._launches, host_target())[0]
+
+    @functools.cached_property
+    def modules(self) -> dict[str, str]:
+        """The PTX of each distinct kernel, by its name."""
+        assert self._arch is not None
+        return emit_steps([self.graph("memory")], self._arch)[0]
 
     @property
     def symbols(self) -> list[str]:
         """The name of the function that each kernel runs."""
-        return self._module[1]
+        numbers = {kernel: n for n, kernel in enumerate(dict.fromkeys(launch.kernel for launch in self._launches))}
+        return [f"k{numbers[launch.kernel]}" for launch in self._launches]
 
     def text(self, stage: str) -> str:
         """Return the text of any stage."""
@@ -71,4 +79,6 @@ class Stages:
             return self.printed(stage)[0]
         if stage == "loops":
             return format_launches(self._launches)
-        return self._module[0] if stage == "llvm" else emit_assembly(self._module[0], host_target())
+        if stage == "ptx":
+            return "".join(f"// {name}.ptx\n{module}// end\n\n" for name, module in self.modules.items())
+        return self._llvm if stage == "llvm" else emit_assembly(self._llvm, host_target())

@@ -326,10 +326,16 @@ class Module:
         return self
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Convert the floating-point parameters, gradients and buffers in place; takes what `Tensor.to` does."""
+        """Move parameters, gradients and buffers in place, and convert the floats; takes what `Tensor.to` does."""
         if not empty(0).to(*args, **kwargs).dtype.is_floating_point:
             raise TypeError("Module.to only accepts floating-point dtypes")
-        return self._apply(lambda data: data.to(*args, **kwargs) if data.dtype.is_floating_point else data)
+
+        def convert(data: Tensor) -> Tensor:
+            if data.dtype.is_floating_point:
+                return data.to(*args, **kwargs)
+            return data.to(empty(0, device=data.device).to(*args, **kwargs).device)
+
+        return self._apply(convert)
 
     def type(self, dst_type: DType) -> Self:
         """Convert every parameter, gradient and buffer in place, integers too."""
@@ -340,8 +346,8 @@ class Module:
         return self.to("cpu")
 
     def cuda(self, device: Any = None) -> Self:
-        """Raise, since the CPU is the only device."""
-        return self.to("cuda")
+        """Move to the CUDA device."""
+        return self.to("cuda" if device is None else device)
 
     def bfloat16(self) -> Self:
         """Convert to bfloat16."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 
 from gradkiln._core.recorder import Operand
-from gradkiln._ops.random import uniform
+from gradkiln._ops.random import default_generator, uniform
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import F32, TensorType
 from gradkiln.nn.functional._activations import activate
@@ -20,7 +20,9 @@ def check_probability(p: float) -> None:
 def dropped(x: Operand, p: float, shared: int = 0) -> Operand:
     """Zero elements with probability `p`, and keep the expectation. The last `shared` dimensions share one draw."""
     check_probability(p)
-    kept = uniform(TensorType(F32, x.shape[: len(x.shape) - shared] + (1,) * shared)) >= p
+    kept = (
+        uniform(TensorType(F32, x.shape[: len(x.shape) - shared] + (1,) * shared), default_generator(x.on_device)) >= p
+    )
     return x * (kept.cast(x.dtype) * (1 / (1 - p) if p < 1 else 0))
 
 

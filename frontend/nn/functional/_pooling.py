@@ -11,7 +11,7 @@ import numpy as np
 
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import read, wrap
-from gradkiln._ops.creation import tensor
+from gradkiln._ops.creation import constant
 from gradkiln._ops.rearranging import cat, pad
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import Layout, dense
@@ -115,7 +115,7 @@ def avg_pool(
     sums = _windows(input, axes, 0).sum(range(-rank, 0))
     margins = [a.padding * count_include_pad for a in axes]
     counts = [((a.positions() >= -m) & (a.positions() < a.size + m)).sum(1) for a, m in zip(axes, margins, strict=True)]
-    divisor = read(tensor(divisor_override or functools.reduce(np.multiply.outer, counts))).unrounded(sums.dtype)
+    divisor = constant(divisor_override or functools.reduce(np.multiply.outer, counts)).unrounded(sums.dtype)
     return wrap(sums.reshape(sums.shape[:-rank]) / divisor)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import read, wrap
-from gradkiln._ops.creation import tensor
+from gradkiln._ops.creation import constant
 from gradkiln._ops.indexing import along, taken
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import F64
@@ -38,7 +38,7 @@ def _resized(x: Operand, axis: int, new: int, factor: float | None, mode: str, a
         index * (real(old - 1) / real(max(new - 1, 1))) if align_corners else np.maximum((index + 0.5) * scale - 0.5, 0)
     )
     below = np.minimum(np.floor(source), old - 1)
-    share = along(read(tensor(np.clip(source - below, 0, 1))).unrounded(x.dtype), x.shape, axis)
+    share = along(constant(np.clip(source - below, 0, 1)).unrounded(x.dtype), x.shape, axis)
     return taken(x, axis, below) * (1 - share) + taken(x, axis, np.minimum(below + 1, old - 1)) * share
 
 

@@ -71,6 +71,8 @@ def spectral_norm(
     module.register_parameter(f"{name}_orig", weight)
     setattr(module, name, weight.detach())
     for part, size in zip("uv", hook.matrix(weight).shape, strict=True):
-        module.register_buffer(f"{name}_{part}", normalize(randn(size, dtype=weight.dtype), dim=0, eps=eps))
+        module.register_buffer(
+            f"{name}_{part}", normalize(randn(size, dtype=weight.dtype, device=weight.device), dim=0, eps=eps)
+        )
     module.register_forward_pre_hook(hook)
     return module

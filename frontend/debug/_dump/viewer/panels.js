@@ -20,6 +20,7 @@ function functionText(stage, symbol) {
     loops: `^${symbol}\\([^]*?\\n(?=\\n)`,
     llvm: `^define [^@]*@${symbol}\\([^]*?^}`,
     asm: `^${symbol}:[^]*?(?=^\\.Lfunc_end)`,
+    ptx: `^// ${symbol}\\.ptx[^]*?(?=^// end$)`,
   };
   const text = stages.get(stage).text.match(new RegExp(patterns[stage], "m"))?.[0] ?? "";
   const helpers = new Set([...text.matchAll(/\bcall\w* *\s(?:void @)?([a-z_]+\d+)\b|\bbl\s+([a-z_]+\d+)\b/g)].map((m) => m[1] || m[2]));
@@ -44,7 +45,7 @@ function kernelsOf(stage, node) {
 
 function showCode(panel, kernel) {
   panel.replaceChildren();
-  for (const stage of ["loops", "llvm", "asm"]) {
+  for (const stage of ["loops", "llvm", "asm", "ptx"].filter((name) => stages.has(name))) {
     const section = added(panel, "details", "");
     section.open = stage === "loops";
     added(section, "summary", `Kernel ${kernel}: ${stage}`);

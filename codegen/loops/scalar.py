@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-from gradkiln.codegen.cpu.emitter import Vec
-from gradkiln.codegen.cpu.maths import INLINE, libm
+from gradkiln.codegen.loops.registers import Register
 from gradkiln.ir.ops.elementwise import MIX_LAST_SHIFT, MIX_ROUNDS, MIX_STEP
 from gradkiln.ir.types import BF16, BOOL, F16, F32, I32, I64, DType
 
+_R = TypeVar("_R", bound=Register)
 
-def _from_half(x: Vec) -> Vec:
+
+def _from_half(x: _R) -> _R:
     bits = x.convert("zext", I32)
     size = (bits & 0x7FFF) << 13
     # Scaling moves the exponent to its new bias, and normalises a denormal.
@@ -20,7 +21,7 @@ def _from_half(x: Vec) -> Vec:
     return ((size < 0x7C00 << 13).select(finite, size | 0x7F800000) | ((bits & 0x8000) << 16)).convert("bitcast", F32)
 
 
-def _to_half(x: Vec) -> Vec:
+def _to_half(x: _R) -> _R:
     """Round to the nearest float16, and to the even one for a tie."""
     size = x.intrinsic("fabs")
     bits = size.convert("bitcast", I32)
@@ -33,12 +34,12 @@ def _to_half(x: Vec) -> Vec:
     return (rounded | ((x.convert("bitcast", I32) >> 16) & 0x8000)).convert("trunc", F16)
 
 
-def _to_bfloat(x: Vec) -> Vec:
+def _to_bfloat(x: _R) -> _R:
     bits = x.convert("bitcast", I32)
     return x.is_nan().select(0x7FC0, (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16).convert("trunc", BF16)
 
 
-def cast(x: Vec, dtype: DType) -> Vec:
+def cast(x: _R, dtype: DType) -> _R:
     """Convert a register to another element type."""
     source = x.dtype
     if source is dtype:
@@ -61,7 +62,7 @@ def cast(x: Vec, dtype: DType) -> Vec:
     return x.convert("trunc" if dtype.itemsize < source.itemsize else "bitcast", dtype)
 
 
-def _div(a: Vec, b: Vec) -> Vec:
+def _div(a: _R, b: _R) -> _R:
     if a.dtype.is_floating_point:
         return a / b
     # The hardware traps on 0, and on the lowest value over -1.
@@ -69,13 +70,11 @@ def _div(a: Vec, b: Vec) -> Vec:
     return traps.select(a * b, a / traps.select(1, b))
 
 
-def _rem(a: Vec, b: Vec) -> Vec:
-    return libm("fmod", a, b) if a.dtype.is_floating_point else b.eq(0).select(0, a - _div(a, b) * b)
+def _rem(a: _R, b: _R) -> _R:
+    return b.eq(0).select(0, a - _div(a, b) * b)
 
 
-def _pow(a: Vec, b: Vec) -> Vec:
-    if a.dtype.is_floating_point:
-        return libm("pow", a, b)
+def _pow(a: _R, b: _R) -> _R:
     fn, lanes = a.fn, max(a.lanes, b.lanes)
     result, square = fn.variable(a.like(1).splat(lanes)), fn.variable(a)
     bits = fn.variable((b < 0).select(b & 1, b))
@@ -83,31 +82,27 @@ def _pow(a: Vec, b: Vec) -> Vec:
         result.set((bits.get() & 1).eq(0).select(result.get(), result.get() * square.get()))
         square.set(square.get() * square.get())
         bits.set(bits.get().binary("lshr", 1))
-    return ((b < 0) & ~_abs(a).eq(1)).select(0, result.get())
+    power: _R = result.get()
+    return ((b < 0) & ~_abs(a).eq(1)).select(0, power)
 
 
-def _abs(x: Vec) -> Vec:
+def _abs(x: _R) -> _R:
     return x.intrinsic("fabs") if x.dtype.is_floating_point else (x < 0).select(-x, x)
 
 
-def _keep_first(a: Vec, b: Vec, wins: Vec) -> Vec:
+def _keep_first(a: _R, b: _R, wins: _R) -> _R:
     return (wins | a.is_nan() if a.dtype.is_floating_point else wins).select(a, b)
 
 
-def _mix(key: Vec, counter: Vec) -> Vec:
+def _mix(key: _R, counter: _R) -> _R:
     bits = key + counter * MIX_STEP
     for shift, multiplier in MIX_ROUNDS:
         bits = (bits ^ bits.binary("lshr", shift)) * multiplier
     return bits ^ bits.binary("lshr", MIX_LAST_SHIFT)
 
 
-def _transcendental(name: str, x: Vec) -> Vec:
-    return INLINE[name](x) if x.dtype is F32 else libm(name, x)
-
-
-_MEANINGS: dict[str, Callable[..., Vec]] = {
+_MEANINGS: dict[str, Callable[..., Any]] = {
     **{name: operator.methodcaller("intrinsic", name) for name in ("floor", "ceil", "rint", "trunc", "sqrt")},
-    **{name: functools.partial(_transcendental, name) for name in INLINE},
     **{name: getattr(operator, f"__{name}__") for name in ("neg", "add", "sub", "mul", "and", "or", "xor", "lt", "le")},
     "not": operator.invert,
     "abs": _abs,
@@ -115,15 +110,30 @@ _MEANINGS: dict[str, Callable[..., Vec]] = {
     "div": _div,
     "rem": _rem,
     "pow": _pow,
-    "atan2": functools.partial(libm, "atan2"),
     "maximum": lambda a, b: _keep_first(a, b, a >= b),
     "minimum": lambda a, b: _keep_first(a, b, a <= b),
-    "eq": Vec.eq,
+    "eq": Register.eq,
     "mix": _mix,
-    "where": Vec.select,
+    "where": lambda mask, a, b: mask.select(a, b),
 }
 
 
-def apply(op: str, operands: Sequence[Vec], dtype: DType) -> Vec:
-    """Apply the elementwise op of that name, whose result has `dtype`."""
+# The ops that on floats are functions of the maths library, which each back end provides.
+_MATHS = {name: name for name in ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "pow", "atan2")}
+_MATHS["rem"] = "fmod"
+
+
+def apply(op: str, operands: Sequence[_R], dtype: DType, maths: Callable[..., _R]) -> _R:
+    """Apply the elementwise op of that name, whose result has `dtype`. `maths` takes a C name and operands."""
+    if op in _MATHS and dtype.is_floating_point:
+        return maths(_MATHS[op], *operands)
     return cast(operands[0], dtype) if op == "cast" else _MEANINGS[op](*operands)
+
+
+def precedes(first: tuple[_R, _R], second: tuple[_R, _R], descending: bool) -> _R:
+    """Order pairs of a key and an index. NaN is the largest key, and ties go by index, which makes a sort stable."""
+    (a, i), (b, j) = first, second
+    a, b = (b, a) if descending else (a, b)
+    if not a.dtype.is_floating_point:
+        return (a < b) | (a.eq(b) & (i < j))
+    return (a < b) | (b.is_nan() & ~a.is_nan()) | ((a.eq(b) | (a.is_nan() & b.is_nan())) & (i < j))

@@ -1,0 +1,114 @@
+"""Shares CUDA memory with other libraries, through DLPack and `__cuda_array_interface__`.
+
+NumPy makes and reads DLPack's capsules, and keeps their memory alive, but only for the CPU. So it is given arrays at
+device addresses, whose elements it never touches, and the capsule's device is changed on the way.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gradkiln._core.device_data import DeviceArray, DeviceStorage
+from gradkiln._core.impl import TensorImpl
+from gradkiln._core.modes import modes
+from gradkiln._core.tensors import impl_of, new_tensor
+from gradkiln.ir.layout import Layout, dense
+from gradkiln.ir.types import BF16, dtype_of
+from gradkiln.runtime.cuda.driver import driver
+
+if TYPE_CHECKING:
+    from gradkiln._tensor import Tensor
+
+# DLPack's numbers for devices, and for the stream that gradkiln uses.
+DL_CPU, DL_CUDA, _DEFAULT_STREAM = 1, 2, 1
+
+
+def _relabelled(capsule: object, device: int) -> object:
+    """Set the device's type, which follows the data pointer in a DLManagedTensor."""
+    contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    ctypes.c_int32.from_address(contents(capsule, b"dltensor") + 8).value = device
+    return capsule
+
+
+def _data_of(tensor: Tensor, what: str) -> DeviceArray:
+    if modes.trace is not None:
+        modes.trace.refuse(f"{what} needs a tensor's memory, which is not known while compiling; do that outside")
+    if tensor.requires_grad or tensor.dtype is BF16:
+        raise BufferError(f"{what} takes no bfloat16, and no tensor that requires grad; use detach() or float()")
+    impl = impl_of(tensor)
+    data: DeviceArray = impl.storage.read(impl.layout)
+    return data
+
+
+def _described(data: DeviceArray) -> dict[str, Any]:
+    strides = tuple(stride * data.dtype.itemsize for stride in data.layout.strides)
+    return {
+        "shape": data.layout.shape,
+        "typestr": data.dtype.numpy.str,
+        "strides": strides,
+        "data": (data.address, False),
+        "version": 3,
+    }
+
+
+def cuda_interface(tensor: Tensor) -> dict[str, Any]:
+    """The description of a CUDA tensor that CuPy, numba and PyTorch read."""
+    if not tensor.is_cuda:
+        raise AttributeError("only a CUDA tensor has __cuda_array_interface__")
+    described = _described(_data_of(tensor, "__cuda_array_interface__"))
+    return described | {"stream": _DEFAULT_STREAM} | ({} if tensor.numel() else {"data": (0, False)})
+
+
+def cuda_capsule(
+    tensor: Tensor, *, stream: int | None = None, dl_device: Any = None, copy: bool | None = None, **_: Any
+) -> object:
+    """Return a DLPack capsule of a CUDA tensor, which is ready for work on `stream`."""
+    data = _data_of(tensor, "DLPack export")
+    if dl_device not in (None, (DL_CUDA, 0)):
+        raise BufferError("a CUDA tensor is exported only on its own device; use cpu() first")
+    data = data.copy() if copy else data
+    if stream not in (None, _DEFAULT_STREAM, -1):
+        driver().synchronize()
+    return _relabelled(
+        np.asarray(SimpleNamespace(__array_interface__=_described(data), owner=data)).__dlpack__(), DL_CUDA
+    )
+
+
+def _borrowed(owner: object, described: dict[str, Any]) -> Tensor:
+    dtype, shape, strides = (
+        dtype_of(np.dtype(described["typestr"])),
+        tuple(described["shape"]),
+        described.get("strides"),
+    )
+    if (
+        described["data"][1]
+        or described.get("mask")
+        or any(step < 0 or step % dtype.itemsize for step in strides or ())
+    ):
+        raise ValueError("the array is read-only or masked, or has negative or unaligned strides; pass a copy")
+    layout = Layout(shape, tuple(step // dtype.itemsize for step in strides)) if strides else dense(shape)
+    memory = DeviceArray(SimpleNamespace(owner=owner), described["data"][0], dtype, dense(layout.span()[1:]))
+    return new_tensor(TensorImpl.base(DeviceStorage(memory), layout, None))
+
+
+def from_cuda_interface(array: Any) -> Tensor:
+    """Return a tensor that shares the memory of another library's array."""
+    described = array.__cuda_array_interface__
+    if described.get("stream") != _DEFAULT_STREAM:
+        driver().synchronize()
+    return _borrowed(array, described)
+
+
+def from_cuda_capsule(array: Any) -> Tensor:
+    """Return a tensor that shares the memory of an array on the first CUDA device."""
+    driver()
+    capsule = _relabelled(array.__dlpack__(stream=_DEFAULT_STREAM), DL_CPU)
+    held = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (DL_CPU, 0)))
+    # NumPy takes a capsule without a version as read-only.
+    return _borrowed(held, {**held.__array_interface__, "data": (held.ctypes.data, False)})
