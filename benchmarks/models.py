@@ -44,7 +44,7 @@ def transformer(T, vocab, context, width, heads, depth, causal, head=True, cache
 
         def forward(self, ids, position=None):
             mask = (T.arange(context) <= position).view(1, 1, 1, context) if cached else None
-            x = self.token(ids) + self.place(position if cached else T.arange(ids.shape[1]))
+            x = self.token(ids) + self.place(position if cached else T.arange(ids.shape[1], device=ids.device))
             for block in self.blocks:
                 x = block(x, position, mask)
             x = self.ln(x)
@@ -92,7 +92,7 @@ def gated_rnn(T, n_in, hidden, classes):
             self.gates, self.head = T.nn.Linear(n_in + hidden, 4 * hidden), T.nn.Linear(hidden, classes)
 
         def forward(self, xs):
-            h, c = T.zeros(xs.shape[1], hidden), T.zeros(xs.shape[1], hidden)
+            h, c = xs.new_zeros(xs.shape[1], hidden), xs.new_zeros(xs.shape[1], hidden)
             for x in xs.unbind(0):
                 i, f, g, o = self.gates(T.cat([x, h], dim=1)).chunk(4, dim=1)
                 c = f.sigmoid() * c + i.sigmoid() * g.tanh()

@@ -44,7 +44,7 @@ def _serve(pipe, entrant, cache):
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak that seeding the weights set
     call, start = entrant.prepare(T, work), time.perf_counter()
     result = [call() for _ in range(3)][-1]
-    pipe.send((time.perf_counter() - start, np.array(result.numpy() if hasattr(result, "numpy") else result)))
+    pipe.send((time.perf_counter() - start, np.array(result.cpu().numpy() if hasattr(result, "numpy") else result)))
     while pipe.recv():
         seconds = median_seconds(call)
         peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024

@@ -94,7 +94,7 @@ def _draw(results, path):
 def main():
     """Run the parts that the command line asks for."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=(*PARTS, "gpu"), default=PARTS, help="default: all but gpu")
     parser.add_argument(
         "--only", nargs="+", default=[""], metavar="NAME", help="workloads, or the starts of their names"
     )
@@ -114,6 +114,8 @@ def main():
         _compiling()
     if "shipping" in options.parts:
         _shipping()
+    if "gpu" in options.parts:
+        _speeds("gpu", options)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,8 @@ class Entrant(NamedTuple):
         if self.runner == "jax":
             weights = {name: p.detach().numpy() for name, p in work.model.net.named_parameters()}
             return importlib.import_module("in_jax").stepper(self.name, weights, work.inputs, work.optimizer)
+        if self.suite == "gpu":
+            return _on_the_gpu(self.runner, T, work)
         return in_pytorch_style(self.runner, T, work)
 
 
@@ -49,9 +51,22 @@ def _in_onnxruntime(T, work):
     return lambda: session.run(None, feed)[0]
 
 
-def in_pytorch_style(runner, T, work):
+def _on_the_gpu(runner, T, work):
+    # By default PyTorch's convolutions round to TF32, which is not float32.
+    T.backends.cudnn.allow_tf32, T.backends.cudnn.benchmark = False, True
+    start = in_pytorch_style(runner, T, work, "cuda")
+
+    def call():
+        result = start()
+        T.cuda.synchronize()
+        return result
+
+    return call
+
+
+def in_pytorch_style(runner, T, work, device="cpu"):
     """Return a function that makes one call with PyTorch or gradkiln."""
-    model, args = work.model, [T.tensor(array) for array in work.inputs]
+    model, args = work.model.to(device), [T.tensor(array, device=device) for array in work.inputs]
     is_ours = runner in (OURS, OURS_CROWDED)
     if runner == OURS_CROWDED:
         T.set_num_threads(2 * T.get_num_threads())

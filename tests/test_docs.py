@@ -37,6 +37,8 @@ def test_commands_run(block, run):
     np.save("x.npy", np.zeros((8, 784), np.float32))
     for program, *arguments in map(shlex.split, block.splitlines()):
         if program == "gradkiln":
+            if "cuda" in arguments:
+                pytest.importorskip("numba.cuda")
             assert run(*arguments)[0] == 0
         else:
             shutil.which("cc") or pytest.skip("there is no C compiler")

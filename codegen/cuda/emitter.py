@@ -193,7 +193,7 @@ class Function:
 
     def shared(self, count: int, dtype: DType) -> Memory:
         """Return memory that the threads of a block share."""
-        array = f"cuda.shared.array({count}, {_stored_name(dtype)}, alignment=ALIGNMENT)"
+        array = f"shared.array({count}, {_stored_name(dtype)}, alignment=ALIGNMENT)"
         return Memory(self, self._declared("shared", array), dtype)
 
     def local(self, count: int, dtype: DType) -> Memory:

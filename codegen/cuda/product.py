@@ -1,7 +1,7 @@
 """The schedule of a contraction and its epilogue: matrix products, batched or transposed, and convolutions alike.
 
-A block computes one tile of the result. It copies a slice of each operand's terms to shared memory, and fetches the next
-slice into registers while it multiplies. Rows, columns and terms are each a list of axes, so no patch is ever copied.
+A block computes one tile of the result. It copies a slice of each operand's terms to shared memory, and fetches the
+next into registers while it multiplies. Rows, columns and terms are each a list of axes, so no patch is ever copied.
 """
 
 from __future__ import annotations

@@ -16,7 +16,7 @@ from gradkiln.ir.graph import Location
 from gradkiln.ir.op import IRError
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_DEPENDENCIES = frozenset({"numpy", "scipy", "networkx", "llvmlite"})
+_DEPENDENCIES = frozenset({"numpy", "scipy", "networkx", "llvmlite", "numba", "numba_cuda", "cuda"})
 # What the API raises on purpose. Any other error in its frames is a fault of its own, and keeps them.
 _MISTAKES = (RuntimeError, ValueError, TypeError, IndexError, FloatingPointError, MemoryError)
 

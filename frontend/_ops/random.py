@@ -68,7 +68,7 @@ _defaults: dict[bool, Generator] = {}
 
 
 def default_generator(on_device: bool = False) -> Generator:
-    """Return the CPU's generator, which starts from the system's entropy, or the device's, which starts from its seed."""
+    """Return the CPU's generator, which starts from the system's entropy, or the device's, which takes its seed."""
     if on_device not in _defaults:
         trace, modes.trace = modes.trace, None
         try:

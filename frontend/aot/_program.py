@@ -90,7 +90,8 @@ class EntryPoint:
                 raise ValueError(f"{name} writes to {port.name}, which must be a writable array or tensor")
         is_alike = dtype == type.dtype.numpy or dtype.name == type.dtype.name
         if not is_alike or shape != type.shape:
-            problem = f"expected {port.name} to be {_spelled(type.dtype.name, type.shape)}, but got {_spelled(dtype.name, shape)}"
+            expected, got = _spelled(type.dtype.name, type.shape), _spelled(dtype.name, shape)
+            problem = f"expected {port.name} to be {expected}, but got {got}"
             raise (ValueError if is_alike else TypeError)(f"{name}: {problem}")
         return data
 

@@ -1,8 +1,8 @@
 """A program for a CUDA device as plain data, and the conventions that its kernels follow.
 
 A kernel is the function `kernel(table, step, *references)` of 64-bit integers. The table lies in device memory, so
-that one recorded graph serves any addresses. Its first two words are the `step` that failed a check, or 0, and the value
-that failed. The rest are the addresses of the bases, in the order in which a `Step` numbers them.
+that one recorded graph serves any addresses. Its first two words are the `step` that failed a check, or 0, and the
+value that failed. The rest are the addresses of the bases, in the order in which a `Step` numbers them.
 """
 
 from __future__ import annotations

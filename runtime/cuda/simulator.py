@@ -27,6 +27,8 @@ from gradkiln.runtime.storage import address_of, aligned_bytes
 TOTAL_BYTES = 1 << 30
 _OUT_OF_MEMORY, _UNKNOWN = 2, 999
 _MOST_THREADS = 1024
+# As floats, these bytes are NaN.
+_UNWRITTEN = 0xFF
 # The simulator polls its threads, and holds the interpreter for a whole interval each time.
 _SWITCH_SECONDS = 1e-5
 _ENTRY = "def entry(*arguments):\n    with errstate(all='ignore'):\n        kernel(*map(i64, arguments))\n"
@@ -77,6 +79,18 @@ class _Pointer:
         self._elements[self._place(index)] = value
 
 
+class _SharedMemory:
+    """Stands in for numba's, in which two threads that arrive together may each get an array of their own."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[int, Array] = {}
+
+    def array(self, size: int, kind: Any, alignment: None) -> Array:
+        """Return the array of the line that calls this."""
+        fresh = np.full(size * np.dtype(kind).itemsize, _UNWRITTEN, np.uint8).view(kind)
+        return self._arrays.setdefault(sys._getframe(1).f_lineno, fresh)
+
+
 class _Device:
     """Each method with the driver's name does what the driver would. An exception becomes a status."""
 
@@ -119,8 +133,7 @@ class _Device:
         if nbytes + sum(map(len, self._memory.values())) > TOTAL_BYTES:
             raise MemoryError
         memory = aligned_bytes(nbytes)
-        # As floats, these bytes are NaN.
-        memory[:], result[0] = 0xFF, address_of(memory)
+        memory[:], result[0] = _UNWRITTEN, address_of(memory)
         self._memory[result[0]] = memory
         bisect.insort(self._starts, result[0])
 
@@ -152,6 +165,7 @@ class _Device:
 
         def run() -> None:
             simulated = importlib.import_module("numba.cuda.simulator.kernel").FakeCUDAKernel(entry, device=False)
+            kernel.__globals__["shared"] = _SharedMemory()
             interval = sys.getswitchinterval()
             sys.setswitchinterval(_SWITCH_SECONDS)
             try:

@@ -170,7 +170,7 @@ def test_a_module_sorts_its_attributes():
         (lambda: gk.optim.Adam([gk.ones(1)], capturable=True), "capturable"),
         (lambda: nn.Embedding(2, 2, max_norm=1.0), "max_norm"),
         (lambda: nn.functional.pad(gk.ones(3), (1, 1), mode="mirror"), "mirror"),
-        (lambda: gk.ones(1, device="cuda"), "cuda"),
+        (lambda: gk.ones(1, device="mps"), "mps"),
     ],
 )
 def test_an_option_that_is_lacking_is_named(call, name):

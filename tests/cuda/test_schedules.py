@@ -1,0 +1,158 @@
+"""Each CUDA schedule at sizes that cross its blocks and tiles, and whole training steps."""
+
+import copy
+
+import numpy as np
+import pytest
+from comparing import assert_same
+from on_device import fetched, from_device, with_gradients
+
+import gradkiln as gk
+import gradkiln.nn.functional as F
+from gradkiln import nn
+from gradkiln.codegen.cuda import backend, nest, product
+
+
+def integers(*shape, dtype="float32"):
+    return gk.tensor(np.random.default_rng(shape).integers(-3, 4, shape).astype(dtype))
+
+
+def check(function, *tensors, **options):
+    moved = [tensor.detach().cuda().requires_grad_(tensor.requires_grad) for tensor in tensors]
+    assert_same(from_device(gk.compile(function)(*moved)), fetched(function(*tensors)), **options)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(2, 2, 4), (13, 17, 35), (3, 40, 5)])
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_products_in_every_layout_with_an_epilogue(device, rows, depth, columns, dtype):
+    shapes = (rows, depth), (depth, columns), (2, depth, rows), (2, columns, depth)
+    check(
+        lambda a, b, c, d: ((a @ b + b[0]).relu(), c.mT @ d.mT),
+        *(integers(*s, dtype=dtype) for s in shapes),
+        exact=True,
+    )
+
+
+def test_the_largest_tile(device, monkeypatch):
+    monkeypatch.setattr(product, "_ENOUGH_BLOCKS", 1)
+    check(lambda a, b: a @ b * 2, integers(70, 9), integers(9, 131), exact=True)
+
+
+def test_a_deep_product_adds_up_several_chains(device, monkeypatch):
+    monkeypatch.setattr(product, "_CHAIN", 64)
+    check(lambda a, b: a @ b, integers(3, 150), integers(150, 4), exact=True)
+
+
+def test_wide_indices_and_several_points_a_thread(device, monkeypatch):
+    monkeypatch.setattr(backend, "_SMALL", 0), monkeypatch.setattr(nest, "_BUSY", 8)
+    check(lambda a: (a.t() + 1, a.sum(1), a[:3, :4] @ a[:4, :5], a[0].sort().values), integers(37, 31), exact=True)
+
+
+@pytest.mark.parametrize("shape", [(3, 301), (150, 3), (9, 20)])
+def test_rows_columns_and_scans(device, shape):
+    check(
+        lambda x: (x.sum(), x.amax(0), (x * 0.1).softmax(1), x - x.mean(0), x.cumsum(0), x.cumsum(1)), integers(*shape)
+    )
+
+
+def test_sorting_is_stable_at_any_length(device):
+    x = integers(2, 77)
+    x[0, 5] = x[0, 50] = np.nan
+    check(lambda x: (x.argsort(dim=1, stable=True), x.argsort(dim=1, descending=True, stable=True)), x, exact=True)
+
+
+def test_scatters_keep_their_order(device):
+    def run(values, index):
+        zeros = values.new_zeros(7, 3)
+        return zeros.index_add(0, index, values), zeros.index_put((index,), values)
+
+    check(run, gk.randn(50, 3), gk.randint(7, (50,)), exact=True)
+
+
+@pytest.mark.parametrize(("stride", "padding", "groups"), [(1, 1, 1), (2, 0, 2), (1, 1, 4)])
+def test_convolutions_and_pooling(device, stride, padding, groups):
+    def run(x, w):
+        return F.max_pool2d(F.conv2d(x, w, None, stride, padding, groups=groups), 2)
+
+    x, w = gk.randn(1, 4, 5, 6).requires_grad_(), gk.randn(8, 4 // groups, 3, 2).requires_grad_()
+    check(lambda x, w: with_gradients(run, x, w), x, w)
+
+
+@pytest.mark.parametrize(
+    ("heads", "queries", "keys", "width", "value_width", "causal", "bias", "dtype"),
+    [
+        ((2,), 9, 9, 4, 4, True, None, gk.float32),
+        ((), 35, 33, 3, 5, True, (35, 33), gk.float32),
+        ((), 8, 20, 100, 1, False, (1, 20), gk.float64),
+    ],
+)
+def test_attention_and_its_gradients(device, heads, queries, keys, width, value_width, causal, bias, dtype):
+    shapes = (queries, width), (keys, width), (keys, value_width)
+    operands = [gk.randn(*heads, *shape, dtype=dtype, requires_grad=True) for shape in shapes]
+
+    def run(q, k, v, *mask):
+        return with_gradients(lambda *qkv: F.scaled_dot_product_attention(*qkv, *mask, is_causal=causal), q, k, v)
+
+    check(run, *operands, *([gk.rand(bias) < 0.6] if bias else []))
+
+
+class GPT(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens = nn.Embedding(5, 4)
+        self.block = nn.TransformerEncoderLayer(4, 1, 8, 0.0, "gelu", batch_first=True, norm_first=True, bias=False)
+
+    def forward(self, ids):
+        mask = nn.Transformer.generate_square_subsequent_mask(8, ids.device)
+        return F.linear(self.block(self.tokens(ids), mask, is_causal=True), self.tokens.weight)[0]
+
+
+class Aliased(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 4)
+        self.register_buffer("history", gk.zeros(3, 4))
+
+    def forward(self, x):
+        y = self.layer(x).tanh()
+        y[:, :2].mul_(y[:, 2:].clone())
+        self.history[1:] = self.history[:-1].clone()
+        self.history[0] = y.detach().mean(0)
+        return y.add_(self.history.sum(0))
+
+
+def cnn():
+    return nn.Sequential(nn.Conv2d(1, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten())
+
+
+MODELS = {
+    "mlp": lambda: (nn.Sequential(nn.Linear(3, 6), nn.ReLU(), nn.Dropout(0.3), nn.Linear(6, 4)), gk.randn(8, 3)),
+    "gpt": lambda: (GPT(), gk.randint(5, (1, 8))),
+    "cnn": lambda: (cnn(), gk.randn(8, 1, 4, 4)),
+    "aliased": lambda: (Aliased(), gk.randn(8, 3)),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_training_steps_match_eager_mode(device, name):
+    (model, x), y = MODELS[name](), gk.randint(4, (8,))
+
+    def train(model, x, y, jit):
+        optimizer = gk.optim.AdamW(model.parameters(), 0.01, eps=1e-3)
+
+        def step(x, y):
+            optimizer.zero_grad()
+            (loss := F.cross_entropy(model(x), y)).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            return loss
+
+        gk.manual_seed(3)
+        first = (step := jit(step))(x, y)
+        optimizer.param_groups[0]["lr"] = 0.05
+        return first, step(x.clone(), y), *model.state_dict().values(), *(p.grad for p in model.parameters())
+
+    traces = gk.debug.counters()["traces"]
+    found = from_device(train(copy.deepcopy(model).cuda(), x.cuda(), y.cuda(), gk.compile))
+    assert gk.debug.counters()["traces"] == traces + 1
+    assert_same(found, fetched(train(model, x, y, lambda step: step)))
