@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from gradkiln.codegen.loops.registers import Register
-from gradkiln.ir.types import BOOL, U8, DType, Scalar, convert_scalar
+from gradkiln.ir.types import BOOL, I64, U8, DType, Scalar, convert_scalar
 
 _OPERATORS = {
     **{"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<", "ashr": ">>"},
@@ -60,7 +60,8 @@ class Word(Register):
         if instruction in ("fmul", "fdiv"):
             # As calls, they are rounded by themselves instead of being fused with an addition.
             return self.intrinsic(instruction, b)
-        if instruction not in _OPERATORS:
+        # numba lets the optimizer assume that + and - do not overflow 64 bits.
+        if instruction not in _OPERATORS or (result is I64 and instruction in ("add", "sub")):
             return self.fn.value(f"{instruction}({self}, {b})", result)
         expression = f"{self} {_OPERATORS[instruction]} {b}"
         is_integer = not (result is BOOL or result.is_floating_point)
@@ -110,7 +111,7 @@ class Variable(NamedTuple):
         total = (
             f"fmuladd_{dtype.short}({a}, {b}, {slot})"
             if dtype.is_floating_point
-            else f"{dtype.short}({slot} + {a} * {b})"
+            else f"{dtype.short}(add(i64({slot}), i64({a} * {b})))"
         )
         a.fn.emit(f"{slot} = {total}")
 

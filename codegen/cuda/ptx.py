@@ -48,7 +48,7 @@ def _intrinsics() -> dict[str, Any]:
 
         return kinds.CPointer(cls.instance_type)(kinds.int64, cls), generate
 
-    definitions = {name: instruction(name) for name in ("sdiv", "srem", "udiv", "urem", "lshr")}
+    definitions = {name: instruction(name) for name in ("add", "sub", "sdiv", "srem", "udiv", "urem", "lshr")}
     return {
         name: intrinsic(f) for name, f in (definitions | {f.__name__: f for f in (select, bitcast, pointer)}).items()
     }

@@ -92,8 +92,10 @@ def _borrowed(owner: object, described: dict[str, Any]) -> Tensor:
         or any(step < 0 or step % dtype.itemsize for step in strides or ())
     ):
         raise ValueError("the array is read-only or masked, or has negative or unaligned strides; pass a copy")
+    if (address := described["data"][0]) and (number := driver().device_of(address)):
+        raise ValueError(f"the array is on cuda:{number}, and gradkiln uses only cuda:0")
     layout = Layout(shape, tuple(step // dtype.itemsize for step in strides)) if strides else dense(shape)
-    memory = DeviceArray(SimpleNamespace(owner=owner), described["data"][0], dtype, dense(layout.span()[1:]))
+    memory = DeviceArray(SimpleNamespace(owner=owner), address, dtype, dense(layout.span()[1:]))
     return new_tensor(TensorImpl.base(DeviceStorage(memory), layout, None))
 
 

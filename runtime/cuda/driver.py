@@ -22,15 +22,19 @@ _HANDLE = POINTER(c_void_p)
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
     "cuGetErrorString": (c_int, POINTER(c_char_p)),
+    "cuDriverGetVersion": (POINTER(c_int),),
     "cuDeviceGet": (POINTER(c_int), c_int),
     "cuDeviceGetName": (c_void_p, c_int, c_int),
     "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
     "cuDevicePrimaryCtxRetain": (_HANDLE, c_int),
-    "cuCtxSetCurrent": (c_void_p,),
+    "cuCtxPushCurrent_v2": (c_void_p,),
+    "cuCtxPopCurrent_v2": (_HANDLE,),
     "cuCtxSynchronize": (),
     "cuMemGetInfo_v2": (POINTER(c_size_t), POINTER(c_size_t)),
     "cuMemAlloc_v2": (POINTER(c_uint64), c_size_t),
     "cuMemFree_v2": (c_uint64,),
+    "cuPointerGetAttribute": (c_void_p, c_int, c_uint64),
+    "cuMemcpyHtoD_v2": (c_uint64, c_void_p, c_size_t),
     "cuMemcpyHtoDAsync_v2": (c_uint64, c_void_p, c_size_t, c_void_p),
     "cuMemcpyDtoH_v2": (c_void_p, c_uint64, c_size_t),
     "cuModuleLoadData": (_HANDLE, c_char_p),
@@ -48,10 +52,13 @@ CONSTANTS = {
     "CUDA_ERROR_OUT_OF_MEMORY": 2,
     "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": 75,
     "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR": 76,
+    "CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL": 9,
     "CU_STREAM_NON_BLOCKING": 1,
     "CU_STREAM_CAPTURE_MODE_RELAXED": 2,
 }
 _LIBRARY = "libcuda.so.1"
+# What the PTX that we emit needs.
+_OLDEST_CUDA, _OLDEST_DEVICE = 13, (7, 5)
 
 
 class OutOfMemoryError(RuntimeError):
@@ -76,11 +83,17 @@ class Driver:
             function.argtypes = SIGNATURES[name]
         self._context, self._process, self.lock = c_void_p(), os.getpid(), threading.RLock()
         self._call("cuInit", 0)
+        if (version := self._made(c_int, "cuDriverGetVersion") // 1000) < _OLDEST_CUDA:
+            raise RuntimeError(f"the NVIDIA driver is for CUDA {version}, and gradkiln needs one for {_OLDEST_CUDA}")
         self._device = self._made(c_int, "cuDeviceGet", 0)
         self._context = c_void_p(self._made(c_void_p, "cuDevicePrimaryCtxRetain", self._device))
         attributes = (CONSTANTS[f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}"] for part in ("MAJOR", "MINOR"))
         major, minor = (self._made(c_int, "cuDeviceGetAttribute", attribute, self._device) for attribute in attributes)
         self.capability, self.is_simulated = (major, minor), is_simulated
+        if self.capability < _OLDEST_DEVICE:
+            raise RuntimeError(
+                "the device is sm_{}{}, and gradkiln needs sm_{}{}".format(major, minor, *_OLDEST_DEVICE)
+            )
         # The default stream cannot be recorded.
         self._recording = self._made(c_void_p, "cuStreamCreate", CONSTANTS["CU_STREAM_NON_BLOCKING"])
         self._loaded: dict[str, int] = {}
@@ -93,9 +106,15 @@ class Driver:
     def _call(self, name: str, *arguments: Any) -> None:
         if os.getpid() != self._process:
             raise RuntimeError("CUDA cannot be used after fork(); start processes with the 'spawn' method")
-        # Each thread has a current context of its own, and other libraries may change it.
-        status = self._context and self._functions["cuCtxSetCurrent"](self._context)
-        if status := status or self._functions[name](*arguments):
+        # Each thread has a current context, which other libraries rely on.
+        if not self._context:
+            status = self._functions[name](*arguments)
+        elif not (status := self._functions["cuCtxPushCurrent_v2"](self._context)):
+            try:
+                status = self._functions[name](*arguments)
+            finally:
+                self._functions["cuCtxPopCurrent_v2"](byref(c_void_p()))
+        if status:
             self._functions["cuGetErrorString"](status, byref(text := c_char_p()))
             error = OutOfMemoryError if status == CONSTANTS["CUDA_ERROR_OUT_OF_MEMORY"] else RuntimeError
             raise error(f"CUDA error {status} in {name}: {(text.value or b'unknown').decode(errors='replace')}")
@@ -116,7 +135,13 @@ class Driver:
 
     def synchronize(self) -> None:
         """Wait for all work."""
-        self._call("cuCtxSynchronize")
+        # This is an error while another thread records.
+        with self.lock:
+            self._call("cuCtxSynchronize")
+
+    def device_of(self, address: int) -> int:
+        """Return the number of the device that has some memory."""
+        return self._made(c_int, "cuPointerGetAttribute", CONSTANTS["CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL"], address)
 
     def allocate(self, nbytes: int) -> int:
         """Return the address of new memory."""
@@ -127,9 +152,12 @@ class Driver:
         self._call("cuMemFree_v2", address)
 
     def upload(self, address: int, source: int | bytes, nbytes: int) -> None:
-        """Copy from pageable host memory, which may change once this returns, after the work so far."""
-        if nbytes:
+        """Copy from host memory, which may change once this returns, after the work so far."""
+        if isinstance(source, bytes):
             self._call("cuMemcpyHtoDAsync_v2", address, source, nbytes, None)
+        elif nbytes:
+            # The user's memory may be pinned, and then the call above would return before it has been read.
+            self._call("cuMemcpyHtoD_v2", address, source, nbytes)
 
     def download(self, target: int, address: int, nbytes: int) -> None:
         """Wait for the work so far, and copy to the host."""

@@ -24,7 +24,7 @@ from gradkiln.ir.types import Array
 from gradkiln.runtime.cuda.program import FLOAT_FUNCTIONS, NUMBER_NAMES, source_in
 from gradkiln.runtime.storage import address_of, aligned_bytes
 
-TOTAL_BYTES = 1 << 30
+TOTAL_BYTES, VERSION = 1 << 30, 13000
 _OUT_OF_MEMORY, _UNKNOWN = 2, 999
 _MOST_THREADS = 1024
 # As floats, these bytes are NaN.
@@ -51,6 +51,8 @@ _OPERATIONS = {
         for name in FLOAT_FUNCTIONS
         for kind in ("f32", "f64")
     },
+    "add": np.add,
+    "sub": np.subtract,
     "sdiv": lambda a, b: (a - np.fmod(a, b)) // b,
     "srem": np.fmod,
     "udiv": _unsigned(operator.floordiv),
@@ -115,6 +117,9 @@ class _Device:
     def cuGetErrorString(self, status: int, text: Any) -> None:
         text[0] = self.problem
 
+    def cuDriverGetVersion(self, result: Any) -> None:
+        result[0] = VERSION
+
     def cuDeviceGetName(self, text: int, size: int, device: int) -> None:
         ctypes.memmove(text, name := b"numba's CUDA simulator\0", len(name))
 
@@ -141,9 +146,11 @@ class _Device:
         del self._memory[address]
         self._starts.remove(address)
 
-    def cuMemcpyHtoDAsync_v2(self, address: int, source: int, nbytes: int, stream: None) -> None:
+    def cuMemcpyHtoDAsync_v2(self, address: int, source: int, nbytes: int, *stream: None) -> None:
         self._within(address, nbytes)
         ctypes.memmove(address, source, nbytes)
+
+    cuMemcpyHtoD_v2 = cuMemcpyHtoDAsync_v2
 
     def cuMemcpyDtoH_v2(self, target: int, address: int, nbytes: int) -> None:
         self._within(address, nbytes)

@@ -17,7 +17,7 @@ from gradkiln._capture.entry import capture_call
 from gradkiln.cli.demo import GPT, make_step
 from gradkiln.codegen.cuda import backend, ptx
 from gradkiln.passes.pipeline import run_passes
-from gradkiln.runtime.cuda import driver
+from gradkiln.runtime.cuda import driver, simulator
 
 ARCHITECTURES = "sm_80", "sm_90"
 
@@ -68,6 +68,17 @@ def test_a_large_matmul_keeps_its_tile_in_registers(nvjitlink, arch):
     assert text.count("fma.rn.f32") >= 64 and re.search(r"ld\.shared\.v[24]", text) and ".f64" not in text
 
 
+def test_int64_sums_may_wrap(nvjitlink):
+    (text,) = modules_of(lambda x: x + 2**62 < x, [gk.zeros(4, dtype=gk.int64)], "sm_80")
+    assert "setp" in text and str(2**62) in text
+
+
+def test_an_old_driver_is_not_available(nvjitlink, monkeypatch):
+    monkeypatch.setattr(simulator, "VERSION", 12080)
+    with pytest.raises(RuntimeError, match="is for CUDA 12, and gradkiln needs one for 13"):
+        driver.Driver(simulator.library(driver.SIGNATURES))
+
+
 def test_the_command_line_needs_no_device(nvjitlink, run):
     Path("model.py").write_text("import gradkiln as gk\nf = lambda x: (x @ x).softmax(0)")
     target = "model.py:f", "--input", "f32[8,8]", "--device", "cuda"
@@ -90,7 +101,7 @@ def test_a_missing_driver_and_a_missing_extra_are_named(monkeypatch, run):
 
 
 C_TYPES = {
-    ctypes.c_int: ("int", "CUresult", "CUdevice", "CUdevice_attribute", "CUstreamCaptureMode"),
+    ctypes.c_int: ("int", "CUresult", "CUdevice", "CUdevice_attribute", "CUstreamCaptureMode", "CUpointer_attribute"),
     ctypes.c_uint: ("unsigned int",),
     ctypes.c_uint64: ("size_t", "CUdeviceptr", "unsigned long long"),
     ctypes.c_void_p: ("void*", "char*", "CUcontext", "CUmodule", "CUfunction", "CUstream", "CUgraph", "CUgraphExec"),
