@@ -194,7 +194,8 @@ class Function:
 
     def shared(self, count: int, dtype: DType) -> Memory:
         """Return memory that the threads of a block share."""
-        array = f"shared.array({count}, {_stored_name(dtype)}, alignment=ALIGNMENT)"
+        # `chip` is `cuda` but for the simulator, which has its own shared memory.
+        array = f"chip.shared.array({count}, {_stored_name(dtype)}, alignment=ALIGNMENT)"
         return Memory(self, self._declared("shared", array), dtype)
 
     def local(self, count: int, dtype: DType) -> Memory:

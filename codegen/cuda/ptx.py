@@ -64,7 +64,7 @@ def _names() -> dict[str, Any]:
         for name in FLOAT_FUNCTIONS
         for kind, own in zip(("f32", "f64"), _LIBDEVICE.get(name, (f"{name}f", name)), strict=True)
     }
-    return {"cuda": cuda, "shared": cuda.shared, "ALIGNMENT": 16, **NUMBER_NAMES, **functions, **_intrinsics()}
+    return {"cuda": cuda, "chip": cuda, "ALIGNMENT": 16, **NUMBER_NAMES, **functions, **_intrinsics()}
 
 
 def _compiled(source: str, threads: int, arch: str) -> bytes:

@@ -266,8 +266,9 @@ class Watcher:
 
     def _enter(self, frame: FrameType) -> None:
         code, author, module = frame.f_code, frame_origin(frame), frame.f_globals.get("__name__")
-        if id(code) in self._cached or (code.co_name == "_find_and_load" and author is Origin.LIBRARY):
-            # An import, or the filling of a cache, happens once. It is no part of the call, and runs eagerly.
+        is_import = code.co_name == "_find_and_load" and author is Origin.LIBRARY
+        if is_import or id(code) in self._cached or module == "gradkiln._core.device_data":
+            # An import, the filling of a cache or new state on the device happens once. It is no part of the call.
             self._aside, modes.trace = (frame, modes.trace), None
             return
         if author is Origin.LIBRARY and code.co_qualname in _THREAD_STARTS:

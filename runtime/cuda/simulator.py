@@ -172,7 +172,7 @@ class _Device:
 
         def run() -> None:
             simulated = importlib.import_module("numba.cuda.simulator.kernel").FakeCUDAKernel(entry, device=False)
-            kernel.__globals__["shared"] = _SharedMemory()
+            kernel.__globals__["chip"] = SimpleNamespace(shared=_SharedMemory())
             interval = sys.getswitchinterval()
             sys.setswitchinterval(_SWITCH_SECONDS)
             try:

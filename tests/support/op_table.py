@@ -69,12 +69,18 @@ def assigned_by_index(T, x, rows, value):
 
 
 def drawn(T, x):
-    generator = T.Generator().manual_seed(5)
+    source = {"generator": T.Generator(x.device).manual_seed(5), "device": x.device}
     return (
-        x + T.rand(x.shape, generator=generator, dtype=x.dtype),
-        T.randint(-3, 1000, x.shape, generator=generator),
-        T.randperm(x.shape[1], generator=generator),
+        x + T.rand(x.shape, dtype=x.dtype, **source),
+        T.randint(-3, 1000, x.shape, **source),
+        T.randperm(x.shape[1], **source),
     )
+
+
+def created(T, x):
+    on = {"device": x.device}
+    made = T.eye(3, **on), T.full((2,), 7, **on), T.tensor([1.5, 2], **on) * x.sum().sign()
+    return x + T.arange(x.shape[0], **on), *made
 
 
 def attention(**options):
@@ -140,7 +146,12 @@ POINTWISE = [
     Case("addcdiv", method("addcdiv", value=0.5), ("a b", "a b", "b:nonzero"), exact=True),
     Case("promotion", lambda T, x, i, s: (x * i, i + s, i * 2.5, x + s.double()), ("a b", "b:below a", ""), exact=True),
     Case("random", drawn, ("a b",), exact=True, like_torch=False),
-    Case("normal", lambda T, x: x + T.randn(x.shape, generator=T.Generator()), ("a b",), like_torch=False),
+    Case(
+        "normal",
+        lambda T, x: x + T.randn(x.shape, generator=T.Generator(x.device), device=x.device),
+        ("a b",),
+        like_torch=False,
+    ),
 ]
 
 REDUCTIONS = [
@@ -207,11 +218,7 @@ MOVEMENT = [
         dtypes=FLOATS,
     ),
     moving("assign", assigned, "a b", "b", dtypes=FLOATS),
-    moving(
-        "created",
-        lambda T, x: (x + T.arange(x.shape[0]), T.eye(3), T.full((2,), 7), T.tensor([1.5, 2]) * x.sum().sign()),
-        "b",
-    ),
+    moving("created", created, "b"),
 ]
 
 INDEXING = [
@@ -236,7 +243,7 @@ NETWORKS = [
     Case("cross_entropy_spatial", layer("cross_entropy", reduction="none"), ("a c b", "a b:below c")),
     Case(
         "cross_entropy_weighted",
-        lambda T, x, y: T.nn.functional.cross_entropy(x, y, T.arange(x.shape[1]).to(x.dtype) + 1, label_smoothing=0.2),
+        lambda T, x, y: T.nn.functional.cross_entropy(x, y, T.arange(x.shape[1]).to(x) + 1, label_smoothing=0.2),
         ("a b", "a:below b"),
     ),
     Case("cross_entropy_soft", layer("cross_entropy", reduction="sum"), ("a b", "a b:positive")),
