@@ -77,7 +77,7 @@ def test_a_module_can_be_dumped(run):
         (["model.py:model", "--input", "f32[99999,99999,99999]"], "larger than"),
         (["model.py:step", "--input", "f32[8,7]", "--input", "i64[8]"], r"model.py:10: .*\[8, 7\]"),
         (["model.py:model"], "give one --input"),
-        ([*STEP, "--after", "ptx"], "its stages are trace, backward, zero-init"),
+        ([*STEP, "--after", "sass"], "its stages are trace, backward, zero-init"),
         ([*STEP, "--format", "png"], "the formats are text, json"),
         ([*STEP, "--diff"], "trace is the first stage"),
         ([*STEP, "--after", "asm", "--format", "dot"], "takes --after trace, "),

@@ -66,7 +66,7 @@ def test_a_write_that_reads_other_positions_is_not_made_in_place():
 
 def test_swapped_inputs_go_through_a_temporary():
     graph = after("alias", "input %a: f32[9]\ninput %b: f32[9]\nwrite %a = %b\nwrite %b = %a\nreturn")
-    assert "its source is written too" in copies(graph)
+    assert "the value lies in an input that is written too" in copies(graph)
 
 
 def test_equal_outputs_get_memory_of_their_own():
