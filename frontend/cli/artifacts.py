@@ -15,7 +15,7 @@ import numpy as np
 import gradkiln as gk
 from gradkiln.aot._trees import flatten, unflatten
 from gradkiln.cli.errors import CommandError
-from gradkiln.cli.loading import check_apart, read_array
+from gradkiln.cli.loading import check_apart, chosen_entry, read_array
 from gradkiln.ir.printer import printable
 from gradkiln.ir.types import BF16, Array, TensorType, dtype_of
 from gradkiln.runtime.artifact.container import VERSION
@@ -30,13 +30,6 @@ def _loaded(options: Namespace) -> gk.aot.Program:
     if options.threads:
         gk.set_num_threads(options.threads)
     return gk.aot.load(options.artifact, options.device)
-
-
-def _chosen(program: gk.aot.Program, options: Namespace) -> str:
-    name: str = options.entry if options.entry is not None or len(program.entries) > 1 else program.entries[0]
-    if name not in program.entries:
-        raise CommandError(f"choose an entry point with --entry: {', '.join(map(repr, program.entries))}")
-    return name
 
 
 def _inputs(entry: gk.aot.EntryPoint, files: list[str]) -> list[Array]:
@@ -61,7 +54,7 @@ def run(options: Namespace) -> None:
     check_apart(options.output, options.artifact, *options.inputs)
     check_apart(options.save, *options.inputs)
     program = _loaded(options)
-    entry = program[_chosen(program, options)]
+    entry = program[chosen_entry(program.entries, options.entry)]
     inputs, results = _inputs(entry, options.inputs), list[tuple[str, Any]]()
     with _calling():
         flatten(entry(*unflatten(entry._entry.arguments, iter(inputs))), "output", results)
@@ -97,7 +90,8 @@ def bench(options: Namespace) -> None:
     print(
         f"loaded for {program.target} in {1e3 * (time.perf_counter() - start):.1f} ms; {gk.get_num_threads()} threads"
     )
-    for name in program.entries if options.entry is None and not options.inputs else [_chosen(program, options)]:
+    times_each = options.entry is None and not options.inputs
+    for name in program.entries if times_each else [chosen_entry(program.entries, options.entry)]:
         entry = program[name]
         inputs = _inputs(entry, options.inputs) if options.inputs else list(map(_made_up, entry._entry.inputs))
         args, times, end = (

@@ -14,7 +14,7 @@ from gradkiln._capture.entry import capture_call
 from gradkiln.aot._calls import Source
 from gradkiln.aot._plan import plan_of_artifact
 from gradkiln.cli.errors import CommandError
-from gradkiln.cli.loading import Defined, architecture, check_apart, example, load_target, users_code
+from gradkiln.cli.loading import Defined, architecture, check_apart, chosen_entry, example, load_target, users_code
 from gradkiln.debug._dump.data import stage_data
 from gradkiln.debug._dump.differentiating import with_backward
 from gradkiln.debug._dump.dot import format_dot
@@ -29,18 +29,11 @@ from gradkiln.runtime.files import replace_file
 FORMATS = "text", "json", "dot", "html"
 
 
-def _entry(names: Sequence[str], chosen: str | None) -> str:
-    name = names[0] if chosen is None and len(names) == 1 else chosen
-    if name is None or name not in names:
-        raise CommandError(f"choose an entry point with --entry: {', '.join(map(repr, names))}")
-    return name
-
-
 def _traced(found: Defined, examples: Sequence[object], options: Namespace) -> dict[str, Graph]:
     function = found.obj
     with users_code(found.file):
         if isinstance(function, dict):
-            source = Source.of(name := _entry(list(function), options.entry), function[name])
+            source = Source.of(name := chosen_entry(list(function), options.entry), function[name])
             function, examples = source.function, source.examples
         around = functools.partial(with_backward, examples=examples) if options.backward else None
         capture = capture_call(function, tuple(examples), around=around)
@@ -61,7 +54,7 @@ def _stages(options: Namespace) -> Stages:
         graphs = {"trace": found, "backward": backward(found) if options.backward else found}
         return Stages(options.target, graphs, has_source=False, arch=arch)
     names = [entry.name for entry in found.manifest.entries]
-    graph = plan_of_artifact(found).graphs[names.index(_entry(names, options.entry))]
+    graph = plan_of_artifact(found).graphs[names.index(chosen_entry(names, options.entry))]
     return Stages(options.target, {"simplify": graph}, has_source=False, arch=arch)
 
 

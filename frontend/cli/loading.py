@@ -58,6 +58,14 @@ def architecture(options: Namespace, is_implied: bool = False) -> str | None:
     return options.arch or _DEFAULT_ARCH if wanted or options.device == "cuda" else None
 
 
+def chosen_entry(names: Sequence[str], chosen: str | None) -> str:
+    """Return the entry point that `--entry` names, or else the only one."""
+    name = names[0] if chosen is None and len(names) == 1 else chosen
+    if name is None or name not in names:
+        raise CommandError(f"choose an entry point with --entry: {', '.join(map(repr, names))}")
+    return name
+
+
 def check_apart(output: str | None, *inputs: str) -> None:
     """Refuse to write over a file that the command reads."""
     for file in inputs if output and Path(output).exists() else ():
