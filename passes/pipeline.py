@@ -8,11 +8,13 @@ from gradkiln.ir.graph import Graph
 from gradkiln.passes.alias import alias
 from gradkiln.passes.fuse import fuse
 from gradkiln.passes.memory import memory
+from gradkiln.passes.recognise import recognise
 from gradkiln.passes.simplify import simplify
 from gradkiln.passes.zero_init import zero_init
 
 PASSES: dict[str, Callable[[Graph], Graph]] = {
     "zero-init": zero_init,
+    "recognise": recognise,
     "simplify": simplify,
     "fuse": fuse,
     "alias": alias,

@@ -133,9 +133,10 @@ def _gradient_rule(step: Backward) -> Sequence[Expr | None]:
     return [on_q, on_k, on_v, on_g, None, None, *(on_scores for _ in bias)]
 
 
-def _is_tiled(q: Expr, k: Expr, v: Expr) -> bool:
-    sized = q.shape[-2] >= _FEWEST_QUERIES and max(q.shape[-1], v.shape[-1]) <= _WIDEST_HEAD
-    return sized and all(x.type.numel for x in (q, k, v))
+def is_tiled(queries: Shape, values: Shape) -> bool:
+    """Whether attention of such shapes works through blocks, instead of storing its scores."""
+    sized = queries[-2] >= _FEWEST_QUERIES and max(queries[-1], values[-1]) <= _WIDEST_HEAD
+    return sized and 0 not in (*queries, *values)
 
 
 def _by_position(*shapes: Shape) -> list[Layout]:
@@ -155,7 +156,7 @@ def _by_position(*shapes: Shape) -> list[Layout]:
 
 def _attention_parts(q: Expr, k: Expr, v: Expr, *bias: Expr, **attrs: Any) -> tuple[Expr, ...]:
     y, statistics = _attention_type(q.type, k.type, v.type, *(b.type for b in bias), **attrs)
-    if not _is_tiled(q, k, v):
+    if not is_tiled(q.shape, v.shape):
         return attention_weights(q, k, *bias, **attrs) @ v, _statistics(q, k, *bias, **attrs)
     layouts = *_by_position(y.shape), dense(statistics.shape).shifted(y.numel)
     return tuple(map(q.apply("attend", k, v, *bias, **attrs, layouts=layouts).view, layouts))
@@ -163,7 +164,7 @@ def _attention_parts(q: Expr, k: Expr, v: Expr, *bias: Expr, **attrs: Any) -> tu
 
 def _gradient_parts(*operands: Expr, **attrs: Any) -> tuple[Expr, ...]:
     q, k, v, g, _, _, *bias = operands
-    if not _is_tiled(q, k, v):
+    if not is_tiled(q.shape, v.shape):
         return _spelled_gradients(q, k, v, g, *bias, **attrs)[:3]
     layouts = tuple(_by_position(q.shape, k.shape, v.shape))
     return tuple(map(q.apply("attend_gradient", *operands[1:], **attrs, layouts=layouts).view, layouts))

@@ -46,8 +46,11 @@ def _softmax(x: Array, *, axis: int) -> Any:
 
 
 def _log_softmax(x: Array, *, axis: int) -> Any:
+    """The 1 of the largest term stays out of the sum, so that a result near 0 keeps its digits."""
     shifted = _shifted(x, axis)
-    return shifted - np.log(np.exp(shifted).sum(axis, np.float64, keepdims=True)).astype(x.dtype)
+    is_top = shifted == 0
+    rest = (np.exp(shifted) - is_top).sum(axis, np.float64, keepdims=True) + (is_top.sum(axis, keepdims=True) - 1)
+    return shifted - np.log1p(rest).astype(x.dtype)
 
 
 def _softmax_parts(x: Expr, *, axis: int) -> Expr:
@@ -57,7 +60,8 @@ def _softmax_parts(x: Expr, *, axis: int) -> Expr:
 
 def _log_softmax_parts(x: Expr, *, axis: int) -> Expr:
     shifted = x - x.reduce("max", [axis])
-    return shifted - shifted.exp().sum([axis]).apply("log")
+    ones = shifted.eq(0).cast(x.dtype)
+    return shifted - ((shifted.exp() - ones).sum([axis]) + (ones.sum([axis]) - 1)).apply("log1p")
 
 
 def softmax_gradient(g: Expr, y: Expr, axis: int) -> Expr:

@@ -18,7 +18,7 @@ from exporting import WIDEST
 import gradkiln as gk
 from gradkiln.ir.parser import parse_graph
 
-STAGES = "trace", "backward", "zero-init", "simplify", "fuse", "alias", "memory", "loops", "llvm", "asm"
+STAGES = "trace", "backward", "zero-init", "recognise", "simplify", "fuse", "alias", "memory", "loops", "llvm", "asm"
 MODEL = """\
 import gradkiln as gk
 print("noise")
@@ -174,8 +174,8 @@ def test_the_environment_dumps_everything_that_is_compiled(monkeypatch):
     first, second = sorted(Path("dumps").iterdir())
     assert first.name == "000-Linear.forward" and second.name.startswith("001-")
     names = sorted(path.stem for path in first.iterdir())
-    assert names == [*(f"{number}-{stage}" for number, stage in enumerate(STAGES)), "view"]
-    assert parse_graph(text := (first / "6-memory.ir").read_text()).nodes and "too large to show" in text
+    assert names == [*(f"{number:02}-{stage}" for number, stage in enumerate(STAGES)), "view"]
+    assert parse_graph(text := (first / "07-memory.ir").read_text()).nodes and "too large to show" in text
     monkeypatch.setenv("GRADKILN_DUMP", "model.py")
     with pytest.raises(RuntimeError, match="cannot write to GRADKILN_DUMP"):
         model(gk.ones(600))

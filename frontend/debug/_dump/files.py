@@ -32,7 +32,9 @@ def dump_all(root: str, name: str, graphs: dict[str, Graph], on_device: bool) ->
     try:
         folder = _new_folder(Path(root).expanduser(), name)
         for number, stage in enumerate(stages.names):
-            (folder / f"{number}-{stage}.{_SUFFIXES.get(stage, 'ir')}").write_text(stages.text(stage), encoding="utf-8")
+            (folder / f"{number:02}-{stage}.{_SUFFIXES.get(stage, 'ir')}").write_text(
+                stages.text(stage), encoding="utf-8"
+            )
         (folder / "view.html").write_text(format_page(stages, "backward"), encoding="utf-8")
     except OSError as error:
         raise RuntimeError(f"cannot write to GRADKILN_DUMP, which is {root!r}: {error.strerror}") from None
