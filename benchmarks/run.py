@@ -6,11 +6,12 @@ import tempfile
 from pathlib import Path
 
 import costs
+import onnx_files
 import shipping
 from race import race
 from runners import OURS, OURS_CROWDED, OURS_EAGER, PEERS, Entrant
 
-PARTS = "workloads", "awkward", "modes", "compiling", "shipping"
+PARTS = "workloads", "awkward", "modes", "compiling", "shipping", "onnx"
 
 
 def _row(*cells):
@@ -74,6 +75,15 @@ def _shipping():
     print(f"\nResNet-18's shared library has {size:,} bytes.")
 
 
+def _onnx():
+    _header("Model", "onnxruntime, ms", "gradkiln, ms", "Speedup", "Relative error")
+    for name in onnx_files.MODELS:
+        with tempfile.TemporaryDirectory() as folder:
+            entrants, error = costs.in_a_new_process(onnx_files.entrants, name, Path(folder))
+            theirs, ours = (figures.call for figures in race(entrants).values())
+        _row(name, f"{1e3 * theirs:.3g}", f"{1e3 * ours:.3g}", f"{theirs / ours:.2f}", f"{error:.1e}")
+
+
 def _draw(results, path):
     from matplotlib.figure import Figure
 
@@ -114,6 +124,8 @@ def main():
         _compiling()
     if "shipping" in options.parts:
         _shipping()
+    if "onnx" in options.parts:
+        _onnx()
     if "gpu" in options.parts:
         _speeds("gpu", options)
 

@@ -41,13 +41,18 @@ class Entrant(NamedTuple):
 
 
 def _in_onnxruntime(T, work):
+    program = T.onnx.export(work.model, tuple(T.tensor(array) for array in work.inputs), verbose=False)
+    return onnxruntime_call(program.model_proto.SerializeToString(), work.inputs)
+
+
+def onnxruntime_call(model, inputs):
+    """Return a function that makes one call of a model, given as a path or as bytes."""
     import onnxruntime
 
-    program = T.onnx.export(work.model, tuple(T.tensor(array) for array in work.inputs), verbose=False)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = len(os.sched_getaffinity(0))
-    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)
-    feed = {given.name: array for given, array in zip(session.get_inputs(), work.inputs, strict=True)}
+    session = onnxruntime.InferenceSession(model, options)
+    feed = {given.name: array for given, array in zip(session.get_inputs(), inputs, strict=True)}
     return lambda: session.run(None, feed)[0]
 
 

@@ -10,6 +10,7 @@ from gradkiln import backends as backends
 from gradkiln import cuda as cuda
 from gradkiln import debug as debug
 from gradkiln import nn as nn
+from gradkiln import onnx as onnx
 from gradkiln import optim as optim
 from gradkiln import utils as utils
 from gradkiln._capture.entry import RetraceWarning as RetraceWarning

@@ -65,6 +65,7 @@ def test_importing_loads_no_compiler():
         "llvmlite",
         "ml_dtypes",
         "networkx",
+        "onnx",
         "scipy",
         "rich",
         "torch",

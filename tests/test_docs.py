@@ -25,6 +25,8 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = "\n".join(blocks("python", [page]))
     assert "assert " in source
+    if "import onnx" in source:
+        pytest.importorskip("onnx")
     exec(compile(source, str(page), "exec"), {"__name__": "example"})
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
@@ -16,7 +15,7 @@ from gradkiln._capture.numbers import Numbers
 from gradkiln._capture.recompute import Recomputation
 from gradkiln._capture.watcher import Change, Watcher
 from gradkiln._core.engine import OUTER_HISTORY
-from gradkiln._core.frames import Locator
+from gradkiln._core.frames import Locator, positional_names
 from gradkiln._core.impl import LEAF, LEAF_OP, UNREAD, Family, TensorImpl, escaped_error
 from gradkiln._core.modes import modes
 from gradkiln._core.recorder import TapeNode, tape_node
@@ -54,13 +53,7 @@ class Shadow:
 
 def named_arguments(function: Callable[..., Any], args: Sequence[Any]) -> list[tuple[Any, str]]:
     """Pair positional arguments with the names of their parameters."""
-    try:
-        parameters = inspect.signature(
-            function.forward if isinstance(function, Module) else function
-        ).parameters.values()
-    except (TypeError, ValueError):
-        parameters = {}.values()
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names = function._argument_names() if isinstance(function, Module) else positional_names(function)
     return [(arg, names[place] if place < len(names) else f"args[{place}]") for place, arg in enumerate(args)]
 
 

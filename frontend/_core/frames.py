@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import inspect
 import os
 import sys
 import sysconfig
@@ -55,6 +56,15 @@ def user_location(within: CodeType | None = None) -> Location | None:
             return Location(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
+
+
+def positional_names(function: Callable[..., Any]) -> list[str]:
+    """Return what a function calls its positional arguments, as far as it says."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
 def shorten_traceback(error: Exception) -> bool:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import statistics
+import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -16,6 +18,7 @@ import gradkiln as gk
 from gradkiln.aot._trees import flatten, unflatten
 from gradkiln.cli.errors import CommandError
 from gradkiln.cli.loading import check_apart, chosen_entry, read_array
+from gradkiln.cli.onnx import is_onnx
 from gradkiln.ir.printer import printable
 from gradkiln.ir.types import BF16, Array, TensorType, dtype_of
 from gradkiln.runtime.artifact.container import VERSION
@@ -26,10 +29,18 @@ from gradkiln.runtime.files import replace_file
 _FEWEST_CALLS = 5
 
 
-def _loaded(options: Namespace) -> gk.aot.Program:
+def _loaded(options: Namespace) -> tuple[gk.aot.Program, list[str]]:
+    """Return the program, and the files of its inputs."""
     if options.threads:
         gk.set_num_threads(options.threads)
-    return gk.aot.load(options.artifact, options.device)
+    if not is_onnx(options.artifact):
+        if options.dims:
+            raise CommandError(f"--dim is for a file named .onnx, and {options.artifact} has its sizes")
+        return gk.aot.load(options.artifact, options.device), options.inputs
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.gk")
+        files = importlib.import_module("gradkiln.cli.compile").compile_for_this_machine(options, path)
+        return gk.aot.load(path, options.device), files
 
 
 def _inputs(entry: gk.aot.EntryPoint, files: list[str]) -> list[Array]:
@@ -52,10 +63,10 @@ def _calling() -> Iterator[None]:
 def run(options: Namespace) -> None:
     """Call an entry point once, and write or print the results."""
     check_apart(options.output, options.artifact, *options.inputs)
-    check_apart(options.save, *options.inputs)
-    program = _loaded(options)
+    check_apart(options.save, *options.inputs, *[options.artifact] * is_onnx(options.artifact))
+    program, files = _loaded(options)
     entry = program[chosen_entry(program.entries, options.entry)]
-    inputs, results = _inputs(entry, options.inputs), list[tuple[str, Any]]()
+    inputs, results = _inputs(entry, files), list[tuple[str, Any]]()
     with _calling():
         flatten(entry(*unflatten(entry._entry.arguments, iter(inputs))), "output", results)
     results += [(f"input.{port.name}", x) for port, x in zip(entry._entry.inputs, inputs, strict=True) if port.written]
@@ -86,14 +97,13 @@ def _made_up(port: Port) -> Array:
 def bench(options: Namespace) -> None:
     """Time loading an artifact, and calling one entry point or each."""
     start = time.perf_counter()
-    program = _loaded(options)
-    print(
-        f"loaded for {program.target} in {1e3 * (time.perf_counter() - start):.1f} ms; {gk.get_num_threads()} threads"
-    )
+    program, files = _loaded(options)
+    ready, milliseconds = "compiled" if is_onnx(options.artifact) else "loaded", 1e3 * (time.perf_counter() - start)
+    print(f"{ready} for {program.target} in {milliseconds:.1f} ms; {gk.get_num_threads()} threads")
     times_each = options.entry is None and not options.inputs
     for name in program.entries if times_each else [chosen_entry(program.entries, options.entry)]:
         entry = program[name]
-        inputs = _inputs(entry, options.inputs) if options.inputs else list(map(_made_up, entry._entry.inputs))
+        inputs = _inputs(entry, files) if files else list(map(_made_up, entry._entry.inputs))
         args, times, end = (
             unflatten(entry._entry.arguments, iter(inputs)),
             list[float](),

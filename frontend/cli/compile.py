@@ -5,22 +5,38 @@ from __future__ import annotations
 from argparse import Namespace
 from pathlib import Path
 
+from gradkiln._tensor import Tensor
 from gradkiln.aot import _plan
 from gradkiln.aot._export import traced
 from gradkiln.cli.errors import CommandError
-from gradkiln.cli.loading import Defined, architecture, check_apart, example, load_target, users_code
+from gradkiln.cli.loading import Defined, architecture, check_apart, load_target, users_code
+from gradkiln.cli.onnx import is_onnx
 from gradkiln.codegen.c.library import check_options
 from gradkiln.runtime.artifact.contents import Contents
+from gradkiln.runtime.cuda.driver import driver
+from gradkiln.runtime.targets import requested_target, runnable_targets
+
+
+def _traced(found: Defined, freeze: bool) -> _plan.Plan:
+    with users_code(found.file):
+        return traced(found.obj if isinstance(found.obj, dict) else {"main": (found.obj, found.examples)}, freeze)
+
+
+def compile_for_this_machine(options: Namespace, path: Path) -> list[str]:
+    """Write the artifact of the ONNX model given to `run` or `bench`. Return the files that it still takes."""
+    found = load_target(options.artifact, options.inputs, options.dims)
+    assert isinstance(found, Defined)
+    target = driver().arch if options.device == "cuda" else requested_target() or runnable_targets()[-1]
+    _plan.save_artifact(_traced(found, freeze=True), [target], path)
+    return [file for file, x in zip(options.inputs, found.examples, strict=False) if isinstance(x, Tensor)]
 
 
 def _plan_of(options: Namespace) -> _plan.Plan:
-    examples = tuple(map(example, options.input))
-    found = load_target(options.target, examples)
+    found = load_target(options.target, options.input, options.dims)
     source = found.file if isinstance(found, Defined) else "" if isinstance(found, Contents) else options.target
     check_apart(options.output, *filter(None, [source]), *options.input)
     if isinstance(found, Defined):
-        with users_code(found.file):
-            return traced(found.obj if isinstance(found.obj, dict) else {"main": (found.obj, examples)}, options.freeze)
+        return _traced(found, is_onnx(options.target) if options.freeze is None else options.freeze)
     if options.freeze:
         raise CommandError(f"--freeze needs the Python source, and {options.target} is already traced")
     return (

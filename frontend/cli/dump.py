@@ -7,14 +7,14 @@ import json
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
 from pathlib import Path
 
 from gradkiln._capture.entry import capture_call
 from gradkiln.aot._calls import Source
 from gradkiln.aot._plan import plan_of_artifact
 from gradkiln.cli.errors import CommandError
-from gradkiln.cli.loading import Defined, architecture, check_apart, chosen_entry, example, load_target, users_code
+from gradkiln.cli.loading import Defined, architecture, check_apart, chosen_entry, load_target, users_code
+from gradkiln.cli.onnx import is_onnx
 from gradkiln.debug._dump.data import stage_data
 from gradkiln.debug._dump.differentiating import with_backward
 from gradkiln.debug._dump.dot import format_dot
@@ -29,24 +29,25 @@ from gradkiln.runtime.files import replace_file
 FORMATS = "text", "json", "dot", "html"
 
 
-def _traced(found: Defined, examples: Sequence[object], options: Namespace) -> dict[str, Graph]:
-    function = found.obj
+def _traced(found: Defined, options: Namespace) -> dict[str, Graph]:
+    function, examples = found.obj, found.examples
+    if is_onnx(options.target):
+        function.requires_grad_(options.backward)
     with users_code(found.file):
         if isinstance(function, dict):
             source = Source.of(name := chosen_entry(list(function), options.entry), function[name])
-            function, examples = source.function, source.examples
+            function, examples = source.function, tuple(source.examples)
         around = functools.partial(with_backward, examples=examples) if options.backward else None
-        capture = capture_call(function, tuple(examples), around=around)
+        capture = capture_call(function, examples, around=around)
     return {"trace": capture.forward_graph(), "backward": capture.graph}
 
 
 def _stages(options: Namespace) -> Stages:
     arch = architecture(options, options.after == "ptx")
-    examples = tuple(map(example, options.input))
-    found = load_target(options.target, examples)
+    found = load_target(options.target, options.input, options.dims)
     check_apart(options.output, found.file if isinstance(found, Defined) else options.target, *options.input)
     if isinstance(found, Defined):
-        return Stages(options.target, _traced(found, examples, options), has_source=True, arch=arch)
+        return Stages(options.target, _traced(found, options), has_source=True, arch=arch)
     nodes = found.nodes if isinstance(found, Graph) else None
     if options.backward and (nodes is None or any(n.op.kind in (Kind.CONTRACTION, Kind.ATTENTION) for n in nodes)):
         raise CommandError(f"--backward needs a graph from before simplify, and {options.target} is from after it")
@@ -72,6 +73,10 @@ def _formatted(stages: Stages, stage: str, format: str, diff: bool) -> str:
     return format_page(stages, stage) if format == "html" else stages.text(stage)
 
 
+def _write(path: Path, text: str) -> None:
+    replace_file(path, lambda draft: draft.write_text(text, encoding="utf-8"))
+
+
 def run(options: Namespace) -> None:
     """Print a stage, or write it to a file."""
     suffix = Path(options.output or "").suffix.lower().removeprefix(".")
@@ -87,11 +92,11 @@ def run(options: Namespace) -> None:
     if stage == "ptx" and format == "text" and options.output and not options.diff:
         (folder := Path(options.output)).mkdir(parents=True, exist_ok=True)
         for name, module in stages.modules.items():
-            (folder / f"{name}.ptx").write_text(module, encoding="utf-8")
+            _write(folder / f"{name}.ptx", module)
         return
     text = _formatted(stages, stage, format, options.diff)
     if options.output:
-        replace_file(Path(options.output), lambda draft: draft.write_text(text, encoding="utf-8"))
+        _write(Path(options.output), text)
         return
     has_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     text = coloured(text) if has_colour and format == "text" and stage in stages.graph_stages else text

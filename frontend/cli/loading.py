@@ -1,4 +1,4 @@
-"""Finds what a command is pointed at: Python objects, IR text, artifacts, and inputs for them."""
+"""Finds what a command is pointed at: Python objects, ONNX models, IR text, artifacts, and inputs for them."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import gradkiln as gk
+from gradkiln.cli import onnx
 from gradkiln.cli.errors import CommandError
 from gradkiln.ir.graph import Graph
 from gradkiln.ir.op import IRError
-from gradkiln.ir.types import DTYPES, Array, dtype_of
+from gradkiln.ir.types import DTYPES, Array, TensorType, dtype_of
 from gradkiln.runtime.artifact.container import is_sealed
 from gradkiln.runtime.artifact.contents import Contents, read_artifact
 from gradkiln.runtime.targets import GPU_TARGETS
@@ -35,7 +36,7 @@ _TYPE = re.compile(r"(?:\w+\.)?(\w+)\s*[\[(]\s*((?:[0-9]{1,12}\s*[,x]\s*)*(?:[0-
 _DEFAULT_ARCH = "sm_80"
 _LARGEST_INPUT = 1 << 32
 _LARGEST_TEXT = 1 << 30
-_KINDS = "a target such as model.py:step or package.module:step, or a file of IR text or an artifact"
+_KINDS = "a target such as model.py:step or package.module:step, or a file: an ONNX model, IR text or an artifact"
 
 
 def read_array(path: str) -> Array:
@@ -73,8 +74,8 @@ def check_apart(output: str | None, *inputs: str) -> None:
             raise CommandError(f"writing to {output} would destroy an input of the command; choose another name")
 
 
-def _check_count(found: Defined, examples: Sequence[object]) -> None:
-    if callable(function := found.obj.forward if isinstance(found.obj, gk.nn.Module) else found.obj):
+def _check_count(obj: Any, examples: Sequence[object]) -> None:
+    if callable(function := obj.forward if isinstance(obj, gk.nn.Module) else obj):
         try:
             signature = inspect.signature(function)
         except ValueError:
@@ -86,7 +87,13 @@ def _check_count(found: Defined, examples: Sequence[object]) -> None:
             raise CommandError(f"give one --input, such as 'f32[8,784]', for each of ({names}): {error}") from None
 
 
-def example(spec: str) -> gk.Tensor:
+def _zeros(type: TensorType) -> gk.Tensor:
+    if math.prod(max(size, 1) for size in type.shape) * type.dtype.itemsize > _LARGEST_INPUT or len(type.shape) > 32:
+        raise CommandError(f"the input {type} is larger than {_LARGEST_INPUT >> 30} GiB or 32 dimensions")
+    return gk.from_numpy(np.zeros(type.shape, type.dtype.numpy))
+
+
+def _example(spec: str) -> gk.Tensor:
     """Return the tensor in a `.npy` file, or zeros of a type such as `f32[8,784]`."""
     if spec.lower().endswith(".npy"):
         return gk.from_numpy(read_array(spec))
@@ -94,10 +101,7 @@ def example(spec: str) -> gk.Tensor:
     if not match or match[1] not in _DTYPE_NAMES:
         valid = f"element types are {', '.join(DTYPES)}"
         raise CommandError(f"--input {spec!r} is not a type such as f32[8,784], or a .npy file; {valid}")
-    shape, dtype = gk.Size(map(int, re.findall("[0-9]+", match[2]))), _DTYPE_NAMES[match[1]]
-    if math.prod(max(size, 1) for size in shape) * dtype.itemsize > _LARGEST_INPUT or len(shape) > 32:
-        raise CommandError(f"--input {spec!r} is larger than {_LARGEST_INPUT >> 30} GiB or 32 dimensions")
-    return gk.from_numpy(np.zeros(shape, dtype.numpy))
+    return _zeros(TensorType(_DTYPE_NAMES[match[1]], tuple(map(int, re.findall("[0-9]+", match[2])))))
 
 
 @contextlib.contextmanager
@@ -114,13 +118,14 @@ def users_code(file: str) -> Iterator[None]:
 
 
 class Defined(NamedTuple):
-    """A function, a module or a dict of entry points, and the file that defines it."""
+    """A function, a module or a dict of entry points, the file that defines it, and what to call it with."""
 
     obj: Any
     file: str
+    examples: tuple[Any, ...]
 
 
-def _defined(source: str, path: str) -> Defined:
+def _defined(source: str, path: str, examples: tuple[Any, ...]) -> Defined:
     name, *attributes = path.split(".")
     sys.argv = [source]  # the file may parse its own arguments
     if source.endswith(".py") or not all(map(str.isidentifier, source.split("."))):
@@ -149,7 +154,17 @@ def _defined(source: str, path: str) -> Defined:
         obj = functools.reduce(getattr, attributes, scope[name])
     if isinstance(obj, type) or not (callable(obj) or isinstance(obj, dict)):
         raise CommandError(f"{path} in {source} must be a function, an instance of a Module, or a dict of entry points")
-    return Defined(obj, file)
+    _check_count(obj, examples)
+    return Defined(obj, file, examples)
+
+
+def _onnx_model(target: str, specs: Sequence[str], dims: Sequence[tuple[str, int]]) -> Defined:
+    if specs and dims:
+        raise CommandError("the inputs that are given have all their sizes; leave out --dim")
+    model = onnx.load_model(target)
+    examples = list(map(_example, specs) if specs else map(_zeros, onnx.input_types(model, dims)))
+    are_files = [spec.lower().endswith(".npy") for spec in specs] or [False] * len(examples)
+    return Defined(model, target, onnx.arguments(model, examples, are_files))
 
 
 def _graph(path: Path) -> Graph:
@@ -164,19 +179,22 @@ def _graph(path: Path) -> Graph:
     return graph
 
 
-def load_target(target: str, examples: Sequence[object]) -> Defined | Graph | Contents:
-    """Return what a command's TARGET names."""
+def load_target(target: str, specs: Sequence[str], dims: Sequence[tuple[str, int]]) -> Defined | Graph | Contents:
+    """Return what a command's TARGET names, with the inputs that `--input` and `--dim` describe."""
+    if onnx.is_onnx(target):
+        return _onnx_model(target, specs, dims)
+    if dims:
+        raise CommandError(f"--dim is for a file named .onnx, and not for {target}")
+    examples = tuple(map(_example, specs))
     source, _, name = target.rpartition(":")
     if (path := Path(target)).is_file() and path.suffix != ".py":
         found: Defined | Graph | Contents = (
             read_artifact(path) if path.suffix == ".gk" or is_sealed(path) else _graph(path)
         )
     elif source and all(map(str.isidentifier, name.split("."))):
-        found = _defined(source, name)
+        found = _defined(source, name, examples)
     else:
         raise CommandError(f"expected {_KINDS}, but got {target!r}{'' if path.exists() else ', which does not exist'}")
     if examples and not (isinstance(found, Defined) and callable(found.obj)):
         raise CommandError(f"{target} has its own inputs; leave out --input")
-    if isinstance(found, Defined):
-        _check_count(found, examples)
     return found

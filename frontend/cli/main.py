@@ -16,7 +16,9 @@ from gradkiln.cli import artifacts, cache, demo
 from gradkiln.cli.errors import CommandError
 from gradkiln.runtime.targets import TARGETS, requested_target
 
-_TARGET = "file.py:name or package.module:name (a function, a module or a compiled step), IR text, or an artifact"
+_TARGET = (
+    "file.py:name or package.module:name (a function, a module or a compiled step), model.onnx, IR text, or an artifact"
+)
 
 
 def _positive(text: str) -> int:
@@ -29,6 +31,20 @@ def _duration(text: str) -> float:
     if not re.fullmatch(r"\d{1,5}(\.\d*)?|\.\d+", text):
         raise argparse.ArgumentTypeError(f"expected a number of seconds, but got {text!r}")
     return float(text)
+
+
+def _binding(text: str) -> tuple[str, int]:
+    name, _, size = (part.strip() for part in text.rpartition("="))
+    if not name or not re.fullmatch("[0-9]{1,12}", size):
+        raise argparse.ArgumentTypeError(f"expected a name and a size, such as batch_size=1, but got {text!r}")
+    return name, int(size)
+
+
+def _add_dims(parser: argparse.ArgumentParser) -> None:
+    summary = "the size of a symbolic dimension of an ONNX model"
+    parser.add_argument(
+        "--dim", dest="dims", type=_binding, action="append", default=[], metavar="NAME=N", help=summary
+    )
 
 
 def _command(commands: Any, name: str, summary: str, run: Callable[[Any], object]) -> argparse.ArgumentParser:
@@ -44,13 +60,15 @@ def _add_device(parser: argparse.ArgumentParser) -> None:
 def _add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="TARGET", help=_TARGET)
     parser.add_argument("--input", action="append", default=[], help="such as 'f32[8,784]' or x.npy; one an argument")
+    _add_dims(parser)
     _add_device(parser)
     parser.add_argument("--arch", metavar="SM", help="the CUDA architecture; default: sm_80")
 
 
 def _add_call(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("artifact", metavar="MODEL.gk")
+    parser.add_argument("artifact", metavar="MODEL", help="an artifact, or model.onnx, which is compiled first")
     parser.add_argument("inputs", nargs="*", metavar="X.npy", help="one for each input tensor")
+    _add_dims(parser)
     parser.add_argument("--entry", metavar="NAME", help="the entry point, if there are several")
     parser.add_argument("--threads", type=_positive, metavar="N", help="default: one a core")
     _add_device(parser)
@@ -68,7 +86,9 @@ def _dump(options: argparse.Namespace) -> None:
 def _add_dump(commands: Any) -> None:
     parser = _command(commands, "dump", "show a graph after a stage", _dump)
     _add_target(parser)
-    stages = "trace (the default), backward, zero-init, simplify, fuse, alias, memory, loops, llvm, asm or ptx"
+    stages = (
+        "trace (the default), backward, zero-init, recognise, simplify, fuse, alias, memory, loops, llvm, asm or ptx"
+    )
     parser.add_argument("--after", metavar="STAGE", help=stages)
     parser.add_argument("--backward", action="store_true", help="add the backward graph to a forward function")
     parser.add_argument("--diff", action="store_true", help="show what the stage changed")
@@ -83,7 +103,8 @@ def _add_artifact_commands(commands: Any) -> None:
     parser = _command(commands, "compile", "write an artifact or a library", _compile)
     _add_target(parser)
     parser.add_argument("-o", "--output", metavar="PATH", help="the artifact, or the library's folder")
-    parser.add_argument("--freeze", action="store_true", help="make the state that is never written constant")
+    summary = "make the state that is never written constant; default: only for ONNX"
+    parser.add_argument("--freeze", action=argparse.BooleanOptionalAction, help=summary)
     targets = f"any of {', '.join(TARGETS)}; default: all of this architecture"
     parser.add_argument("--target", dest="targets", nargs="+", action="extend", default=[], metavar="CPU", help=targets)
     parser.add_argument("--emit", choices=("artifact", "c"), default="artifact", help="default: %(default)s")

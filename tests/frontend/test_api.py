@@ -42,7 +42,7 @@ def test_the_table_lists_every_public_name_and_no_other():
     assert {path: public(found(gk, path)) for path in paths} == TABLE
 
 
-@pytest.mark.parametrize("path", sorted(TABLE.keys() - {"gradkiln.aot", "gradkiln.debug"}))
+@pytest.mark.parametrize("path", sorted(TABLE.keys() - {"gradkiln.aot", "gradkiln.debug", "gradkiln.onnx"}))
 def test_pytorch_has_each_name(path):
     theirs = found(pytest.importorskip("torch"), path)
     assert {name for name in TABLE[path] if not hasattr(theirs, name)} <= OUR_OWN

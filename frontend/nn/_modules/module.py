@@ -5,10 +5,10 @@ from __future__ import annotations
 import builtins
 import textwrap
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
-from gradkiln._core.frames import shorten_traceback
+from gradkiln._core.frames import positional_names, shorten_traceback
 from gradkiln._core.modes import modes
 from gradkiln._ops.creation import empty
 from gradkiln._ops.history import RemovableHandle, clear_grads
@@ -47,7 +47,10 @@ class Module:
 
     forward: Callable[..., Any] = _missing_forward
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _argument_names(self) -> Sequence[str]:
+        return positional_names(self.forward)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run `forward`, with any hooks around it."""
         if locator := modes.locator:
             outer, locator.module = locator.module, locator.path_of(self)

@@ -19,24 +19,25 @@ from gradkiln.ir.types import I64, Array, Scalar, TensorType, extreme
 from gradkiln.nn.functional._convolution import Sizes, per_axis
 
 
-class _Axis(NamedTuple):
-    """How windows of `kernel` elements move along one dimension of `size`."""
+class Axis(NamedTuple):
+    """How windows of `kernel` elements move along one dimension of `size`, with padding `before` and `after` it."""
 
     size: int
     kernel: int
     stride: int
-    padding: int
+    before: int
+    after: int
     dilation: int
     ceil_mode: bool
 
     def positions(self) -> Array:
         """Return, for each window, the indices that it covers. Some may lie in the padding."""
-        room = self.size + 2 * self.padding - (self.kernel - 1) * self.dilation - 1
+        room = self.before + self.size + self.after - (self.kernel - 1) * self.dilation - 1
         count = (room + (self.stride - 1) * self.ceil_mode) // self.stride + 1
-        count -= self.ceil_mode and (count - 1) * self.stride >= self.size + self.padding
-        if count < 1 or self.padding > self.kernel // 2:
-            raise RuntimeError(f"a window of {self.kernel} does not fit size {self.size} with padding {self.padding}")
-        return np.arange(count)[:, None] * self.stride + np.arange(self.kernel) * self.dilation - self.padding
+        count -= self.ceil_mode and (count - 1) * self.stride >= self.size + self.before
+        if count < 1:
+            raise RuntimeError(f"a window of {self.kernel} does not fit size {self.size} with padding {self.before}")
+        return np.arange(count)[:, None] * self.stride + np.arange(self.kernel) * self.dilation - self.before
 
 
 def _check_rank(input: Tensor, rank: int) -> None:
@@ -46,21 +47,19 @@ def _check_rank(input: Tensor, rank: int) -> None:
 
 def _axes(
     rank: int, input: Tensor, kernel: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool
-) -> list[_Axis]:
+) -> list[Axis]:
     _check_rank(input, rank)
     steps = per_axis("stride", kernel if stride in (None, (), []) else stride, rank)
-    settings = (
-        per_axis("kernel_size", kernel, rank),
-        steps,
-        per_axis("padding", padding, rank, 0),
-        per_axis("dilation", dilation, rank),
-    )
-    return list(map(_Axis, input.shape[-rank:], *settings, [bool(ceil_mode)] * rank))
+    sizes, pads = per_axis("kernel_size", kernel, rank), per_axis("padding", padding, rank, 0)
+    if any(amount > size // 2 for amount, size in zip(pads, sizes, strict=True)):
+        raise RuntimeError(f"the padding {padding} is more than half a window of {kernel}")
+    settings = sizes, steps, pads, pads, per_axis("dilation", dilation, rank)
+    return list(map(Axis, input.shape[-rank:], *settings, [bool(ceil_mode)] * rank))
 
 
-def _windows(input: Tensor, axes: Sequence[_Axis], fill: Scalar) -> Operand:
+def _windows(input: Tensor, axes: Sequence[Axis], fill: Scalar) -> Operand:
     """Return `[..., *windows, *kernel]`."""
-    amounts = [n for a in reversed(axes) for n in (a.padding, max(int(a.positions()[-1, -1]) + 1 - a.size, 0))]
+    amounts = [n for a in reversed(axes) for n in (a.before, max(int(a.positions()[-1, -1]) + 1 - a.size, 0))]
     x = read(pad(input, amounts, value=fill) if any(amounts) else input)
     lead, units = len(x.shape) - len(axes), dense(x.shape).strides
     shape = (*x.shape[:lead], *(len(a.positions()) for a in axes), *(a.kernel for a in axes))
@@ -81,8 +80,12 @@ def max_pool(
     return_indices: bool,
 ) -> Any:
     """Take the largest element of each window. Of several, the first gets the gradient."""
-    axes = _axes(rank, input, kernel_size, stride, padding, dilation, ceil_mode)
-    windows = _windows(input, axes, extreme(input.dtype, highest=False))
+    return window_maximum(input, _axes(rank, input, kernel_size, stride, padding, dilation, ceil_mode), return_indices)
+
+
+def window_maximum(input: Tensor, axes: Sequence[Axis], return_indices: bool) -> Any:
+    """Return the largest element of each window along the last axes, and perhaps its index in the flattened image."""
+    rank, windows = len(axes), _windows(input, axes, extreme(input.dtype, highest=False))
     inner, shape = range(-rank, 0), windows.shape[:-rank]
     plain = Operand(windows.data, windows.type)
     largest = plain.reduce("max", inner)
@@ -91,7 +94,7 @@ def max_pool(
     # Each element's index in its flattened image, and whether it is in the image at all.
     index, inside = plain.full(0, TensorType(I64, ())), plain.eq(largest) | plain.is_nan()
     for number, a in enumerate(axes):
-        position = plain.indices(number - 2 * rank) * a.stride + plain.indices(number - rank) * a.dilation - a.padding
+        position = plain.indices(number - 2 * rank) * a.stride + plain.indices(number - rank) * a.dilation - a.before
         index, inside = index * a.size + position, inside & (position >= 0) & (position < a.size)
     first = inside.where(index, math.prod(a.size for a in axes)).reduce("min", inner)
     values = (inside & index.eq(first)).where(windows, 0).sum(inner) if windows.edge else largest
@@ -112,9 +115,18 @@ def avg_pool(
     if divisor_override == 0 or not input.dtype.is_floating_point:
         raise RuntimeError(f"average pooling needs floats and a divisor, not {input.dtype.name} and {divisor_override}")
     axes = _axes(rank, input, kernel_size, stride, padding, 1, ceil_mode)
+    return window_average(input, axes, count_include_pad, divisor_override)
+
+
+def window_average(
+    input: Tensor, axes: Sequence[Axis], count_include_pad: bool, divisor_override: int | None
+) -> Tensor:
+    """Average each window along the last axes."""
+    rank, counts = len(axes), []
     sums = _windows(input, axes, 0).sum(range(-rank, 0))
-    margins = [a.padding * count_include_pad for a in axes]
-    counts = [((a.positions() >= -m) & (a.positions() < a.size + m)).sum(1) for a, m in zip(axes, margins, strict=True)]
+    for a in axes:
+        low, high = (-a.before, a.size + a.after) if count_include_pad else (0, a.size)
+        counts.append(((a.positions() >= low) & (a.positions() < high)).sum(1))
     divisor = constant(divisor_override or functools.reduce(np.multiply.outer, counts)).unrounded(sums.dtype)
     return wrap(sums.reshape(sums.shape[:-rank]) / divisor)
 

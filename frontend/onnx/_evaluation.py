@@ -1,0 +1,158 @@
+"""Runs a graph through the front-end, eagerly or in a trace.
+
+A value is a tensor, or an array if its elements are known: a constant, a shape, or whatever follows from those. A node
+that reads only arrays is evaluated at once even in a trace, so shape arithmetic leaves nothing behind.
+
+As in ONNX Runtime on a CPU, a narrow float stays float32 from node to node, and is rounded where it leaves its type.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections import ChainMap
+from collections.abc import Iterator, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradkiln._core.modes import CompileError, modes
+from gradkiln._core.tensors import array_of
+from gradkiln._ops.creation import full, tensor
+from gradkiln._tensor import Tensor
+from gradkiln.ir.types import F32, Array, DType, TensorType, dtype_of
+from gradkiln.nn.functional._precision import widened
+from gradkiln.onnx._graph import Body, Graph, Node, Use
+from gradkiln.onnx._operators import OPERATORS
+
+
+class _Wide(NamedTuple):
+    """A value of a narrow float type, not yet rounded to it."""
+
+    tensor: Tensor
+    dtype: DType
+
+
+Value = Tensor | Array | _Wide
+
+
+@contextlib.contextmanager
+def _switched(**changes: Any) -> Iterator[None]:
+    before = {name: getattr(modes, name) for name in changes}
+    vars(modes).update(changes)
+    try:
+        yield
+    finally:
+        vars(modes).update(before)
+
+
+def _type_of(value: Value) -> TensorType:
+    if isinstance(value, _Wide):
+        return TensorType(value.dtype, tuple(value.tensor.shape))
+    return TensorType(value.dtype if isinstance(value, Tensor) else dtype_of(value.dtype), tuple(value.shape))
+
+
+def _as_tensor(value: Value) -> Tensor:
+    if not isinstance(value, np.ndarray):
+        return value if isinstance(value, Tensor) else value.tensor.to(value.dtype)
+    # What an array only repeats is stored once.
+    once = value[(*(slice(None) if stride else slice(1) for stride in value.strides), ...)]
+    if once.size == 1:
+        return full((), once.item(), dtype=dtype_of(value.dtype)).expand(value.shape)
+    return tensor(once).expand(value.shape)
+
+
+@contextlib.contextmanager
+def _within(node: Node) -> Iterator[None]:
+    """Name the node in errors, and in the locations of its ops."""
+    if locator := modes.locator:
+        outer, locator.module = locator.module, ".".join([locator.module, *re.findall(r"[^/.]+", node.name)])
+    try:
+        yield
+    except CompileError:
+        raise
+    except (RuntimeError, ValueError, IndexError, TypeError, ArithmeticError) as error:
+        kind = type(error) if isinstance(error, RuntimeError | IndexError) else RuntimeError
+        raise kind(f"{node}: {error}") from error
+    finally:
+        if locator:
+            locator.module = outer
+
+
+class _Run:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        # A constant that several nodes read is one tensor, so that the work on it can be shared.
+        self.tensors: dict[str, tuple[Array, Tensor]] = {}
+
+    def known(self, node: Node, name: str, value: Value) -> Array:
+        if isinstance(value, np.ndarray):
+            return value
+        inputs = ", ".join(map(repr, sorted(self.graph.deciding)))
+        advice = (
+            f"give {inputs} as NumPy arrays or lists, for which it is then compiled" if inputs else "run it eagerly"
+        )
+        return array_of(_as_tensor(value), f"{node} lets {name!r} decide a shape or a branch. That", advice)
+
+    def tensor(self, name: str, value: Value) -> Tensor:
+        if not isinstance(value, np.ndarray):
+            return _as_tensor(value)
+        if name not in self.tensors or self.tensors[name][0] is not value:
+            self.tensors[name] = value, _as_tensor(value)
+        return self.tensors[name][1]
+
+    def argument(self, node: Node, place: int, value: Value | TensorType | None, *, folds: bool) -> Any:
+        name, use = node.inputs[place], node.uses[place]
+        if value is None or isinstance(value, TensorType):
+            return value
+        if use.decides:
+            array = self.known(node, name, value)
+            return [int(number) for number in array.flat] if use is Use.INTS else array
+        if use is Use.EITHER and isinstance(value, np.ndarray) and value.size == 1:
+            return value
+        if folds or place not in node.alike[0]:
+            return _as_tensor(value) if folds else self.tensor(name, value)
+        return value.tensor if isinstance(value, _Wide) else widened(self.tensor(name, value))
+
+    def apply(self, node: Node, values: MutableMapping[str, Value]) -> Sequence[Value]:
+        pairs = zip(node.inputs, node.uses, strict=True)
+        given = [(_type_of(values[name]) if use is Use.TYPE else values[name]) if name else None for name, use in pairs]
+        folds = not any(isinstance(value, Tensor | _Wide) for value in given)
+        with _within(node), _switched(trace=None, nans=None, on_device=False) if folds else contextlib.nullcontext():
+            args = [self.argument(node, place, value, folds=folds) for place, value in enumerate(given)]
+            result = OPERATORS[node.op].translate(*args, **node.attributes)
+            results = list(result[: len(node.outputs)]) if isinstance(result, tuple | list) else [result]
+            if folds and not isinstance(result, Body):
+                return [x.numpy() if isinstance(x, Tensor) else x for x in results]
+        if isinstance(result, Body):
+            return self.run(result, ChainMap({}, values))
+        names = (node.inputs[place] for place in node.alike[0] if node.uses[place] is not Use.TYPE)
+        dtype = next((_type_of(values[name]).dtype for name in names if name), F32)
+        is_wide = [
+            dtype.is_narrow and place in node.alike[1] and isinstance(x, Tensor) for place, x in enumerate(results)
+        ]
+        if node.inputs and results[0] is args[0] and isinstance(given[0], _Wide):
+            # A cast to the same type changes nothing.
+            results[0], is_wide[0] = given[0], False
+        return [_Wide(widened(x), dtype) if wide else x for x, wide in zip(results, is_wide, strict=True)]
+
+    def run(self, body: Body, values: MutableMapping[str, Value]) -> list[Value]:
+        values.update(body.constants)
+        last = {name: node for node in body.nodes for name, _ in node.reads()}
+        own = {name for node in body.nodes for name in node.outputs} - set(body.outputs)
+        for node in body.nodes:
+            results = self.apply(node, values)
+            if any(node.outputs[len(results) :]):
+                raise RuntimeError(f"{node} has {len(node.outputs)} outputs, but gives only {len(results)}")
+            values.update(zip(node.outputs, results, strict=False))
+            for name in own.intersection(node.inputs) - {""}:
+                if last[name] is node:
+                    del values[name]
+        return [values[name] for name in body.outputs]
+
+
+def evaluate(graph: Graph, values: dict[str, Value]) -> list[Tensor]:
+    """Return the outputs for the given inputs and weights. Constants go to the device on which those lie."""
+    with _switched(on_device=any(isinstance(x, Tensor) and x.is_cuda for x in values.values())):
+        outputs = _Run(graph).run(graph.body, values)
+        return [_as_tensor(x).contiguous() for x in outputs]

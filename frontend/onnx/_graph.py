@@ -1,0 +1,111 @@
+"""An ONNX graph as plain data, with no protobuf in it."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gradkiln.ir.types import Array, DType
+
+
+class Use(enum.Enum):
+    """What an operator needs of an input."""
+
+    TENSOR = enum.auto()
+    STATISTIC = enum.auto()  # a tensor that is not there to be trained
+    EITHER = enum.auto()  # likewise, but as an array where its elements are known
+    KNOWN = enum.auto()  # the elements, while tracing
+    INTS = enum.auto()  # likewise, as a list
+    TYPE = enum.auto()  # only the shape and the element type
+
+    @property
+    def decides(self) -> bool:
+        """Whether the elements decide what the operator does."""
+        return self in (Use.KNOWN, Use.INTS)
+
+
+class Node(NamedTuple):
+    """One application of an operator. An input or an output that is left out has an empty name.
+
+    `alike` numbers the inputs and outputs that by the operator's definition have the element type of its first output.
+    """
+
+    op: str
+    name: str
+    inputs: tuple[str, ...]
+    uses: tuple[Use, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any]
+    alike: tuple[frozenset[int], frozenset[int]]
+
+    @property
+    def branches(self) -> list[Body]:
+        """The graphs within this node."""
+        return [value for value in self.attributes.values() if isinstance(value, Body)]
+
+    def reads(self) -> Iterator[tuple[str, Use]]:
+        """Yield each value that the node or its branches read."""
+        yield from zip(self.inputs, self.uses, strict=True)
+        for branch in self.branches:
+            yield from branch.reads()
+
+    def __str__(self) -> str:
+        return f"the {self.op} node {self.name!r}"
+
+
+class Body(NamedTuple):
+    """Nodes in order, the constants that they read, and the values that they are run for."""
+
+    nodes: Sequence[Node]
+    constants: Mapping[str, Array]
+    outputs: tuple[str, ...]
+
+    def reads(self) -> Iterator[tuple[str, Use]]:
+        """Yield each value that is read, and how."""
+        for node in self.nodes:
+            yield from node.reads()
+        yield from ((name, Use.TENSOR) for name in self.outputs)
+
+    def deciding(self, found: set[str]) -> set[str]:
+        """Add to `found` the values whose elements decide a shape or a branch, or one of `found`."""
+        for node in reversed(self.nodes):
+            is_needed = not found.isdisjoint(node.outputs)
+            for branch in node.branches:
+                found.update(branch.outputs if is_needed else ())
+                branch.deciding(found)
+            pairs = zip(node.inputs, node.uses, strict=True)
+            found.update(name for name, use in pairs if name and (use.decides or (is_needed and use is not Use.TYPE)))
+        return found
+
+
+class Input(NamedTuple):
+    """An input as the model declares it. A size may be a symbol, or None if it is open. So may the whole shape."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str | None, ...] | None
+
+    def __str__(self) -> str:
+        sizes = ["..."] if self.shape is None else ["?" if size is None else str(size) for size in self.shape]
+        return f"{self.dtype.name}[{', '.join(sizes)}]"
+
+
+class Weight(NamedTuple):
+    """An initializer that the module holds, and its path there."""
+
+    path: str
+    dtype: DType
+    is_trained: bool
+
+
+# With slots, a compiled function's guards see one object and nothing within it.
+@dataclass(frozen=True, slots=True, eq=False)
+class Graph:
+    """A whole model but for the elements of its weights. `deciding` names the inputs that decide a shape."""
+
+    inputs: tuple[Input, ...]
+    weights: Mapping[str, Weight]
+    body: Body
+    deciding: frozenset[str]

@@ -1,0 +1,97 @@
+"""The module that an ONNX model becomes."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradkiln._ops.creation import from_numpy, tensor
+from gradkiln._tensor import Tensor
+from gradkiln.ir.types import Array
+from gradkiln.nn._modules.module import Module
+from gradkiln.nn.parameter import Parameter
+from gradkiln.onnx._graph import Graph, Input
+
+
+def _checked(declared: Input, value: Any) -> Tensor | Array:
+    if not isinstance(value, Tensor | np.ndarray):
+        # Python's numbers have no width, so they take the declared one.
+        value = np.asarray(value)
+        fits = not value.size or np.can_cast(value.dtype, declared.dtype.numpy, "same_kind")
+        value = value.astype(declared.dtype.numpy) if fits else value
+    dtype, shape = value.dtype.name, list(value.shape)
+    sizes = shape if declared.shape is None else declared.shape
+    fits = len(sizes) == len(shape) and all(a == b for a, b in zip(sizes, shape, strict=True) if isinstance(a, int))
+    if dtype != declared.dtype.name or not fits:
+        error = ValueError if dtype == declared.dtype.name else TypeError
+        raise error(f"expected the input {declared.name!r} to be {declared}, but got {dtype}{shape}")
+    checked: Tensor | Array = value if isinstance(value, Tensor) else value.astype(declared.dtype.numpy, copy=False)
+    return checked
+
+
+class Model(Module):
+    """What `load` returns. Its weights have their names in the file, with a submodule for each dot."""
+
+    def __init__(self, graph: Graph, arrays: Mapping[str, Array]) -> None:
+        super().__init__()
+        self._graph = graph
+        for name, weight in graph.weights.items():
+            *parents, last = weight.path.split(".")
+            # The tables are filled directly, since a name in the file may also be that of a method.
+            owner: Module = self
+            for parent in parents:
+                owner = owner._modules.setdefault(parent, Module())
+            data = from_numpy(np.require(arrays[name], requirements=("C", "A", "W")))
+            if weight.is_trained:
+                owner._parameters[last] = Parameter(data)
+            else:
+                owner._buffers[last] = data
+        self.eval()
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        """The names of the inputs, in order."""
+        return tuple(declared.name for declared in self._graph.inputs)
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        """The names of the outputs, in order."""
+        return self._graph.body.outputs
+
+    def _argument_names(self) -> Sequence[str]:
+        return self.input_names
+
+    def extra_repr(self) -> str:
+        """Show the inputs and the outputs."""
+        inputs = ", ".join(f"{declared.name}: {declared}" for declared in self._graph.inputs)
+        return f"({inputs}) -> {', '.join(self.output_names)}"
+
+    def _inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor | Array]:
+        names = self.input_names
+        given = dict(zip(names, args, strict=False))
+        problems = [f"{len(args)} were given by position"] * (len(args) > len(names))
+        problems += [f"{name!r} was given twice" for name in kwargs if name in given]
+        problems += [f"{name!r} is none of them" for name in kwargs if name not in names]
+        given |= kwargs
+        problems += [f"{name!r} is missing" for name in names if given.get(name) is None]
+        if problems:
+            raise TypeError(f"the model's inputs are ({', '.join(names)}), but {' and '.join(problems)}")
+        checked = {declared.name: _checked(declared, given[declared.name]) for declared in self._graph.inputs}
+        return {n: x if isinstance(x, Tensor) or n in self._graph.deciding else tensor(x) for n, x in checked.items()}
+
+    def _weights(self) -> dict[str, Tensor]:
+        held = dict([*self.named_parameters(remove_duplicate=False), *self.named_buffers(remove_duplicate=False)])
+        for weight in self._graph.weights.values():
+            if weight.path not in held or held[weight.path].dtype is not weight.dtype:
+                raise RuntimeError(f"the ONNX graph needs its weight {weight.path!r}, as {weight.dtype.name}")
+        return {name: held[weight.path] for name, weight in self._graph.weights.items()}
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Take the inputs by position or by name, and return the output, or a tuple of several."""
+        # Imported here so that `import gradkiln` loads no operator.
+        evaluate = importlib.import_module("gradkiln.onnx._evaluation").evaluate
+        outputs = evaluate(self._graph, self._weights() | self._inputs(args, kwargs))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)

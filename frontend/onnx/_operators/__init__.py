@@ -1,0 +1,41 @@
+"""The table of ONNX's operators. Each is a short translation into gradkiln's own functions."""
+
+from gradkiln.onnx._operators import (
+    attention,
+    elementwise,
+    indexing,
+    normalization,
+    products,
+    recurrent,
+    reductions,
+    resampling,
+    shapes,
+    windows,
+)
+from gradkiln.onnx._operators.record import Operator, operator
+
+# The translations follow what the operators mean in these opsets.
+OLDEST_OPSET, NEWEST_OPSET = 11, 29
+
+_FAMILIES = (
+    elementwise,
+    shapes,
+    indexing,
+    reductions,
+    products,
+    windows,
+    normalization,
+    resampling,
+    attention,
+    recurrent,
+)
+OPERATORS: dict[str, Operator] = {
+    name: operator(translate) for family in _FAMILIES for name, translate in family.TRANSLATIONS.items()
+}
+
+# ONNX defines these as functions of the others, and its definitions are used.
+DEFINED_BY_ONNX = (
+    "AffineGrid", "BlackmanWindow", "CausalConvWithState", "CenterCropPad", "DynamicQuantizeLinear", "GeGLU",
+    "GroupedMatMul", "HammingWindow", "HannWindow", "MeanVarianceNormalization", "NegativeLogLikelihoodLoss",
+    "RotaryEmbedding", "Shrink", "SoftmaxCrossEntropyLoss", "SwiGLU",
+)  # fmt: skip

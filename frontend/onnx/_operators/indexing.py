@@ -1,0 +1,104 @@
+"""Operators that address elements by index. Negative indices count from the end, and all are checked."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import numpy as np
+
+import gradkiln as gk
+from gradkiln._core.tensors import wrap
+from gradkiln._ops.arguments import wrap_dim
+from gradkiln._ops.indexing import checked, index_operand
+from gradkiln._tensor import Tensor
+from gradkiln.ir.layout import replaced
+from gradkiln.ir.types import Array
+from gradkiln.onnx._operators.record import Either, Known, Statistic, Translations
+
+_Reduction = Literal["none", "add"]
+
+
+def _gather(x: Tensor, indices: Either, *, axis: int = 0) -> Tensor:
+    before = (slice(None),) * wrap_dim(axis, x.ndim)
+    if isinstance(indices, Tensor):
+        return x[*before, indices.long()]
+    # One known index is only a view.
+    return x[*before, *(None,) * indices.ndim, indices.item()]
+
+
+def _from_the_front(indices: Tensor, x: Tensor, axis: int) -> Tensor:
+    return wrap(checked(index_operand(indices), x.size(axis), wrap_dim(axis, x.ndim), wraps=True))
+
+
+def _gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return x.gather(axis, _from_the_front(indices, x, axis))
+
+
+def _scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: _Reduction = "none"
+) -> Tensor:
+    positions = _from_the_front(indices, x, axis)
+    return x.scatter_add(axis, positions, updates) if reduction == "add" else x.scatter(axis, positions, updates)
+
+
+def _along(size: int, axis: int, rank: int) -> Tensor:
+    return gk.arange(size).reshape(replaced((1,) * rank, axis, size))
+
+
+def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    batch = [_along(x.size(axis), axis, indices.ndim - 1) for axis in range(batch_dims)]
+    return x[*batch, *indices.long().unbind(-1)]
+
+
+def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: _Reduction = "none") -> Tensor:
+    # The new axis gives an empty tuple of indices something to address.
+    positions = gk.zeros(indices.shape[:-1], dtype=gk.int64), *indices.long().unbind(-1)
+    return x[None].index_put(positions, updates, accumulate=reduction == "add")[0]
+
+
+def _tensor_scatter(
+    cache: Tensor,
+    update: Tensor,
+    starts: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Tensor:
+    positions = _along(update.size(axis), wrap_dim(axis, cache.ndim), cache.ndim)
+    if starts is not None:
+        positions = positions + starts.reshape(-1, *(1,) * (cache.ndim - 1))
+    positions = positions % cache.size(axis) if mode == "circular" else positions
+    return cache.scatter(axis, positions.expand(update.shape), update)
+
+
+def _one_hot(indices: Tensor, depth: Known, values: Statistic, *, axis: int = -1) -> Tensor:
+    count, axis, chosen = int(depth.item()), wrap_dim(axis, indices.ndim + 1), indices.long().unsqueeze(axis)
+    is_hot = gk.where(chosen < 0, chosen + count, chosen) == _along(count, axis, chosen.ndim)
+    return gk.where(is_hot, values[1], values[0])
+
+
+def _top_k(x: Tensor, k: Known, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, ...]:
+    return tuple(x.topk(int(k.item()), axis, bool(largest)))
+
+
+def _nonzero(x: Known) -> Array:
+    return np.ascontiguousarray(np.argwhere(x).T, np.int64)
+
+
+def _compress(x: Tensor, condition: Known, *, axis: int | None = None) -> Tensor:
+    kept = gk.tensor(np.flatnonzero(condition))
+    return x.flatten().index_select(0, kept) if axis is None else x.index_select(axis, kept)
+
+
+TRANSLATIONS: Translations = {
+    "Compress": _compress,
+    "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
+    "NonZero": _nonzero,
+    "OneHot": _one_hot,
+    "ScatterElements": _scatter_elements,
+    "ScatterND": _scatter_nd,
+    "TensorScatter": _tensor_scatter,
+    "TopK": _top_k,
+}

@@ -1,0 +1,142 @@
+"""Recurrent layers, unrolled over the sequence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
+
+import gradkiln as gk
+from gradkiln._tensor import Tensor
+from gradkiln.nn import functional as F
+from gradkiln.onnx._operators.record import Translations
+
+_Direction = Literal["forward", "reverse", "bidirectional"]
+_Activations = list[Literal["Sigmoid", "Tanh", "Relu"]] | None
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"Sigmoid": gk.sigmoid, "Tanh": gk.tanh, "Relu": gk.relu}
+
+
+class _Side(NamedTuple):
+    """One direction of a layer: its number, its recurrent weights, and its activations."""
+
+    number: int
+    weight: Tensor
+    bias: Tensor
+    functions: Sequence[Callable[[Tensor], Tensor]]
+
+
+# From the input's share of the gates, and the states, to the next states.
+_Cell = Callable[[_Side, Tensor, Sequence[Tensor]], Sequence[Tensor]]
+
+
+def _unrolled(
+    cell: _Cell,
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
+    initial: Sequence[Tensor | None],
+    activations: Sequence[str],
+    direction: str,
+    layout: int,
+) -> tuple[Tensor, ...]:
+    """Return the first state at each step, and each state at the end. A sequence's outputs past its length are 0."""
+    x, w, r, biases, lengths = inputs
+    x, initial = (
+        (x.transpose(0, 1), [s if s is None else s.transpose(0, 1) for s in initial]) if layout else (x, initial)
+    )
+    if w.size(0) != (count := 1 + (direction == "bidirectional")):
+        raise RuntimeError(f"weights of shape {list(w.shape)} do not fit the direction {direction}")
+    biases = w.new_zeros(count, 2 * w.size(1)) if biases is None else biases
+    sequences, finals, each = [], [], len(activations) // count
+    for number in range(count):
+        functions = [_FUNCTIONS[name] for name in activations[number * each :][:each]]
+        own, recurrent = biases[number].chunk(2)
+        side, gates = _Side(number, r[number], recurrent, functions), F.linear(x, w[number], own).unbind(0)
+        states = [x.new_zeros(x.size(1), r.size(2)) if s is None else s[number] for s in initial]
+        outputs = {}
+        for step in range(len(x))[:: -1 if number or direction == "reverse" else 1]:
+            new = cell(side, gates[step], states)
+            if lengths is None:
+                outputs[step], states = new[0], list(new)
+            else:
+                runs = (lengths > step)[:, None]
+                outputs[step] = gk.where(runs, new[0], 0)
+                states = [gk.where(runs, *pair) for pair in zip(new, states, strict=True)]
+        sequences.append(gk.stack([outputs[step] for step in range(len(x))]))
+        finals.append(states)
+    y = gk.stack(sequences, 1)
+    return y.movedim(2, 0) if layout else y, *(gk.stack(states, layout) for states in zip(*finals, strict=True))
+
+
+def _rnn(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    biases: Tensor | None = None,
+    lengths: Tensor | None = None,
+    hidden: Tensor | None = None,
+    *,
+    activations: _Activations = None,
+    direction: _Direction = "forward",
+    hidden_size: int = 0,
+    layout: Literal[0, 1] = 0,
+) -> tuple[Tensor, ...]:
+    def cell(side: _Side, gates: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        return [side.functions[0](gates + F.linear(states[0], side.weight, side.bias))]
+
+    return _unrolled(cell, (x, w, r, biases, lengths), [hidden], activations or ["Tanh"] * len(w), direction, layout)
+
+
+def _gru(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    biases: Tensor | None = None,
+    lengths: Tensor | None = None,
+    hidden: Tensor | None = None,
+    *,
+    activations: _Activations = None,
+    direction: _Direction = "forward",
+    hidden_size: int = 0,
+    layout: Literal[0, 1] = 0,
+    linear_before_reset: int = 0,
+) -> tuple[Tensor, ...]:
+    def cell(side: _Side, gates: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        (h,), (gate, activate), cut = states, side.functions, 2 * r.size(2)
+        update, reset = gate(gates[:, :cut] + F.linear(h, side.weight[:cut], side.bias[:cut])).chunk(2, 1)
+        recurrent = F.linear(h if linear_before_reset else reset * h, side.weight[cut:], side.bias[cut:])
+        candidate = activate(gates[:, cut:] + (reset * recurrent if linear_before_reset else recurrent))
+        return [(1 - update) * candidate + update * h]
+
+    names = activations or ["Sigmoid", "Tanh"] * len(w)
+    return _unrolled(cell, (x, w, r, biases, lengths), [hidden], names, direction, layout)
+
+
+def _lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    biases: Tensor | None = None,
+    lengths: Tensor | None = None,
+    hidden: Tensor | None = None,
+    memory: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    *,
+    activations: _Activations = None,
+    direction: _Direction = "forward",
+    hidden_size: int = 0,
+    input_forget: Literal[0] = 0,
+    layout: Literal[0, 1] = 0,
+) -> tuple[Tensor, ...]:
+    def cell(side: _Side, gates: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        (h, c), (gate, activate, squash) = states, side.functions
+
+        def opened(signal: Tensor, place: int, seen: Tensor) -> Tensor:
+            return gate(signal if peepholes is None else signal + peepholes[side.number].chunk(3)[place] * seen)
+
+        enter, leave, forget, candidate = (gates + F.linear(h, side.weight, side.bias)).chunk(4, 1)
+        c = opened(forget, 2, c) * c + opened(enter, 0, c) * activate(candidate)
+        return [opened(leave, 1, c) * squash(c), c]
+
+    names = activations or ["Sigmoid", "Tanh", "Tanh"] * len(w)
+    return _unrolled(cell, (x, w, r, biases, lengths), [hidden, memory], names, direction, layout)
+
+
+TRANSLATIONS: Translations = {"GRU": _gru, "LSTM": _lstm, "RNN": _rnn}

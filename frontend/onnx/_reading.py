@@ -1,0 +1,149 @@
+"""From a file or a `ModelProto` to a graph. The onnx package parses, checks, inlines and reads external data."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import checker, defs, external_data_helper, helper, inliner, numpy_helper, shape_inference
+
+from gradkiln.ir.types import Array
+from gradkiln.onnx._errors import ModelError
+from gradkiln.onnx._graph import Body, Graph, Input, Node
+from gradkiln.onnx._operators import DEFINED_BY_ONNX, OPERATORS
+from gradkiln.onnx._support import STANDARD_DOMAINS, check_support, element_type, name_of, opset_of, plain_value
+from gradkiln.onnx._weights import untied, weights_of
+
+_T = TypeVar("_T")
+_DAMAGE = (
+    *(DecodeError, checker.ValidationError, shape_inference.InferenceError),
+    *(ValueError, TypeError, LookupError, ArithmeticError, RuntimeError, OSError),
+)
+
+
+@contextlib.contextmanager
+def _reporting(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except _DAMAGE as error:
+        raise ModelError(f"{problem}: {' '.join(str(error).split())}") from None
+
+
+def _input(value: onnx.ValueInfoProto) -> Input:
+    declared = value.type.tensor_type
+    sizes = (
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in declared.shape.dim
+    )
+    return Input(value.name, element_type(declared.elem_type), tuple(sizes) if declared.HasField("shape") else None)
+
+
+def _attribute(attribute: onnx.AttributeProto, is_type: bool, opset: int) -> Any:
+    value = plain_value(attribute)
+    if isinstance(value, onnx.GraphProto):
+        return _body(value, opset)
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    return (element_type(value) if value else None) if is_type else value
+
+
+def _for_each(items: Sequence[_T], names: Sequence[str]) -> tuple[_T, ...]:
+    """The last item serves all further names."""
+    return tuple(items[min(place, len(items) - 1)] for place in range(len(names)))
+
+
+def _node(node: onnx.NodeProto, opset: int) -> Node:
+    operator, inputs, outputs = OPERATORS[node.op_type], list(node.input), list(node.output)
+    for names in (inputs, outputs):
+        while names and not names[-1]:
+            names.pop()
+    attributes = {a.name: _attribute(a, a.name in operator.element_types, opset) for a in node.attribute}
+    attributes |= {key: x for key, x in (("opset", opset), ("outputs", len(outputs))) if key in operator.context}
+    schema = defs.get_schema(node.op_type, opset)
+
+    def alike(formal: Sequence[defs.OpSchema.FormalParameter], names: list[str]) -> frozenset[int]:
+        return frozenset(n for n, x in enumerate(_for_each(formal, names)) if x.type_str == schema.outputs[0].type_str)
+
+    uses, typing = _for_each(operator.uses, inputs), (alike(schema.inputs, inputs), alike(schema.outputs, outputs))
+    return Node(node.op_type, name_of(node), tuple(inputs), uses, tuple(outputs), attributes, typing)
+
+
+def _body(graph: onnx.GraphProto, opset: int) -> Body:
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    return Body([_node(node, opset) for node in graph.node], constants, tuple(value.name for value in graph.output))
+
+
+def _take_initializers(model: onnx.ModelProto, source: str, folder: Path | None) -> dict[str, Array]:
+    """Turn the initializers into inputs, so that the model stays small however large they are."""
+    graph, arrays = model.graph, {}
+    for tensor in graph.initializer:
+        part = f"the initializer {tensor.name!r} of {source}"
+        if external_data_helper.uses_external_data(tensor):
+            file = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+            part = f"the external data of {part} from {file!r}, which belongs beside it"
+            if folder is None:
+                raise ModelError(f"{source} lacks its external data in {file!r}; load that with the model")
+        with _reporting(f"cannot read {part}"):
+            arrays[tensor.name] = numpy_helper.to_array(tensor, str(folder))
+    inputs = [value for value in graph.input if value.name not in arrays]
+    inputs += [helper.make_tensor_value_info(x.name, x.data_type, x.dims) for x in graph.initializer]
+    del graph.initializer[:], graph.input[:]
+    graph.input.extend(inputs)
+    if folder is not None:
+        with _reporting(f"cannot read the external data of {source}"):
+            external_data_helper.load_external_data_for_model(model, str(folder))
+    return arrays
+
+
+def _check(model: onnx.ModelProto) -> None:
+    """Run the checker, which wants shapes and types that runtimes do without."""
+    twin = onnx.ModelProto()
+    twin.CopyFrom(model)
+    for value in (*twin.graph.input, *twin.graph.output):
+        value.type.tensor_type.elem_type = value.type.tensor_type.elem_type or onnx.TensorProto.FLOAT
+        value.type.tensor_type.shape.SetInParent()
+    checker.check_model(twin)
+
+
+def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        yield from (inner for attribute in node.attribute if attribute.HasField("g") for inner in _nodes(attribute.g))
+
+
+def read_model(model: onnx.ModelProto, source: str, folder: Path | None) -> tuple[Graph, dict[str, Array]]:
+    """Take a model apart, and return its graph and the elements of its weights. External data lies in `folder`."""
+    with _reporting(f"{source} is damaged, or is no ONNX model"):
+        if not model.graph.output or not model.opset_import:
+            raise ValueError(f"it has no {'opset' if model.graph.output else 'graph with outputs'}")
+        entries: list[Any] = [*model.opset_import, *_nodes(model.graph)]
+        for entry in entries:
+            entry.domain = "" if entry.domain in STANDARD_DOMAINS else entry.domain
+        model = inliner.inline_local_functions(model, convert_version=True) if model.functions else model
+        check_support(model, source)
+        arrays = _take_initializers(model, source, folder)
+        inputs = tuple(_input(value) for value in model.graph.input if value.name not in arrays)
+        _check(model)
+        if any(node.op_type in DEFINED_BY_ONNX for node in _nodes(model.graph)):
+            functions = [("", op) for op in DEFINED_BY_ONNX]
+            typed = shape_inference.infer_shapes(model)
+            model = inliner.inline_selected_functions(typed, functions, inline_schema_functions=True)
+            check_support(model, source, is_expanded=True)
+        body = _body(model.graph, opset_of(model))
+    body = untied(body, arrays) if model.producer_name == "pytorch" else body
+    deciding = body.deciding(set())
+    weights = weights_of(body, arrays, deciding)
+    body = body._replace(constants={name: array for name, array in arrays.items() if name not in weights})
+    return Graph(inputs, weights, body, frozenset(x.name for x in inputs) & deciding), arrays
+
+
+def read_file(path: Path) -> tuple[Graph, dict[str, Array]]:
+    """Return the graph of a model's file, and the elements of its weights."""
+    with path.open("rb") as file, _reporting(f"{path} ({path.stat().st_size:,} bytes) is damaged, or is no ONNX model"):
+        model = onnx.load(file, "protobuf", load_external_data=False)
+    return read_model(model, str(path), path.parent)

@@ -1,0 +1,53 @@
+"""Tells which initializers are weights, which of those are trained, and what the module calls them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container, Mapping
+
+import numpy as np
+
+from gradkiln.ir.types import MAX_RANK, Array, dtype_of
+from gradkiln.onnx._graph import Body, Use, Weight
+
+_DEEPEST_PATH = 32
+# Masks hold an infinity, or about the lowest number of their type. No trained weight comes near.
+_MASKING = {"float16": 6e4}
+_MASKING_OTHERWISE = 1e8
+
+
+def untied(body: Body, arrays: dict[str, Array]) -> Body:
+    """Give a copy of its own to each `Identity` of an initializer.
+
+    That is how PyTorch's TorchScript exporter stores weights that merely happen to be equal, such as fresh biases.
+    """
+    twins = {n.outputs[0]: arrays[n.inputs[0]] for n in body.nodes if n.op == "Identity" and n.inputs[0] in arrays}
+    arrays.update({name: array.copy() for name, array in twins.items()})
+    return body._replace(
+        nodes=[node for node in body.nodes if not (node.op == "Identity" and node.outputs[0] in twins)]
+    )
+
+
+def _is_mask(array: Array) -> bool:
+    limit = _MASKING.get(array.dtype.name, _MASKING_OTHERWISE)
+    with np.errstate(invalid="ignore"):
+        return not -limit < float(array.min()) <= float(array.max()) < limit
+
+
+def _free_path(name: str, taken: Container[str]) -> str:
+    *parents, last = name.split(".", _DEEPEST_PATH)
+    # Every module assigns to `training`.
+    path = ".".join(part + "_" * (part in ("", "training")) for part in (*parents, last.replace(".", "_")))
+    return next(p for p in (path + "_" * count for count in itertools.count()) if p not in taken)
+
+
+def weights_of(body: Body, arrays: Mapping[str, Array], deciding: Container[str]) -> dict[str, Weight]:
+    """Return the weights. The other initializers are constants: integers, lone numbers, and what decides a shape."""
+    trained = {name for name, use in body.reads() if use is Use.TENSOR}
+    weights, paths = dict[str, Weight](), set[str]()
+    for name, array in arrays.items():
+        dtype = dtype_of(array.dtype)
+        if dtype.is_floating_point and array.ndim and array.size > (2 * MAX_RANK if name in deciding else 0):
+            paths.add(path := _free_path(name, paths))
+            weights[name] = Weight(path, dtype, name in trained and not _is_mask(array))
+    return weights

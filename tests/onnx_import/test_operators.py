@@ -1,0 +1,127 @@
+"""Operators against ONNX Runtime, with the old opsets and the mixed attributes that the node tests lack."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+from comparing import assert_same
+from onnx_models import by_onnxruntime, loaded, normal, one_node, parsed
+
+import gradkiln as gk
+
+LAST = np.iinfo(np.int64).max
+
+
+def check(op, inputs, opset=19, outputs=1, **attributes):
+    model = one_node(op, inputs, opset, outputs, **attributes)
+    results = loaded(model)(inputs[0])
+    where = f"{op} {attributes} {[x for x in inputs[1:] if np.size(x) < 9]}"
+    assert_same(results if outputs > 1 else [results], by_onnxruntime(model, inputs[0]), where=where)
+
+
+def sampled(count, **options):
+    combinations = list(itertools.product(*options.values()))
+    return [dict(zip(options, chosen, strict=True)) for chosen in random.Random(0).sample(combinations, count)]
+
+
+def test_attributes_that_later_became_inputs():
+    x = normal(2, 1, 6)
+    check("Squeeze", [x], 11, axes=[-2])
+    check("Unsqueeze", [x], 11, axes=[4, 0])
+    check("Split", [x], 11, 2, axis=-1, split=[2, 4])
+    check("Split", [x], 11, 3, axis=2)
+    check("Dropout", [x], 11, ratio=0.3)
+    for op in ("Softmax", "LogSoftmax", "Hardmax"):
+        check(op, [normal(2, 3, 4)], 11)
+    for op in ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSumExp"):
+        check(f"Reduce{op}", [x], 11, axes=[0, -1], keepdims=0)
+        check(f"Reduce{op}", [(x * 3).astype(np.int32) if op != "LogSumExp" else x], 13)
+    check("GroupNormalization", [normal(2, 4, 3), normal(4), normal(4) * 2], 21, num_groups=2)
+
+
+def test_slices():
+    bounds = -LAST, -9, -5, -2, 0, 3, 5, 9
+    for o in sampled(80, start=bounds, end=bounds, step=(-LAST, -2, -1, 1, 3, LAST)):
+        check("Slice", [normal(2, 5), [o["start"]], [o["end"]], [-1], [o["step"]]])
+
+
+def test_padding():
+    for o in sampled(30, mode=("constant", "edge", "reflect", "wrap"), before=(0, 1, 2), after=(0, 1, 2)):
+        check("Pad", [normal(3, 4), [1, o["before"], 0, o["after"]], np.float32(2.5)], mode=o["mode"])
+    check("Pad", [normal(3, 4), [1, -1, -2, 1]])
+
+
+PADDINGS = {"pads": [0, 0, 0, 0]}, {"pads": [1, 0, 1, 1]}, {"auto_pad": "SAME_UPPER"}, {"auto_pad": "SAME_LOWER"}
+
+
+def test_pooling():
+    settings = {"kernel_shape": ([2, 2], [3, 2], [4, 3]), "strides": ([1, 1], [2, 1], [2, 2]), "ceil_mode": (0, 1)}
+    for o in sampled(40, **settings, padding=PADDINGS, include=(0, 1)):
+        include, padding, x = o.pop("include"), o.pop("padding"), normal(2, 2, 7, 6)
+        check("AveragePool", [x], **o, **padding, count_include_pad=include)
+        check("MaxPool", [x], 19, 2, **o, **padding, dilations=[1, 1 + include * ("pads" in padding)])
+        check("LpPool", [x], **o, **padding, p=3)
+
+
+def test_convolution():
+    for o in sampled(30, strides=([1, 1], [2, 3]), dilations=([1, 1], [2, 1]), group=(1, 2), padding=PADDINGS):
+        padding, x = o.pop("padding"), normal(2, 4, 7, 6)
+        o |= padding | ({} if "pads" in padding else {"dilations": [1, 1]})
+        check("Conv", [x, normal(6, 4 // o["group"], 3, 4), normal(6)], **o)
+        extra = {"output_padding": [o["strides"][0] - 1, 0]} if "pads" in padding else {}
+        check("ConvTranspose", [x, normal(4, 6 // o["group"], 3, 4), normal(6)], **o, **extra)
+    check("Conv", [normal(1, 2, 4, 5, 3), normal(3, 2, 2, 3, 1)], pads=[1, 0, 0, 0, 1, 0])
+    check("ConvTranspose", [normal(1, 2, 4), normal(2, 3, 3), normal(3)], strides=[2], pads=[0, 2])
+
+
+def test_resizing():
+    coordinates = "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"
+    targets = [np.float32([1, 1, 0.7, 1.5])], [np.float32([1, 1, 2, 2])], [None, [1, 2, 7, 13]], [None, [1, 2, 25, 3]]
+    settings = {"mode": ("nearest", "linear", "cubic"), "nearest_mode": ("round_prefer_floor", "floor", "ceil")}
+    for o in sampled(80, **settings, coordinate_transformation_mode=coordinates, target=targets):
+        check("Resize", [normal(1, 2, 10, 7), None, *o.pop("target")], **o)
+    check("Resize", [normal(1, 2, 4, 4), np.float32([]), np.float32([]), [1, 2, 6, 3]], 11, mode="linear")
+
+
+def test_sampling():
+    settings = {
+        "mode": ("linear", "nearest"),
+        "padding_mode": ("zeros", "border", "reflection"),
+        "align_corners": (0, 1),
+    }
+    for o in sampled(12, **settings):
+        check("GridSample", [normal(2, 3, 4, 5), normal(2, 6, 3, 2) * 2], 20, **o)
+
+
+@pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_recurrence_in_both_directions_over_sequences_of_different_lengths(op, gates):
+    weights = normal(2, 3 * gates, 4), normal(2, 3 * gates, 3), normal(2, 6 * gates)
+    inputs, options = [normal(5, 2, 4), *weights, np.int32([3, 5]), normal(2, 2, 3)], {"hidden_size": 3}
+    options |= {"linear_before_reset": 1} if op == "GRU" else {}
+    check(op, inputs, 14, 2 + (op == "LSTM"), direction="bidirectional", **options)
+
+
+def test_integers():
+    x = np.int64([[-7, 7, 2**40], [5, -1, 0]])
+    check("Div", [x, np.int64([2, -2, 3])])
+    check("Mod", [x, np.int64([2, -2, 3])])
+    check("Pow", [x[:, :2], np.int64(3)])
+    check("Gather", [x, np.int64([[-1]])], axis=1)
+    check(
+        "MatMulInteger", [np.uint8([[200, 3], [0, 255]]), np.int8([[-100, 5], [7, 90]]), np.uint8(9), np.int8([1, -2])]
+    )
+
+
+def test_inverse_hyperbolic_functions_at_their_extremes():
+    x = np.float32([-np.inf, -3e38, -1e10, -1, -1e-20, 0, 1e-20, 0.5, 1, 1.0001, 1e10, 3e38, np.inf, np.nan])
+    for op in ("Asinh", "Acosh", "Atanh"):
+        with np.errstate(all="ignore"):
+            expected = getattr(np, f"arc{op[1:]}")(x)
+        np.testing.assert_allclose(gk.compile(loaded(one_node(op, [x], 19)))(gk.tensor(x)), expected, rtol=1e-6)
+
+
+def test_a_narrow_float_is_rounded_only_where_it_leaves_its_type(jit):
+    nodes = "s = Mul(x, x) y = Div(s, x) wide = Cast<to=1>(s)"
+    model = loaded(parsed(f"g (float16[1] x) => (float16[1] y, float[1] wide) {{ {nodes} }}"))
+    assert_same(jit(model)(gk.tensor([300.0]).half()), [np.float16([300]), np.float32([np.inf])])
