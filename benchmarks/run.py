@@ -2,6 +2,10 @@
 
 import argparse
 import importlib
+import json
+import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -11,7 +15,7 @@ import shipping
 from race import race
 from runners import OURS, OURS_CROWDED, OURS_EAGER, PEERS, Entrant
 
-PARTS = "workloads", "awkward", "modes", "compiling", "shipping", "onnx"
+PARTS = "workloads", "awkward", "modes", "compiling", "shipping", "onnx", "ranks"
 
 
 def _row(*cells):
@@ -84,6 +88,24 @@ def _onnx():
         _row(name, f"{1e3 * theirs:.3g}", f"{1e3 * ours:.3g}", f"{theirs / ours:.2f}", f"{error:.1e}")
 
 
+def _ranks():
+    command = ["mpiexec", "-n", "2", sys.executable, Path(__file__).with_name("scaling.py")]
+    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    found = json.loads(
+        subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | {"PATH": path}, check=True).stdout
+    )
+    _header("`train_gpt`, one thread a rank", "Step, ms", "Samples a second", "Over one rank's")
+    for way, title, ranks in (
+        ("alone", "One rank", 1),
+        ("together", "Two ranks", 2),
+        ("apart", "Two that send nothing", 2),
+    ):
+        seconds = found["seconds"][way]
+        ratio = ranks * found["seconds"]["alone"] / seconds
+        _row(title, f"{1e3 * seconds:.3g}", f"{ranks * found['samples'] / seconds:.0f}", f"{ratio:.2f}")
+    print(f"\nEach step sums {found['bytes']:,} bytes of gradients.")
+
+
 def _draw(results, path):
     from matplotlib.figure import Figure
 
@@ -126,6 +148,8 @@ def main():
         _shipping()
     if "onnx" in options.parts:
         _onnx()
+    if "ranks" in options.parts:
+        _ranks()
     if "gpu" in options.parts:
         _speeds("gpu", options)
 

@@ -9,6 +9,7 @@ from gradkiln import autograd as autograd
 from gradkiln import backends as backends
 from gradkiln import cuda as cuda
 from gradkiln import debug as debug
+from gradkiln import distributed as distributed
 from gradkiln import nn as nn
 from gradkiln import onnx as onnx
 from gradkiln import optim as optim

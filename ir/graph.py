@@ -158,10 +158,10 @@ class Graph:
         return max((b.offset + b.nbytes for b in buffers if b and b.offset is not None), default=0)
 
     def without_dead_code(self) -> Graph:
-        """Return a graph of the same nodes, less those that no result or check depends on."""
+        """Return a graph of the same nodes, less those that no result or effect depends on."""
         used, nodes = set(self.results()), []
         for node in reversed(self.nodes):
-            if node.op.kind is Kind.CHECK or not used.isdisjoint(node.outputs):
+            if node.op.is_effect or not used.isdisjoint(node.outputs):
                 used.update(node.inputs)
                 nodes.append(node)
         return Graph(self.inputs, nodes[::-1], self.outputs, self.writes)

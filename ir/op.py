@@ -40,7 +40,8 @@ class Kind(enum.Enum):
     GATHER = enum.auto()
     UPDATE = enum.auto()  # the first operand with a strided region replaced
     SCATTER = enum.auto()  # the first operand with indexed elements of a strided region replaced or added to
-    CHECK = enum.auto()  # an effect: keeps its order and is never dead
+    CHECK = enum.auto()  # raises if an element is false
+    COLLECTIVE = enum.auto()  # a step on the host, which all ranks take together
     COMPOSITE = enum.auto()  # stays whole through backward, and is then decomposed
 
 
@@ -52,6 +53,7 @@ _ADDRESSED = {
     Kind.UPDATE: 1,
     Kind.SCATTER: 1,
     Kind.SORT: 1,
+    Kind.COLLECTIVE: 1,
 }
 
 
@@ -122,6 +124,11 @@ class Op:
     def is_free(self) -> bool:
         """Whether the op only names or describes data, and so belongs to no kernel."""
         return self.kind in _FREE
+
+    @property
+    def is_effect(self) -> bool:
+        """Whether the op does more than give results, and so keeps its order and is never dead or repeated."""
+        return self.kind is Kind.CHECK or self.kind is Kind.COLLECTIVE
 
     @property
     def addressed(self) -> int:

@@ -25,10 +25,10 @@ _TOKEN = re.compile(rf"#.*|%(?:{PLAIN_NAME}|{_STRING})|{_STRING}|{_NUMBER}|\w+|\
 _WORDS = {"true": True, "false": False, **DTYPES}
 # What each attribute holds. A pair is a list of the second.
 _ATTRIBUTES: dict[str, Any] = {
-    **dict.fromkeys(("axis", "depth", "groups"), int),
+    **dict.fromkeys(("axis", "depth", "groups", "ranks", "root"), int),
     **dict.fromkeys(("axes", "sizes", "size", "stride", "padding", "dilation"), (tuple, int)),
     **dict.fromkeys(("accumulate", "causal", "descending"), bool),
-    **dict.fromkeys(("error", "message", "why"), str),
+    **dict.fromkeys(("combine", "error", "message", "why"), str),
     **dict.fromkeys(("eps", "scale"), float),
     **{"dtype": DType, "layout": Layout, "layouts": (tuple, Layout)},
 }

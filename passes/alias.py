@@ -41,6 +41,8 @@ class _Planner:
                     raise IRError("alias needs a fused graph")
                 if node.op.kind is Kind.CHECK:
                     self.last_check = node
+                if node.op.kind is Kind.COLLECTIVE:
+                    self.stored.update(node.outputs)
                 for root, _ in map(Value.source, node.inputs):
                     self.last_reader[root] = node
                     if root.node and root.node.kernel != index:
@@ -103,9 +105,9 @@ class _Planner:
             return f"{_named(reader)} still reads the old value"
         if old.node and old.node.kernel == now:
             return "the kernel already stores another value there"
-        region = write_layout(writer)
+        region, works_in_place = write_layout(writer), writer.op.overwrites_base or writer.op.kind is Kind.COLLECTIVE
         for read in reads.get(old, ()):
-            if read.node is writer and read.operand == 0 and writer.op.overwrites_base:
+            if read.node is writer and read.operand == 0 and works_in_place:
                 continue
             # A kernel loads all that it needs for a point before it stores that point.
             same_point = read.operand >= read.node.op.addressed and coalesce(read.layout) == coalesce(region)

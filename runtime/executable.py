@@ -1,4 +1,4 @@
-"""Runs a program as one native call."""
+"""Runs a program as one native call, or as one between each two of its collectives."""
 
 from __future__ import annotations
 
@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 
 from gradkiln.ir.types import Array, TensorType
+from gradkiln.runtime.distributed.world import world
 from gradkiln.runtime.loader import load_object
 from gradkiln.runtime.pool import current_pool
 from gradkiln.runtime.program import SCRATCH_BYTES, Program
-from gradkiln.runtime.storage import Storage, address_of, aligned_bytes
+from gradkiln.runtime.storage import Storage, address_of, aligned_bytes, array_at
 
 # A step's last result is usually still held when the next is made, so two buffers alternate.
 _RECYCLED = 2
+# The size of %Step in the pool's source.
+_STEP_BYTES = 32
 
 
 def _allocate(type: TensorType) -> tuple[Array, int]:
@@ -68,23 +71,40 @@ class Executable:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        symbols = dict.fromkeys(step.symbol for step in program.steps)
-        self._library = load_object(program.code, symbols) if symbols else None
+        self._collectives = dict(program.collectives)
+        symbols = dict.fromkeys(step.symbol for n, step in enumerate(program.steps) if n not in self._collectives)
+        self._library = load_object(program.code, symbols) if symbols else {}
         self._references = np.array([n for step in program.steps for pair in step.references for n in pair], np.int64)
         rows, position = [], address_of(self._references)
         for step in program.steps:
-            assert self._library is not None
-            rows.append((self._library[step.symbol], position, step.tasks, step.parts))
+            rows.append((self._library[step.symbol] if step.symbol in symbols else 0, position, step.tasks, step.parts))
             position += 16 * len(step.references)
         self._steps = np.array(rows, np.int64)
         self._steps_address = address_of(self._steps)
-        self._pack = struct.Struct(f"{program.inputs + len(program.results) + len(program.constants) + 1}Q").pack
+        self._bases = struct.Struct(f"{program.inputs + len(program.results) + len(program.constants) + 1}Q")
         self._constants = [address_of(constant) for constant in program.constants]
         # Each running call has its own sources of results.
         self._idle: list[list[_Results]] = []
 
     def _load_pool(self) -> Any:
         return load_object(self.program.pool_code, ("gradkiln_run", "gradkiln_start", "gradkiln_stop"))
+
+    def _run_steps(self, first: int, end: int, bases: bytes, scratch: int) -> int:
+        """Return 0, or 1 + the number of the step whose check failed."""
+        pool = current_pool(self._load_pool)
+        for stop in (*(number for number in self._collectives if first <= number < end), end):
+            if failed := pool.run(
+                pool.address, self._steps_address + first * _STEP_BYTES, stop - first, bases, scratch
+            ):
+                return first + int(failed)
+            if stop < end:
+                collective, addresses = self._collectives[stop], self._bases.unpack(bases)
+                places = [addresses[base] + offset for base, offset in self.program.steps[stop].references]
+                world.exchange(
+                    collective, array_at(places[0], collective.operand), array_at(places[-1], collective.result)
+                )
+            first = stop + 1
+        return 0
 
     def run(self, inputs: Sequence[int]) -> list[Storage]:
         """Run on the inputs at these addresses, which must not overlap if written, and return the results."""
@@ -101,9 +121,8 @@ class Executable:
                 f"{error} (the largest tensor is made at {program.largest or 'an unknown line'})"
             ) from None
         addresses = [result.address for result in results]
-        bases = self._pack(*inputs, *addresses, *self._constants, arena.address + SCRATCH_BYTES)
-        pool = current_pool(self._load_pool)
-        failed = pool.run(pool.address, self._steps_address, len(program.steps), bases, arena.address)
+        bases = self._bases.pack(*inputs, *addresses, *self._constants, arena.address + SCRATCH_BYTES)
+        failed = self._run_steps(0, len(program.steps), bases, arena.address)
         value = int(arena.memory[:8].view(np.int64)[0]) if failed else 0
         _idle_arenas.append(arena)
         self._idle.append(sources)
@@ -118,12 +137,12 @@ class Executable:
 
     def stepper(self, buffers: Sequence[Array], arena: Array) -> Callable[[int, int], None]:
         """Return a function that runs some steps from a first one on, in the caller's inputs, results and arena."""
-        bases = self._pack(*map(address_of, buffers), *self._constants, address_of(arena))
-        pool, scratch = current_pool(self._load_pool), aligned_bytes(SCRATCH_BYTES)
-        address, row = address_of(scratch), self._steps.strides[0]
+        bases = self._bases.pack(*map(address_of, buffers), *self._constants, address_of(arena))
+        scratch = aligned_bytes(SCRATCH_BYTES)
+        address = address_of(scratch)
 
         def run(first: int, count: int) -> None:
-            if failed := pool.run(pool.address, self._steps_address + first * row, count, bases, address):
-                raise self._failure(first + failed - 1, int(scratch[:8].view(np.int64)[0]))
+            if failed := self._run_steps(first, first + count, bases, address):
+                raise self._failure(failed - 1, int(scratch[:8].view(np.int64)[0]))
 
         return run

@@ -56,11 +56,20 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
+def usable_cores() -> frozenset[int]:
+    """Return the cores that this process may run on."""
+    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
 def get_num_threads() -> int:
-    """Return how many threads compiled code uses: by default, the cores that this process may run on."""
-    if _Process.threads is not None:
-        return _Process.threads
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return how many threads compiled code uses: by default, the usable cores, or a rank's share of them."""
+    return _Process.threads or len(usable_cores())
+
+
+def set_default_threads(threads: int) -> None:
+    """Use so many threads, unless the program has chosen a number."""
+    if _Process.threads is None:
+        set_num_threads(min(threads, MAX_THREADS))
 
 
 def set_num_threads(threads: int, /) -> None:

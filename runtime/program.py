@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from gradkiln.ir.ops import OPS
 from gradkiln.ir.ops.indexing import failure
 from gradkiln.ir.types import Array, TensorType
 
@@ -22,6 +24,23 @@ class Failure(NamedTuple):
     def exception(self, value: int) -> Exception:
         """Return the exception for the value that failed."""
         return failure(self.error, self.message, value, f" (at {self.location})" if self.location else "")
+
+
+class Collective(NamedTuple):
+    """A collective op of the IR, with its attributes and its operand's type."""
+
+    op: str
+    attrs: Mapping[str, Any]
+    operand: TensorType
+
+    @property
+    def result(self) -> TensorType:
+        """The type of the result."""
+        return OPS[self.op].result_types([self.operand], self.attrs)[0]
+
+    def __str__(self) -> str:
+        settings = [f"{key}={value}" for key, value in self.attrs.items() if key != "ranks"]
+        return f"{self.op}({', '.join([] if self.op == 'barrier' else [str(self.operand), *settings])})"
 
 
 class Step(NamedTuple):
@@ -51,3 +70,5 @@ class Program:
     arena_bytes: int
     # The line that makes the largest buffer, to blame if memory runs out.
     largest: str
+    # The steps that have no function, by their numbers. The host takes each, from its first reference to its last.
+    collectives: tuple[tuple[int, Collective], ...] = ()

@@ -64,6 +64,7 @@ def test_importing_loads_no_compiler():
         "gradkiln.codegen",
         "llvmlite",
         "ml_dtypes",
+        "mpi4py",
         "networkx",
         "onnx",
         "scipy",

@@ -14,10 +14,11 @@ from gradkiln.codegen.cpu.product import emit_product
 from gradkiln.codegen.cpu.sort import emit_sort
 from gradkiln.codegen.cpu.target import Target, emit_object
 from gradkiln.codegen.cpu.transposing import emit_transposing
-from gradkiln.codegen.loops.kernel import Attend, Kernel, Order, Product
-from gradkiln.codegen.loops.lowering import Launch, lower
+from gradkiln.codegen.loops.kernel import Attend, Exchange, Kernel, Order, Product
+from gradkiln.codegen.loops.lowering import Launch, collective_of, lower
 from gradkiln.codegen.loops.steps import constants_of, steps_of
 from gradkiln.ir.graph import Graph
+from gradkiln.ir.op import Kind
 from gradkiln.runtime.program import Program, Step
 
 # Handing a part to another thread, and its data to another core, pays from about this many cycles.
@@ -45,19 +46,19 @@ def pool_object(target: Target) -> bytes:
 
 
 def _emit_kernel(module: Module, name: str, kernel: Kernel) -> Work:
+    number, leader = kernel.leader
+    if isinstance(leader, Exchange):
+        return Work(0, 0)
     frame = Frame(module, name, kernel)
-    for number, value in enumerate(kernel.values):
-        if isinstance(value, Product):
-            work = emit_product(frame, number, value)
-            break
-        if isinstance(value, Attend):
-            work = emit_attention(frame, value)
-            break
-        if isinstance(value, Order):
-            work = emit_sort(frame, value)
-            break
-    else:
-        work = emit_transposing(frame) or emit_nest(frame)
+    match leader:
+        case Product():
+            work = emit_product(frame, number, leader)
+        case Attend():
+            work = emit_attention(frame, leader)
+        case Order():
+            work = emit_sort(frame, leader)
+        case _:
+            work = emit_transposing(frame) or emit_nest(frame)
     frame.fn.emit("ret i32 0")
     return work
 
@@ -97,4 +98,9 @@ def build_program(graph: Graph, target: Target) -> Program:
         constants=constants_of(graph),
         arena_bytes=graph.arena_bytes(),
         largest=str(max(stored, key=lambda value: value.type.nbytes).location) if stored else "",
+        collectives=tuple(
+            (number, collective_of(node))
+            for number, (node, *_) in enumerate(graph.kernels())
+            if node.op.kind is Kind.COLLECTIVE
+        ),
     )

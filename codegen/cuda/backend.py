@@ -10,7 +10,7 @@ from gradkiln.codegen.cuda.point import Frame, Grid
 from gradkiln.codegen.cuda.product import emit_product
 from gradkiln.codegen.cuda.ptx import to_ptx
 from gradkiln.codegen.cuda.sort import emit_sort
-from gradkiln.codegen.loops.kernel import Attend, Kernel, Order, Product
+from gradkiln.codegen.loops.kernel import Attend, Exchange, Kernel, Order, Product
 from gradkiln.codegen.loops.lowering import Launch, lower
 from gradkiln.codegen.loops.steps import constants_of, steps_of
 from gradkiln.ir.graph import Graph
@@ -23,19 +23,18 @@ _SMALL = 1 << 30
 
 def emit_source(kernel: Kernel, is_large: bool) -> tuple[str, Grid]:
     """Return the Python source of a kernel, and how it is launched."""
-    frame = Frame(kernel, is_large)
-    for number, value in enumerate(kernel.values):
-        if isinstance(value, Product):
-            grid = emit_product(frame, number, value)
-            break
-        if isinstance(value, Attend):
-            grid = emit_attention(frame, value)
-            break
-        if isinstance(value, Order):
-            grid = emit_sort(frame, value)
-            break
-    else:
-        grid = emit_nest(frame)
+    frame, (number, leader) = Frame(kernel, is_large), kernel.leader
+    match leader:
+        case Product():
+            grid = emit_product(frame, number, leader)
+        case Attend():
+            grid = emit_attention(frame, leader)
+        case Order():
+            grid = emit_sort(frame, leader)
+        case Exchange():
+            raise NotImplementedError(f"{leader.text} cannot be part of a program for a CUDA device")
+        case _:
+            grid = emit_nest(frame)
     return frame.source(), grid
 
 

@@ -126,7 +126,15 @@ class Order:
     descending: bool
 
 
-Instruction: TypeAlias = Constant | Position | Load | Apply | Fold | Product | Attend | Order
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """A collective from the first parameter to the last. The host performs it, so its kernel has no code."""
+
+    dtype: DType
+    text: str
+
+
+Instruction: TypeAlias = Constant | Position | Load | Apply | Fold | Product | Attend | Order | Exchange
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,6 +163,12 @@ class Kernel:
     values: tuple[Instruction, ...]
     stores: tuple[Store, ...]
     check: Check | None
+
+    @property
+    def leader(self) -> tuple[int, Product | Attend | Order | Exchange | None]:
+        """The value whose schedule the kernel takes, and its position. A plain loop nest has none."""
+        found = ((n, x) for n, x in enumerate(self.values) if isinstance(x, Product | Attend | Order | Exchange))
+        return next(found, (0, None))
 
 
 def arguments(instruction: Instruction) -> tuple[int, ...]:

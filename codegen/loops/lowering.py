@@ -10,6 +10,7 @@ from gradkiln.codegen.loops.kernel import (
     Attend,
     Check,
     Constant,
+    Exchange,
     Fold,
     Instruction,
     Kernel,
@@ -27,6 +28,7 @@ from gradkiln.ir.graph import Buffer, Graph, Node, Value
 from gradkiln.ir.layout import Layout
 from gradkiln.ir.op import Kind
 from gradkiln.ir.types import I64, DType, convert_scalar
+from gradkiln.runtime.program import Collective
 
 
 class Launch(NamedTuple):
@@ -35,6 +37,11 @@ class Launch(NamedTuple):
     kernel: Kernel
     arguments: list[tuple[Buffer, int]]
     nodes: list[Node]
+
+
+def collective_of(node: Node) -> Collective:
+    """Return what the host does for a collective node."""
+    return Collective(node.op.name, node.attrs, node.inputs[0].type)
 
 
 def _layouts(node: Node) -> list[Layout]:
@@ -130,6 +137,12 @@ class _Lowering:
     def lower(self, node: Node) -> None:
         if node.op.kind is Kind.ATTENTION:
             self.attend(node)
+            return
+        if node.op.kind is Kind.COLLECTIVE:
+            for value in (node.inputs[0].source()[0], *node.outputs):
+                assert value.buffer is not None
+                self.params[value.buffer, 0] = value.type.dtype
+            self.add(Exchange(node.types[0].dtype, str(collective_of(node))))
             return
         args = [self.read(operand) for operand in node.inputs[node.op.addressed :]]
         if node.op.kind is Kind.CHECK:

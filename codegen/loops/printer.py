@@ -9,6 +9,7 @@ from gradkiln.codegen.loops.kernel import (
     Apply,
     Attend,
     Constant,
+    Exchange,
     Fold,
     Instruction,
     Kernel,
@@ -54,6 +55,8 @@ def _instruction(value: Instruction) -> str:
         )
         ranges = ", ".join(f"{term} < {size}" for term, size in zip(terms, value.depth, strict=True))
         return f"sum of {left} * {right} for {ranges}"
+    if isinstance(value, Exchange):
+        return f"{value.text} with the other ranks, on the host"
     if isinstance(value, Attend):
         operands, results = (", ".join(map(_matrix, matrices)) for matrices in (value.operands, value.results))
         return f"{value.op}({operands}, scale={value.scale}, causal={value.causal}) into {results}"

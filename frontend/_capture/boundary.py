@@ -17,7 +17,7 @@ from gradkiln._capture.trace import history
 from gradkiln._core.device_data import storage_of
 from gradkiln._core.engine import Tape, propagate
 from gradkiln._core.impl import LEAF_OP, TensorImpl
-from gradkiln._core.modes import CompileError, modes
+from gradkiln._core.modes import AfterBackward, CompileError, modes
 from gradkiln._core.recorder import Operand, Saved, TapeNode, opaque_op, released_error
 from gradkiln._core.tensors import clone_of, impl_of, new_tensor, read
 from gradkiln._ops.history import retain_grad
@@ -143,7 +143,8 @@ class Boundary:
         edges = self._find_sources(replay, nodes)
         nodes = [node for node in nodes if node not in self.sources]
         callbacks = self._find_callbacks(replay, nodes)
-        arguments = edges, self._find_residuals(replay, nodes), callbacks
+        after = dict.fromkeys(pair for node in nodes for pair in node.after)
+        arguments = edges, self._find_residuals(replay, nodes), callbacks, list(map(replay.express, after))
         replay.building.append(f"joint = {replay.source.call(self.join, *map(sequence, arguments))}")
 
     def _find_sources(self, replay: Replay, nodes: list[TapeNode]) -> list[str]:
@@ -199,10 +200,12 @@ class Boundary:
             _Callbacks({}, {}, None).install(node)
         return expressions
 
-    def join(self, sources: Sequence[Value], residuals: Sequence[Snapshot], callbacks: tuple[Any, ...]) -> TapeNode:
+    def join(
+        self, sources: Sequence[Value], residuals: Sequence[Snapshot], callbacks: tuple[Any, ...], after: AfterBackward
+    ) -> TapeNode:
         """Return the node of one call."""
         node = _CallNode(_CALL, sources, {"call": _Call(self, residuals, callbacks)}, self.types)
-        node.interior = self.interior
+        node.interior, node.after = self.interior, node.after + after
         return node
 
     def _differentiate(

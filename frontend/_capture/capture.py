@@ -72,6 +72,8 @@ class Capture:
         self.graph.outputs = replay.outputs
         name_values(trace)
         self._addresses = sequence(bind_inputs(guards, _frozen(trace, changes) if freeze else ()))
+        for number, (question, answer, reason) in enumerate(trace.questions):
+            source.require(f"{source.call(question, str(number))} == {source.constant(answer)}", reason)
         self.call = function, tuple(args), kwargs
         run = f"results = run({self._addresses})"
         self._body = [*replay.preparing, run, *replay.building, *replay.linking, *replay.effects, f"return {returned}"]

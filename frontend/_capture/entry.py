@@ -20,6 +20,7 @@ from gradkiln._core.frames import shorten_traceback
 from gradkiln._core.modes import CompileError, modes
 from gradkiln.ir.graph import Graph
 from gradkiln.nn._modules.module import Module
+from gradkiln.runtime.distributed.world import alone
 
 if TYPE_CHECKING:
     from gradkiln._capture.capture import Capture
@@ -233,7 +234,7 @@ def capture_call(
     elif isinstance(getattr(target, "__func__", None), CompiledFunction):
         target, args = target.__func__, (target.__self__, *args)
     function, freeze = (target.__wrapped__, target._freeze) if isinstance(target, CompiledFunction) else (target, False)
-    with tracing_alone():
+    with tracing_alone(), alone():
         return CompiledFunction(around(function) if around else function, freeze)._capture(args, kwargs or {})
 
 

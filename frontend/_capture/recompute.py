@@ -11,7 +11,8 @@ from gradkiln.ir.op import Kind
 
 def is_repeated(value: Value, region: Container[int]) -> bool:
     """Whether a value takes no work, or was made among the serial numbers of a checkpoint's `region`."""
-    return value.node is not None and (value.node.op.is_free or value.node.serial in region)
+    node = value.node
+    return node is not None and (node.op.is_free or (node.serial in region and not node.op.is_effect))
 
 
 def ancestry(value: Value, region: Container[int], known: Container[Value]) -> Iterator[Value]:

@@ -108,6 +108,7 @@ class Trace:
         self.forward: set[Node] | None = None
         self._outer: dict[Node, Tensor] = {}
         self._by_impl: dict[int, Shadow] = {}
+        self.questions: list[tuple[Callable[[int], Any], Any, str]] = []
         self.installed: list[tuple[Any, list[Any]]] = []
 
     def run(
@@ -120,12 +121,14 @@ class Trace:
         self.watcher.reach([(function, name)], is_state=True)
         grad_enabled, modes.trace = modes.grad_enabled, self
         locator, modes.locator = modes.locator, self.locator
+        # What surrounds this call may not surround the next, so it applies to the call as a whole.
+        after, modes.after_backward = modes.after_backward, ()
         try:
             with self.watcher.watching():
                 result = function(*args, **kwargs)
         finally:
             final_mode, modes.grad_enabled, modes.trace = modes.grad_enabled, grad_enabled, None
-            modes.locator = locator
+            modes.locator, modes.after_backward = locator, after
             self.numbers.close()
             changes = self.watcher.undo()
             # Also if the call has failed, since the other view's lack of history may be why.
@@ -270,6 +273,11 @@ class Trace:
         """Return, for a gradient rule, a value that a node of history saved."""
         region = self.region_of(node)
         return self._regions[region].get(value) if region else value
+
+    def ask(self, question: Callable[[int], Any], reason: str) -> Any:
+        """Return an answer that each call asks for again, once all its other checks hold."""
+        self.questions.append((question, answer := question(len(self.questions)), reason))
+        return answer
 
     def install(self, mapping: MutableMapping[Any, Any], key: Any, make: Callable[[], Any]) -> None:
         """Create a parameter's missing optimizer state as if it had existed before the call."""

@@ -31,6 +31,7 @@ class Tape:
     def __init__(self, *, retain: bool, delivers: Callable[[Value], bool]) -> None:
         self.retain = retain
         self.delivers = delivers
+        self.after: dict[Callable[[Sequence[object] | None], None], int] = {}
 
     def tracks(self, value: Value) -> bool:
         """Whether an edge leads anywhere."""
@@ -69,6 +70,8 @@ class Tape:
         """Return what the node's rule reads, and let go of it unless the graph is retained."""
         assert isinstance(node, TapeNode)
         _attribute_to(node)
+        for number, function in node.after:
+            self.after[function] = number
 
         def operand(item: Saved) -> Operand:
             edge = node.edge(item.edge) if isinstance(item.edge, int) else item.edge
@@ -158,4 +161,7 @@ def run_backward(
         retain=create_graph if retain_graph is None else retain_graph,
         delivers=lambda value: accumulate and (wanted is None or (value.node, value.index) in chosen),
     )
-    return propagate(seeds, tape, wanted, create_graph)
+    results = propagate(seeds, tape, wanted, create_graph)
+    for function in sorted(tape.after, key=tape.after.__getitem__) if accumulate else ():
+        function(inputs)
+    return results

@@ -5,12 +5,16 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from gradkiln._core.frames import Locator
 from gradkiln.ir.graph import Location, Node, Value
 from gradkiln.ir.op import Op
 from gradkiln.ir.types import Array
+
+_T = TypeVar("_T")
+# What a `backward()` ends with: a number that orders such calls, and a function of the `inputs` that it was given.
+AfterBackward = tuple[tuple[int, Callable[[Sequence[object] | None], None]], ...]
 
 
 class CompileError(RuntimeError):
@@ -73,6 +77,9 @@ class Tracer(Protocol):
     def restore(self, node: Node, value: Value) -> Value:
         """Return, for a gradient rule, a value that a node of history saved."""
 
+    def ask(self, question: Callable[[int], _T], reason: str) -> _T:
+        """Return an answer that each call asks for again, once all its other checks hold. Questions are numbered."""
+
     def install(self, mapping: MutableMapping[Any, Any], key: Any, make: Callable[[], Any]) -> None:
         """Create missing state as if it had existed before the call."""
 
@@ -101,6 +108,8 @@ class _Modes(threading.local):
     # Whether new tensors lie on the CUDA device.
     on_device: bool = False
     locator: Locator | None = None
+    # What follows a `backward()` through the history that is now recorded.
+    after_backward: AfterBackward = ()
     # What `gradkiln.debug` has switched on.
     eager: bool = False
     nans: NanWatch | None = None

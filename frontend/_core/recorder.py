@@ -19,6 +19,8 @@ from gradkiln.ir.layout import Layout, dense
 from gradkiln.ir.op import Gradient, Kind, Op
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import F32, DType, Scalar, TensorType, convert_scalar
+from gradkiln.runtime.distributed.world import world
+from gradkiln.runtime.program import Collective
 from gradkiln.runtime.storage import Snapshot
 
 
@@ -96,10 +98,10 @@ class TapeNode(Node):
 
     `saved` lists operands, results, and then anything else; it is None once backward has let go of it.
     `receivers` are the tensors whose `.grad` collects the gradient of a result, and `interior` the results of a
-    compiled call whose gradient partly flows inside that call.
+    compiled call whose gradient partly flows inside that call. A `backward()` through the node ends with `after`.
     """
 
-    __slots__ = ("hooks", "interior", "receivers", "saved")
+    __slots__ = ("after", "hooks", "interior", "receivers", "saved")
 
     def __init__(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], types: Sequence[TensorType]) -> None:
         locator = modes.locator
@@ -108,6 +110,7 @@ class TapeNode(Node):
         self.hooks: dict[int, dict[object, Callable[..., Any]]] = {}
         self.receivers: dict[int, weakref.ref[Any]] = {}
         self.interior: frozenset[int] = frozenset()
+        self.after = modes.after_backward
 
     def edge(self, index: int = 0) -> Value:
         """Return an edge that leads to one of the results."""
@@ -171,6 +174,10 @@ def _apply(
     results = op.result_types(types, attrs)
     if on_device or DeviceArray in map(type, inputs):
         return list(map(Operand, evaluate_on_device(op, inputs, attrs), results))
+    if op.kind is Kind.COLLECTIVE:
+        target = np.empty(results[0].shape, results[0].dtype.numpy)
+        world.exchange(Collective(op.name, attrs, types[0]), np.asarray(inputs[0], order="C"), target)
+        return [Operand(target, results[0])]
     return list(map(Operand, (modes.nans.evaluate if modes.nans else evaluate)(op, inputs, attrs), results))
 
 

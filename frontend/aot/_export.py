@@ -12,13 +12,14 @@ from gradkiln._core.modes import CompileError, modes
 from gradkiln.aot._calls import Call, Source, trace_all
 from gradkiln.aot._carrying import Carried, carry
 from gradkiln.aot._modes import Traced, check_modes
-from gradkiln.aot._plan import Plan, chosen_targets, save_artifact, simplified, with_frozen
+from gradkiln.aot._plan import Plan, chosen_targets, refuse_collectives, save_artifact, simplified, with_frozen
 from gradkiln.aot._settings import Arithmetic
 from gradkiln.aot._state import State
 from gradkiln.ir.graph import Builder, Graph, Value
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.printer import format_graph
 from gradkiln.runtime.artifact.manifest import Binding, Entry, Manifest, Port
+from gradkiln.runtime.distributed.world import alone
 
 
 class _Assembly:
@@ -26,6 +27,8 @@ class _Assembly:
 
     def __init__(self, sources: Sequence[Source], undo: contextlib.ExitStack) -> None:
         calls = trace_all(sources, undo)
+        for call in calls:
+            refuse_collectives(call.source.name, call.trace.graph)
         carried = carry(calls)
         self.traced = Traced(self._meanings, [each.flags for each in carried])
         for call in calls:
@@ -98,7 +101,7 @@ def traced(entries: Mapping[str, Any], freeze: bool) -> Plan:
     if not entries:
         raise ValueError("there is no entry point to export")
     sources = [Source.of(name, pair) for name, pair in entries.items()]
-    with tracing_alone(), contextlib.ExitStack() as undo:
+    with tracing_alone(), alone(), contextlib.ExitStack() as undo:
         assembly = _Assembly(sources, undo)
         check_modes(assembly.traced, lambda again: _Assembly(sources, again).traced)
     plan = with_frozen(assembly.plan, assembly.unwritten) if freeze else assembly.plan

@@ -11,12 +11,13 @@ import numpy as np
 import xxhash
 from msgspec.structs import replace
 
+from gradkiln._core.modes import CompileError
 from gradkiln.codegen.c.library import write_library
 from gradkiln.codegen.cpu.backend import emit_steps, pool_object
 from gradkiln.codegen.cpu.target import emit_object, named_target
 from gradkiln.codegen.cuda import backend as cuda
 from gradkiln.codegen.loops.steps import with_steps
-from gradkiln.ir.graph import Builder, Graph, Node, Symbol
+from gradkiln.ir.graph import Builder, Graph, Node, Symbol, described
 from gradkiln.ir.op import IRError, Kind
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.parser import parse_graph
@@ -49,8 +50,19 @@ def chosen_targets(names: Sequence[str] | str | None) -> list[str]:
     return [name for name in known if name in names]
 
 
+def refuse_collectives(name: str, graph: Graph) -> None:
+    """Refuse to export a graph that needs other ranks."""
+    for node in graph.nodes:
+        if node.op.kind is Kind.COLLECTIVE:
+            raise CompileError(
+                f"cannot export {name!r}: it has the collective {described(node.op.name, node.location)}, and an "
+                "artifact runs as one process. Export a step without it, on the `module` of a DistributedDataParallel"
+            )
+
+
 def plan_of_graph(graph: Graph) -> Plan:
     """Return the program whose arguments are the inputs of a graph."""
+    refuse_collectives("main", graph)
     inputs = tuple(
         Port(printable(v.name or f"args[{i}]"), v.type.dtype.short, v.type.shape, v in graph.writes)
         for i, v in enumerate(graph.inputs)

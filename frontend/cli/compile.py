@@ -36,6 +36,8 @@ def _plan_of(options: Namespace) -> _plan.Plan:
     source = found.file if isinstance(found, Defined) else "" if isinstance(found, Contents) else options.target
     check_apart(options.output, *filter(None, [source]), *options.input)
     if isinstance(found, Defined):
+        if fixed := [spec for spec, x in zip(options.input, found.examples, strict=False) if not isinstance(x, Tensor)]:
+            print(f"The values in {' and '.join(fixed)} decide a shape or a branch, and so are fixed in the result.")
         return _traced(found, is_onnx(options.target) if options.freeze is None else options.freeze)
     if options.freeze:
         raise CommandError(f"--freeze needs the Python source, and {options.target} is already traced")

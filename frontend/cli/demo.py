@@ -17,6 +17,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 import gradkiln as gk
+import gradkiln.distributed as dist
 from gradkiln.cli.errors import CommandError
 from gradkiln.cli.gpt import CONTEXT, GPT
 
@@ -67,7 +68,7 @@ def windows(ids: gk.Tensor, starts: gk.Tensor) -> tuple[gk.Tensor, gk.Tensor]:
     return text[:, :-1], text[:, 1:]
 
 
-def make_step(model: GPT) -> tuple[Step, gk.optim.Optimizer]:
+def make_step(model: gk.nn.Module) -> tuple[Step, gk.optim.Optimizer]:
     """Return a function that trains `model` on one batch, and its optimizer."""
     groups = [
         {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": 0.1},
@@ -77,7 +78,7 @@ def make_step(model: GPT) -> tuple[Step, gk.optim.Optimizer]:
 
     def step(inputs: gk.Tensor, targets: gk.Tensor) -> gk.Tensor:
         optimizer.zero_grad()
-        loss = model.loss(inputs, targets)
+        loss: gk.Tensor = model(inputs, targets)
         loss.backward()
         gk.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -94,12 +95,14 @@ def timed_step(step: Step, ids: gk.Tensor) -> tuple[float, float]:
     return loss.item(), time.perf_counter() - start
 
 
-def train(model: GPT, ids: gk.Tensor, steps: int) -> list[float]:
+def train(model: gk.nn.Module, ids: gk.Tensor, steps: int) -> list[float]:
     """Train with a compiled step, and return the seconds that each call took."""
     step, optimizer = make_step(model)
     step, seconds = gk.compile(step), []
     columns = *Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[loss]}")
-    with Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as progress:
+    with Progress(
+        *columns, console=Console(stderr=True), refresh_per_second=4, disable=dist.get_rank() > 0
+    ) as progress:
         task = progress.add_task("training", total=steps, loss="")
         for number in range(steps):
             for group in optimizer.param_groups:
@@ -115,7 +118,7 @@ def validation_loss(model: GPT, ids: gk.Tensor) -> float:
     """Return the mean loss over windows spread evenly across `ids`."""
     batches = min(math.ceil(len(ids) / (BATCH * CONTEXT)), VALIDATION_BATCHES)
     starts = gk.tensor(np.linspace(0, len(ids) - CONTEXT - 1, batches * BATCH)).long().view(batches, BATCH)
-    loss = gk.compile(model.loss)
+    loss = gk.compile(model)
     return statistics.fmean(loss(*windows(ids, row)).item() for row in starts)
 
 
@@ -125,7 +128,7 @@ def sample(model: GPT, prompt: gk.Tensor) -> list[int]:
 
     @gk.compile
     def advance(window: gk.Tensor) -> gk.Tensor:
-        following = gk.multinomial((model(window[None])[0, -1] / 0.8).softmax(0), 1)
+        following = gk.multinomial((model.logits(window[None])[0, -1] / 0.8).softmax(0), 1)
         return gk.cat([window[1:], following])
 
     window = prompt.long()
@@ -133,7 +136,15 @@ def sample(model: GPT, prompt: gk.Tensor) -> list[int]:
 
 
 def run(path: Path | None, steps: int, device: str = "cpu") -> None:
-    """Train on a file, or on Python's help topics, and report."""
+    """Train on a file, or on Python's help topics, and report. Under `mpiexec`, each rank draws its own batches."""
+    dist.init_process_group()
+    try:
+        _run(path, steps, device, dist.get_rank(), dist.get_world_size())
+    finally:
+        dist.destroy_process_group()
+
+
+def _run(path: Path | None, steps: int, device: str, rank: int, ranks: int) -> None:
     text = read_text(path)
     alphabet = sorted(set(text))
     codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
@@ -143,11 +154,18 @@ def run(path: Path | None, steps: int, device: str = "cpu") -> None:
     gk.manual_seed(0)
     model = GPT(len(alphabet)).to(device)
     size = sum(parameter.numel() for parameter in model.parameters())
-    machine = gk.cuda.get_device_name() if ids.is_cuda else f"{gk.get_num_threads()} threads"
-    print(f"{len(text):,} characters, {len(alphabet)} distinct; {size:,} parameters; {machine}")
+    threads = gk.get_num_threads()
+    machine = gk.cuda.get_device_name() if ids.is_cuda else f"{threads} thread{'s' * (threads != 1)}"
+    machine = f"{ranks} ranks of {machine}" if ranks > 1 else machine
+    if rank:
+        gk.manual_seed(rank)
+    else:
+        print(f"{len(text):,} characters, {len(alphabet)} distinct; {size:,} parameters; {machine}")
     traces = gk.debug.counters()["traces"]
-    first, *rest = train(model, training, steps)
+    first, *rest = train(gk.nn.parallel.DistributedDataParallel(model) if ranks > 1 else model, training, steps)
     traces = gk.debug.counters()["traces"] - traces
+    if rank:
+        return
 
     # A text may hold control codes, and characters that the terminal's encoding lacks.
     shown = [letter if letter.isprintable() or letter in "\n\t" else " " for letter in alphabet]

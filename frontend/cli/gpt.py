@@ -49,11 +49,11 @@ class GPT(nn.Module):
                 adds = name.endswith(("mix.weight", "down.weight"))
                 nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * LAYERS) if adds else 0.02)
 
-    def forward(self, ids: gk.Tensor) -> gk.Tensor:
+    def logits(self, ids: gk.Tensor) -> gk.Tensor:
         """Return logits `(batch, time, vocabulary)` for ids `(batch, time)`."""
         x = self.characters(ids) + self.positions(gk.arange(ids.shape[1], device=ids.device))
         return F.linear(self.norm(self.blocks(x)), self.characters.weight)
 
-    def loss(self, ids: gk.Tensor, targets: gk.Tensor) -> gk.Tensor:
+    def forward(self, ids: gk.Tensor, targets: gk.Tensor) -> gk.Tensor:
         """Return the mean cross-entropy of predicting `targets`."""
-        return F.cross_entropy(self(ids).flatten(0, 1), targets.flatten())
+        return F.cross_entropy(self.logits(ids).flatten(0, 1), targets.flatten())

@@ -12,6 +12,7 @@ from gradkiln._capture import entry as _entry
 from gradkiln._core.frames import at_users_line as _at_users_line
 from gradkiln._core.modes import modes as _modes
 from gradkiln.autograd._anomaly import detect_anomaly as _detect_anomaly
+from gradkiln.runtime.distributed.world import alone as _alone
 
 if TYPE_CHECKING:
     from gradkiln.debug._compare import Comparison
@@ -52,10 +53,11 @@ def find_nans() -> _detect_anomaly:
     return _detect_anomaly()
 
 
-# The tools below are imported on first use, since they need the compiler.
+# The tools below are imported on first use, since they need the compiler. One rank may use them by itself.
 
 
 @_at_users_line
+@_alone()
 def compare(fn: Any, /, *args: Any, save: str | os.PathLike[str] | None = None, **kwargs: Any) -> Comparison:
     """Run a call eagerly, in the interpreter after each pass, and natively, and find the first that departs.
 
@@ -66,6 +68,7 @@ def compare(fn: Any, /, *args: Any, save: str | os.PathLike[str] | None = None, 
 
 
 @_at_users_line
+@_alone()
 def profile(fn: Any, /, *args: Any, **kwargs: Any) -> Profile:
     """Time each kernel of a call, on copies of the state. Print the result, or use its `save_trace`."""
     result: Profile = _importlib.import_module("gradkiln.debug._profile").profile(fn, args, kwargs)

@@ -80,15 +80,15 @@ def _within(node: Node) -> Iterator[None]:
 
 
 class _Run:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, could_be_known: Sequence[str]) -> None:
+        self.could_be_known = could_be_known
         # A constant that several nodes read is one tensor, so that the work on it can be shared.
         self.tensors: dict[str, tuple[Array, Tensor]] = {}
 
     def known(self, node: Node, name: str, value: Value) -> Array:
         if isinstance(value, np.ndarray):
             return value
-        inputs = ", ".join(map(repr, sorted(self.graph.deciding)))
+        inputs = ", ".join(map(repr, self.could_be_known))
         advice = (
             f"give {inputs} as NumPy arrays or lists, for which it is then compiled" if inputs else "run it eagerly"
         )
@@ -117,6 +117,10 @@ class _Run:
     def apply(self, node: Node, values: MutableMapping[str, Value]) -> Sequence[Value]:
         pairs = zip(node.inputs, node.uses, strict=True)
         given = [(_type_of(values[name]) if use is Use.TYPE else values[name]) if name else None for name, use in pairs]
+        names = (node.inputs[place] for place in node.alike[0] if node.uses[place] is not Use.TYPE)
+        dtype, *others = {_type_of(values[name]).dtype for name in names if name} or {F32}
+        if others:
+            raise RuntimeError(f"{node} needs inputs of one type, but has {dtype.name} and {others[0].name}")
         folds = not any(isinstance(value, Tensor | _Wide) for value in given)
         with _within(node), _switched(trace=None, nans=None, on_device=False) if folds else contextlib.nullcontext():
             args = [self.argument(node, place, value, folds=folds) for place, value in enumerate(given)]
@@ -126,8 +130,6 @@ class _Run:
                 return [x.numpy() if isinstance(x, Tensor) else x for x in results]
         if isinstance(result, Body):
             return self.run(result, ChainMap({}, values))
-        names = (node.inputs[place] for place in node.alike[0] if node.uses[place] is not Use.TYPE)
-        dtype = next((_type_of(values[name]).dtype for name in names if name), F32)
         is_wide = [
             dtype.is_narrow and place in node.alike[1] and isinstance(x, Tensor) for place, x in enumerate(results)
         ]
@@ -154,5 +156,7 @@ class _Run:
 def evaluate(graph: Graph, values: dict[str, Value]) -> list[Tensor]:
     """Return the outputs for the given inputs and weights. Constants go to the device on which those lie."""
     with _switched(on_device=any(isinstance(x, Tensor) and x.is_cuda for x in values.values())):
-        outputs = _Run(graph).run(graph.body, values)
+        outputs = _Run(sorted(name for name in graph.deciding if isinstance(values[name], Tensor))).run(
+            graph.body, values
+        )
         return [_as_tensor(x).contiguous() for x in outputs]

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradkiln._ops.creation import from_numpy, tensor
 from gradkiln._tensor import Tensor
-from gradkiln.ir.types import Array
+from gradkiln.ir.types import BOOL, Array
 from gradkiln.nn._modules.module import Module
 from gradkiln.nn.parameter import Parameter
 from gradkiln.onnx._graph import Graph, Input
@@ -19,9 +19,9 @@ from gradkiln.onnx._graph import Graph, Input
 def _checked(declared: Input, value: Any) -> Tensor | Array:
     if not isinstance(value, Tensor | np.ndarray):
         # Python's numbers have no width, so they take the declared one.
-        value = np.asarray(value)
-        fits = not value.size or np.can_cast(value.dtype, declared.dtype.numpy, "same_kind")
-        value = value.astype(declared.dtype.numpy) if fits else value
+        given, wanted = np.asarray(value), declared.dtype
+        fits = given.dtype.kind in ("biuf" if wanted.is_floating_point else "b" if wanted is BOOL else "biu")
+        value = np.array(given.tolist(), wanted.numpy) if fits or not given.size else given
     dtype, shape = value.dtype.name, list(value.shape)
     sizes = shape if declared.shape is None else declared.shape
     fits = len(sizes) == len(shape) and all(a == b for a, b in zip(sizes, shape, strict=True) if isinstance(a, int))

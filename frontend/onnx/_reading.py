@@ -78,25 +78,35 @@ def _body(graph: onnx.GraphProto, opset: int) -> Body:
     return Body([_node(node, opset) for node in graph.node], constants, tuple(value.name for value in graph.output))
 
 
-def _take_initializers(model: onnx.ModelProto, source: str, folder: Path | None) -> dict[str, Array]:
+def _data_folder(tensor: onnx.TensorProto, model: Path) -> Path:
+    """Follow a link that leads to where the model itself really lies, as in Hugging Face's cache. onnx follows none."""
+    for entry in (entry for entry in tensor.external_data if entry.key == "location"):
+        if (real := (model.parent / entry.value).resolve()).parent == model.resolve().parent:
+            entry.value = real.name
+            return real.parent
+    return model.parent
+
+
+def _take_initializers(model: onnx.ModelProto, source: str, path: Path | None) -> dict[str, Array]:
     """Turn the initializers into inputs, so that the model stays small however large they are."""
     graph, arrays = model.graph, {}
     for tensor in graph.initializer:
-        part = f"the initializer {tensor.name!r} of {source}"
+        part, folder = f"the initializer {tensor.name!r} of {source}", Path()
         if external_data_helper.uses_external_data(tensor):
             file = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
             part = f"the external data of {part} from {file!r}, which belongs beside it"
-            if folder is None:
+            if path is None:
                 raise ModelError(f"{source} lacks its external data in {file!r}; load that with the model")
+            folder = _data_folder(tensor, path)
         with _reporting(f"cannot read {part}"):
             arrays[tensor.name] = numpy_helper.to_array(tensor, str(folder))
     inputs = [value for value in graph.input if value.name not in arrays]
     inputs += [helper.make_tensor_value_info(x.name, x.data_type, x.dims) for x in graph.initializer]
     del graph.initializer[:], graph.input[:]
     graph.input.extend(inputs)
-    if folder is not None:
+    if path is not None:
         with _reporting(f"cannot read the external data of {source}"):
-            external_data_helper.load_external_data_for_model(model, str(folder))
+            external_data_helper.load_external_data_for_model(model, str(path.parent))
     return arrays
 
 
@@ -116,8 +126,8 @@ def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
         yield from (inner for attribute in node.attribute if attribute.HasField("g") for inner in _nodes(attribute.g))
 
 
-def read_model(model: onnx.ModelProto, source: str, folder: Path | None) -> tuple[Graph, dict[str, Array]]:
-    """Take a model apart, and return its graph and the elements of its weights. External data lies in `folder`."""
+def read_model(model: onnx.ModelProto, source: str, path: Path | None) -> tuple[Graph, dict[str, Array]]:
+    """Take a model apart, and return its graph and the elements of its weights. External data lies beside `path`."""
     with _reporting(f"{source} is damaged, or is no ONNX model"):
         if not model.graph.output or not model.opset_import:
             raise ValueError(f"it has no {'opset' if model.graph.output else 'graph with outputs'}")
@@ -126,7 +136,7 @@ def read_model(model: onnx.ModelProto, source: str, folder: Path | None) -> tupl
             entry.domain = "" if entry.domain in STANDARD_DOMAINS else entry.domain
         model = inliner.inline_local_functions(model, convert_version=True) if model.functions else model
         check_support(model, source)
-        arrays = _take_initializers(model, source, folder)
+        arrays = _take_initializers(model, source, path)
         inputs = tuple(_input(value) for value in model.graph.input if value.name not in arrays)
         _check(model)
         if any(node.op_type in DEFINED_BY_ONNX for node in _nodes(model.graph)):
@@ -146,4 +156,4 @@ def read_file(path: Path) -> tuple[Graph, dict[str, Array]]:
     """Return the graph of a model's file, and the elements of its weights."""
     with path.open("rb") as file, _reporting(f"{path} ({path.stat().st_size:,} bytes) is damaged, or is no ONNX model"):
         model = onnx.load(file, "protobuf", load_external_data=False)
-    return read_model(model, str(path), path.parent)
+    return read_model(model, str(path), path)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+import re
 from collections.abc import Container, Mapping
 
 import numpy as np
@@ -11,9 +13,8 @@ from gradkiln.ir.types import MAX_RANK, Array, dtype_of
 from gradkiln.onnx._graph import Body, Use, Weight
 
 _DEEPEST_PATH = 32
-# Masks hold an infinity, or about the lowest number of their type. No trained weight comes near.
-_MASKING = {"float16": 6e4}
-_MASKING_OTHERWISE = 1e8
+# Masks hide an element by adding this or less.
+_HIDING = -1e4
 
 
 def untied(body: Body, arrays: dict[str, Array]) -> Body:
@@ -28,10 +29,12 @@ def untied(body: Body, arrays: dict[str, Array]) -> Body:
     )
 
 
-def _is_mask(array: Array) -> bool:
-    limit = _MASKING.get(array.dtype.name, _MASKING_OTHERWISE)
+def _is_fixed(name: str, array: Array) -> bool:
+    """Tell a mask, or one of the plain numbers that PyTorch's default exporter makes up as vectors."""
     with np.errstate(invalid="ignore"):
-        return not -limit < float(array.min()) <= float(array.max()) < limit
+        low, high = float(array.min()), float(array.max())
+    is_made_up = re.fullmatch(r"val_\d+", name) and low == high and (array.ndim == 1 or array.size == 1)
+    return bool(is_made_up) or not math.isfinite(high - low) or (low <= _HIDING and high <= 0)
 
 
 def _free_path(name: str, taken: Container[str]) -> str:
@@ -49,5 +52,5 @@ def weights_of(body: Body, arrays: Mapping[str, Array], deciding: Container[str]
         dtype = dtype_of(array.dtype)
         if dtype.is_floating_point and array.ndim and array.size > (2 * MAX_RANK if name in deciding else 0):
             paths.add(path := _free_path(name, paths))
-            weights[name] = Weight(path, dtype, name in trained and not _is_mask(array))
+            weights[name] = Weight(path, dtype, name in trained and not _is_fixed(name, array))
     return weights

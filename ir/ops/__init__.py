@@ -3,6 +3,7 @@
 from gradkiln.ir.op import Op
 from gradkiln.ir.ops import (
     attention,
+    collectives,
     convolution,
     elementwise,
     indexing,
@@ -13,8 +14,5 @@ from gradkiln.ir.ops import (
     sources,
 )
 
-OPS: dict[str, Op] = {
-    op.name: op
-    for family in (sources, movement, elementwise, reductions, products, indexing, neural, attention, convolution)
-    for op in family.RECORDS
-}
+_FAMILIES = sources, movement, elementwise, reductions, products, indexing, neural, attention, convolution, collectives
+OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.RECORDS}

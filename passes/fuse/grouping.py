@@ -30,7 +30,8 @@ _CHEAP = 3
 # Below this many points a kernel runs on one thread anyway, and its values stay in the nearest caches.
 _SMALL = 1 << 14
 _STREAMING = (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.GATHER, Kind.CONTRACTION)
-_LEADING = (Kind.CONTRACTION, Kind.ATTENTION, Kind.SCAN, Kind.SCATTER, Kind.SORT, Kind.CHECK)
+_ALONE = (Kind.ATTENTION, Kind.SORT, Kind.COLLECTIVE)
+_LEADING = (*_ALONE, Kind.CONTRACTION, Kind.SCAN, Kind.SCATTER, Kind.CHECK)
 # An epilogue may cut a product's columns only into whole vectors, of the widest target.
 _VECTOR = 16
 
@@ -68,8 +69,7 @@ class _Form(NamedTuple):
         lead, rest = (self, other) if self.leader else (other, self)
         if lead.leader:
             kind = lead.leader.node.op.kind
-            stands_alone = kind is Kind.SORT or kind is Kind.ATTENTION
-            if stands_alone or rest.leader or any(rest.domain.serial) or rest.domain.numel != domain.numel:
+            if kind in _ALONE or rest.leader or any(rest.domain.serial) or rest.domain.numel != domain.numel:
                 return None
             if kind is Kind.CONTRACTION and domain.sizes[-1] != lead.domain.sizes[-1] and domain.sizes[-1] % _VECTOR:
                 return None

@@ -73,7 +73,8 @@ def to_items(graph: Graph) -> tuple[list[Item], list[Operand]]:
             raise IRError(f"fuse needs a simplified graph, but this one has a {node.op.name}")
         if not node.op.is_free:
             why, count = f"{node.op.name} needs this in memory", node.op.addressed
-            operands = [stored(v, node.location, why, whole=node.op.overwrites_base) for v in node.inputs[:count]]
+            whole = node.op.overwrites_base or node.op.kind is Kind.COLLECTIVE
+            operands = [stored(v, node.location, why, whole=whole) for v in node.inputs[:count]]
             item = add(node, operands + [link(value) for value in node.inputs[count:]])
             made.update(dict.fromkeys(node.outputs, item))
     results = [stored(value, value.location, "a result needs this in memory", whole=True) for value in graph.results()]

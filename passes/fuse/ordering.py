@@ -41,8 +41,9 @@ def order(kernels: list[list[Item]], writes: Mapping[Value, Operand]) -> list[li
             readers[operand.source].append(index)
             if isinstance(operand.source, Item) and number[operand.source] != index:
                 graph.add_edge(number[operand.source], index)
-    checks = sorted((item for item in number if item.node.op.kind is Kind.CHECK), key=lambda item: item.position)
-    nx.add_path(graph, [number[check] for check in checks])
+    effects = sorted((item for item in number if item.node.op.is_effect), key=lambda item: item.position)
+    nx.add_path(graph, [number[effect] for effect in effects])
+    checks = [effect for effect in effects if effect.node.op.kind is Kind.CHECK]
 
     # Readers of an old value should run before its writer. Where that makes a cycle, `alias` keeps a copy.
     wishes = [(reader, number[item]) for value, item in _overwritten(kernels, writes) for reader in readers[value]]

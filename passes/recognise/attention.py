@@ -125,10 +125,11 @@ def _attend(scores: _Scores, values: Term, causal: bool, is_guarded: bool, new: 
             bias = x * change.factor if bias is None else bias + x * change.factor
             continue
         hidden = x if change.hides else ~x
-        bias = hidden.where(change.fill, x.full(0, TensorType(q.dtype, x.shape)) if bias is None else bias)
         if math.isfinite(change.fill):
-            # Where every key is hidden, the scores must all be the fill itself.
-            q = hidden.reduce("min", [-1]).where(0, q)
+            # A query whose keys are all hidden has equal scores, and weighs them all alike.
+            is_blind = hidden.reduce("min", [-1])
+            q, hidden = is_blind.where(0, q), hidden & ~is_blind
+        bias = hidden.where(-math.inf, x.full(0, TensorType(q.dtype, x.shape)) if bias is None else bias)
     if bias is not None and not is_guarded:
         # A softmax over nothing but minus infinity is NaN, where the op gives 0.
         bias = bias.reduce("max", [-1]).eq(-math.inf).where(math.nan, bias)

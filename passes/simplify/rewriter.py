@@ -71,8 +71,9 @@ class Rewriter(Builder):
 
     def emit(self, op: Op, operands: Sequence[Symbol], attrs: Mapping[str, Any]) -> tuple[Symbol, ...]:
         """Append a node, unless something equal or simpler can stand for it."""
-        if op.kind is Kind.EMPTY:
-            # Chains of writes that began alike would be shared, and each would then need a copy.
+        if op.kind is Kind.EMPTY or op.kind is Kind.COLLECTIVE:
+            # Chains of writes that began alike would be shared, and each would then need a copy. Other ranks have
+            # other operands.
             return super().emit(op, operands, attrs)
         key = op, *(operand.value for operand in operands), *map(_attribute_key, attrs.values())
         if key not in self.known:

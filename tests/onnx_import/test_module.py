@@ -67,13 +67,31 @@ def test_an_artifact_has_the_names_of_the_file():
 
 def test_only_weights_are_trained():
     nodes = """a = BatchNormalization(x, training, "a..b", mean, var) b = Resize(a, "", scales) c = Add(b, mask)
-        d = Pow(c, two) y = Reshape(d, shape)"""
-    weights = {name: np.ones(2, np.float32) for name in ("training", "a..b", "mean", "var")}
-    weights |= {"scales": np.float32([1, 1, 2]), "mask": np.float32([0, -1e9]), "two": np.float32([2]), "shape": [-1]}
+        d = Pow(c, two) e = Mul(d, val_3) y = Reshape(e, shape)"""
+    weights = {name: np.ones(2, np.float32) for name in ("training", "a..b", "mean", "var", "val_3")}
+    weights |= {"scales": np.float32([1, 1, 2]), "mask": np.float32([0, -1e4]), "two": np.float32([2]), "shape": [-1]}
     model = loaded(parsed(f"g (float[1,2,1] x) => (float[4] y) {{ {nodes} }}", 17, weights))
     assert [name for name, _ in model.named_parameters()] == ["training_", "a._.b"] and model.training is False
-    assert [name for name, _ in model.named_buffers()] == ["mean", "var", "mask", "two"]
+    assert [name for name, _ in model.named_buffers()] == ["mean", "var", "val_3", "mask", "two"]
     assert gk.compile(model)(gk.ones(1, 2, 1))[0].item() == 1
+
+
+def test_a_guarded_softmax_of_nothing_has_a_gradient(jit):
+    nodes = "s = Softmax(x) lost = IsNaN(s) y = Where(lost, zero, s)"
+    model = loaded(parsed(f"g (float[2,2] x) => (float[2,2] y) {{ {nodes} }}", 17, {"zero": np.float32(0)}))
+    x = gk.tensor([[-np.inf, -np.inf], [0, 0]], requires_grad=True)
+    (y := jit(model)(x))[:, 0].sum().backward()
+    assert y.tolist() == [[0, 0], [0.5, 0.5]] and x.grad.tolist() == [[0, 0], [0.25, -0.25]]
+
+
+def test_lists_take_the_declared_type_if_they_fit_it():
+    model = loaded(
+        parsed("g (uint8[1] x) => (uint8[1] y, uint8[1] z) { y = Identity(x) z = Add(x, k) }", 17, {"k": [1]})
+    )
+    with pytest.raises(OverflowError, match="300"):
+        model([300])
+    with pytest.raises(RuntimeError, match="the Add node 'z' needs inputs of one type"):
+        model([5])
 
 
 def test_shape_arithmetic_leaves_nothing_in_the_trace():

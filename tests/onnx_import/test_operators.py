@@ -82,6 +82,8 @@ def test_resizing():
     for o in sampled(80, **settings, coordinate_transformation_mode=coordinates, target=targets):
         check("Resize", [normal(1, 2, 10, 7), None, *o.pop("target")], **o)
     check("Resize", [normal(1, 2, 4, 4), np.float32([]), np.float32([]), [1, 2, 6, 3]], 11, mode="linear")
+    check("Resize", [normal(1, 1, 4, 4), None, np.float32([1, 1, 1.2, 1.2])], mode="linear")
+    check("Resize", [normal(14), None, None, [1]], nearest_mode="round_prefer_ceil")
 
 
 def test_sampling():

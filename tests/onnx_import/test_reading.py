@@ -69,6 +69,20 @@ def test_external_data_is_read_beside_the_model_or_named():
             gk.onnx.load(folder / "m.onnx")
 
 
+def test_a_model_and_its_data_may_be_links_into_one_folder():
+    for folder in ("blobs", "snapshot", "elsewhere"):
+        Path(folder).mkdir()
+    onnx.save(layer(), "blobs/m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
+    for name, blob in (("m.onnx", "1"), ("m.data", "2")):
+        Path("blobs", name).rename(f"blobs/{blob}")
+        Path("snapshot", name).symlink_to(f"../blobs/{blob}")
+    assert_same([gk.onnx.load("snapshot/m.onnx")(normal(1, 3))], by_onnxruntime(layer(), normal(1, 3)))
+    Path("blobs/2").rename("elsewhere/2")
+    Path("blobs/2").symlink_to("../elsewhere/2")
+    with pytest.raises(ModelError, match="external data"):
+        gk.onnx.load("snapshot/m.onnx")
+
+
 def test_external_data_must_lie_in_the_models_folder():
     Path("inner").mkdir()
     onnx.save(layer(), "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)

@@ -146,6 +146,12 @@ def test_native_code_keeps_the_nan_of_a_query_that_sees_no_key():
     assert_same(gk.compile(attend)(*args), attend(*args))
 
 
+def test_a_hidden_key_stays_hidden_however_large():
+    q, k, v, mask = operands()
+    k[:, :, 6:] = 1e12
+    assert recognised(lambda q, k, v: (q @ k.mT).masked_fill(mask, -1e9).softmax(-1) @ v, q, k, v) == ["attention"]
+
+
 def test_weights_that_are_read_again_are_kept():
     def returning(q, k, v, mask):
         weights = (q @ k.mT).softmax(-1)

@@ -163,6 +163,7 @@ TRANSLATIONS: Translations = {
     "Relu": gk.relu,
     "Round": gk.round,
     "Selu": _selu,
+    "Shrink": lambda x, *, bias=0.0, lambd=0.5: gk.where(x.abs() > lambd, x - x.sign() * bias, 0).to(x.dtype),
     "Sigmoid": gk.sigmoid,
     "Sign": lambda x: gk.where(x.isnan(), x, x.sign()),
     "Sin": gk.sin,

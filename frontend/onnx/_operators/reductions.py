@@ -70,6 +70,14 @@ def _over_classes(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Te
     return translate
 
 
+def _softmax(x: Tensor, axis: int) -> Tensor:
+    if not (x.requires_grad and gk.is_grad_enabled()):
+        return x.softmax(axis)
+    # A row of minus infinity gives NaN, which exported attention then replaces. The gradient must not keep it.
+    is_blind = (x == -math.inf).all(axis, True)
+    return x.masked_fill(is_blind, 0).softmax(axis).masked_fill(is_blind, math.nan)
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     return gk.zeros_like(x).scatter(axis, x.argmax(axis, True), 1)
 
@@ -91,5 +99,5 @@ TRANSLATIONS: Translations = {
     "ReduceProd": _reduction(_by("prod")),
     "ReduceSum": _reduction(_by("sum")),
     "ReduceSumSquare": _reduction(lambda x, axes: (x * x).sum(axes, True)),
-    "Softmax": _over_classes(gk.softmax),
+    "Softmax": _over_classes(_softmax),
 }

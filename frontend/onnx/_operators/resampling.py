@@ -24,6 +24,7 @@ _Coordinates = Literal[
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize",
     "tf_half_pixel_for_nn",
 ]  # fmt: skip
+_TIE = 2.0**-23
 _ROUNDINGS: dict[str, Callable[[Array], Any]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
@@ -48,9 +49,9 @@ class _Resizing(NamedTuple):
     start: float
     end: float
 
-    def sources(self, coordinates: str, real: Any) -> Any:
+    def sources(self, coordinates: str) -> Any:
         """Return the position in the input of each element of the output."""
-        index, scale, last = np.arange(self.new, dtype=real), real(self.scale), self.old - 1
+        index, scale, last = np.arange(float(self.new)), self.scale, self.old - 1
         centred = (index + 0.5) / scale - 0.5
         match coordinates:
             case "half_pixel_symmetric":
@@ -89,7 +90,7 @@ def _resizings(
     count = len(old)
     starts, ends = ([0.0] * count, [1.0] * count) if roi is None else (roi[:count].tolist(), roi[count:].tolist())
     if sizes:
-        factors = [new / size for new, size in zip(sizes, old, strict=True)]
+        factors = [new / size if size else 1 for new, size in zip(sizes, old, strict=True)]
         if policy != "stretch":
             factors = [(min if policy == "not_larger" else max)(factors)] * count
             sizes = [math.floor(size * factors[0] + 0.5) for size in old]
@@ -125,13 +126,18 @@ def _resize(
     chosen, result = axes_of(axes, x.ndim), read(x)
     crops, old = coordinate_transformation_mode == "tf_crop_and_resize", [x.shape[axis] for axis in chosen]
     resizings = _resizings(old, roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
+    if not crops and all(resizing.old == resizing.new for resizing in resizings):
+        # Whatever the scales are, as in ONNX Runtime and PyTorch.
+        return x
     outside = []
     for axis, resizing in zip(chosen, resizings, strict=True):
         if resizing[1:] == (resizing.old, 1, 0, 1):
             continue
-        # The nearest element is found in float32, which decides a close call as other runtimes do.
-        sources = resizing.sources(coordinate_transformation_mode, np.float32 if mode == "nearest" else np.float64)
+        sources = resizing.sources(coordinate_transformation_mode)
         if mode == "nearest":
+            # A scale is only a float32, so a position this near to a turning point is meant to be on it.
+            halves = np.rint(2 * sources) / 2
+            sources = np.where(np.isclose(sources, halves, _TIE, _TIE), halves, sources)
             result = taken(result, axis, _ROUNDINGS[nearest_mode](sources).clip(0, resizing.old - 1))
         else:
             a, stretch = cubic_coeff_a if mode == "cubic" else None, max(1 / resizing.scale, 1) if antialias else 1

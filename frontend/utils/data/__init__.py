@@ -1,5 +1,6 @@
 """Data sets, and the loader that draws batches from them. Everything runs in the calling thread."""
 
+from gradkiln.utils.data import distributed
 from gradkiln.utils.data._collate import default_collate, default_convert
 from gradkiln.utils.data.dataloader import DataLoader, get_worker_info
 from gradkiln.utils.data.dataset import (
@@ -11,6 +12,7 @@ from gradkiln.utils.data.dataset import (
     TensorDataset,
     random_split,
 )
+from gradkiln.utils.data.distributed import DistributedSampler
 from gradkiln.utils.data.sampler import (
     BatchSampler,
     RandomSampler,
@@ -26,6 +28,7 @@ __all__ = [
     "ConcatDataset",
     "DataLoader",
     "Dataset",
+    "DistributedSampler",
     "IterableDataset",
     "RandomSampler",
     "Sampler",
@@ -36,6 +39,7 @@ __all__ = [
     "WeightedRandomSampler",
     "default_collate",
     "default_convert",
+    "distributed",
     "get_worker_info",
     "random_split",
 ]

@@ -1,12 +1,10 @@
-"""Wrappers that spread a module over devices."""
+"""The wrapper for the devices of one process."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from gradkiln.nn._modules.module import Module
-
-__all__ = ["DataParallel"]
 
 
 class DataParallel(Module):

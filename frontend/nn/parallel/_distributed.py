@@ -1,0 +1,132 @@
+"""Data parallelism: each rank has the whole model and its own batch, and gradients are averaged."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gradkiln._core.grad_mode import no_grad
+from gradkiln._core.modes import modes
+from gradkiln._ops.creation import zeros_like
+from gradkiln._ops.views import without_repeats
+from gradkiln._tensor import Tensor
+from gradkiln.distributed._collectives import barrier, exchanged
+from gradkiln.distributed._group import joined, refuse_tracing
+from gradkiln.nn._modules.module import Module
+from gradkiln.nn.parallel._buckets import in_buckets
+
+_DEFAULT_BUCKET_MIB = 25
+_MUST_AGREE = ("broadcast_buffers", "find_unused_parameters", "bucket_bytes_cap")
+_next_number = itertools.count().__next__
+
+
+def _described(module: Module) -> list[str]:
+    parameters = (("parameter" if p.requires_grad else "frozen parameter", n, p) for n, p in module.named_parameters())
+    tensors = (*parameters, *(("buffer", name, buffer) for name, buffer in module.named_buffers()))
+    return [f"the {kind} {name} of {x.dtype.name}{list(x.shape)}" for kind, name, x in tensors]
+
+
+def _check_alike(own: list[str]) -> None:
+    first, *others = joined().gather(own, "makes a DistributedDataParallel")
+    for rank, other in enumerate(others, 1):
+        for expected, found in itertools.zip_longest(first, other, fillvalue="nothing more"):
+            if expected != found:
+                raise RuntimeError(f"the ranks' models differ: rank 0 has {expected}, where rank {rank} has {found}")
+
+
+class DistributedDataParallel(Module):
+    """Calls `module`. Each `backward()` through such a call ends by averaging the gradients over the ranks.
+
+    Every rank starts from the weights of rank 0. With `broadcast_buffers`, they also take its buffers whenever they
+    average. A parameter that gets no gradient is an error, unless `find_unused_parameters` or `static_graph`. The
+    devices, `dim`, `check_reduction` and `gradient_as_bucket_view` are hints, and are ignored.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        device_ids: Any = None,
+        output_device: Any = None,
+        dim: int = 0,
+        broadcast_buffers: bool = True,
+        init_sync: bool = True,
+        process_group: object = None,
+        bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool = False,
+        check_reduction: bool = False,
+        gradient_as_bucket_view: bool = False,
+        static_graph: bool = False,
+    ) -> None:
+        super().__init__()
+        joined(process_group)
+        refuse_tracing("DistributedDataParallel()")
+        self.module = module
+        self.broadcast_buffers = bool(broadcast_buffers)
+        self.find_unused_parameters = bool(find_unused_parameters or static_graph)
+        self.bucket_bytes_cap = int((_DEFAULT_BUCKET_MIB if bucket_cap_mb is None else bucket_cap_mb) * 2**20)
+        self.require_backward_grad_sync = True
+        self._number = _next_number()
+        options = [f"{name}={vars(self)[name]}" for name in _MUST_AGREE]
+        _check_alike([*options, f"init_sync={bool(init_sync)}", *_described(module)])
+        if not any(parameter.requires_grad for parameter in module.parameters()):
+            raise RuntimeError(
+                "DistributedDataParallel is not needed for a module with no parameter that requires grad"
+            )
+        if init_sync:
+            self._take_from_first([*module.parameters(), *(module.buffers() if broadcast_buffers else ())])
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        """Run the module on this rank's batch. Nothing is sent."""
+        outer = modes.after_backward
+        modes.after_backward += ((self._number, self._synchronize),) * self.require_backward_grad_sync
+        try:
+            return self.module(*inputs, **kwargs)
+        finally:
+            modes.after_backward = outer
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Let the gradients of calls made meanwhile accumulate on each rank, until a later call averages them."""
+        outer, self.require_backward_grad_sync = self.require_backward_grad_sync, False
+        try:
+            yield
+        finally:
+            self.require_backward_grad_sync = outer
+
+    @no_grad()
+    def _take_from_first(self, tensors: Sequence[Tensor]) -> None:
+        tensors = list(map(without_repeats, tensors))
+        for number, result in in_buckets(tensors, self.bucket_bytes_cap, lambda x: exchanged("broadcast", x, root=0)):
+            tensors[number].copy_(result)
+
+    def _used(self, named: Sequence[tuple[str, Tensor]]) -> Sequence[bool]:
+        """Return which parameters have a gradient on some rank. The others keep None, so that optimizers skip them."""
+        own = tuple(parameter.grad is not None for _, parameter in named)
+        if self.find_unused_parameters:
+            ask = functools.partial(joined().on_any_rank, own, f"looks for the unused among {len(own)} parameters")
+            return modes.trace.ask(ask, "the ranks use other parameters") if modes.trace else ask()
+        if unused := [name for (name, _), is_used in zip(named, own, strict=True) if not is_used]:
+            names = ", ".join(unused[::-1][:5]) + f" and {len(unused) - 5} more" * (len(unused) > 5)
+            raise RuntimeError(f"{names} got no gradient on rank {joined().rank}; pass find_unused_parameters=True")
+        return own
+
+    @no_grad()
+    def _synchronize(self, inputs: Sequence[object] | None) -> None:
+        chosen = None if inputs is None else set(map(id, inputs))
+        # Backward reaches the last layers first.
+        named = [(n, p) for n, p in self.module.named_parameters() if p.requires_grad][::-1]
+        if not (named := [(name, p) for name, p in named if chosen is None or id(p) in chosen]):
+            return
+        parameters = [parameter for (_, parameter), is_used in zip(named, self._used(named), strict=True) if is_used]
+        if not parameters:
+            barrier()  # which ends the question
+        grads = [zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in parameters]
+        summed = functools.partial(exchanged, "all_reduce", combine="sum")
+        for number, mean in in_buckets(grads, self.bucket_bytes_cap, summed, 1 / joined().size):
+            grads[number].data = mean
+            parameters[number].grad = grads[number]
+        if self.broadcast_buffers:
+            self._take_from_first(list(self.module.buffers()))

@@ -1,0 +1,210 @@
+"""Scenarios that every rank of a job runs: `mpiexec -n 3 python ranks.py [NAME...]`. Each asserts for itself.
+
+The oracle is one process that trains on the joined batch, which each rank also is for a while.
+"""
+
+import contextlib
+import copy
+import sys
+
+import pytest
+from comparing import assert_same
+
+import gradkiln as gk
+import gradkiln.distributed as dist
+import gradkiln.nn.functional as F
+from gradkiln import nn
+from gradkiln.nn.parallel import DistributedDataParallel
+
+STEPS, ROWS = 50, 4
+
+
+def eager(function):
+    return function
+
+
+def assert_identical_on_all_ranks(module):
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, {name: x.numpy().tobytes() for name, x in module.state_dict().items()})
+    assert all(other == everyone[0] for other in everyone)
+
+
+def collectives():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    everyone = gk.arange(6.0).view(1, 2, 3) * gk.arange(1, size + 1).view(-1, 1, 1) - 2
+
+    def exchange(x):
+        reduced = [x.clone() for _ in dist.ReduceOp]
+        for tensor, op in zip(reduced, dist.ReduceOp, strict=True):
+            dist.all_reduce(tensor, op)
+        # Ranks differ in what they know while compiling, and in what they go on to use.
+        known, unused = gk.full((2,), rank, dtype=gk.int16), x * 2
+        dist.all_reduce(known)
+        dist.all_reduce(unused, async_op=True).wait()
+        flags, narrow, pieces, whole = x > 3, x.bfloat16(), list(gk.empty(size, 3, 2)), gk.empty(2 * size, 3)
+        dist.all_reduce(flags)
+        dist.broadcast(narrow, size - 1)
+        dist.barrier()
+        dist.all_gather(pieces, x.T)
+        dist.all_gather_into_tensor(whole, x)
+        dist.all_reduce(x[:, 1])
+        dist.all_reduce(gk.empty(0))
+        return reduced, known, flags, narrow.float(), gk.stack(pieces), whole, unused if rank == 1 else None
+
+    expected = [
+        [everyone.sum(0), everyone.mean(0), everyone.prod(0), everyone.amin(0), everyone.amax(0)],
+        gk.full((2,), sum(range(size)), dtype=gk.int16),
+        *((everyone > 3).any(0), everyone[-1], everyone.mT, everyone.flatten(0, 1)),
+        2 * everyone.sum(0) if rank == 1 else None,
+    ]
+    for function in (exchange, *[gk.compile(exchange)] * 2):
+        assert_same(function(x := everyone[rank].clone()), expected)
+        assert_same(x, gk.where(gk.arange(3) == 1, everyone.sum(0), everyone[rank]))
+    dist.broadcast_object_list(objects := [rank, {"from": rank}], size - 1)
+    assert objects == [size - 1, {"from": size - 1}]
+
+
+class Net(nn.Module):
+    """Has tied, frozen and float64 weights. Of its `extras`, a call uses those that it is told to."""
+
+    def __init__(self, extras=0):
+        super().__init__()
+        self.table, self.norm = nn.Embedding(7, 8), nn.LayerNorm(8)
+        self.mix, self.frozen = nn.Conv1d(8, 8, 3, padding=1), nn.Linear(8, 8).requires_grad_(False)
+        self.scale = nn.Parameter(gk.ones((), dtype=gk.float64))
+        self.extras = nn.ModuleList(nn.Linear(8, 8) for _ in range(extras))
+
+    def forward(self, ids, used=()):
+        x = self.frozen(self.norm(self.mix(self.table(ids).mT).mT).tanh())
+        for number in used:
+            x = x + self.extras[number](x)
+        return F.linear(x.mean(1), self.table.weight) * self.scale
+
+
+def trained(wrap_step, wrap_model=eager, wrap_module=eager, micro_steps=1, to_none=True, uses=None, **options):
+    """Train on this rank's rows, and beside that on all, and compare. `uses` gives a rank's extras at a step."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    gk.manual_seed(rank)
+    module = Net(4 if uses else 0)
+    model = DistributedDataParallel(wrap_module(module), find_unused_parameters=bool(uses), **options)
+    whole, call = copy.deepcopy(module), wrap_model(model)
+    ours, theirs = (gk.optim.AdamW(m.parameters(), 0.01, eps=1e-4, weight_decay=0.1) for m in (module, whole))
+
+    def finish(module, optimizer):
+        nn.utils.clip_grad_norm_(module.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad(to_none)
+
+    def step(ids, labels, used, is_last):
+        with contextlib.nullcontext() if is_last else model.no_sync():
+            F.cross_entropy(call(ids, used), labels).backward()
+        if is_last:
+            finish(module, ours)
+
+    step, before = wrap_step(step), gk.debug.counters()["traces"]
+    gk.manual_seed(99)
+    for number in range(STEPS):
+        for micro in range(micro_steps):
+            ids, used = gk.randint(7, (size, ROWS, 5)), [uses(r, number) if uses else () for r in range(size)]
+            step(ids[rank].clone(), ids[rank, :, 0].clone(), used[rank], micro == micro_steps - 1)
+            logits = (
+                gk.cat([whole(*pair) for pair in zip(ids, used, strict=True)]) if uses else whole(ids.flatten(0, 1))
+            )
+            F.cross_entropy(logits, ids[:, :, 0].flatten()).backward()
+        finish(whole, theirs)
+    assert_identical_on_all_ranks(module)
+    for (name, got), want in zip(module.state_dict().items(), whole.state_dict().values(), strict=True):
+        assert (got - want).abs().max() < 1e-4, name
+    return gk.debug.counters()["traces"] - before
+
+
+def an_eager_step():
+    trained(eager, bucket_cap_mb=1e-4)
+
+
+def a_compiled_step():
+    assert trained(gk.compile) == 1
+
+
+def a_compiled_model_with_backward_outside():
+    assert trained(eager, wrap_model=gk.compile, micro_steps=2) == 4
+    assert trained(eager, wrap_module=gk.compile, micro_steps=2) == 2
+
+
+def accumulating_into_gradients_that_are_kept():
+    assert trained(gk.compile, micro_steps=2, to_none=False) <= 4
+
+
+def parameters_that_only_some_ranks_use():
+    # Rank 0 always does the same, and yet must follow what the others do. No rank uses the last.
+    def uses(rank, step):
+        return (0,) if rank == 0 else (1, 2) if rank == 1 and step % 3 else ()
+
+    trained(eager, uses=uses)
+    # One trace for each of the two patterns, and one more since the second gives the optimizer more state.
+    assert trained(gk.compile, uses=uses) == 3
+    model = DistributedDataParallel(Net(1))
+    with pytest.raises(RuntimeError, match=r"extras\.0\.weight, extras\.0\.bias got no .*find_unused_parameters"):
+        model(gk.ones(1, 5).long()).sum().backward()
+
+
+def buffers_follow_rank_0():
+    for wrap in (eager, gk.compile):
+        model, rank = DistributedDataParallel(nn.BatchNorm1d(2, momentum=1)), dist.get_rank()
+        wrap(lambda x, model=model: model(x).sum().backward())(gk.arange(8.0).view(4, 2) + rank)
+        assert model.module.running_mean.tolist() == [3, 4]
+        assert_identical_on_all_ranks(model)
+
+
+def only_backward_through_the_wrapper_averages():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    model, x = DistributedDataParallel(nn.Linear(1, 1, bias=False)), gk.full((1, 1), float(rank))
+    weight, mean = model.module.weight, (size - 1) / 2
+    first, second = model(x), model(x)
+    first.backward(), second.backward()
+    assert weight.grad.item() == pytest.approx(2 * mean)
+
+    def step(x):
+        weight.grad = None
+        model(x).backward()
+
+    if rank == 0:
+        # None of these may wait for another rank.
+        weight.grad = None
+        model.module(x + 1).backward()
+        assert weight.grad.item() == gk.autograd.grad(model(x + 1), weight)[0].item() == 1
+        assert gk.debug.compare(step, x) and "all_reduce" in str(gk.debug.profile(step, x))
+    with gk.debug.find_nans():
+        gk.compile(step)(x)
+    assert weight.grad.item() == pytest.approx(mean)
+
+
+def models_that_differ():
+    last = dist.get_world_size() - 1
+    with pytest.raises(
+        RuntimeError, match=rf"rank 0 has the parameter weight of float32\[3, 2\], where rank {last} .*4, 2"
+    ):
+        DistributedDataParallel(nn.Linear(2, 3 + (dist.get_rank() == last)))
+    with pytest.raises(RuntimeError, match="where rank 1 has nothing more"):
+        DistributedDataParallel(nn.Linear(2, 3, bias=dist.get_rank() != 1))
+
+
+SCENARIOS = [
+    collectives,
+    an_eager_step,
+    a_compiled_step,
+    a_compiled_model_with_backward_outside,
+    accumulating_into_gradients_that_are_kept,
+    parameters_that_only_some_ranks_use,
+    buffers_follow_rank_0,
+    only_backward_through_the_wrapper_averages,
+    models_that_differ,
+]
+
+if __name__ == "__main__":
+    dist.init_process_group()
+    for scenario in SCENARIOS:
+        if scenario.__name__ in sys.argv[1:] or len(sys.argv) == 1:
+            scenario()
+            sys.stdout.write(f"{scenario.__name__}\n")
+    sys.stdout.write(f"threads={gk.get_num_threads()}\n")
