@@ -28,8 +28,9 @@ def nvjitlink():
     return pytest.importorskip("cuda.bindings.nvjitlink")
 
 
+@functools.cache
 def assemble(nvjitlink, text, arch):
-    """Return the assembler's report."""
+    """Return the assembler's report. Many ops have kernels in common."""
     handle = nvjitlink.create(3, [f"-arch={arch}", "-Xptxas=-v", "-no-cache"])
     try:
         nvjitlink.add_data(handle, nvjitlink.InputType.PTX, data := text.encode() + b"\0", len(data), "kernel")

@@ -44,7 +44,7 @@ def test_the_demos_step_can_be_explored(page, tmp_path):
     show(page, tmp_path, "demo", make_step(GPT(65))[0], tokens, tokens.clone())
     names, scene = page.locator("text.name"), page.locator("#scene")
     folded = names.all_text_contents()
-    assert len(folded) < 25 and {"model", "backward", "optimizer", "blocks"} <= {name[2:] for name in folded}
+    assert len(folded) < 25 and {"model", "backward.model", "optimizer", "blocks"} <= {name[2:] for name in folded}
     assert names.first.bounding_box()["height"] > 8
     click_title(page, "+ blocks")
     assert {"+ 0", "+ 3"} <= set(names.all_text_contents())

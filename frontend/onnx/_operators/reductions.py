@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 import gradkiln as gk
+from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import read, wrap
 from gradkiln._ops.arguments import wrap_dim
 from gradkiln._tensor import Tensor
@@ -71,11 +72,13 @@ def _over_classes(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Te
 
 
 def _softmax(x: Tensor, axis: int) -> Tensor:
-    if not (x.requires_grad and gk.is_grad_enabled()):
-        return x.softmax(axis)
-    # A row of minus infinity gives NaN, which exported attention then replaces. The gradient must not keep it.
-    is_blind = (x == -math.inf).all(axis, True)
-    return x.masked_fill(is_blind, 0).softmax(axis).masked_fill(is_blind, math.nan)
+    """A row of minus infinity gives NaN, which exported attention then replaces. So that row gets no gradient."""
+    scores, dim = read(x), wrap_dim(axis, x.ndim)
+    if scores.edge is not None:
+        # Only the history passes through the mask, so a trace without a backward pass has a plain softmax.
+        masked = scores.eq(-math.inf).reduce("min", [dim]).where(-math.inf, scores)
+        scores = Operand(scores.data, scores.type, masked.edge)
+    return wrap(scores.apply("softmax", axis=dim))
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
