@@ -61,7 +61,11 @@ class _Call:
 class _CallNode(TapeNode):
     """A call on the eager tape. It lets go of its values piece by piece, as the inner nodes would."""
 
-    __slots__ = ()
+    __slots__ = ("inner_after",)
+    inner_after: Sequence[AfterBackward]
+
+    def after(self, index: int) -> AfterBackward:
+        return super().after(index) + self.inner_after[index]
 
     def take_saved(self, *, retain: bool) -> Sequence[Saved | None]:
         self.attrs["call"].retain = retain
@@ -143,8 +147,8 @@ class Boundary:
         edges = self._find_sources(replay, nodes)
         nodes = [node for node in nodes if node not in self.sources]
         callbacks = self._find_callbacks(replay, nodes)
-        after = dict.fromkeys(pair for node in nodes for pair in node.after)
-        arguments = edges, self._find_residuals(replay, nodes), callbacks, list(map(replay.express, after))
+        after = self._find_after(replay, nodes)
+        arguments = edges, self._find_residuals(replay, nodes), callbacks, after
         replay.building.append(f"joint = {replay.source.call(self.join, *map(sequence, arguments))}")
 
     def _find_sources(self, replay: Replay, nodes: list[TapeNode]) -> list[str]:
@@ -158,6 +162,14 @@ class Boundary:
                 edge = f"{name}._impl.leaf_edge({name})" if node.op is LEAF_OP else f"{name}._impl.edge()"
                 edges.append(replay.assign(replay.building if id(owner) in replay.made else replay.preparing, edge))
         return edges
+
+    def _find_after(self, replay: Replay, nodes: list[TapeNode]) -> list[str]:
+        """Return for each output an expression for what a `backward()` through it ends with."""
+        behind: dict[Node | None, AfterBackward] = {}
+        for node in sorted(nodes, key=lambda node: node.serial):
+            earlier = (pair for edge in node.inputs for pair in behind.get(edge.node, ()))
+            behind[node] = tuple(dict.fromkeys((*node.after(0), *earlier)))
+        return [sequence(list(map(replay.express, behind.get(edge.node, ())))) for edge in self.outputs]
 
     def _find_residuals(self, replay: Replay, nodes: list[TapeNode]) -> list[str]:
         """Return expressions for snapshots of the values from which those that were saved can be had again."""
@@ -201,11 +213,15 @@ class Boundary:
         return expressions
 
     def join(
-        self, sources: Sequence[Value], residuals: Sequence[Snapshot], callbacks: tuple[Any, ...], after: AfterBackward
+        self,
+        sources: Sequence[Value],
+        residuals: Sequence[Snapshot],
+        callbacks: tuple[Any, ...],
+        after: Sequence[AfterBackward],
     ) -> TapeNode:
         """Return the node of one call."""
         node = _CallNode(_CALL, sources, {"call": _Call(self, residuals, callbacks)}, self.types)
-        node.interior, node.after = self.interior, node.after + after
+        node.interior, node.inner_after = self.interior, after
         return node
 
     def _differentiate(

@@ -8,7 +8,7 @@ from typing import Any
 
 from gradkiln._core.grad_mode import GradMode
 from gradkiln._core.impl import LEAF_OP
-from gradkiln._core.modes import modes
+from gradkiln._core.modes import Finished, modes
 from gradkiln._core.recorder import Operand, Saved, TapeNode, create, opaque_op, tape_node
 from gradkiln._core.tensors import TensorBase, clone_of, grad_of, impl_of, read, wrap, write
 from gradkiln.ir.graph import Location, Node, Value
@@ -31,7 +31,9 @@ class Tape:
     def __init__(self, *, retain: bool, delivers: Callable[[Value], bool]) -> None:
         self.retain = retain
         self.delivers = delivers
-        self.after: dict[Callable[[Sequence[object] | None], None], int] = {}
+        self.after: dict[Callable[[Finished], None], int] = {}
+        self.renewed: set[int] = set()
+        self._outer_after = modes.after_backward
 
     def tracks(self, value: Value) -> bool:
         """Whether an edge leads anywhere."""
@@ -40,6 +42,10 @@ class Tape:
     def arrived(self, value: Value, grad: Operand) -> Operand:
         """Run the hooks, and add the gradient to the `.grad` of the tensor that asked for it."""
         node = tape_node(value)
+        # Where history ends, the node belongs to the tensor, and not to the call that happened to use it first.
+        is_end = node.op in (LEAF_OP, OUTER_HISTORY)
+        for number, function in () if is_end else node.after(value.index):
+            self.after[function] = number
         outer_hooks = modes.trace.outer_hooks(node) if modes.trace else ()
         for hook in (*outer_hooks, *node.hooks.get(value.index, {}).values()):
             _attribute_to(node)
@@ -48,15 +54,15 @@ class Tape:
             if grad.type != value.type:
                 raise RuntimeError(f"a hook turned a gradient of type {value.type} into one of type {grad.type}")
         # A retained gradient is collected by any pass that goes by.
-        if node.op not in (LEAF_OP, OUTER_HISTORY) or self.delivers(value):
+        if not is_end or self.delivers(value):
             if node.op is OUTER_HISTORY and modes.trace:
                 modes.trace.refuse(
                     "backward() reaches a tensor that was computed outside the compiled function and requires grad; "
                     "compute it inside, detach() it, or call backward() outside"
                 )
             receiver = node.receivers.get(value.index)
-            if receiver and (tensor := receiver()) is not None:
-                _accumulate(tensor, grad)
+            if receiver and (tensor := receiver()) is not None and _accumulate(tensor, grad):
+                self.renewed.add(id(tensor))
         return grad
 
     def unpack(self, node: Node, data: Snapshot | Value) -> Any:
@@ -70,8 +76,9 @@ class Tape:
         """Return what the node's rule reads, and let go of it unless the graph is retained."""
         assert isinstance(node, TapeNode)
         _attribute_to(node)
-        for number, function in node.after:
-            self.after[function] = number
+        if modes.grad_enabled:
+            # The history of a gradient leads to a module's weights without always passing that of its call.
+            modes.after_backward = tuple(dict.fromkeys(self._outer_after + node.after(0)))
 
         def operand(item: Saved) -> Operand:
             edge = node.edge(item.edge) if isinstance(item.edge, int) else item.edge
@@ -80,10 +87,11 @@ class Tape:
         return [item and operand(item) for item in node.take_saved(retain=self.retain)]
 
 
-def _accumulate(tensor: TensorBase, grad: Operand) -> None:
+def _accumulate(tensor: TensorBase, grad: Operand) -> bool:
+    """Add to a tensor's `.grad`, and return whether that is now a new tensor."""
     impl = impl_of(tensor)
     if impl.family.edge is None:
-        return
+        return False
     grad = grad.moved(impl.storage.on_device)
     if modes.trace:
         modes.trace.note_gradient(tensor, grad.data)
@@ -97,6 +105,7 @@ def _accumulate(tensor: TensorBase, grad: Operand) -> None:
         if total.shape != shape:
             raise RuntimeError(f"a gradient of shape {list(grad.shape)} does not fit a .grad of shape {list(shape)}")
         write(old, total)
+    return impl.grad is not old
 
 
 def propagate(
@@ -105,7 +114,7 @@ def propagate(
     """Run backward on edges."""
     # Imported here so that `import gradkiln` loads no pass.
     backpropagate = importlib.import_module("gradkiln.passes.backward").backpropagate
-    trace, locator = modes.trace, modes.locator
+    trace, locator, after = modes.trace, modes.locator, modes.after_backward
     outer_rule = locator.rule if locator else None
     if trace:
         trace.begin_backward([edge for edge, _ in seeds], wanted)
@@ -113,6 +122,7 @@ def propagate(
         with GradMode(create_graph):
             grads: list[Operand | None] = backpropagate(seeds, tape, wanted)
     finally:
+        modes.after_backward = after
         if locator:
             locator.rule = outer_rule
     return grads
@@ -163,5 +173,5 @@ def run_backward(
     )
     results = propagate(seeds, tape, wanted, create_graph)
     for function in sorted(tape.after, key=tape.after.__getitem__) if accumulate else ():
-        function(inputs)
+        function(Finished(None if inputs is None else set(map(id, inputs)), tape.renewed))
     return results

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 from gradkiln._core.frames import Locator
 from gradkiln.ir.graph import Location, Node, Value
@@ -13,8 +13,17 @@ from gradkiln.ir.op import Op
 from gradkiln.ir.types import Array
 
 _T = TypeVar("_T")
-# What a `backward()` ends with: a number that orders such calls, and a function of the `inputs` that it was given.
-AfterBackward = tuple[tuple[int, Callable[[Sequence[object] | None], None]], ...]
+
+
+class Finished(NamedTuple):
+    """A `backward()`, by the `id` of tensors: its `inputs` if it had any, and those to which it gave a new `.grad`."""
+
+    inputs: set[int] | None
+    renewed: set[int]
+
+
+# What a `backward()` ends with: functions, each with a number that orders them.
+AfterBackward = tuple[tuple[int, Callable[[Finished], None]], ...]
 
 
 class CompileError(RuntimeError):

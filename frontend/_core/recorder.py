@@ -11,7 +11,7 @@ import numpy as np
 
 from gradkiln._core.device_data import DeviceArray, evaluate_on_device
 from gradkiln._core.device_data import to_device as upload
-from gradkiln._core.modes import modes
+from gradkiln._core.modes import AfterBackward, modes
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.graph import Node, Value
 from gradkiln.ir.interpreter import evaluate
@@ -98,10 +98,10 @@ class TapeNode(Node):
 
     `saved` lists operands, results, and then anything else; it is None once backward has let go of it.
     `receivers` are the tensors whose `.grad` collects the gradient of a result, and `interior` the results of a
-    compiled call whose gradient partly flows inside that call. A `backward()` through the node ends with `after`.
+    compiled call whose gradient partly flows inside that call.
     """
 
-    __slots__ = ("after", "hooks", "interior", "receivers", "saved")
+    __slots__ = ("_after", "hooks", "interior", "receivers", "saved")
 
     def __init__(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], types: Sequence[TensorType]) -> None:
         locator = modes.locator
@@ -110,7 +110,11 @@ class TapeNode(Node):
         self.hooks: dict[int, dict[object, Callable[..., Any]]] = {}
         self.receivers: dict[int, weakref.ref[Any]] = {}
         self.interior: frozenset[int] = frozenset()
-        self.after = modes.after_backward
+        self._after = modes.after_backward
+
+    def after(self, index: int) -> AfterBackward:
+        """Return what a `backward()` through one of the results ends with."""
+        return self._after
 
     def edge(self, index: int = 0) -> Value:
         """Return an edge that leads to one of the results."""

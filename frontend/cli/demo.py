@@ -139,13 +139,19 @@ def run(path: Path | None, steps: int, device: str = "cpu") -> None:
     """Train on a file, or on Python's help topics, and report. Under `mpiexec`, each rank draws its own batches."""
     dist.init_process_group()
     try:
-        _run(path, steps, device, dist.get_rank(), dist.get_world_size())
+        # Only the first rank has the standard input, and perhaps the file. It alone says if reading fails.
+        texts: list[str | None] = [None]
+        try:
+            texts = texts if dist.get_rank() else [read_text(path)]
+        finally:
+            dist.broadcast_object_list(texts)
+        if texts[0] is not None:
+            _run(texts[0], steps, device, dist.get_rank(), dist.get_world_size())
     finally:
         dist.destroy_process_group()
 
 
-def _run(path: Path | None, steps: int, device: str, rank: int, ranks: int) -> None:
-    text = read_text(path)
+def _run(text: str, steps: int, device: str, rank: int, ranks: int) -> None:
     alphabet = sorted(set(text))
     codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
     ids = gk.from_numpy(np.searchsorted([ord(letter) for letter in alphabet], codes).astype(np.int32)).to(device)

@@ -14,8 +14,7 @@ _BACKENDS = ("mpi", "gloo", "nccl")
 _DEFAULT_TIMEOUT = datetime.timedelta(minutes=30)
 
 # A rank may fail before it joins the others, and they would then wait for it.
-if launcher.is_launched():
-    launcher.end_job_on_exceptions()
+launcher.end_job_on_exceptions()
 
 
 class _Process:

@@ -1,6 +1,7 @@
 """Ops that every rank of a job applies together.
 
 Their NumPy meaning here is what they give if every rank has the same operand. It lets one rank be interpreted alone.
+A `label` says what the operand holds, so that ranks which send different things of one type can be told so.
 """
 
 from __future__ import annotations
@@ -22,13 +23,13 @@ def _sent(x: TensorType, ranks: int) -> TensorType:
     return x
 
 
-def _reduce_type(x: TensorType, *, combine: str, ranks: int) -> TensorType:
+def _reduce_type(x: TensorType, *, combine: str, ranks: int, label: str = "") -> TensorType:
     require(combine in _COMBINE, f"expected one of {', '.join(_COMBINE)}")
     require(x.dtype is not BOOL or combine in ("min", "max"), "the element type is not supported")
     return _sent(x, ranks)
 
 
-def _reduce(x: Array, *, combine: str, ranks: int) -> Any:
+def _reduce(x: Array, *, combine: str, ranks: int, label: str = "") -> Any:
     return functools.reduce(_COMBINE[combine], [x] * (ranks - 1), x.copy())
 
 

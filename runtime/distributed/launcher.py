@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import importlib
 import os
 import signal
 import sys
@@ -14,11 +16,24 @@ _RANKS = ("PMI_RANK", "PMI_ID", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 _SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "WORLD_SIZE")
 # A launcher that ends a job drops the output that it has not yet passed on.
 _SECONDS_TO_FORWARD = 0.3
+# How long a failed rank may take over its threads, its `atexit` functions and its files.
+_SECONDS_TO_EXIT = 10
+# Children inherit the launcher's variables, but only one process can be the rank.
+_OWNER = "GRADKILN_RANK_PROCESS"
+
+
+class _Process:
+    is_ending = False
 
 
 def is_launched() -> bool:
     """Whether a launcher of MPI, such as `mpiexec` or `srun`, has started this process."""
-    return any(name in os.environ for name in _RANKS)
+    return any(name in os.environ for name in _RANKS) and os.environ.get(_OWNER) in (None, str(os.getpid()))
+
+
+def claim_rank() -> None:
+    """Let the processes that this one starts know that they are no ranks."""
+    os.environ[_OWNER] = str(os.getpid())
 
 
 def announced_size() -> tuple[str, int] | None:
@@ -27,21 +42,30 @@ def announced_size() -> tuple[str, int] | None:
 
 
 def end_job() -> None:
-    """End every rank, with a status that is not 0."""
-    try:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        time.sleep(_SECONDS_TO_FORWARD)
-    finally:
-        if (mpi := sys.modules.get("mpi4py.MPI")) and mpi.Is_initialized() and not mpi.Is_finalized():
-            mpi.COMM_WORLD.Abort(1)
+    """Have the exit of this process, which is under way, end every rank with a status that is not 0."""
+    _Process.is_ending = True
+    for number in (signal.SIGALRM, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+    signal.alarm(_SECONDS_TO_EXIT)
+    if "mpi4py.MPI" in sys.modules:
+        importlib.import_module("mpi4py.run").set_abort_status(1)
+    else:
         # Before MPI starts, a launcher takes an exit status for no failure, and lets the other ranks wait for ever.
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTERM)
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["raise"], ctypes.c_void_p(signal.SIGTERM), None)
+    sys.stdout.flush()
+    time.sleep(_SECONDS_TO_FORWARD)
+
+
+def is_ending() -> bool:
+    """Whether `end_job` has been called."""
+    return _Process.is_ending
 
 
 def end_job_on_exceptions() -> None:
     """Have an exception that nothing catches end the whole job, once it has been shown."""
+    if not is_launched() or ((announced := announced_size()) and announced[1] == 1):
+        return
     show, process = sys.excepthook, os.getpid()
     rank = next(os.environ[name] for name in _RANKS if name in os.environ)
 

@@ -11,6 +11,8 @@ import contextlib
 import importlib
 import math
 import os
+import pickle
+import signal
 import sys
 import threading
 import time
@@ -31,6 +33,8 @@ from gradkiln.runtime.program import Collective
 _ENDED = "has ended"
 # A rank that waits for the others polls for so long, and then sleeps between polls to leave them its core.
 _EAGER_SECONDS, _NAP_SECONDS = 0.05, 0.001
+# What launchers and schedulers send to a job that is to stop.
+_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 
 
 class _Thread(threading.local):
@@ -48,6 +52,23 @@ def alone() -> Iterator[None]:
         yield
     finally:
         _thread.is_alone = outer
+
+
+@contextlib.contextmanager
+def _signals_held() -> Iterator[None]:
+    """Put off the handlers of signals, since one that raises would leave the other ranks halfway through."""
+    held: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {number: handler for number in _SIGNALS if is_main and callable(handler := signal.getsignal(number))}
+    try:
+        for number in handlers:
+            signal.signal(number, lambda number, _: held.append(number))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for arrived in held:
+            signal.raise_signal(arrived)
 
 
 def _share_of_cores(own: frozenset[int], everyone: Sequence[frozenset[int]]) -> int:
@@ -83,6 +104,7 @@ class World:
             neighbours, cores = self._comm.Split_type(self._mpi.COMM_TYPE_SHARED), pool.usable_cores()
             pool.set_default_threads(_share_of_cores(cores, neighbours.allgather(cores)))
             neighbours.Free()
+            launcher.claim_rank()
             atexit.register(self._leave)
         if self.size == 1 and (announced := launcher.announced_size()) and announced[1] > 1:
             raise RuntimeError(
@@ -91,13 +113,14 @@ class World:
             )
 
     def _leave(self) -> None:
-        if os.getpid() != self._process or self.size == 1 or self._mpi.Is_finalized():
+        if os.getpid() != self._process or self.size == 1 or self._mpi.Is_finalized() or launcher.is_ending():
             return
         if self._failure and not self._failure[1]:
             launcher.end_job()
+            return
         self.timeout = math.inf
         # The ranks that have not ended say so.
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(RuntimeError), _signals_held():
             self._meet(_ENDED)
 
     def _wait(self, request: Any, what: str) -> None:
@@ -129,6 +152,15 @@ class World:
             self._failure = f"the ranks are out of step: {shown}. {advice}", True
             raise RuntimeError(self._failure[0])
 
+    def _reduce(self, source: Array, target: Array, combine: str) -> None:
+        # MPI's minimum and maximum keep a NaN on some ranks and drop it on others.
+        nans = np.isnan(source.ravel()) if combine in ("min", "max") and source.dtype.kind == "f" else None
+        sent = self._mpi.IN_PLACE if np.may_share_memory(source, target) else source
+        self._comm.Allreduce(sent, target, getattr(self._mpi, combine.upper()))
+        if nans is not None:
+            self._comm.Allreduce(self._mpi.IN_PLACE, nans.view(np.uint8), self._mpi.MAX)
+            np.putmask(target, nans, np.nan)
+
     def exchange(self, collective: Collective, source: Array, target: Array) -> None:
         """Take part in a collective. The arrays are contiguous, and are either the same memory or apart."""
         op, attrs, _ = collective
@@ -137,17 +169,15 @@ class World:
         if self.size == 1 or _thread.is_alone:
             target[...] = evaluate(OPS[op], [source], attrs)[0] if attrs["ranks"] > 1 else source
             return
-        is_in_place = np.may_share_memory(source, target)
         sent, received = (x.view(np.uint8) if x.dtype == np.bool_ else x for x in (source, target))
-        with self._lock:
+        with self._lock, _signals_held():
             self._meet(f"calls {collective}")
             if op == "all_reduce":
-                combine = getattr(self._mpi, attrs["combine"].upper())
-                self._comm.Allreduce(self._mpi.IN_PLACE if is_in_place else sent, received, combine)
+                self._reduce(sent, received, attrs["combine"])
             elif op == "all_gather":
                 self._comm.Allgather(sent, received)
             else:
-                if not is_in_place and attrs.get("root", self.rank) == self.rank:
+                if attrs.get("root", self.rank) == self.rank and not np.may_share_memory(source, target):
                     target[...] = source
                 if op == "broadcast":
                     self._comm.Bcast(received, attrs["root"])
@@ -156,10 +186,12 @@ class World:
         """Return each rank's object. `what` says, after the word "rank", what all of them are doing."""
         if self.size == 1 or _thread.is_alone:
             return [obj] * self.size
-        with self._lock:
+        # Nothing may fail on one rank alone once they have met.
+        data = pickle.dumps(obj)
+        with self._lock, _signals_held():
             self._meet(what)
-            objects: list[Any] = self._comm.allgather(obj)
-        return objects
+            everyone = self._comm.allgather(data)
+        return list(map(pickle.loads, everyone))
 
     def on_any_rank(self, flags: tuple[bool, ...], what: str, number: int | None = None) -> tuple[bool, ...]:
         """Return which of the flags some rank has set.

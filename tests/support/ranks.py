@@ -5,6 +5,8 @@ The oracle is one process that trains on the joined batch, which each rank also 
 
 import contextlib
 import copy
+import dataclasses
+import math
 import sys
 
 import pytest
@@ -60,6 +62,9 @@ def collectives():
     for function in (exchange, *[gk.compile(exchange)] * 2):
         assert_same(function(x := everyone[rank].clone()), expected)
         assert_same(x, gk.where(gk.arange(3) == 1, everyone.sum(0), everyone[rank]))
+    for op in (dist.ReduceOp.MIN, dist.ReduceOp.MAX):
+        dist.all_reduce(x := gk.where(gk.arange(size + 1) == rank, math.nan, 1.0), op)
+        assert x.isnan().tolist() == [True] * size + [False]
     dist.broadcast_object_list(objects := [rank, {"from": rank}], size - 1)
     assert objects == [size - 1, {"from": size - 1}]
 
@@ -179,6 +184,69 @@ def only_backward_through_the_wrapper_averages():
     assert weight.grad.item() == pytest.approx(mean)
 
 
+def assert_averaged(make, loss_of, modes):
+    """Check that `backward()` gives the mean of what each rank's input gives the bare module."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    gk.manual_seed(0)
+    inputs, whole = gk.randn(size, 2, 1, 4, 4), make()
+    (sum(loss_of(whole, x) for x in inputs) / size).backward()
+    for wrap_step, wrap_model in modes:
+        (module := copy.deepcopy(whole)).zero_grad()
+        model = wrap_model(DistributedDataParallel(module))
+        wrap_step(lambda x, model=model: loss_of(model, x).backward())(inputs[rank].clone())
+        assert_same(*([parameter.grad for parameter in each.parameters()] for each in (module, whole)))
+
+
+def a_gradient_penalty_by_itself():
+    # Its history meets none of the forward pass, since the activation is piecewise linear.
+    def make():
+        return nn.Sequential(nn.Conv2d(1, 2, 3, bias=False), nn.LeakyReLU(), nn.Conv2d(2, 1, 2, bias=False))
+
+    def penalty(model, x):
+        x = x.clone().requires_grad_()
+        return gk.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().sum()
+
+    assert_averaged(make, penalty, [(eager, eager), (gk.compile, eager)])
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    parts: dict
+
+
+class Prompt(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(gk.ones(4))
+
+    def forward(self):
+        return [Result({"weight": self.weight, "same": (self.weight.view(4),)})]
+
+
+def parameters_that_are_returned_as_they_are():
+    modes = [(eager, eager), (gk.compile, eager), (eager, gk.compile)]
+    assert_averaged(Prompt, lambda model, x: (model()[0].parts["weight"] * x).sum(), modes)
+    assert_averaged(Prompt, lambda model, x: (model()[0].parts["same"][0] * x).sum(), modes)
+
+
+def gradients_that_view_the_users_memory():
+    for wrap in (eager, gk.compile):
+        model, flat = DistributedDataParallel(nn.Linear(1, 1)), gk.zeros(2)
+        model.module.weight.grad, model.module.bias.grad = flat[:1].view(1, 1), flat[1:]
+        step = wrap(lambda x, model=model: model(x).backward())
+        for _ in range(2):
+            flat.zero_()
+            step(gk.full((1, 1), float(dist.get_rank())))
+            assert flat.tolist() == pytest.approx([(dist.get_world_size() - 1) / 2, 1])
+
+
+def one_compiled_call_of_two_wrappers():
+    first, second = (DistributedDataParallel(nn.Linear(1, 1)) for _ in range(2))
+    gk.compile(lambda x: (first(x), second(x)))(gk.full((1, 1), float(dist.get_rank())))[1].backward()
+    assert first.module.weight.grad is None
+    assert second.module.weight.grad.item() == pytest.approx((dist.get_world_size() - 1) / 2)
+
+
 def models_that_differ():
     last = dist.get_world_size() - 1
     with pytest.raises(
@@ -198,6 +266,10 @@ SCENARIOS = [
     parameters_that_only_some_ranks_use,
     buffers_follow_rank_0,
     only_backward_through_the_wrapper_averages,
+    a_gradient_penalty_by_itself,
+    parameters_that_are_returned_as_they_are,
+    gradients_that_view_the_users_memory,
+    one_compiled_call_of_two_wrappers,
     models_that_differ,
 ]
 

@@ -28,12 +28,15 @@ def _grouped(tensors: Sequence[Tensor], most_bytes: float) -> Iterator[list[int]
 
 
 def in_buckets(
-    tensors: Sequence[Tensor], most_bytes: float, send: Callable[[Operand], Operand], factor: float = 1
+    tensors: Sequence[Tensor], most_bytes: float, send: Callable[[Operand, list[int]], Operand], factor: float = 1
 ) -> Iterator[tuple[int, Tensor]]:
-    """Apply `send` to the tensors times `factor`. Yield the number of each and its result, which views its bucket."""
+    """Send the tensors times `factor`, and yield the number of each with its result, which views its bucket.
+
+    `send` is given a bucket, and the numbers of the tensors in it.
+    """
     for members in _grouped(tensors, most_bytes):
         sizes, parts = [tensors[number].numel() for number in members], (read(tensors[number]) for number in members)
         first, *rest = ((part if factor == 1 else part * factor).reshape((part.type.numel,)) for part in parts)
-        bucket = wrap(send(first.apply("concat", *rest, axis=0)))
+        bucket = wrap(send(first.apply("concat", *rest, axis=0), members))
         for number, piece in zip(members, bucket.split(sizes), strict=True):
             yield number, piece.view(tensors[number].shape).detach()

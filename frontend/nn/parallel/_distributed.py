@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import dataclasses
 import functools
 import itertools
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gradkiln._core.grad_mode import no_grad
-from gradkiln._core.modes import modes
+from gradkiln._core.impl import LEAF_OP
+from gradkiln._core.modes import Finished, modes
+from gradkiln._core.recorder import Operand, tape_node
+from gradkiln._core.tensors import impl_of
 from gradkiln._ops.creation import zeros_like
 from gradkiln._ops.views import without_repeats
 from gradkiln._tensor import Tensor
@@ -35,6 +41,33 @@ def _check_alike(own: list[str]) -> None:
         for expected, found in itertools.zip_longest(first, other, fillvalue="nothing more"):
             if expected != found:
                 raise RuntimeError(f"the ranks' models differ: rank 0 has {expected}, where rank {rank} has {found}")
+
+
+def _with_history(result: Any, module: Module) -> Any:
+    """Replace by copies the parameters that a call returns as they are, since a `backward()` must pass its history."""
+    if isinstance(result, Tensor):
+        edge = impl_of(result).edge()
+        if edge is None or tape_node(edge).op is not LEAF_OP:
+            return result
+        is_own = any((own := impl_of(p).edge()) and own.node is edge.node for p in module.parameters())
+        return result.clone() if is_own else result
+    members: dict[Any, Any]
+    if isinstance(result, dict | list | tuple):
+        members = dict(result if isinstance(result, dict) else enumerate(result))
+    elif dataclasses.is_dataclass(type(result)):
+        members = {field.name: getattr(result, field.name) for field in dataclasses.fields(result) if field.init}
+    else:
+        return result
+    changed = {key: new for key, old in members.items() if (new := _with_history(old, module)) is not old}
+    if not changed:
+        return result
+    if isinstance(result, list | tuple):
+        return getattr(result, "_make", type(result))((members | changed).values())
+    if not isinstance(result, dict):
+        return dataclasses.replace(result, **changed)
+    result = copy.copy(result)
+    result.update(changed)
+    return result
 
 
 class DistributedDataParallel(Module):
@@ -83,7 +116,8 @@ class DistributedDataParallel(Module):
         outer = modes.after_backward
         modes.after_backward += ((self._number, self._synchronize),) * self.require_backward_grad_sync
         try:
-            return self.module(*inputs, **kwargs)
+            result = self.module(*inputs, **kwargs)
+            return _with_history(result, self.module) if modes.grad_enabled else result
         finally:
             modes.after_backward = outer
 
@@ -99,14 +133,22 @@ class DistributedDataParallel(Module):
     @no_grad()
     def _take_from_first(self, tensors: Sequence[Tensor]) -> None:
         tensors = list(map(without_repeats, tensors))
-        for number, result in in_buckets(tensors, self.bucket_bytes_cap, lambda x: exchanged("broadcast", x, root=0)):
+        sent = in_buckets(tensors, self.bucket_bytes_cap, lambda bucket, _: exchanged("broadcast", bucket, root=0))
+        for number, result in sent:
             tensors[number].copy_(result)
+
+    def _label(self, named: Sequence[tuple[str, Tensor]]) -> str:
+        """Tell some of the parameters from any others, in a few words."""
+        checksum = zlib.crc32(" ".join(name for name, _ in named).encode())
+        return (
+            f"{named[0][0]}{f' and {len(named) - 1} more' * (len(named) > 1)} of wrapper {self._number} ({checksum:x})"
+        )
 
     def _used(self, named: Sequence[tuple[str, Tensor]]) -> Sequence[bool]:
         """Return which parameters have a gradient on some rank. The others keep None, so that optimizers skip them."""
         own = tuple(parameter.grad is not None for _, parameter in named)
         if self.find_unused_parameters:
-            ask = functools.partial(joined().on_any_rank, own, f"looks for the unused among {len(own)} parameters")
+            ask = functools.partial(joined().on_any_rank, own, f"looks for the unused among {self._label(named)}")
             return modes.trace.ask(ask, "the ranks use other parameters") if modes.trace else ask()
         if unused := [name for (name, _), is_used in zip(named, own, strict=True) if not is_used]:
             names = ", ".join(unused[::-1][:5]) + f" and {len(unused) - 5} more" * (len(unused) > 5)
@@ -114,19 +156,25 @@ class DistributedDataParallel(Module):
         return own
 
     @no_grad()
-    def _synchronize(self, inputs: Sequence[object] | None) -> None:
-        chosen = None if inputs is None else set(map(id, inputs))
+    def _synchronize(self, backward: Finished) -> None:
         # Backward reaches the last layers first.
         named = [(n, p) for n, p in self.module.named_parameters() if p.requires_grad][::-1]
-        if not (named := [(name, p) for name, p in named if chosen is None or id(p) in chosen]):
+        if not (named := [(name, p) for name, p in named if backward.inputs is None or id(p) in backward.inputs]):
             return
-        parameters = [parameter for (_, parameter), is_used in zip(named, self._used(named), strict=True) if is_used]
-        if not parameters:
+        if not (named := list(itertools.compress(named, self._used(named)))):
             barrier()  # which ends the question
-        grads = [zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in parameters]
-        summed = functools.partial(exchanged, "all_reduce", combine="sum")
+
+        def summed(bucket: Operand, members: list[int]) -> Operand:
+            return exchanged("all_reduce", bucket, combine="sum", label=self._label([named[n] for n in members]))
+
+        grads = [zeros_like(parameter) if parameter.grad is None else parameter.grad for _, parameter in named]
         for number, mean in in_buckets(grads, self.bucket_bytes_cap, summed, 1 / joined().size):
-            grads[number].data = mean
-            parameters[number].grad = grads[number]
+            parameter = named[number][1]
+            if parameter.grad is None or id(parameter) in backward.renewed:
+                grads[number].data = mean
+                parameter.grad = grads[number]
+            else:
+                # The user may hold other views of an older `.grad`.
+                grads[number].copy_(mean)
         if self.broadcast_buffers:
             self._take_from_first(list(self.module.buffers()))
