@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -17,6 +18,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# With PyTorch and numba loaded, the default spends a sixteenth of the time in collecting.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -302,6 +302,8 @@ class Watcher:
         if set(code.co_freevars) <= {"__class__"} or id(code) in self._nested:
             return
         if not any(type(ref.obj) is FunctionType and ref.obj.__code__ is code for ref in self.refs.values()):
+            # The search skips frozen objects. To freeze again would also keep newer garbage for ever.
+            gc.unfreeze()
             for function in gc.get_referrers(code):
                 if isinstance(function, FunctionType):
                     self.pin(function, function.__qualname__)

@@ -6,6 +6,7 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import gc
 import math
 import os
 import sys
@@ -159,10 +160,13 @@ def test_values_that_are_named_by_text(monkeypatch):
     )
 
 
-def test_a_closure_that_only_a_library_holds():
+@pytest.mark.parametrize("collector", [gc.unfreeze, gc.freeze], ids=["plain", "frozen"])
+def test_a_closure_that_only_a_library_holds(collector, request):
     factor = [1]
     scale = functools.singledispatch(lambda x: x)
     scale.register(gk.Tensor, lambda x: x * factor[0])
+    request.addfinalizer(gc.unfreeze)
+    collector()
     assert_follows(lambda x: scale(x), lambda: factor.__setitem__(0, 2))
 
 

@@ -43,13 +43,13 @@ def test_a_0_d_tensor_takes_one_index():
 
 
 def test_callbacks_of_the_cycle_collector_are_no_part_of_a_trace():
-    phases = []
+    phases, count = [], 2 * gc.get_threshold()[0]
     gc.callbacks.append(lambda phase, info: phases.append(phase))
     try:
-        function = gk.compile(lambda x: len([[] for _ in range(50_000)]) * x)
+        function = gk.compile(lambda x: len([[] for _ in range(count)]) * x)
         function(gk.ones(1))
         gc.collect()
-        assert function(gk.ones(1)).item() == 50_000
+        assert function(gk.ones(1)).item() == count
     finally:
         gc.callbacks.pop()
     assert phases and gk.debug.retrace_reasons(function) == []
