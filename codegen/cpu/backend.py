@@ -6,15 +6,15 @@ import functools
 from collections.abc import Sequence
 from importlib import resources
 
-from gradkiln.codegen.cpu.attention import emit_attention
 from gradkiln.codegen.cpu.emitter import Module
-from gradkiln.codegen.cpu.nest import emit_nest
 from gradkiln.codegen.cpu.point import Frame, Work
-from gradkiln.codegen.cpu.product import emit_product
-from gradkiln.codegen.cpu.sort import emit_sort
+from gradkiln.codegen.cpu.schedules.flash_attention import emit_attention
+from gradkiln.codegen.cpu.schedules.gemm import emit_product
+from gradkiln.codegen.cpu.schedules.loop_nest import emit_nest
+from gradkiln.codegen.cpu.schedules.sort import emit_sort
+from gradkiln.codegen.cpu.schedules.transpose import emit_transposing
 from gradkiln.codegen.cpu.target import Target, emit_object
-from gradkiln.codegen.cpu.transposing import emit_transposing
-from gradkiln.codegen.loops.kernel import Attend, Exchange, Kernel, Order, Product
+from gradkiln.codegen.loops.kernel import Argsort, Attention, Gemm, HostCollective, Kernel
 from gradkiln.codegen.loops.lowering import Launch, collective_of, lower
 from gradkiln.codegen.loops.steps import constants_of, steps_of
 from gradkiln.ir.graph import Graph
@@ -47,15 +47,15 @@ def pool_object(target: Target) -> bytes:
 
 def _emit_kernel(module: Module, name: str, kernel: Kernel) -> Work:
     number, leader = kernel.leader
-    if isinstance(leader, Exchange):
+    if isinstance(leader, HostCollective):
         return Work(0, 0)
     frame = Frame(module, name, kernel)
     match leader:
-        case Product():
+        case Gemm():
             work = emit_product(frame, number, leader)
-        case Attend():
+        case Attention():
             work = emit_attention(frame, leader)
-        case Order():
+        case Argsort():
             work = emit_sort(frame, leader)
         case _:
             work = emit_transposing(frame) or emit_nest(frame)

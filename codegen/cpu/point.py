@@ -13,9 +13,9 @@ from gradkiln.codegen.loops.kernel import (
     Access,
     Apply,
     Constant,
+    Iota,
     Kernel,
     Load,
-    Position,
     Store,
     arguments,
     varying_axes,
@@ -138,7 +138,7 @@ class Point:
             instruction, fn = self.frame.kernel.values[number], self.frame.fn
             if isinstance(instruction, Constant):
                 result = fn.constant(instruction.number, instruction.dtype)
-            elif isinstance(instruction, Position):
+            elif isinstance(instruction, Iota):
                 result, steps = self.offset(instruction.strides) + instruction.offset, self._steps(instruction.strides)
                 result = result + steps if steps else result
             elif isinstance(instruction, Load):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradkiln.codegen.cuda.attention import emit_attention
-from gradkiln.codegen.cuda.nest import emit_nest
 from gradkiln.codegen.cuda.point import Frame, Grid
-from gradkiln.codegen.cuda.product import emit_product
 from gradkiln.codegen.cuda.ptx import to_ptx
-from gradkiln.codegen.cuda.sort import emit_sort
-from gradkiln.codegen.loops.kernel import Attend, Exchange, Kernel, Order, Product
+from gradkiln.codegen.cuda.schedules.flash_attention import emit_attention
+from gradkiln.codegen.cuda.schedules.gemm import emit_product
+from gradkiln.codegen.cuda.schedules.loop_nest import emit_nest
+from gradkiln.codegen.cuda.schedules.sort import emit_sort
+from gradkiln.codegen.loops.kernel import Argsort, Attention, Gemm, HostCollective, Kernel
 from gradkiln.codegen.loops.lowering import Launch, lower
 from gradkiln.codegen.loops.steps import constants_of, steps_of
 from gradkiln.ir.graph import Graph
@@ -25,13 +25,13 @@ def emit_source(kernel: Kernel, is_large: bool) -> tuple[str, Grid]:
     """Return the Python source of a kernel, and how it is launched."""
     frame, (number, leader) = Frame(kernel, is_large), kernel.leader
     match leader:
-        case Product():
+        case Gemm():
             grid = emit_product(frame, number, leader)
-        case Attend():
+        case Attention():
             grid = emit_attention(frame, leader)
-        case Order():
+        case Argsort():
             grid = emit_sort(frame, leader)
-        case Exchange():
+        case HostCollective():
             raise NotImplementedError(f"{leader.text} cannot be part of a program for a CUDA device")
         case _:
             grid = emit_nest(frame)

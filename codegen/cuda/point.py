@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gradkiln.codegen.cuda.emitter import Function, Word
 from gradkiln.codegen.loops import scalar
-from gradkiln.codegen.loops.kernel import Access, Apply, Constant, Kernel, Load, Position, Store
+from gradkiln.codegen.loops.kernel import Access, Apply, Constant, Iota, Kernel, Load, Store
 from gradkiln.ir.types import BOOL, I32, I64, DType
 from gradkiln.runtime.cuda.program import BASE_SHIFT
 
@@ -98,7 +98,7 @@ class Point:
             value, fn = self.frame.kernel.values[number], self.fn
             if isinstance(value, Constant):
                 result = fn.constant(value.number, value.dtype)
-            elif isinstance(value, Position):
+            elif isinstance(value, Iota):
                 result = scalar.cast(dot(fn, self.indices, value.strides), I64) + value.offset
             elif isinstance(value, Load):
                 result = self.frame.params[value.access.param].load(self.offset(value.access))

@@ -16,7 +16,7 @@ from gradkiln.ir.types import DType, Scalar, Shape
 
 
 @dataclass(frozen=True, slots=True)
-class Lookup:
+class IndirectIndex:
     """Adds `stride` times value `index`, clamped to `0 .. size - 1`, to an address."""
 
     index: int
@@ -30,7 +30,7 @@ class Access:
 
     param: int
     strides: tuple[int, ...]
-    lookup: Lookup | None = None
+    lookup: IndirectIndex | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,7 @@ class Constant:
 
 
 @dataclass(frozen=True, slots=True)
-class Position:
+class Iota:
     """The dot product of the point and `strides`, plus `offset`."""
 
     dtype: DType
@@ -73,17 +73,17 @@ class Apply:
 
 
 @dataclass(frozen=True, slots=True)
-class Fold:
+class Reduction:
     """A reduction of the IR over the serial axes or, if `running`, a scan along them."""
 
     dtype: DType
     op: str
     arg: int
-    running: bool
+    is_scan: bool
 
 
 @dataclass(frozen=True, slots=True)
-class Product:
+class Gemm:
     """A sum of products over further axes of the sizes `depth`, along which the operands move by their `steps`.
 
     `left` does not change along the last axis of the domain.
@@ -106,7 +106,7 @@ class Matrix:
 
 
 @dataclass(frozen=True, slots=True)
-class Attend:
+class Attention:
     """An attention op of the IR, for the head that each point names. It stores its own `results`."""
 
     dtype: DType
@@ -118,7 +118,7 @@ class Attend:
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class Argsort:
     """The serial index of the element that sorts to this point."""
 
     dtype: DType
@@ -127,14 +127,14 @@ class Order:
 
 
 @dataclass(frozen=True, slots=True)
-class Exchange:
+class HostCollective:
     """A collective from the first parameter to the last. The host performs it, so its kernel has no code."""
 
     dtype: DType
     text: str
 
 
-Instruction: TypeAlias = Constant | Position | Load | Apply | Fold | Product | Attend | Order | Exchange
+Instruction: TypeAlias = Constant | Iota | Load | Apply | Reduction | Gemm | Attention | Argsort | HostCollective
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,9 +165,11 @@ class Kernel:
     check: Check | None
 
     @property
-    def leader(self) -> tuple[int, Product | Attend | Order | Exchange | None]:
+    def leader(self) -> tuple[int, Gemm | Attention | Argsort | HostCollective | None]:
         """The value whose schedule the kernel takes, and its position. A plain loop nest has none."""
-        found = ((n, x) for n, x in enumerate(self.values) if isinstance(x, Product | Attend | Order | Exchange))
+        found = (
+            (n, x) for n, x in enumerate(self.values) if isinstance(x, Gemm | Attention | Argsort | HostCollective)
+        )
         return next(found, (0, None))
 
 
@@ -175,7 +177,7 @@ def arguments(instruction: Instruction) -> tuple[int, ...]:
     """Return the values that an instruction reads."""
     if isinstance(instruction, Apply):
         return instruction.args
-    if isinstance(instruction, Fold):
+    if isinstance(instruction, Reduction):
         return (instruction.arg,)
     if isinstance(instruction, Load) and instruction.access.lookup:
         return (instruction.access.lookup.index,)
@@ -189,12 +191,12 @@ def varying_axes(kernel: Kernel) -> list[frozenset[int]]:
     varying: list[frozenset[int]] = []
     for value in kernel.values:
         axes = frozenset[int]().union(*(varying[arg] for arg in arguments(value)))
-        if isinstance(value, Position | Load):
-            strides = value.strides if isinstance(value, Position) else value.access.strides
+        if isinstance(value, Iota | Load):
+            strides = value.strides if isinstance(value, Iota) else value.access.strides
             axes |= {axis for axis in every if strides[axis]}
-        elif isinstance(value, Fold):
-            axes = every if value.running else every - serial
-        elif isinstance(value, Product | Attend | Order):
+        elif isinstance(value, Reduction):
+            axes = every if value.is_scan else every - serial
+        elif isinstance(value, Gemm | Attention | Argsort):
             axes = every
         varying.append(axes)
     return varying
@@ -212,7 +214,7 @@ def generations(kernel: Kernel) -> list[list[int]]:
     groups: dict[int, list[int]] = {}
     for number, value in enumerate(kernel.values):
         depth = max((depths[arg] for arg in arguments(value)), default=0)
-        if isinstance(value, Fold) and not value.running:
+        if isinstance(value, Reduction) and not value.is_scan:
             groups.setdefault(depth, []).append(number)
             depth += 1
         depths.append(depth)

@@ -7,19 +7,19 @@ from typing import NamedTuple
 from gradkiln.codegen.loops.kernel import (
     Access,
     Apply,
-    Attend,
+    Argsort,
+    Attention,
     Check,
     Constant,
-    Exchange,
-    Fold,
+    Gemm,
+    HostCollective,
+    IndirectIndex,
     Instruction,
+    Iota,
     Kernel,
     Load,
-    Lookup,
     Matrix,
-    Order,
-    Position,
-    Product,
+    Reduction,
     Store,
 )
 from gradkiln.ir.access import node_domain, read_layouts, write_layout
@@ -77,7 +77,7 @@ class _Lowering:
     def add(self, instruction: Instruction) -> int:
         return self.values.setdefault(instruction, len(self.values))
 
-    def access(self, value: Value, layout: Layout, lookup: Lookup | None = None) -> Access:
+    def access(self, value: Value, layout: Layout, lookup: IndirectIndex | None = None) -> Access:
         assert value.buffer is not None, "a value that crosses kernels has a buffer"
         dtype = value.type.dtype
         key = value.buffer, layout.offset * dtype.itemsize
@@ -92,17 +92,17 @@ class _Lowering:
         if root.node and root.kind is Kind.FILL:
             return self.add(Constant(dtype, repr(convert_scalar(root.node.attrs.get("value", 0), dtype))))
         if root.kind is Kind.IOTA:
-            return self.add(Position(I64, self.domain.strides(layout), layout.offset))
+            return self.add(Iota(I64, self.domain.strides(layout), layout.offset))
         return self.add(Load(dtype, self.access(root, layout)))
 
-    def addressed(self, node: Node, operand: int, lookup: Lookup | None = None) -> Access:
+    def addressed(self, node: Node, operand: int, lookup: IndirectIndex | None = None) -> Access:
         layout = read_layouts(node, _layouts(node))[operand]
         assert layout is not None
         return self.access(node.inputs[operand].source()[0], layout, lookup)
 
-    def lookup(self, node: Node, layout: Layout, index: int) -> Lookup:
+    def lookup(self, node: Node, layout: Layout, index: int) -> IndirectIndex:
         axis = node.attrs["axis"]
-        return Lookup(index, layout.strides[axis], layout.shape[axis])
+        return IndirectIndex(index, layout.strides[axis], layout.shape[axis])
 
     def compute(self, node: Node, args: list[int]) -> int:
         op, dtype, layouts = node.op, node.types[0].dtype, _layouts(node)
@@ -113,15 +113,15 @@ class _Lowering:
         if op.kind is Kind.GATHER:
             return self.add(Load(dtype, self.addressed(node, 0, self.lookup(node, layouts[0], args[0]))))
         if op.kind is Kind.SORT:
-            return self.add(Order(dtype, self.addressed(node, 0), node.attrs["descending"]))
+            return self.add(Argsort(dtype, self.addressed(node, 0), node.attrs["descending"]))
         if op.kind is Kind.CONTRACTION:
             rank = len(node.types[0].shape)
             terms = [layout.permuted(range(rank, len(layout.shape))) for layout in layouts]
             depth = Domain.of(terms[0].shape).fit(terms)
             assert depth is not None
             steps = depth.strides(terms[0]), depth.strides(terms[1])
-            return self.add(Product(dtype, self.addressed(node, 0), self.addressed(node, 1), depth.sizes, steps))
-        return self.add(Fold(dtype, op.name, args[0], running=op.kind is Kind.SCAN))
+            return self.add(Gemm(dtype, self.addressed(node, 0), self.addressed(node, 1), depth.sizes, steps))
+        return self.add(Reduction(dtype, op.name, args[0], is_scan=op.kind is Kind.SCAN))
 
     def matrix(self, value: Value, layout: Layout) -> Matrix:
         heads = layout.permuted(range(len(layout.shape) - 2))
@@ -131,7 +131,7 @@ class _Lowering:
         operands = tuple(self.matrix(*value.source()) for value in node.inputs)
         results = tuple(self.matrix(node.outputs[0], layout) for layout in node.attrs["layouts"])
         self.add(
-            Attend(node.types[0].dtype, node.op.name, operands, results, node.attrs["scale"], node.attrs["causal"])
+            Attention(node.types[0].dtype, node.op.name, operands, results, node.attrs["scale"], node.attrs["causal"])
         )
 
     def lower(self, node: Node) -> None:
@@ -142,7 +142,7 @@ class _Lowering:
             for value in (node.inputs[0].source()[0], *node.outputs):
                 assert value.buffer is not None
                 self.params[value.buffer, 0] = value.type.dtype
-            self.add(Exchange(node.types[0].dtype, str(collective_of(node))))
+            self.add(HostCollective(node.types[0].dtype, str(collective_of(node))))
             return
         args = [self.read(operand) for operand in node.inputs[node.op.addressed :]]
         if node.op.kind is Kind.CHECK:

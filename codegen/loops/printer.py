@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from gradkiln.codegen.loops.kernel import (
     Access,
     Apply,
-    Attend,
+    Attention,
     Constant,
-    Exchange,
-    Fold,
+    Gemm,
+    HostCollective,
     Instruction,
+    Iota,
     Kernel,
     Load,
     Matrix,
-    Position,
-    Product,
+    Reduction,
 )
 from gradkiln.codegen.loops.lowering import Launch
 
@@ -39,15 +39,15 @@ def _matrix(matrix: Matrix) -> str:
 def _instruction(value: Instruction) -> str:
     if isinstance(value, Constant):
         return value.literal
-    if isinstance(value, Position):
+    if isinstance(value, Iota):
         return f"{_sum(value.strides)} + {value.offset}"
     if isinstance(value, Load):
         return _access(value.access)
     if isinstance(value, Apply):
         return f"{value.op}({', '.join(f'v{arg}' for arg in value.args)})"
-    if isinstance(value, Fold):
+    if isinstance(value, Reduction):
         return f"{value.op} of v{value.arg} over the serial axes"
-    if isinstance(value, Product):
+    if isinstance(value, Gemm):
         terms = [f"k{axis}" for axis in range(len(value.depth))]
         left, right = (
             _access(access, *zip(terms, steps, strict=True))
@@ -55,9 +55,9 @@ def _instruction(value: Instruction) -> str:
         )
         ranges = ", ".join(f"{term} < {size}" for term, size in zip(terms, value.depth, strict=True))
         return f"sum of {left} * {right} for {ranges}"
-    if isinstance(value, Exchange):
+    if isinstance(value, HostCollective):
         return f"{value.text} with the other ranks, on the host"
-    if isinstance(value, Attend):
+    if isinstance(value, Attention):
         operands, results = (", ".join(map(_matrix, matrices)) for matrices in (value.operands, value.results))
         return f"{value.op}({operands}, scale={value.scale}, causal={value.causal}) into {results}"
     return f"{'descending' if value.descending else 'ascending'} order of {_access(value.keys)}"

@@ -10,7 +10,8 @@ from on_device import fetched, from_device, with_gradients
 import gradkiln as gk
 import gradkiln.nn.functional as F
 from gradkiln import nn
-from gradkiln.codegen.cuda import backend, nest, product
+from gradkiln.codegen.cuda import backend
+from gradkiln.codegen.cuda.schedules import gemm, loop_nest
 
 
 def integers(*shape, dtype="float32"):
@@ -34,17 +35,17 @@ def test_products_in_every_layout_with_an_epilogue(device, rows, depth, columns,
 
 
 def test_the_largest_tile(device, monkeypatch):
-    monkeypatch.setattr(product, "_ENOUGH_BLOCKS", 1)
+    monkeypatch.setattr(gemm, "_ENOUGH_BLOCKS", 1)
     check(lambda a, b: a @ b * 2, integers(70, 9), integers(9, 131), exact=True)
 
 
 def test_a_deep_product_adds_up_several_chains(device, monkeypatch):
-    monkeypatch.setattr(product, "_CHAIN", 64)
+    monkeypatch.setattr(gemm, "_CHAIN", 64)
     check(lambda a, b: a @ b, integers(3, 150), integers(150, 4), exact=True)
 
 
 def test_wide_indices_and_several_points_a_thread(device, monkeypatch):
-    monkeypatch.setattr(backend, "_SMALL", 0), monkeypatch.setattr(nest, "_BUSY", 8)
+    monkeypatch.setattr(backend, "_SMALL", 0), monkeypatch.setattr(loop_nest, "_BUSY", 8)
     check(lambda a: (a.t() + 1, a.sum(1), a[:3, :4] @ a[:4, :5], a[0].sort().values), integers(37, 31), exact=True)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradkiln.codegen.cpu import nest
+from gradkiln.codegen.cpu.schedules import loop_nest
 from gradkiln.codegen.loops import kernel as loops
 from gradkiln.ir.domain import Domain
 from gradkiln.ir.types import BOOL, DTYPES, F32, F64, I64, dtype_of
@@ -109,7 +109,7 @@ def elementwise(source, target, n, rows=ROWS):
 
 def large(source, target, n):
     """A kernel of so many points gets wider vectors."""
-    return elementwise(source, target, n, rows=nest._LARGE // n + 1)
+    return elementwise(source, target, n, rows=loop_nest._LARGE // n + 1)
 
 
 def arithmetic(source, target, n):
@@ -135,7 +135,7 @@ def strided(stride, source, target, n):
 def gather(source, target, n):
     case = Case((n,))
     table, index = case.numbers(source, 5), case.numbers(I64, n, below=5)
-    access = loops.Access(case.operand(table, (1,)), (0,), loops.Lookup(case.load(index, (1,)), 1, 5))
+    access = loops.Access(case.operand(table, (1,)), (0,), loops.IndirectIndex(case.load(index, (1,)), 1, 5))
     return case.store(case.add(loops.Load(source, access)), target, table[index], (1,))
 
 
@@ -147,15 +147,15 @@ def scatter(by_lane, source, target, n):
     for row in range(ROWS):
         place = index[row], np.arange(n)
         after[place] = _as(x[row], target) if target.is_narrow else after[place] + _as(x[row], target)
-    lookup = loops.Lookup(case.load(index, (n, 1) if by_lane else (1, 0)), n + GAP, 3)
+    lookup = loops.IndirectIndex(case.load(index, (n, 1) if by_lane else (1, 0)), n + GAP, 3)
     access = loops.Access(case.result(after, (n + GAP, 1), before), (0, 1), lookup)
     case.stores.append(loops.Store(access, case.cast(case.load(x, (n, 1)), target), not target.is_narrow))
     return case
 
 
-def _folded(case, op, x, running=False):
+def _folded(case, op, x, is_scan=False):
     dtype = _widened(dtype_of(x.dtype))
-    return case.add(loops.Fold(dtype, op, case.cast(case.load(x, (x.shape[1], 1)), dtype), running))
+    return case.add(loops.Reduction(dtype, op, case.cast(case.load(x, (x.shape[1], 1)), dtype), is_scan))
 
 
 def column_reduction(source, target, n):
@@ -177,7 +177,7 @@ def scan(source, target, n):
     case = Case((ROWS, n), serial=[0])
     x = case.numbers(source, ROWS, n, below=50)
     term = case.cast(case.load(x, (n, 1)), I64 if source is BOOL else _widened(source))
-    total = case.add(loops.Fold(case.values[term].dtype, "cumsum", term, running=True))
+    total = case.add(loops.Reduction(case.values[term].dtype, "cumsum", term, is_scan=True))
     return case.store(total, target, x.astype(np.float64).cumsum(0), (n + GAP, 1))
 
 
@@ -198,7 +198,7 @@ def product(is_transposed, source, target, n):
     step, stride = (1, depth) if is_transposed else (n, 1)
     left = loops.Access(case.operand(a, (depth, 1)), (depth, 0))
     right = loops.Access(case.operand(b, (step, stride)), (0, stride))
-    value, expected = case.add(loops.Product(dtype, left, right, (depth,), ((1,), (step,)))), a @ b
+    value, expected = case.add(loops.Gemm(dtype, left, right, (depth,), ((1,), (step,)))), a @ b
     if dtype is not source:
         x = case.numbers(source, ROWS, n, below=40)
         value = case.add(loops.Apply(F32, "add", (value, case.cast(case.load(x, (n, 1)), F32))))
@@ -225,14 +225,14 @@ def attention(is_gradient, dtype, _, n):
 
     operands = tuple(matrix(case.operand, values, (n, 1)) for values in operands)
     results = tuple(matrix(case.result, values, (n + GAP, 1)) for values in results)
-    case.add(loops.Attend(dtype, "attend_gradient" if is_gradient else "attend", operands, results, scale, False))
+    case.add(loops.Attention(dtype, "attend_gradient" if is_gradient else "attend", operands, results, scale, False))
     return case
 
 
 def sort(source, target, n):
     case = Case((ROWS, n), serial=[1])
     x = case.numbers(source, ROWS, n)
-    order = case.add(loops.Order(target, loops.Access(case.operand(x, (n, 1)), (n, 1)), descending=False))
+    order = case.add(loops.Argsort(target, loops.Access(case.operand(x, (n, 1)), (n, 1)), descending=False))
     return case.store(order, target, x.argsort(1, kind="stable"), (n + GAP, 1))
 
 

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import math
 
-from gradkiln.codegen.cpu.microkernel import Tile
-from gradkiln.codegen.cpu.packing import pack
 from gradkiln.codegen.cpu.point import Frame, Point, Work
 from gradkiln.codegen.cpu.pointer import SHORT_STRIDE
+from gradkiln.codegen.cpu.schedules.microkernel import Tile
+from gradkiln.codegen.cpu.schedules.packing import pack
 from gradkiln.codegen.loops.kernel import Load
 from gradkiln.ir.types import BOOL
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from gradkiln.codegen.cpu.emitter import Function, Vec
-from gradkiln.codegen.cpu.microkernel import Tile
 from gradkiln.codegen.cpu.pointer import Pointer
+from gradkiln.codegen.cpu.schedules.microkernel import Tile
 from gradkiln.ir.types import I64
 
 

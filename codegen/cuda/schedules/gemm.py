@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 
 from gradkiln.codegen.cuda.emitter import Word, power_of_two
 from gradkiln.codegen.cuda.point import Frame, Grid, Point, dot, unravel
-from gradkiln.codegen.cuda.tiles import Sums, spread
-from gradkiln.codegen.loops.kernel import Access, Product
+from gradkiln.codegen.cuda.schedules.register_tile import Sums, spread
+from gradkiln.codegen.loops.kernel import Access, Gemm
 
 # The rows and columns of a tile, the largest first. Sixteen by sixteen threads share one.
 _TILES = ((128, 128), (128, 64), (64, 64), (32, 64), (32, 32))
@@ -77,7 +77,7 @@ def _tile(matrices: int, rows: int, columns: int, is_heavy: bool) -> tuple[int, 
     return height, width
 
 
-def emit_product(frame: Frame, number: int, product: Product) -> Grid:
+def emit_product(frame: Frame, number: int, product: Gemm) -> Grid:
     """Write the body of a kernel whose value `number` is `product`."""
     fn, sizes = frame.fn, dict(enumerate(frame.kernel.domain.sizes))
     left, right = product.left.strides, product.right.strides

@@ -12,8 +12,8 @@ import numpy as np
 
 from gradkiln.codegen.cuda.emitter import Word, power_of_two
 from gradkiln.codegen.cuda.point import Frame, Grid, Point, apply, unravel
-from gradkiln.codegen.cuda.tiles import Sums
-from gradkiln.codegen.loops.kernel import Attend, Matrix
+from gradkiln.codegen.cuda.schedules.register_tile import Sums
+from gradkiln.codegen.loops.kernel import Attention, Matrix
 
 _LARGEST_SIDE, _MOST_THREADS = 32, 128
 # What every device gives a block without being asked for more.
@@ -45,7 +45,7 @@ class _Sheet:
 
 
 class _Head:
-    def __init__(self, frame: Frame, attend: Attend) -> None:
+    def __init__(self, frame: Frame, attend: Attention) -> None:
         self.frame, self.fn, self.attend = frame, frame.fn, attend
         self.q, self.k, self.v = attend.operands[:3]
         self.is_gradient = len(attend.results) == 3
@@ -185,7 +185,7 @@ class _Head:
                         self.write(matrix, first + row, column, total.get())
 
 
-def emit_attention(frame: Frame, attend: Attend) -> Grid:
+def emit_attention(frame: Frame, attend: Attention) -> Grid:
     """Write the body of a kernel of attention or of its gradient."""
     head = _Head(frame, attend)
     head.backward() if head.is_gradient else head.forward()

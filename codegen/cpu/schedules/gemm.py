@@ -13,11 +13,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gradkiln.codegen.cpu.emitter import Vec
-from gradkiln.codegen.cpu.microkernel import Ahead, Form, Tile, choose_tile, multiply
-from gradkiln.codegen.cpu.packing import pack
 from gradkiln.codegen.cpu.point import Frame, Point, Work
 from gradkiln.codegen.cpu.pointer import CACHE_LINE, Pointer
-from gradkiln.codegen.loops.kernel import Load, Product
+from gradkiln.codegen.cpu.schedules.microkernel import Ahead, Form, Tile, choose_tile, multiply
+from gradkiln.codegen.cpu.schedules.packing import pack
+from gradkiln.codegen.loops.kernel import Gemm, Load
 from gradkiln.ir.layout import dense
 
 # A panel this deep, and the partial sums of a block this tall, share the second-level cache and fit the scratch area.
@@ -62,7 +62,7 @@ class _Side(NamedTuple):
 
 
 class _Contraction:
-    def __init__(self, frame: Frame, number: int, product: Product) -> None:
+    def __init__(self, frame: Frame, number: int, product: Gemm) -> None:
         self.frame, self.fn, self.number, self.product = frame, frame.fn, number, product
         self.itemsize = product.dtype.itemsize
         self.is_large = frame.kernel.domain.numel * self.itemsize >= _WORTH_PREFETCHING
@@ -254,6 +254,6 @@ class _Contraction:
                 body(line.at(self.frame.unravel(column, self.columns.run)), column)
 
 
-def emit_product(frame: Frame, number: int, product: Product) -> Work:
+def emit_product(frame: Frame, number: int, product: Gemm) -> Work:
     """Write the body of a kernel whose value `number` is `product`."""
     return _Contraction(frame, number, product).emit()

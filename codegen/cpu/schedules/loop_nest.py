@@ -15,7 +15,7 @@ from gradkiln.codegen.cpu.emitter import Variable, Vec
 from gradkiln.codegen.cpu.point import Frame, Point, Work
 from gradkiln.codegen.cpu.pointer import CACHE_LINE, SHORT_STRIDE, Pointer
 from gradkiln.codegen.loops import scalar
-from gradkiln.codegen.loops.kernel import Apply, Check, Fold, Kernel, Load, Store, arguments, generations, is_swept
+from gradkiln.codegen.loops.kernel import Apply, Check, Kernel, Load, Reduction, Store, arguments, generations, is_swept
 from gradkiln.ir.layout import Layout, may_repeat
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import F32, F64, I64, DType
@@ -33,7 +33,7 @@ _BEYOND_THE_CACHE, _BYTES_AHEAD = 1 << 20, 4096
 
 
 def _is_ordered(kernel: Kernel) -> bool:
-    scans = any(isinstance(value, Fold) and value.running for value in kernel.values)
+    scans = any(isinstance(value, Reduction) and value.is_scan for value in kernel.values)
     return scans or any(store.access.lookup for store in kernel.stores)
 
 
@@ -167,26 +167,26 @@ class _Nest:
 
         descend(row, self.serial)
 
-    def accumulator(self, fold: Fold) -> Variable:
+    def accumulator(self, fold: Reduction) -> Variable:
         terms = self.row_length // (self.lanes if self.axis in self.serial else 1)
-        precise = fold.dtype is F32 and (fold.running or (OPS[fold.op].combine == "add" and terms > _SHORT_SUM))
+        precise = fold.dtype is F32 and (fold.is_scan or (OPS[fold.op].combine == "add" and terms > _SHORT_SUM))
         return self.fn.variable(self.identity(fold, F64 if precise else fold.dtype))
 
-    def identity(self, fold: Fold, dtype: DType) -> Vec:
+    def identity(self, fold: Reduction, dtype: DType) -> Vec:
         identity = OPS[fold.op].identity
         assert identity is not None
         return self.fn.constant(identity(dtype), dtype, self.lanes)
 
-    def accumulate(self, point: Point, fold: Fold, total: Variable) -> None:
+    def accumulate(self, point: Point, fold: Reduction, total: Variable) -> None:
         dtype = total.like.dtype
         term = scalar.cast(point.value(fold.arg), dtype)
         if point.mask and self.axis in self.serial:
             term = point.mask.select(term, self.identity(fold, dtype))
         total.set(maths.apply(OPS[fold.op].combine, [total.get(), term], dtype))
 
-    def folds(self, numbers: Iterable[int]) -> dict[int, tuple[Fold, Variable]]:
+    def folds(self, numbers: Iterable[int]) -> dict[int, tuple[Reduction, Variable]]:
         values = self.kernel.values
-        return {n: (fold, self.accumulator(fold)) for n in numbers if isinstance(fold := values[n], Fold)}
+        return {n: (fold, self.accumulator(fold)) for n in numbers if isinstance(fold := values[n], Reduction)}
 
     def reduce(self, row: Point, sweep: int) -> None:
         folds = self.folds(self.generations[sweep])
@@ -239,7 +239,7 @@ class _Nest:
         # What no fold feeds, and no loop changes, is computed once.
         free: list[bool] = []
         for value in self.kernel.values:
-            free.append(not isinstance(value, Fold) and all(free[arg] for arg in arguments(value)))
+            free.append(not isinstance(value, Reduction) and all(free[arg] for arg in arguments(value)))
         outside = Point(frame, axis, self.lanes)
         outside.hoist(number for number, is_free in enumerate(free) if is_free)
         with self.fn.loop(frame.first_task, frame.end_task) as task:

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from gradkiln.codegen.cuda.emitter import Memory, Variable, Word, power_of_two
 from gradkiln.codegen.cuda.point import Frame, Grid, Point, apply, unravel
 from gradkiln.codegen.loops import scalar
-from gradkiln.codegen.loops.kernel import Check, Fold, generations, is_swept
+from gradkiln.codegen.loops.kernel import Check, Reduction, generations, is_swept
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import F32, F64, I64, DType
 
@@ -101,7 +101,7 @@ class _Rows:
         self.serial, parallel = frame.axes(serial=True), frame.coalescing(frame.axes(serial=False))
         self.length, self.count = math.prod(self.serial.values()), math.prod(parallel.values())
         self.swept = [store for store in self.kernel.stores if is_swept(self.kernel, store)]
-        self.scans = {n: v for n, v in enumerate(self.kernel.values) if isinstance(v, Fold) and v.running}
+        self.scans = {n: v for n, v in enumerate(self.kernel.values) if isinstance(v, Reduction) and v.is_scan}
         self.scatters = any(store.access.lookup for store in self.swept)
         self.block = self._block(parallel)
         number = self.fn.block * self.block.rows + self.block.row
@@ -124,20 +124,20 @@ class _Rows:
         lanes = min(lanes, THREADS if by_row else 2 * THREADS // rows)
         return _Lanes(self.frame, min(max(rows, THREADS // lanes), power_of_two(self.count)), lanes, by_row)
 
-    def _accumulator(self, fold: Fold) -> Variable:
+    def _accumulator(self, fold: Reduction) -> Variable:
         is_long_sum = OPS[fold.op].combine == "add" and self.length > _SHORT_SUM * self.block.lanes
-        dtype = F64 if fold.dtype is F32 and (fold.running or is_long_sum) else fold.dtype
+        dtype = F64 if fold.dtype is F32 and (fold.is_scan or is_long_sum) else fold.dtype
         identity = OPS[fold.op].identity
         assert identity is not None
         return self.fn.variable(self.fn.constant(identity(dtype), dtype))
 
     @staticmethod
-    def _add(fold: Fold, total: Variable, term: Word) -> None:
+    def _add(fold: Reduction, total: Variable, term: Word) -> None:
         dtype = total.like.dtype
         total.set(apply(OPS[fold.op].combine, [total.get(), scalar.cast(term, dtype)], dtype))
 
     def _reduce(self, numbers: Sequence[int]) -> None:
-        folds = [fold for number in numbers if isinstance(fold := self.kernel.values[number], Fold)]
+        folds = [fold for number in numbers if isinstance(fold := self.kernel.values[number], Reduction)]
         totals, axes = list(map(self._accumulator, folds)), self.frame.coalescing(self.serial)
         with self.fn.loop(self.block.lane, self.length, self.block.lanes) as step:
             point = self.row.at(unravel(step, axes))

@@ -15,11 +15,11 @@ import numpy as np
 
 from gradkiln.codegen.cpu import maths
 from gradkiln.codegen.cpu.emitter import Vec
-from gradkiln.codegen.cpu.microkernel import Form, Tile, choose_tile, multiply
-from gradkiln.codegen.cpu.packing import pack
 from gradkiln.codegen.cpu.point import Frame, Point, Work
 from gradkiln.codegen.cpu.pointer import Pointer
-from gradkiln.codegen.loops.kernel import Attend, Matrix
+from gradkiln.codegen.cpu.schedules.microkernel import Form, Tile, choose_tile, multiply
+from gradkiln.codegen.cpu.schedules.packing import pack
+from gradkiln.codegen.loops.kernel import Attention, Matrix
 from gradkiln.ir.types import BOOL, I32
 
 _QUERY_BLOCKS = (16, 32, 64)
@@ -58,7 +58,7 @@ def _lengths(total: int, block: int) -> set[int]:
 class _Head:
     """What both schedules do with one head."""
 
-    def __init__(self, frame: Frame, attend: Attend, number: Vec, has_bias: bool) -> None:
+    def __init__(self, frame: Frame, attend: Attention, number: Vec, has_bias: bool) -> None:
         self.frame, self.fn, self.attend, self.dtype = frame, frame.fn, attend, attend.dtype
         point = Point(frame, None, 1, frame.unravel(number, dict(enumerate(frame.kernel.domain.sizes))))
 
@@ -231,13 +231,13 @@ class _Head:
                 self.multiply(operands, g_q.row(first), queries, self.width, keys.length, keys.first > 0)
 
 
-def _query_block(attend: Attend) -> int:
+def _query_block(attend: Attention) -> int:
     queries = attend.operands[0].shape[0]
     wanted = -(-queries // 2) if attend.causal and queries <= _SHORT else queries
     return next((block for block in _QUERY_BLOCKS if block >= wanted), _QUERY_BLOCKS[-1])
 
 
-def emit_attention(frame: Frame, attend: Attend) -> Work:
+def emit_attention(frame: Frame, attend: Attention) -> Work:
     """Write the body of a kernel of attention. A task is a block of queries or, for the gradient, a head."""
     (queries, width), _, (keys, value_width) = (matrix.shape for matrix in attend.operands[:3])
     is_gradient, heads, block = attend.op == "attend_gradient", frame.kernel.domain.numel, _query_block(attend)

@@ -1,4 +1,4 @@
-"""The schedule of `Order`: a block sorts each row's indices by a bitonic network, in the result's own memory.
+"""The schedule of `Argsort`: a block sorts each row's indices by a bitonic network, in the result's own memory.
 
 Every comparison puts the lesser first, so a row of any length sorts as if it went on with larger keys.
 """
@@ -6,16 +6,16 @@ Every comparison puts the lesser first, so a row of any length sorts as if it we
 from __future__ import annotations
 
 from gradkiln.codegen.cuda.emitter import Word, power_of_two
-from gradkiln.codegen.cuda.nest import THREADS
 from gradkiln.codegen.cuda.point import Frame, Grid, Point, unravel
+from gradkiln.codegen.cuda.schedules.loop_nest import THREADS
 from gradkiln.codegen.loops import scalar
-from gradkiln.codegen.loops.kernel import Order
+from gradkiln.codegen.loops.kernel import Argsort
 from gradkiln.ir.types import I64
 
 _PAIRS_A_THREAD = 4
 
 
-def emit_sort(frame: Frame, order: Order) -> Grid:
+def emit_sort(frame: Frame, order: Argsort) -> Grid:
     """Write the body of a sorting kernel."""
     fn, (store,), ((axis, length),) = frame.fn, frame.kernel.stores, frame.axes(serial=True).items()
     size = power_of_two(length)

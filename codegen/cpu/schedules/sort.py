@@ -1,4 +1,4 @@
-"""The schedule of `Order`: a heap sort of each row's indices, in the result's own memory."""
+"""The schedule of `Argsort`: a heap sort of each row's indices, in the result's own memory."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import math
 from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.point import Frame, Point, Work
 from gradkiln.codegen.loops import scalar
-from gradkiln.codegen.loops.kernel import Order
+from gradkiln.codegen.loops.kernel import Argsort
 
 _CYCLES_PER_COMPARISON = 16
 
 
-def emit_sort(frame: Frame, order: Order) -> Work:
+def emit_sort(frame: Frame, order: Argsort) -> Work:
     """Write the body of a sorting kernel."""
     fn, (sizes, serial) = frame.fn, frame.kernel.domain
     (store,) = frame.kernel.stores
