@@ -1,4 +1,4 @@
-"""The notation in which gradient rules and decompositions are written.
+"""The notation in which VJPs and decompositions are written.
 
 A rule does not know whether its operands are graph values or eager arrays: a subclass says what applying an op means.
 """

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, dense, is_reshape
-from gradkiln.ir.op import Kind, Op
+from gradkiln.ir.op import Op
 from gradkiln.ir.ops import OPS
+from gradkiln.ir.traits import Traits
 from gradkiln.ir.types import TensorType
 
 # Numbers the nodes in the order in which they are made.
 next_serial = itertools.count().__next__
+_NO_TRAITS = Traits()
 
 
 class Location(NamedTuple):
@@ -68,9 +70,9 @@ class Value:
         self.is_gradient = False
 
     @property
-    def kind(self) -> Kind | None:
-        """The kind of op that makes this value, or None for an input."""
-        return self.node.op.kind if self.node else None
+    def traits(self) -> Traits:
+        """The traits of the op that makes this value. An input has none of them."""
+        return self.node.op if self.node else _NO_TRAITS
 
     @property
     def location(self) -> Location | None:
@@ -79,7 +81,7 @@ class Value:
 
     def source(self) -> tuple[Value, Layout]:
         """Return the value that this one is a view of, or else itself, and the positions that it shows."""
-        if self.node and self.node.op.kind is Kind.VIEW:
+        if self.node and self.node.op.is_view:
             return self.node.inputs[0], self.node.attrs["layout"]
         return self, dense(self.type.shape)
 

@@ -13,7 +13,6 @@ import numpy as np
 
 from gradkiln.ir.graph import Buffer, Graph, Location, Node, Value
 from gradkiln.ir.layout import Layout
-from gradkiln.ir.op import Kind
 from gradkiln.ir.types import DType
 
 PLAIN_NAME = r"[A-Za-z0-9_.@]+"
@@ -76,7 +75,7 @@ class Printer:
 
     def _node(self, node: Node) -> str:
         results = ", ".join(map(self._define, node.outputs))
-        if node.op.kind is Kind.CONSTANT and node.types[0].numel > self._longest:
+        if node.op.is_constant and node.types[0].numel > self._longest:
             return f"input {results}  # a constant, too large to show"
         arguments = [self.names[value] for value in node.inputs]
         # An op without operands takes its `type` from the declared result.

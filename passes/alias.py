@@ -1,4 +1,4 @@
-"""Gives each stored value of a fused graph a buffer, and so brings mutation back.
+"""Gives each stored value of a fused graph a buffer, and so undoes functionalization: writes mutate again.
 
 Values that follow each other in one buffer form an alias set. A result takes over a buffer when nothing needs the
 old contents any more; where that fails for a write, a `copy` is inserted that says why.
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gradkiln.ir.access import write_layout
 from gradkiln.ir.graph import Buffer, Builder, Graph, Node, Role, Symbol, Value, described
 from gradkiln.ir.layout import Layout, are_disjoint, coalesce
-from gradkiln.ir.op import IRError, Kind
+from gradkiln.ir.op import IRError
 
 
 class _Read(NamedTuple):
@@ -39,9 +39,9 @@ class _Planner:
             for node in nodes:
                 if node.kernel != index:
                     raise IRError("alias needs a fused graph")
-                if node.op.kind is Kind.CHECK:
+                if node.op.may_fail:
                     self.last_check = node
-                if node.op.kind is Kind.COLLECTIVE:
+                if node.op.is_collective:
                     self.stored.update(node.outputs)
                 for root, _ in map(Value.source, node.inputs):
                     self.last_reader[root] = node
@@ -53,7 +53,10 @@ class _Planner:
         self.destination: dict[Value, Value] = {}
         for target, final in graph.writes.items():
             value = final.source()[0]
-            while value.node and self.destination.setdefault(value, target) is target and value.node.op.overwrites_base:
+            while value.node and value not in self.destination:
+                self.destination[value] = target
+                if not value.node.op.overwrites_base:
+                    break
                 value = value.node.inputs[0].source()[0]
         # Why the new value of an input was not made in its memory.
         self.displaced: dict[Value, str] = {}
@@ -65,6 +68,7 @@ class _Planner:
         return self.builder.symbols[value].value.buffer
 
     def settle(self, value: Value, buffer: Buffer) -> None:
+        """Note that `buffer` holds `value` from now on."""
         self.builder.symbols[value].value.buffer = buffer
         self.occupant[buffer] = value
 
@@ -74,7 +78,7 @@ class _Planner:
             node = value.node
             assert node is not None
             self.builder.bind([value], self.builder.emit(node.op, list(map(self.symbol, node.inputs)), node.attrs))
-            if node.op.kind is Kind.CONSTANT:
+            if node.op.is_constant:
                 self.settle(value, Buffer(Role.CONSTANT, value.type.nbytes))
         return self.builder.symbols[value]
 
@@ -105,13 +109,13 @@ class _Planner:
             return f"{_named(reader)} still reads the old value"
         if old.node and old.node.kernel == now:
             return "the kernel already stores another value there"
-        region, works_in_place = write_layout(writer), writer.op.overwrites_base or writer.op.kind is Kind.COLLECTIVE
+        region = write_layout(writer)
         for read in reads.get(old, ()):
-            if read.node is writer and read.operand == 0 and works_in_place:
+            if read.node is writer and read.operand == 0 and writer.op.works_in_place:
                 continue
             # A kernel loads all that it needs for a point before it stores that point.
             same_point = read.operand >= read.node.op.addressed and coalesce(read.layout) == coalesce(region)
-            if writer.op.kind is Kind.SCATTER or not (same_point or are_disjoint(read.layout, region)):
+            if writer.op.writes_at_indices or not (same_point or are_disjoint(read.layout, region)):
                 return f"{_named(read.node)} reads the old value at other positions"
         return None
 
@@ -119,7 +123,7 @@ class _Planner:
         """Return the buffer for a node's result, and the copy that must stand in for its base, if any."""
         result = node.outputs[0]
         fresh = Buffer(Role.TEMPORARY, result.type.nbytes)
-        if node.op.overwrites_base and node.inputs[0].source()[0].kind is not Kind.EMPTY:
+        if node.op.overwrites_base and not node.inputs[0].source()[0].traits.is_undefined:
             base = self.symbol(node.inputs[0])
             buffer = self.buffer_of(node.inputs[0].source()[0])
             assert buffer is not None
@@ -127,8 +131,10 @@ class _Planner:
             if why and result in self.destination:
                 self.displaced.setdefault(self.destination[result], why)
             return (buffer, None) if why is None else (fresh, self.copy(base, fresh, why))
-        if (target := self.destination.get(result)) and (home := self.buffer_of(target)):
-            if (why := self.obstacle(home, node, reads)) is None:
+        target = self.destination.get(result)
+        if target and (home := self.buffer_of(target)):
+            why = self.obstacle(home, node, reads)
+            if why is None:
                 return home, None
             self.displaced.setdefault(target, why)
         options = []
@@ -142,6 +148,7 @@ class _Planner:
         return next((b for b in options if not self.obstacle(b, node, reads)), fresh), None
 
     def plan_kernel(self, nodes: list[Node]) -> None:
+        """Choose a buffer for each value that the kernel stores, and emit it after the copies that this takes."""
         reads: dict[Value, list[_Read]] = defaultdict(list)
         for node in nodes:
             for index, (root, layout) in enumerate(map(Value.source, node.inputs)):
@@ -170,7 +177,7 @@ class _Planner:
         for value in old.outputs:
             graph.location = value.location
             symbol, root = self.symbol(value), value.source()[0]
-            if root.kind is Kind.EMPTY:
+            if root.traits.is_undefined:
                 symbol = symbol.create("empty", value.type)
                 symbol.value.buffer = Buffer(Role.RESULT, value.type.nbytes)
             elif (buffer := self.buffer_of(root)) and buffer.role is Role.TEMPORARY:
@@ -185,7 +192,7 @@ class _Planner:
             graph.location = value.location
             symbol, root = self.symbol(value), value.source()[0]
             graph.writes[self.symbol(target).value] = symbol.value
-            if self.buffer_of(root) is not self.buffer_of(target) and root.kind is not Kind.EMPTY:
+            if self.buffer_of(root) is not self.buffer_of(target) and not root.traits.is_undefined:
                 if self.buffer_of(root) in written:
                     symbol = self.copy(
                         symbol,
@@ -194,11 +201,11 @@ class _Planner:
                     )
                 why = self.displaced.get(target, "the new value lies elsewhere, where it is needed too")
                 moves.append((self.symbol(target).value, symbol, why, graph.location))
-        for target, symbol, why, graph.location in moves:
+        for target, symbol, why, location in moves:
+            graph.location = location
             assert target.buffer is not None
-            graph.writes[target] = self.copy(
-                symbol, target.buffer, f"the write could not be made in place: {why}"
-            ).value
+            moved = self.copy(symbol, target.buffer, f"the write could not be made in place: {why}")
+            graph.writes[target] = moved.value
         return graph
 
 

@@ -81,7 +81,7 @@ def backpropagate(
     for node in reversed(nodes):
         grads = [collect((node, index)) for index in range(len(node.types))]
         some = next((grad for grad in grads if grad is not None), None)
-        gradient = node.op.gradient
+        gradient = node.op.vjp
         if some is None or gradient is None or node not in useful:
             continue
         saved, count = history.saved(node), len(node.inputs)
@@ -106,7 +106,7 @@ class _GraphHistory:
         self.builder = builder
         self.tracked = set(sources)
         for node in builder.old.nodes:
-            if node.op.gradient and not self.tracked.isdisjoint(node.inputs):
+            if node.op.vjp and not self.tracked.isdisjoint(node.inputs):
                 self.tracked.update(value for value in node.outputs if value.type.dtype.is_floating_point)
 
     def tracks(self, value: Value) -> bool:

@@ -34,7 +34,10 @@ def _first_fit(first: Array, last: Array, sizes: Array) -> Array:
         rivals = np.flatnonzero((first[:index] <= last[index]) & (last[:index] >= first[index]))
         rivals = rivals[offsets[rivals].argsort()]
         free_from = np.maximum.accumulate(np.append(0, offsets[rivals] + sizes[rivals]))
-        offsets[index] = free_from[np.append(offsets[rivals] - free_from[:-1] >= sizes[index], True).argmax()]
+        gaps = offsets[rivals] - free_from[:-1]
+        # The room after the last rival always fits.
+        fits = np.append(gaps >= sizes[index], True)
+        offsets[index] = free_from[fits.argmax()]
     return offsets
 
 
@@ -45,9 +48,12 @@ def _offsets(graph: Graph) -> dict[Buffer, int]:
         return {}
     first, last = np.array(list(spans.values())).T
     sizes = np.array([buffer.nbytes + -buffer.nbytes % ALIGNMENT for buffer in spans])
+    # How the number of live bytes changes at each kernel. No plan can do better than their peak.
     alive = np.zeros(last.max() + 2, np.int64)
     np.add.at(alive, np.append(first, last + 1), np.append(sizes, -sizes))
-    goal, order, plans = alive.cumsum().max() * _GOOD_ENOUGH, np.argsort(-sizes, kind="stable"), []
+    goal = alive.cumsum().max() * _GOOD_ENOUGH
+    order = np.argsort(-sizes, kind="stable")
+    plans = []
     for _ in range(_ATTEMPTS):
         ends = np.empty_like(sizes)
         ends[order] = _first_fit(first[order], last[order], sizes[order]) + sizes[order]

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from gradkiln.ir.graph import Builder, Graph, Node, Symbol, Value
 from gradkiln.ir.layout import Layout, are_disjoint
-from gradkiln.ir.op import Kind
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import TensorType
 
@@ -27,8 +26,8 @@ class _Write(NamedTuple):
 
 
 def _add_onto(total: Symbol, write: _Write) -> Symbol:
-    if write.node.op.kind is Kind.SCATTER:
-        return total.apply("scatter", *write.operands, **write.node.attrs)
+    if write.node.op.writes_at_indices:
+        return total.apply(write.node.op.name, *write.operands, **write.node.attrs)
     region = write.node.attrs["layout"]
     return total.apply("update", total.view(region) + write.operands[0], layout=region)
 
@@ -38,7 +37,7 @@ def _assemble(builder: Builder, type: TensorType, writes: Sequence[_Write]) -> S
     overlapping = []
     for write in writes:
         region = write.node.attrs["layout"]
-        if write.node.op.kind is Kind.UPDATE and all(are_disjoint(region, other) for other, _ in regions):
+        if not write.node.op.writes_at_indices and all(are_disjoint(region, other) for other, _ in regions):
             regions.append((region, write.operands[0]))
         else:
             overlapping.append(write)

@@ -18,7 +18,6 @@ from gradkiln.codegen.loops.kernel import Argsort, Attention, Gemm, HostCollecti
 from gradkiln.codegen.loops.lowering import Launch, collective_of, lower
 from gradkiln.codegen.loops.steps import constants_of, steps_of
 from gradkiln.ir.graph import Graph
-from gradkiln.ir.op import Kind
 from gradkiln.runtime.program import Program, Step
 
 # Handing a part to another thread, and its data to another core, pays from about this many cycles.
@@ -106,8 +105,6 @@ def build_program(graph: Graph, target: Target) -> Program:
         largest=str(max(stored, key=lambda value: value.type.nbytes).location) if stored else "",
         harmless=_harmless(graph),
         collectives=tuple(
-            (number, collective_of(node))
-            for number, (node, *_) in enumerate(graph.kernels())
-            if node.op.kind is Kind.COLLECTIVE
+            (number, collective_of(node)) for number, (node, *_) in enumerate(graph.kernels()) if node.op.is_collective
         ),
     )

@@ -26,7 +26,7 @@ from gradkiln.ir.access import node_domain, read_layouts, write_layout
 from gradkiln.ir.domain import Domain
 from gradkiln.ir.graph import Buffer, Graph, Node, Value
 from gradkiln.ir.layout import Layout
-from gradkiln.ir.op import Kind
+from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import I64, DType, convert_scalar
 from gradkiln.runtime.program import Collective
 
@@ -89,9 +89,9 @@ class _Lowering:
         dtype = root.type.dtype
         if root in self.computed:
             return self.computed[root]
-        if root.node and root.kind is Kind.FILL:
+        if root.node and root.node.op.is_fill:
             return self.add(Constant(dtype, repr(convert_scalar(root.node.attrs.get("value", 0), dtype))))
-        if root.kind is Kind.IOTA:
+        if root.traits.is_generated:
             return self.add(Iota(I64, self.domain.strides(layout), layout.offset))
         return self.add(Load(dtype, self.access(root, layout)))
 

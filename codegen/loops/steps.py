@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from gradkiln.codegen.loops.lowering import Launch
 from gradkiln.ir.graph import Buffer, Graph, Node
-from gradkiln.ir.op import Kind
 from gradkiln.ir.types import Array
 from gradkiln.runtime.artifact.manifest import Manifest
 from gradkiln.runtime.program import Failure, Step
@@ -16,13 +15,13 @@ from gradkiln.runtime.program import Failure, Step
 
 def _failure(nodes: Sequence[Node]) -> Failure | None:
     for node in nodes:
-        if node.op.kind is Kind.CHECK:
+        if node.op.may_fail:
             return Failure(node.attrs["error"], node.attrs["message"], str(node.location or ""))
     return None
 
 
 def _constants(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if node.op.kind is Kind.CONSTANT]
+    return [node for node in graph.nodes if node.op.is_constant]
 
 
 def constants_of(graph: Graph) -> tuple[Array, ...]:

@@ -18,13 +18,13 @@ from gradkiln._core.device_data import storage_of
 from gradkiln._core.engine import Tape, propagate
 from gradkiln._core.impl import LEAF_OP, TensorImpl
 from gradkiln._core.modes import AfterBackward, CompileError, modes
-from gradkiln._core.recorder import Operand, Saved, TapeNode, opaque_op, released_error
+from gradkiln._core.recorder import Operand, Saved, TapeNode, released_error
 from gradkiln._core.tensors import clone_of, impl_of, new_tensor, read
 from gradkiln._ops.history import retain_grad
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Node, Value
 from gradkiln.ir.layout import dense
-from gradkiln.ir.op import Backward, Gradient
+from gradkiln.ir.op import VJP, Backward, opaque_op
 from gradkiln.runtime.storage import Snapshot
 
 
@@ -72,7 +72,7 @@ class _CallNode(TapeNode):
         return super().take_saved(retain=retain)
 
 
-_CALL = opaque_op("CompiledBackward", Gradient(lambda step: step.attrs["call"].backward(step)))
+_CALL = opaque_op("CompiledBackward", VJP(lambda step: step.attrs["call"].backward(step)))
 
 
 class _InnerTape(Tape):

@@ -6,7 +6,6 @@ from collections.abc import Callable, Container, Iterator
 
 from gradkiln._core.modes import modes
 from gradkiln.ir.graph import Node, Value
-from gradkiln.ir.op import Kind
 
 
 def is_repeated(value: Value, region: Container[int]) -> bool:
@@ -51,7 +50,7 @@ class Recomputation:
             if (
                 needed.node
                 and is_repeated(needed, self._region)
-                and not (needed.kind is Kind.CONSTANT and needed in self._kept)
+                and not (needed.traits.is_constant and needed in self._kept)
             ):
                 self._repeat(needed.node)
             else:

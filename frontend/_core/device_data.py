@@ -12,7 +12,7 @@ import numpy as np
 from gradkiln._core.modes import modes
 from gradkiln.ir.graph import Graph, Value
 from gradkiln.ir.layout import Layout, compose, dense, is_contiguous
-from gradkiln.ir.op import Kind, Op
+from gradkiln.ir.op import Op
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import Array, DType, TensorType, dtype_of
 from gradkiln.runtime.cuda.driver import driver
@@ -114,9 +114,9 @@ def to_device(array: Array) -> DeviceArray:
 def evaluate_on_device(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any]) -> list[DeviceArray]:
     """Apply an op. Operands on the host, such as numbers, go with the call."""
     refuse_nan_search()
-    if op.kind is Kind.VIEW:
+    if op.is_view:
         return [operands[0].view(attrs["layout"])]
-    if op.is_free and op.kind is not Kind.IOTA:
+    if op.is_free and op is not OPS["iota"]:
         return [to_device(op.evaluate(**attrs))]
     # Equality would confuse 0.0 with -0.0.
     settings = tuple((key, value, repr(value) if isinstance(value, float) else "") for key, value in attrs.items())

@@ -9,9 +9,10 @@ from typing import Any
 from gradkiln._core.grad_mode import GradMode
 from gradkiln._core.impl import LEAF_OP
 from gradkiln._core.modes import Finished, modes
-from gradkiln._core.recorder import Operand, Saved, TapeNode, create, opaque_op, tape_node
+from gradkiln._core.recorder import Operand, Saved, TapeNode, create, tape_node
 from gradkiln._core.tensors import TensorBase, clone_of, grad_of, impl_of, read, wrap, write
 from gradkiln.ir.graph import Location, Node, Value
+from gradkiln.ir.op import opaque_op
 from gradkiln.runtime.storage import Snapshot
 
 # Stands, within a trace, for the history that a tensor brought from outside.

@@ -16,7 +16,7 @@ from gradkiln.ir.expr import Expr
 from gradkiln.ir.graph import Node, Value
 from gradkiln.ir.interpreter import evaluate
 from gradkiln.ir.layout import Layout, dense
-from gradkiln.ir.op import Gradient, Kind, Op
+from gradkiln.ir.op import VJP, Op, opaque_op
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import F32, DType, Scalar, TensorType, convert_scalar
 from gradkiln.runtime.distributed.world import world
@@ -147,12 +147,7 @@ def tape_node(edge: Value) -> TapeNode:
     return edge.node
 
 
-def opaque_op(name: str, gradient: Any = None) -> Op:
-    """Return an op that exists only in history, where nothing but its gradient is asked for."""
-    return Op(name, Kind.COMPOSITE, tuple, tuple, gradient)
-
-
-_MOVE = opaque_op("move", Gradient(lambda step: [step.grads[0].moved(not step.attrs["to_device"])]))
+_MOVE = opaque_op("move", VJP(lambda step: [step.grads[0].moved(not step.attrs["to_device"])]))
 
 
 def link(op: str, edge: Value, type: TensorType, **attrs: Any) -> Value:
@@ -178,7 +173,7 @@ def _apply(
     results = op.result_types(types, attrs)
     if on_device or DeviceArray in map(type, inputs):
         return list(map(Operand, evaluate_on_device(op, inputs, attrs), results))
-    if op.kind is Kind.COLLECTIVE:
+    if op.is_collective:
         target = np.empty(results[0].shape, results[0].dtype.numpy)
         world.exchange(Collective(op.name, attrs, types[0]), np.asarray(inputs[0], order="C"), target)
         return [Operand(target, results[0])]
@@ -233,14 +228,14 @@ def dispatch(
         results = tuple(_apply_widened(narrow or made, op, operands, attrs, on_device))
     else:
         results = tuple(_apply(op, inputs, given, attrs, on_device))
-    fresh = operands[0].fresh if op.kind is Kind.VIEW else not op.is_free
+    fresh = operands[0].fresh if op.is_view else not op.is_free
     for result in results:
         result.fresh, result.needs_cpu = fresh, needs_cpu
 
-    if True in needed and op.gradient and modes.grad_enabled and results[0].dtype.is_floating_point:
+    if True in needed and op.vjp and modes.grad_enabled and results[0].dtype.is_floating_point:
         types = [result.type for result in results]
         node = TapeNode(op, [operand.edge or Value(operand.type) for operand in operands], attrs, types)
-        if positions := op.gradient.saves(needed):
+        if positions := op.vjp.saves(needed):
             sources = [
                 *((operand, operand.edge) for operand in operands),
                 *zip(results, range(len(results)), strict=True),

@@ -18,7 +18,7 @@ from gradkiln.codegen.cpu.target import emit_object, named_target
 from gradkiln.codegen.cuda import backend as cuda
 from gradkiln.codegen.loops.steps import with_steps
 from gradkiln.ir.graph import Builder, Graph, Node, Symbol, described
-from gradkiln.ir.op import IRError, Kind
+from gradkiln.ir.op import IRError
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.parser import parse_graph
 from gradkiln.ir.printer import format_graph, printable
@@ -53,7 +53,7 @@ def chosen_targets(names: Sequence[str] | str | None) -> list[str]:
 def refuse_collectives(name: str, graph: Graph) -> None:
     """Refuse to export a graph that needs other ranks."""
     for node in graph.nodes:
-        if node.op.kind is Kind.COLLECTIVE:
+        if node.op.is_collective:
             raise CompileError(
                 f"cannot export {name!r}: it has the collective {described(node.op.name, node.location)}, and an "
                 "artifact runs as one process. Export a step without it, on the `module` of a DistributedDataParallel"
@@ -135,7 +135,7 @@ class _Constants:
         builder = Builder(graph)
 
         def rule(node: Node, operands: list[Symbol]) -> list[Symbol] | None:
-            if node.op.kind is not Kind.CONSTANT:
+            if not node.op.is_constant:
                 return None
             array = np.asarray(node.attrs["value"], order="C")
             key = xxhash.xxh3_128_digest(bytes_of(array).data) + array.dtype.name.encode()

@@ -7,11 +7,11 @@ from typing import Any
 
 from gradkiln._core.grad_mode import no_grad
 from gradkiln._core.modes import modes
-from gradkiln._core.recorder import Operand, Saved, TapeNode, opaque_op
+from gradkiln._core.recorder import Operand, Saved, TapeNode
 from gradkiln._core.tensors import check_writable, clone_of, detached, impl_of, read, record_write
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Value
-from gradkiln.ir.op import Backward, Gradient
+from gradkiln.ir.op import VJP, Backward, opaque_op
 from gradkiln.ir.types import TensorType
 
 
@@ -133,7 +133,7 @@ class Function:
         places = [place for place, output in enumerate(outputs) if isinstance(output, Tensor)]
         if not all(_among(dirty, inputs) and _among(dirty, outputs) for dirty in ctx._dirty):
             raise RuntimeError("a tensor given to mark_dirty must be both an input and an output")
-        op = opaque_op(f"{cls.__name__}Backward", Gradient(_call_backward, needs_every_gradient=ctx._materialize))
+        op = opaque_op(f"{cls.__name__}Backward", VJP(_call_backward, needs_every_gradient=ctx._materialize))
         kinds = {key: tuple(isinstance(x, Tensor) for x in xs) for key, xs in (("inputs", args), ("outputs", outputs))}
         sources = [edge or Value(impl_of(input).type) for edge, input in zip(edges, inputs, strict=True)]
         node = TapeNode(

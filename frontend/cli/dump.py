@@ -22,7 +22,6 @@ from gradkiln.debug._dump.page import format_page
 from gradkiln.debug._dump.stages import Stages
 from gradkiln.debug._dump.text import coloured, difference
 from gradkiln.ir.graph import Graph
-from gradkiln.ir.op import Kind
 from gradkiln.passes.backward import backward
 from gradkiln.runtime.files import replace_file
 
@@ -49,7 +48,7 @@ def _stages(options: Namespace) -> Stages:
     if isinstance(found, Defined):
         return Stages(options.target, _traced(found, options), has_source=True, arch=arch)
     nodes = found.nodes if isinstance(found, Graph) else None
-    if options.backward and (nodes is None or any(n.op.kind in (Kind.CONTRACTION, Kind.ATTENTION) for n in nodes)):
+    if options.backward and (nodes is None or any(n.op.is_lowered for n in nodes)):
         raise CommandError(f"--backward needs a graph from before simplify, and {options.target} is from after it")
     if isinstance(found, Graph):
         graphs = {"trace": found, "backward": backward(found) if options.backward else found}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,10 +10,9 @@ import numpy as np
 
 from gradkiln.codegen.cpu.backend import build_program
 from gradkiln.codegen.cpu.target import host_target
-from gradkiln.ir.access import iteration_shape
+from gradkiln.ir.access import flops, iteration_shape
 from gradkiln.ir.graph import Buffer, Graph, Location, Node, Role, Value
 from gradkiln.ir.interpreter import Evaluator, evaluate_node
-from gradkiln.ir.op import Kind
 from gradkiln.ir.types import Array
 from gradkiln.runtime.artifact.container import bytes_of
 from gradkiln.runtime.executable import Executable
@@ -26,18 +24,6 @@ def stored(nodes: Sequence[Node]) -> list[Value]:
     return [value for node in nodes for value in node.outputs if value.buffer]
 
 
-def _flops(node: Node) -> int:
-    if node.op.kind is Kind.CONTRACTION:
-        return 2 * node.types[0].numel * math.prod(node.inputs[0].type.shape[-node.attrs["depth"] :])
-    if node.op.kind is Kind.ATTENTION:
-        q, k, v = (value.type for value in node.inputs[:3])
-        # The backward pass makes the scores again, and has two products for each of the forward pass's.
-        widths = q.shape[-1] + v.shape[-1] if len(node.inputs) < 6 else 3 * q.shape[-1] + 2 * v.shape[-1]
-        return (1 if node.attrs["causal"] else 2) * math.prod(q.shape[:-1]) * k.shape[-2] * widths
-    computes = node.op.kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.SCAN) and node.op.cost
-    return math.prod(iteration_shape(node)) if computes and node.inputs[-1].type.dtype.is_floating_point else 0
-
-
 def _traffic(nodes: Sequence[Node]) -> int:
     """Count each element that a kernel must read or write once."""
     reads, written = dict[Value, int](), 0
@@ -46,7 +32,7 @@ def _traffic(nodes: Sequence[Node]) -> int:
         for place, (root, layout) in enumerate(map(Value.source, node.inputs)):
             is_outer = root.buffer and not (root.node and root.node.kernel == node.kernel)
             if is_outer and not (place == 0 and node.op.overwrites_base):
-                count = moved if node.op.kind is Kind.GATHER and place == 0 else layout.without_repeats().numel
+                count = moved if node.op.reads_at_indices and place == 0 else layout.without_repeats().numel
                 reads[root] = max(reads.get(root, 0), min(count, root.type.numel) * root.type.dtype.itemsize)
         for value in stored([node]):
             written += (moved if node.op.overwrites_base else value.type.numel) * value.type.dtype.itemsize
@@ -65,11 +51,11 @@ class Summary(NamedTuple):
     @staticmethod
     def of(number: int, nodes: Sequence[Node]) -> Summary:
         """Describe the nodes of one kernel."""
-        ranked = sorted(nodes, key=_flops, reverse=True)
+        ranked = sorted(nodes, key=flops, reverse=True)
         names = list(dict.fromkeys(node.op.name for node in (ranked[0], *nodes)))
         ops = f"{' '.join(names[:4])}{' ...' * (len(names) > 4)} {list(iteration_shape(ranked[0]))}"
         locations = tuple(dict.fromkeys(node.location for node in ranked if node.location))
-        return Summary(number, ops, sum(map(_flops, nodes)), _traffic(nodes), locations)
+        return Summary(number, ops, sum(map(flops, nodes)), _traffic(nodes), locations)
 
 
 class Memory:
@@ -115,7 +101,7 @@ class Memory:
         def operand(value: Value, user: Node) -> Array:
             if value in known:
                 return known[value]
-            if value.kind is Kind.EMPTY and user.op.overwrites_base and user.outputs[0].buffer:
+            if value.traits.is_undefined and user.op.overwrites_base and user.outputs[0].buffer:
                 return self.array(user.outputs[0]).reshape(value.type.shape)
             if value.buffer or not value.node:
                 return self.array(value)

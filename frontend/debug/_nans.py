@@ -19,13 +19,10 @@ from gradkiln._core.frames import Locator, user_location
 from gradkiln.debug._sources import source_of
 from gradkiln.ir.graph import Location, Node, described
 from gradkiln.ir.interpreter import evaluate, interpret
-from gradkiln.ir.op import Kind, Op
+from gradkiln.ir.op import Op
 from gradkiln.ir.types import Array, TensorType, dtype_of
 from gradkiln.runtime.storage import Storage, array_at
 
-# These only move elements, so a NaN that the user marks missing data with may pass through them.
-_MOVING = (Kind.VIEW, Kind.UPDATE, Kind.SCATTER, Kind.GATHER)
-_MOVING_OPS = ("copy", "cast", "where", "concat", "split")
 _MOST_REMEMBERED, _MOST_ORIGINS = 4096, 3
 
 
@@ -111,7 +108,8 @@ class Watch:
         ]
         origins = list(dict.fromkeys(origins))[:_MOST_ORIGINS]
         nan, _, backward = max(marks, key=lambda own: (own.backward, bool(own.nan)), default=_Marks())
-        computes = operands and (adds or (op.kind not in _MOVING and op.name not in _MOVING_OPS))
+        # A NaN with which the user marks missing data may pass through an op that only moves elements.
+        computes = operands and (adds or not op.only_moves)
         in_backward = bool(location and location.gradient_of)
         if nan and in_backward and not backward:
             nan += f"\n  It enters the backward pass by {here}."

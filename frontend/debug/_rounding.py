@@ -13,11 +13,8 @@ import numpy as np
 
 from gradkiln.ir.graph import Node
 from gradkiln.ir.interpreter import Evaluator, evaluate_node
-from gradkiln.ir.op import Kind
 from gradkiln.ir.types import Array, dtype_of
 
-_INEXACT = (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.SCAN, Kind.CONTRACTION, Kind.ATTENTION, Kind.COMPOSITE)
-_EXACT = ("copy", "where", "max", "min", "maximum", "minimum", "neg", "abs", "relu", "concat", "split")
 # Results move by up to 16 units in the last place, by the top bits of their own bits times an odd number.
 _BITS, _MIXERS = 5, (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F)
 _MARGIN = 8
@@ -38,10 +35,10 @@ def _shaking(mixer: int) -> Evaluator:
 
     @np.errstate(all="ignore")
     def apply(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
-        if node.op.kind not in _INEXACT or node.op.name in _EXACT:
+        if node.op.is_exact:
             return evaluate_node(node, operands)
         # The error of a sum goes with its terms, which may cancel.
-        terms = operands if node.op.kind is Kind.ELEMENTWISE else list(map(shaken, operands))
+        terms = operands if node.op.is_elementwise else list(map(shaken, operands))
         return list(map(shaken, evaluate_node(node, terms)))
 
     return apply

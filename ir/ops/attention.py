@@ -1,7 +1,11 @@
-"""Scaled dot-product attention and its gradient, whole and as the tiled ops whose memory is linear in length.
+"""Scaled dot-product attention and its gradient, whole and as FlashAttention (Dao et al., 2022).
+
+The whole ops decompose into `attend` and `attend_gradient`, which work through tiles of the scores, so that their
+memory is linear in the sequence length.
 
 `attention` also gives `statistics`: for each query the largest score, and the factor that makes its weights sum to 1.
-The tiled gradient rebuilds the weights from them. One logarithm in their place would round away under a huge bias.
+The tiled gradient rebuilds the weights from them. The paper keeps one log-sum-exp instead, but that would round away
+under a huge bias. `overlap` is the paper's D: for each query, the dot product of its result and that result's gradient.
 """
 
 from __future__ import annotations
@@ -15,9 +19,10 @@ import numpy as np
 
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, are_disjoint, dense, inverse_order
-from gradkiln.ir.op import Backward, Gradient, Kind, Op, require
+from gradkiln.ir.op import VJP, Backward, Op, require
 from gradkiln.ir.ops.movement import region_type, strided
 from gradkiln.ir.ops.neural import softmax_gradient
+from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import Array, Shape, TensorType
 
 # Fewer queries would leave the lanes of a tile idle, and their scores are small anyway.
@@ -61,9 +66,11 @@ def _blocks(q: Array, k: Array, *bias: Array, scale: float, causal: bool) -> Ite
 
 
 def _attention(q: Array, k: Array, v: Array, *bias: Array, **attrs: Any) -> tuple[Array, Array]:
-    y, statistics = np.empty((*q.shape[:-1], v.shape[-1]), q.dtype), np.empty((*q.shape[:-2], 2, q.shape[-2]), q.dtype)
-    for rows, weights, statistics[..., rows] in _blocks(q, k, *bias, **attrs):
+    y = np.empty((*q.shape[:-1], v.shape[-1]), q.dtype)
+    statistics = np.empty((*q.shape[:-2], 2, q.shape[-2]), q.dtype)
+    for rows, weights, block_statistics in _blocks(q, k, *bias, **attrs):
         y[..., rows, :] = weights @ v
+        statistics[..., rows] = block_statistics
     return y, statistics
 
 
@@ -108,7 +115,9 @@ def _spelled_gradients(q: Expr, k: Expr, v: Expr, g: Expr, *bias: Expr, **attrs:
 
 
 def _attention_rule(step: Backward) -> Sequence[Expr | None]:
-    (q, k, v, *bias), (y, statistics), (g, _) = step.operands, step.results, step.grads
+    q, k, v, *bias = step.operands
+    y, statistics = step.results
+    g, _ = step.grads
     if any(step.needed[3:]):
         return _spelled_gradients(q, k, v, g, *bias, **step.attrs)
     overlap = (g * y).sum([-1]).transposed()
@@ -117,7 +126,10 @@ def _attention_rule(step: Backward) -> Sequence[Expr | None]:
 
 def _gradient_rule(step: Backward) -> Sequence[Expr | None]:
     """The statistics and the overlap follow from the other operands, whose gradients here are the whole ones."""
-    (q, k, v, g, _, _, *bias), (a, b, c), scale = step.operands, step.grads, step.attrs["scale"]
+    q, k, v, g, _, _, *bias = step.operands
+    # What reaches the gradients of q, k and v.
+    a, b, c = step.grads
+    scale = step.attrs["scale"]
     weights = attention_weights(q, k, *bias, **step.attrs)
     g_weights = g @ v.transposed()
     centred = g_weights - (g_weights * weights).sum([-1])
@@ -170,7 +182,24 @@ def _gradient_parts(*operands: Expr, **attrs: Any) -> tuple[Expr, ...]:
     return tuple(map(q.apply("attend_gradient", *operands[1:], **attrs, layouts=layouts).view, layouts))
 
 
-def _tiled(name: str, whole_type: Callable[..., Sequence[TensorType]], whole: Callable[..., Sequence[Array]]) -> Op:
+def _product_flops(q: TensorType, k: TensorType, width: int, causal: bool) -> int:
+    """Count products that spend `width` multiply-adds on each score. A causal mask skips half of the scores."""
+    scores = math.prod(q.shape[:-1]) * k.shape[-2]
+    return scores * width if causal else 2 * scores * width
+
+
+def _attend_flops(q: TensorType, k: TensorType, v: TensorType, *rest: TensorType, causal: bool, **attrs: Any) -> int:
+    return _product_flops(q, k, q.shape[-1] + v.shape[-1], causal)
+
+
+def _gradient_flops(q: TensorType, k: TensorType, v: TensorType, *rest: TensorType, causal: bool, **attrs: Any) -> int:
+    """It makes the scores again, and has two products for each of the forward pass's."""
+    return _product_flops(q, k, 3 * q.shape[-1] + 2 * v.shape[-1], causal)
+
+
+def _tiled(
+    name: str, whole_type: Callable[..., Sequence[TensorType]], whole: Callable[..., Sequence[Array]], **traits: Any
+) -> Op:
     """Return the op whose one result holds the results of a whole op at `layouts`."""
 
     def infer(*operands: TensorType, layouts: Sequence[Layout], **attrs: Any) -> TensorType:
@@ -188,7 +217,7 @@ def _tiled(name: str, whole_type: Callable[..., Sequence[TensorType]], whole: Ca
             strided(flat, layout)[...] = result
         return flat
 
-    return Op(name, Kind.ATTENTION, infer, evaluate)
+    return Op(name, Kind.ATTENTION, infer, evaluate, **traits)
 
 
 RECORDS = (
@@ -197,7 +226,7 @@ RECORDS = (
         Kind.COMPOSITE,
         _attention_type,
         _attention,
-        Gradient(_attention_rule, lambda needed: range(len(needed) + 2)),
+        VJP(_attention_rule, lambda needed: range(len(needed) + 2)),
         _attention_parts,
     ),
     # Its operands are q, k, v, the result's gradient, the statistics, each query's sum of gradient times result (the
@@ -207,9 +236,10 @@ RECORDS = (
         Kind.COMPOSITE,
         _gradient_type,
         _gradient,
-        Gradient(_gradient_rule, lambda needed: (0, 1, 2, 3, *range(6, len(needed))), needs_every_gradient=True),
+        VJP(_gradient_rule, lambda needed: (0, 1, 2, 3, *range(6, len(needed))), needs_every_gradient=True),
         _gradient_parts,
     ),
-    _tiled("attend", _attention_type, _attention),
-    _tiled("attend_gradient", _gradient_type, _gradient),
+    # Tiles read the rows of every operand but the bias as vectors.
+    _tiled("attend", _attention_type, _attention, contiguous_rows=3, flops=_attend_flops),
+    _tiled("attend_gradient", _gradient_type, _gradient, contiguous_rows=6, flops=_gradient_flops),
 )

@@ -1,4 +1,4 @@
-"""The three convolutions as contractions over views of channels-last images. No patch is ever copied."""
+"""The three convolutions as implicit GEMMs over views of channels-last images. No patch is ever copied."""
 
 from __future__ import annotations
 

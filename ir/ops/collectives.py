@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.ir.op import Kind, Op, require
+from gradkiln.ir.op import Op, require
+from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import BOOL, Array, TensorType
 
 _MOST_RANKS = 1 << 24

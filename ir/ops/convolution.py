@@ -7,16 +7,18 @@ Each relates an image `[batch, channels, *S]`, filters `[features, channels / gr
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, dense
-from gradkiln.ir.op import Backward, Gradient, Kind, Op, require
+from gradkiln.ir.op import VJP, Backward, Op, require
 from gradkiln.ir.ops import channels_last, winograd
 from gradkiln.ir.ops.channels_last import Windows
 from gradkiln.ir.ops.movement import separate_parts, strided
+from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import Array, Shape, TensorType
 
 _IMAGE, _FILTERS, _RESPONSE = range(3)
@@ -24,7 +26,7 @@ _NAMES = "conv_image", "conv_filters", "conv"
 
 
 class _Geometry(NamedTuple):
-    """For NumPy, all three as matrices for each group, such that `response = filters @ patches`.
+    """For NumPy's im2col, all three as matrices for each group, such that `response = filters @ patches`.
 
     The batch is the last axis, which makes long runs to copy.
     """
@@ -42,7 +44,8 @@ class _Geometry(NamedTuple):
     def of(shapes: list[Shape], stride: Shape, padding: Shape, dilation: Shape, groups: int) -> _Geometry:
         (batch, channels, *sizes), (features, _, *kernel), (_, _, *points) = shapes
         padded = (channels, *(size + 2 * pad for size, pad in zip(sizes, padding, strict=True)), batch)
-        interior, (channel, *units, _) = dense(padded), dense(padded).strides
+        interior = dense(padded)
+        channel, *units, _ = interior.strides
         for axis, (size, pad) in enumerate(zip(sizes, padding, strict=True), 1):
             interior = interior.sliced(axis, pad, size)
         taps, steps = ([n * unit for n, unit in zip(ns, units, strict=True)] for ns in (dilation, stride))
@@ -56,7 +59,9 @@ def _shapes(wanted: int, a: Shape, b: Shape, size: Shape, groups: int) -> list[S
     """Return the shapes of the image, the filters and the response, from the two that are given, in that order."""
     if wanted == _IMAGE:
         return [(b[0], a[1] * groups, *size), a, b]
-    return [a, (b[1], a[1] // groups, *size), b] if wanted == _FILTERS else [a, b, (a[0], b[0], *size)]
+    if wanted == _FILTERS:
+        return [a, (b[1], a[1] // groups, *size), b]
+    return [a, b, (a[0], b[0], *size)]
 
 
 def _response_parts(image: Expr, filters: Expr, size: Shape, windows: Windows) -> Expr:
@@ -73,7 +78,9 @@ def _image_parts(filters: Expr, response: Expr, size: Shape, windows: Windows) -
     return channels_last.image_gradient(filters, response, size, windows)
 
 
-def _record(wanted: int) -> Op:
+def _record(wanted: int, parts: Callable[[Expr, Expr, Shape, Windows], Expr]) -> Op:
+    """Return the op that computes the image, the filters or the response, and that `parts` decomposes."""
+
     def infer(
         a: TensorType, b: TensorType, *, size: Shape, stride: Shape, padding: Shape, dilation: Shape, groups: int
     ) -> TensorType:
@@ -105,7 +112,7 @@ def _record(wanted: int) -> Op:
         return np.ascontiguousarray(np.moveaxis(response, -1, 0))
 
     def decompose(a: Expr, b: Expr, *, size: Shape, **settings: Any) -> Expr:
-        return (_image_parts, channels_last.filters_gradient, _response_parts)[wanted](a, b, size, Windows(**settings))
+        return parts(a, b, size, Windows(**settings))
 
     roles = [role for role in range(3) if role != wanted]
 
@@ -118,8 +125,13 @@ def _record(wanted: int) -> Op:
             grads.append(a.apply(_NAMES[role], b, **{**step.attrs, "size": type.shape[2:]}) if needed else None)
         return grads
 
-    rule = Gradient(gradient, lambda needed: [1 - place for place in range(2) if needed[place]])
-    return Op(_NAMES[wanted], Kind.COMPOSITE, infer, evaluate, rule, decompose)
+    # Each operand's gradient reads the other operand.
+    vjp = VJP(gradient, lambda needed: [1 - place for place in range(2) if needed[place]])
+    return Op(_NAMES[wanted], Kind.COMPOSITE, infer, evaluate, vjp, decompose)
 
 
-RECORDS = tuple(map(_record, (_RESPONSE, _IMAGE, _FILTERS)))
+RECORDS = (
+    _record(_RESPONSE, _response_parts),
+    _record(_IMAGE, _image_parts),
+    _record(_FILTERS, channels_last.filters_gradient),
+)

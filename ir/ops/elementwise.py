@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from gradkiln.ir.expr import Expr
-from gradkiln.ir.op import Kind, Op, partials, require
+from gradkiln.ir.op import Op, partials, require
+from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import BOOL, F32, F64, I32, I64, Array, DType, Scalar, TensorType
 
 # NumPy's letters for the kinds of element that an op accepts.
@@ -54,7 +55,8 @@ def erf(x: Array) -> Any:
         signs = np.sign(part[saturated])
         part *= _polynomial(square, ERF_P)
         part /= _polynomial(square, ERF_Q)
-        part.clip(-1, 1, out=part)[saturated] = signs
+        part.clip(-1, 1, out=part)
+        part[saturated] = signs
     return result.reshape(x.shape)
 
 
@@ -78,6 +80,7 @@ def _op(
     result: DType | None = None,
     **traits: Any,
 ) -> Op:
+    """Return an op on operands of one type. `rules` hold the VJP for each; an op that has none gives its `arity`."""
     arity = arity or len(rules)
 
     @functools.lru_cache(256)
@@ -86,11 +89,12 @@ def _op(
         require(operands[0].dtype.numpy.kind in kinds, "the element type is not supported")
         return operands[0] if result is None else TensorType(result, operands[0].shape)
 
-    gradient = partials("x" if arity == 1 else "a b", *rules) if rules else None
-    return Op(name, Kind.ELEMENTWISE, infer, evaluate, gradient, **traits)
+    vjp = partials("x" if arity == 1 else "a b", *rules) if rules else None
+    return Op(name, Kind.ELEMENTWISE, infer, evaluate, vjp, **traits)
 
 
 def _flat(g: Expr) -> Expr:
+    """The VJP of a step function."""
     return g.full(0)
 
 
@@ -186,8 +190,8 @@ def _additive_identity(dtype: DType) -> Scalar:
 
 
 RECORDS = (
-    _op("neg", _NUMBER, np.negative, lambda g: -g),
-    _op("abs", _NUMBER, np.abs, lambda g, x: g * x.apply("sign")),
+    _op("neg", _NUMBER, np.negative, lambda g: -g, is_exact=True),
+    _op("abs", _NUMBER, np.abs, lambda g, x: g * x.apply("sign"), is_exact=True),
     _op("sign", _NUMBER, _sign, _flat, cost=3),
     *map(_rounding, (np.floor, np.ceil, np.rint, np.trunc)),
     _op("sqrt", _FLOAT, np.sqrt, lambda g, y: g / (y * 2), cost=8),
@@ -223,6 +227,7 @@ RECORDS = (
         lambda g, a, b: _share(g, a.eq(b), a < b),
         lambda g, a, b: _share(g, a.eq(b), b < a),
         cost=3,
+        is_exact=True,
     ),
     _op(
         "minimum",
@@ -231,6 +236,7 @@ RECORDS = (
         lambda g, a, b: _share(g, a.eq(b), b < a),
         lambda g, a, b: _share(g, a.eq(b), a < b),
         cost=3,
+        is_exact=True,
     ),
     _op("and", _BITS, np.bitwise_and, arity=2),
     _op("or", _BITS, np.bitwise_or, arity=2),
@@ -244,12 +250,22 @@ RECORDS = (
     Op("power_of_two", Kind.ELEMENTWISE, _power_type, _power_of_two, cost=4),
     # The random bits at position `counter` of the stream `key`.
     Op("mix", Kind.ELEMENTWISE, _mix_type, _mix, cost=24),
-    Op("cast", Kind.ELEMENTWISE, _cast_type, _cast, partials("x", lambda g, type: g.cast(type.dtype)), stores=True),
+    Op(
+        "cast",
+        Kind.ELEMENTWISE,
+        _cast_type,
+        _cast,
+        partials("x", lambda g, type: g.cast(type.dtype)),
+        stores=True,
+        only_moves=True,
+    ),
     Op(
         "where",
         Kind.ELEMENTWISE,
         _where_type,
         select,
         partials("mask a b", None, lambda g, mask: mask.where(g, 0), lambda g, mask: mask.where(0, g)),
+        is_exact=True,
+        only_moves=True,
     ),
 )

@@ -14,9 +14,10 @@ import numpy as np
 
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import inverse_order, replaced
-from gradkiln.ir.op import Backward, Gradient, Kind, Op, partials, require
+from gradkiln.ir.op import VJP, Backward, Op, partials, require
 from gradkiln.ir.ops.reductions import reduced_type, reduction
 from gradkiln.ir.ops.running_products import second_derivatives
+from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import F64, I64, Array, TensorType
 
 # The product of this many mantissas is a normal float64.
@@ -148,7 +149,7 @@ RECORDS = (
         Kind.COMPOSITE,
         _gradient_type,
         _gradient,
-        Gradient(_gradient_rule, lambda needed: (0, 1)),
+        VJP(_gradient_rule, lambda needed: (0, 1)),
         _gradient_parts,
     ),
 )

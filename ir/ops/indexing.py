@@ -11,8 +11,9 @@ import numpy as np
 
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, replaced
-from gradkiln.ir.op import Kind, Op, partials, require
+from gradkiln.ir.op import Op, partials, require
 from gradkiln.ir.ops.movement import region_type, strided
+from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import BOOL, I64, Array, TensorType
 
 ERRORS: dict[str, type[Exception]] = {"IndexError": IndexError, "RuntimeError": RuntimeError}
@@ -46,6 +47,10 @@ def _gather(source: Array, index: Array, *, axis: int) -> Any:
     return source[_key(index, axis, source.shape[axis])]
 
 
+def _gather_shortcut(source: Expr, index: Expr, *, axis: int) -> Expr | None:
+    return None if source.type.numel else source.full(0, TensorType(source.dtype, index.shape))
+
+
 def _gather_gradient(g: Expr, index: Expr, type: TensorType, axis: int) -> Expr:
     return g.create("absent", type).scatter(index, g, axis, accumulate=True)
 
@@ -69,6 +74,10 @@ def _scatter(base: Array, index: Array, value: Array, *, layout: Layout, axis: i
     return result
 
 
+def _scatter_shortcut(base: Expr, index: Expr, value: Expr, *, layout: Layout, **attrs: Any) -> Expr | None:
+    return None if index.type.numel and layout.numel else base
+
+
 def _scatter_base_gradient(g: Expr, index: Expr, layout: Layout, axis: int, accumulate: bool) -> Expr:
     return g if accumulate else g.scatter(index, g.full(0, TensorType(g.dtype, index.shape)), axis, False, layout)
 
@@ -86,7 +95,15 @@ def _check(ok: Array, value: Array, *, error: str, message: str) -> tuple[()]:
 
 
 RECORDS = (
-    Op("gather", Kind.GATHER, _gather_type, _gather, partials("source index", _gather_gradient, None), cost=4),
+    Op(
+        "gather",
+        Kind.GATHER,
+        _gather_type,
+        _gather,
+        partials("source index", _gather_gradient, None),
+        shortcut=_gather_shortcut,
+        cost=4,
+    ),
     Op(
         "scatter",
         Kind.SCATTER,
@@ -98,6 +115,7 @@ RECORDS = (
             None,
             lambda g, index, layout, axis: g.view(layout).apply("gather", index, axis=axis),
         ),
+        shortcut=_scatter_shortcut,
     ),
     Op("check", Kind.CHECK, _check_type, _check),
 )

@@ -10,7 +10,8 @@ import numpy as np
 
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, compose, dense, is_permutation, may_repeat, memory_order, replaced
-from gradkiln.ir.op import Backward, Gradient, Kind, Op, partials, require
+from gradkiln.ir.op import VJP, Backward, Op, partials, require
+from gradkiln.ir.traits import Kind, no_flops
 from gradkiln.ir.types import Array, TensorType
 
 
@@ -55,7 +56,8 @@ def separate_parts(layout: Layout) -> Iterator[tuple[Layout, Layout]]:
     # An axis that was cut on the way may not have needed it.
     for axis in cut[-2::-1]:
         cut.remove(axis)
-        cut += [axis] * may_repeat(part(layout, [0] * len(cut)))
+        if may_repeat(part(layout, [0] * len(cut))):
+            cut.append(axis)
     for indices in itertools.product(*(range(layout.shape[axis]) for axis in cut)):
         yield part(layout, indices), part(dense(layout.shape), indices)
 
@@ -68,7 +70,8 @@ def _added_at(base: Expr, value: Expr, layout: Layout) -> Expr:
 
 
 def _view_gradient(g: Expr, type: TensorType, layout: Layout) -> Expr:
-    g = g.sum([a for a, (size, stride) in enumerate(zip(*layout[:2], strict=True)) if size > 1 and not stride])
+    broadcast_axes = [axis for axis, size in enumerate(layout.shape) if size > 1 and not layout.strides[axis]]
+    g = g.sum(broadcast_axes)
     layout = layout._replace(shape=g.shape)
     if layout.numel and is_permutation(layout, type.numel):
         return g.permute(memory_order(layout)).reshape(type.shape)
@@ -147,26 +150,35 @@ RECORDS = (
         lambda x, why: x,
         lambda x, why: x.copy(),
         partials("x", lambda g: g),
-        cost=0,
         stores=True,
+        # It is there for the layout that it gives.
+        is_permutable=False,
+        cost=0,
+        flops=no_flops,
+        is_exact=True,
+        only_moves=True,
     ),
     Op(
         "concat",
         Kind.COMPOSITE,
         _concat_type,
         lambda *parts, axis: np.concatenate(parts, axis),
-        Gradient(_concat_gradient),
+        VJP(_concat_gradient),
         _concat_as_updates,
+        is_exact=True,
+        only_moves=True,
     ),
     Op(
         "split",
         Kind.COMPOSITE,
         _split_type,
         lambda x, axis, sizes: tuple(np.split(x, np.cumsum(sizes[:-1], dtype=int), axis)),
-        Gradient(
+        VJP(
             lambda step: [step.grads[0].apply("concat", *step.grads[1:], axis=step.attrs["axis"])],
             needs_every_gradient=True,
         ),
         lambda x, axis, sizes: tuple(x.narrow(axis, *r) for r in _ranges(sizes)),
+        is_exact=True,
+        only_moves=True,
     ),
 )

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from gradkiln.ir.expr import Expr
-from gradkiln.ir.op import Backward, Gradient, Kind, Op, partials, require
+from gradkiln.ir.op import VJP, Backward, Op, partials, require
 from gradkiln.ir.ops.elementwise import erf, select
 from gradkiln.ir.ops.reductions import along_axis, reduced_type, total
+from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import I64, Array, TensorType
 
 
@@ -21,10 +22,10 @@ def _float_type(x: TensorType) -> TensorType:
 
 
 def pointwise_composite(
-    name: str, evaluate: Callable[..., Any], rule: Callable[..., Expr], parts: Callable[..., Expr]
+    name: str, evaluate: Callable[..., Any], rule: Callable[..., Expr], parts: Callable[..., Expr], **traits: Any
 ) -> Op:
-    """Return a function of each float that has a gradient rule of its own, and is then decomposed into `parts`."""
-    return Op(name, Kind.COMPOSITE, _float_type, evaluate, partials("x", rule), parts)
+    """Return a function of each float that has a VJP of its own, and is then decomposed into `parts`."""
+    return Op(name, Kind.COMPOSITE, _float_type, evaluate, partials("x", rule), parts, **traits)
 
 
 def _normal_cdf(x: Expr) -> Expr:
@@ -129,6 +130,7 @@ RECORDS = (
         lambda x: select(x < 0, np.zeros((), x.dtype), x),
         lambda g, y: (y <= 0).where(0, g),
         lambda x: (x < 0).where(0, x),
+        is_exact=True,
     ),
     pointwise_composite(
         "sigmoid",
@@ -156,7 +158,7 @@ RECORDS = (
         Kind.COMPOSITE,
         _normalize_type,
         _normalize,
-        Gradient(_normalize_gradient, lambda needed: (1, 2)),
+        VJP(_normalize_gradient, lambda needed: (1, 2)),
         _normalize_parts,
     ),
     Op(

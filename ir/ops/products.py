@@ -1,4 +1,4 @@
-"""The matrix product, and the contraction that it and the convolutions become."""
+"""The matrix product, and the contraction (a GEMM over strided views) that it and the convolutions become."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import numpy as np
 
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import broadcast_shapes, inverse_order
-from gradkiln.ir.op import Kind, Op, partials, require
+from gradkiln.ir.op import Op, partials, require
+from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import BOOL, Array, TensorType
 
 
@@ -31,6 +32,10 @@ def _contract_type(a: TensorType, b: TensorType, *, depth: int) -> TensorType:
     require(a.shape[-depth:] == b.shape[-depth:], "the summed axes differ")
     require(all(x == y or 1 in (x, y) for x, y in zip(a.shape, b.shape, strict=True)), "the shapes do not broadcast")
     return TensorType(a.dtype, broadcast_shapes(a.shape[:-depth], b.shape[:-depth]))
+
+
+def _contract_flops(a: TensorType, b: TensorType, *, depth: int) -> int:
+    return 2 * _contract_type(a, b, depth=depth).numel * math.prod(a.shape[-depth:])
 
 
 def _contract(a: Array, b: Array, *, depth: int) -> Any:
@@ -57,5 +62,5 @@ RECORDS = (
         _matmul_parts,
     ),
     # The sum over the last `depth` axes of a product that broadcasts. It arises only after backward.
-    Op("contract", Kind.CONTRACTION, _contract_type, _contract),
+    Op("contract", Kind.CONTRACTION, _contract_type, _contract, flops=_contract_flops),
 )

@@ -10,7 +10,8 @@ import numpy as np
 
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import dense
-from gradkiln.ir.op import Kind, Op, partials, require
+from gradkiln.ir.op import Op, partials, require
+from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import BOOL, F64, I64, Array, DType, Scalar, TensorType, dtype_of, extreme
 
 
@@ -32,6 +33,7 @@ def reduction(
     identity: Callable[[DType], Scalar],
     evaluate: Callable[..., Any],
     rule: Callable[..., Expr],
+    **traits: Any,
 ) -> Op:
     """Return the op that joins the elements along axes by the elementwise op `combine`."""
 
@@ -39,7 +41,34 @@ def reduction(
         require(x.dtype is not BOOL or combine in ("maximum", "minimum"), "the element type is not supported")
         return reduced_type(x, axes)
 
-    return Op(name, Kind.REDUCTION, infer, evaluate, partials("x", rule), combine=combine, identity=identity)
+    def shortcut(x: Expr, *, axes: tuple[int, ...]) -> Expr | None:
+        type = reduced_type(x.type, axes)
+        if not x.type.numel:
+            return x.full(identity(x.dtype), type)
+        return x if x.type == type else None
+
+    vjp = partials("x", rule)
+    return Op(
+        name, Kind.REDUCTION, infer, evaluate, vjp, shortcut=shortcut, combine=combine, identity=identity, **traits
+    )
+
+
+def scan(
+    name: str,
+    combine: str,
+    identity: Callable[[DType], Scalar],
+    infer: Callable[..., TensorType],
+    evaluate: Callable[..., Any],
+    rule: Callable[..., Expr],
+) -> Op:
+    """Return the op that joins each element with those before it along an axis, by the elementwise op `combine`."""
+
+    def shortcut(x: Expr, *, axis: int) -> Expr | None:
+        return x if x.shape[axis] == 1 else None
+
+    return Op(
+        name, Kind.SCAN, infer, evaluate, partials("x", rule), shortcut=shortcut, combine=combine, identity=identity
+    )
 
 
 def accumulator(x: Array) -> np.dtype[Any]:
@@ -67,7 +96,7 @@ def _extremum(name: str, combine: str, highest: bool) -> Op:
     def evaluate(x: Array, *, axes: tuple[int, ...]) -> Any:
         return getattr(x, name)(axes, keepdims=True, initial=identity(dtype_of(x.dtype)))
 
-    return reduction(name, combine, identity, evaluate, _extremum_gradient)
+    return reduction(name, combine, identity, evaluate, _extremum_gradient, is_exact=True)
 
 
 def _extremum_gradient(g: Expr, x: Expr, y: Expr, axes: Sequence[int]) -> Expr:
@@ -127,6 +156,14 @@ def _wide_mean_gradient(g: Expr, type: TensorType, axes: Sequence[int]) -> Expr:
     return (g / math.prod(type.shape[axis] for axis in axes)).cast(type.dtype).broadcast(type.shape)
 
 
+def _argsort_type(x: TensorType, *, axis: int, descending: bool) -> TensorType:
+    return TensorType(I64, along_axis(x, axis=axis).shape)
+
+
+def _argsort_shortcut(x: Expr, *, axis: int, descending: bool) -> Expr | None:
+    return x.full(0, TensorType(I64, x.shape)) if x.shape[axis] == 1 else None
+
+
 def _argsort(x: Array, *, axis: int, descending: bool) -> Any:
     """A stable order in which NaN is the largest value."""
     if not descending:
@@ -140,14 +177,13 @@ RECORDS = (
     _extremum("min", "minimum", highest=False),
     Op("wide_mean", Kind.COMPOSITE, _wide_type, _wide_mean, partials("x", _wide_mean_gradient), _wide_mean_parts),
     Op("variance", Kind.COMPOSITE, _variance_type, _variance, partials("x", _variance_gradient), _variance_parts),
-    Op(
+    scan(
         "cumsum",
-        Kind.SCAN,
+        "add",
+        lambda dtype: 0,
         along_axis,
         lambda x, axis: x.cumsum(axis, accumulator(x)).astype(x.dtype, copy=False),
-        partials("x", lambda g, axis: g.flip(axis).apply("cumsum", axis=axis).flip(axis)),
-        combine="add",
-        identity=lambda dtype: 0,
+        lambda g, axis: g.flip(axis).apply("cumsum", axis=axis).flip(axis),
     ),
-    Op("argsort", Kind.SORT, lambda x, axis, descending: TensorType(I64, along_axis(x, axis=axis).shape), _argsort),
+    Op("argsort", Kind.SORT, _argsort_type, _argsort, shortcut=_argsort_shortcut),
 )

@@ -12,8 +12,9 @@ import numpy as np
 
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import replaced
-from gradkiln.ir.op import Backward, Gradient, Kind, Op, partials, require
-from gradkiln.ir.ops.reductions import accumulator, along_axis
+from gradkiln.ir.op import VJP, Backward, Op, require
+from gradkiln.ir.ops.reductions import accumulator, along_axis, scan
+from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import BOOL, F64, I64, Array, TensorType
 
 
@@ -92,14 +93,13 @@ def _gradient_rule(step: Backward) -> list[Expr | None]:
 
 
 RECORDS = (
-    Op(
+    scan(
         "cumprod",
-        Kind.SCAN,
+        "mul",
+        lambda dtype: 1,
         _cumprod_type,
         _cumprod,
-        partials("x", lambda g, x, axis: g.apply("cumprod_gradient", x, axis=axis)),
-        combine="mul",
-        identity=lambda dtype: 1,
+        lambda g, x, axis: g.apply("cumprod_gradient", x, axis=axis),
     ),
     # Its operands are the gradient of a `cumprod`, and the factors.
     Op(
@@ -107,7 +107,7 @@ RECORDS = (
         Kind.COMPOSITE,
         _gradient_type,
         _gradient,
-        Gradient(_gradient_rule, lambda needed: (0, 1)),
+        VJP(_gradient_rule, lambda needed: (0, 1)),
         _gradient_parts,
     ),
 )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from gradkiln.ir.op import Kind, Op, require
+from gradkiln.ir.op import Op, require
+from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import I64, Array, Scalar, TensorType, convert_scalar
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradkiln.ir.graph import Builder, Graph, Symbol, Value
 from gradkiln.ir.layout import Layout
 from gradkiln.passes.fuse.grouping import group
-from gradkiln.passes.fuse.items import Item, Operand, to_items
+from gradkiln.passes.fuse.items import Edge, Item, to_items
 from gradkiln.passes.fuse.ordering import order
 
 
@@ -18,7 +18,7 @@ def fuse(graph: Graph) -> Graph:
     computed: dict[Item, Symbol] = {}
     views: dict[tuple[Value, Layout], Symbol] = {}
 
-    def resolve(operand: Operand) -> Symbol:
+    def resolve(operand: Edge) -> Symbol:
         root = operand.source
         if isinstance(root, Item):
             symbol = computed[root]

@@ -16,8 +16,8 @@ from gradkiln.ir.access import iteration_shape, node_domain
 from gradkiln.ir.domain import Domain
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import Layout, coalesce, dense, is_reshape
-from gradkiln.ir.op import Kind
-from gradkiln.passes.fuse.items import Item, Operand
+from gradkiln.ir.traits import Fusion
+from gradkiln.passes.fuse.items import Edge, Item
 
 # Past these, a kernel runs out of address registers, or takes long to compile, and saves little more.
 _MAX_STREAMS = 24
@@ -29,10 +29,7 @@ _STORE_COST = 24
 _CHEAP = 3
 # Below this many points a kernel runs on one thread anyway, and its values stay in the nearest caches.
 _SMALL = 1 << 14
-_STREAMING = (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.GATHER, Kind.CONTRACTION)
-_ALONE = (Kind.ATTENTION, Kind.SORT, Kind.COLLECTIVE)
-_LEADING = (*_ALONE, Kind.CONTRACTION, Kind.SCAN, Kind.SCATTER, Kind.CHECK)
-# An epilogue may cut a product's columns only into whole vectors, of the widest target.
+# An epilogue may cut a GEMM's columns only into whole vectors, of the widest target.
 _VECTOR = 16
 
 
@@ -42,13 +39,15 @@ class _Form(NamedTuple):
     domain: Domain
     # The item whose schedule the kernel takes, if it is no plain loop nest.
     leader: Item | None
+    # The distinct accesses that it loads, each of which takes an address register.
     streams: frozenset[tuple[Item | Value, Layout]]
+    # The number of items.
     size: int
 
     @staticmethod
     def of(item: Item) -> _Form:
         domain = node_domain(item.node, [operand.layout for operand in item.operands])
-        leads = item.node.op.kind in _LEADING
+        leads = item.node.op.fusion is not Fusion.LOOP_NEST
         streams = frozenset(
             (o.source, coalesce(o.layout)) for o in item.operands if o.needs_memory and o.type.numel > 1
         )
@@ -58,9 +57,10 @@ class _Form(NamedTuple):
     def is_exclusive(self) -> bool:
         """Whether the kernel walks memory badly or serially, and so should compute only what it alone reads."""
         by_column = any(self.domain.serial) and not self.domain.serial[-1]
-        return by_column or (self.leader is not None and self.leader.node.op.kind is not Kind.CONTRACTION)
+        return by_column or (self.leader is not None and self.leader.node.op.fusion is not Fusion.GEMM)
 
     def merge(self, other: _Form, inner: Item | None = None) -> _Form | None:
+        """Return the form of one kernel for both, if there may be one. `inner` is then no longer loaded."""
         domain = self.domain.merge(other.domain)
         streams = frozenset(stream for stream in self.streams | other.streams if stream[0] is not inner)
         count = self.size + other.size
@@ -68,10 +68,10 @@ class _Form(NamedTuple):
             return None
         lead, rest = (self, other) if self.leader else (other, self)
         if lead.leader:
-            kind = lead.leader.node.op.kind
-            if kind in _ALONE or rest.leader or any(rest.domain.serial) or rest.domain.numel != domain.numel:
+            fusion = lead.leader.node.op.fusion
+            if fusion is Fusion.ALONE or rest.leader or any(rest.domain.serial) or rest.domain.numel != domain.numel:
                 return None
-            if kind is Kind.CONTRACTION and domain.sizes[-1] != lead.domain.sizes[-1] and domain.sizes[-1] % _VECTOR:
+            if fusion is Fusion.GEMM and domain.sizes[-1] != lead.domain.sizes[-1] and domain.sizes[-1] % _VECTOR:
                 return None
         return _Form(domain, lead.leader, streams, count)
 
@@ -89,9 +89,9 @@ def _row_domains(items: list[Item]) -> dict[Item, Domain]:
     """Find the items that hold one value for each row of an earlier reduction, such as a mean or its square."""
     domains: dict[Item, Domain] = {}
     for item in items:
-        if item.node.op.kind is Kind.REDUCTION:
+        if item.node.op.is_reduction:
             domains[item] = Domain.of(iteration_shape(item.node), item.node.attrs["axes"])
-        elif item.node.op.kind is Kind.ELEMENTWISE:
+        elif item.node.op.is_elementwise:
             for operand in item.operands:
                 if operand.source in domains and is_reshape(operand.layout, operand.type.numel):
                     assert isinstance(operand.source, Item)
@@ -128,9 +128,10 @@ class _Grouper:
         return form
 
     def ceiling(self, group: _Group) -> float:
+        """Return the level below which the group must stay, to run after its producers."""
         return min((self.groups[producer].level for producer in group.producers), default=math.inf)
 
-    def work_to_recompute(self, operand: Operand, group: _Group, budget: int) -> float:
+    def work_to_recompute(self, operand: Edge, group: _Group, budget: int) -> float:
         """Return the instructions that give `group` this operand with no further traffic, or infinity."""
         source = operand.source
         repeats = operand.type.numel * 8 <= operand.layout.numel
@@ -144,17 +145,20 @@ class _Grouper:
         """Whether `group` gets the item cheaply from what it reads, and at most one shared value in its place."""
         if self.work_of(item, group, _STORE_COST) < math.inf:
             return True
-        if item.node.op.kind is not Kind.ELEMENTWISE or item.is_result or item.node.op.cost > _CHEAP:
+        if not item.node.op.is_elementwise or item.is_result or item.node.op.cost > _CHEAP:
             return False
         missing = [o for o in item.operands if self.work_to_recompute(o, group, _CHEAP) == math.inf]
-        source, layout = missing[0] if len(missing) == 1 else (None, None)
-        if not isinstance(source, Item) or layout is None or not is_reshape(layout, missing[0].type.numel):
+        if len(missing) != 1:
+            return False
+        source, layout = missing[0]
+        if not isinstance(source, Item) or not is_reshape(layout, missing[0].type.numel):
             return False
         is_shared = len(source.uses) > 1 or self.is_cheap(source, group)
         return is_shared and missing[0].type.nbytes <= item.node.types[0].nbytes
 
     def work_of(self, item: Item, group: _Group, budget: int) -> float:
-        if item.node.op.kind is not Kind.ELEMENTWISE or item.is_result:
+        """Return the instructions with which `group` can compute the item itself, or infinity if over `budget`."""
+        if not item.node.op.is_elementwise or item.is_result:
             return math.inf
         work: float = max(item.node.op.cost, 1)
         for operand in item.operands:
@@ -171,7 +175,8 @@ class _Grouper:
             form = self.streamed_form(item, group, users[group])
             if not form or not self.is_cheap(item, group):
                 continue
-            if not (merged := form.merge(_Form.of(item), item)):
+            merged = form.merge(_Form.of(item), item)
+            if not merged:
                 continue
             twin = Item(item.node, item.position, list(item.operands), users.pop(group))
             for consumer, index in twin.uses:
@@ -199,6 +204,7 @@ class _Grouper:
                 self.absorb(home, other)
 
     def place(self, item: Item) -> None:
+        """Put the item in one group with as many of its consumers as can be, at the lowest level that allows."""
         users: dict[_Group, list[tuple[Item, int]]] = {}
         for use in item.uses:
             users.setdefault(self.groups[use[0]], []).append(use)
@@ -206,12 +212,12 @@ class _Grouper:
             self.join_reductions(users)
             self.recompute(item, users)
         candidates: dict[_Group, _Form] = {}
-        if item.node.op.kind in _STREAMING and len(users) <= _MAX_SIBLINGS:
+        if item.node.op.streams_result and len(users) <= _MAX_SIBLINGS:
             for group in sorted(users, key=lambda group: -group.level):
                 form = self.streamed_form(item, group, users[group])
                 if form and not (form.is_exclusive and (len(users) > 1 or item.is_result)):
                     candidates[group] = form
-        level = max((group.level + (group not in candidates) for group in users), default=0)
+        level = max((group.level if group in candidates else group.level + 1 for group in users), default=0)
         while True:
             merged, joined = _Form.of(item), []
             for group, form in candidates.items():

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from gradkiln.ir.graph import Graph, Location, Node, Value
 from gradkiln.ir.layout import Layout, dense, is_reshape
-from gradkiln.ir.op import IRError, Kind
+from gradkiln.ir.op import IRError
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import TensorType
 
 
-class Operand(NamedTuple):
-    """Positions of an item's result, or of an input or another value that takes no work."""
+class Edge(NamedTuple):
+    """What an item reads: positions of another item's result, or of an input or another value that takes no work."""
 
     source: Item | Value
     layout: Layout
@@ -26,7 +26,7 @@ class Operand(NamedTuple):
     @property
     def needs_memory(self) -> bool:
         """Whether reading the source means loading it."""
-        return isinstance(self.source, Item) or self.source.kind not in (Kind.FILL, Kind.IOTA)
+        return isinstance(self.source, Item) or not self.source.traits.is_generated
 
 
 @dataclass(eq=False)
@@ -35,7 +35,7 @@ class Item:
 
     node: Node
     position: int
-    operands: list[Operand]
+    operands: list[Edge]
     uses: list[tuple[Item, int]] = field(default_factory=list)
     is_result: bool = False
 
@@ -45,35 +45,36 @@ class Item:
                 operand.source.uses.append((self, index))
 
 
-def to_items(graph: Graph) -> tuple[list[Item], list[Operand]]:
+def to_items(graph: Graph) -> tuple[list[Item], list[Edge]]:
     """Return the items in order, and the graph's results."""
     items: list[Item] = []
     made: dict[Value, Item] = {}
 
-    def add(node: Node, operands: list[Operand]) -> Item:
+    def add(node: Node, operands: list[Edge]) -> Item:
         items.append(Item(node, len(items), operands))
         return items[-1]
 
-    def link(value: Value) -> Operand:
+    def link(value: Value) -> Edge:
         root, layout = value.source()
-        if root.kind is Kind.VIEW:
+        if root.traits.is_view:
             raise IRError("fuse needs a simplified graph, but this one has a view of a view")
-        return Operand(made.get(root, root), layout)
+        return Edge(made.get(root, root), layout)
 
-    def stored(value: Value, location: Location | None, why: str, *, whole: bool) -> Operand:
+    def stored(value: Value, location: Location | None, why: str, *, whole: bool) -> Edge:
+        """Link to a value that must lie in memory, perhaps as a `whole` buffer. Copy it if it does not."""
         operand = link(value)
         if operand.needs_memory and (not whole or is_reshape(operand.layout, operand.type.numel)):
             return operand
         copy = Node(OPS["copy"], (value,), {"why": why}, (value.type,), location)
         copy.outputs = (Value(value.type, copy, name=value.name),)
-        return Operand(add(copy, [operand]), dense(value.type.shape))
+        return Edge(add(copy, [operand]), dense(value.type.shape))
 
     for node in graph.nodes:
-        if node.op.kind is Kind.COMPOSITE:
+        if node.op.decompose:
             raise IRError(f"fuse needs a simplified graph, but this one has a {node.op.name}")
         if not node.op.is_free:
             why, count = f"{node.op.name} needs this in memory", node.op.addressed
-            whole = node.op.overwrites_base or node.op.kind is Kind.COLLECTIVE
+            whole = node.op.addresses_whole_buffers
             operands = [stored(v, node.location, why, whole=whole) for v in node.inputs[:count]]
             item = add(node, operands + [link(value) for value in node.inputs[count:]])
             made.update(dict.fromkeys(node.outputs, item))

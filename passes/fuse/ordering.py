@@ -10,15 +10,16 @@ import networkx as nx
 
 from gradkiln.ir.access import iteration_shape
 from gradkiln.ir.graph import Value
-from gradkiln.ir.op import Kind
-from gradkiln.passes.fuse.items import Item, Operand
+from gradkiln.ir.traits import Fusion
+from gradkiln.passes.fuse.items import Edge, Item
 
 
 def _weight(item: Item) -> tuple[bool, int, int]:
-    return item.node.op.kind is Kind.CONTRACTION, math.prod(iteration_shape(item.node)), item.position
+    """Rank the items of a kernel by how much of its work they are."""
+    return item.node.op.fusion is Fusion.GEMM, math.prod(iteration_shape(item.node)), item.position
 
 
-def _overwritten(kernels: list[list[Item]], writes: Mapping[Value, Operand]) -> list[tuple[Item | Value, Item]]:
+def _overwritten(kernels: list[list[Item]], writes: Mapping[Value, Edge]) -> list[tuple[Item | Value, Item]]:
     """Pair each value whose memory is wanted for a write with the first item that would change it."""
     pairs = [(item.operands[0].source, item) for kernel in kernels for item in kernel if item.node.op.overwrites_base]
     for target, final in writes.items():
@@ -27,10 +28,10 @@ def _overwritten(kernels: list[list[Item]], writes: Mapping[Value, Operand]) -> 
             first = first.operands[0].source
         if isinstance(first, Item):
             pairs.append((target, first))
-    return [(value, item) for value, item in pairs if isinstance(value, Item) or value.kind is not Kind.EMPTY]
+    return [(value, item) for value, item in pairs if isinstance(value, Item) or not value.traits.is_undefined]
 
 
-def order(kernels: list[list[Item]], writes: Mapping[Value, Operand]) -> list[list[Item]]:
+def order(kernels: list[list[Item]], writes: Mapping[Value, Edge]) -> list[list[Item]]:
     """Return the kernels in running order: checks as early as can be, the rest where their main work was written."""
     number = {item: index for index, kernel in enumerate(kernels) for item in kernel}
     readers: dict[Item | Value, list[int]] = defaultdict(list)
@@ -43,7 +44,7 @@ def order(kernels: list[list[Item]], writes: Mapping[Value, Operand]) -> list[li
                 graph.add_edge(number[operand.source], index)
     effects = sorted((item for item in number if item.node.op.is_effect), key=lambda item: item.position)
     nx.add_path(graph, [number[effect] for effect in effects])
-    checks = [effect for effect in effects if effect.node.op.kind is Kind.CHECK]
+    checks = [effect for effect in effects if effect.node.op.may_fail]
 
     # Readers of an old value should run before its writer. Where that makes a cycle, `alias` keeps a copy.
     wishes = [(reader, number[item]) for value, item in _overwritten(kernels, writes) for reader in readers[value]]
@@ -52,6 +53,7 @@ def order(kernels: list[list[Item]], writes: Mapping[Value, Operand]) -> list[li
     cycle = {index: label for label, part in enumerate(nx.strongly_connected_components(graph)) for index in part}
     graph.remove_edges_from([(a, b) for a, b in wishes if cycle[a] == cycle[b]])
 
+    # A kernel is due where its main item stood, or earlier if a kernel that needs it is. Checks come first.
     written = [max(kernel, key=_weight).position for kernel in kernels]
     due = list(written)
     for rank, check in enumerate(checks):

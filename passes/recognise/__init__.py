@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from gradkiln.ir.graph import Builder, Graph, Node, Symbol, Value
-from gradkiln.ir.op import Kind
 from gradkiln.passes.recognise.attention import attention
 from gradkiln.passes.recognise.formulas import gelu, layer_norm, log_softmax, softmax
 from gradkiln.passes.recognise.terms import Match, Term
@@ -22,10 +21,13 @@ _FORMULAS: dict[str, tuple[Callable[[Term], Match | None], ...]] = {
     "sub": (log_softmax,),
 }
 # Every formula has one of these ops, at most so many steps before its end. Looking only there keeps the pass cheap.
-_TELLING, _REACH = ("sum", "erf", "softmax"), 8
+_ANCHORS = ("sum", "erf", "softmax")
+_REACH = 8
 
 
 def _candidates(graph: Graph) -> list[Node]:
+    """Return the forward nodes in which a formula might end."""
+    # For each value that follows an anchor, how many more steps a formula could take.
     reach: dict[Value, int] = {}
     found = []
     for node in graph.nodes:
@@ -34,10 +36,12 @@ def _candidates(graph: Graph) -> list[Node]:
             continue
         if left and node.op.name in _FORMULAS and node.types[0].dtype.is_floating_point and node.types[0].numel:
             found.append(node)
-        if node.op.name in _TELLING:
+        if node.op.name in _ANCHORS:
             reach[node.outputs[0]] = _REACH
-        elif left and node.op.kind in (Kind.VIEW, Kind.ELEMENTWISE):
-            reach[node.outputs[0]] = left - (not node.op.is_free)
+        elif left and node.op.is_view:
+            reach[node.outputs[0]] = left
+        elif left and node.op.is_elementwise:
+            reach[node.outputs[0]] = left - 1
     return found
 
 
@@ -55,7 +59,9 @@ def _interior(end: Node, match: Match, readers: Mapping[Value, Sequence[Node | N
 
 def recognise(graph: Graph) -> Graph:
     """Return an equivalent graph, but for rounding and for what the manual says of infinities and NaN."""
-    if not (candidates := _candidates(live := graph.without_dead_code())):
+    live = graph.without_dead_code()
+    candidates = _candidates(live)
+    if not candidates:
         return graph
     readers: dict[Value, list[Node | None]] = defaultdict(list)
     for node in (node for node in live.nodes if not node.op.is_free):
@@ -63,11 +69,15 @@ def recognise(graph: Graph) -> Graph:
             readers[Term.of(value).root].append(node)
     for value in live.results():
         readers[Term.of(value).root].append(None)
-    matches, covered = dict[Node, Match](), set[Node]()
+    matches: dict[Node, Match] = {}
+    covered: set[Node] = set()
     # From the last, so that attention takes in its softmax.
-    for node in (node for node in reversed(candidates) if node not in covered):
+    for node in reversed(candidates):
+        if node in covered:
+            continue
         for formula in _FORMULAS[node.op.name]:
-            if (match := formula(Term.of(node.outputs[0]))) and (inside := _interior(node, match, readers)):
+            match = formula(Term.of(node.outputs[0]))
+            if match and (inside := _interior(node, match, readers)):
                 matches[node] = match
                 covered |= inside
                 break
@@ -76,11 +86,9 @@ def recognise(graph: Graph) -> Graph:
     builder = Builder(live)
 
     def rule(node: Node, operands: list[Symbol]) -> list[Symbol] | None:
-        return (
-            [matches[node].build(lambda term: builder.symbols[term.root].view(term.layout))]
-            if node in matches
-            else None
-        )
+        if node not in matches:
+            return None
+        return [matches[node].build(lambda term: builder.symbols[term.root].view(term.layout))]
 
     builder.translate(rule)
     return builder.finish().without_dead_code()

@@ -1,4 +1,4 @@
-"""Attention that is spelled out as a product, masks, a softmax and another product."""
+"""Attention that is spelled out as a product, masks, a softmax and another product, becomes FlashAttention."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import numpy as np
 from gradkiln.ir.graph import Symbol, Value
 from gradkiln.ir.interpreter import evaluate
 from gradkiln.ir.layout import compose, dense
-from gradkiln.ir.op import Kind
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.ops.attention import is_tiled
 from gradkiln.ir.types import Array, Shape, TensorType
@@ -56,7 +55,7 @@ def _scores(term: Term, factor: float = 1, steps: int = _MOST_STEPS) -> _Scores 
     whole, factor = inner.whole(2), factor * coefficient
     if not (steps and whole and whole.node and factor > 0):
         return None
-    if whole.node.op.name == "matmul":
+    if whole.node.op is OPS["matmul"]:
         a, b = map(Term.of, whole.node.inputs)
         return _Scores(a, b, factor, ())
     options: list[tuple[Term, _Bias | _Mask]] = []
@@ -82,11 +81,13 @@ def _unguarded(term: Term) -> Term | None:
 
 
 def _static(value: Value, known: dict[Value, Array | None], depth: int = _DEEPEST_MASK) -> Array | None:
+    """Return the elements of a mask, if they follow cheaply from constants."""
     node = value.node
     if value not in known:
-        known[value], operands = None, []
-        is_small = value.type.numel <= _LARGEST_MASK or value.kind in (Kind.VIEW, Kind.FILL)
-        if node and depth and is_small and (node.op.is_free or node.op.kind is Kind.ELEMENTWISE):
+        known[value] = None
+        operands = []
+        is_small = value.type.numel <= _LARGEST_MASK or value.traits.is_view or value.traits.is_fill
+        if node and depth and is_small and (node.op.is_free or node.op.is_elementwise):
             for operand in node.inputs:
                 if (array := _static(operand, known, depth - 1)) is None:
                     return None
@@ -114,9 +115,12 @@ def _in_frame(term: Term, frame: Shape, new: _New) -> Symbol:
 
 
 def _attend(scores: _Scores, values: Term, causal: bool, is_guarded: bool, new: _New) -> Symbol:
+    """Emit the op, with all masks and biases as one bias. `is_guarded` says that weights of NaN were replaced by 0."""
     (queries, width), keys = scores.a.shape[-2:], scores.b.shape[-1]
     frame = max((c.term.shape for c in scores.changes), key=len, default=(*scores.a.shape[:-1], keys))
-    (a_scale, a), (b_scale, b), batch = scaled(scores.a), scaled(scores.b), frame[:-2]
+    batch = frame[:-2]
+    a_scale, a = scaled(scores.a)
+    b_scale, b = scaled(scores.b)
     q, k = new(a).reshape((*batch, queries, width)), new(b).transposed().reshape((*batch, keys, width))
     bias: Symbol | None = None
     for change in scores.changes:
@@ -151,7 +155,11 @@ def attention(term: Term) -> Match | None:
     unguarded = _unguarded(weights)
     whole = (unguarded or weights).whole(2)
     found = softmax_operand(whole) if whole else None
-    if not (found and found[1] == len(found[0].shape) - 1 and (scores := _scores(found[0]))):
+    if not found:
+        return None
+    logits, axis = found
+    scores = _scores(logits) if axis == len(logits.shape) - 1 else None
+    if not scores:
         return None
     changes = scores.changes
     is_exact = all(isinstance(c, _Bias) or math.isinf(c.fill) for c in changes)

@@ -41,8 +41,11 @@ def _is_biased_variance(term: Term, centred: Term, x: Term, axes: tuple[int, ...
 
 
 def _normalization(centred: Term, deviation: Term) -> tuple[Term, tuple[int, ...], float] | None:
+    """Return `x`, the axes and `eps`, if the terms are `x - mean` and `sqrt(variance + eps)`."""
     root = deviation.operands("sqrt")
-    if not (root and (padded := shifted(root[0])) and (found := _centred(centred))):
+    padded = shifted(root[0]) if root else None
+    found = _centred(centred) if padded else None
+    if not (padded and found):
         return None
     eps, variance = padded
     return (*found, eps) if eps >= 0 and _is_biased_variance(variance, centred, *found) else None
@@ -53,12 +56,13 @@ def layer_norm(term: Term) -> Match | None:
     coefficient, above, below = Product.of(term)
     if coefficient != 1 or len(below) != 1 or len(above) not in (1, 2):
         return None
-    options = ((_normalization(first, below[0]), rest) for first, *rest in itertools.permutations(above))
-    found, weight = next(((found, rest) for found, rest in options if found), (None, []))
-    if not found:
-        return None
-    x, axes, eps = found
+    for centred, *weight in itertools.permutations(above):
+        if found := _normalization(centred, below[0]):
+            return _normalized(*found, weight)
+    return None
 
+
+def _normalized(x: Term, axes: tuple[int, ...], eps: float, weight: list[Term]) -> Match:
     def build(new: Callable[[Term], Symbol]) -> Symbol:
         normal = new(x).apply("normalize", axes=axes, eps=eps)
         return normal * new(weight[0]) if weight else normal
@@ -69,7 +73,9 @@ def layer_norm(term: Term) -> Match | None:
 def gelu(term: Term) -> Match | None:
     """Find `x * (1 + erf(x / sqrt(2))) / 2`."""
     coefficient, above, below = Product.of(term)
-    for x, gate in (above, above[::-1]) if len(above) == 2 and not below else ():
+    if len(above) != 2 or below:
+        return None
+    for x, gate in itertools.permutations(above):
         if not (found := shifted(gate)):
             continue
         height, curve = scaled(found[1])
@@ -85,12 +91,15 @@ def _first_largest(term: Term) -> tuple[Term, tuple[int, ...]] | None:
     node = term.spread_from("gather")
     if not node or node.inputs[0].type.shape != term.shape or not (index := Term.of(node.inputs[1]).spread_from("min")):
         return None
-    x, axis, choice = Term.of(node.inputs[0]), node.attrs["axis"], Term.of(index.inputs[0]).operands("where")
-    if not (choice and (wins := choice[0].operands("or")) and (equal := wins[0].operands("eq"))):
+    x, axis = Term.of(node.inputs[0]), node.attrs["axis"]
+    choice = Term.of(index.inputs[0]).operands("where")
+    wins = choice[0].operands("or") if choice else []
+    equal = wins[0].operands("eq") if wins else []
+    if not equal:
         return None
     steps = tuple(int(a == axis) for a in range(len(x.shape)))
     counts = choice[1].is_like(Term(choice[1].root, x.layout._replace(strides=steps, offset=0)))
-    is_index = counts and choice[1].node and choice[1].node.op.name == "iota" and choice[2].number() == x.shape[axis]
+    is_index = counts and choice[1].is_made_by("iota") and choice[2].number() == x.shape[axis]
     is_nan = [side for same in wins[1].operands("not") for side in same.operands("eq")]
     found = equal[1].reduced("max")
     if is_index and is_nan and found and found[1] == index.attrs["axes"] == (axis,):
@@ -103,13 +112,18 @@ def _below_largest(term: Term, total: Term) -> tuple[Term, int] | None:
 
     Without the maximum the formula overflows, so it is not a softmax.
     """
-    if not ((pair := term.operands("sub")) and (summed := total.reduced("sum")) and len(summed[1]) == 1):
+    pair = term.operands("sub")
+    summed = total.reduced("sum")
+    if not (pair and summed):
         return None
-    largest, exponent = pair[1].reduced("max") or _first_largest(pair[1]), summed[0].operands("exp")
-    fits = (
-        largest and exponent and largest[1] == summed[1] and largest[0].is_like(pair[0]) and term.is_like(exponent[0])
-    )
-    return (pair[0], summed[1][0]) if fits else None
+    x, subtracted = pair
+    powers, axes = summed
+    largest = subtracted.reduced("max") or _first_largest(subtracted)
+    exponent = powers.operands("exp")
+    if len(axes) != 1 or not (largest and exponent):
+        return None
+    fits = largest[1] == axes and largest[0].is_like(x) and term.is_like(exponent[0])
+    return (x, axes[0]) if fits else None
 
 
 def softmax_operand(term: Term) -> tuple[Term, int] | None:

@@ -11,7 +11,7 @@ import numpy as np
 from gradkiln.ir.graph import Node, Symbol, Value
 from gradkiln.ir.interpreter import evaluate
 from gradkiln.ir.layout import Layout, coalesce, compose, dense, is_reshape
-from gradkiln.ir.op import Kind
+from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import Shape
 
 # No formula nests deeper than this, and a search that went on would be slow.
@@ -28,7 +28,7 @@ class Term(NamedTuple):
     def of(value: Value, layout: Layout | None = None) -> Term:
         """Return the term for positions of a value, by default all, past as many views as one layout can express."""
         layout = layout or dense(value.type.shape)
-        while value.kind is Kind.VIEW and (direct := compose(layout, value.source()[1])):
+        while value.traits.is_view and (direct := compose(layout, value.source()[1])):
             value, layout = value.source()[0], direct
         return Term(value, layout)
 
@@ -42,10 +42,14 @@ class Term(NamedTuple):
         """The shape of the positions."""
         return self.layout.shape
 
+    def is_made_by(self, op: str) -> bool:
+        """Whether the value is a result of `op`."""
+        return self.root.traits is OPS[op]
+
     def operands(self, op: str) -> list[Term]:
         """Return what the elementwise `op` makes these elements of, or nothing if another op makes them."""
         node = self.root.node
-        return [Term.of(value, self.layout) for value in node.inputs] if node and node.op.name == op else []
+        return [Term.of(value, self.layout) for value in node.inputs] if node and self.is_made_by(op) else []
 
     def whole(self, kept: int = 0) -> Term | None:
         """Return the value in its own shape, if this term only reshapes it and keeps its last `kept` axes."""
@@ -56,7 +60,7 @@ class Term(NamedTuple):
     def spread_from(self, op: str) -> Node | None:
         """Return the node of `op`, if this term only broadcasts its result."""
         node, own = self.root.node, self.root.type.shape
-        if not node or node.op.name != op or len(own) != len(self.shape):
+        if not node or not self.is_made_by(op) or len(own) != len(self.shape):
             return None
         fits = all(size in (1, wanted) for size, wanted in zip(own, self.shape, strict=True))
         return node if fits and coalesce(dense(own).broadcast(self.shape)) == coalesce(self.layout) else None
@@ -71,17 +75,19 @@ class Term(NamedTuple):
     def number(self, depth: int = _DEEPEST) -> float | None:
         """Return the number that every element is known to be."""
         node = self.root.node
-        if node is None or node.op.kind is Kind.FILL:
-            return float(node.attrs.get("value", 0)) if node else None
-        if node.op.kind is Kind.CONSTANT and self.layout.without_repeats().numel == 1:
+        if node is None:
+            return None
+        if node.op.is_fill:
+            return float(node.attrs.get("value", 0))
+        if node.op.is_constant and self.layout.without_repeats().numel == 1:
             return float(node.attrs["value"].flat[self.layout.offset])
-        if node.op.kind is not Kind.ELEMENTWISE or not depth or node.op.name == "mix":
+        # Random bits do not fit in a float.
+        if not node.op.is_elementwise or not depth or self.is_made_by("mix"):
             return None
         numbers = []
         for term in reversed(self.operands(node.op.name)):
-            if (number := term.number(depth - 1)) is None or (
-                abs(number) > 2**52 and not term.root.type.dtype.is_floating_point
-            ):
+            number = term.number(depth - 1)
+            if number is None or (abs(number) > 2**52 and not term.root.type.dtype.is_floating_point):
                 return None
             numbers.append(np.array([number], term.root.type.dtype.numpy))
         return float(evaluate(node.op, numbers[::-1], node.attrs)[0][0])
@@ -96,14 +102,15 @@ def _same(a: Value, b: Value, depth: int) -> bool:
     """Tell values that are computed twice, as a mean often is."""
     if a is b or not (depth and a.node and b.node and a.node.op is b.node.op and a.type == b.type):
         return a is b
-    if a.kind not in (Kind.FILL, Kind.VIEW, Kind.ELEMENTWISE, Kind.REDUCTION) or a.node.attrs != b.node.attrs:
+    op = a.node.op
+    if not (op.is_fill or op.is_view or op.is_elementwise or op.is_reduction) or a.node.attrs != b.node.attrs:
         return False
     pairs = zip(map(Term.of, a.node.inputs), map(Term.of, b.node.inputs), strict=True)
     return all(x.is_like(y, depth - 1) for x, y in pairs)
 
 
 class Product(NamedTuple):
-    """A number, times some terms, over others."""
+    """`coefficient * prod(above) / prod(below)`."""
 
     coefficient: float
     above: list[Term]
@@ -115,7 +122,8 @@ class Product(NamedTuple):
         if (number := term.number()) and math.isfinite(number):
             return Product(number, [], [])
         quotient = term.operands("div")
-        if not depth or not (pair := quotient or term.operands("mul")) or not term.root.type.dtype.is_floating_point:
+        pair = quotient or term.operands("mul")
+        if not depth or not pair or not term.root.type.dtype.is_floating_point:
             return Product(1, [term], [])
         a, b = (Product.of(operand, depth - 1) for operand in pair)
         if quotient:
@@ -135,9 +143,10 @@ def scaled(term: Term) -> tuple[float, Term]:
 def shifted(term: Term) -> tuple[float, Term] | None:
     """Return the number and the other term, if the term is their sum."""
     pair = term.operands("add")
-    return next(
-        ((number, b) for a, b in zip(pair, pair[::-1], strict=True) if (number := a.number()) is not None), None
-    )
+    for a, b in zip(pair, reversed(pair), strict=True):
+        if (number := a.number()) is not None:
+            return number, b
+    return None
 
 
 def is_near(number: float, exact: float, term: Term) -> bool:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gradkiln.ir.graph import Graph, Node, Symbol
-from gradkiln.ir.op import Kind
+from gradkiln.ir.ops import OPS
 from gradkiln.passes.simplify.layouts import Layouts
 from gradkiln.passes.simplify.products import Panels, transposed_product
 from gradkiln.passes.simplify.rewriter import Rewriter
@@ -32,7 +32,7 @@ def _arranged(graph: Graph) -> Graph:
     layouts, panels, stacks = Layouts(graph), Panels(graph), Stacks(graph, rewriter.uses)
 
     def rule(node: Node, operands: list[Symbol]) -> Sequence[Symbol] | None:
-        if node.op.kind is Kind.CONTRACTION:
+        if node.op is OPS["contract"]:
             return [stacks.contract(node, *operands) or panels.contract(node, *operands)]
         return layouts.emit(node, operands)
 

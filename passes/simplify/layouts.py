@@ -14,12 +14,10 @@ from dataclasses import dataclass, field
 
 from gradkiln.ir.graph import Graph, Node, Symbol, Value
 from gradkiln.ir.layout import Layout, compose, dense, inverse_order, memory_order
-from gradkiln.ir.op import Kind
 from gradkiln.ir.types import Shape
-from gradkiln.passes.simplify import staging
+from gradkiln.passes.simplify import split_k
 from gradkiln.passes.simplify.movement import source_of
 
-_UNSTORED = (Kind.FILL, Kind.IOTA, Kind.EMPTY)
 # An operand whose elements are each read this often has no vote. If it lies badly, it is cheaper to copy.
 _REPEATED = 16
 # Smaller classes are not worth a kernel that rearranges them.
@@ -61,11 +59,6 @@ class _Class:
         return list(axes) if self.fastest in (None, self.natural) else sorted(axes, key=lambda a: a == self.fastest)
 
 
-def _is_flexible(node: Node) -> bool:
-    # A copy is there for its layout.
-    return node.op.kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.UPDATE) and node.op.cost > 0
-
-
 def _moved_region(node: Node, order: Sequence[int]) -> Layout | None:
     shape = node.types[0].shape
     return compose(node.attrs["layout"], dense(tuple(shape[axis] for axis in order)).permuted(inverse_order(order)))
@@ -78,8 +71,9 @@ class Layouts:
         self._stored: dict[Value, _Class] = {}
         self._iterated: dict[Node, _Class] = {}
         self._pending: list[tuple[_Class, Value, Layout]] = []
-        for node in filter(_is_flexible, graph.nodes):
-            self._add(node)
+        for node in graph.nodes:
+            if node.op.is_permutable:
+                self._add(node)
         for value in graph.outputs:
             self._pending.append((_Class(value.type.shape, is_fixed=True), *value.source()))
         for value in graph.writes.values():
@@ -92,7 +86,7 @@ class Layouts:
         for each in (*classes, *reversed(classes), *classes):
             each.vote()
         for node in self._iterated:
-            if node.op.kind is Kind.UPDATE and (base := self._class_of(node.outputs[0])).fastest is not None:
+            if node.op.overwrites_base and (base := self._class_of(node.outputs[0])).fastest is not None:
                 base.fastest = base.fastest if _moved_region(node, base.order()) else None
 
     def _class_of(self, value: Value) -> _Class:
@@ -103,31 +97,33 @@ class Layouts:
     def _read(self, reader: _Class, values: Iterable[Value]) -> None:
         for value in values:
             root, layout = value.source()
-            if root.kind in _UNSTORED:
+            if not root.traits.has_layout:
                 continue
             # The result of a reduction has the class of its operand, whose shape differs.
-            if value is root and root.node and _is_flexible(root.node) and root.kind is not Kind.REDUCTION:
-                if (other := self._class_of(root)) is not (own := reader.root()):
-                    own.parent, other.is_fixed = other, other.is_fixed or own.is_fixed
+            if value is root and root.traits.is_permutable and not root.traits.is_reduction:
+                own, other = reader.root(), self._class_of(root)
+                if own is not other:
+                    own.parent = other
+                    other.is_fixed |= own.is_fixed
             else:
                 self._pending.append((reader, root, layout))
 
     def _add(self, node: Node) -> None:
-        (result,), is_update = node.outputs, node.op.kind is Kind.UPDATE
+        (result,) = node.outputs
         self._iterated[node] = self._stored[result] = _Class(node.inputs[-1].type.shape)
-        self._read(self._iterated[node], node.inputs[is_update:])
-        if is_update:
+        self._read(self._iterated[node], node.inputs[node.op.addressed :])
+        if node.op.overwrites_base:
             base, region = node.inputs[0], node.attrs["layout"]
             # An update that reorders is there for its layout, and one of the caller's memory must stay in place.
             is_placed = memory_order(region) != list(range(len(region.shape)))
-            is_foreign = base.kind not in _UNSTORED and not (base.node and _is_flexible(base.node))
+            is_foreign = base.traits.has_layout and not base.traits.is_permutable
             self._stored[result] = _Class(result.type.shape, is_placed or is_foreign)
             self._read(self._stored[result], [base])
             self._pending.append((self._iterated[node], result, region))
 
     def _link(self, reader: _Class, root: Value, layout: Layout) -> None:
         weight, stored = layout.without_repeats().numel, self._class_of(root)
-        if weight * _REPEATED <= layout.numel or root.kind in _UNSTORED:
+        if weight * _REPEATED <= layout.numel or not root.traits.has_layout:
             return
         units = {
             unit: axis for axis, (size, unit) in enumerate(zip(*dense(root.type.shape)[:2], strict=True)) if size > 1
@@ -142,7 +138,7 @@ class Layouts:
         if node not in self._iterated:
             return None
         order = self._iterated[node].root().order()
-        if node.op.kind is Kind.UPDATE:
+        if node.op.overwrites_base:
             stored = self._class_of(node.outputs[0]).order()
             region = _moved_region(node, stored)
             assert region is not None
@@ -152,8 +148,8 @@ class Layouts:
             return [result.permute(inverse_order(stored))]
         is_moved = order != sorted(order)
         first, *rest = (_compact(x.permute(order) if is_moved else x) for x in operands)
-        if node.op.kind is Kind.REDUCTION:
-            result = staging.reduce(first, node.op.name, sorted(map(order.index, node.attrs["axes"])))
+        if node.op.is_reduction:
+            result = split_k.reduce(first, node.op.name, sorted(map(order.index, node.attrs["axes"])))
         else:
             result = first.apply(node.op.name, *rest, **node.attrs)
         return [result.permute(inverse_order(order)) if is_moved else result]
@@ -161,11 +157,11 @@ class Layouts:
 
 def _compact(x: Symbol) -> Symbol:
     """Copy a small operand that is read many times with a stride, such as the filters of a depthwise convolution."""
-    if x.value.kind is not Kind.VIEW or x.type.numel < _LARGE:
+    if not x.value.traits.is_view or x.type.numel < _LARGE:
         return x
     root, layout = source_of(x)
     distinct = layout.without_repeats()
     stride = next(stride for size, stride in zip(layout.shape[::-1], layout.strides[::-1], strict=True) if size > 1)
-    if stride in (0, 1) or distinct.numel * _REPEATED > layout.numel or root.value.kind in _UNSTORED:
+    if stride in (0, 1) or distinct.numel * _REPEATED > layout.numel or not root.value.traits.has_layout:
         return x
     return root.view(distinct).apply("copy", why="it is read many times along another axis").broadcast(x.shape)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from gradkiln.ir.graph import Symbol
 from gradkiln.ir.layout import Layout, coalesce, compose, dense, is_permutation, is_reshape, memory_order
-from gradkiln.ir.op import Kind
+from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import Scalar, TensorType
 
+_UPDATE, _SCATTER = OPS["update"], OPS["scatter"]
 # From this many elements on, padding fills only the border. Below, one more kernel costs more than it saves.
 _WORTH_A_BORDER = 1 << 14
 
@@ -14,7 +15,7 @@ _WORTH_A_BORDER = 1 << 14
 def fill_of(x: Symbol) -> Scalar | None:
     """Return the number that `x` repeats, if it is known to."""
     node = x.value.node
-    return node.attrs.get("value", 0) if node and node.op.kind is Kind.FILL else None
+    return node.attrs.get("value", 0) if node and node.op.is_fill else None
 
 
 def source_of(x: Symbol) -> tuple[Symbol, Layout]:
@@ -32,7 +33,7 @@ def _as_placement(x: Symbol) -> tuple[Symbol, Layout] | None:
         placement = dense(layout.shape).permuted(memory_order(layout))
         return root.reshape(placement.shape), placement
     node = root.value.node
-    if node and node.op.kind is Kind.UPDATE and is_permutation(node.attrs["layout"], root.type.numel):
+    if node and node.op is _UPDATE and is_permutation(node.attrs["layout"], root.type.numel):
         return Symbol(x.builder, node.inputs[1]), node.attrs["layout"]
     return None
 
@@ -42,9 +43,9 @@ def simpler_view(x: Symbol, *, layout: Layout) -> Symbol | None:
     node, type = x.value.node, TensorType(x.dtype, layout.shape)
     if (fill := fill_of(x)) is not None:
         return x.full(fill, type)
-    if x.value.kind is Kind.EMPTY:
+    if x.value.traits.is_undefined:
         return x.create("empty", type)
-    if x.value.kind is Kind.VIEW:
+    if x.value.traits.is_view:
         root, inner = source_of(x)
         if direct := compose(layout, inner):
             return root.view(direct)
@@ -52,19 +53,21 @@ def simpler_view(x: Symbol, *, layout: Layout) -> Symbol | None:
         if placed := _as_placement(x):
             return x.create("empty", x.type).apply("update", placed[0], layout=placed[1]).view(layout)
         return x.apply("copy", why="no strides express this view of a view").view(layout)
-    if node and node.op.kind is Kind.UPDATE and coalesce(node.attrs["layout"]) == coalesce(layout):
+    if node and node.op is _UPDATE and coalesce(node.attrs["layout"]) == coalesce(layout):
         return Symbol(x.builder, node.inputs[1]).reshape(layout.shape)
     # The stride of a unit axis means nothing; fixing it lets equal views be recognised.
     units = dense(layout.shape).strides
-    strides = tuple(s if size > 1 else unit for size, s, unit in zip(*layout[:2], units, strict=True))
-    return x.view(layout._replace(strides=strides)) if strides != layout.strides or layout == dense(x.shape) else None
+    strides = tuple(s if size > 1 else unit for size, s, unit in zip(layout.shape, layout.strides, units, strict=True))
+    if strides != layout.strides or layout == dense(x.shape):
+        return x.view(layout._replace(strides=strides))
+    return None
 
 
 def _scatter_into(base: Symbol, value: Symbol, layout: Layout) -> Symbol | None:
     """If `value` is a region of `base` after a scatter, scatter into `base` instead, and spare the rest of it."""
     (base_root, base_layout), (result, order) = base.value.source(), value.value.source()
     node = result.node
-    if not node or node.op.kind is not Kind.SCATTER or order.numel != result.type.numel:
+    if not node or node.op is not _SCATTER or order.numel != result.type.numel:
         return None
     root, region = node.inputs[0].source()
     returns_to, target = compose(order, region), compose(node.attrs["layout"], region)
@@ -81,7 +84,7 @@ def _only_border(base: Symbol, fill: Scalar, box: Layout) -> Symbol | None:
     whole = dense(base.shape)
     if box.strides != whole.strides or not _WORTH_A_BORDER <= whole.numel <= 2 * box.numel:
         return None
-    starts = [box.offset // unit % size for size, unit in zip(*whole[:2], strict=True)]
+    starts = [box.offset // unit % size for size, unit in zip(whole.shape, whole.strides, strict=True)]
     margins = [(start, size - start - kept) for start, size, kept in zip(starts, whole.shape, box.shape, strict=True)]
     if any(after < 0 for _, after in margins):
         return None
@@ -99,23 +102,24 @@ def _only_border(base: Symbol, fill: Scalar, box: Layout) -> Symbol | None:
 def simpler_update(base: Symbol, value: Symbol, *, layout: Layout) -> Symbol | None:
     """Return a simpler form of an update, if there is one."""
     (base_root, base_layout), (value_root, value_layout) = base.value.source(), value.value.source()
-    rewrites_itself = (
-        value_root is base_root and (held := compose(layout, base_layout)) and coalesce(held) == coalesce(value_layout)
-    )
+    held = compose(layout, base_layout) if value_root is base_root else None
+    rewrites_itself = held is not None and coalesce(held) == coalesce(value_layout)
     if not layout.numel or rewrites_itself:
         return base
     if is_reshape(layout, base.type.numel):
         return value.reshape(base.shape)
     if scattered := _scatter_into(base, value, layout):
         return scattered
-    if layout.numel == base.type.numel and base.value.kind is not Kind.EMPTY:
+    if layout.numel == base.type.numel and not base.value.traits.is_undefined:
         return base.create("empty", base.type).apply("update", value, layout=layout)
     in_place = value_root.type.numel == base.type.numel and coalesce(value_layout) == coalesce(layout)
-    if in_place and value_root.kind is Kind.ATTENTION and base.value.kind is Kind.EMPTY:
+    if in_place and value_root.traits.packs_results and base.value.traits.is_undefined:
         # The gradients of a joint projection already lie side by side.
         return Symbol(base.builder, value_root).reshape(base.shape)
-    if (fill := fill_of(base)) is not None and (framed := _only_border(base, fill, layout)):
+    fill = fill_of(base)
+    if fill is not None and (framed := _only_border(base, fill, layout)):
         return framed.apply("update", value, layout=layout)
-    if (placed := _as_placement(value)) and (direct := compose(placed[1], layout)):
+    placed = _as_placement(value)
+    if placed and (direct := compose(placed[1], layout)):
         return base.apply("update", placed[0], layout=direct)
     return None

@@ -8,10 +8,8 @@ from collections.abc import Mapping
 
 from gradkiln.ir.graph import Graph, Node, Symbol, Value
 from gradkiln.ir.layout import broadcast_shapes, coalesce, inverse_order
-from gradkiln.ir.op import Kind
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.types import TensorType
-from gradkiln.passes.simplify import staging
+from gradkiln.passes.simplify import split_k
 from gradkiln.passes.simplify.movement import source_of
 
 # With fewer columns, most lanes of a register tile would idle.
@@ -31,7 +29,7 @@ _CONTIGUOUS_TERMS = 16
 _CONFLICTING_STEP, _WORTH_A_COPY = 2048, 256
 
 
-def simpler_contraction(a: Symbol, b: Symbol, type: TensorType, depth: int) -> Symbol | None:
+def simpler_contraction(a: Symbol, b: Symbol, *, depth: int) -> Symbol | None:
     """Return a simpler form, unless there are rows, terms, and columns that belong to `b` and come last."""
     sizes = [(x, y) for x, y in zip(a.shape[:-depth], b.shape[:-depth], strict=True) if x * y > 1]
     rows, columns = math.prod(x for x, y in sizes if y == 1), math.prod(y for x, y in sizes if x == 1)
@@ -40,19 +38,20 @@ def simpler_contraction(a: Symbol, b: Symbol, type: TensorType, depth: int) -> S
     if min(rows, math.prod(a.shape[-depth:])) > 1 and columns >= _FEWEST_COLUMNS and sizes[-1][0] == 1:
         return None
     # Little or nothing is reused, and a reduction reads each operand once.
-    rank = len(type.shape)
+    shape = broadcast_shapes(a.shape[:-depth], b.shape[:-depth])
+    rank = len(shape)
     if math.prod(a.shape[rank + 1 :]) >= _LONG_SUM:
         # One sample at a time, whose operands stay in the cache for all the results.
         order = (rank, *range(rank), *range(rank + 1, rank + depth))
-        return (a.permute(order) * b.permute(order)).sum(range(1 - depth, 0)).sum([0]).reshape(type.shape)
-    return _summed_in_runs(a, b, depth).reshape(type.shape)
+        return (a.permute(order) * b.permute(order)).sum(range(1 - depth, 0)).sum([0]).reshape(shape)
+    return _summed_in_runs(a, b, depth).reshape(shape)
 
 
 def _summed_in_runs(a: Symbol, b: Symbol, depth: int) -> Symbol:
     """Sum products. Where they go down long columns, set aside the terms that would keep the rest from being cut."""
-    axis, length, rest = len(a.shape) - 1, a.shape[-1], a.shape[-1] % staging.STREAMS
+    axis, length, rest = len(a.shape) - 1, a.shape[-1], a.shape[-1] % split_k.STREAMS
     large = max(a, b, key=lambda x: x.type.numel)
-    by_column = source_of(large)[1].strides[-1] > 1 and large.type.numel >= staging.BEYOND_THE_CACHE
+    by_column = source_of(large)[1].strides[-1] > 1 and large.type.numel >= split_k.BEYOND_THE_CACHE
     if depth > 1 or not by_column or length < _LONG_SUM or not rest:
         return (a * b).sum(range(-depth, 0))
     parts = (0, length - rest), (length - rest, rest)
@@ -62,7 +61,7 @@ def _summed_in_runs(a: Symbol, b: Symbol, depth: int) -> Symbol:
 
 def transposed_product(node: Node, symbols: Mapping[Value, Symbol], uses: Mapping[Value, int]) -> list[Symbol] | None:
     """Compute a product that is only used transposed, such as a weight's gradient, the other way round."""
-    product = node.inputs[0].node if node.op.kind is Kind.VIEW else None
+    product = node.inputs[0].node if node.op.is_view else None
     if not product or product.op is not OPS["matmul"] or uses[node.inputs[0]] > 1:
         return None
     layout = node.attrs["layout"]
@@ -91,16 +90,12 @@ class Panels:
     """Lays a right operand out in panels of columns where that beats packing it within each product."""
 
     def __init__(self, graph: Graph) -> None:
-        self._readers = Counter(node.inputs[1] for node in graph.nodes if node.op.kind is Kind.CONTRACTION)
+        self._readers = Counter(node.inputs[1] for node in graph.nodes if node.op is OPS["contract"])
         self._constants: set[Value] = set()
         self._room = _CONSTANT_PANEL_BYTES
 
     def _is_reused(self, b: Symbol, readers: int) -> bool:
-        if (
-            source_of(b)[0].value.kind is Kind.CONSTANT
-            and b.value not in self._constants
-            and b.type.nbytes <= self._room
-        ):
+        if source_of(b)[0].value.traits.is_constant and b.value not in self._constants and b.type.nbytes <= self._room:
             self._constants.add(b.value)
             self._room -= b.type.nbytes
         return b.value in self._constants or readers >= _WORTH_SHARING
@@ -121,7 +116,7 @@ class Panels:
 
     def _ragged_columns(self, a: Symbol, b: Symbol, rank: int) -> int:
         """Return how many last columns keep a constant out of panels, if few rows would have to repay packing it."""
-        columns, is_constant = b.shape[rank - 1], source_of(b)[0].value.kind is Kind.CONSTANT
+        columns, is_constant = b.shape[rank - 1], source_of(b)[0].value.traits.is_constant
         is_ragged = _panel_width(columns) > _PANEL_WIDTHS[0] and math.prod(b.shape[:rank]) == columns
         gains = is_constant and is_ragged and math.prod(a.shape[:rank]) <= _FEW_ROWS and b.type.nbytes <= self._room
         return columns % _PANEL_WIDTHS[0] if gains else 0
@@ -150,4 +145,4 @@ def deep_product(a: Symbol, b: Symbol, depth: int) -> Symbol:
     is_large = min(math.prod(a.shape[rank:]), math.prod(shape) // math.prod(a.shape[:rank])) >= _WORTH_A_COPY
     if axis is not None and is_large and layout.strides[-1] * a.dtype.itemsize % _CONFLICTING_STEP == 0:
         a, b = _in_panels(a, b, range(axis, axis + 1), _panel_width(a.shape[axis]))
-    return staging.contract(a, b, depth).reshape(shape)
+    return split_k.contract(a, b, depth).reshape(shape)

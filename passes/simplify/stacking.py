@@ -1,4 +1,4 @@
-"""Turns a sum of shallow products, such as the weight gradient of an unrolled loop, into one deep product."""
+"""Turns a sum of shallow products, such as the weight gradient of an unrolled loop, into one deep GEMM."""
 
 from __future__ import annotations
 
@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 
 from gradkiln.ir.graph import Graph, Node, Symbol, Value
 from gradkiln.ir.layout import dense, inverse_order, memory_order
-from gradkiln.ir.op import Kind
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import TensorType
 from gradkiln.passes.simplify.products import deep_product
 
-_ADD = OPS["add"]
+_ADD, _CONTRACT = OPS["add"], OPS["contract"]
 _FEWEST_PRODUCTS = 3
 
 
@@ -34,15 +33,16 @@ class _Stack:
 
 
 class Stacks:
-    """Each product of such a sum puts its operands on two stacks, and stands for nothing; the last one multiplies."""
+    """Each product of such a sum copies its operands onto two stacks, and becomes 0. The last multiplies the stacks."""
 
     def __init__(self, graph: Graph, uses: Mapping[Value, int]) -> None:
+        # For each term of a sum, the last `add` of that sum.
         total: dict[Value, Node] = {}
         alike = defaultdict(list)
         for node in reversed(graph.nodes):
             if node.op is _ADD:
                 total.update({v: total.get(node.outputs[0], node) for v in node.inputs if uses[v] == 1})
-            elif node.op.kind is Kind.CONTRACTION and node.outputs[0] in total and _is_shallow(node):
+            elif node.op is _CONTRACT and node.outputs[0] in total and _is_shallow(node):
                 alike[total[node.outputs[0]], node.attrs["depth"], *(v.type for v in node.inputs)].append(node)
         self._stacks: dict[Node, _Stack] = {}
         for nodes in alike.values():

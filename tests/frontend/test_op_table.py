@@ -11,7 +11,6 @@ from samples import SMALL, VARIANTS, Sample, sample, samples
 
 import gradkiln as gk
 from gradkiln._capture.entry import capture_call
-from gradkiln.ir.op import Kind
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.parser import parse_graph
 from gradkiln.ir.printer import format_graph
@@ -175,4 +174,4 @@ def test_the_table_covers_every_op_of_the_ir_and_its_text():
             seen |= {node.op.name for node in stage.nodes}
             assert format_graph(parse_graph(text := format_graph(stage))) == text
     # A tensor's pieces are views, so `split` appears only in history and in IR text. Collectives need ranks.
-    assert {name for name in OPS.keys() - seen if OPS[name].kind is not Kind.COLLECTIVE} == {"split"}
+    assert {name for name in OPS.keys() - seen if not OPS[name].is_collective} == {"split"}

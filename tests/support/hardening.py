@@ -28,7 +28,7 @@ from gradkiln.ir.printer import format_graph
 from gradkiln.ir.verifier import verify
 from gradkiln.passes.fuse import grouping
 from gradkiln.passes.pipeline import PASSES
-from gradkiln.passes.simplify import layouts, movement, rewriter, staging
+from gradkiln.passes.simplify import layouts, movement, rewriter, split_k
 from gradkiln.runtime import executable
 from gradkiln.runtime.program import SCRATCH_BYTES
 from gradkiln.runtime.storage import address_of
@@ -135,7 +135,7 @@ def hardened(as_if_large=False):
         stack.enter_context(mock.patch.object(backend, "_CYCLES_PER_PART", 1e-3))
         if as_if_large:
             stack.enter_context(mock.patch.object(grouping, "_SMALL", 0))
-            stack.enter_context(mock.patch.multiple(staging, _LONG_REDUCTION=16, _LONG_CONTRACTION=16, _ENOUGH_ROWS=2))
+            stack.enter_context(mock.patch.multiple(split_k, _LONG_REDUCTION=16, _LONG_CONTRACTION=16, _ENOUGH_ROWS=2))
             stack.enter_context(mock.patch.object(rewriter, "_FOLD_LIMIT", 0))
             stack.enter_context(mock.patch.object(movement, "_WORTH_A_BORDER", 0))
             stack.enter_context(mock.patch.multiple(layouts, _LARGE=2, _REPEATED=3))

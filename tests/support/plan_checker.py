@@ -2,11 +2,9 @@
 
 import itertools
 
-from gradkiln.ir.op import Kind
-
 
 def _root(value):
-    return value.node.inputs[0] if value.node and value.node.op.kind is Kind.VIEW else value
+    return value.node.inputs[0] if value.node and value.node.op.is_view else value
 
 
 def lifetimes(graph):

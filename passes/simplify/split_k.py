@@ -1,4 +1,8 @@
-"""Cuts long sums that have few results into two stages, so that threads can share the first."""
+"""Split-K: cuts the reduction axis of a long sum with few results into pieces, so that threads can share it.
+
+partial[piece, result] = sum(terms[result, piece, k] for k in range(length // pieces))
+total[result] = sum(partial[piece, result] for piece in range(pieces))
+"""
 
 from __future__ import annotations
 
@@ -40,18 +44,18 @@ def _piece_counts(domain: Domain) -> Sequence[int]:
 
 
 def reduce(x: Symbol, op: str, axes: Sequence[int]) -> Symbol:
-    """Apply a reduction."""
+    """Apply a reduction, with split-K where that pays."""
     domain, (root, layout) = Domain.of(x.shape, axes), source_of(x)
     for pieces in (count for count in _piece_counts(domain) if domain.sizes[0] % count == 0):
-        if staged := compose(dense((pieces, domain.sizes[0] // pieces, *domain.sizes[1:])), layout):
+        if split := compose(dense((pieces, domain.sizes[0] // pieces, *domain.sizes[1:])), layout):
             serial = [axis + 1 for axis, is_serial in enumerate(domain.serial) if is_serial]
-            total = root.view(staged).reduce(op, serial).reduce(op, [0])
+            total = root.view(split).reduce(op, serial).reduce(op, [0])
             return total.reshape(reduced_type(x.type, tuple(axes)).shape)
     return x.reduce(op, axes)
 
 
 def contract(a: Symbol, b: Symbol, depth: int) -> Symbol:
-    """Apply a contraction."""
+    """Apply a contraction, with split-K where that pays."""
     shape, terms = broadcast_shapes(a.shape[:-depth], b.shape[:-depth]), a.shape[-depth:]
     outer, *rest = [size for size in terms if size > 1] or [1]
     pieces = max(count for count in range(1, _MOST_PARTIAL_PRODUCTS + 1) if outer % count == 0)
