@@ -1,4 +1,8 @@
-"""Strided layouts and their algebra: the one model of views, from tensors down to loops."""
+"""Strided layouts and their algebra: the one model of views, from tensors down to loops.
+
+Sizes, strides and offsets may be symbolic. An answer then holds for all values of the symbols, and what cannot be
+proved gets the cautious one: not contiguous, not disjoint, may repeat, no composition.
+"""
 
 from __future__ import annotations
 
@@ -7,42 +11,65 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from gradkiln.ir.sizes import (
+    Dim,
+    exact_quotient,
+    long_division,
+    maximum,
+    minimum,
+    possible,
+    provable,
+    upper_bound,
+)
 from gradkiln.ir.types import Shape
 
 
 class Layout(NamedTuple):
-    """Element `i` of `shape` stands at `offset + sum(i * strides)` of a flat sequence."""
+    """Element `i` of `shape` stands at `offset + sum(i * strides)` of a flat sequence.
+
+    Where `shape` is empty the strides and the offset mean nothing.
+    """
 
     shape: Shape
-    strides: tuple[int, ...]
-    offset: int = 0
+    strides: tuple[Dim, ...]
+    offset: Dim = 0
 
     @property
-    def numel(self) -> int:
+    def numel(self) -> Dim:
         """The number of elements."""
         return math.prod(self.shape)
 
-    def span(self) -> tuple[int, int]:
+    def span(self) -> tuple[Dim, Dim]:
         """Return the half-open range of the positions used."""
         if 0 in self.shape:
             return self.offset, self.offset
-        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        return self.offset + sum(r for r in reaches if r < 0), self.offset + sum(r for r in reaches if r > 0) + 1
+        first = last = self.offset
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if provable(stride >= 0):
+                last += (size - 1) * stride
+            else:
+                first += (size - 1) * minimum(stride, 0)
+                last += (size - 1) * maximum(stride, 0)
+        return first, last + 1
 
-    def shifted(self, distance: int) -> Layout:
+    def shifted(self, distance: Dim) -> Layout:
         """Move every position by `distance`."""
         return Layout(self.shape, self.strides, self.offset + distance)
 
     def without_repeats(self) -> Layout:
         """Keep one index of each broadcast axis."""
-        sizes = (size if stride else min(size, 1) for size, stride in zip(self.shape, self.strides, strict=True))
-        return self._replace(shape=tuple(sizes))
+        shape = list(self.shape)
+        for axis, stride in enumerate(self.strides):
+            # A size that only may be 0 becomes 1 all the same, so that the result still broadcasts.
+            if stride == 0 and possible(shape[axis] != 0):
+                shape[axis] = 1
+        return Layout(tuple(shape), self.strides, self.offset)
 
     def permuted(self, order: Sequence[int]) -> Layout:
         """Keep the axes in `order`, in that order."""
         return Layout(tuple(self.shape[a] for a in order), tuple(self.strides[a] for a in order), self.offset)
 
-    def sliced(self, axis: int, start: int, length: int, step: int = 1) -> Layout:
+    def sliced(self, axis: int, start: Dim, length: Dim, step: int = 1) -> Layout:
         """Keep `length` indices of `axis`."""
         stride = self.strides[axis]
         return Layout(
@@ -58,7 +85,7 @@ class Layout(NamedTuple):
         return Layout(shape, (0,) * added + tuple(s if old == new else 0 for old, s, new in kept), self.offset)
 
 
-def replaced(items: tuple[int, ...], axis: int, value: int) -> tuple[int, ...]:
+def replaced(items: tuple[Dim, ...], axis: int, value: Dim) -> tuple[Dim, ...]:
     """Return a shape or strides with the entry at `axis` changed."""
     return (*items[:axis], value, *items[axis + 1 :])
 
@@ -74,7 +101,7 @@ def dense(shape: Shape) -> Layout:
     strides, stride = [], 1
     for size in reversed(shape):
         strides.append(stride)
-        stride *= max(size, 1)
+        stride *= 1 if size == 0 else size
     return Layout(shape, tuple(reversed(strides)))
 
 
@@ -83,8 +110,8 @@ def coalesce(layout: Layout) -> Layout:
     """Return the layout of fewest axes that visits the same positions in the same order."""
     if 0 in layout.shape:
         return Layout((0,), (1,))
-    shape: list[int] = []
-    strides: list[int] = []
+    shape: list[Dim] = []
+    strides: list[Dim] = []
     for size, stride in zip(layout.shape, layout.strides, strict=True):
         if size == 1:
             continue
@@ -102,22 +129,27 @@ def is_contiguous(layout: Layout) -> bool:
     return coalesce(layout).strides in ((), (1,))
 
 
-def is_reshape(layout: Layout, numel: int) -> bool:
+def is_reshape(layout: Layout, numel: Dim) -> bool:
     """Whether `layout` visits a whole sequence of `numel` elements in order."""
     flat = coalesce(layout)
     return flat.offset == 0 and flat.strides in ((), (1,)) and flat.numel == numel
 
 
+def _length(stride: Dim) -> int:
+    """Rank strides. Hints would not do: at a hint of 1, strides tie that otherwise differ."""
+    return upper_bound(abs(stride))
+
+
 def memory_order(layout: Layout) -> list[int]:
     """Return the axes from the longest stride to the shortest. Repeating and unit axes keep their place."""
     order = list(range(len(layout.shape)))
-    moving = [a for a in order if layout.shape[a] > 1 and layout.strides[a]]
-    for place, axis in zip(moving, sorted(moving, key=lambda a: -abs(layout.strides[a])), strict=True):
+    moving = [a for a in order if possible(layout.shape[a] > 1) and possible(layout.strides[a] != 0)]
+    for place, axis in zip(moving, sorted(moving, key=lambda a: -_length(layout.strides[a])), strict=True):
         order[place] = axis
     return order
 
 
-def is_permutation(layout: Layout, numel: int) -> bool:
+def is_permutation(layout: Layout, numel: Dim) -> bool:
     """Whether `layout` visits each of `numel` elements once, by reordering axes."""
     return is_reshape(layout.permuted(memory_order(layout)), numel)
 
@@ -126,27 +158,40 @@ def is_permutation(layout: Layout, numel: int) -> bool:
 def may_repeat(layout: Layout) -> bool:
     """Whether two elements may share a position."""
     flat, reach = coalesce(layout), 0
-    for stride, size in sorted(zip(map(abs, flat.strides), flat.shape, strict=True)):
-        if stride <= reach:
+    for size, stride in sorted(zip(flat.shape, flat.strides, strict=True), key=lambda axis: _length(axis[1])):
+        if possible(abs(stride) <= reach):
             return True
-        reach += (size - 1) * stride
+        reach += (size - 1) * abs(stride)
     return False
+
+
+def _span_modulo(layout: Layout, period: Dim) -> tuple[Dim, Dim]:
+    """Return the span of the axes that do not move by whole periods."""
+    strides = tuple(stride if exact_quotient(stride, period) is None else 0 for stride in layout.strides)
+    return Layout(layout.shape, strides, layout.offset).span()
 
 
 def are_disjoint(a: Layout, b: Layout) -> bool:
     """Whether two layouts provably share no position."""
     (a_start, a_end), (b_start, b_end) = a.span(), b.span()
-    if a_end <= b_start or b_end <= a_start or not a.numel or not b.numel:
+    if provable(a_end <= b_start) or provable(b_end <= a_start) or a.numel == 0 or b.numel == 0:
         return True
     # Interleaved layouts, such as two columns, occupy separate ranges modulo a common stride.
     for period in {abs(s) for s in (*a.strides, *b.strides)} - {0, 1}:
-        (a_start, a_end), (b_start, b_end) = (
-            Layout(x.shape, tuple(s if s % period else 0 for s in x.strides), x.offset).span() for x in (a, b)
-        )
-        gap = (b_start - a_start) % period
-        if a_end - a_start <= gap and gap + b_end - b_start <= period:
+        (a_start, a_end), (b_start, b_end) = _span_modulo(a, period), _span_modulo(b, period)
+        _, gap = long_division(b_start - a_start, period)
+        if provable(a_end - a_start <= gap) and provable(gap + b_end - b_start <= period):
             return True
     return False
+
+
+def unravel(position: Dim, shape: Shape) -> list[Dim]:
+    """Return the index of a row-major position. Of a symbolic one, it is not known to lie within `shape`."""
+    index = []
+    for unit in dense(shape).strides:
+        digit, position = long_division(position, unit)
+        index.append(digit)
+    return index
 
 
 @lru_cache(maxsize=4096)
@@ -157,20 +202,24 @@ def compose(outer: Layout, inner: Layout) -> Layout | None:
     inner = coalesce(inner)
     units = dense(inner.shape).strides
     # Each outer axis must move one digit of the inner index, and no digit may carry.
-    lowest = [outer.offset // unit % size for unit, size in zip(units, inner.shape, strict=True)]
-    highest = list(lowest)
-    offset = inner.offset + sum(digit * stride for digit, stride in zip(lowest, inner.strides, strict=True))
+    first = unravel(outer.offset, inner.shape)
+    lowest, highest = list(first), list(first)
     strides = []
     for size, stride in zip(outer.shape, outer.strides, strict=True):
-        axis = next((a for a, unit in enumerate(units) if abs(stride) >= unit), None)
+        axis = next((a for a, unit in enumerate(units) if _length(stride) >= _length(unit)), None)
         if axis is None:
             strides.append(0)
             continue
-        step, remainder = divmod(stride, units[axis])
-        (highest if step > 0 else lowest)[axis] += step * (size - 1)
-        if (remainder and size > 1) or lowest[axis] < 0 or highest[axis] >= inner.shape[axis]:
+        step, remainder = long_division(stride, units[axis])
+        if possible(remainder != 0) and possible(size > 1):
             return None
+        lowest[axis] += minimum(step, 0) * (size - 1)
+        highest[axis] += maximum(step, 0) * (size - 1)
         strides.append(step * inner.strides[axis])
+    for low, high, size in zip(lowest, highest, inner.shape, strict=True):
+        if not (provable(low >= 0) and (high == 0 or provable(high < size))):
+            return None
+    offset = inner.offset + sum(digit * stride for digit, stride in zip(first, inner.strides, strict=True))
     return Layout(outer.shape, tuple(strides), offset)
 
 
@@ -187,9 +236,12 @@ def broadcast_shapes(a: Shape, b: Shape) -> Shape:
     rank = max(len(a), len(b))
     shape = []
     for axis, (x, y) in enumerate(zip((1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b, strict=True)):
-        if x != y and 1 not in (x, y):
+        if x == y or y == 1:
+            shape.append(x)
+        elif x == 1:
+            shape.append(y)
+        else:
             raise RuntimeError(
                 f"shapes {list(a)} and {list(b)} do not broadcast: sizes {x} and {y} at dimension {axis}"
             )
-        shape.append(y if x == 1 else x)
     return tuple(shape)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Dim: TypeAlias = int
+from gradkiln.ir.sizes import Dim, upper_bound
+
 Shape: TypeAlias = tuple[Dim, ...]
 Array: TypeAlias = NDArray[Any]
 Scalar: TypeAlias = bool | int | float
@@ -55,11 +55,15 @@ class _Borrowed(DType):
     def __getattr__(self, name: str) -> Any:
         if name != "numpy":
             raise AttributeError(f"{self} has no attribute {name!r}")
-        self.numpy = np.dtype(getattr(importlib.import_module("ml_dtypes"), self.name))
+        import ml_dtypes
+
+        self.numpy = np.dtype(getattr(ml_dtypes, self.name))
         return self.numpy
 
     def _limits(self) -> Any:
-        return importlib.import_module("ml_dtypes").finfo(self.numpy)
+        import ml_dtypes
+
+        return ml_dtypes.finfo(self.numpy)  # type: ignore[no-untyped-call]
 
 
 BOOL = DType("bool", "bool", 1)
@@ -116,25 +120,26 @@ def extreme(dtype: DType, *, highest: bool) -> Scalar:
 
 
 class TensorType(NamedTuple):
-    """The element type and static shape of a value. Elements are ordered row by row."""
+    """The element type and shape of a value. Elements are ordered row by row."""
 
     dtype: DType
     shape: Shape
 
     @property
-    def numel(self) -> int:
+    def numel(self) -> Dim:
         """The number of elements."""
         return math.prod(self.shape)
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> Dim:
         """The bytes that the elements fill."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def is_possible(self) -> bool:
-        """Whether the type is within the limits, and would be even without its empty axes."""
-        return len(self.shape) <= MAX_RANK and math.prod(filter(None, self.shape)) * self.dtype.itemsize <= MAX_BYTES
+        """Whether the type is within the limits at its largest, and would be even without its empty axes."""
+        most = math.prod(max(upper_bound(size), 1) for size in self.shape)
+        return len(self.shape) <= MAX_RANK and most * self.dtype.itemsize <= MAX_BYTES
 
     def __str__(self) -> str:
         return f"{self.dtype.short}[{','.join(map(str, self.shape))}]"

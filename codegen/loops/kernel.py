@@ -187,7 +187,7 @@ def arguments(instruction: Instruction) -> tuple[int, ...]:
 def varying_axes(kernel: Kernel) -> list[frozenset[int]]:
     """Return, for each value, the axes along which it may change."""
     every = frozenset(range(len(kernel.domain.sizes)))
-    serial = frozenset(axis for axis in every if kernel.domain.serial[axis])
+    serial = frozenset(axis for axis in every if kernel.domain.reduced[axis])
     varying: list[frozenset[int]] = []
     for value in kernel.values:
         axes = frozenset[int]().union(*(varying[arg] for arg in arguments(value)))
@@ -204,7 +204,7 @@ def varying_axes(kernel: Kernel) -> list[frozenset[int]]:
 
 def is_swept(kernel: Kernel, store: Store) -> bool:
     """Whether a store is made along the serial axes, and not once for each row."""
-    along = [stride for stride, serial in zip(store.access.strides, kernel.domain.serial, strict=True) if serial]
+    along = [stride for stride, serial in zip(store.access.strides, kernel.domain.reduced, strict=True) if serial]
     return bool(along) and bool(store.access.lookup or any(along))
 
 

@@ -56,7 +56,7 @@ def _domain(nodes: list[Node]) -> Domain:
                 # A value of this kernel that is spread over rows shows where the rows are.
                 domains.append(Domain.of(layout.shape, [axis for axis, step in enumerate(layout.strides) if not step]))
     # The largest first, so that values of one a row find their rows there.
-    domains.sort(key=lambda domain: (-domain.numel, not any(domain.serial)))
+    domains.sort(key=lambda domain: (-domain.numel, not any(domain.reduced)))
     domain = domains[0]
     for other in domains[1:]:
         merged = domain.merge(other)

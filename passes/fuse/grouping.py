@@ -56,7 +56,7 @@ class _Form(NamedTuple):
     @property
     def is_exclusive(self) -> bool:
         """Whether the kernel walks memory badly or serially, and so should compute only what it alone reads."""
-        by_column = any(self.domain.serial) and not self.domain.serial[-1]
+        by_column = any(self.domain.reduced) and not self.domain.reduced[-1]
         return by_column or (self.leader is not None and self.leader.node.op.fusion is not Fusion.GEMM)
 
     def merge(self, other: _Form, inner: Item | None = None) -> _Form | None:
@@ -69,7 +69,7 @@ class _Form(NamedTuple):
         lead, rest = (self, other) if self.leader else (other, self)
         if lead.leader:
             fusion = lead.leader.node.op.fusion
-            if fusion is Fusion.ALONE or rest.leader or any(rest.domain.serial) or rest.domain.numel != domain.numel:
+            if fusion is Fusion.ALONE or rest.leader or any(rest.domain.reduced) or rest.domain.numel != domain.numel:
                 return None
             if fusion is Fusion.GEMM and domain.sizes[-1] != lead.domain.sizes[-1] and domain.sizes[-1] % _VECTOR:
                 return None
@@ -120,7 +120,7 @@ class _Grouper:
             if not is_reshape(operand.layout, operand.type.numel):
                 rows = self.row_domains.get(item)
                 # Working row by row must leave the threads rows to share, each of them close together.
-                if not rows or not (rows.numel <= _SMALL or (rows.serial[-1] and rows.rows > 1)):
+                if not rows or not (rows.numel <= _SMALL or (rows.reduced[-1] and rows.rows > 1)):
                     return None
                 if not _spreads_rows(operand.layout, rows):
                     return None

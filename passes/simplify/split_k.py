@@ -28,9 +28,9 @@ _MOST_PARTIAL_PRODUCTS = 16
 
 def _piece_counts(domain: Domain) -> Sequence[int]:
     """Return into how many pieces the first axis might be cut, the best first."""
-    if domain.numel < _LONG_REDUCTION or not domain.serial[0]:
+    if domain.numel < _LONG_REDUCTION or not domain.reduced[0]:
         return ()
-    outer, by_column = domain.sizes[0], not domain.serial[-1]
+    outer, by_column = domain.sizes[0], not domain.reduced[-1]
     if (
         by_column
         and domain.numel >= BEYOND_THE_CACHE
@@ -48,7 +48,7 @@ def reduce(x: Symbol, op: str, axes: Sequence[int]) -> Symbol:
     domain, (root, layout) = Domain.of(x.shape, axes), source_of(x)
     for pieces in (count for count in _piece_counts(domain) if domain.sizes[0] % count == 0):
         if split := compose(dense((pieces, domain.sizes[0] // pieces, *domain.sizes[1:])), layout):
-            serial = [axis + 1 for axis, is_serial in enumerate(domain.serial) if is_serial]
+            serial = [axis + 1 for axis, is_serial in enumerate(domain.reduced) if is_serial]
             total = root.view(split).reduce(op, serial).reduce(op, [0])
             return total.reshape(reduced_type(x.type, tuple(axes)).shape)
     return x.reduce(op, axes)

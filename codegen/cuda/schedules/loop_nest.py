@@ -200,4 +200,4 @@ def emit_nest(frame: Frame) -> Grid:
     """Write the body of a kernel that has no product, attention or order."""
     if frame.kernel.check:
         return _checking(frame, frame.kernel.check)
-    return _Rows(frame).emit() if any(frame.kernel.domain.serial) else _elementwise(frame)
+    return _Rows(frame).emit() if any(frame.kernel.domain.reduced) else _elementwise(frame)

@@ -1,0 +1,55 @@
+"""Sizes that may vary. A `Dim` is an `int`, or a `SymInt`: a polynomial over symbols that have bounds and a hint.
+
+Both kinds take `+`, `-`, `*`, `//` and `%`, so most code need not know which it has. Code that decides something asks:
+
+- `provable(n > 1)` or `possible(n > 1)` where being right rests on the answer. What is not provable gets the way that
+  is right for every size: no rewrite, a copy, "may overlap".
+- `hint(n)` where any answer is right and one is faster, as in a cost model.
+
+Nothing becomes a number or a truth value in silence. `range(n)` raises `SizeError`, and so do `if n > 1`, `if n != 1`
+and `if n` unless the bounds decide them.
+
+The exception is `==`, on which tuples and dicts rely. `if a == b` means "provably equal": the normal forms are the
+same, and so are the hashes. Its `else` does not mean "different", nor does `!=` between shapes, nor `not in`.
+
+To the type checker a `Dim` is an `int`, as a size in a `torch.Size` is. A `SymInt` does what an `int` does or raises,
+so the same annotations serve the front-end and the back ends, which see only numbers, without a cast. What a union
+would have caught when checking is caught by `SizeError` when running.
+"""
+
+from gradkiln.ir.sizes.polynomials import Bindings, SizeSymbol
+from gradkiln.ir.sizes.symbolic import (
+    Dim,
+    SizeError,
+    exact_quotient,
+    hint,
+    is_symbolic,
+    long_division,
+    maximum,
+    minimum,
+    possible,
+    provable,
+    size_of,
+    symbols_of,
+    upper_bound,
+    value_at,
+)
+
+__all__ = [
+    "Bindings",
+    "Dim",
+    "SizeError",
+    "SizeSymbol",
+    "exact_quotient",
+    "hint",
+    "is_symbolic",
+    "long_division",
+    "maximum",
+    "minimum",
+    "possible",
+    "provable",
+    "size_of",
+    "symbols_of",
+    "upper_bound",
+    "value_at",
+]

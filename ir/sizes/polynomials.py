@@ -1,0 +1,212 @@
+"""Integer polynomials over atoms, in a normal form: equal polynomials have equal terms.
+
+An atom is a symbol, or one of the functions that no polynomial expresses: a floor division, a minimum or a maximum.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+Interval: TypeAlias = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class SizeSymbol:
+    """A size that may be anything from `lowest` to `highest`, both included, and is expected to be near `hint`."""
+
+    name: str
+    lowest: int
+    highest: int
+    hint: int
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.lowest <= self.hint <= self.highest or self.lowest == self.highest:
+            raise ValueError(f"the symbol {self.name} needs 0 <= min <= hint <= max, and min < max")
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class FloorDiv:
+    """`left // right`, where `right` is at least 1."""
+
+    left: Polynomial
+    right: Polynomial
+
+    def __str__(self) -> str:
+        texts = str(self.left), str(self.right)
+        left, right = (text if text.isidentifier() or text.isdigit() else f"({text})" for text in texts)
+        return f"{left}//{right}"
+
+
+@dataclass(frozen=True)
+class Extreme:
+    """The minimum or the maximum of two polynomials."""
+
+    function: Literal["min", "max"]
+    left: Polynomial
+    right: Polynomial
+
+    def __str__(self) -> str:
+        return f"{self.function}({self.left},{self.right})"
+
+    def choose(self, left: int, right: int) -> int:
+        """Apply the function to two numbers."""
+        return min(left, right) if self.function == "min" else max(left, right)
+
+
+Atom: TypeAlias = SizeSymbol | FloorDiv | Extreme
+# A product of atoms, sorted by their text. A power is a repeat, and the empty product is 1.
+Monomial: TypeAlias = tuple[Atom, ...]
+Bindings: TypeAlias = Mapping[SizeSymbol, int]
+
+
+class Polynomial:
+    """A sum of monomials, each with a coefficient that is not zero. It never changes."""
+
+    def __init__(self, terms: Iterable[tuple[Monomial, int]]) -> None:
+        sums: dict[Monomial, int] = {}
+        for monomial, coefficient in terms:
+            sums[monomial] = sums.get(monomial, 0) + coefficient
+        self.terms = {monomial: coefficient for monomial, coefficient in sums.items() if coefficient}
+        self._hash = hash(frozenset(self.terms.items()))
+
+    @staticmethod
+    def of(value: Atom | int) -> Polynomial:
+        """Return the polynomial of one atom or one number."""
+        return Polynomial([((), value)] if isinstance(value, int) else [((value,), 1)])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Polynomial) and self.terms == other.terms
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __add__(self, other: Polynomial) -> Polynomial:
+        return Polynomial([*self.terms.items(), *other.terms.items()])
+
+    def __neg__(self) -> Polynomial:
+        return Polynomial((monomial, -coefficient) for monomial, coefficient in self.terms.items())
+
+    def __sub__(self, other: Polynomial) -> Polynomial:
+        return self + -other
+
+    def __mul__(self, other: Polynomial) -> Polynomial:
+        return Polynomial(
+            (tuple(sorted(a + b, key=str)), x * y) for a, x in self.terms.items() for b, y in other.terms.items()
+        )
+
+    def __str__(self) -> str:
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
+        text = ""
+        # Added terms come first, and among them the higher degrees.
+        for monomial in sorted(self.terms, key=lambda m: (self.terms[m] < 0, -len(m), _order(m))):
+            coefficient = self.terms[monomial]
+            is_bare = len(monomial) == 1 and (coefficient == 1 or (coefficient == -1 and text))
+            factors = [f"({atom})" if isinstance(atom, FloorDiv) and not is_bare else str(atom) for atom in monomial]
+            if abs(coefficient) != 1 or not monomial:
+                factors.insert(0, str(abs(coefficient)))
+            text += ("-" if coefficient < 0 else "+") + "*".join(factors)
+        return text.removeprefix("+") or "0"
+
+    @property
+    def constant(self) -> int | None:
+        """The number that this is, if it has no atom."""
+        return None if any(self.terms) else self.terms.get((), 0)
+
+    @property
+    def atoms(self) -> set[Atom]:
+        """The atoms in the terms, without those within other atoms."""
+        return {atom for monomial in self.terms for atom in monomial}
+
+    @functools.cached_property
+    def symbols(self) -> frozenset[SizeSymbol]:
+        """The symbols on which the value depends."""
+        found: set[SizeSymbol] = set()
+        for atom in self.atoms:
+            found |= {atom} if isinstance(atom, SizeSymbol) else atom.left.symbols | atom.right.symbols
+        return frozenset(found)
+
+    @functools.cached_property
+    def interval(self) -> Interval:
+        """Bounds on the value, by interval arithmetic. They are loose where terms cancel."""
+        lowest = highest = 0
+        for monomial, coefficient in self.terms.items():
+            low = high = coefficient
+            for atom in monomial:
+                corners = [a * b for a in (low, high) for b in interval_of(atom)]
+                low, high = min(corners), max(corners)
+            lowest += low
+            highest += high
+        return lowest, highest
+
+    def evaluate(self, bindings: Bindings) -> int:
+        """Return the value when the symbols have these."""
+        return sum(
+            coefficient * math.prod(_evaluate(atom, bindings) for atom in monomial)
+            for monomial, coefficient in self.terms.items()
+        )
+
+    def leading_term(self) -> tuple[Monomial, int]:
+        """Return a term of the highest degree. That of a product is the product of its factors' leading terms."""
+        monomial = max(self.terms, key=_order)
+        return monomial, self.terms[monomial]
+
+    def divide(self, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
+        """Return `q` and `r` with `self == q * divisor + r`, by long division. `r` is zero if it can be."""
+        lead, lead_coefficient = divisor.leading_term()
+        quotient, remainder, rest = ZERO, ZERO, self
+        while rest.terms:
+            monomial, coefficient = rest.leading_term()
+            if Counter(lead) <= Counter(monomial):
+                others = tuple((Counter(monomial) - Counter(lead)).elements())
+                step = Polynomial([(others, coefficient // lead_coefficient)])
+                quotient += step
+                rest -= step * divisor
+            left_over = Polynomial([(monomial, rest.terms.get(monomial, 0))])
+            remainder += left_over
+            rest -= left_over
+        return quotient, remainder
+
+    def coefficients(self, atom: Atom) -> list[Polynomial]:
+        """Return the factor of each power of `atom`, from the power 0 up."""
+        degree = max(monomial.count(atom) for monomial in self.terms)
+        terms: list[list[tuple[Monomial, int]]] = [[] for _ in range(degree + 1)]
+        for monomial, coefficient in self.terms.items():
+            terms[monomial.count(atom)].append((tuple(other for other in monomial if other != atom), coefficient))
+        return [Polynomial(power) for power in terms]
+
+
+ZERO, ONE = Polynomial.of(0), Polynomial.of(1)
+
+
+def _order(monomial: Monomial) -> tuple[int, list[str]]:
+    """The key of the graded reverse lexicographic order."""
+    return len(monomial), [str(atom) for atom in monomial]
+
+
+def interval_of(atom: Atom) -> Interval:
+    """Return bounds on the value of an atom."""
+    if isinstance(atom, SizeSymbol):
+        return atom.lowest, atom.highest
+    left, right = atom.left.interval, atom.right.interval
+    if isinstance(atom, Extreme):
+        return atom.choose(left[0], right[0]), atom.choose(left[1], right[1])
+    corners = [dividend // max(divisor, 1) for dividend in left for divisor in right]
+    return min(corners), max(corners)
+
+
+def _evaluate(atom: Atom, bindings: Bindings) -> int:
+    if isinstance(atom, SizeSymbol):
+        return bindings[atom]
+    left, right = atom.left.evaluate(bindings), atom.right.evaluate(bindings)
+    return atom.choose(left, right) if isinstance(atom, Extreme) else left // right

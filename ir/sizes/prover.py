@@ -1,0 +1,68 @@
+"""Proves that a polynomial is positive wherever its symbols are within their bounds. A yes is certain; a no is not.
+
+Atoms are eliminated one at a time, the outermost first. Between two bounds on an atom, a polynomial is a weighted mean
+of its Bernstein coefficients, which no longer hold that atom. So it is positive if they all are. For an atom that
+occurs only to the first power, they are just the values at the two bounds.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+
+from gradkiln.ir.sizes.polynomials import ONE, ZERO, Atom, Extreme, FloorDiv, Polynomial, SizeSymbol, interval_of
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def is_positive(polynomial: Polynomial) -> bool:
+    """Whether the value is provably at least 1."""
+    if polynomial.interval[0] > 0:
+        return True
+    if _has_counterexample(polynomial):
+        return False
+    atom = max(polynomial.atoms, key=lambda atom: (_depth(atom), str(atom)))
+    coefficients = polynomial.coefficients(atom)
+    scale, ranges = _ranges(atom)
+    return any(all(map(is_positive, _bernstein(coefficients, low, high, scale))) for low, high in ranges)
+
+
+def _has_counterexample(polynomial: Polynomial) -> bool:
+    """Try the two far corners, which spares the search for a proof of most false claims."""
+    lowest = {symbol: symbol.lowest for symbol in polynomial.symbols}
+    highest = {symbol: symbol.highest for symbol in polynomial.symbols}
+    return polynomial.evaluate(lowest) <= 0 or polynomial.evaluate(highest) <= 0
+
+
+def _depth(atom: Atom) -> int:
+    if isinstance(atom, SizeSymbol):
+        return 0
+    return 1 + max(map(_depth, atom.left.atoms | atom.right.atoms))
+
+
+def _ranges(atom: Atom) -> tuple[Polynomial, list[tuple[Polynomial, Polynomial]]]:
+    """Return a positive `scale`, and pairs of polynomials in simpler atoms between which `scale * atom` lies."""
+    scale = atom.right if isinstance(atom, FloorDiv) else ONE
+    low, high = (scale * Polynomial.of(bound) for bound in interval_of(atom))
+    if isinstance(atom, FloorDiv):
+        return scale, list(itertools.product([atom.left - scale + ONE, low], [atom.left, high]))
+    if isinstance(atom, Extreme):
+        sides = atom.left, atom.right
+        return scale, [sides, *((side, high if atom.function == "max" else low) for side in sides), (low, high)]
+    return scale, [(low, high)]
+
+
+def _bernstein(coefficients: list[Polynomial], a: Polynomial, b: Polynomial, scale: Polynomial) -> list[Polynomial]:
+    """Return positive multiples of the Bernstein coefficients, for `x` between `a / scale` and `b / scale`.
+
+    They are the coefficients in `t` after putting `x = (a + b t) / (scale (1 + t))` and clearing the denominator.
+    """
+    result, denominator = [coefficients[-1]], [ONE]
+    for coefficient in reversed(coefficients[:-1]):
+        denominator = _times_linear(denominator, scale, scale)
+        result = [r + coefficient * d for r, d in zip(_times_linear(result, a, b), denominator, strict=True)]
+    return result
+
+
+def _times_linear(coefficients: list[Polynomial], a: Polynomial, b: Polynomial) -> list[Polynomial]:
+    """Multiply a polynomial in `t` by `a + b t`."""
+    return [same * a + lower * b for same, lower in zip([*coefficients, ZERO], [ZERO, *coefficients], strict=True)]
