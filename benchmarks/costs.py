@@ -46,11 +46,11 @@ def compile_seconds(kind, count):
 
 
 def _arena_and_alive(entrant):
-    from gradkiln._capture import native
+    from gradkiln._backend.devices import HOST
     from gradkiln.passes import memory
 
     T, work = entrant.load()
-    with mock.patch.object(native, "build_program", wraps=native.build_program) as build:
+    with mock.patch.object(HOST, "build", wraps=HOST.build) as build:
         call = entrant.prepare(T, work)
         call(), call()
     spans = memory.lifetimes(build.call_args.args[0])

@@ -20,6 +20,7 @@ from gradkiln._capture.entry import compile as compile
 from gradkiln._core.grad_mode import *
 from gradkiln._core.modes import CompileError as CompileError
 from gradkiln._ops.arguments import *
+from gradkiln._ops.complex_numbers import *
 from gradkiln._ops.creation import *
 from gradkiln._ops.derived import *
 from gradkiln._ops.devices import *
@@ -32,7 +33,6 @@ from gradkiln._ops.products import *
 from gradkiln._ops.random import *
 from gradkiln._ops.rearranging import *
 from gradkiln._ops.reductions import *
-from gradkiln._ops.rotations import *
 from gradkiln._ops.shapes import *
 from gradkiln._ops.subscripts import *
 from gradkiln._ops.views import *

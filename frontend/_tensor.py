@@ -24,11 +24,12 @@ from gradkiln._ops import (
     views,
 )
 from gradkiln._ops.arguments import Size, is_number, wrap_dim
-from gradkiln._ops.devices import CPU, CUDA, device
+from gradkiln._ops.devices import DEVICES, device
 from gradkiln._ops.foreign import DL_CPU, DL_CUDA, cuda_interface
 from gradkiln._ops.inplace import in_place
 from gradkiln.ir.layout import is_contiguous
 from gradkiln.ir.types import DTYPES, F32, Array, DType
+from gradkiln.runtime.storage import CPU, CUDA
 
 
 def _operator(function: Callable[[Any, Any], Tensor], *, swapped: bool = False) -> Callable[[Tensor, Any], Tensor]:
@@ -78,7 +79,7 @@ class _DefaultName:
         if tensor is None:
             return self
         if modes.trace and tensor._impl.trace is None:
-            modes.trace.depend_on_identity(tensor)
+            modes.trace.root.depend_on_identity(tensor)
         tensor._impl.name = tensor._impl.name or f"tensor_{next(self._numbers)}"
         return tensor._impl.name
 
@@ -114,12 +115,12 @@ class Tensor(Methods):
     @property
     def is_cuda(self) -> builtins.bool:
         """Whether the elements lie on the CUDA device."""
-        return bool(impl_of(self).storage.on_device)
+        return bool(impl_of(self).storage.device == CUDA)
 
     @property
     def device(self) -> device:
         """Where the elements lie."""
-        return CUDA if impl_of(self).storage.on_device else CPU
+        return DEVICES[impl_of(self).storage.device]
 
     @property
     def T(self) -> Tensor:
@@ -172,7 +173,7 @@ class Tensor(Methods):
     @property
     def requires_grad(self) -> builtins.bool:
         """Whether gradients flow to this tensor."""
-        return impl_of(self).family.edge is not None
+        return impl_of(self).view_base.edge is not None
 
     @requires_grad.setter
     def requires_grad(self, requires_grad: builtins.bool) -> None:

@@ -3,11 +3,12 @@
 from typing import Any
 
 from gradkiln import amp
-from gradkiln._ops.devices import is_device as _is_device
+from gradkiln._ops.devices import resolve_device as _resolve_device
 from gradkiln._ops.random import default_generator as _default_generator
 from gradkiln.runtime.cuda.driver import OutOfMemoryError
 from gradkiln.runtime.cuda.driver import driver as _driver
 from gradkiln.runtime.cuda.memory import release_idle as _release_idle
+from gradkiln.runtime.storage import CUDA as _CUDA
 
 __all__ = [
     "OutOfMemoryError", "amp", "current_device", "device_count", "empty_cache", "get_device_capability",
@@ -30,7 +31,7 @@ def device_count() -> int:
 
 
 def _checked(device: Any) -> Any:
-    if not _is_device("cuda" if device is None else device):
+    if _resolve_device(_CUDA if device is None else device) != _CUDA:
         raise ValueError(f"expected a CUDA device, but got {device}")
     return _driver()
 
@@ -70,7 +71,7 @@ def empty_cache() -> None:
 def manual_seed(seed: int) -> None:
     """Seed the device's generator, if there is a device."""
     if is_available():
-        _default_generator(True).manual_seed(seed)
+        _default_generator(_CUDA).manual_seed(seed)
 
 
 manual_seed_all = manual_seed

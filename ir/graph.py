@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ from gradkiln.ir.types import TensorType
 # Numbers the nodes in the order in which they are made.
 next_serial = itertools.count().__next__
 _NO_TRAITS = Traits()
+# A node that is put in front of a graph comes before all of those.
+_previous_serial = itertools.count(-1, -1).__next__
 
 
 class Location(NamedTuple):
@@ -58,7 +60,7 @@ class Buffer:
 class Value:
     """A graph input, or result `index` of `node`."""
 
-    __slots__ = ("buffer", "index", "is_gradient", "name", "node", "type")
+    __slots__ = ("buffer", "index", "is_gradient", "is_stored", "name", "node", "type")
 
     def __init__(self, type: TensorType, node: Node | None = None, index: int = 0, name: str | None = None) -> None:
         self.type = type
@@ -66,7 +68,8 @@ class Value:
         self.index = index
         self.name = name
         self.buffer: Buffer | None = None
-        # Whether a traced backward pass hands it to the user.
+        # For the search for NaNs: whether a tensor held it in the trace, and whether backward hands it to the user.
+        self.is_stored = False
         self.is_gradient = False
 
     @property
@@ -90,7 +93,7 @@ class Node:
     """One application of an op. `outputs` is filled when a graph takes the node.
 
     A node in no graph does not refer to its results, so that eager history is freed without the cycle collector.
-    Serial numbers rise with creation, and so are a topological order.
+    Serial numbers are a topological order, which `verify` checks. An attribute that is a `Graph` is a subgraph.
     """
 
     __slots__ = ("attrs", "inputs", "kernel", "location", "op", "outputs", "serial", "types")
@@ -111,6 +114,16 @@ class Node:
         self.serial = next_serial()
         self.outputs: tuple[Value, ...] = ()
         self.kernel: int | None = None
+
+    @property
+    def subgraphs(self) -> dict[str, Graph]:
+        """The graphs that the node owns, by the names of their attributes."""
+        return {name: value for name, value in self.attrs.items() if type(value) is Graph}
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether the node, or any within it, does more than give results."""
+        return self.op.is_effect or any(node.has_effect for graph in self.subgraphs.values() for node in graph.nodes)
 
 
 def described(op: str, location: Location | None) -> str:
@@ -149,6 +162,20 @@ class Graph:
         self.nodes.append(node)
         return node
 
+    def define(self, value: Value, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> None:
+        """Turn an input into the result of a new first node, whose operands are other inputs."""
+        self.inputs.remove(value)
+        value.node = Node(op, tuple(inputs), attrs, (value.type,), None)
+        value.node.serial, value.node.outputs = _previous_serial(), (value,)
+        self.nodes.insert(0, value.node)
+
+    def walk(self) -> Iterator[Node]:
+        """Yield every node, each followed by those of its subgraphs."""
+        for node in self.nodes:
+            yield node
+            for graph in node.subgraphs.values():
+                yield from graph.walk()
+
     def results(self) -> list[Value]:
         """Return every value that the caller receives."""
         return [*self.outputs, *self.writes.values()]
@@ -167,7 +194,7 @@ class Graph:
         """Return a graph of the same nodes, less those that no result or effect depends on."""
         used, nodes = set(self.results()), []
         for node in reversed(self.nodes):
-            if node.op.is_effect or not used.isdisjoint(node.outputs):
+            if not used.isdisjoint(node.outputs) or node.has_effect:
                 used.update(node.inputs)
                 nodes.append(node)
         return Graph(self.inputs, nodes[::-1], self.outputs, self.writes)

@@ -26,6 +26,16 @@ def evaluate_node(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
     return evaluate(node.op, operands, node.attrs)
 
 
+def _evaluate_owner(node: Node, operands: Sequence[Array], apply: Evaluator) -> Sequence[Array]:
+    """Apply an op that owns subgraphs. `apply` sees the nodes within them, and not this one."""
+
+    def as_function(graph: Graph) -> Callable[..., tuple[Array, ...]]:
+        return lambda *inputs: tuple(interpret(graph, inputs, apply))
+
+    functions = {name: as_function(graph) for name, graph in node.subgraphs.items()}
+    return evaluate(node.op, operands, {**node.attrs, **functions})
+
+
 def interpret(graph: Graph, inputs: Sequence[Array], apply: Evaluator = evaluate_node) -> list[Array]:
     """Run `graph`: change the written inputs in place, and return the outputs. A failed check changes nothing."""
     if len(inputs) != len(graph.inputs):
@@ -37,7 +47,9 @@ def interpret(graph: Graph, inputs: Sequence[Array], apply: Evaluator = evaluate
     last_user = {value: node for node in graph.nodes for value in node.inputs}
     kept = {*graph.results(), *graph.inputs}
     for node in graph.nodes:
-        arrays.update(zip(node.outputs, apply(node, [arrays[v] for v in node.inputs]), strict=True))
+        operands = [arrays[value] for value in node.inputs]
+        results = _evaluate_owner(node, operands, apply) if node.subgraphs else apply(node, operands)
+        arrays.update(zip(node.outputs, results, strict=True))
         for value in set(node.inputs) - kept:
             if last_user[value] is node:
                 del arrays[value]

@@ -6,7 +6,7 @@ import base64
 import json
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,8 @@ _STRING = r'"(?:[^"\\]|\\.)*"'
 _NUMBER = r"-?(?:inf\b|nan\b|\d+(?:\.\d*)?(?:e[-+]?\d+)?)"
 _TOKEN = re.compile(rf"#.*|%(?:{PLAIN_NAME}|{_STRING})|{_STRING}|{_NUMBER}|\w+|\S")
 _WORDS = {"true": True, "false": False, **DTYPES}
+# How deep subgraphs may lie within each other.
+_MAX_NESTING = 100
 # What each attribute holds. A pair is a list of the second.
 _ATTRIBUTES: dict[str, Any] = {
     **dict.fromkeys(("axis", "depth", "groups", "ranks", "root"), int),
@@ -46,7 +48,7 @@ def _checked(key: str, value: Any) -> Any:
     if not (type(value) is outer or (outer is DType and isinstance(value, DType))) or (
         inner and any(type(item) is not inner for item in value)
     ):
-        raise IRError(f"expected {key} to be {'a list of ' * bool(inner)}{(inner or outer).__name__}")
+        raise IRError(f"expected {key} to be {'a list of ' if inner else ''}{(inner or outer).__name__}")
     return value
 
 
@@ -136,13 +138,27 @@ def _constant(data: str | tuple[Any, ...], type: TensorType) -> Array:
     return np.array(data, type.dtype.numpy).reshape(type.shape)
 
 
+class _Application(NamedTuple):
+    """What a node's line says. The node is added once its subgraphs, which follow that line, are among `attrs`."""
+
+    op: str
+    declared: list[tuple[str, TensorType, Buffer | None]]
+    operands: list[Value]
+    attrs: dict[str, Any]
+    location: Location | None
+
+
 class _Parser:
-    def __init__(self) -> None:
+    """Reads one graph. While a subgraph is open, the `inner` parser takes the lines."""
+
+    def __init__(self, nesting: int = 0) -> None:
+        self.nesting = nesting
+        self.inner: tuple[_Parser, _Application] | None = None
         self.graph = Graph()
         self.values: dict[str, Value] = {}
         self.buffers: dict[str, Buffer] = {}
         self.kernel: int | None = None
-        self.depth = 0
+        self.depth = 1 if nesting else 0
         self.closed = False
 
     def use(self, line: _Line) -> Value:
@@ -187,11 +203,36 @@ class _Parser:
 
         line.expect("(")
         line.separated(argument, ")")
-        if declared and not operands:
+        self.open_or_add(line, _Application(name, declared, operands, attrs, line.location()))
+
+    def open_or_add(self, line: _Line, application: _Application) -> None:
+        """Open the subgraph that the rest of the line names, or else add the node."""
+        if line.tokens[:1] == ["{"] and len(line.tokens) == 2:
+            name = line.take(r"\w+", "the name of a subgraph")
+            line.expect("{")
+            if self.nesting == _MAX_NESTING:
+                raise IRError(f"subgraphs may lie at most {_MAX_NESTING} deep")
+            if name in application.attrs:
+                raise IRError(f"{name} is given twice")
+            self.inner = _Parser(self.nesting + 1), application
+            application.attrs[name] = self.inner[0].graph
+        else:
+            self.add(*application)
+
+    def add(
+        self,
+        name: str,
+        declared: list[tuple[str, TensorType, Buffer | None]],
+        operands: list[Value],
+        attrs: dict[str, Any],
+        location: Location | None,
+    ) -> None:
+        owns_graphs = any(isinstance(value, Graph) for value in attrs.values())
+        if declared and not operands and not owns_graphs:
             attrs = {"type": declared[0][1], **attrs}
             if name == "constant":
                 attrs["value"] = _constant(attrs.get("value", ()), attrs["type"])
-        self.graph.location = line.location()
+        self.graph.location = location
         node = self.graph.add(OPS[name], operands, attrs)
         node.kernel = None if node.op.is_free else self.kernel
         if node.types != tuple(type for _, type, _ in declared):
@@ -202,7 +243,13 @@ class _Parser:
     def statement(self, line: _Line) -> None:
         if self.closed:
             raise IRError("text follows the end of the graph")
-        if not self.depth:
+        if self.inner:
+            parser, application = self.inner
+            parser.statement(line)
+            if parser.closed:
+                self.inner = None
+                self.open_or_add(line, application)
+        elif not self.depth:
             line.expect("graph", "{")
             self.depth = 1
         elif line.accept("}"):
@@ -227,8 +274,6 @@ class _Parser:
             self.graph.outputs = line.separated(lambda: self.use(line), "")
         else:
             self.node(line)
-        if line.tokens:
-            raise IRError(f"expected the end of the line, found {line.peek()[:40]!r}")
 
 
 def parse_graph(text: str) -> Graph:
@@ -239,6 +284,8 @@ def parse_graph(text: str) -> Graph:
         try:
             if line.tokens:
                 parser.statement(line)
+            if line.tokens:
+                raise IRError(f"expected the end of the line, found {line.peek()[:40]!r}")
         except (IRError, ValueError, TypeError, OverflowError) as error:
             raise IRError(f"line {number}: {error}") from None
     if not parser.closed:

@@ -18,6 +18,7 @@ from gradkiln.ir.types import DType
 PLAIN_NAME = r"[A-Za-z0-9_.@]+"
 # Longer constants are printed as their bytes, which is exact and a third of the size.
 _LONGEST_LIST = 16
+Remark = Callable[[Node], str]
 
 
 def format_attribute(value: Any) -> str:
@@ -41,6 +42,10 @@ def _location(location: Location) -> str:
     text = f" at {json.dumps(location.file)}:{location.line}" if location.file else ""
     names = ("in", location.module), ("gradient_of", location.gradient_of)
     return text + "".join(f" {word} {json.dumps(name)}" for word, name in names if name)
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
 
 
 class Printer:
@@ -79,35 +84,51 @@ class Printer:
             return f"input {results}  # a constant, too large to show"
         arguments = [self.names[value] for value in node.inputs]
         # An op without operands takes its `type` from the declared result.
-        arguments += [f"{key}={format_attribute(value)}" for key, value in node.attrs.items() if key != "type"]
+        hidden = {"type", *node.subgraphs}
+        arguments += [f"{key}={format_attribute(value)}" for key, value in node.attrs.items() if key not in hidden]
         return f"{results}{' = ' if results else ''}{node.op.name}({', '.join(arguments)})"
 
-    def format(self, graph: Graph, *, locations: bool = True, remark: Callable[[Node], str] | None = None) -> str:
-        """Return the text of `graph`. What `remark` says of a node, if anything, goes in a comment above it."""
-        lines = [f"  input {self._define(value)}" for value in graph.inputs]
+    def _node_lines(self, node: Node, locations: bool, remark: Remark | None) -> list[str]:
+        """Return a node's line, with the comment above it and a block for each of its subgraphs."""
+        comment = remark(node) if remark else ""
+        lines = [f"# {comment}"] if comment else []
+        self.lines[node] = self._node(node)
+        lines.append(self.lines[node] + (_location(node.location) if locations and node.location else ""))
+        for name, graph in node.subgraphs.items():
+            lines[-1] += f" {name} {{"
+            lines += [*_indented(self._statements(graph, locations, remark)), "}"]
+        return lines
+
+    def _statements(self, graph: Graph, locations: bool, remark: Remark | None) -> list[str]:
+        lines = [f"input {self._define(value)}" for value in graph.inputs]
         waiting: list[str] = []
         kernel = None
         for node in graph.nodes:
-            if remark and (comment := remark(node)):
-                waiting.append(f"# {comment}")
-            self.lines[node] = self._node(node)
-            waiting.append(self.lines[node] + (_location(node.location) if locations and node.location else ""))
+            waiting += self._node_lines(node, locations, remark)
             if node.op.is_free:
                 continue  # views and constants are shown with the kernel that first needs them
             if node.kernel != kernel:
-                lines += ["  }"] * (kernel is not None) + [f"  kernel {node.kernel} {{"]
+                if kernel is not None:
+                    lines.append("}")
                 kernel = node.kernel
-            lines += [("  " if kernel is None else "    ") + line for line in waiting]
+                lines.append(f"kernel {kernel} {{")
+            lines += waiting if kernel is None else _indented(waiting)
             waiting.clear()
-        lines += ["  }"] * (kernel is not None) + [f"  {line}" for line in waiting]
-        lines += [f"  write {self.names[target]} = {self.names[value]}" for target, value in graph.writes.items()]
-        lines.append(f"  return {', '.join(self.names[value] for value in graph.outputs)}".rstrip())
+        if kernel is not None:
+            lines.append("}")
+        lines += waiting
+        lines += [f"write {self.names[target]} = {self.names[value]}" for target, value in graph.writes.items()]
+        return [*lines, f"return {', '.join(self.names[value] for value in graph.outputs)}".rstrip()]
+
+    def format(self, graph: Graph, *, locations: bool = True, remark: Remark | None = None) -> str:
+        """Return the text of `graph`. What `remark` says of a node, if anything, goes in a comment above it."""
+        statements = self._statements(graph, locations, remark)
         buffers = [
-            f"  buffer {name}: {buffer.role.value} {buffer.nbytes}"
+            f"buffer {name}: {buffer.role.value} {buffer.nbytes}"
             + ("" if buffer.offset is None else f" + {buffer.offset}")
             for buffer, name in self.buffers.items()
         ]
-        return "\n".join(["graph {", *buffers, *lines, "}", ""])
+        return "\n".join(["graph {", *_indented([*buffers, *statements]), "}", ""])
 
 
 def format_graph(graph: Graph, *, locations: bool = True) -> str:

@@ -6,6 +6,15 @@ from gradkiln.ir.graph import Graph, Value
 from gradkiln.ir.op import IRError
 
 
+def _verify_subgraph(graph: Graph, what: str) -> None:
+    if graph.writes:
+        raise IRError(f"{what} writes to an input, and must return the new value instead")
+    try:
+        verify(graph)
+    except IRError as error:
+        raise IRError(f"in {what}: {error}") from None
+
+
 def verify(graph: Graph) -> None:
     """Raise `IRError` unless values are defined once and before use, types agree, and kernels are in one piece."""
     defined: set[Value] = set()
@@ -22,6 +31,10 @@ def verify(graph: Graph) -> None:
     for position, node in enumerate(graph.nodes):
         if not defined.issuperset(node.inputs):
             raise IRError(f"node {position} ({node.op.name}) uses a value before its definition")
+        if any(value.node and value.node.serial >= node.serial for value in node.inputs):
+            raise IRError(f"node {position} ({node.op.name}) has a lower serial number than an operand's node")
+        for name, subgraph in node.subgraphs.items():
+            _verify_subgraph(subgraph, f"the {name} of node {position} ({node.op.name})")
         types = node.op.result_types([value.type for value in node.inputs], node.attrs)
         if types != tuple(value.type for value in node.outputs):
             raise IRError(f"node {position} ({node.op.name}) gives {', '.join(map(str, types))}, not what it declares")

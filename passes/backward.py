@@ -11,6 +11,7 @@ from typing import Protocol, TypeVar
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.graph import Builder, Graph, Node, Symbol, Value
 from gradkiln.ir.op import Backward
+from gradkiln.passes.inline import inline
 
 _E = TypeVar("_E", bound=Expr)
 _Key = tuple[Node | Value, int]
@@ -128,6 +129,7 @@ def backward(graph: Graph) -> Graph:
     Each output that depends on a floating-point input adds an input for its gradient, and each such input that a
     gradient reaches adds an output.
     """
+    graph = inline(graph)
     builder = Builder(graph)
     builder.translate()
     sources = [value for value in graph.inputs if value.type.dtype.is_floating_point]

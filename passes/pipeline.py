@@ -7,13 +7,15 @@ from collections.abc import Callable
 from gradkiln.ir.graph import Graph
 from gradkiln.passes.alias import alias
 from gradkiln.passes.fuse import fuse
+from gradkiln.passes.inline import inline
 from gradkiln.passes.memory import memory
 from gradkiln.passes.recognise import recognise
 from gradkiln.passes.simplify import simplify
 from gradkiln.passes.zero_init import zero_init
 
 PASSES: dict[str, Callable[[Graph], Graph]] = {
-    "zero-init": zero_init,
+    # No later pass has to look into a `call`.
+    "zero-init": lambda graph: zero_init(inline(graph)),
     "recognise": recognise,
     "simplify": simplify,
     "fuse": fuse,

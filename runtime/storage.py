@@ -12,6 +12,8 @@ from gradkiln.ir.layout import Layout
 from gradkiln.ir.ops.movement import strided
 from gradkiln.ir.types import Array, DType, TensorType
 
+# The devices on which data may lie, as PyTorch names them.
+CPU, CUDA = "cpu", "cuda:0"
 _CACHE_LINE = 64
 
 
@@ -64,7 +66,7 @@ class Storage:
     """Contiguous elements, which tensors view. `version` counts the writes made through gradkiln."""
 
     __slots__ = ("_address", "array", "dtype", "version")
-    on_device = False
+    device = CPU
 
     def __init__(self, array: Array, dtype: DType, address: int = 0) -> None:
         self.array = array

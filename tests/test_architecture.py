@@ -59,7 +59,7 @@ def test_importing_loads_no_compiler():
     script = "import sys, gradkiln; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     heavy = (
-        "gradkiln._capture.trace",
+        "gradkiln._capture.recording.trace",
         "gradkiln.passes",
         "gradkiln.codegen",
         "llvmlite",

@@ -1,1 +1,4 @@
-"""`compile`: trace a call, guard what it read, and replay what it did."""
+"""`compile`. A call is recorded, its graph is compiled, and later calls are guarded and replayed.
+
+`entry` keeps the cache of a compiled function, and `capture` takes one call through the three folders.
+"""

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gradkiln._capture.boundary import Boundary
-from gradkiln._capture.guards import Guards
-from gradkiln._capture.inputs import bind_inputs, name_values
-from gradkiln._capture.replay import Replay
-from gradkiln._capture.source import Miss, Source, sequence
-from gradkiln._capture.trace import Shadow, Trace, named_arguments
-from gradkiln._capture.watching.changes import Change, can_repeat, displaced
+from gradkiln._capture.guarding.guards import Guards
+from gradkiln._capture.guarding.inputs import bind_inputs, name_values
+from gradkiln._capture.guarding.source import Miss, Source, sequence
+from gradkiln._capture.guarding.watched import WatchedTrace
+from gradkiln._capture.guarding.watching.changes import Change, can_repeat, displaced
+from gradkiln._capture.recording.trace import Shadow
+from gradkiln._capture.replaying.boundary import Boundary
+from gradkiln._capture.replaying.replay import Replay
 from gradkiln._core.modes import modes
+from gradkiln._core.modules import named_arguments
 from gradkiln.ir.graph import Graph
 from gradkiln.ir.types import Array
 from gradkiln.runtime import collector, signals
@@ -21,7 +23,7 @@ from gradkiln.runtime.storage import Storage, array_at
 _MANY_RESULTS = 100
 
 
-def _frozen(trace: Trace, changes: Sequence[Change]) -> set[Shadow]:
+def _frozen(trace: WatchedTrace, changes: Sequence[Change]) -> set[Shadow]:
     """Return the state that the call neither writes nor replaces."""
     replaced = {id(old) for change in changes for old in displaced(change)}
     return {
@@ -46,17 +48,20 @@ class Capture:
         freeze: bool,
         compile: Callable[[Callable[..., Any]], Callable[..., Any]],
     ) -> None:
-        trace, source = self.trace, self._source = Trace(), Source()
+        trace = self.trace = WatchedTrace()
+        source = self._source = Source()
         self.graph = trace.graph
         named = named_arguments(function, args)
         try:
-            result, changes, final_mode = trace.run(function, named, kwargs)
-            self.result, self.changes = result, changes
+            result = self.result = trace.run(function, args, kwargs)
+            changes = self.changes = trace.changes
             source.require(
                 f"{source.constant(modes)}.grad_enabled is {modes.grad_enabled}", "the grad mode has changed"
             )
             source.require(f"{source.constant(modes)}.inference is {modes.inference}", "the inference mode has changed")
-            source.require(f"{source.constant(modes)}.on_device is {modes.on_device}", "the default device has changed")
+            source.require(
+                f"{source.constant(modes)}.device == {source.constant(modes.device)}", "the default device has changed"
+            )
             guards = Guards(trace, source)
             guards.write(function, named, kwargs)
             replay = Replay(guards)
@@ -69,10 +74,10 @@ class Capture:
         except BaseException:
             self.abandon()
             raise
-        if final_mode != modes.grad_enabled:
-            replay.effects.append(f"{source.constant(modes)}.grad_enabled = {final_mode}")
-        self.changes_state = bool(changes or trace.numbers.inputs or any(changed))
-        self.graph.outputs = replay.outputs
+        if trace.final_grad_mode != modes.grad_enabled:
+            replay.effects.append(f"{source.constant(modes)}.grad_enabled = {trace.final_grad_mode}")
+        self.changes_state = bool(changes or trace.scalars.inputs or any(changed))
+        trace.finish(replay.outputs)
         name_values(trace)
         frozen = _frozen(trace, changes) if freeze else set()
         self.frozen = [shadow.tensor for shadow in frozen]
@@ -107,7 +112,7 @@ class Capture:
 
     def inputs(self) -> list[Array]:
         """Return a copy of each input of the graph, as the traced call would find it."""
-        if self.trace.on_device:
+        if self.trace.placement:
             raise NotImplementedError("this tool works only on the CPU; move the model there")
         addresses = self._source.build([f"return {self._addresses}"], as_traced=True)(*self.call)
         return [

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import os
 import types
 import warnings
@@ -12,19 +11,19 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast, overload
 
-from gradkiln._capture.record import Record
-from gradkiln._capture.source import Miss
+from gradkiln._backend.compiling import device_for
+from gradkiln._capture.compiled import CompiledGraph, announce
+from gradkiln._capture.guarding.source import Miss
 from gradkiln._core.frames import shorten_traceback
 from gradkiln._core.modes import CompileError, modes
-from gradkiln.ir.graph import Graph
-from gradkiln.nn._modules.module import Module
+from gradkiln._core.modules import ModuleBase
 from gradkiln.runtime import collector, signals
 from gradkiln.runtime.distributed.world import alone
 from gradkiln.runtime.locks import state_lock
 
 if TYPE_CHECKING:
     from gradkiln._capture.capture import Capture
-    from gradkiln._capture.watching.state import Doubt
+    from gradkiln._capture.guarding.watching.state import Doubt
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -54,13 +53,6 @@ def tracing_alone(work: Callable[[], _T]) -> _T:
         return work()
 
 
-def dump_if_asked(name: str, graph: Graph, forward: Callable[[], Graph] | None = None, on_device: bool = False) -> None:
-    """Write every stage of a graph under `GRADKILN_DUMP`, if that is set."""
-    if folder := os.environ.get("GRADKILN_DUMP"):
-        files = importlib.import_module("gradkiln.debug._dump.files")
-        files.dump_all(folder, name, {"trace": forward() if forward else graph, "backward": graph}, on_device)
-
-
 class RetraceWarning(UserWarning):
     """A compiled function keeps being traced and compiled anew."""
 
@@ -83,7 +75,7 @@ def warn_of(doubts: Iterable[Doubt], given: set[Doubt]) -> None:
 class _Plan(NamedTuple):
     call: Callable[..., Any]
     changes_state: bool
-    record: Record
+    compiled: CompiledGraph
     # Which of the function's traces it is, and what had changed.
     number: int
     cause: str
@@ -189,17 +181,15 @@ class CompiledFunction:
         return result
 
     def _compile(self, capture: Capture, miss: Miss) -> _Plan:
-        graph, placed = capture.graph, capture.trace.on_device
-        dump_if_asked(getattr(self, "__qualname__", "function"), graph, capture.forward_graph, bool(placed))
-        # Imported here so that `import gradkiln` loads no pass and no code generator.
-        native = importlib.import_module("gradkiln._capture.native")
-        record = Record(capture, native.build_placed(graph, placed) if placed else native.build(graph))
+        graph, placement = capture.graph, capture.trace.placement
+        announce(getattr(self, "__qualname__", "function"), capture.forward_graph(), graph, device_for(placement))
+        compiled = CompiledGraph(graph, placement, capture.trace.memory.lines_that_write())
         self._traces += 1
         cause = f"{miss.reason} (see {miss.line})" if miss.line else miss.reason
         # A trace holds the memory of what it froze, and is of no use once any of that is gone.
         forget = functools.partial(_forget, weakref.ref(self), self._traces)
         frozen = [weakref.ref(tensor, forget) for tensor in capture.frozen]
-        return _Plan(capture.link(record.run), capture.changes_state, record, self._traces, cause, frozen)
+        return _Plan(capture.link(compiled.run), capture.changes_state, compiled, self._traces, cause, frozen)
 
     def _run_first(self, plan: _Plan, capture: Capture) -> Any:
         """Make the traced call. A trace whose reads do not hold even now may have seen a mixture, and is not kept."""
@@ -209,7 +199,7 @@ class CompiledFunction:
             result = plan.call(*capture.call)
         if type(result) is Miss:
             self._plans, self._lapsed = tuple(other for other in self._plans if other is not plan), result
-            result = capture.run_as_traced(plan.record.run)
+            result = capture.run_as_traced(plan.compiled.run)
         process.runs += type(result) is not Miss
         return result
 
@@ -217,8 +207,9 @@ class CompiledFunction:
         """Trace a call without running it."""
         process.traces += 1
         # Imported here so that `import gradkiln` loads no tracer.
-        capture: type[Capture] = importlib.import_module("gradkiln._capture.capture").Capture
-        return capture(self.__wrapped__, args, kwargs, self._freeze, _Backward)
+        from gradkiln._capture.capture import Capture
+
+        return Capture(self.__wrapped__, args, kwargs, self._freeze, _Backward)
 
     def _note_miss(self, reason: str) -> None:
         self._reasons.append(reason)
@@ -239,12 +230,12 @@ class _Backward(CompiledFunction):
     _may_run_eagerly = False
 
 
-def _compile_module(module: Module, freeze: bool) -> Module:
+def _compile_module(module: ModuleBase, freeze: bool) -> ModuleBase:
     """Return a module of a subclass that shares every attribute, and whose calls are compiled."""
     base = vars(type(module)).get("_uncompiled", type(module))
 
-    def plain(self: Module) -> Module:
-        twin: Module = object.__new__(base)
+    def plain(self: ModuleBase) -> ModuleBase:
+        twin: ModuleBase = object.__new__(base)
         object.__setattr__(twin, "__dict__", vars(self))
         return twin
 
@@ -257,16 +248,16 @@ def _compile_module(module: Module, freeze: bool) -> Module:
         "__reduce_ex__": lambda self, protocol: (_compile_module, (plain(self), freeze)),
         "_uncompiled": base,
     }
-    compiled: Module = object.__new__(type(base)(base.__name__, (base,), entries))
+    compiled: ModuleBase = object.__new__(type(base)(base.__name__, (base,), entries))
     object.__setattr__(compiled, "__dict__", vars(module))
     return compiled
 
 
-def _looked_up(cls: type[Module], name: str) -> Callable[..., Any]:
+def _looked_up(cls: type[ModuleBase], name: str) -> Callable[..., Any]:
     """Return a function that calls whatever method the class has at the time."""
 
     @functools.wraps(cls.forward, updated=())
-    def method(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+    def method(self: ModuleBase, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(cls, name)(self, *args, **kwargs)
 
     return method
@@ -274,7 +265,7 @@ def _looked_up(cls: type[Module], name: str) -> Callable[..., Any]:
 
 def compiled_functions(target: object) -> list[CompiledFunction]:
     """Return what is compiled in a function, a method or a module; for a module, its call comes first."""
-    found = vars(type(target)).values() if isinstance(target, Module) else [getattr(target, "__func__", target)]
+    found = vars(type(target)).values() if isinstance(target, ModuleBase) else [getattr(target, "__func__", target)]
     return [function for function in found if isinstance(function, CompiledFunction)]
 
 
@@ -282,8 +273,11 @@ def capture_call(
     target: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None, around: Callable[[Any], Any] | None = None
 ) -> Capture:
     """Trace a call of a function, a method or a module, compiled or not, without running it. `around` decorates it."""
-    if isinstance(target, Module):
-        target, args = (compiled_functions(target) or compiled_functions(compile(target)))[0], (target, *args)
+    if isinstance(target, ModuleBase):
+        target, args = (
+            (compiled_functions(target) or compiled_functions(_compile_module(target, False)))[0],
+            (target, *args),
+        )
     elif isinstance(getattr(target, "__func__", None), CompiledFunction):
         target, args = target.__func__, (target.__self__, *args)
     function, freeze = (target.__wrapped__, target._freeze) if isinstance(target, CompiledFunction) else (target, False)
@@ -308,7 +302,7 @@ def compile(model: Any = None, *, freeze: bool = False, **hints: Any) -> Any:
         raise TypeError(f"compile has no option {', '.join(sorted(unknown))}")
     if model is None:
         return functools.partial(compile, freeze=freeze)
-    if isinstance(model, Module):
+    if isinstance(model, ModuleBase):
         return _compile_module(model, freeze)
     if not callable(model):
         raise TypeError(f"compile takes a function or a Module, but got {type(model).__name__}")

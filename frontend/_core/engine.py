@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from gradkiln._core.recorder import Operand, Saved, TapeNode, create, tape_node
 from gradkiln._core.tensors import TensorBase, clone_of, grad_of, impl_of, read, wrap, write
 from gradkiln.ir.graph import Location, Node, Value
 from gradkiln.ir.op import opaque_op
-from gradkiln.runtime.storage import Snapshot
+from gradkiln.runtime.storage import CPU, Snapshot
 
 # Stands, within a trace, for the history that a tensor brought from outside.
 OUTER_HISTORY = opaque_op("history from outside the compiled function")
@@ -47,7 +46,7 @@ class Tape:
         is_end = node.op in (LEAF_OP, OUTER_HISTORY)
         for number, function in () if is_end else node.after(value.index):
             self.after[function] = number
-        outer_hooks = modes.trace.outer_hooks(node) if modes.trace else ()
+        outer_hooks = modes.trace.root.outer_hooks(node) if modes.trace else ()
         for hook in (*outer_hooks, *node.hooks.get(value.index, {}).values()):
             _attribute_to(node)
             replacement = hook(argument := clone_of(grad))
@@ -71,7 +70,7 @@ class Tape:
         if isinstance(data, Snapshot):
             return data.array
         assert modes.trace is not None
-        return modes.trace.restore(node, data)
+        return modes.trace.root.checkpoints.restore(node, data)
 
     def saved(self, node: Node) -> list[Operand | None]:
         """Return what the node's rule reads, and let go of it unless the graph is retained."""
@@ -92,19 +91,19 @@ def _deliver(grad: Operand) -> None:
     """Show the search for NaNs a gradient that the user gets. A trace may come to run under a search later."""
     if isinstance(grad.data, Value):
         grad.data.is_gradient = True
-    elif modes.nans and not grad.on_device:
+    elif modes.nans and grad.device == CPU:
         modes.nans.delivered(grad.data)
 
 
 def _accumulate(tensor: TensorBase, grad: Operand) -> bool:
     """Add to a tensor's `.grad`, and return whether that is now a new tensor."""
     impl = impl_of(tensor)
-    if impl.family.edge is None:
+    if impl.view_base.edge is None:
         return False
-    grad = grad.moved(impl.storage.on_device)
+    grad = grad.moved(impl.storage.device)
     _deliver(grad)
     if modes.trace:
-        modes.trace.note_gradient(tensor, grad.data)
+        modes.trace.root.note_gradient(tensor, grad.data)
     old = grad_of(impl, to_add=True)
     if old is None:
         impl.grad = clone_of(grad, impl.layout if impl.is_leaf else None)
@@ -123,11 +122,12 @@ def propagate(
 ) -> list[Operand | None]:
     """Run backward on edges."""
     # Imported here so that `import gradkiln` loads no pass.
-    backpropagate = importlib.import_module("gradkiln.passes.backward").backpropagate
+    from gradkiln.passes.backward import backpropagate
+
     trace, locator, after = modes.trace, modes.locator, modes.after_backward
     outer_rule = locator.rule if locator else None
     if trace:
-        trace.begin_backward([edge for edge, _ in seeds], wanted)
+        trace.root.begin_backward([edge for edge, _ in seeds], wanted)
     try:
         with GradMode(create_graph):
             grads: list[Operand | None] = backpropagate(seeds, tape, wanted)
@@ -174,7 +174,7 @@ def run_backward(
             seed = create("full", edge.type, value=1.0) if grad is None else read(clone_of(read(grad)))
             if seed.shape != edge.type.shape:
                 raise RuntimeError(f"the gradient has shape {list(seed.shape)}, but its output {list(edge.type.shape)}")
-            seeds.append((edge, seed.cast(edge.type.dtype).moved(impl_of(output).storage.on_device)))
+            seeds.append((edge, seed.cast(edge.type.dtype).moved(impl_of(output).storage.device)))
     wanted = None if inputs is None else [watched_edge(tensor, "differentiating") for tensor in inputs]
     chosen = {(edge.node, edge.index) for edge in wanted or ()}
     tape = Tape(

@@ -74,7 +74,8 @@ def shorten_traceback(error: Exception) -> bool:
     while entry is not None:
         # A library's frames belong to whoever called it.
         caller = caller if (author := frame_origin(entry.tb_frame)) is Origin.LIBRARY else author
-        kept += [entry] * (caller is Origin.USER)
+        if caller is Origin.USER:
+            kept.append(entry)
         entry = entry.tb_next
     is_mistake = isinstance(error, _MISTAKES) and not isinstance(error, IRError)
     if (is_mistake or caller is Origin.USER) and os.environ.get("GRADKILN_TRACEBACK") != "full":

@@ -1,4 +1,4 @@
-"""The inside of a tensor: a view of a storage, and a place in a family that shares one history."""
+"""The inside of a tensor: a view of a storage, and a place in the view base whose history it shares."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import weakref
 from typing import Any
 
-from gradkiln._core.modes import CompileError, Tracer
+from gradkiln._core.modes import CompileError, RootTracer
 from gradkiln._core.recorder import TapeNode, view_edge
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import Layout, dense, inverse_order, is_reshape, memory_order
@@ -14,7 +14,7 @@ from gradkiln.ir.op import opaque_op
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import TensorType
 
-# A family's role. A leaf's family, and views cut off from their base by `no_grad`, refuse writes that need history.
+# The role of a view base. A leaf, and views cut off from their base by `no_grad`, refuse writes that need history.
 PLAIN, LEAF, DERIVED, CUT_OFF = "plain", "leaf", "derived", "cut off"
 # The `.grad` of a shadow that the trace has neither read nor set.
 UNREAD: Any = object()
@@ -35,17 +35,17 @@ def _shared(signature: tuple[Any, ...]) -> tuple[Any, ...]:
     return signature
 
 
-class Family:
-    """A base tensor and its views. `edge` is the history of the base's elements, in the order in which they lie.
+class ViewBase:
+    """The history that a base tensor and all its views share. `edge` is that of its elements, in the order of `layout`.
 
     `origin` is the base's own edge until the first write with history, and `version` counts such writes.
-    `retainers` are the members that called `retain_grad`.
+    `retainers` are the tensors among them that called `retain_grad`.
     """
 
-    __slots__ = ("base", "edge", "origin", "retainers", "role", "version")
+    __slots__ = ("edge", "layout", "origin", "retainers", "role", "version")
 
-    def __init__(self, base: Layout, role: str = PLAIN) -> None:
-        self.base = base
+    def __init__(self, layout: Layout, role: str = PLAIN) -> None:
+        self.layout = layout
         self.role = role
         self.edge: Value | None = None
         self.origin: Value | None = None
@@ -55,8 +55,8 @@ class Family:
     def begin(self, edge: Value, role: str = DERIVED) -> None:
         """Give the base its first history."""
         self.origin, self.role = edge, role
-        in_order = self.base == dense(self.base.shape)
-        self.edge = edge if in_order else view_edge(edge, dense(self.base.shape).permuted(memory_order(self.base)))
+        in_order = self.layout == dense(self.layout.shape)
+        self.edge = edge if in_order else view_edge(edge, dense(self.layout.shape).permuted(memory_order(self.layout)))
 
     def resume(self, edge: Value) -> None:
         """Take over the history of a base that was written."""
@@ -64,7 +64,7 @@ class Family:
 
     def write(self, place: Layout, value: Value, *, from_old: bool) -> None:
         """Record that `value` replaces the elements at `place`, and whether it was computed from them."""
-        type = TensorType(value.type.dtype, self.base.permuted(memory_order(self.base)).shape)
+        type = TensorType(value.type.dtype, self.layout.permuted(memory_order(self.layout)).shape)
         if from_old and value.node and is_reshape(place, type.numel):
             self.edge = view_edge(value, dense(type.shape))
         else:
@@ -74,7 +74,7 @@ class Family:
 
 
 class TensorImpl:
-    """`layout` places the tensor in its storage, and `place` in its family. `trace` is the trace that made it.
+    """`layout` places the tensor in its storage, and `place` in its view base. `trace` is the trace that made it.
 
     `name` is the tensor's name until the user sets one.
     """
@@ -83,7 +83,6 @@ class TensorImpl:
         "_edge",
         "_edge_version",
         "binding",
-        "family",
         "grad",
         "is_view",
         "layout",
@@ -92,14 +91,15 @@ class TensorImpl:
         "place",
         "storage",
         "trace",
+        "view_base",
     )
 
     def __init__(
-        self, storage: Any, layout: Layout, family: Family, place: Layout, is_view: bool, trace: Tracer | None
+        self, storage: Any, layout: Layout, view_base: ViewBase, place: Layout, is_view: bool, trace: RootTracer | None
     ) -> None:
         self.storage = storage
         self.layout = layout
-        self.family = family
+        self.view_base = view_base
         self.place = place
         self.is_view = is_view
         self.trace = trace
@@ -111,10 +111,10 @@ class TensorImpl:
         self._edge_version = -1
 
     @staticmethod
-    def base(storage: Any, layout: Layout, trace: Tracer | None, role: str = PLAIN) -> TensorImpl:
-        """Return the inside of a tensor that starts a new family."""
+    def new_base(storage: Any, layout: Layout, trace: RootTracer | None, role: str = PLAIN) -> TensorImpl:
+        """Return the inside of a tensor that is no view of another."""
         place = compact(layout)
-        return TensorImpl(storage, layout, Family(place, role), place, False, trace)
+        return TensorImpl(storage, layout, ViewBase(place, role), place, False, trace)
 
     @property
     def type(self) -> TensorType:
@@ -124,32 +124,32 @@ class TensorImpl:
     @property
     def is_leaf(self) -> bool:
         """Whether no recorded op made this tensor."""
-        return self.family.edge is None or (self.family.role == LEAF and not self.is_view)
+        return self.view_base.edge is None or (self.view_base.role == LEAF and not self.is_view)
 
     def edge(self) -> Value | None:
-        """Return where this tensor's gradient goes. After a write to the family, that is through the new base."""
-        family = self.family
-        if family.edge is None:
+        """Return where this tensor's gradient goes. After a write to any view, that is through the new base."""
+        view_base = self.view_base
+        if view_base.edge is None:
             return None
-        if not self.is_view and not family.version:
-            return family.origin
-        if self._edge_version != family.version:
-            self.set_edge(view_edge(family.edge, self.place))
+        if not self.is_view and not view_base.version:
+            return view_base.origin
+        if self._edge_version != view_base.version:
+            self.set_edge(view_edge(view_base.edge, self.place))
         return self._edge
 
     def set_edge(self, edge: Value) -> None:
-        """Use `edge` until the family is next written."""
-        self._edge, self._edge_version = edge, self.family.version
+        """Use `edge` until the base is next written."""
+        self._edge, self._edge_version = edge, self.view_base.version
 
     def restart(self, tensor: object, requires_grad: bool) -> None:
-        """Leave the family and start a new one, as a leaf or without history."""
+        """Become a base of its own, as a leaf or without history."""
         self.place = compact(self.layout)
-        self.family, self.is_view, self.binding, self._edge_version = Family(self.place), False, None, -1
+        self.view_base, self.is_view, self.binding, self._edge_version = ViewBase(self.place), False, None, -1
         if requires_grad:
-            self.family.begin(self.leaf_edge(tensor), LEAF)
+            self.view_base.begin(self.leaf_edge(tensor), LEAF)
 
     def move(self, layout: Layout, place: Layout) -> None:
-        """Become another view of the same family."""
+        """Become another view of the same base."""
         self.layout, self.place, self.is_view, self.binding, self._edge_version = layout, place, True, None, -1
 
     def leaf_edge(self, tensor: object) -> Value:
@@ -169,7 +169,7 @@ class TensorImpl:
         storage, (shape, strides, offset) = self.storage, self.layout
         # The stride of a unit axis addresses nothing, and changes as a sequence is cropped from a growing one.
         strides = tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
-        signature = storage.dtype, shape, strides, self.is_view, storage.writable, storage.on_device
+        signature = storage.dtype, shape, strides, self.is_view, storage.writable, storage.device
         self.binding = _shared(signature), storage.address + offset * storage.dtype.itemsize
         return self.binding
 

@@ -8,9 +8,10 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 from gradkiln._core.frames import Locator
-from gradkiln.ir.graph import Location, Node, Value
+from gradkiln.ir.graph import Graph, Location, Node, Value
 from gradkiln.ir.op import Op
 from gradkiln.ir.types import Array
+from gradkiln.runtime.storage import CPU
 
 _T = TypeVar("_T")
 
@@ -30,8 +31,8 @@ class CompileError(RuntimeError):
     """`gradkiln.compile` cannot capture what the function does. The message says what to write instead."""
 
 
-class OpenNumbers(Protocol):
-    """The Python numbers that a trace takes as run-time inputs."""
+class Scalars(Protocol):
+    """The symbolic scalars of a trace: Python numbers that it takes as run-time inputs."""
 
     def setting(self, group: dict[str, Any], key: str, value: Any) -> Any:
         """Return what stands for an entry of an optimizer's group."""
@@ -40,21 +41,56 @@ class OpenNumbers(Protocol):
         """Return a plain value, on which the trace then depends."""
 
     def input_for(self, number: Any) -> Value | None:
-        """Return the input that each call fills with an open number, or None for any other."""
+        """Return the input that each call fills with a symbolic scalar, or None for any other number."""
+
+
+class Checkpointing(Protocol):
+    """The parts of a trace that backward computes again."""
+
+    def recording(self) -> AbstractContextManager[None]:
+        """Return a context, within which all that is traced makes up one checkpoint."""
+
+    def restore(self, node: Node, value: Value) -> Value:
+        """Return, for a gradient rule, a value that a node of history saved."""
 
 
 class Tracer(Protocol):
-    """What the eager front-end hands to a running trace. Tensors, and their insides, are opaque at this level."""
+    """A graph that is being recorded. Traces form a stack: ops go to the innermost, and `parent` is the one below."""
 
-    # The values that lie on the CUDA device.
-    on_device: set[Value]
+    graph: Graph
 
     @property
-    def numbers(self) -> OpenNumbers:
-        """The numbers that the trace leaves open."""
+    def parent(self) -> Tracer | None:
+        """The trace whose node will own this graph."""
+
+    @property
+    def root(self) -> RootTracer:
+        """The outermost trace, to which all tensors belong."""
 
     def emit(self, op: Op, operands: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
         """Record an op."""
+
+    def refuse(self, problem: str) -> NoReturn:
+        """Raise `CompileError` at the user's line."""
+
+
+class RootTracer(Tracer, Protocol):
+    """The trace of a whole call. Tensors, and their insides, are opaque at this level."""
+
+    locator: Locator
+    # The device of each value that does not lie on the host.
+    placement: dict[Value, str]
+
+    @property
+    def scalars(self) -> Scalars:
+        """The numbers that stay run-time inputs."""
+
+    @property
+    def checkpoints(self) -> Checkpointing:
+        """The parts that backward computes again."""
+
+    def emit_into(self, graph: Graph, op: Op, operands: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
+        """Record an op in the graph of this trace or of a subtrace."""
 
     def note_write(self, value: Value) -> Location | None:
         """Note that a tensor takes `value`, and return the line that writes it."""
@@ -62,11 +98,11 @@ class Tracer(Protocol):
     def storage(self, value: Value) -> Any:
         """Return a new storage that holds `value`."""
 
-    def shadow(self, tensor: Any) -> Any:
-        """Return what stands in, during the trace, for the inside of a tensor from outside it."""
+    def inside(self, tensor: Any) -> Any:
+        """Return the inside that any tensor has within the trace. For one from outside, that is a stand-in."""
 
-    def read_grad(self, shadow: Any, *, to_add: bool) -> Any:
-        """Return the `.grad` that a shadow's tensor had when the call began, perhaps only `to_add` to it."""
+    def read_grad(self, impl: Any, *, to_add: bool) -> Any:
+        """Return the `.grad` that a tensor from outside had when the call began, perhaps only `to_add` to it."""
 
     def begin_backward(self, roots: Sequence[Value], wanted: Sequence[Value] | None) -> None:
         """Note that gradients are about to flow from the edges `roots`."""
@@ -83,20 +119,11 @@ class Tracer(Protocol):
     def has_written(self) -> bool:
         """Whether the call has written to a tensor from outside."""
 
-    def checkpointing(self) -> AbstractContextManager[None]:
-        """Have what is traced meanwhile computed again for backward, instead of kept."""
-
-    def restore(self, node: Node, value: Value) -> Value:
-        """Return, for a gradient rule, a value that a node of history saved."""
-
     def ask(self, question: Callable[[int], _T], reason: str) -> _T:
         """Return an answer that each call asks for again, once all its other checks hold. Questions are numbered."""
 
     def install(self, mapping: MutableMapping[Any, Any], key: Any, make: Callable[[], Any]) -> None:
         """Create missing state as if it had existed before the call, unless the call could tell."""
-
-    def refuse(self, problem: str) -> NoReturn:
-        """Raise `CompileError` at the user's line."""
 
 
 class NanWatch(Protocol):
@@ -122,9 +149,10 @@ class _Modes(threading.local):
     grad_enabled: bool = True
     # While this is set, nothing switches history on.
     inference: bool = False
+    # The top of the stack of traces. None is eager mode, which may also interrupt a trace for a while.
     trace: Tracer | None = None
-    # Whether new tensors lie on the CUDA device.
-    on_device: bool = False
+    # Where new tensors lie.
+    device: str = CPU
     locator: Locator | None = None
     # What follows a `backward()` through the history that is now recorded.
     after_backward: AfterBackward = ()
@@ -134,3 +162,28 @@ class _Modes(threading.local):
 
 
 modes = _Modes()
+
+
+class switched:
+    """A context in which some of this thread's modes have other values.
+
+    It is no generator, whose end Ctrl-C could put off until much later.
+    """
+
+    __slots__ = ("_changes", "_outer")
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+
+    def __enter__(self) -> None:
+        self._outer = {name: getattr(modes, name) for name in self._changes}
+        vars(modes).update(self._changes)
+
+    def __exit__(self, *exception: object) -> None:
+        vars(modes).update(self._outer)
+
+
+def refuse_nan_search(device: str) -> None:
+    """Raise rather than let `find_nans` miss what happens on another device."""
+    if modes.nans and device != CPU:
+        raise NotImplementedError("find_nans watches only the CPU; move the model there, or use gradkiln.isnan")

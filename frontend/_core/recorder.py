@@ -9,19 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradkiln._core.device_data import DeviceArray, evaluate_on_device
-from gradkiln._core.device_data import to_device as upload
-from gradkiln._core.modes import AfterBackward, modes
+from gradkiln._backend.devices import BACKENDS, HOST, backend_of, moved
+from gradkiln._core.modes import AfterBackward, modes, refuse_nan_search
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.graph import Node, Value
-from gradkiln.ir.interpreter import evaluate
 from gradkiln.ir.layout import Layout, dense
 from gradkiln.ir.op import VJP, Op, opaque_op
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import F32, DType, Scalar, TensorType, convert_scalar
 from gradkiln.runtime.distributed.world import world
 from gradkiln.runtime.program import Collective
-from gradkiln.runtime.storage import Snapshot
+from gradkiln.runtime.storage import CPU, Snapshot
 
 
 class Operand(Expr):
@@ -29,7 +27,7 @@ class Operand(Expr):
 
     Data is `fresh` if no tensor holds its memory yet. That of a narrow float is float32, and so is rounded only
     once, however many ops lie between reading tensors and making one. It `needs_cpu` if it comes from a CPU tensor that
-    is no mere number, and may then meet no data on the CUDA device.
+    is no mere number, and may then meet no data on another device.
     """
 
     __slots__ = ("data", "edge", "fresh", "needs_cpu", "type")
@@ -42,27 +40,34 @@ class Operand(Expr):
         self.needs_cpu = False
 
     @property
-    def on_device(self) -> bool:
-        """Whether the data lies on the CUDA device."""
-        kind = type(self.data)
-        return kind is DeviceArray or (kind is Value and modes.trace is not None and self.data in modes.trace.on_device)
+    def device(self) -> str:
+        """Where the data lies."""
+        if type(self.data) is Value and modes.trace is not None:
+            return modes.trace.root.placement.get(self.data, CPU)
+        return backend_of(self.data).device
 
-    def moved(self, to_device: bool) -> Operand:
-        """Return the operand on the CUDA device, or on the host."""
-        if to_device == self.on_device:
+    def moved(self, device: str) -> Operand:
+        """Return the operand on a device."""
+        source = self.device
+        if device == source:
             return self
         data: Any
         if (trace := modes.trace) is not None:
+            # A whole graph runs on one device, so this only decides where a result ends up.
             (data,) = trace.emit(OPS["view"], [self.data], {"layout": dense(self.data.type.shape)})
-            (trace.on_device.add if to_device else trace.on_device.discard)(data)
+            trace.root.placement[data] = device
+            if device == CPU:
+                del trace.root.placement[data]
         else:
-            data = upload(self.data) if to_device else self.data.to_host()
-        edge = self.edge and TapeNode(_MOVE, (self.edge,), {"to_device": to_device}, (self.type,)).edge()
+            refuse_nan_search(device)
+            data = moved(self.data, device)
+        edge = self.edge and TapeNode(_MOVE, (self.edge,), {"source": source}, (self.type,)).edge()
         return Operand(data, self.type, edge, fresh=True)
 
     def full(self, value: Scalar, type: TensorType | None = None) -> Operand:
         """Return `value` repeated, by default in this operand's type."""
-        return repeated(value, type or self.type).moved(True) if self.on_device else repeated(value, type or self.type)
+        number, device = repeated(value, type or self.type), self.device
+        return number if device == CPU else number.moved(device)
 
     def unrounded(self, dtype: DType) -> Operand:
         """Convert the elements, but keep float32's precision for the arithmetic of a narrow float."""
@@ -77,7 +82,7 @@ class Operand(Expr):
 
     def emit(self, op: str, operands: Sequence[Operand], attrs: Mapping[str, Any]) -> tuple[Operand, ...]:
         """Apply an op."""
-        return dispatch(OPS[op], operands, attrs, not operands and self.on_device)
+        return dispatch(OPS[op], operands, attrs, CPU if operands else self.device)
 
 
 class Saved(NamedTuple):
@@ -147,7 +152,7 @@ def tape_node(edge: Value) -> TapeNode:
     return edge.node
 
 
-_MOVE = opaque_op("move", VJP(lambda step: [step.grads[0].moved(not step.attrs["to_device"])]))
+_MOVE = opaque_op("move", VJP(lambda step: [step.grads[0].moved(step.attrs["source"])]))
 
 
 def link(op: str, edge: Value, type: TensorType, **attrs: Any) -> Value:
@@ -163,21 +168,27 @@ def view_edge(edge: Value, layout: Layout) -> Value:
 
 
 def _apply(
-    op: Op, inputs: Sequence[Any], types: Sequence[TensorType], attrs: Mapping[str, Any], on_device: bool = False
+    op: Op, inputs: Sequence[Any], types: Sequence[TensorType], attrs: Mapping[str, Any], device: str = CPU
 ) -> Sequence[Operand]:
-    """Work on the device if an input lies there, or if told to."""
+    """Record or evaluate an op. It runs on `device`, unless an input lies elsewhere than on the host."""
     if (trace := modes.trace) is not None:
         values = trace.emit(op, inputs, attrs)
-        trace.on_device.update(values if on_device else ())
+        if device != CPU:
+            trace.root.placement.update(dict.fromkeys(values, device))
         return [Operand(value, value.type) for value in values]
     results = op.result_types(types, attrs)
-    if on_device or DeviceArray in map(type, inputs):
-        return list(map(Operand, evaluate_on_device(op, inputs, attrs), results))
+    backend = BACKENDS[device]
+    for data in inputs:
+        if type(data) is not HOST.data_type and backend is HOST:
+            backend = backend_of(data)
     if op.is_collective:
         target = np.empty(results[0].shape, results[0].dtype.numpy)
         world.exchange(Collective(op.name, attrs, types[0]), np.asarray(inputs[0], order="C"), target)
         return [Operand(target, results[0])]
-    return list(map(Operand, (modes.nans.evaluate if modes.nans else evaluate)(op, inputs, attrs), results))
+    if modes.nans:
+        refuse_nan_search(backend.device)
+        return list(map(Operand, modes.nans.evaluate(op, inputs, attrs), results))
+    return list(map(Operand, backend.evaluate(op, inputs, attrs), results))
 
 
 def converted(data: Any, type: TensorType, dtype: DType) -> Any:
@@ -190,7 +201,7 @@ def _widened(type: TensorType) -> TensorType:
 
 
 def _apply_widened(
-    narrow: DType, op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any], on_device: bool
+    narrow: DType, op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any], device: str
 ) -> Sequence[Operand]:
     inputs, types = [operand.data for operand in operands], [_widened(operand.type) for operand in operands]
     if op is OPS["cast"]:
@@ -203,14 +214,12 @@ def _apply_widened(
     if not operands:
         attrs = {key: v.astype(np.float32) if isinstance(v, np.ndarray) else v for key, v in attrs.items()}
         attrs["type"] = _widened(attrs["type"])
-    results = _apply(op, inputs, types, attrs, on_device)
+    results = _apply(op, inputs, types, attrs, device)
     return [Operand(r.data, TensorType(narrow, r.shape)) if r.dtype is F32 else r for r in results]
 
 
-def dispatch(
-    op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any], on_device: bool = False
-) -> tuple[Operand, ...]:
-    """Apply `op`, and record its history if an operand has any. `on_device` places an op without operands."""
+def dispatch(op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any], device: str = CPU) -> tuple[Operand, ...]:
+    """Apply `op`, and record its history if an operand has any. `device` places an op without operands."""
     # Eager mode spends much of its time here, and one plain loop is quicker than several comprehensions.
     inputs, given, needed, narrow, needs_cpu = [], [], [], None, False
     for operand in operands:
@@ -220,14 +229,14 @@ def dispatch(
         needed.append(operand.edge is not None)
         if narrow is None and operand.type.dtype.is_narrow:
             narrow = operand.type.dtype
-    if needs_cpu and len(operands) > 1 and any(operand.on_device for operand in operands):
-        places = ", ".join(f"{x.type} on {'cuda:0' if x.on_device else 'cpu'}" for x in operands)
+    if needs_cpu and len(operands) > 1 and any(operand.device != CPU for operand in operands):
+        places = ", ".join(f"{x.type} on {x.device}" for x in operands)
         raise RuntimeError(f"expected all tensors to be on the same device, but {op.name} got {places}; use to()")
     made = attrs.get("dtype", F32) if operands else attrs["type"].dtype
     if narrow or made.is_narrow:
-        results = tuple(_apply_widened(narrow or made, op, operands, attrs, on_device))
+        results = tuple(_apply_widened(narrow or made, op, operands, attrs, device))
     else:
-        results = tuple(_apply(op, inputs, given, attrs, on_device))
+        results = tuple(_apply(op, inputs, given, attrs, device))
     fresh = operands[0].fresh if op.is_view else not op.is_free
     for result in results:
         result.fresh, result.needs_cpu = fresh, needs_cpu
@@ -253,7 +262,7 @@ def create(op: str, type: TensorType, **attrs: Any) -> Operand:
 
 def repeated(value: Scalar, type: TensorType) -> Operand:
     """Return a number repeated, as arithmetic converts it: floats round, and integers wrap."""
-    if modes.trace and type.dtype.is_floating_point and (number := modes.trace.numbers.input_for(value)):
+    if modes.trace and type.dtype.is_floating_point and (number := modes.trace.root.scalars.input_for(value)):
         return Operand(Operand(number, number.type).cast(_widened(type).dtype).broadcast(type.shape).data, type)
     value = convert_scalar(value, _widened(type).dtype)
     if modes.trace is None and value:

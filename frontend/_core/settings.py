@@ -9,13 +9,13 @@ from gradkiln._core.modes import modes
 
 
 class Settings(dict[str, Any]):
-    """A parameter group, or a parameter's state. In a trace its numbers are read as `LiveNumber`s."""
+    """A parameter group, or a parameter's state. In a trace its numbers are read as symbolic scalars."""
 
     __slots__ = ()
 
     def __getitem__(self, key: str) -> Any:
         value = super().__getitem__(key)
-        return value if modes.trace is None else modes.trace.numbers.setting(self, key, value)
+        return value if modes.trace is None else modes.trace.root.scalars.setting(self, key, value)
 
     def get(self, key: str, default: Any = None) -> Any:
         """Return an entry, or `default`."""
@@ -24,7 +24,7 @@ class Settings(dict[str, Any]):
     def __setitem__(self, key: str, value: Any) -> None:
         if modes.trace is not None and super().get(key) is value:
             # Storing what is already there leaves no mark, so it is right only while that is there.
-            modes.trace.numbers.pin(self[key])
+            modes.trace.root.scalars.pin(self[key])
         super().__setitem__(key, value)
 
     def __iter__(self) -> Iterator[str]:
@@ -35,7 +35,7 @@ class Settings(dict[str, Any]):
 def _pinning(name: str) -> Callable[..., Any]:
     def method(self: Settings, *args: Any, **kwargs: Any) -> Any:
         for key in self if modes.trace else ():
-            modes.trace.numbers.pin(self[key])  # type: ignore[union-attr]
+            modes.trace.root.scalars.pin(self[key])  # type: ignore[union-attr]
         return getattr(dict, name)(self, *args, **kwargs)
 
     return method
@@ -49,7 +49,7 @@ for _name in ("items", "values", "copy", "update", "setdefault", "pop", "popitem
 def ensure_state(mapping: MutableMapping[Any, Any], key: Any, make: Callable[[], Any]) -> Any:
     """Return an entry of an optimizer's state, creating it first if it is missing, so that one trace serves."""
     if modes.trace is not None:
-        modes.trace.install(mapping, key, make)
+        modes.trace.root.install(mapping, key, make)
     if not mapping.get(key):
         mapping[key] = make()
     return mapping[key]

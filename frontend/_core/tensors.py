@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
-
-from gradkiln._core.device_data import DeviceArray, DeviceStorage, on_host
+from gradkiln._backend.devices import backend_of, on_host
 from gradkiln._core.impl import CUT_OFF, LEAF, UNREAD, TensorImpl, compact, escaped_error
-from gradkiln._core.modes import modes
+from gradkiln._core.modes import modes, refuse_nan_search
 from gradkiln._core.recorder import Operand, converted, link, tape_node
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import Layout, dense, may_repeat, memory_order
 from gradkiln.ir.types import F32, Array, TensorType
-from gradkiln.runtime.storage import Storage
+from gradkiln.runtime.storage import CPU
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
@@ -46,8 +44,8 @@ def impl_of(tensor: TensorBase) -> TensorImpl:
         return impl
     if trace is None:
         raise escaped_error()
-    shadow: TensorImpl = trace.shadow(tensor)
-    return shadow
+    inside: TensorImpl = trace.root.inside(tensor)
+    return inside
 
 
 def read(tensor: TensorBase) -> Operand:
@@ -56,7 +54,7 @@ def read(tensor: TensorBase) -> Operand:
     data, type = impl.storage.read(impl.layout), impl.type
     data = converted(data, type, F32) if type.dtype.is_narrow else data
     operand = Operand(data, type, impl.edge() if modes.grad_enabled else None)
-    operand.needs_cpu = bool(type.shape) and not impl.storage.on_device
+    operand.needs_cpu = bool(type.shape) and impl.storage.device == CPU
     return operand
 
 
@@ -70,7 +68,8 @@ def array_of(tensor: TensorBase, what: str, instead: str) -> Array:
 
 def wrap(operand: Operand, like: Layout | None = None) -> Tensor:
     """Return a tensor with new storage, whose axes lie in memory in row-major order or as those of `like` do."""
-    trace, edge, type = modes.trace, operand.edge, operand.type
+    trace = modes.trace.root if modes.trace else None
+    edge, type = operand.edge, operand.type
     layout, arranged = dense(type.shape), Operand(operand.data, type)
     if like is not None and like != layout:
         layout = compact(like)
@@ -78,16 +77,16 @@ def wrap(operand: Operand, like: Layout | None = None) -> Tensor:
     data = arranged.stored()
     if trace is not None:
         storage = trace.storage(data)
-    elif isinstance(data, DeviceArray):
-        storage = DeviceStorage(data.contiguous() if operand.fresh else data.copy())
     else:
-        storage = Storage(data if operand.fresh and data.flags.c_contiguous else np.array(data, order="C"), type.dtype)
+        backend = backend_of(data)
+        storage = backend.storage(backend.contiguous(data) if operand.fresh else data.copy(), type.dtype)
         if modes.nans:
+            refuse_nan_search(backend.device)
             modes.nans.stored(data, storage.array)
-    impl = TensorImpl.base(storage, layout, trace)
+    impl = TensorImpl.new_base(storage, layout, trace)
     if edge is not None:
         # Data that another tensor holds comes with that tensor's edge, which hooks must be able to tell apart.
-        impl.family.begin(edge if operand.fresh else link("copy", edge, type, why=""))
+        impl.view_base.begin(edge if operand.fresh else link("copy", edge, type, why=""))
     return new_tensor(impl)
 
 
@@ -97,9 +96,9 @@ def clone_of(operand: Operand, like: Layout | None = None) -> Tensor:
 
 
 def detached(tensor: TensorBase, cls: type[Tensor] | None = None) -> Tensor:
-    """Return a tensor that shares the memory, and starts a new family."""
+    """Return a tensor that shares the memory, and has no history in common with it."""
     impl = impl_of(tensor)
-    return new_tensor(TensorImpl.base(impl.storage, impl.layout, impl.trace), cls)
+    return new_tensor(TensorImpl.new_base(impl.storage, impl.layout, impl.trace), cls)
 
 
 def view_of(
@@ -112,9 +111,9 @@ def view_of(
     if layout is None or place is None:
         return None
     parent = impl.edge()
-    if impl.family.role == CUT_OFF or (parent is not None and not modes.grad_enabled):
-        return new_tensor(TensorImpl.base(impl.storage, layout, impl.trace, CUT_OFF))
-    view = TensorImpl(impl.storage, layout, impl.family, place, True, impl.trace)
+    if impl.view_base.role == CUT_OFF or (parent is not None and not modes.grad_enabled):
+        return new_tensor(TensorImpl.new_base(impl.storage, layout, impl.trace, CUT_OFF))
+    view = TensorImpl(impl.storage, layout, impl.view_base, place, True, impl.trace)
     if parent is not None:
         type = TensorType(parent.type.dtype, layout.shape)
         view.set_edge(edge or link("view", parent, type, layout=transform(dense(impl.layout.shape))))
@@ -123,19 +122,19 @@ def view_of(
 
 def check_writable(impl: TensorImpl) -> None:
     """Refuse a write with history where there is no history to extend."""
-    if impl.family.role == LEAF:
+    if impl.view_base.role == LEAF:
         what = "a view of a leaf tensor" if impl.is_view else "a leaf tensor"
         raise RuntimeError(f"{what} that requires grad is being used in an in-place operation; use no_grad()")
-    if impl.family.role == CUT_OFF:
+    if impl.view_base.role == CUT_OFF:
         raise RuntimeError("a view that was created under no_grad() is being modified in place with grad mode enabled")
 
 
 def record_write(tensor: TensorBase, edge: Value, *, from_old: bool = True) -> None:
-    """Make `edge` the history of the tensor's elements, for its whole family. Retained gradients follow."""
+    """Make `edge` the history of the tensor's elements, for all views of its base. Retained gradients follow."""
     impl = impl_of(tensor)
-    members = [impl_of(member) for reference in impl.family.retainers if (member := reference()) is not None]
-    retained = [(member, old) for member in members if member.family is impl.family and (old := member.edge())]
-    impl.family.write(impl.place, edge, from_old=from_old)
+    members = [impl_of(member) for reference in impl.view_base.retainers if (member := reference()) is not None]
+    retained = [(member, old) for member in members if member.view_base is impl.view_base and (old := member.edge())]
+    impl.view_base.write(impl.place, edge, from_old=from_old)
     for member, old in retained:
         if (new := member.edge()) and (receiver := tape_node(old).receivers.pop(old.index, None)):
             tape_node(new).receivers[new.index] = receiver
@@ -144,13 +143,13 @@ def record_write(tensor: TensorBase, edge: Value, *, from_old: bool = True) -> N
 def write(tensor: TensorBase, value: Operand, *, from_old: bool = True) -> None:
     """Replace the tensor's elements by a value of its type, which is normally computed `from_old` ones."""
     impl = impl_of(tensor)
-    family = impl.family
+    view_base = impl.view_base
     if may_repeat(impl.layout):
         raise RuntimeError("cannot write to a tensor in which several elements share one memory location; clone() it")
-    tracked = modes.grad_enabled and (value.edge is not None or family.edge is not None or family.role == CUT_OFF)
+    tracked = modes.grad_enabled and (value.edge is not None or view_base.edge is not None or view_base.role == CUT_OFF)
     if tracked:
         check_writable(impl)
-    value = value.moved(impl.storage.on_device)
+    value = value.moved(impl.storage.device)
     data = value.stored()
     if modes.nans and not modes.trace:
         modes.nans.stored(data, impl.storage.read(impl.layout))

@@ -24,7 +24,7 @@ from gradkiln._ops.arguments import (
     operand_as,
     respelled,
 )
-from gradkiln._ops.devices import get_default_device, is_device, memory_format, ordered_like, preserve_format
+from gradkiln._ops.devices import get_default_device, memory_format, ordered_like, preserve_format, resolve_device
 from gradkiln._ops.foreign import from_cuda_interface
 from gradkiln._ops.rearranging import stack
 from gradkiln.ir.layout import Layout
@@ -42,7 +42,7 @@ __all__ = [
 
 def finish(value: Operand, device: Any, requires_grad: bool, like: Layout | None = None) -> Tensor:
     """Return a new leaf, with the options that all creating functions take."""
-    result = wrap(Operand(value.data, value.type, None, value.fresh).moved(is_device(device)), like)
+    result = wrap(Operand(value.data, value.type, None, value.fresh).moved(resolve_device(device)), like)
     return result.requires_grad_() if requires_grad else result
 
 
@@ -63,7 +63,7 @@ def tensor(data: Any, *, dtype: DType | None = None, device: Any = None, require
     """Return a copy of numbers, nested lists, an array or a tensor. Python floats become float32."""
     if isinstance(data, TensorBase):
         source = read(data)
-        place = ("cuda" if source.on_device else "cpu") if device is None else device
+        place = source.device if device is None else device
         return finish(source.cast(as_dtype(dtype or source.dtype)), place, requires_grad)
     if _holds_tensors(data):
         place = get_default_device() if device is None else device
@@ -110,7 +110,7 @@ def from_numpy(ndarray: Array) -> Tensor:
     memory = (
         ndarray.view() if contiguous else np.lib.stride_tricks.as_strided(ndarray, layout.span()[1:], (dtype.itemsize,))
     )
-    return new_tensor(TensorImpl.base(Storage(memory, dtype), layout, None))
+    return new_tensor(TensorImpl.new_base(Storage(memory, dtype), layout, None))
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tensor:

@@ -12,6 +12,7 @@ from gradkiln._core.modes import modes
 from gradkiln._core.tensors import TensorBase, impl_of
 from gradkiln.ir.layout import Layout
 from gradkiln.runtime.cuda.driver import driver
+from gradkiln.runtime.storage import CPU, CUDA
 
 __all__ = [
     "contiguous_format", "device", "get_default_device", "memory_format", "preserve_format", "set_default_device",
@@ -19,7 +20,7 @@ __all__ = [
 
 
 class _OuterDefaults(threading.local):
-    stack: tuple[bool, ...] = ()
+    stack: tuple[str, ...] = ()
 
 
 _outer_defaults = _OuterDefaults()
@@ -40,13 +41,14 @@ class device:
         object.__setattr__(self, "index", int(match[2]) if match[2] else index)
 
     def __enter__(self) -> device:
-        chosen = is_device(self)
-        _outer_defaults.stack = (*_outer_defaults.stack, modes.on_device)
-        modes.on_device = chosen
+        chosen = resolve_device(self)
+        _outer_defaults.stack = (*_outer_defaults.stack, modes.device)
+        modes.device = chosen
         return self
 
     def __exit__(self, *error: object) -> None:
-        _outer_defaults.stack, modes.on_device = _outer_defaults.stack[:-1], _outer_defaults.stack[-1]
+        modes.device = _outer_defaults.stack[-1]
+        _outer_defaults.stack = _outer_defaults.stack[:-1]
 
     def __str__(self) -> str:
         return self.type if self.index is None else f"{self.type}:{self.index}"
@@ -55,29 +57,30 @@ class device:
         return f"device(type={self.type!r}{'' if self.index is None else f', index={self.index}'})"
 
 
-CPU, CUDA = device(), device("cuda", 0)
+DEVICES = {CPU: device(), CUDA: device("cuda", 0)}
 
 
-def is_device(where: Any) -> bool:
-    """Return whether a device, or for None the default one, is the CUDA device. Refuse one that is not there."""
+def resolve_device(where: Any) -> str:
+    """Return the full name of a device, or for None that of the default one. Refuse one that is not there."""
     if where is None:
-        return modes.on_device
-    if (name := f"cuda:{where}" if type(where) is int else str(where)) in ("cpu", "cpu:0"):
-        return False
+        return modes.device
+    name = f"cuda:{where}" if type(where) is int else str(where)
+    if name in ("cpu", "cpu:0"):
+        return CPU
     if name not in ("cuda", "cuda:0"):
         raise RuntimeError(f"device {name!r} is not available; gradkiln runs on 'cpu' and on 'cuda:0'")
     driver()
-    return True
+    return CUDA
 
 
 def set_default_device(device: Any) -> None:
     """Choose where this thread's new tensors live."""
-    modes.on_device = device is not None and is_device(device)
+    modes.device = CPU if device is None else resolve_device(device)
 
 
 def get_default_device() -> device:
     """Return where new tensors live."""
-    return CUDA if modes.on_device else CPU
+    return DEVICES[modes.device]
 
 
 class memory_format(enum.Enum):

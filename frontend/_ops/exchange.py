@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradkiln._core.device_data import storage_of
+from gradkiln._backend.devices import storage_of
 from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import modes
 from gradkiln._core.tensors import array_of, detached, impl_of, new_tensor
@@ -122,7 +122,7 @@ def deepcopy(input: Tensor, memo: dict[int, Any]) -> Tensor:
     impl = impl_of(input)
     if id(impl.storage) not in memo:
         memo[id(impl.storage)] = storage_of(impl.storage.array.copy(), impl.storage.dtype), impl.storage
-    result = new_tensor(TensorImpl.base(memo[id(impl.storage)][0], impl.layout, None), type(input))
+    result = new_tensor(TensorImpl.new_base(memo[id(impl.storage)][0], impl.layout, None), type(input))
     memo[id(input)] = result.requires_grad_(input.requires_grad)
     result.grad = copy.deepcopy(input.grad, memo)
     vars(result).update(copy.deepcopy(vars(input), memo))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradkiln._core.device_data import DeviceArray, DeviceStorage
+from gradkiln._backend.cuda import CudaArray, CudaStorage
 from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import modes
 from gradkiln._core.tensors import impl_of, new_tensor
@@ -36,17 +36,17 @@ def _relabelled(capsule: object, device: int) -> object:
     return capsule
 
 
-def _data_of(tensor: Tensor, what: str) -> DeviceArray:
+def _data_of(tensor: Tensor, what: str) -> CudaArray:
     if modes.trace is not None:
         modes.trace.refuse(f"{what} needs a tensor's memory, which is not known while compiling; do that outside")
     if tensor.requires_grad or tensor.dtype is BF16:
         raise BufferError(f"{what} takes no bfloat16, and no tensor that requires grad; use detach() or float()")
     impl = impl_of(tensor)
-    data: DeviceArray = impl.storage.read(impl.layout)
+    data: CudaArray = impl.storage.read(impl.layout)
     return data
 
 
-def _described(data: DeviceArray) -> dict[str, Any]:
+def _described(data: CudaArray) -> dict[str, Any]:
     strides = tuple(stride * data.dtype.itemsize for stride in data.layout.strides)
     return {
         "shape": data.layout.shape,
@@ -95,8 +95,8 @@ def _borrowed(owner: object, described: dict[str, Any]) -> Tensor:
     if (address := described["data"][0]) and (number := driver().device_of(address)):
         raise ValueError(f"the array is on cuda:{number}, and gradkiln uses only cuda:0")
     layout = Layout(shape, tuple(step // dtype.itemsize for step in strides)) if strides else dense(shape)
-    memory = DeviceArray(SimpleNamespace(owner=owner), address, dtype, dense(layout.span()[1:]))
-    return new_tensor(TensorImpl.base(DeviceStorage(memory), layout, None))
+    memory = CudaArray(SimpleNamespace(owner=owner), address, dtype, dense(layout.span()[1:]))
+    return new_tensor(TensorImpl.new_base(CudaStorage(memory), layout, None))
 
 
 def from_cuda_interface(array: Any) -> Tensor:

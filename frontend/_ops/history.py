@@ -79,7 +79,7 @@ def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
         raise RuntimeError("requires_grad can only be changed on leaf tensors; use detach()")
     if requires_grad and not impl.type.dtype.is_floating_point:
         raise RuntimeError(f"only floating-point tensors can require gradients, not {impl.type.dtype.name}")
-    if bool(requires_grad) != (impl.family.edge is not None):
+    if bool(requires_grad) != (impl.view_base.edge is not None):
         impl.restart(input, requires_grad)
     return input
 
@@ -108,7 +108,7 @@ def set_data(input: Tensor, data: Tensor) -> None:
     impl.storage, impl.layout = new.storage, new.layout
     impl.restart(input, edge is not None and role == LEAF)
     if edge is not None and role == DERIVED:
-        impl.family.begin(edge)
+        impl.view_base.begin(edge)
 
 
 def retain_grad(input: Tensor) -> None:
@@ -121,12 +121,12 @@ def retain_grad(input: Tensor) -> None:
             )
         if edge.index not in tape_node(edge).receivers:
             tape_node(edge).receivers[edge.index] = reference = weakref.ref(input)
-            impl_of(input).family.retainers += (reference,)
+            impl_of(input).view_base.retainers += (reference,)
 
 
 def register_hook(input: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
     """Call `hook` with this tensor's whole gradient in each backward pass. What it returns replaces the gradient."""
     edge = watched_edge(input, "register_hook()")
-    if modes.trace and input._impl.trace is None and not impl_of(input).family.version:
+    if modes.trace and input._impl.trace is None and not impl_of(input).view_base.version:
         modes.trace.refuse("a hook is registered on a tensor from outside the compiled function; register it outside")
     return RemovableHandle(tape_node(edge).hooks.setdefault(edge.index, {}), hook)

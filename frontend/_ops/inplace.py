@@ -50,9 +50,9 @@ def in_place_view(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callab
 
     def method(self: Tensor, /, *args: _P.args, **kwargs: _P.kwargs) -> Tensor:
         impl = impl_of(self)
-        if modes.grad_enabled and impl.family.role == LEAF:
+        if modes.grad_enabled and impl.view_base.role == LEAF:
             check_writable(impl)
-        if impl.is_leaf and impl.family.role in (LEAF, CUT_OFF):
+        if impl.is_leaf and impl.view_base.role in (LEAF, CUT_OFF):
             set_data(self, function(detached(self), *args, **kwargs))
             return self
         with GradMode(True, inference=False):

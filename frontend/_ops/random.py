@@ -11,14 +11,15 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from gradkiln._core.modes import modes
+from gradkiln._core.modes import switched
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import read, wrap, write
 from gradkiln._ops.arguments import as_dtype, as_shape, check_fits, operand_as, respelled
 from gradkiln._ops.creation import as_tensor, empty, empty_like, finish, tensor
-from gradkiln._ops.devices import is_device
+from gradkiln._ops.devices import resolve_device
 from gradkiln._ops.indexing import require
 from gradkiln.ir.types import BF16, F16, F32, F64, I64, DType, Shape, TensorType, convert_scalar, extreme
+from gradkiln.runtime.storage import CPU
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
@@ -63,20 +64,17 @@ class Generator:
         return self
 
 
-# By whether it is the CUDA device's.
-_defaults: dict[bool, Generator] = {}
+# By the names of their devices.
+_defaults: dict[str, Generator] = {}
 
 
-def default_generator(on_device: bool = False) -> Generator:
-    """Return the CPU's generator, which starts from the system's entropy, or the device's, which takes its seed."""
-    if on_device not in _defaults:
-        trace, modes.trace = modes.trace, None
-        try:
-            seed = initial_seed() if on_device else int.from_bytes(os.urandom(8))
-            _defaults.setdefault(on_device, Generator("cuda" if on_device else "cpu").manual_seed(seed))
-        finally:
-            modes.trace = trace
-    return _defaults[on_device]
+def default_generator(device: str = CPU) -> Generator:
+    """Return a device's generator. The CPU's starts from the system's entropy, and any other takes its seed."""
+    if device not in _defaults:
+        with switched(trace=None):
+            seed = int.from_bytes(os.urandom(8)) if device == CPU else initial_seed()
+            _defaults.setdefault(device, Generator(device).manual_seed(seed))
+    return _defaults[device]
 
 
 def default_generators() -> list[Generator]:
@@ -86,7 +84,7 @@ def default_generators() -> list[Generator]:
 
 def generator_for(generator: Generator | None, device: Any) -> Generator:
     """Return the generator that was given, or else the default one of a device."""
-    return generator or default_generator(is_device(device))
+    return generator or default_generator(resolve_device(device))
 
 
 def manual_seed(seed: int) -> Generator:

@@ -12,7 +12,7 @@ from gradkiln._core.modes import modes
 from gradkiln._core.recorder import TapeNode
 from gradkiln._core.tensors import TensorBase, detached, impl_of, read, view_of, wrap
 from gradkiln._ops.arguments import Dims, as_dtype, integers, respelled, wrap_dim, wrap_dims
-from gradkiln._ops.devices import contiguous_format, is_device, memory_format, ordered_like, preserve_format
+from gradkiln._ops.devices import contiguous_format, memory_format, ordered_like, preserve_format, resolve_device
 from gradkiln.ir import layout as layouts
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import Layout, is_contiguous
@@ -276,21 +276,21 @@ def to(
     memory_format: memory_format = preserve_format,
 ) -> Tensor:
     """Convert to a dtype, a device, or those of another tensor. Without a change or `copy`, return `input`."""
-    on_device = input.is_cuda if device is None else is_device(device)
+    place = impl_of(input).storage.device if device is None else resolve_device(device)
     # Flags by position are `non_blocking` and then `copy`.
     flags = [argument for argument in args if isinstance(argument, bool)]
     copy = copy or any(flags[1:])
     for argument in args[: len(args) - len(flags)]:
         if isinstance(argument, TensorBase):
-            dtype, on_device = impl_of(argument).type.dtype, impl_of(argument).storage.on_device
+            dtype, place = impl_of(argument).type.dtype, impl_of(argument).storage.device
         elif isinstance(argument, DType | type):
             dtype = as_dtype(argument)
         elif argument is not None:
-            on_device = is_device(argument)
+            place = resolve_device(argument)
     dtype = as_dtype(dtype or input.dtype)
-    if dtype is input.dtype and on_device == input.is_cuda and not copy:
+    if dtype is input.dtype and place == impl_of(input).storage.device and not copy:
         return input
-    return wrap(read(input).cast(dtype).moved(on_device), ordered_like(input, memory_format))
+    return wrap(read(input).cast(dtype).moved(place), ordered_like(input, memory_format))
 
 
 def without_repeats(input: Tensor) -> Tensor:

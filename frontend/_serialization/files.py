@@ -10,11 +10,11 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
-from gradkiln._core.device_data import DeviceStorage, to_device
+from gradkiln._backend.devices import moved, storage_of
 from gradkiln._core.modes import modes
 from gradkiln._core.tensors import TensorBase
 from gradkiln._ops.creation import empty
-from gradkiln._ops.devices import is_device
+from gradkiln._ops.devices import resolve_device
 from gradkiln._serialization.checksum import BLANK_CHECKSUM, fill_in_checksum
 from gradkiln._serialization.memory import FormatError
 from gradkiln._serialization.native import read_safetensors
@@ -22,7 +22,7 @@ from gradkiln._serialization.pytorch import read_archive
 from gradkiln._serialization.structure import describe
 from gradkiln.ir.types import Array
 from gradkiln.runtime.files import replace_file
-from gradkiln.runtime.storage import Storage
+from gradkiln.runtime.storage import CPU, CUDA, Storage
 
 _File: TypeAlias = str | bytes | os.PathLike[Any] | IO[bytes]
 # A pickle of the number with which PyTorch began its files before version 1.6, without the protocol.
@@ -72,27 +72,31 @@ def save(obj: Any, f: _File) -> None:
         _save_file(arrays, metadata, path)
 
 
-def _is_for_device(map_location: Any) -> bool:
-    """Files name no device, so all their tensors count as the CPU's."""
+def _destination(map_location: Any) -> str:
+    """Return the device to load onto. Files name none, so all their tensors count as the CPU's."""
     if callable(map_location):
-        moved = map_location(storage := empty(0, device="cpu"), "cpu")
-        if moved is not None and moved is not storage and not getattr(moved, "is_cuda", False):
+        storage = empty(0, device=CPU)
+        mapped = map_location(storage, CPU)
+        if mapped is None or mapped is storage:
+            return CPU
+        if not getattr(mapped, "is_cuda", False):
             raise NotImplementedError(
                 "a map_location function must return the storage that it is given, its cuda(), or None"
             )
-        return moved is not None and moved is not storage
-    places = {str(k): is_device(v) for k, v in map_location.items()} if isinstance(map_location, Mapping) else None
-    return places.get("cpu", False) if places is not None else map_location is not None and is_device(map_location)
+        return CUDA
+    if isinstance(map_location, Mapping):
+        return {str(source): resolve_device(target) for source, target in map_location.items()}.get(CPU, CPU)
+    return CPU if map_location is None else resolve_device(map_location)
 
 
-def _move_to_device(state: Any) -> None:
+def _move(state: Any, device: str) -> None:
     """Tensors that share a storage go on sharing it."""
-    waiting, moved = [state], dict[Storage, Storage]()
+    waiting, copies = [state], dict[Storage, Storage]()
     for item in waiting:
-        if isinstance(item, TensorBase) and not (impl := item._impl).storage.on_device:
-            if impl.storage not in moved:
-                moved[impl.storage] = DeviceStorage(to_device(impl.storage.array))
-            impl.storage, impl.binding = moved[impl.storage], None
+        if isinstance(item, TensorBase) and (impl := item._impl).storage.device != device:
+            if impl.storage not in copies:
+                copies[impl.storage] = storage_of(moved(impl.storage.array, device), impl.storage.dtype)
+            impl.storage, impl.binding = copies[impl.storage], None
         elif isinstance(item, dict | list | tuple | set):
             waiting += item.values() if isinstance(item, dict) else item
 
@@ -120,7 +124,7 @@ def load(f: _File, map_location: Any = None, *, weights_only: bool | None = None
     names the CUDA device. `mmap` is a hint, and is ignored.
     """
     _check_not_tracing("load")
-    is_for_device = _is_for_device(map_location)
+    device = _destination(map_location)
     with open(os.fsdecode(f), "rb") if isinstance(f, str | bytes | os.PathLike) else nullcontext(f) as file:
         prefix = f"cannot load {getattr(file, 'name', 'the stream')}"
         try:
@@ -129,6 +133,6 @@ def load(f: _File, map_location: Any = None, *, weights_only: bool | None = None
             raise RuntimeError(f"{prefix}: {error}") from error.__cause__
         except pickle.UnpicklingError as error:
             raise pickle.UnpicklingError(f"{prefix}: {error}") from None
-    if is_for_device:
-        _move_to_device(state)
+    if device != CPU:
+        _move(state, device)
     return state

@@ -47,4 +47,4 @@ def checked_view(storage: Storage, shape: Sequence[int], strides: Sequence[int],
         layout = layout._replace(offset=0)
     if layout.span()[1] > storage.array.size:
         raise FormatError(f"{where} reaches outside its {storage.array.size} stored elements")
-    return new_tensor(TensorImpl.base(storage, layout, None))
+    return new_tensor(TensorImpl.new_base(storage, layout, None))

@@ -16,7 +16,7 @@ from typing import IO, Any
 import numpy as np
 
 from gradkiln._ops.arguments import Size
-from gradkiln._ops.devices import CPU
+from gradkiln._ops.devices import device
 from gradkiln._serialization.memory import FormatError, checked_view, dtype_named, reading
 from gradkiln._serialization.structure import array_dtypes
 from gradkiln._tensor import Tensor
@@ -79,7 +79,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_parameter_with_state": _parameter,
     "torch._tensor._rebuild_from_type_v2": lambda _, cls, args, state: _with_attributes(_tensor(*args), state),
     "torch.Size": Size,
-    "torch.device": lambda *where: CPU,
+    "torch.device": lambda *where: device(),
     # A state dict's own state is the versions of PyTorch's layers.
     "collections.OrderedDict": lambda items=(), state=None: OrderedDict(items),
     "collections.Counter": Counter,

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from gradkiln._capture.trace import Trace, named_arguments
+from gradkiln._capture.guarding.watched import WatchedTrace
 from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import CompileError, modes
+from gradkiln._core.modules import named_arguments
 from gradkiln._core.tensors import new_tensor
 from gradkiln._ops.creation import tensor, zeros_like
 from gradkiln._tensor import Tensor
 from gradkiln.aot._trees import flatten, with_tensors
-from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import dense
 from gradkiln.ir.ops import OPS
 from gradkiln.runtime.artifact.manifest import Tree
@@ -56,19 +56,19 @@ class Call:
     """A trace of an entry point. `undo` is given what takes back the optimizer state that tracing creates."""
 
     def __init__(self, source: Source, undo: contextlib.ExitStack) -> None:
-        self.source, self.trace = source, Trace()
+        self.source, self.trace = source, WatchedTrace()
         undo.callback(self.trace.uninstall)
-        args = source.examples
-        result, self.changes, final_mode = self.trace.run(source.function, named_arguments(source.function, args), {})
-        if self.trace.on_device or any(getattr(x, "is_cuda", False) for x in source.originals):
+        result = self.trace.run(source.function, source.examples, {})
+        self.changes = self.trace.changes
+        if self.trace.placement or any(getattr(x, "is_cuda", False) for x in source.originals):
             self.refuse("it uses CUDA tensors; export it from the CPU, with a target such as 'sm_80'")
         if lapse := self.trace.state.lapse:
             self.trace.state.doubt(lapse)
         returned: list[tuple[str, Any]] = []
         self.result = flatten(result, "output", returned)
-        self.outputs = [(path, self.read(self._tensor(item, path))) for path, item in returned]
+        self.outputs = [(path, self.trace.read(self._tensor(item, path))) for path, item in returned]
         self.arguments = {id(given): number for number, (_, given) in enumerate(source.inputs)}
-        if final_mode != modes.grad_enabled:
+        if self.trace.final_grad_mode != modes.grad_enabled:
             self.refuse("it leaves the grad mode changed; switch that in a `with` block")
         for recall in (recall for recall in self.trace.state.recalls if not recall.is_state):
             self.refuse(f"the cached function {recall.path} is given an argument, and would keep the example's result")
@@ -101,20 +101,10 @@ class Call:
             raise TypeError(f"{path} is NumPy's {type(item).__name__}, which cannot change from call to call")
         return item
 
-    def inside(self, tensor: Tensor) -> Any:
-        """Return the inside that a tensor has as the call ends."""
-        return tensor._impl if tensor._impl.trace is self.trace else self.trace.shadow(tensor)
-
     def zeros(self, like: Tensor) -> Tensor:
         """Return zeros as if the call had made them."""
         (value,) = self.trace.emit(OPS["zero_init"], (), {"type": like._impl.type})
-        return new_tensor(TensorImpl.base(self.trace.storage(value), dense(value.type.shape), self.trace))
-
-    def read(self, tensor: Tensor) -> Value:
-        """Return the elements that a tensor has as the call ends."""
-        impl = self.inside(tensor)
-        value: Value = impl.storage.read(impl.layout)
-        return value
+        return new_tensor(TensorImpl.new_base(self.trace.storage(value), dense(value.type.shape), self.trace))
 
 
 def _only_added_to(calls: Sequence[Call]) -> list[Tensor]:

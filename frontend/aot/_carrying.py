@@ -14,11 +14,11 @@ from typing import Any, NamedTuple, NoReturn
 import networkx
 import numpy as np
 
-from gradkiln._capture.numbers import LiveNumber, is_open
-from gradkiln._capture.watching.changes import Appending, Binding, Change, Overwriting, path_of
-from gradkiln._capture.watching.holders import Contents, Items, token_of
-from gradkiln._capture.watching.objects import MISSING, is_value, same_value
-from gradkiln._capture.watching.refs import Ref, Spelling
+from gradkiln._capture.guarding.watching.changes import Appending, Binding, Change, Overwriting, path_of
+from gradkiln._capture.guarding.watching.holders import Contents, Items, token_of
+from gradkiln._capture.guarding.watching.objects import MISSING, is_value, same_value
+from gradkiln._capture.guarding.watching.refs import Ref, Spelling
+from gradkiln._capture.recording.scalars import SymbolicScalar, is_open
 from gradkiln._core.impl import LEAF, PLAIN, UNREAD
 from gradkiln._core.settings import Settings
 from gradkiln._tensor import Tensor
@@ -41,7 +41,7 @@ def _described(obj: Any) -> str:
         return f"a tensor {obj._impl.type}"
     if isinstance(obj, tuple | list | dict | deque):
         return f"a {type(obj).__name__} of {len(obj)}"
-    plain = obj.value if type(obj) is LiveNumber else obj
+    plain = obj.value if type(obj) is SymbolicScalar else obj
     return "missing" if obj is MISSING else reprlib.repr(plain) if is_value(plain) else f"a {type(obj).__name__}"
 
 
@@ -106,7 +106,7 @@ class Carried:
         self._note_sharing()
         values = [move.new.storage.read(move.new.layout) for move in self._moves.values()]
         for move, value in zip(self._moves.values(), values, strict=True):
-            self._trace.shadow(move.old)
+            self._trace.inside(move.old)
             shadow = self._trace.shadows[id(move.old)]
             shadow.window.writable = True
             shadow.window.write(shadow.layout, value)
@@ -130,7 +130,9 @@ class Carried:
             self._contents(ref, change.before, change.after)
         elif change.holder is ref.contents and ref.spelling is Spelling.ITEMS:
             self._entry(change)
-        elif all(x is MISSING or (is_value(x) and type(x) is not LiveNumber) for x in (change.before, change.after)):
+        elif all(
+            x is MISSING or (is_value(x) and type(x) is not SymbolicScalar) for x in (change.before, change.after)
+        ):
             self.flags.append(attribute_flag(change.holder, change.key, change.after, path_of(change)))
         else:
             self._compare(change.before, change.after, _token(ref.obj, change.key), path_of(change))
@@ -157,7 +159,7 @@ class Carried:
             self._replace(ref, key, value, new[token][1])
 
     def _replace(self, ref: Ref, key: Any, old: Any, new: Any) -> None:
-        if not (isinstance(ref.obj, Settings) and is_open(old) and (type(new) is LiveNumber or is_open(new))):
+        if not (isinstance(ref.obj, Settings) and is_open(old) and (type(new) is SymbolicScalar or is_open(new))):
             self._compare(old, new, _token(ref.obj, key), ref.path_of(ref.contents, key))
         elif new is not old:
             self.numbers.append((ref.obj, str(key), new))
@@ -169,7 +171,7 @@ class Carried:
         is_outer = id(after) in self._trace.state.refs and not isinstance(after, tuple)
         self._trace.state.reach(before, path)
         if isinstance(before, Tensor) and isinstance(after, Tensor):
-            self._move(before, self._call.inside(after), path)
+            self._move(before, self._trace.inside(after), path)
         elif type(before) is type(after) and isinstance(before, tuple | list | dict | deque) and not is_outer:
             self._contents(self._trace.state.refs[id(before)], Items.of(before), Items.of(after))
         else:
@@ -182,7 +184,7 @@ class Carried:
             self._differs(path, shown[0], "another" if shown[0] == shown[1] else shown[1], advice)
 
     def _check_role(self, old: Tensor, new: Any, path: str) -> None:
-        roles = old._impl.family.role, new.family.role
+        roles = old._impl.view_base.role, new.view_base.role
         if roles[0] != roles[1] and self._world.differentiates:
             before, after = ("without history" if role == PLAIN else f"a {role} tensor with history" for role in roles)
             self._differs(path, before, after, "Store its detach(), or put requires_grad back as it was")
@@ -206,9 +208,9 @@ class Carried:
                 continue
             if inside.storage is not shadow.window or shadow.has_moved:
                 self._move(shadow.tensor, inside, path)
-            roles = {shadow.tensor._impl.family.role, inside.family.role}
+            roles = {shadow.tensor._impl.view_base.role, inside.view_base.role}
             if roles == {PLAIN, LEAF} and key not in self._moves:
-                self.flags.append(requires_grad_flag(shadow.tensor, inside.family.role == LEAF, path))
+                self.flags.append(requires_grad_flag(shadow.tensor, inside.view_base.role == LEAF, path))
             else:
                 self._check_role(shadow.tensor, inside, path)
             # A gradient that no entry point finds waiting is no state.

@@ -7,7 +7,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gradkiln._capture.entry import dump_if_asked, tracing_alone, warn_of
+from gradkiln._capture.compiled import announce
+from gradkiln._capture.entry import tracing_alone, warn_of
 from gradkiln._core.modes import CompileError, modes
 from gradkiln.aot._calls import Call, Source, trace_all
 from gradkiln.aot._carrying import Carried, carry
@@ -20,6 +21,7 @@ from gradkiln.ir.ops import OPS
 from gradkiln.ir.printer import format_graph
 from gradkiln.runtime.artifact.manifest import Binding, Entry, Manifest, Port
 from gradkiln.runtime.distributed.world import alone
+from gradkiln.runtime.storage import CPU
 
 
 class _Assembly:
@@ -33,9 +35,7 @@ class _Assembly:
         carried = carry(calls)
         self.traced = Traced(self._meanings, [each.flags for each in carried])
         for call in calls:
-            roots = (shadow.window.root()[0] for shadow in call.trace.shadows.values())
-            call.trace.graph.writes = {r.initial: r.final for r in roots if r.initial and r.final and r.nbytes}
-            call.trace.graph.outputs = [value for _, value in call.outputs]
+            call.trace.finish([value for _, value in call.outputs])
         self._state = state = State(calls)
         self._written, self._decided = set[int](), set[int]()
         entries, graphs = zip(*map(self._entry, calls, carried), strict=True)
@@ -63,12 +63,12 @@ class _Assembly:
         for value, binding, name in self._bindings(call):
             bindings[builder.symbols[value].value], builder.symbols[value].value.name = binding, name
         arithmetic = Arithmetic(builder, self._state)
-        for step in trace.numbers.steps.values():
+        for step in trace.scalars.steps.values():
             arithmetic.add(step)
-            if id(step.result) in trace.numbers.inputs:
-                builder.replace_input(trace.numbers.inputs[id(step.result)], arithmetic.symbol(step.result))
+            if id(step.result) in trace.scalars.inputs:
+                builder.replace_input(trace.scalars.inputs[id(step.result)], arithmetic.symbol(step.result))
         for value in trace.graph.inputs:
-            if builder.symbols[value].value not in bindings and value not in trace.numbers.inputs.values():
+            if builder.symbols[value].value not in bindings and value not in trace.scalars.inputs.values():
                 # It has no elements, or nothing reads them.
                 builder.replace_input(value, builder.emit(OPS["empty"], (), {"type": value.type})[0])
         builder.translate()
@@ -113,7 +113,7 @@ def traced(entries: Mapping[str, Any], freeze: bool) -> Plan:
     assembly = tracing_alone(lambda: _assembled(sources))
     plan = with_frozen(assembly.plan, assembly.unwritten) if freeze else assembly.plan
     for name, graph in zip(entries, plan.graphs, strict=True):
-        dump_if_asked(name, graph)
+        announce(name, graph, graph, CPU)
     return simplified(plan)
 
 

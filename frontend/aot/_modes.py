@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gradkiln._capture.watching.holders import Holder
+from gradkiln._capture.guarding.watching.holders import Holder
 from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import CompileError
 from gradkiln._tensor import Tensor
@@ -47,7 +47,7 @@ def requires_grad_flag(tensor: Tensor, value: bool, path: str) -> Flag:
     def enter(undo: contextlib.ExitStack) -> None:
         # Another inside leaves the history that the caller may hold alone.
         undo.callback(setattr, tensor, "_impl", real := tensor._impl)
-        tensor._impl = TensorImpl.base(real.storage, real.layout, None)
+        tensor._impl = TensorImpl.new_base(real.storage, real.layout, None)
         tensor._impl.grad, tensor._impl.leaf = real.grad, real.leaf
         tensor.requires_grad_(value)
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gradkiln._capture.watching.refs import Ref
+from gradkiln._capture.guarding.watching.refs import Ref
 from gradkiln._tensor import Tensor
 from gradkiln.aot._calls import Call
 from gradkiln.ir.printer import printable

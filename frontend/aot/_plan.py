@@ -52,7 +52,7 @@ def chosen_targets(names: Sequence[str] | str | None) -> list[str]:
 
 def refuse_collectives(name: str, graph: Graph) -> None:
     """Refuse to export a graph that needs other ranks."""
-    for node in graph.nodes:
+    for node in graph.walk():
         if node.op.is_collective:
             raise CompileError(
                 f"cannot export {name!r}: it has the collective {described(node.op.name, node.location)}, and an "

@@ -12,16 +12,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from gradkiln._core.device_data import DeviceArray, DeviceStorage
-from gradkiln._core.device_data import on_host as host
+from gradkiln._backend.devices import HOST, backend_of, on_host
 from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import modes
 from gradkiln._core.tensors import new_tensor
 from gradkiln._ops.creation import from_numpy
 from gradkiln._tensor import Tensor
-from gradkiln.aot._machines import Processor, machine_for
+from gradkiln.aot._machines import Machine, machine_for
 from gradkiln.aot._trees import collect, unflatten
-from gradkiln.ir.layout import Layout
+from gradkiln.ir.layout import Layout, dense
 from gradkiln.ir.ops.movement import strided
 from gradkiln.ir.types import Array
 from gradkiln.runtime import signals
@@ -30,7 +29,7 @@ from gradkiln.runtime.artifact.contents import read_artifact, write_artifact
 from gradkiln.runtime.artifact.manifest import Entry, Port
 from gradkiln.runtime.cuda.driver import OutOfMemoryError
 from gradkiln.runtime.locks import state_lock
-from gradkiln.runtime.storage import address_of
+from gradkiln.runtime.storage import CPU
 
 _FREELY = contextlib.nullcontext()
 
@@ -39,16 +38,8 @@ def _as_array(value: Any) -> Array:
     return value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
 
 
-def _dense(data: Any) -> Any:
-    """Return the elements as kernels need them, which is usually as they are."""
-    if isinstance(data, DeviceArray):
-        return data.contiguous()
-    is_ready = data.flags.c_contiguous and data.flags.aligned and data.dtype.isnative
-    return data if is_ready else np.array(data, data.dtype.newbyteorder("="), order="C")
-
-
 def _share_memory(a: Any, b: Any) -> bool:
-    return type(a) is type(b) and bool(a.overlaps(b) if isinstance(a, DeviceArray) else np.shares_memory(a, b))
+    return backend_of(a) is backend_of(b) and backend_of(a).overlaps(a, b)
 
 
 def _spelled(dtype: object, shape: tuple[int, ...]) -> str:
@@ -63,8 +54,9 @@ def _refuse_tracing() -> None:
 class EntryPoint:
     """One callable of a program. Results are tensors if any argument is one, and otherwise NumPy arrays."""
 
-    def __init__(self, entry: Entry, machine: Processor) -> None:
-        self._entry, self._machine, self._run = entry, machine, machine.runner(entry)
+    def __init__(self, entry: Entry, machine: Machine) -> None:
+        self._entry, self._machine = entry, machine
+        self._run = machine.backend.load(machine.program(entry))
         self._types = [port.type for port in entry.inputs]
         self._written = [number for number, port in enumerate(entry.inputs) if port.written]
         owned = machine.addresses
@@ -80,9 +72,9 @@ class EntryPoint:
     def _checked(self, value: Any, number: int) -> Any:
         """Return an argument's elements where they lie."""
         type, port, name = self._types[number], self._entry.inputs[number], self._entry.name
-        if isinstance(value, Tensor) and value.is_cuda:
-            if not self._machine.on_device:
-                raise RuntimeError(f"{name}: {port.name} is on cuda:0, but the program was loaded for the CPU")
+        if isinstance(value, Tensor) and (device := value._impl.storage.device) != CPU:
+            if device != self._machine.backend.device:
+                raise RuntimeError(f"{name}: {port.name} is on {device}, but the program was loaded for the CPU")
             data, dtype, shape = value._impl.storage.read(value._impl.layout), value.dtype.numpy, tuple(value.shape)
         else:
             data = _as_array(value)
@@ -118,22 +110,27 @@ class EntryPoint:
             collect(tree, arg, f"args[{place}]", values)
         given = [self._checked(value, number) for number, value in enumerate(values)]
         self._announce_writes(values, given)
-        arrays, addresses, on_host = list(map(_dense, given)), self._addresses.copy(), []
+        backends = [backend_of(data) for data in given]
+        arrays = [backend.contiguous(data) for backend, data in zip(backends, given, strict=True)]
+        addresses, host_inputs = self._addresses.copy(), []
         for place, number in self._arguments:
-            if isinstance(array := arrays[number], DeviceArray):
-                addresses[place] = array.address
-            else:
-                addresses[place] = address_of(array)
-                on_host.append(place)
+            addresses[place] = backends[number].address(arrays[number])
+            if backends[number] is HOST:
+                host_inputs.append(place)
         turn, whole = (state_lock, signals.deferred()) if self._takes_turns else (_FREELY, _FREELY)
         with turn, whole:
-            results = self._run(addresses, on_host)
-            for target, array in ((given[n], arrays[n]) for n in self._written if arrays[n] is not given[n]):
-                target.assign(array) if isinstance(target, DeviceArray) else np.copyto(target, array)
-        if DeviceArray in map(type, given):
-            results = [new_tensor(TensorImpl.base(DeviceStorage(x), x.layout, None)) for x in results]
+            storages = self._run(addresses, host_inputs)
+            for number in self._written:
+                if arrays[number] is not given[number]:
+                    backends[number].assign(given[number], arrays[number])
+        outputs = zip(storages, entry.outputs, strict=True)
+        results: list[Any]
+        if any(backend is not HOST for backend in backends):
+            results = [new_tensor(TensorImpl.new_base(storage, dense(port.shape), None)) for storage, port in outputs]
         else:
-            results = [from_numpy(host(x)) if any(isinstance(v, Tensor) for v in values) else host(x) for x in results]
+            results = [on_host(storage.array).reshape(port.shape) for storage, port in outputs]
+            if any(isinstance(value, Tensor) for value in values):
+                results = [from_numpy(array) for array in results]
         return unflatten(entry.result, iter(results))
 
 

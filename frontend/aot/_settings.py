@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from gradkiln._capture.numbers import LiveNumber, Step
+from gradkiln._capture.recording.scalars import Step, SymbolicScalar
 from gradkiln._core.settings import Settings
 from gradkiln.aot._state import State
 from gradkiln.ir.graph import Builder, Symbol
@@ -53,7 +53,7 @@ class Arithmetic:
 
     def symbol(self, number: Any) -> Symbol:
         """Return an open or a plain number."""
-        if type(number) is LiveNumber:
+        if type(number) is SymbolicScalar:
             return self._open[id(number)][0]
         return self._builder.emit(OPS["full"], (), {"type": _NUMBER, "value": float(number)})[0]
 
@@ -69,20 +69,20 @@ class Arithmetic:
         """Repeat a step of the trace."""
         function, operands, result, _ = step
         if isinstance(operands[0], Settings):
-            if type(result) is LiveNumber:
+            if type(result) is SymbolicScalar:
                 block = self._state.setting(*operands)
                 self._open[id(result)] = self.input(block), frozenset([block])
             return
-        live = [operand for operand in operands if type(operand) is LiveNumber]
+        live = [operand for operand in operands if type(operand) is SymbolicScalar]
         blocks = frozenset[int]().union(*(self._open[id(operand)][1] for operand in live))
         first, *others = map(self.symbol, operands)
         if function in _CONDITIONS:
             holds = _CONDITIONS[function](first, *others)
             self._require(holds if result else ~holds, blocks)
-        elif type(result) is LiveNumber and (function, len(operands)) in _ARITHMETIC:
+        elif type(result) is SymbolicScalar and (function, len(operands)) in _ARITHMETIC:
             self._open[id(result)] = first.apply(_ARITHMETIC[function, len(operands)], *others), blocks
         else:
             for operand in live:
                 self._require(self.symbol(operand).eq(operand.value), self._open[id(operand)][1])
-            if type(result) is LiveNumber:
+            if type(result) is SymbolicScalar:
                 self._open[id(result)] = self.symbol(result.value), frozenset()

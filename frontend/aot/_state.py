@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln._capture.memory import Window
-from gradkiln._capture.numbers import is_open
+from gradkiln._capture.recording.memory import Window
+from gradkiln._capture.recording.scalars import is_open
 from gradkiln._core.modes import CompileError
 from gradkiln._tensor import Tensor
 from gradkiln.aot._calls import Call
@@ -16,13 +16,15 @@ from gradkiln.aot._names import Names
 from gradkiln.ir.layout import dense, is_contiguous
 from gradkiln.ir.printer import printable
 from gradkiln.ir.types import Array
+from gradkiln.passes.inline import inline
 from gradkiln.runtime.artifact.manifest import Binding, View
 
 
 def _used_windows(call: Call) -> Iterator[tuple[Window, Tensor]]:
     """Yield each tensor of the state that the graph needs, with the root of its window."""
-    graph = call.trace.graph.without_dead_code()
-    used = {*graph.results(), *graph.writes, *(value for node in graph.nodes for value in node.inputs)}
+    graph = inline(call.trace.graph).without_dead_code()
+    read = {*graph.results(), *graph.writes, *(value for node in graph.nodes for value in node.inputs)}
+    used = {traced for traced, value in zip(call.trace.graph.inputs, graph.inputs, strict=True) if value in read}
     for key, shadow in call.trace.shadows.items():
         root = shadow.window.root()[0]
         if key not in call.arguments and root.initial in used and shadow.window.nbytes:
@@ -53,7 +55,8 @@ class State:
         groups, end = list[list[int]](), 0
         for index in sorted(range(len(found)), key=lambda index: found[index][0].start):
             root = found[index][0]
-            groups += [[]] * (root.start >= end)
+            if root.start >= end:
+                groups.append([])
             groups[-1].append(index)
             end = max(end, root.start + root.nbytes)
         # In the order of use, since addresses differ from run to run.

@@ -96,7 +96,7 @@ def _attach(output: Tensor, edge: Value, ctx: FunctionCtx, inputs: Sequence[Tens
     # An output that shared an input's memory could be written without the input's history knowing.
     shares = any(impl_of(output).storage is impl_of(input).storage for input in inputs)
     result = detached(output).clone() if shares else detached(output)
-    impl_of(result).family.begin(edge)
+    impl_of(result).view_base.begin(edge)
     return result
 
 

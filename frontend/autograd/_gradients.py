@@ -57,7 +57,7 @@ def grad(
             f"input {grads.index(None)} was not used in the graph; pass allow_unused=True if that is meant"
         )
     return tuple(
-        clone_of(value.moved(input.is_cuda))
+        clone_of(value.moved(str(input.device)))
         if value
         else zeros_like(input, requires_grad=create_graph)
         if materialize_grads

@@ -47,7 +47,7 @@ def _stages(options: Namespace) -> Stages:
     check_apart(options.output, found.file if isinstance(found, Defined) else options.target, *options.input)
     if isinstance(found, Defined):
         return Stages(options.target, _traced(found, options), has_source=True, arch=arch)
-    nodes = found.nodes if isinstance(found, Graph) else None
+    nodes = list(found.walk()) if isinstance(found, Graph) else None
     if options.backward and (nodes is None or any(n.op.is_lowered for n in nodes)):
         raise CommandError(f"--backward needs a graph from before simplify, and {options.target} is from after it")
     if isinstance(found, Graph):

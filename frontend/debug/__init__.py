@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib as _contextlib
-import importlib as _importlib
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from gradkiln._capture import entry as _entry
+from gradkiln._capture.compiled import graph_listeners as _graph_listeners
 from gradkiln._core.frames import at_users_line as _at_users_line
 from gradkiln._core.modes import modes as _modes
 from gradkiln.autograd._anomaly import NanSearch as _NanSearch
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gradkiln.debug._compare import Comparison
     from gradkiln.debug._explain import Explanation
     from gradkiln.debug._profile import Profile
+    from gradkiln.ir.graph import Graph
 
 __all__ = ["compare", "counters", "eager", "explain", "find_nans", "profile", "retrace_reasons"]
 
@@ -63,19 +64,33 @@ def compare(fn: Any, /, *args: Any, save: str | os.PathLike[str] | None = None, 
 
     All run on copies of the state. `save` names a folder for the IR and its inputs, which `compare(folder)` repeats.
     """
-    result: Comparison = _importlib.import_module("gradkiln.debug._compare").compare(fn, args, kwargs, save)
-    return result
+    from gradkiln.debug._compare import compare
+
+    return compare(fn, args, kwargs, save)
 
 
 @_at_users_line
 @_alone()
 def profile(fn: Any, /, *args: Any, **kwargs: Any) -> Profile:
     """Time each kernel of a call, on copies of the state. Print the result, or use its `save_trace`."""
-    result: Profile = _importlib.import_module("gradkiln.debug._profile").profile(fn, args, kwargs)
-    return result
+    from gradkiln.debug._profile import profile
+
+    return profile(fn, args, kwargs)
 
 
 def explain(compiled: object) -> Explanation:
     """Describe each trace of a compiled function or module: its cause, its size, and the copies kept for writes."""
-    result: Explanation = _importlib.import_module("gradkiln.debug._explain").explain(_functions_of(compiled))
-    return result
+    from gradkiln.debug._explain import explain
+
+    return explain(_functions_of(compiled))
+
+
+def _dump_if_asked(name: str, forward: Graph, graph: Graph, device: str) -> None:
+    """Write every stage of a graph under `GRADKILN_DUMP`, if that is set."""
+    if folder := os.environ.get("GRADKILN_DUMP"):
+        from gradkiln.debug._dump.files import dump_all
+
+        dump_all(folder, name, {"trace": forward, "backward": graph}, device)
+
+
+_graph_listeners.append(_dump_if_asked)

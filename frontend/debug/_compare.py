@@ -57,7 +57,7 @@ def _against_eager(capture: Capture, inputs: Sequence[Array]) -> Comparison | No
         return Comparison(f"the trace departs from eager mode: {path} is a tensor in only one of them", "trace")
     graph = Graph(capture.graph.inputs, capture.graph.nodes, list(values.values()))
     # A tensor that the call only passes on has become an input just now.
-    starts = {(root := s.window.root()[0]).initial: root.start for s in capture.trace.shadows.values()}
+    starts = capture.trace.memory.addresses()
     inputs = [*inputs, *(array_at(starts[value], value.type) for value in graph.inputs[len(inputs) :])]
     expected = Expected(lambda apply: _interpreted(graph, inputs, apply))
     for index, (path, value) in enumerate(values.items()):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from gradkiln._capture.compiled import CompiledGraph
 from gradkiln._capture.entry import CompiledFunction
-from gradkiln._capture.record import Record
 from gradkiln.debug._sources import source_of
 from gradkiln.ir.graph import Graph, Location, Role
 from gradkiln.ir.printer import printable
@@ -55,10 +55,10 @@ class Explanation:
         return "\n".join(map(str, self.traces)) or "no trace yet: the function has not been called as compiled code"
 
 
-def _copies(record: Record, fused: Graph, planned: Graph) -> Iterator[Copy]:
+def _copies(compiled: CompiledGraph, fused: Graph, planned: Graph) -> Iterator[Copy]:
     # Earlier passes copy for the sake of layouts.
     others = {node.attrs.get("why") for node in fused.nodes} | {None}
-    targets = {new.buffer: old for old, new in zip(record.graph.inputs, planned.inputs, strict=True)}
+    targets = {new.buffer: old for old, new in zip(compiled.graph.inputs, planned.inputs, strict=True)}
     copies = [node for node in planned.nodes if node.attrs.get("why") not in others]
     # A value may wait in a copy on its way to an input.
     targets |= {
@@ -71,7 +71,7 @@ def _copies(record: Record, fused: Graph, planned: Graph) -> Iterator[Copy]:
         target = targets.get(value.buffer)
         if target or not (value.buffer and value.buffer.role is Role.RESULT and value in planned.outputs):
             name = target.name if target else source.name
-            line = record.written_at[target] if target else tuple(filter(None, [node.location]))
+            line = tuple(compiled.written_at[target]) if target else tuple(filter(None, [node.location]))
             reason = node.attrs["why"].removeprefix("the write could not be made in place: ")
             yield Copy(f"{name}: {value.type}" if name else str(value.type), value.type.nbytes, line, reason)
 
@@ -80,7 +80,7 @@ def explain(functions: Sequence[CompiledFunction]) -> Explanation:
     """Plan each trace again, which is quicker than compiling it, and describe that."""
     reports = []
     for plan in (plan for function in functions for plan in sorted(function._plans, key=lambda plan: plan.number)):
-        planned = run_passes(fused := run_passes(plan.record.graph, "fuse"), first="alias")
-        size, copies = (len(planned.kernels()), planned.arena_bytes()), tuple(_copies(plan.record, fused, planned))
-        reports.append(TraceReport(plan.number, plan.cause, plan.record.called_at, *size, copies))
+        planned = run_passes(fused := run_passes(plan.compiled.graph, "fuse"), first="alias")
+        size, copies = (len(planned.kernels()), planned.arena_bytes()), tuple(_copies(plan.compiled, fused, planned))
+        reports.append(TraceReport(plan.number, plan.cause, plan.compiled.called_at, *size, copies))
     return Explanation(tuple(reports))

@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from gradkiln._capture.record import Record
+from gradkiln._capture.compiled import CompiledGraph
 from gradkiln._core.frames import Locator, user_location
 from gradkiln.debug._sources import source_of
 from gradkiln.ir.graph import Location, Node, described
 from gradkiln.ir.interpreter import evaluate, interpret
 from gradkiln.ir.op import Op
 from gradkiln.ir.types import Array, TensorType, dtype_of
+from gradkiln.passes.inline import inline
 from gradkiln.runtime.storage import Storage, array_at
 
 _MOST_REMEMBERED, _MOST_ORIGINS = 4096, 3
@@ -160,9 +161,9 @@ class Watch:
             )
             raise NanError(self._marks_of(gradient).nan or unmade)
 
-    def run(self, compiled: Record, addresses: Sequence[int]) -> list[Storage]:
+    def run(self, compiled: CompiledGraph, addresses: Sequence[int]) -> list[Storage]:
         """Interpret a program on copies, so that a NaN changes no state, and then run it."""
-        graph, finals = compiled.graph, dict[Any, _Marks]()
+        graph, finals = inline(compiled.graph), dict[Any, _Marks]()
         real = {value: array_at(address, value.type) for value, address in zip(graph.inputs, addresses, strict=True)}
         inputs = {value: array.copy() if value in graph.writes else array for value, array in real.items()}
         for value in graph.writes:
@@ -177,7 +178,7 @@ class Watch:
             for value, result in zip(node.outputs, results, strict=True):
                 if value.is_gradient:
                     self.delivered(result)
-                if value in compiled.visible:
+                if value.is_stored:
                     finals[value] = self._marks_of(result)
                     self._judge(finals[value], None if value in ends else node.location)
                 elif value in ends:

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from gradkiln._capture.capture import Capture
-from gradkiln._capture.trace import Trace, named_arguments
-from gradkiln._capture.watching.changes import Change, Refilling, path_of
-from gradkiln._capture.watching.holders import Items, attributes_of, base_of, member, slots_of
-from gradkiln._capture.watching.objects import is_constant, is_value
-from gradkiln._capture.watching.watcher import Watcher
+from gradkiln._capture.guarding.watched import WatchedTrace
+from gradkiln._capture.guarding.watching.changes import Change, Refilling, path_of
+from gradkiln._capture.guarding.watching.holders import Items, attributes_of, base_of, member, slots_of
+from gradkiln._capture.guarding.watching.objects import is_constant, is_value
+from gradkiln._capture.guarding.watching.watcher import Watcher
 from gradkiln._core.engine import OUTER_HISTORY
 from gradkiln._core.impl import LEAF, UNREAD, TensorImpl
 from gradkiln._core.modes import modes
+from gradkiln._core.modules import named_arguments
 from gradkiln._core.recorder import TapeNode
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Value
@@ -26,7 +27,7 @@ from gradkiln.runtime.storage import Storage, array_at
 
 
 @contextlib.contextmanager
-def _copied(trace: Trace) -> Iterator[None]:
+def _copied(trace: WatchedTrace) -> Iterator[None]:
     """Give each tensor that the trace reached another inside for a while, over a copy of what it writes."""
     reals, storages = {s.tensor: s.tensor._impl for s in trace.shadows.values()}, dict[Any, Storage]()
     try:
@@ -37,14 +38,14 @@ def _copied(trace: Trace) -> Iterator[None]:
             storage, layout = (
                 (storages[root], shadow.layout.shifted(offset)) if root.final else (real.storage, real.layout)
             )
-            impl = tensor._impl = TensorImpl.base(storage, layout, None, real.family.role)
+            impl = tensor._impl = TensorImpl.new_base(storage, layout, None, real.view_base.role)
             impl.grad = real.grad
-            if real.family.edge is not None and real.is_leaf:
-                impl.family.begin(impl.leaf_edge(tensor), LEAF)
+            if real.view_base.edge is not None and real.is_leaf:
+                impl.view_base.begin(impl.leaf_edge(tensor), LEAF)
                 assert impl.leaf is not None and real.leaf is not None
                 impl.leaf.hooks = {index: dict(hooks) for index, hooks in real.leaf.hooks.items()}
-            elif real.family.edge is not None:
-                impl.family.begin(TapeNode(OUTER_HISTORY, (), {}, (real.type,)).edge(), real.family.role)
+            elif real.view_base.edge is not None:
+                impl.view_base.begin(TapeNode(OUTER_HISTORY, (), {}, (real.type,)).edge(), real.view_base.role)
         yield
     finally:
         for tensor, real in reals.items():
@@ -56,7 +57,9 @@ def _elements(path: str, items: Items) -> list[tuple[str, Any]]:
     return [(f"{path}[{key}]", item) for key, item in zip(keys or range(len(items.values)), items.values, strict=True)]
 
 
-def _left(trace: Trace, result: Any, changes: Sequence[Change], inside: Callable[[Tensor], Any]) -> dict[str, Any]:
+def _left(
+    trace: WatchedTrace, result: Any, changes: Sequence[Change], inside: Callable[[Tensor], Any]
+) -> dict[str, Any]:
     """Return the inside of each tensor that a call leaves to its caller, by where it is found."""
     refs, found, seen = trace.state.refs, dict[str, Any](), set[int]()
     waiting: list[tuple[str, Any]] = [("the result", result)]
@@ -85,11 +88,7 @@ def _left(trace: Trace, result: Any, changes: Sequence[Change], inside: Callable
 def traced_values(capture: Capture) -> dict[str, Value]:
     """Return the value of each tensor that the trace leaves."""
     trace = capture.trace
-
-    def inside(tensor: Tensor) -> Any:
-        return tensor._impl if tensor._impl.trace is trace else trace.shadow(tensor)
-
-    left = _left(trace, capture.result, capture.changes, inside)
+    left = _left(trace, capture.result, capture.changes, trace.inside)
     return {path: impl.storage.read(impl.layout) for path, impl in left.items()}
 
 

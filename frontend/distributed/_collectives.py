@@ -13,6 +13,7 @@ from gradkiln._core.tensors import read, write
 from gradkiln._tensor import Tensor
 from gradkiln.distributed._group import joined, refuse_tracing
 from gradkiln.ir.types import BOOL, U8, TensorType
+from gradkiln.runtime.storage import CPU
 
 
 class ReduceOp(enum.Enum):
@@ -39,7 +40,7 @@ class Work:
 
 def exchanged(op: str, x: Operand, group: object = None, **attrs: Any) -> Operand:
     """Apply a collective op of the IR."""
-    if x.on_device:
+    if x.device != CPU:
         raise NotImplementedError(f"{op} takes tensors on the CPU; CUDA tensors cannot be sent")
     attrs["ranks"] = joined(group).size
     if x.type.numel:

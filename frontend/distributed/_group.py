@@ -80,7 +80,9 @@ def is_available() -> bool:
 def is_initialized() -> bool:
     """Whether `init_process_group` has been called."""
     if modes.trace is not None:
-        modes.trace.ask(lambda number: _Process.is_initialized, "the process group has been initialized or destroyed")
+        modes.trace.root.ask(
+            lambda number: _Process.is_initialized, "the process group has been initialized or destroyed"
+        )
     return _Process.is_initialized
 
 

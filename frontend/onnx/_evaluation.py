@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradkiln._core.modes import CompileError, modes
+from gradkiln._core.modes import CompileError, modes, switched
 from gradkiln._core.tensors import array_of
 from gradkiln._ops.creation import full, tensor
 from gradkiln._tensor import Tensor
@@ -24,6 +24,7 @@ from gradkiln.ir.types import F32, Array, DType, TensorType, dtype_of
 from gradkiln.nn.functional._precision import widened
 from gradkiln.onnx._graph import Body, Graph, Node, Use
 from gradkiln.onnx._operators import OPERATORS
+from gradkiln.runtime.storage import CPU
 
 
 class _Wide(NamedTuple):
@@ -34,16 +35,6 @@ class _Wide(NamedTuple):
 
 
 Value = Tensor | Array | _Wide
-
-
-@contextlib.contextmanager
-def _switched(**changes: Any) -> Iterator[None]:
-    before = {name: getattr(modes, name) for name in changes}
-    vars(modes).update(changes)
-    try:
-        yield
-    finally:
-        vars(modes).update(before)
 
 
 def _type_of(value: Value) -> TensorType:
@@ -122,7 +113,7 @@ class _Run:
         if others:
             raise RuntimeError(f"{node} needs inputs of one type, but has {dtype.name} and {others[0].name}")
         folds = not any(isinstance(value, Tensor | _Wide) for value in given)
-        with _within(node), _switched(trace=None, nans=None, on_device=False) if folds else contextlib.nullcontext():
+        with _within(node), switched(trace=None, nans=None, device=CPU) if folds else contextlib.nullcontext():
             args = [self.argument(node, place, value, folds=folds) for place, value in enumerate(given)]
             result = OPERATORS[node.op].translate(*args, **node.attributes)
             results = list(result[: len(node.outputs)]) if isinstance(result, tuple | list) else [result]
@@ -155,7 +146,8 @@ class _Run:
 
 def evaluate(graph: Graph, values: dict[str, Value]) -> list[Tensor]:
     """Return the outputs for the given inputs and weights. Constants go to the device on which those lie."""
-    with _switched(on_device=any(isinstance(x, Tensor) and x.is_cuda for x in values.values())):
+    devices = {str(x.device) for x in values.values() if isinstance(x, Tensor)}
+    with switched(device=min(devices - {CPU}, default=CPU)):
         outputs = _Run(sorted(name for name in graph.deciding if isinstance(values[name], Tensor))).run(
             graph.body, values
         )

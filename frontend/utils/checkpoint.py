@@ -26,7 +26,7 @@ def checkpoint(
     """
     if modes.trace is None:
         return function(*args, **kwargs)
-    with modes.trace.checkpointing():
+    with modes.trace.root.checkpoints.recording():
         return function(*args, **kwargs)
 
 

@@ -3,6 +3,7 @@
 from gradkiln.ir.op import Op
 from gradkiln.ir.ops import (
     attention,
+    calls,
     collectives,
     convolution,
     elementwise,
@@ -19,6 +20,6 @@ from gradkiln.ir.ops import (
 
 _FAMILIES = (
     sources, movement, elementwise, trigonometry, reductions, running_products, float_products, products, indexing,
-    neural, attention, convolution, collectives,
+    neural, attention, convolution, collectives, calls,
 )  # fmt: skip
 OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.RECORDS}

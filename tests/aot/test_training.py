@@ -57,7 +57,7 @@ def test_a_new_process_continues_with_the_losses_of_the_jit(tmp_path, before):
     t.optimizer.param_groups[0]["lr"] = 0.1
     assert losses == expected + [step(t.x, t.y).item() for _ in range(3)]
     np.testing.assert_allclose(chances, t.predict(t.x).detach(), rtol=1e-5)
-    compiler = "gradkiln.passes", "gradkiln.codegen", "networkx", "gradkiln._capture.trace"
+    compiler = "gradkiln.passes", "gradkiln.codegen", "networkx", "gradkiln._capture.recording.trace"
     assert "gradkiln.aot" in modules and not [name for name in modules if name.startswith(compiler)]
 
 

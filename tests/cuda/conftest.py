@@ -3,14 +3,14 @@
 import pytest
 
 import gradkiln as gk
-from gradkiln._core import device_data
+from gradkiln._backend import cuda
 from gradkiln._ops import random
 from gradkiln.runtime.cuda import driver, executable, memory
 
 
 def _forget_device():
     executable._Shared.arena = None
-    device_data._program.cache_clear(), random._defaults.pop(True, None)
+    cuda._program.cache_clear(), random._defaults.pop("cuda:0", None)
     memory._idle.clear(), driver.driver.cache_clear()
 
 

@@ -61,7 +61,7 @@ def test_results_stay_on_the_device_without_a_default(device, case):
     with gk.device("cuda"):
         tensors = sample(case, SMALL, case.dtypes[0]).tensors(gk)
     trace = capture_call(lambda: case.function(gk, *tensors), ()).trace
-    assert trace.on_device.issuperset(trace.graph.outputs)
+    assert set(trace.placement).issuperset(trace.graph.outputs)
 
 
 @each(ROWS)
@@ -69,7 +69,7 @@ def test_layers_keep_to_the_device_without_a_default(device, case):
     with gk.device("cuda"):
         step = set_up(gk, case, "float32")[1]
     trace = capture_call(step, ()).trace
-    assert trace.graph.outputs and trace.on_device.issuperset(trace.graph.outputs)
+    assert trace.graph.outputs and set(trace.placement).issuperset(trace.graph.outputs)
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ from samples import VARIANTS, sample
 
 import gradkiln as gk
 import gradkiln.nn.functional as F
-from gradkiln._capture import native
+from gradkiln._backend.devices import HOST
 from gradkiln.ir.ops import OPS
 
 
@@ -102,14 +102,14 @@ def test_masks_and_nans_that_the_api_selects_away_are_no_alarm(jit):
 
 
 def test_a_nan_that_only_the_kernels_make_is_found():
-    build = native.build
+    build = HOST.compile
 
     def broken(graph):
         graph.nodes[-1].op, run = OPS["log"], None
         run, graph.nodes[-1].op = build(graph), OPS["exp"]
         return run
 
-    with mock.patch.object(native, "build", broken):
+    with mock.patch.object(HOST, "compile", broken):
         assert "kernels made a NaN that the interpreter does not" in report(gk.compile(gk.exp), -gk.ones(2))
 
 

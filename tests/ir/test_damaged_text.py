@@ -10,7 +10,7 @@ import pytest
 
 import gradkiln as gk
 import gradkiln.nn.functional as F
-from gradkiln._capture import native
+from gradkiln._backend.compiling import compile_graph
 from gradkiln._capture.entry import capture_call
 from gradkiln.ir.interpreter import interpret
 from gradkiln.ir.op import IRError
@@ -72,7 +72,7 @@ def check_compiled(graph):
     for value in graph.inputs:
         ours.append(array := np.asarray(rng.standard_normal(value.type.shape)).astype(value.type.dtype.numpy))
         theirs.append(array.copy())
-    run, expected = native.build(graph), outcome(lambda: interpret(graph, theirs))
+    run, expected = compile_graph(graph), outcome(lambda: interpret(graph, theirs))
     results = outcome(lambda: [storage.array for storage in run(list(map(address_of, ours)))])
     if isinstance(expected, type):
         assert results is expected

@@ -9,7 +9,7 @@ from plans import arena_bytes, plan
 import gradkiln as gk
 import gradkiln.nn.functional as F
 from gradkiln import nn
-from gradkiln._capture import trace
+from gradkiln._capture.recording import trace
 from gradkiln.codegen.loops.lowering import lower
 
 

@@ -19,7 +19,7 @@ from scripts import run_script
 
 import gradkiln as gk
 from gradkiln._capture.entry import capture_call
-from gradkiln._capture.watching.watcher import Watcher
+from gradkiln._capture.guarding.watching.watcher import Watcher
 
 X = gk.ones(2)
 # Signals need the main thread, which the workers of pytest-xdist may not give to tests.

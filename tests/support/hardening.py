@@ -16,7 +16,7 @@ from comparing import assert_same
 from plan_checker import check_plan
 
 import gradkiln as gk
-from gradkiln._capture import native
+from gradkiln._backend.devices import HOST
 from gradkiln.codegen.cpu import backend
 from gradkiln.codegen.cpu.schedules import loop_nest
 from gradkiln.codegen.cpu.target import host_target
@@ -102,7 +102,7 @@ def _effects(run, inputs):
 
 
 def checked_build(graph):
-    """Stand in for `native.build`."""
+    """Stand in for the CPU back end's `compile`."""
     stages = {"backward": graph}
     for name, run_pass in PASSES.items():
         stages[name] = graph = run_pass(graph)
@@ -131,7 +131,7 @@ def hardened(as_if_large=False):
     """Check everything that is compiled meanwhile. `as_if_large` makes the choices that large tensors get."""
     threads = gk.get_num_threads()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(native, "build", checked_build))
+        stack.enter_context(mock.patch.object(HOST, "compile", checked_build))
         stack.enter_context(mock.patch.object(backend, "_CYCLES_PER_PART", 1e-3))
         if as_if_large:
             stack.enter_context(mock.patch.object(grouping, "_SMALL", 0))

@@ -18,7 +18,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 import gradkiln as gk
-from gradkiln._ops.rotations import Complex
+from gradkiln._ops.complex_numbers import Complex
 
 DTYPES = torch.float32, torch.int64, torch.bool
 # Their results are drawn from another generator, or unspecified.

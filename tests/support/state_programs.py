@@ -12,7 +12,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import gradkiln as gk
-from gradkiln._capture import guards
+from gradkiln._capture.guarding import guards
 
 PRELUDE = """
 import abc, argparse, array, collections, contextlib, contextvars, copy, ctypes, dataclasses, enum, functools, heapq

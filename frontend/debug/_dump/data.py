@@ -7,6 +7,7 @@ from typing import Any
 from gradkiln.debug._dump.stages import Stages
 from gradkiln.ir.graph import Node, Value
 from gradkiln.ir.printer import format_attribute
+from gradkiln.passes.inline import inline
 from gradkiln.passes.memory import lifetimes
 
 
@@ -14,7 +15,9 @@ def stage_data(stages: Stages, stage: str) -> dict[str, Any]:
     """Return the values, nodes and buffers of a graph, or the text of generated code."""
     if stage not in stages.graph_stages:
         return {"stage": stage, "text": stages.text(stage)}
-    graph, printer = stages.graph(stage), stages.printed(stage)[1]
+    # A drawing has no place for a graph within a node.
+    graph = inline(stages.graph(stage))
+    printer = stages.printed(graph)[1]
     names, spans = printer.names, lifetimes(graph)
 
     def defined(value: Value) -> dict[str, Any]:

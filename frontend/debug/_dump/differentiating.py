@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradkiln._core.grad_mode import enable_grad
-from gradkiln._core.modes import CompileError, modes
+from gradkiln._core.modes import CompileError, modes, switched
 from gradkiln._ops.creation import zeros
 from gradkiln._tensor import Tensor
 from gradkiln.aot._trees import flatten, with_tensors
@@ -21,11 +21,10 @@ def _tensors_in(obj: Any, path: str) -> list[tuple[str, Tensor]]:
 
 def _seed(path: str, output: Tensor) -> Tensor:
     """Return a tensor from outside the trace, which so becomes an input of the graph."""
-    shape, dtype, trace, modes.trace = output.shape, output.dtype, modes.trace, None
-    try:
-        (seed := zeros(shape, dtype=dtype)).name = f"{path}@GRAD"
-    finally:
-        modes.trace = trace
+    shape, dtype = output.shape, output.dtype
+    with switched(trace=None):
+        seed = zeros(shape, dtype=dtype)
+        seed.name = f"{path}@GRAD"
     return seed
 
 

@@ -11,6 +11,7 @@ from gradkiln.debug._dump.page import format_page
 from gradkiln.debug._dump.stages import Stages
 from gradkiln.ir.graph import Graph
 from gradkiln.runtime.cuda.driver import driver
+from gradkiln.runtime.storage import CUDA
 
 _SUFFIXES = {"loops": "txt", "llvm": "ll", "asm": "s", "ptx": "ptx"}
 
@@ -26,9 +27,9 @@ def _new_folder(root: Path, name: str) -> Path:
     return folder
 
 
-def dump_all(root: str, name: str, graphs: dict[str, Graph], on_device: bool) -> None:
+def dump_all(root: str, name: str, graphs: dict[str, Graph], device: str) -> None:
     """Write each stage as soon as it is made, so that a pass that fails leaves those before it."""
-    stages = Stages(name, graphs, has_source=True, arch=driver().arch if on_device else None)
+    stages = Stages(name, graphs, has_source=True, arch=driver().arch if device == CUDA else None)
     try:
         folder = _new_folder(Path(root).expanduser(), name)
         for number, stage in enumerate(stages.names):

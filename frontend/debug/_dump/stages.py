@@ -42,7 +42,7 @@ class Stages:
         """Return the text of a user's line, if it may be shown."""
         return source_of(location) if self._has_source else ""
 
-    def printed(self, stage: str) -> tuple[str, Printer]:
+    def printed(self, graph: Graph) -> tuple[str, Printer]:
         """Return the text of a graph, with each source line above its nodes, and the printer that knows its names."""
         printer, last = Printer(_LONGEST_CONSTANT), ""
 
@@ -51,7 +51,7 @@ class Stages:
             previous, last = last, self.source(node.location) or last
             return printable(last) if last != previous else ""
 
-        return printer.format(self.graph(stage), remark=remark), printer
+        return printer.format(graph, remark=remark), printer
 
     @functools.cached_property
     def _launches(self) -> list[Launch]:
@@ -76,7 +76,7 @@ class Stages:
     def text(self, stage: str) -> str:
         """Return the text of any stage."""
         if stage in self.graph_stages:
-            return self.printed(stage)[0]
+            return self.printed(self.graph(stage))[0]
         if stage == "loops":
             return format_launches(self._launches)
         if stage == "ptx":

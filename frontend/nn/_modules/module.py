@@ -5,11 +5,12 @@ from __future__ import annotations
 import builtins
 import textwrap
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
-from gradkiln._core.frames import positional_names, shorten_traceback
+from gradkiln._core.frames import shorten_traceback
 from gradkiln._core.modes import modes
+from gradkiln._core.modules import ModuleBase
 from gradkiln._ops.creation import empty
 from gradkiln._ops.history import RemovableHandle, clear_grads
 from gradkiln._tensor import Tensor
@@ -27,7 +28,7 @@ def _join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-class Module:
+class Module(ModuleBase):
     """A tree of parameters, buffers and submodules with a `forward` method, as in PyTorch."""
 
     # Buffers that a state dict may lack, even when it is loaded strictly.
@@ -46,9 +47,6 @@ class Module:
         raise NotImplementedError(f'Module [{type(self).__name__}] is missing the required "forward" function')
 
     forward: Callable[..., Any] = _missing_forward
-
-    def _argument_names(self) -> Sequence[str]:
-        return positional_names(self.forward)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run `forward`, with any hooks around it."""

@@ -20,9 +20,7 @@ def check_probability(p: float) -> None:
 def dropped(x: Operand, p: float, shared: int = 0) -> Operand:
     """Zero elements with probability `p`, and keep the expectation. The last `shared` dimensions share one draw."""
     check_probability(p)
-    kept = (
-        uniform(TensorType(F32, x.shape[: len(x.shape) - shared] + (1,) * shared), default_generator(x.on_device)) >= p
-    )
+    kept = uniform(TensorType(F32, x.shape[: len(x.shape) - shared] + (1,) * shared), default_generator(x.device)) >= p
     return x * (kept.cast(x.dtype) * (1 / (1 - p) if p < 1 else 0))
 
 

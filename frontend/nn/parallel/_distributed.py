@@ -149,7 +149,7 @@ class DistributedDataParallel(Module):
         own = tuple(parameter.grad is not None for _, parameter in named)
         if self.find_unused_parameters:
             ask = functools.partial(joined().on_any_rank, own, f"looks for the unused among {self._label(named)}")
-            return modes.trace.ask(ask, "the ranks use other parameters") if modes.trace else ask()
+            return modes.trace.root.ask(ask, "the ranks use other parameters") if modes.trace else ask()
         if unused := [name for (name, _), is_used in zip(named, own, strict=True) if not is_used]:
             names = ", ".join(unused[::-1][:5]) + f" and {len(unused) - 5} more" * (len(unused) > 5)
             raise RuntimeError(f"{names} got no gradient on rank {joined().rank}; pass find_unused_parameters=True")

@@ -1,0 +1,1 @@
+"""Guarding: finds what a traced call depended on, and checks later calls against it."""

@@ -1,0 +1,101 @@
+"""A trace that also follows the Python between the ops, so that the call can be guarded and replayed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any, NoReturn
+
+from gradkiln._capture.guarding.watching.changes import Change
+from gradkiln._capture.guarding.watching.watcher import Watcher, aside
+from gradkiln._capture.recording.trace import Trace
+from gradkiln._core.modules import named_arguments
+from gradkiln._ops.random import default_generators
+from gradkiln._tensor import Tensor
+
+
+class WatchedTrace(Trace):
+    """After `run`, `state` has all that the call read, and `changes` what it wrote, which has been undone."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.watcher = Watcher(lambda: self.ops)
+        self.state = self.watcher.state
+        self.scalars.stand_ins = self.state.stand_ins
+        self.changes: list[Change] = []
+        self.installed: list[tuple[Any, Any]] = []
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Trace a call, and undo it. Refuse one that is sure to be wrong if it is repeated."""
+        self.watcher.start_from(function, named_arguments(function, args), kwargs)
+        result = super().run(function, args, kwargs)
+        for doubt in self.state.doubts:
+            if doubt.is_fatal:
+                self.state.refuse(doubt.problem, doubt.line)
+        for generator in default_generators():
+            if id(generator._state) in self.shadows and (ref := self.state.pin(generator._state, "")):
+                ref.path = "generator"
+        return result
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Make the call under the watcher."""
+        return self.watcher.run(function, args, kwargs)
+
+    def after_call(self) -> None:
+        """Undo the call's writes to Python objects."""
+        self.scalars.close()
+        self.changes = self.watcher.undo()
+
+    def refuse(self, problem: str) -> NoReturn:
+        """Raise `CompileError` at the user's line, and again at the end if the user's code catches it."""
+        self.state.refuse(problem)
+
+    def path(self, tensor: Tensor) -> str:
+        """Describe where a tensor from outside was found."""
+        return self.state.refs[id(tensor)].path
+
+    def module_path(self, module: object) -> str:
+        """Name a module by where it was found."""
+        ref = self.state.refs.get(id(module))
+        return re.sub(r"^(self|.*__self__)\b", "model", ref.path) if ref else super().module_path(module)
+
+    def setting_path(self, group: dict[str, Any], key: str, value: Any) -> str | None:
+        """Describe where an optimizer's setting was found, if the group is the caller's and already held `value`."""
+        ref = self.state.refs.get(id(group))
+        if ref is None or ref.contents is None:
+            return None
+        if ref.contents.is_rewritten or ref.contents.place(key).before is not value:
+            return None
+        return f"{ref.path}[{key!r}]"
+
+    def note_tensor(self, tensor: Tensor) -> None:
+        """Depend on the very tensor, if the watcher has not seen the way to it."""
+        if id(tensor) not in self.state.refs:
+            self.depend_on_identity(tensor)
+
+    def depend_on_identity(self, tensor: Tensor) -> None:
+        """Note that no other tensor could stand in for this one."""
+        self.state.pin(tensor, "a hidden tensor")
+
+    def note_grad(self, tensor: Tensor) -> None:
+        """Reach the `.grad` of a tensor from outside."""
+        ref = self.state.refs[id(tensor)]
+        self.state.reach(tensor._impl.grad, f"{ref.path}.grad", is_state=ref.is_state)
+
+    def note_hook(self, tensor: Tensor, hook: Callable[..., Any]) -> None:
+        """Reach a hook, which code that is not watched is about to call."""
+        self.state.reach(hook, f"a hook of {self.path(tensor)}")
+        self.watcher.handing.lend(hook)
+
+    def install(self, mapping: MutableMapping[Any, Any], key: Any, make: Callable[[], Any]) -> None:
+        """Create a parameter's missing optimizer state as if it had existed before the call, unless that could tell."""
+        ref = self.state.refs.get(id(mapping))
+        if ref and ref.contents and not ref.contents.has_seen(key) and key not in mapping and not key._impl.trace:
+            self.installed.append((mapping, key))
+            mapping[key] = aside(make)
+
+    def uninstall(self) -> None:
+        """Take back what `install` did, for a call that will not run."""
+        while self.installed:
+            mapping, key = self.installed.pop()
+            mapping.pop(key, None)

@@ -1,0 +1,172 @@
+"""Python numbers that a trace leaves open: an optimizer's settings, and arithmetic on them.
+
+Each call repeats the arithmetic in Python, and passes the results that tensors use as inputs. What the traced code
+learnt about a number, by comparing or converting it, becomes a guard.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradkiln._core.modes import modes
+from gradkiln.ir.graph import Graph, Value
+from gradkiln.ir.types import F64, TensorType
+
+
+def is_open(value: object) -> bool:
+    """Whether a setting is a number that need not be checked unless it is read."""
+    return type(value) in (int, float, np.float64)
+
+
+class Step(NamedTuple):
+    """A call that gave `result`. Its `operands` are earlier numbers, watched objects or constants."""
+
+    function: Callable[..., Any]
+    operands: tuple[Any, ...]
+    result: Any
+    subject: str
+
+
+class SymbolicScalar:
+    """Stands for `value` during a trace. It is no subclass of float, which C code would read unseen."""
+
+    __slots__ = ("scalars", "subject", "value")
+
+    def __init__(self, scalars: SymbolicScalars, value: Any, subject: str) -> None:
+        self.scalars = scalars
+        self.value = value
+        self.subject = subject
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.scalars.pin(self), name)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(self.scalars.pin(self), dtype)
+
+
+def _is_number(operand: object) -> bool:
+    return type(operand) in (bool, int, float) or issubclass(type(operand), np.number)
+
+
+def _is_plain(operand: object) -> bool:
+    return type(operand) is SymbolicScalar or _is_number(operand)
+
+
+def _applying(function: Callable[..., Any], *, swapped: bool = False) -> Callable[..., Any]:
+    def method(self: SymbolicScalar, *others: Any) -> Any:
+        if not all(map(_is_plain, others)):
+            return NotImplemented
+        return self.scalars.apply(function, *((*others, self) if swapped else (self, *others)))
+
+    return method
+
+
+def _converting(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *arguments: function(self.scalars.pin(self), *arguments)
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    setattr(SymbolicScalar, f"__{_name}__", _applying(getattr(operator, _name)))
+    setattr(SymbolicScalar, f"__r{_name}__", _applying(getattr(operator, _name), swapped=True))
+for _name in ("neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne"):
+    setattr(SymbolicScalar, f"__{_name}__", _applying(getattr(operator, _name)))
+setattr(SymbolicScalar, "__bool__", _applying(bool))  # noqa: B010
+for _function in (float, int, operator.index, hash, repr, str, format, round, math.floor, math.ceil, math.trunc):
+    setattr(SymbolicScalar, f"__{_function.__name__}__", _converting(_function))
+
+
+def _keeping_open(function: Callable[..., Any]) -> Callable[..., Any]:
+    def stand_in(*operands: Any) -> Any:
+        live = next((operand for operand in operands if type(operand) is SymbolicScalar), None)
+        if live is None or not all(map(_is_plain, operands)):
+            return function(*operands)
+        return live.scalars.apply(function, *operands)
+
+    return stand_in
+
+
+# These would convert an open number to a float, so stand-ins take their places while a trace has such scalars.
+_MATHS = {name: getattr(math, name) for name in ("sqrt", "exp", "log", "pow", "sin", "cos")}
+_STAND_INS = {name: _keeping_open(function) for name, function in _MATHS.items()}
+
+
+def _identity(value: Any) -> Any:
+    return value
+
+
+class SymbolicScalars:
+    """The steps by which one trace came to its open numbers, and to what it knows of them."""
+
+    def __init__(self, graph: Graph, setting_path: Callable[[dict[str, Any], str, Any], str | None]) -> None:
+        self._setting_path = setting_path
+        self.stand_ins: dict[int, Any] = {}
+        self._graph = graph
+        self.steps: dict[Hashable, Step] = {}
+        self.inputs: dict[int, Value] = {}
+
+    def _step(self, function: Callable[..., Any], operands: tuple[Any, ...], result: Any, subject: str) -> Any:
+        key: Any = (
+            function,
+            *((type(x), repr(x)) if _is_number(x) or type(x) is str else id(x) for x in operands),
+        )
+        live = SymbolicScalar(self, result, subject) if is_open(result) and function is not _identity else result
+        return self.steps.setdefault(key, Step(function, operands, live, subject)).result
+
+    def setting(self, group: dict[str, Any], key: str, value: Any) -> Any:
+        """Return an entry of a group, as an open number or a tuple of them if the caller's group holds it."""
+        subject = self._setting_path(group, key, value)
+        if subject is None:
+            return value
+        if not self.steps:
+            stand_ins = {name: _STAND_INS[name] for name in _MATHS if getattr(math, name) is _MATHS[name]}
+            self.stand_ins |= {id(stand_in): _MATHS[name] for name, stand_in in stand_ins.items()}
+            vars(math).update(stand_ins)
+        if type(value) is tuple and all(map(is_open, value)):
+            self._step(_length, (group, key), str(len(value)), subject)
+            return tuple(self._step(_element, (group, key, i), item, f"{subject}[{i}]") for i, item in enumerate(value))
+        return self._step(dict.__getitem__, (group, key), value, subject) if is_open(value) else value
+
+    def close(self) -> None:
+        """Put the real functions of `math` back."""
+        vars(math).update({name: _MATHS[name] for name in _MATHS if getattr(math, name) is _STAND_INS[name]})
+
+    def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Return the result of a function: open if it is a number, and otherwise guarded."""
+        live = [operand for operand in operands if type(operand) is SymbolicScalar]
+        result = function(*(operand.value if type(operand) is SymbolicScalar else operand for operand in operands))
+        if modes.trace is None or modes.trace.root.scalars is not self:
+            return result
+        return self._step(function, operands, result, live[0].subject)
+
+    def pin(self, value: Any) -> Any:
+        """Return a plain value, on which the trace then depends."""
+        if type(value) is tuple:
+            return tuple(map(self.pin, value))
+        return self.apply(_identity, value) if type(value) is SymbolicScalar else value
+
+    def input_for(self, number: Any) -> Value | None:
+        """Return the input that each call fills with an open number, or None for any other."""
+        if type(number) is not SymbolicScalar or number.scalars is not self:
+            return None
+        if id(number) not in self.inputs:
+            name = number.subject.rpartition("['")[2].partition("'")[0]
+            self.inputs[id(number)] = self._graph.add_input(TensorType(F64, ()), name)
+        return self.inputs[id(number)]
+
+
+def _length(group: dict[str, Any], key: str) -> str:
+    """Return the length of a tuple as text, which is guarded and not left open."""
+    return str(tuple.__len__(dict.__getitem__(group, key)))
+
+
+def _element(group: dict[str, Any], key: str, index: int) -> Any:
+    return dict.__getitem__(group, key)[index]

@@ -1,0 +1,284 @@
+"""One run of a function in which ops are recorded instead of evaluated."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from gradkiln._capture.recording.checkpoints import Checkpoints
+from gradkiln._capture.recording.history import depends_on, history, hooks_of
+from gradkiln._capture.recording.memory import OuterMemory, TracedStorage, Window
+from gradkiln._capture.recording.scalars import SymbolicScalars
+from gradkiln._capture.recording.subtrace import drop_unused_results
+from gradkiln._core.engine import OUTER_HISTORY
+from gradkiln._core.frames import Locator, user_location
+from gradkiln._core.impl import LEAF, LEAF_OP, UNREAD, TensorImpl, ViewBase, escaped_error
+from gradkiln._core.modes import CompileError, modes, switched
+from gradkiln._core.recorder import TapeNode, tape_node
+from gradkiln._tensor import Tensor
+from gradkiln.ir.graph import Graph, Location, Node, Value
+from gradkiln.ir.layout import Layout
+from gradkiln.ir.op import Op
+from gradkiln.runtime import signals
+
+# More than a training step of a hundred transformer layers.
+MAX_OPS = 100_000
+
+
+@dataclass(eq=False)
+class Shadow:
+    """What stands in for a tensor from outside, with what it started from and which of its extras were read."""
+
+    tensor: Tensor
+    impl: TensorImpl
+    window: Window
+    layout: Layout
+    view_base: ViewBase
+    reads_grad: bool = False
+    # Whether it could tell a `.grad` of None from one of zeros, which adding to it cannot.
+    looks_at_grad: bool = False
+    hooks: tuple[Callable[..., Any], ...] | None = None
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether the trace gave the tensor another shape, other strides or another offset."""
+        return self.impl.layout != self.layout
+
+
+class Trace:
+    """The graph of one call, and the tensors from outside that the call touched. Implements `RootTracer`.
+
+    It changes no real tensor, but knows nothing of the Python that runs between ops. The methods in the first group
+    are where a subclass can follow that too.
+    """
+
+    parent = None
+
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.memory = OuterMemory(self, self.graph)
+        self.scalars = SymbolicScalars(self.graph, self.setting_path)
+        self.checkpoints = Checkpoints(self._is_parameter)
+        self.locator = Locator(self.module_path, Trace.run.__code__)
+        self.placement: dict[Value, str] = {}
+        # By the `id` of their tensors.
+        self.shadows: dict[int, Shadow] = {}
+        self._by_impl: dict[int, Shadow] = {}
+        self._outer_history: dict[Node, Tensor] = {}
+        # Tensors from outside, and others that their history must not lead to.
+        self.unrelated: list[tuple[Tensor, tuple[Tensor, ...]]] = []
+        self.gradients: list[tuple[Tensor, Value]] = []
+        # The nodes from before the first backward pass, if there was one.
+        self.forward: set[Node] | None = None
+        # Each with its answer, and what it means if that changes.
+        self.questions: list[tuple[Callable[[int], Any], Any, str]] = []
+        # How many ops have been recorded, here and in subtraces.
+        self.ops = 0
+        self.final_grad_mode = modes.grad_enabled
+
+    # The Python around the ops.
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Make the call that is traced."""
+        with signals.allowed(lambda: switched(trace=None, locator=None)):
+            return function(*args, **kwargs)
+
+    def after_call(self) -> None:
+        """Clean up, whether or not the call has raised."""
+
+    def refuse(self, problem: str) -> NoReturn:
+        """Raise `CompileError` at the user's line."""
+        location = user_location()
+        raise CompileError(f"{location}: {problem}" if location else problem)
+
+    def path(self, tensor: Tensor) -> str:
+        """Describe where a tensor from outside was found."""
+        return f"a tensor {tensor._impl.type}"
+
+    def module_path(self, module: object) -> str:
+        """Name a module that is called, and that no other contains."""
+        return type(module).__name__
+
+    def setting_path(self, group: dict[str, Any], key: str, value: Any) -> str | None:
+        """Describe where each call finds an optimizer's setting, or return None to fix it at `value`."""
+        return None
+
+    def note_tensor(self, tensor: Tensor) -> None:
+        """Note a tensor from outside, as the call first uses it."""
+
+    def depend_on_identity(self, tensor: Tensor) -> None:
+        """Note that no other tensor could stand in for this one."""
+
+    def note_grad(self, tensor: Tensor) -> None:
+        """Note that the call reads the `.grad` of a tensor from outside."""
+
+    def note_hook(self, tensor: Tensor, hook: Callable[..., Any]) -> None:
+        """Note that the call runs a hook that a tensor from outside already had."""
+
+    def install(self, mapping: MutableMapping[Any, Any], key: Any, make: Callable[[], Any]) -> None:
+        """Create a parameter's missing optimizer state as if it had existed before the call."""
+        if key not in mapping and not key._impl.trace:
+            with switched(trace=None):
+                mapping[key] = make()
+
+    # The graph.
+
+    @property
+    def root(self) -> Trace:
+        """The trace of the whole call, which is this one."""
+        return self
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Trace a call, and return its result, whose tensors hold values of the graph."""
+        with signals.deferred():
+            try:
+                # What surrounds this call may not surround the next, so `after_backward` applies to it as a whole.
+                with switched(trace=self, locator=self.locator, after_backward=(), grad_enabled=modes.grad_enabled):
+                    result = self.call(function, args, kwargs)
+                    self.final_grad_mode = modes.grad_enabled
+            finally:
+                self.after_call()
+                # Also if the call has failed, since the other view's lack of history may be why.
+                self._refuse_shared_history()
+        return result
+
+    def finish(self, outputs: Sequence[Value]) -> Graph:
+        """Give the graph its outputs, and its writes to tensors from outside."""
+        self.graph.outputs = list(outputs)
+        roots = (shadow.window.root()[0] for shadow in self.shadows.values())
+        self.graph.writes = {root.initial: root.final for root in roots if root.initial and root.final and root.nbytes}
+        drop_unused_results(self.graph)
+        return self.graph
+
+    def emit(self, op: Op, operands: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
+        """Record an op."""
+        return self.emit_into(self.graph, op, operands, attrs)
+
+    def emit_into(self, graph: Graph, op: Op, operands: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
+        """Record an op in the graph of this trace or of a subtrace. Its results lie where any operand does."""
+        self.ops += 1
+        if self.ops > MAX_OPS:
+            self.refuse(
+                f"the call has over {MAX_OPS:,} ops; compile the body of a long loop, and keep the loop outside"
+            )
+        graph.location = self.locator.locate()
+        results = graph.add(op, operands, attrs).outputs
+        for operand in operands if self.placement else ():
+            if operand in self.placement:
+                self.placement.update(dict.fromkeys(results, self.placement[operand]))
+        return results
+
+    def ask(self, question: Callable[[int], Any], reason: str) -> Any:
+        """Return an answer that each call asks for again, once all its other checks hold."""
+        answer = question(len(self.questions))
+        self.questions.append((question, answer, reason))
+        return answer
+
+    # Tensors.
+
+    def storage(self, value: Value) -> TracedStorage:
+        """Return a new storage that holds `value`."""
+        value.is_stored = True
+        return TracedStorage(self, value)
+
+    def note_write(self, value: Value) -> Location | None:
+        """Note that a tensor takes `value`, and return the line that writes it."""
+        value.is_stored = True
+        return self.locator.locate()
+
+    def inside(self, tensor: Tensor) -> TensorImpl:
+        """Return the inside that any tensor has within this trace. For one from outside, that is its shadow's."""
+        real = tensor._impl
+        if real.trace is self:
+            return real
+        if real.trace is not None:
+            raise escaped_error()
+        if id(tensor) not in self.shadows:
+            self._add_shadow(tensor)
+        return self.shadows[id(tensor)].impl
+
+    def read(self, tensor: Tensor) -> Value:
+        """Return the elements that a tensor has now."""
+        impl = self.inside(tensor)
+        value: Value = impl.storage.read(impl.layout)
+        return value
+
+    def _add_shadow(self, tensor: Tensor) -> None:
+        self.note_tensor(tensor)
+        real = tensor._impl
+        layout = real.layout._replace(offset=0)
+        window = self.memory.window(real.storage, real.bind()[1], layout)
+        impl = TensorImpl.new_base(window, layout, self, real.view_base.role)
+        impl.grad, impl.is_view = UNREAD, real.is_view
+        if real.view_base.edge is not None and real.is_leaf:
+            impl.view_base.begin(impl.leaf_edge(tensor), LEAF)
+        elif real.view_base.edge is not None:
+            node = TapeNode(OUTER_HISTORY, (), {}, (real.type,))
+            self._outer_history[node] = tensor
+            impl.view_base.begin(node.edge(), real.view_base.role)
+            impl.set_edge(node.edge())
+        self.shadows[id(tensor)] = self._by_impl[id(impl)] = Shadow(tensor, impl, window, layout, impl.view_base)
+
+    def _is_parameter(self, value: Value) -> bool:
+        shadows = self.shadows.values()
+        return any(shadow.window.initial is value and shadow.view_base.role == LEAF for shadow in shadows)
+
+    def has_written(self) -> bool:
+        """Whether the call has written to a tensor from outside."""
+        return any(shadow.window.is_written for shadow in self.shadows.values())
+
+    # Gradients.
+
+    def read_grad(self, impl: TensorImpl, *, to_add: bool) -> Any:
+        """Return the `.grad` that a shadow's tensor had when the call began, perhaps only `to_add` to it."""
+        shadow = self._by_impl[id(impl)]
+        shadow.reads_grad, shadow.looks_at_grad = True, not to_add
+        self.note_grad(shadow.tensor)
+        return shadow.tensor._impl.grad
+
+    def note_gradient(self, tensor: Tensor, value: Value) -> None:
+        """Note whose gradient a value is."""
+        self.gradients.append((tensor, value))
+
+    def owner(self, node: Node) -> Any:
+        """Return the tensor in which history ends at `node`, if it does."""
+        assert isinstance(node, TapeNode)
+        # A leaf that stayed inside an earlier call has no receiver.
+        return node.receivers[0]() if node.op is LEAF_OP and node.receivers else self._outer_history.get(node)
+
+    def outer_hooks(self, node: Node) -> Sequence[Callable[..., Any]]:
+        """Return the hooks that were registered before the call on the tensor that a node stands for."""
+        shadow = self.shadows.get(id(self.owner(node)))
+        if shadow is None:
+            return ()
+        if shadow.hooks is None:
+            shadow.hooks = hooks_of(shadow.tensor)
+            for hook in shadow.hooks:
+                self.note_hook(shadow.tensor, hook)
+        return shadow.hooks
+
+    def begin_backward(self, roots: Sequence[Value], wanted: Sequence[Value] | None) -> None:
+        """Note that gradients are about to flow, and refuse where part of one could flow outside."""
+        if self.forward is None:
+            self.forward = set(self.graph.nodes)
+        owners = [self.owner(tape_node(edge)) for edge in wanted or ()]
+        outside = [owner for owner in owners if id(owner) in self.shadows]
+        if not outside:
+            return
+        for tensor in [self._outer_history[node] for node in history(roots) if node in self._outer_history]:
+            others = tuple(other for other in outside if other is not tensor)
+            if depends_on(tensor, others):
+                self.refuse(
+                    f"a gradient would flow through {self.path(tensor)}, which was computed outside the compiled "
+                    "function; compute it inside, or detach() it"
+                )
+            self.unrelated.append((tensor, others))
+
+    def _refuse_shared_history(self) -> None:
+        views = Counter(shadow.tensor._impl.view_base for shadow in self.shadows.values())
+        for shadow in self.shadows.values():
+            if shadow.view_base.version and views[shadow.tensor._impl.view_base] > 1:
+                path = self.path(shadow.tensor)
+                self.refuse(f"{path} is written with history while another view of it is used; take that view inside")
