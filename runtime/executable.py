@@ -14,14 +14,12 @@ from gradkiln.ir.types import Array, TensorType
 from gradkiln.runtime import signals
 from gradkiln.runtime.distributed.world import world
 from gradkiln.runtime.loader import load_object
-from gradkiln.runtime.pool import current_pool
-from gradkiln.runtime.program import SCRATCH_BYTES, Program
+from gradkiln.runtime.pool import current_pool, pool_header
+from gradkiln.runtime.program import SCRATCH_BYTES, Program, Step
 from gradkiln.runtime.storage import Storage, address_of, aligned_bytes, array_at
 
 # A step's last result is usually still held when the next is made, so two buffers alternate.
 _RECYCLED = 2
-# The size of %Step in the pool's source.
-_STEP_BYTES = 32
 # A long program returns to Python about this often, in seconds, so that Ctrl-C is answered.
 _PAUSE_SECONDS = 0.1
 
@@ -82,6 +80,31 @@ def _take_arena(nbytes: int) -> _Arena:
     return arena if arena.nbytes >= nbytes else _Arena(nbytes)
 
 
+class _StepTable:
+    """Steps as the array of `struct step` that the pool runs. `kernels` has the address of each one's function."""
+
+    def __init__(self, steps: Sequence[Step], kernels: Sequence[int]) -> None:
+        structs = pool_header().structs
+        pairs = [pair for step in steps for pair in step.references]
+        self._references = np.zeros(len(pairs), structs["reference"])
+        self._references["base"] = [base for base, _ in pairs]
+        self._references["offset"] = [offset for _, offset in pairs]
+        counts = np.array([len(step.references) for step in steps], np.uint64)
+        self._steps = np.zeros(len(steps), structs["step"])
+        self._steps["kernel"] = kernels
+        self._steps["references"] = (
+            address_of(self._references) + (counts.cumsum() - counts) * self._references.itemsize
+        )
+        self._steps["tasks"] = [step.tasks for step in steps]
+        self._steps["parts"] = [step.parts for step in steps]
+        self.address, self.stride = address_of(self._steps), self._steps.itemsize
+
+
+def _failed_value(scratch: Array) -> int:
+    """Return the value that a failed check has left in the calling thread's scratch memory."""
+    return int(scratch[:8].view(np.int64)[0])
+
+
 class Executable:
     """A loaded program. Several threads may run it at once."""
 
@@ -90,13 +113,8 @@ class Executable:
         self._collectives = dict(program.collectives)
         symbols = dict.fromkeys(step.symbol for n, step in enumerate(program.steps) if n not in self._collectives)
         self._library = load_object(program.code, symbols) if symbols else {}
-        self._references = np.array([n for step in program.steps for pair in step.references for n in pair], np.int64)
-        rows, position = [], address_of(self._references)
-        for step in program.steps:
-            rows.append((self._library[step.symbol] if step.symbol in symbols else 0, position, step.tasks, step.parts))
-            position += 16 * len(step.references)
-        self._steps = np.array(rows, np.int64)
-        self._steps_address = address_of(self._steps)
+        kernels = [self._library[step.symbol] if step.symbol in symbols else 0 for step in program.steps]
+        self._table = _StepTable(program.steps, kernels)
         self._bases = struct.Struct(f"{program.inputs + len(program.results) + len(program.constants) + 1}Q")
         self._constants = [address_of(constant) for constant in program.constants]
         # Each running call has its own sources of results.
@@ -105,37 +123,45 @@ class Executable:
         self._pauses: list[int] | None = None
 
     def _load_pool(self) -> Any:
-        return load_object(self.program.pool_code, ("gradkiln_run", "gradkiln_start", "gradkiln_stop"))
+        return load_object(self.program.pool_code, pool_header().functions)
+
+    def _exchange(self, step: int, bases: bytes) -> None:
+        """Perform the collective that a step stands for."""
+        collective, addresses = self._collectives[step], self._bases.unpack(bases)
+        places = [addresses[base] + offset for base, offset in self.program.steps[step].references]
+        world.exchange(collective, array_at(places[0], collective.operand), array_at(places[-1], collective.result))
 
     def _run_steps(self, first: int, end: int, bases: bytes, scratch: int) -> int:
-        """Return 0, or 1 + the number of the step whose check failed."""
-        pool = current_pool(self._load_pool)
+        """Run the steps from `first` up to `end`. Return 0, or 1 + the number of the step whose check failed."""
+        pool, table = current_pool(self._load_pool), self._table
         for stop in (*(number for number in self._collectives if first <= number < end), end):
-            if failed := pool.run(
-                pool.address, self._steps_address + first * _STEP_BYTES, stop - first, bases, scratch
-            ):
+            if failed := pool.run(pool.address, table.address + first * table.stride, stop - first, bases, scratch):
                 return first + int(failed)
             if stop < end:
-                collective, addresses = self._collectives[stop], self._bases.unpack(bases)
-                places = [addresses[base] + offset for base, offset in self.program.steps[stop].references]
-                world.exchange(
-                    collective, array_at(places[0], collective.operand), array_at(places[-1], collective.result)
-                )
+                self._exchange(stop, bases)
             first = stop + 1
         return 0
 
     def _run_harmless(self, bases: bytes, scratch: int) -> tuple[int, int]:
-        """Run the steps up to the last pause, and let signals in at each. Return that step, and as `_run_steps`."""
-        harmless, first, pauses, since = self.program.harmless, 0, [], time.perf_counter()
+        """Run the steps that write to no input, up to the last pause, and let signal handlers run at each pause.
+
+        The first call pauses after every step, and times them to choose the pauses of later calls. Return the step
+        to go on from, and what `_run_steps` returns.
+        """
+        ends = range(1, self.program.harmless + 1) if self._pauses is None else self._pauses
+        first, pauses = 0, []
+        last_pause = time.perf_counter()
         with signals.allowed():
-            for end in range(1, harmless + 1) if self._pauses is None else self._pauses:
+            for end in ends:
                 if failed := self._run_steps(first, end, bases, scratch):
                     return end, failed
                 first = end
-                if (now := time.perf_counter()) - since > _PAUSE_SECONDS or end - 1 in self._collectives:
+                now = time.perf_counter()
+                if now - last_pause > _PAUSE_SECONDS or end - 1 in self._collectives:
                     pauses.append(end)
-                    since = now
-        self._pauses = pauses if self._pauses is None else self._pauses
+                    last_pause = now
+        if self._pauses is None:
+            self._pauses = pauses
         return first, 0
 
     def run(self, inputs: Sequence[int]) -> list[Storage]:
@@ -156,7 +182,7 @@ class Executable:
         bases = self._bases.pack(*inputs, *addresses, *self._constants, arena.address + SCRATCH_BYTES)
         first, failed = (0, 0) if self._pauses == [] else self._run_harmless(bases, arena.address)
         failed = failed or self._run_steps(first, len(program.steps), bases, arena.address)
-        value = int(arena.memory[:8].view(np.int64)[0]) if failed else 0
+        value = _failed_value(arena.memory) if failed else 0
         _idle_arenas.append(arena)
         self._idle.append(sources)
         if failed:
@@ -169,13 +195,13 @@ class Executable:
         return check.exception(value)
 
     def stepper(self, buffers: Sequence[Array], arena: Array) -> Callable[[int, int], None]:
-        """Return a function that runs some steps from a first one on, in the caller's inputs, results and arena."""
+        """Return `run(first, count)`, which runs some of the steps. `buffers` are the inputs and the results."""
         bases = self._bases.pack(*map(address_of, buffers), *self._constants, address_of(arena))
         scratch = aligned_bytes(SCRATCH_BYTES)
         address = address_of(scratch)
 
         def run(first: int, count: int) -> None:
             if failed := self._run_steps(first, first + count, bases, address):
-                raise self._failure(failed - 1, int(scratch[:8].view(np.int64)[0]))
+                raise self._failure(failed - 1, _failed_value(scratch))
 
         return run

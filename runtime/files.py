@@ -1,7 +1,7 @@
 """Writing a file so that it appears whole or not at all, and removing the drafts of writers that were killed.
 
 A draft is named `.gradkiln-HOST-RANDOM`. Its writer first makes an empty file of that name and `.lock`, and holds a
-`flock` on it until both are gone. The kernel frees the lock of a process that dies. `codegen/c/files.py` keeps the same
+`flock` on it until both are gone. The kernel frees the lock of a process that dies. `codegen/c/draft.c` keeps the same
 rules.
 """
 

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-import ctypes
+import functools
 import operator
 import os
 import threading
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from gradkiln.runtime.header import Header
 from gradkiln.runtime.program import SCRATCH_BYTES
 from gradkiln.runtime.storage import address_of, aligned_bytes
 
 MAX_THREADS = 1024
-# The sizes of %Pool and %Member in the pool's source.
-POOL_BYTES, MEMBER_BYTES = 576, 128
-_ADDRESS, _COUNT = ctypes.c_void_p, ctypes.c_int64
+
+
+@functools.cache
+def pool_header() -> Header:
+    """Return `pool.h`, which defines the memory and the functions of the pool."""
+    return Header(Path(__file__).with_name("pool.h").read_text(encoding="utf-8"))
 
 
 def _stop(stop: Callable[[int], None], address: int, process: int, *kept_alive: Any) -> None:
@@ -28,19 +33,17 @@ class Pool:
     """Worker threads, which end when the pool is no longer used."""
 
     def __init__(self, library: Any, threads: int) -> None:
-        state = aligned_bytes(POOL_BYTES + threads * MEMBER_BYTES)
+        header = pool_header()
+        state = aligned_bytes(header.structs["pool"].itemsize + threads * header.structs["member"].itemsize)
         state[:] = 0
         scratch = aligned_bytes((threads - 1) * SCRATCH_BYTES)
+        functions = {name: prototype(library[name]) for name, prototype in header.functions.items()}
         self.address = address_of(state)
         # ctypes releases the GIL for the length of a call.
-        self.run = ctypes.CFUNCTYPE(_COUNT, _ADDRESS, _ADDRESS, _COUNT, ctypes.c_char_p, _ADDRESS)(
-            library["gradkiln_run"]
-        )
+        self.run = functions["gradkiln_run"]
         self._kept_alive = library, state, scratch
-        start = ctypes.CFUNCTYPE(None, _ADDRESS, _COUNT, _ADDRESS, _COUNT)(library["gradkiln_start"])
-        start(self.address, threads, address_of(scratch), SCRATCH_BYTES)
-        stop = ctypes.CFUNCTYPE(None, _ADDRESS)(library["gradkiln_stop"])
-        weakref.finalize(self, _stop, stop, self.address, os.getpid(), *self._kept_alive)
+        functions["gradkiln_start"](self.address, threads, address_of(scratch), SCRATCH_BYTES)
+        weakref.finalize(self, _stop, functions["gradkiln_stop"], self.address, os.getpid(), *self._kept_alive)
 
 
 class _Process:

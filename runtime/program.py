@@ -77,5 +77,5 @@ class Program:
     largest: str
     # How many steps come before the first that writes to an input.
     harmless: int
-    # The steps that have no function, by their numbers. The host takes each, from its first reference to its last.
+    # The steps that Python performs, by their numbers. The first reference is the operand, and the last the result.
     collectives: tuple[tuple[int, Collective], ...] = ()

@@ -1,1 +1,1 @@
-"""A program as a C library: its interface in LLVM, and the header and example that go with it."""
+"""A program as a C library: the runtime in C, the tables that describe the program to it, the header and an example."""

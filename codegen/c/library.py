@@ -8,17 +8,16 @@ import string
 import subprocess
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib import resources
 from pathlib import Path
 
-from gradkiln.codegen.c.interface import Interface
-from gradkiln.codegen.c.routine import Library
-from gradkiln.codegen.cpu.backend import emit_steps, pool_source
-from gradkiln.codegen.cpu.emitter import Module
+from gradkiln.codegen.c.runtime import compile_runtime, exported_symbols, filled_template
+from gradkiln.codegen.c.tables import sealed_weights, tables_of
+from gradkiln.codegen.cpu.backend import emit_steps
 from gradkiln.codegen.cpu.target import emit_object, linked, named_target
 from gradkiln.codegen.loops.steps import with_steps
 from gradkiln.ir.graph import Graph
 from gradkiln.ir.types import TensorType, dtype_of
+from gradkiln.runtime.artifact.container import Sealed
 from gradkiln.runtime.artifact.contents import Contents
 from gradkiln.runtime.files import replace_file
 from gradkiln.runtime.targets import GPU_TARGETS, architecture_of, host_architecture
@@ -41,26 +40,28 @@ def _quoted(name: str) -> str:
 
 
 def _summary(contents: Contents) -> str:
+    """Return the comment in the header that lists the entry points, the state and the targets."""
     lines = []
     for entry in contents.manifest.entries:
         lines.append(f"Entry point {_quoted(entry.name)}")
         for kind, ports in (("inputs", entry.inputs), ("outputs", entry.outputs)):
             for number, port in enumerate(ports):
-                lines.append(f"  {kind}[{number}]: {port.type} {_quoted(port.name)}{', written' * port.written}")
+                remark = ", written" if port.written else ""
+                lines.append(f"  {kind}[{number}]: {port.type} {_quoted(port.name)}{remark}")
     lines.append("State" if contents.state else "No state")
     for name, block in contents.named_state().items():
         lines.append(f"  {TensorType(dtype_of(block.dtype), block.shape)} {_quoted(name)}")
     return "\n * ".join([*lines, f"Targets: {', '.join(contents.manifest.targets)}"])
 
 
-def _link(source: Path, shared: Path, architecture: str) -> bool:
-    """Make the shared library with the first linker that there is, and return whether there was one."""
-    native = ["cc", "gcc", "clang", "ld"] * (architecture == host_architecture())
-    found = (
-        name for name in (*native, *(f"{architecture}-linux-gnu-{t}" for t in ("gcc", "ld"))) if shutil.which(name)
-    )
-    if (linker := next(found, None)) is None:
-        return False
+def _find_linker(architecture: str) -> str | None:
+    candidates = [f"{architecture}-linux-gnu-gcc", f"{architecture}-linux-gnu-ld"]
+    if architecture == host_architecture():
+        candidates = ["cc", "gcc", "clang", "ld", *candidates]
+    return next((name for name in candidates if shutil.which(name)), None)
+
+
+def _link_shared(linker: str, source: Path, shared: Path) -> None:
     # A bare linker may have no libraries to look at, and then the program that loads this one brings them.
     options = ["-soname", shared.name] if linker.endswith("ld") else [f"-Wl,-soname,{shared.name}", "-lm", "-pthread"]
 
@@ -71,33 +72,46 @@ def _link(source: Path, shared: Path, architecture: str) -> bool:
             raise RuntimeError(f"{linker} could not link {shared}: {problem}")
 
     replace_file(shared, write)
-    return True
+
+
+def _object_file(contents: Contents, graphs: Sequence[Graph], weights: Sealed, name: str) -> bytes:
+    """Compile the kernels for each target, and join them with the runtime."""
+    targets = contents.manifest.targets
+    kernels, steps = [], {}
+    for number, target in enumerate(targets):
+        source, steps[target] = emit_steps(graphs, named_target(target), prefix=f"t{number}k")
+        kernels.append(source)
+    contents = contents._replace(manifest=with_steps(contents.manifest, graphs, steps))
+    architecture, baseline = architecture_of(targets[0]), named_target(targets[0])
+    # The runtime must run on any processor of the architecture, if only to refuse it.
+    if architecture == "x86_64":
+        baseline = replace(baseline, cpu="x86-64")
+    runtime = compile_runtime(name, architecture, tables_of(contents, weights))
+    return emit_object(linked([runtime, *kernels], exported_symbols(name).values(), baseline), baseline)
+
+
+def _write(path: Path, data: bytes) -> Path:
+    replace_file(path, lambda draft: draft.write_bytes(data))
+    return path
 
 
 def write_library(contents: Contents, graphs: Sequence[Graph], folder: Path, name: str) -> list[Path]:
     """Compile the planned graphs of a program for the manifest's targets, and return the files that were written."""
-    targets = contents.manifest.targets
-    check_options(name, targets)
-    sources, steps = zip(*(emit_steps(graphs, named_target(t), f"t{n}k") for n, t in enumerate(targets)), strict=True)
-    contents = contents._replace(manifest=with_steps(contents.manifest, graphs, dict(zip(targets, steps, strict=True))))
-    # The interface must run on any processor of the architecture, if only to refuse it.
-    architecture, base = architecture_of(targets[0]), named_target(targets[0])
-    base = replace(base, cpu="x86-64") if architecture == "x86_64" else base
-    library = Library(Module(base))
-    interface = Interface(library, contents, name)
-    interface.write()
-    code = emit_object(linked([str(library.module), pool_source(base), *sources], library.exported, base), base)
-
-    def filled(template: str) -> bytes:
-        text = resources.files(__package__).joinpath(template).read_text(encoding="utf-8")
-        return string.Template(text).substitute(name=name, NAME=name.upper(), summary=_summary(contents)).encode()
-
+    check_options(name, contents.manifest.targets)
+    weights = sealed_weights(contents)
+    code = _object_file(contents, graphs, weights, name)
     folder.mkdir(parents=True, exist_ok=True)
-    texts = {f"{name}.h": filled("header.h.in"), f"{name}.o": code}
+    header = _write(folder / f"{name}.h", filled_template("header.h.in", name, _summary(contents)).encode())
+    object_file = _write(folder / f"{name}.o", code)
+    written = [header, object_file]
     # The example is there to be edited.
-    texts |= {} if (folder / "main.c").exists() else {"main.c": filled("main.c.in")}
-    for file, data in texts.items():
-        replace_file(folder / file, lambda draft, data=data: draft.write_bytes(data))  # type: ignore[misc]
-    interface.weights.write(weights := folder / f"{name}.safetensors")
-    (shared := folder / f"lib{name}.so").unlink(missing_ok=True)
-    return [*(folder / file for file in texts), weights, *[shared] * _link(folder / f"{name}.o", shared, architecture)]
+    if not (folder / "main.c").exists():
+        written.append(_write(folder / "main.c", filled_template("main.c.in", name).encode()))
+    weights_file, shared = folder / f"{name}.safetensors", folder / f"lib{name}.so"
+    weights.write(weights_file)
+    written.append(weights_file)
+    shared.unlink(missing_ok=True)
+    if linker := _find_linker(architecture_of(contents.manifest.targets[0])):
+        _link_shared(linker, object_file, shared)
+        written.append(shared)
+    return written

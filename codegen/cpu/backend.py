@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from importlib import resources
 
 from gradkiln.codegen.cpu.emitter import Module
 from gradkiln.codegen.cpu.point import Frame, Work
+from gradkiln.codegen.cpu.pool import pool_object
 from gradkiln.codegen.cpu.schedules.flash_attention import emit_attention
 from gradkiln.codegen.cpu.schedules.gemm import emit_product
 from gradkiln.codegen.cpu.schedules.loop_nest import emit_nest
@@ -24,24 +23,6 @@ from gradkiln.runtime.program import Program, Step
 _CYCLES_PER_PART = 4000
 
 _Functions = dict[Kernel, tuple[str, Work]]
-_PAUSE = {
-    "x86_64": "declare void @llvm.x86.sse2.pause()\n"
-    "define internal void @pause() {\n call void @llvm.x86.sse2.pause()\n ret void\n}\n",
-    "aarch64": "declare void @llvm.aarch64.isb(i32)\n"
-    "define internal void @pause() {\n call void @llvm.aarch64.isb(i32 15)\n ret void\n}\n",
-}
-
-
-def pool_source(target: Target) -> str:
-    """Return the thread pool as LLVM text."""
-    source = resources.files(__package__).joinpath("pool.ll").read_text(encoding="utf-8")
-    return source + _PAUSE["x86_64" if target.triple.startswith("x86_64") else "aarch64"]
-
-
-@functools.cache
-def pool_object(target: Target) -> bytes:
-    """Return the thread pool as an object file."""
-    return emit_object(pool_source(target), target)
 
 
 def _emit_kernel(module: Module, name: str, kernel: Kernel) -> Work:

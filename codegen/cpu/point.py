@@ -32,7 +32,7 @@ class Work(NamedTuple):
 
 
 class Frame:
-    """A kernel's function, with the signature that the thread pool calls (see pool.ll)."""
+    """A kernel's function, which is a `kernel_function` of `runtime/pool.h`."""
 
     def __init__(self, module: Module, name: str, kernel: Kernel) -> None:
         fn = self.fn = Function(module, "i32", name, ("ptr", "ptr", "i64", "i64", "ptr"))

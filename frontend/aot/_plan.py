@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from gradkiln._core.modes import CompileError
 from gradkiln.codegen.c.library import write_library
-from gradkiln.codegen.cpu.backend import emit_steps, pool_object
+from gradkiln.codegen.cpu.backend import emit_steps
+from gradkiln.codegen.cpu.pool import pool_object
 from gradkiln.codegen.cpu.target import emit_object, named_target
 from gradkiln.codegen.cuda import backend as cuda
 from gradkiln.codegen.loops.steps import with_steps

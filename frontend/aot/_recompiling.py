@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from gradkiln.aot._plan import plan_of_artifact
-from gradkiln.codegen.cpu.backend import emit_steps, pool_object
+from gradkiln.codegen.cpu.backend import emit_steps
+from gradkiln.codegen.cpu.pool import pool_object
 from gradkiln.codegen.cpu.target import emit_object, named_target
 from gradkiln.codegen.loops.steps import with_steps
 from gradkiln.passes.pipeline import run_passes

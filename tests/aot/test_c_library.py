@@ -3,7 +3,6 @@
 import ctypes
 import errno
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -15,13 +14,14 @@ import pytest
 import xxhash
 from drafts import make_look_alikes
 from exporting import WIDEST, exported, trainer
+from toolchains import output, tool
 
 import gradkiln as gk
 from gradkiln import nn
 from gradkiln.cli.main import main
-from gradkiln.codegen.c import files, library
-from gradkiln.codegen.c.routine import Library
-from gradkiln.codegen.cpu.emitter import Module
+from gradkiln.codegen.c import library
+from gradkiln.codegen.c.runtime import runtime_sources
+from gradkiln.codegen.cc.driver import compile_c
 from gradkiln.codegen.cpu.target import emit_object, host_target
 from gradkiln.runtime.artifact.contents import read_artifact
 from gradkiln.runtime.loader import load_object
@@ -30,16 +30,8 @@ from gradkiln.runtime.targets import host_architecture
 STRICT = "-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", "-I."
 
 
-def tool(name):
-    return shutil.which(name) or pytest.skip(f"{name} is not installed")
-
-
 def emit(*options):
     assert main(["compile", "model.gk", "--emit", "c", "-o", ".", *options]) == 0
-
-
-def output(*command):
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 def printed(text):
@@ -164,6 +156,53 @@ def test_a_file_name_in_a_message_stays_text():
     shared.model_destroy(instance)
 
 
+def test_every_null_and_every_overlap_is_answered():
+    model = nn.Linear(2, 2)
+    shared, instance = instance_of(lambda x, y: (model(x.add_(y)), y * 2), (gk.zeros(2), gk.zeros(2)))
+    shared.model_message.restype, shared.model_state_at.restype = ctypes.c_char_p, ctypes.POINTER(ctypes.c_char_p)
+    size, memory = ctypes.c_size_t, np.zeros(8, np.float32)
+    a, b, c, d = (memory.ctypes.data + 8 * number for number in range(4))
+
+    def said(status):
+        return f"{status} {shared.model_message(instance, status).decode()}"
+
+    def run(inputs, outputs, entry=None):
+        arrays = [x and (size * 4)(*(word for address in x for word in (address, 8))) for x in (inputs, outputs)]
+        return said(shared.model_run(instance, entry, arrays[0], size(2), arrays[1], size(2)))
+
+    assert run([a, b], [c, d]) == run([a, b], [c, d], b"main") == "0 success"
+    assert run(None, [c, d]) == "1 'main' takes 2 inputs, but got 0"
+    assert run([a, 0], [c, d]) == "1 the data of 'y' is null"
+    assert run([a, b], [c, c + 7]) == "1 'output.0' is written, and must not overlap 'output.1'"
+    assert run([a, d - 1], [b, d + 6]) == "1 'output.1' is written, and must not overlap 'y'"
+    assert run([a, a], [c, d]) == "1 'x' is written, and must not overlap 'y'"
+    name, data = shared.model_state_at(size(0))[0], ctypes.c_void_p(a)
+    assert not shared.model_state_at(size(2)) and not shared.model_state_at(size(-1))
+    for copy in (shared.model_get_state, shared.model_set_state):
+        assert said(copy(instance, None, data, size(8))) == "1 the name of the unfrozen state is null"
+        assert said(copy(instance, name, data, size(-1))).endswith(f" bytes, but got {2**64 - 1}")
+        assert copy(None, name, data, size(8)) == 1
+    for use_file in (shared.model_save_state, shared.model_load_state):
+        assert said(use_file(instance, None)).startswith("1 an argument is null") and use_file(None, b"state") == 1
+    assert said(-1) == "-1 an unknown status" and said(7) == "7 an unknown status"
+    other = ctypes.c_void_p(1)
+    assert shared.model_create(b"model.safetensors", 1, None) == shared.model_run(None, None, None, 0, None, 0) == 1
+    assert shared.model_create(b"model.safetensors", 1025, ctypes.byref(other)) == 1 and not other
+    assert shared.model_create(None, 1, ctypes.byref(other)) == 1
+    shared.model_destroy(None), shared.model_destroy(instance)
+
+
+def test_a_library_shows_only_the_functions_of_its_header():
+    name = "choose"  # the runtime has a choose_target of its own
+    gk.aot.export(gk.neg, gk.zeros(2), "model.gk", targets=WIDEST)
+    emit("--target", WIDEST, "--name", name)
+    shown = output(tool("nm"), "--extern-only", "--defined-only", "--format=just-symbols", f"{name}.o").split()
+    functions = "create destroy entry_at get_state load_state message run save_state set_state state_at target"
+    assert sorted(shown) == [f"{name}_{function}" for function in functions.split()]
+    output(tool("cc"), *STRICT, "main.c", f"{name}.o", "-lm", "-pthread", "-o", "main")
+    assert printed(output("./main", f"{name}.safetensors")) == [0, 0]
+
+
 def test_c_leaves_alone_what_only_looks_like_a_draft():
     shared, instance = instance_of(nn.Linear(4, 4), gk.zeros(4))
     os.mkdir("saves")
@@ -213,13 +252,11 @@ def test_without_a_linker_there_is_still_an_object_file(monkeypatch, capsys):
 
 
 def test_the_checksum_is_xxh64():
-    files._write_checksum(routines := Library(Module(host_target())))
-    loaded = load_object(emit_object(str(routines.module), host_target()), ["own.checksum"])
-    word, text = ctypes.c_uint64, ctypes.c_char_p
-    checksum, digits = (
-        ctypes.CFUNCTYPE(None, text, word, word, text)(loaded["own.checksum"]),
-        ctypes.create_string_buffer(17),
-    )
+    sources = {name: text for name, text in runtime_sources().items() if name.startswith("xxh64")}
+    text = compile_c(sources, host_architecture(), {"xxh64_digits": "checksum"})
+    loaded = load_object(emit_object(text, host_target()), ["checksum"])
+    word, chars, digits = ctypes.c_uint64, ctypes.c_char_p, ctypes.create_string_buffer(17)
+    checksum = ctypes.CFUNCTYPE(None, chars, word, word, chars)(loaded["checksum"])
     for size in (*range(100), 4099):
         checksum(data := np.random.default_rng(size).bytes(size), size, 2**64 - 1 - size, digits)
         assert digits.value.decode() == xxhash.xxh64_hexdigest(data, 2**64 - 1 - size)

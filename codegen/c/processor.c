@@ -1,0 +1,66 @@
+/* Asks the processor what it can run. */
+#include "processor.h"
+
+#ifdef __x86_64__
+
+#include <cpuid.h>
+#include <immintrin.h>
+#include <stdint.h>
+#include <string.h>
+
+enum { EAX, EBX, ECX, EDX };
+
+#define BASIC_LEAF 1
+enum { SSE3 = 1 << 0, SSSE3 = 1 << 9, FMA = 1 << 12, CMPXCHG16B = 1 << 13, SSE4_1 = 1 << 19, SSE4_2 = 1 << 20 };
+enum { MOVBE = 1 << 22, POPCNT = 1 << 23, OSXSAVE = 1 << 27, AVX = 1 << 28, F16C = 1 << 29 };
+
+#define STRUCTURED_LEAF 7
+enum { BMI1 = 1 << 3, AVX2 = 1 << 5, BMI2 = 1 << 8 };
+enum { AVX512F = 1 << 16, AVX512DQ = 1 << 17, AVX512CD = 1 << 28, AVX512BW = 1 << 30 };
+#define AVX512VL (1u << 31)
+
+#define EXTENDED_LEAF 0x80000001
+enum { LZCNT = 1 << 5 };
+
+/* The bits of XCR0 that say which registers the system saves. */
+enum { YMM_STATE = 0x06, ZMM_STATE = 0xE6 };
+
+static bool has_features(uint32_t leaf, int which, uint32_t features) {
+    int registers[4];
+    __cpuidex(registers, (int)leaf, 0);
+    return ((uint32_t)registers[which] & features) == features;
+}
+
+/* This faults without OSXSAVE. */
+static bool system_saves(int state) { return (_xgetbv(0) & state) == state; }
+
+static bool runs_v2(void) {
+    return has_features(BASIC_LEAF, ECX, SSE3 | SSSE3 | CMPXCHG16B | SSE4_1 | SSE4_2 | POPCNT);
+}
+
+static bool runs_v3(void) {
+    return runs_v2() && has_features(BASIC_LEAF, ECX, FMA | MOVBE | OSXSAVE | AVX | F16C) &&
+           has_features(STRUCTURED_LEAF, EBX, BMI1 | AVX2 | BMI2) && has_features(EXTENDED_LEAF, ECX, LZCNT) &&
+           system_saves(YMM_STATE);
+}
+
+static bool runs_v4(void) {
+    return runs_v3() && has_features(STRUCTURED_LEAF, EBX, AVX512F | AVX512DQ | AVX512CD | AVX512BW | AVX512VL) &&
+           system_saves(ZMM_STATE);
+}
+
+bool processor_runs(const char *target) {
+    if (!strcmp(target, "x86-64-v2")) return runs_v2();
+    if (!strcmp(target, "x86-64-v3")) return runs_v3();
+    return !strcmp(target, "x86-64-v4") && runs_v4();
+}
+
+#else
+
+/* AArch64 has one target, which every processor runs. */
+bool processor_runs(const char *target) {
+    (void)target;
+    return true;
+}
+
+#endif

@@ -1,0 +1,144 @@
+/* The thread pool, and the loop over a program's steps. It needs only pthreads.
+ *
+ * The calling thread runs the steps in order. For a parallel step it publishes a job under a new epoch, and every
+ * thread claims its own part by advancing that part's claim to the epoch. The caller also claims whatever is still
+ * free, so a sleeping or descheduled worker delays nothing. A successful claim proves that the job is still open.
+ * A caller that finds the pool busy runs its program alone.
+ */
+#include "pool.h"
+
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#ifdef __x86_64__
+#include <immintrin.h>
+#else
+#include <arm_acle.h>
+#endif
+
+enum {
+    TURNS_PER_YIELD = 256,
+    /* Long enough to span the Python between two steps of a training loop. */
+    TURNS_BEFORE_SLEEP = 16384
+};
+
+static inline uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+static inline pthread_mutex_t *mutex_of(struct pool *pool) { return (pthread_mutex_t *)pool->mutex; }
+
+static inline pthread_cond_t *condition_of(struct pool *pool) { return (pthread_cond_t *)pool->condition; }
+
+/* One turn of a waiting loop. Now and then it gives way, in case the awaited thread needs this core. */
+static inline void spin(uint64_t turn) {
+#ifdef __x86_64__
+    _mm_pause();
+#else
+    __isb(15);
+#endif
+    if (turn % TURNS_PER_YIELD == TURNS_PER_YIELD - 1) sched_yield();
+}
+
+static void wake_workers(struct pool *pool) {
+    pthread_mutex_lock(mutex_of(pool));
+    pthread_cond_broadcast(condition_of(pool));
+    pthread_mutex_unlock(mutex_of(pool));
+}
+
+/* Blocks, unless there is a job after the epoch `seen`. Returns false if the pool is stopping.
+ * A worker counts itself and then reads the epoch, and share_step() does the reverse, so one always sees the other. */
+static bool sleep_until_woken(struct pool *pool, uint64_t seen) {
+    pthread_mutex_lock(mutex_of(pool));
+    atomic_fetch_add(&pool->sleepers, 1);
+    bool has_job = atomic_load(&pool->epoch) != seen;
+    bool is_stopping = atomic_load(&pool->is_stopping);
+    if (!has_job && !is_stopping) pthread_cond_wait(condition_of(pool), mutex_of(pool));
+    atomic_fetch_sub(&pool->sleepers, 1);
+    pthread_mutex_unlock(mutex_of(pool));
+    return !is_stopping;
+}
+
+/* Runs one part of the job of `epoch`, unless another thread has claimed it. */
+static void take_part(struct pool *pool, uint64_t number, uint64_t epoch, void *scratch) {
+    uint64_t previous = epoch - 1;
+    if (!atomic_compare_exchange_strong_explicit(&pool->members[number].claim, &previous, epoch, memory_order_acq_rel,
+                                                 memory_order_acquire))
+        return;
+    const struct step *step = pool->step;
+    uint64_t parts = smaller(step->parts, pool->threads);
+    if (number < parts) {
+        uint64_t before = step->tasks * number;
+        step->kernel(pool->bases, step->references, before / parts, (before + step->tasks) / parts, scratch);
+    }
+    atomic_fetch_add_explicit(&pool->parts_done, 1, memory_order_acq_rel);
+}
+
+static void *work(void *argument) {
+    const struct member *self = argument;
+    struct pool *pool = self->pool;
+    uint64_t seen = 0, turn = 0;
+    while (true) {
+        uint64_t epoch = atomic_load_explicit(&pool->epoch, memory_order_acquire);
+        if (epoch != seen) {
+            take_part(pool, self->number, epoch, self->scratch);
+            seen = epoch;
+            turn = 0;
+        } else if (turn < TURNS_BEFORE_SLEEP) {
+            spin(turn++);
+        } else if (sleep_until_woken(pool, seen)) {
+            turn = 0;
+        } else {
+            return NULL;
+        }
+    }
+}
+
+/* Runs one step on all threads, and returns when every part is done. */
+static void share_step(struct pool *pool, const struct step *step, void *const *bases, void *scratch) {
+    uint64_t threads = pool->threads;
+    pool->step = step;
+    pool->bases = bases;
+    uint64_t epoch = atomic_fetch_add(&pool->epoch, 1) + 1;
+    if (atomic_load(&pool->sleepers)) wake_workers(pool);
+    for (uint64_t number = 0; number < threads; number++) take_part(pool, number, epoch, scratch);
+    uint64_t all_done = epoch * threads;
+    for (uint64_t turn = 0; atomic_load_explicit(&pool->parts_done, memory_order_acquire) != all_done; turn++)
+        spin(turn);
+}
+
+uint64_t gradkiln_run(struct pool *pool, const struct step *steps, uint64_t count, void *const *bases, void *scratch) {
+    bool owns_pool = !atomic_exchange_explicit(&pool->is_busy, 1, memory_order_acquire);
+    bool has_workers = owns_pool && pool->threads > 1;
+    uint64_t failed = 0;
+    for (uint64_t number = 0; number < count; number++) {
+        const struct step *step = &steps[number];
+        if (has_workers && step->parts > 1) {
+            share_step(pool, step, bases, scratch);
+        } else if (step->kernel(bases, step->references, 0, step->tasks, scratch)) {
+            failed = number + 1;
+            break;
+        }
+    }
+    if (owns_pool) atomic_store_explicit(&pool->is_busy, 0, memory_order_release);
+    return failed;
+}
+
+void gradkiln_start(struct pool *pool, uint64_t threads, char *scratch, uint64_t scratch_bytes) {
+    pthread_mutex_init(mutex_of(pool), NULL);
+    pthread_cond_init(condition_of(pool), NULL);
+    uint64_t started = 1;
+    for (; started < threads; started++) {
+        struct member *member = &pool->members[started];
+        member->pool = pool;
+        member->number = started;
+        member->scratch = scratch + (started - 1) * scratch_bytes;
+        if (pthread_create(&member->thread, NULL, work, member)) break;
+    }
+    pool->threads = started;
+}
+
+void gradkiln_stop(struct pool *pool) {
+    atomic_store(&pool->is_stopping, 1);
+    wake_workers(pool);
+    for (uint64_t number = 1; number < pool->threads; number++) pthread_join(pool->members[number].thread, NULL);
+}
