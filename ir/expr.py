@@ -35,8 +35,8 @@ class Expr(ABC):
         return self.type.dtype
 
     @property
-    def is_given(self) -> bool:
-        """Whether the elements lie in row-major order in a caller's memory, so that no pass can choose their layout."""
+    def is_graph_input(self) -> bool:
+        """Whether the value is an input of a graph, whose row-major layout no pass can change."""
         return False
 
     def apply(self, op: str, *others: Self, **attrs: Any) -> Self:

@@ -211,7 +211,7 @@ class Symbol(Expr):
         self.type = value.type
 
     @property
-    def is_given(self) -> bool:
+    def is_graph_input(self) -> bool:
         """Whether the value is an input of the graph, or a reshaped one."""
         root, layout = self.value.source()
         return root.node is None and is_reshape(layout, root.type.numel)

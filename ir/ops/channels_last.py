@@ -59,7 +59,7 @@ def _patches(image: Expr, kernel: Shape, points: Shape, windows: Windows) -> Exp
     )
 
 
-def _depthwise(image: Expr, filters: Expr, size: Shape, windows: Windows) -> Expr:
+def _depthwise_channels_first(image: Expr, filters: Expr, size: Shape, windows: Windows) -> Expr:
     """Weigh windows of an image that lies channels first. Transposing it would cost more than all the arithmetic."""
     (batch, channels, *sizes), kernel = image.shape, filters.shape[2:]
     shape = (batch, channels, *(n + 2 * pad for n, pad in zip(sizes, windows.padding, strict=True)))
@@ -76,8 +76,12 @@ def response(image: Expr, filters: Expr, size: Shape, windows: Windows) -> Expr:
     """Convolve."""
     (features, channels, *kernel), rank = filters.shape, len(size)
     ones = (1,) * (rank + 1)
-    if channels == 1 and features == windows.groups and image.is_given:
-        return _depthwise(image, filters, size, windows)
+    is_depthwise = channels == 1 and features == windows.groups
+    # This is the one layout that is chosen before the vote in `passes/simplify/layouts.py`. That vote hears only a
+    # value's neighbours, and not the GEMMs that read it, nor the filters' gradient, which shares a channels-last padded
+    # image. So within a network it would often leave the channels first, at the price of transposes and a second copy.
+    if is_depthwise and image.is_graph_input:
+        return _depthwise_channels_first(image, filters, size, windows)
     grouped = filters.reshape((*ones, windows.groups, features // windows.groups, channels, *kernel))
     grouped = grouped.permute((*range(rank + 3), *range(rank + 4, 2 * rank + 4), rank + 3))
     result = _patches(image, tuple(kernel), size, windows).contract(grouped, rank + 1)

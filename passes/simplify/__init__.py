@@ -1,7 +1,9 @@
 """Decomposition, constant folding, common subexpressions, dead code and the choice of layouts.
 
-The first sweep rewrites node by node. The second makes the choices that need the whole simplified graph. Every
-rewrite is exact for NaN, infinities and signed zeros, apart from sums and contractions. Afterwards there is no
+The first sweep rewrites node by node. The second makes the choices that need the whole simplified graph. Loops
+of awkward lengths are peeled: a GEMM's before its weights are laid out, and a reduction's once its layout is known.
+
+Every rewrite is exact for NaN, infinities and signed zeros, apart from sums and contractions. Afterwards there is no
 composite op, no view of a view, and no work on empty tensors.
 """
 
@@ -12,8 +14,10 @@ from collections.abc import Sequence
 from gradkiln.ir.graph import Graph, Node, Symbol
 from gradkiln.ir.ops import OPS
 from gradkiln.passes.simplify.layouts import Layouts
-from gradkiln.passes.simplify.products import Panels, transposed_product
+from gradkiln.passes.simplify.peeling import peel
+from gradkiln.passes.simplify.products import Panels, ragged_columns, transposed_product
 from gradkiln.passes.simplify.rewriter import Rewriter
+from gradkiln.passes.simplify.split_k import ragged_rows
 from gradkiln.passes.simplify.stacking import Stacks
 
 
@@ -42,4 +46,6 @@ def _arranged(graph: Graph) -> Graph:
 
 def simplify(graph: Graph) -> Graph:
     """Return an equivalent graph of fewer and simpler nodes."""
-    return _arranged(_decomposed(graph.without_dead_code()))
+    graph = _decomposed(graph.without_dead_code())
+    graph = _arranged(peel(graph, ragged_columns(graph)))
+    return peel(graph, ragged_rows(graph))

@@ -44,19 +44,7 @@ def simpler_contraction(a: Symbol, b: Symbol, *, depth: int) -> Symbol | None:
         # One sample at a time, whose operands stay in the cache for all the results.
         order = (rank, *range(rank), *range(rank + 1, rank + depth))
         return (a.permute(order) * b.permute(order)).sum(range(1 - depth, 0)).sum([0]).reshape(shape)
-    return _summed_in_runs(a, b, depth).reshape(shape)
-
-
-def _summed_in_runs(a: Symbol, b: Symbol, depth: int) -> Symbol:
-    """Sum products. Where they go down long columns, set aside the terms that would keep the rest from being cut."""
-    axis, length, rest = len(a.shape) - 1, a.shape[-1], a.shape[-1] % split_k.STREAMS
-    large = max(a, b, key=lambda x: x.type.numel)
-    by_column = source_of(large)[1].strides[-1] > 1 and large.type.numel >= split_k.BEYOND_THE_CACHE
-    if depth > 1 or not by_column or length < _LONG_SUM or not rest:
-        return (a * b).sum(range(-depth, 0))
-    parts = (0, length - rest), (length - rest, rest)
-    first, second = ((a.narrow(axis, *part) * b.narrow(axis, *part)).sum([axis]) for part in parts)
-    return first + second
+    return (a * b).sum(range(-depth, 0)).reshape(shape)
 
 
 def transposed_product(node: Node, symbols: Mapping[Value, Symbol], uses: Mapping[Value, int]) -> list[Symbol] | None:
@@ -114,27 +102,34 @@ class Panels:
             return a, b
         return _in_panels(b, a, range(first, rank), width)[::-1]
 
-    def _ragged_columns(self, a: Symbol, b: Symbol, rank: int) -> int:
-        """Return how many last columns keep a constant out of panels, if few rows would have to repay packing it."""
-        columns, is_constant = b.shape[rank - 1], source_of(b)[0].value.traits.is_constant
-        is_ragged = _panel_width(columns) > _PANEL_WIDTHS[0] and math.prod(b.shape[:rank]) == columns
-        gains = is_constant and is_ragged and math.prod(a.shape[:rank]) <= _FEW_ROWS and b.type.nbytes <= self._room
-        return columns % _PANEL_WIDTHS[0] if gains else 0
-
     def contract(self, node: Node, a: Symbol, b: Symbol) -> Symbol:
         """Emit the contraction `node`."""
-        shape, readers = node.types[0].shape, self._readers[node.inputs[1]]
-        axis = len(shape) - 1
+        shape = node.types[0].shape
+        a, b = self._right(a, b, len(shape), self._readers[node.inputs[1]])
+        return deep_product(a, b, node.attrs["depth"]).reshape(shape)
 
-        def product(part: Symbol, columns: int) -> Symbol:
-            result = deep_product(*self._right(a, part, len(shape), readers), node.attrs["depth"])
-            return result.reshape((*shape[:-1], columns))
 
-        if not (rest := self._ragged_columns(a, b, len(shape))):
-            return product(b, shape[axis])
-        whole = shape[axis] - rest
-        first, last = (product(b.narrow(axis, start, n), n) for start, n in ((0, whole), (whole, rest)))
-        return first.apply("concat", last, axis=axis)
+def ragged_columns(graph: Graph) -> dict[Node, int]:
+    """Return the GEMMs of few rows whose constant weights fit no panel width, and how many columns are left over.
+
+    Few rows cannot repay packing the weights on each call. With those columns peeled off, `Panels` packs the rest once.
+    """
+    remainders = {}
+    packed: set[Value] = set()
+    room = _CONSTANT_PANEL_BYTES
+    for node in graph.nodes:
+        if node.op is not OPS["contract"]:
+            continue
+        a, b = node.inputs
+        if b not in packed and b.source()[0].traits.is_constant and b.type.nbytes <= room:
+            packed.add(b)
+            room -= b.type.nbytes
+        rank = len(node.types[0].shape)
+        columns = b.type.shape[rank - 1]
+        is_ragged = _panel_width(columns) > _PANEL_WIDTHS[0] and math.prod(b.type.shape[:rank]) == columns
+        if b in packed and is_ragged and math.prod(a.type.shape[:rank]) <= _FEW_ROWS:
+            remainders[node] = columns % _PANEL_WIDTHS[0]
+    return remainders
 
 
 def deep_product(a: Symbol, b: Symbol, depth: int) -> Symbol:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 
 from gradkiln.ir.domain import Domain
-from gradkiln.ir.graph import Symbol
+from gradkiln.ir.graph import Graph, Node, Symbol
 from gradkiln.ir.layout import broadcast_shapes, compose, dense
 from gradkiln.ir.ops.reductions import reduced_type
 from gradkiln.passes.simplify.movement import source_of
@@ -20,10 +20,17 @@ _LONG_REDUCTION = 1 << 15
 _ENOUGH_ROWS = 8
 _ROW_BLOCK = 64
 # Wide columns of this many elements are summed a few rows at a time, so that memory is read in long runs.
-BEYOND_THE_CACHE, STREAMS = 1 << 19, 16
+_BEYOND_THE_CACHE, _STREAMS = 1 << 19, 16
+# With fewer rows, the kernels for a remainder cost more than that saves.
+_WORTH_PEELING = 128
 # A contraction is cut if it has this many terms, and at most twice as many results in a few panels.
 _LONG_CONTRACTION = 1 << 12
 _MOST_PARTIAL_PRODUCTS = 16
+
+
+def _has_wide_columns(domain: Domain) -> bool:
+    """Whether a reduction runs down the columns of one wide matrix that no cache holds."""
+    return domain.reduced == (True, False) and domain.numel >= _BEYOND_THE_CACHE and domain.sizes[1] > _ROW_BLOCK
 
 
 def _piece_counts(domain: Domain) -> Sequence[int]:
@@ -31,13 +38,8 @@ def _piece_counts(domain: Domain) -> Sequence[int]:
     if domain.numel < _LONG_REDUCTION or not domain.reduced[0]:
         return ()
     outer, by_column = domain.sizes[0], not domain.reduced[-1]
-    if (
-        by_column
-        and domain.numel >= BEYOND_THE_CACHE
-        and domain.sizes[-1] > _ROW_BLOCK
-        and domain.numel // domain.rows == outer
-    ):
-        return range(max(outer // STREAMS, 2), outer // _ENOUGH_ROWS + 1)
+    if _has_wide_columns(domain):
+        return range(max(outer // _STREAMS, 2), outer // _ENOUGH_ROWS + 1)
     if domain.rows // (_ROW_BLOCK if by_column else 1) >= _ENOUGH_ROWS:
         return ()
     return range(min(_ROW_BLOCK, outer // _ENOUGH_ROWS), 1, -1)
@@ -52,6 +54,23 @@ def reduce(x: Symbol, op: str, axes: Sequence[int]) -> Symbol:
             total = root.view(split).reduce(op, serial).reduce(op, [0])
             return total.reshape(reduced_type(x.type, tuple(axes)).shape)
     return x.reduce(op, axes)
+
+
+def ragged_rows(graph: Graph) -> dict[Node, int]:
+    """Return the reductions down wide columns that `reduce` could not cut evenly, and how many rows are left over."""
+    remainders = {}
+    for node in graph.nodes:
+        if not node.op.is_reduction:
+            continue
+        shape, axes = node.inputs[0].type.shape, node.attrs["axes"]
+        domain = Domain.of(shape, axes)
+        if not _has_wide_columns(domain):
+            continue
+        rows = domain.sizes[0]
+        is_one_axis = any(shape[axis] == rows for axis in axes)
+        if is_one_axis and rows >= _WORTH_PEELING and rows % _STREAMS:
+            remainders[node] = rows % _STREAMS
+    return remainders
 
 
 def contract(a: Symbol, b: Symbol, depth: int) -> Symbol:

@@ -101,6 +101,15 @@ def test_a_frozen_convolution_normalisation_and_activation_are_one_kernel():
     assert len(fused) == 3 and "sqrt" not in ops(graph) and len(copies(graph)) <= 1
 
 
+@pytest.mark.parametrize(("is_first", "fastest"), [(True, 40), (False, 32)])
+def test_a_depthwise_convolution_keeps_the_layout_of_its_image(is_first, fastest):
+    depthwise = nn.Conv2d(32, 32, 3, padding=1, groups=32)
+    model = depthwise if is_first else nn.Sequential(nn.Conv2d(32, 32, 1), depthwise)
+    with gk.no_grad():
+        graph = plan(model, gk.ones(4, 32, 40, 40))
+    assert [node.types[0].shape[-1] for node in graph.nodes if node.op.name == "sum"] == [fastest]
+
+
 def test_few_rows_read_frozen_weights_of_any_width_in_panels():
     with gk.no_grad():
         graph = plan(gk.compile(nn.Linear(100, 201), freeze=True), gk.ones(5, 100))
