@@ -1,17 +1,21 @@
-"""From a planned graph to a `Program` for one target."""
+"""From a planned graph to a `Program` for one target.
+
+The graph is lowered to kernels of the loop IR. Each distinct kernel gets a schedule, which writes its function as LLVM
+text, and LLVM compiles them all into one object file.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from gradkiln.codegen.cpu.context import KernelContext, Work
 from gradkiln.codegen.cpu.emitter import Module
-from gradkiln.codegen.cpu.point import Frame, Work
 from gradkiln.codegen.cpu.pool import pool_object
 from gradkiln.codegen.cpu.schedules.flash_attention import emit_attention
-from gradkiln.codegen.cpu.schedules.gemm import emit_product
-from gradkiln.codegen.cpu.schedules.loop_nest import emit_nest
+from gradkiln.codegen.cpu.schedules.gemm import emit_gemm
+from gradkiln.codegen.cpu.schedules.loop_nest import emit_loop_nest
 from gradkiln.codegen.cpu.schedules.sort import emit_sort
-from gradkiln.codegen.cpu.schedules.transpose import emit_transposing
+from gradkiln.codegen.cpu.schedules.transpose import emit_transpose, find_transpose
 from gradkiln.codegen.cpu.target import Target, emit_object
 from gradkiln.codegen.loops.kernel import Argsort, Attention, Gemm, HostCollective, Kernel
 from gradkiln.codegen.loops.lowering import Launch, collective_of, lower
@@ -19,33 +23,39 @@ from gradkiln.codegen.loops.steps import constants_of, steps_of
 from gradkiln.ir.graph import Graph
 from gradkiln.runtime.program import Program, Step
 
-# Handing a part to another thread, and its data to another core, pays from about this many cycles.
+# A part is the range of tasks that one thread does. Handing one to another core pays from about this many cycles.
 _CYCLES_PER_PART = 4000
 
 _Functions = dict[Kernel, tuple[str, Work]]
 
 
+def _schedule(ctx: KernelContext) -> Work:
+    """Choose a kernel's schedule, and have it write the body of the function."""
+    anchor = ctx.kernel.anchor
+    if isinstance(anchor, Gemm):
+        return emit_gemm(ctx, anchor)
+    if isinstance(anchor, Attention):
+        return emit_attention(ctx, anchor)
+    if isinstance(anchor, Argsort):
+        return emit_sort(ctx, anchor)
+    if transpose := find_transpose(ctx.kernel):
+        return emit_transpose(ctx, transpose)
+    return emit_loop_nest(ctx)
+
+
 def _emit_kernel(module: Module, name: str, kernel: Kernel) -> Work:
-    number, leader = kernel.leader
-    if isinstance(leader, HostCollective):
-        return Work(0, 0)
-    frame = Frame(module, name, kernel)
-    match leader:
-        case Gemm():
-            work = emit_product(frame, number, leader)
-        case Attention():
-            work = emit_attention(frame, leader)
-        case Argsort():
-            work = emit_sort(frame, leader)
-        case _:
-            work = emit_transposing(frame) or emit_nest(frame)
-    frame.fn.emit("ret i32 0")
+    if isinstance(kernel.anchor, HostCollective):
+        return Work(tasks=0, cycles=0)
+    ctx = KernelContext(module, name, kernel)
+    work = _schedule(ctx)
+    ctx.fn.emit("ret i32 0")
     return work
 
 
 def emit_module(launches: Sequence[Launch], target: Target, prefix: str = "k") -> tuple[str, _Functions]:
     """Return LLVM text with one function for each distinct kernel, and each kernel's name and work."""
-    module, functions = Module(target), _Functions()
+    module = Module(target)
+    functions: _Functions = {}
     for launch in launches:
         if launch.kernel not in functions:
             name = f"{prefix}{len(functions)}"
@@ -60,21 +70,31 @@ def emit_steps(graphs: Sequence[Graph], target: Target, prefix: str = "k") -> tu
 
     def launched(launch: Launch) -> tuple[str, int, int]:
         name, work = functions[launch.kernel]
-        return name, work.tasks, max(1, min(work.tasks, int(work.cycles / _CYCLES_PER_PART)))
+        parts = min(work.tasks, int(work.cycles / _CYCLES_PER_PART))
+        return name, work.tasks, max(parts, 1)
 
     return source, [steps_of(graph, own, launched) for graph, own in zip(graphs, launches, strict=True)]
 
 
-def _harmless(graph: Graph) -> int:
-    inputs, kernels = {value.buffer for value in graph.writes}, graph.kernels()
-    writes = [any(value.buffer in inputs for node in nodes for value in node.outputs) for nodes in kernels]
-    return writes.index(True) if any(writes) else len(kernels)
+def _steps_before_first_write(graph: Graph) -> int:
+    """Return how many steps run before one writes to an input. Until then, a call can be abandoned."""
+    written_inputs = {value.buffer for value in graph.writes}
+    kernels = graph.kernels()
+    for number, nodes in enumerate(kernels):
+        if any(value.buffer in written_inputs for node in nodes for value in node.outputs):
+            return number
+    return len(kernels)
+
+
+def _location_of_largest_buffer(graph: Graph) -> str:
+    """Return the user's line to name if memory runs out."""
+    stored = [value for node in graph.nodes for value in node.outputs if value.buffer and value.location]
+    return str(max(stored, key=lambda value: value.type.nbytes).location) if stored else ""
 
 
 def build_program(graph: Graph, target: Target) -> Program:
     """Compile a graph that has been through every pass."""
     source, (steps,) = emit_steps([graph], target)
-    stored = [value for node in graph.nodes for value in node.outputs if value.buffer and value.location]
     return Program(
         code=emit_object(source, target),
         pool_code=pool_object(target),
@@ -83,8 +103,8 @@ def build_program(graph: Graph, target: Target) -> Program:
         results=tuple(value.type for value in graph.outputs),
         constants=constants_of(graph),
         arena_bytes=graph.arena_bytes(),
-        largest=str(max(stored, key=lambda value: value.type.nbytes).location) if stored else "",
-        harmless=_harmless(graph),
+        largest=_location_of_largest_buffer(graph),
+        harmless=_steps_before_first_write(graph),
         collectives=tuple(
             (number, collective_of(node)) for number, (node, *_) in enumerate(graph.kernels()) if node.op.is_collective
         ),

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
 from gradkiln.codegen.cpu.target import Target
+from gradkiln.codegen.loops.builder import FunctionBuilder, Mutable
 from gradkiln.codegen.loops.registers import Register
 from gradkiln.ir.types import BOOL, F32, F64, I32, I64, DType, Scalar, convert_scalar
 
@@ -36,6 +37,13 @@ def _literal(value: Scalar, dtype: DType) -> str:
     return str(value).lower()
 
 
+def _type_of(argument: str) -> str:
+    """Return the type in a text such as `float %v1` or `<8 x float> %v2`."""
+    if argument.startswith("<"):
+        return argument[: argument.index(">") + 1]
+    return argument.partition(" ")[0]
+
+
 class Module:
     """The functions of one object file."""
 
@@ -46,13 +54,17 @@ class Module:
         self._helpers: dict[Hashable, str] = {}
 
     def helper(self, name: str, params: Sequence[str], write: Callable[..., None], *config: Hashable) -> str:
-        """Return the name of an internal function, which `write(function, *config)` fills on first use."""
-        if (name, *config) not in self._helpers:
-            unique = self._helpers[name, *config] = f"{name}{len(self._helpers)}"
-            function = Function(self, "internal void", unique, params)
+        """Return the name of an internal function, which `write(function, *config)` fills on first use.
+
+        Kernels that ask for the same `name` and `config` share one function.
+        """
+        key = (name, *config)
+        if key not in self._helpers:
+            self._helpers[key] = f"{name}{len(self._helpers)}"
+            function = Function(self, "internal void", self._helpers[key], params)
             write(function, *config)
             function.emit("ret void")
-        return self._helpers[name, *config]
+        return self._helpers[key]
 
     def __str__(self) -> str:
         width = 8 * self.target.vector_bytes
@@ -62,12 +74,13 @@ class Module:
         return "\n".join([*map(str, self.functions), *self.declarations, attributes, ""])
 
 
-class Function:
+class Function(FunctionBuilder["Vec"]):
     """A function under construction. Its parameters are `%a0`, `%a1` and so on."""
 
     def __init__(self, module: Module, returns: str, name: str, params: Sequence[str]) -> None:
         self.module = module
-        self._header = f"define {returns} @{name}({', '.join(f'{p} %a{i}' for i, p in enumerate(params))}) #0 {{"
+        declared = ", ".join(f"{param} %a{number}" for number, param in enumerate(params))
+        self._header = f"define {returns} @{name}({declared}) #0 {{"
         self._slots: list[str] = []
         self._lines: list[str] = []
         module.functions.append(self)
@@ -99,16 +112,17 @@ class Function:
         if len(values) == 1:
             return self.constant(values[0], dtype)
         element = type_name(dtype)
-        return Vec(self, f"<{', '.join(f'{element} {_literal(v, dtype)}' for v in values)}>", dtype, len(values))
+        elements = ", ".join(f"{element} {_literal(value, dtype)}" for value in values)
+        return Vec(self, f"<{elements}>", dtype, len(values))
 
-    def integer(self, value: Vec | int) -> Vec:
-        """Return an index as a register."""
-        return value if isinstance(value, Vec) else self.constant(value)
+    def first_lanes(self, count: int, lanes: int) -> Vec:
+        """Return a mask that is true in the first `count` lanes."""
+        return self.vector([lane < count for lane in range(lanes)], BOOL)
 
     def external(self, name: str, returns: str, arguments: Sequence[str]) -> str:
         """Declare an intrinsic or a libm function, and return the text of a call with typed `arguments`."""
-        types = [a[: a.index(">") + 1] if a[0] == "<" else a.partition(" ")[0] for a in arguments]
-        self.module.declarations[f"declare {returns} @{name}({', '.join(types)})"] = None
+        types = ", ".join(map(_type_of, arguments))
+        self.module.declarations[f"declare {returns} @{name}({types})"] = None
         return f"call {returns} @{name}({', '.join(arguments)})"
 
     def call(self, name: str, *arguments: object) -> None:
@@ -127,16 +141,13 @@ class Function:
         """Return the same value, of which LLVM can assume nothing."""
         return value.derive(f"load volatile {value.type}, ptr {self.variable(value).slot}")
 
-    def _jump(self, target: str, label: str) -> None:
-        self._lines += [f"  br label %{target}", f"{label}:"]
-
     @contextmanager
     def when(self, condition: Vec) -> Iterator[None]:
         """Run the enclosed code only if a scalar condition holds."""
         name = f"if{len(self._lines)}"
         self._lines += [f"  br {condition}, label %{name}, label %{name}.end", f"{name}:"]
         yield
-        self._jump(f"{name}.end", f"{name}.end")
+        self._lines += [f"  br label %{name}.end", f"{name}.end:"]
 
     @contextmanager
     def repeat(self, condition: Callable[[], Vec]) -> Iterator[None]:
@@ -147,30 +158,18 @@ class Function:
         again = condition()
         self._lines += [f"  br {again}, label %{name}, label %{name}.end", f"{name}.end:"]
 
-    @contextmanager
-    def loop(self, start: Vec | int, stop: Vec | int, step: int = 1) -> Iterator[Vec]:
-        """Run the enclosed code for each index of a range."""
-        if isinstance(start, int) and isinstance(stop, int) and len(range(start, stop, step)) == 1:
-            yield self.constant(start)
-            return
-        index = self.variable(self.integer(start))
-        with self.repeat(lambda: index.get() < stop):
-            current = index.get()
-            yield current
-            index.set(current + step)
+    def _while_below(self, index: Mutable[Vec], stop: Vec | int) -> AbstractContextManager[None]:
+        return self.repeat(lambda: index.get() < stop)
 
     def leave(self, status: int) -> None:
         """Return from a kernel early."""
         self.emit(f"ret i32 {status}")
-        self.unreachable_block()
-
-    def unreachable_block(self) -> None:
-        """Begin the block that must follow an early return."""
+        # Whatever is emitted next needs a block, though nothing reaches it.
         self._lines.append(f"dead{len(self._lines)}:")
 
 
 class Variable(NamedTuple):
-    """A register that can be set again."""
+    """A register that can be set again: a stack slot, which LLVM promotes. It has the type and lanes of `like`."""
 
     slot: str
     like: Vec
@@ -185,7 +184,7 @@ class Variable(NamedTuple):
 
 
 class Vec(Register):
-    """A register of one or more lanes. Scalars and Python numbers spread to the lanes of the other operand."""
+    """A register of one or more lanes. Scalars and Python numbers are broadcast to the lanes of the other operand."""
 
     __slots__ = ("dtype", "fn", "lanes", "ref", "type")
     fn: Function
@@ -203,17 +202,20 @@ class Vec(Register):
     @property
     def suffix(self) -> str:
         """How the type is spelled in the name of an intrinsic."""
-        return f"v{self.lanes}" * (self.lanes > 1) + f"{'f' if self.dtype in _FLOAT_NAMES else 'i'}{_bits(self.dtype)}"
+        kind = "f" if self.dtype in _FLOAT_NAMES else "i"
+        element = f"{kind}{_bits(self.dtype)}"
+        return f"v{self.lanes}{element}" if self.lanes > 1 else element
 
     def derive(self, instruction: str, dtype: DType | None = None) -> Vec:
         """Append an instruction whose result has the same lanes."""
         return self.fn.value(instruction, dtype or self.dtype, self.lanes)
 
     def splat(self, lanes: int) -> Vec:
-        """Repeat a scalar; a vector stays as it is."""
+        """Broadcast a scalar; a vector stays as it is."""
         if self.lanes >= lanes:
             return self
-        if self.ref[0] != "%":
+        is_constant = not self.ref.startswith("%")
+        if is_constant:
             return Vec(self.fn, f"splat ({self})", self.dtype, lanes)
         type = type_name(self.dtype, lanes)
         first = self.fn.assign(f"insertelement {type} poison, {self}, i32 0")
@@ -228,9 +230,9 @@ class Vec(Register):
 
     def lane(self, index: Vec | int) -> Vec:
         """Return one lane."""
-        return (
-            self if self.lanes == 1 else self.fn.value(f"extractelement {self}, {self.fn.integer(index)}", self.dtype)
-        )
+        if self.lanes == 1:
+            return self
+        return self.fn.value(f"extractelement {self}, {self.fn.integer(index)}", self.dtype)
 
     def with_lane(self, index: Vec | int, value: Vec) -> Vec:
         """Replace one lane."""

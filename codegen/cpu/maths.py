@@ -13,16 +13,21 @@ from gradkiln.codegen.loops import scalar
 from gradkiln.ir.ops.elementwise import ERF_P, ERF_Q, ERF_SATURATES
 from gradkiln.ir.types import F32, F64, I32, DType
 
-# ln 2 and pi / 2 in two parts. The first has few enough bits that its multiples are exact, with or without FMA.
+# Cody and Waite's argument reduction takes ln 2 and pi / 2 in two parts.
+# The first has few enough bits that its multiples are exact, with or without FMA.
 _LN2_HIGH = round(math.log(2) * 2**12) / 2**12
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _HALF_PI_HIGH = round(math.pi / 2 * 2**32) / 2**32
 _HALF_PI_LOW = (math.pi / 2 - _HALF_PI_HIGH) + math.cos(math.pi / 2)
+# Larger angles go to libm.
 _LARGEST_REDUCED_ANGLE = 2.0**20
 # Adding this leaves a float's nearest integer in the low bits of the sum.
 _ROUNDER = 1.5 * 2**23
 _ROUNDER_BITS = 0x4B400000
 _SQRT_HALF_BITS = 0x3F3504F3
+# In float32, exp is 0 below the first and infinite from the second. expm1 is -1 below the third.
+_EXP_UNDERFLOWS, _EXP_OVERFLOWS, _EXPM1_SATURATES = -104, 89, -20
+_TANH_SATURATES = 10
 # A minimax fit of exp's relative error (3e-09) for |r| <= ln 2 / 2.
 _EXP = (1.0, 1.0, 0.4999999341, 0.1666652011, 0.04166839422, 0.008368780548, 0.001381446685)
 
@@ -40,6 +45,7 @@ def libm(name: str, *operands: Vec) -> Vec:
 
 
 def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
+    """Evaluate by Horner's rule. The constant term comes first."""
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result.fma(x, coefficient)
@@ -65,8 +71,8 @@ def _exp_parts(x: Vec) -> tuple[Vec, Vec]:
 
 def _exp(x: Vec) -> Vec:
     # Masked scores are -inf. Computing their underflow would be slow on processors that trap on denormals.
-    vanishes = x < -104
-    n, r = _reduced(vanishes.select(0, x.at_most(89)))
+    vanishes = x < _EXP_UNDERFLOWS
+    n, r = _reduced(vanishes.select(0, x.at_most(_EXP_OVERFLOWS)))
     power = _polynomial(r, _EXP)
     if x.fn.module.target.vector_bytes == 64 and x.lanes >= 16:
         # One instruction in AVX-512, and a call for each lane elsewhere.
@@ -78,13 +84,15 @@ def _exp(x: Vec) -> Vec:
 
 
 def _expm1(x: Vec) -> Vec:
-    n, e = _exp_parts(x.at_least(-20).at_most(89))
+    """Compute half of 2^n e + (2^n - 1) and double it, because 2^n alone may overflow."""
+    n, e = _exp_parts(x.at_least(_EXPM1_SATURATES).at_most(_EXP_OVERFLOWS))
     scale = _power_of_two(n - 1)
     return n.eq(0).select(e.intrinsic("copysign", x), e.fma(scale, scale - 0.5) * 2)
 
 
 def _tanh(x: Vec) -> Vec:
-    n, e = _exp_parts(x.intrinsic("fabs").at_most(10) * 2)
+    """Use tanh |x| = expm1(2 |x|) / (expm1(2 |x|) + 2), which does not cancel near 0."""
+    n, e = _exp_parts(x.intrinsic("fabs").at_most(_TANH_SATURATES) * 2)
     scale = _power_of_two(n)
     grown = e.fma(scale, scale - 1)
     return (grown / (grown + 2)).intrinsic("copysign", x)
@@ -106,6 +114,7 @@ def _log(x: Vec) -> Vec:
 
 
 def _log1p(x: Vec) -> Vec:
+    """Take log(1 + x), and correct to first order for what the addition rounded away."""
     rounded = x + 1
     lost = ((rounded > 0) & (rounded < 2.0**24)).select((x - (rounded - 1)) / rounded, 0)
     return rounded.eq(1).select(x, _log(rounded) + lost)
@@ -117,8 +126,10 @@ def _erf(x: Vec) -> Vec:
     return (square > ERF_SATURATES**2).select(x.like(1).intrinsic("copysign", x), ratio.at_most(1).at_least(-1))
 
 
-def _wave(name: str, quarter_turns: int) -> Callable[[Vec], Vec]:
-    def wave(x: Vec) -> Vec:
+def _sine(name: str, quarter_turns: int) -> Callable[[Vec], Vec]:
+    """Return x -> sin(x + quarter_turns * pi / 2), which libm calls `name`. The angle is reduced in float64."""
+
+    def evaluate(x: Vec) -> Vec:
         huge = ~(x.intrinsic("fabs") <= _LARGEST_REDUCED_ANGLE)
         wide = huge.select(0, x).convert("fpext", F64)
         turns = (wide * (2 / math.pi)).intrinsic("rint")
@@ -133,7 +144,7 @@ def _wave(name: str, quarter_turns: int) -> Callable[[Vec], Vec]:
             result.set(huge.select(libm(name, x), result.get()))
         return result.get()
 
-    return wave
+    return evaluate
 
 
 INLINE: dict[str, Callable[[Vec], Vec]] = {
@@ -143,8 +154,8 @@ INLINE: dict[str, Callable[[Vec], Vec]] = {
     "log": _log,
     "log1p": _log1p,
     "erf": _erf,
-    "sin": _wave("sin", 0),
-    "cos": _wave("cos", 1),
+    "sin": _sine("sin", 0),
+    "cos": _sine("cos", 1),
 }
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gradkiln.codegen.cpu.emitter import Function, Vec, type_name
+from gradkiln.codegen.loops.tiling import next_power_of_two
 from gradkiln.ir.types import BOOL, F32, F64, I64, U8, DType
 
 CACHE_LINE = 64
@@ -38,10 +40,12 @@ class Pointer:
         return Pointer(self.fn, self.ref, dtype)
 
     def prefetch(self, *, near: bool = False) -> None:
-        """Ask for this address to be brought into the second-level cache, or the first if `near`. It may be invalid."""
-        self.fn.emit(self.fn.external("llvm.prefetch.p0", "void", [str(self), "i32 0", f"i32 {2 + near}", "i32 1"]))
+        """Prefetch into the L2 cache, or into L1 if `near`. The address need not be valid."""
+        for_reading, of_data = "i32 0", "i32 1"
+        locality = "i32 3" if near else "i32 2"
+        self.fn.emit(self.fn.external("llvm.prefetch.p0", "void", [str(self), for_reading, locality, of_data]))
 
-    def _lanes(self, lanes: int, offsets: Vec | None, mask: Vec | None) -> tuple[str, str, list[str]]:
+    def _masked_operands(self, lanes: int, offsets: Vec | None, mask: Vec | None) -> tuple[str, str, list[str]]:
         """Return the pointer type's suffix, the addresses, and the alignment and mask of a masked intrinsic."""
         rest = [f"i32 {self.dtype.itemsize}", str(mask or self.fn.constant(True, BOOL, lanes))]
         if offsets is None:
@@ -55,7 +59,7 @@ class Pointer:
         if mask is None and offsets is None:
             loaded = zero.derive(f"load {zero.type}, {self}, align {self.dtype.itemsize}")
         else:
-            suffix, addresses, rest = self._lanes(lanes, offsets, mask)
+            suffix, addresses, rest = self._masked_operands(lanes, offsets, mask)
             name = f"llvm.masked.{'load' if offsets is None else 'gather'}.{zero.suffix}.{suffix}"
             loaded = zero.derive(self.fn.external(name, zero.type, [addresses, *rest, str(zero)]))
         return ~loaded.eq(0) if self.dtype is BOOL else loaded
@@ -71,33 +75,56 @@ class Pointer:
         if mask is None and offsets is None:
             self.fn.emit(f"store {value}, {self}, align {self.dtype.itemsize}")
         else:
-            suffix, addresses, rest = self._lanes(value.lanes, offsets, mask)
+            suffix, addresses, rest = self._masked_operands(value.lanes, offsets, mask)
             name = f"llvm.masked.{'store' if offsets is None else 'scatter'}.{value.suffix}.{suffix}"
             self.fn.emit(self.fn.external(name, "void", [str(value), addresses, *rest]))
 
-    def _spaced(self, lanes: int, stride: int, mask: Vec | None) -> tuple[list[int], Vec]:
-        """Return the lane that each element of a run with gaps belongs to, or `lanes` for a gap, and the run's mask."""
-        owners = [
-            lanes if i % stride or i >= lanes * stride else i // stride
-            for i in range(lanes << (stride - 1).bit_length())
-        ]
+    def _span(self, lanes: int, stride: int, mask: Vec | None) -> tuple[list[int], Vec]:
+        """Describe the consecutive elements that cover a strided vector, for a masked access and a shuffle.
+
+        Return the lane that each element belongs to, which is `lanes` for one in a gap, and a mask without the gaps.
+        """
+        owners = [lanes] * (lanes * next_power_of_two(stride))
+        for lane in range(lanes):
+            owners[lane * stride] = lane
         mask = mask or self.fn.constant(True, BOOL, lanes)
         return owners, mask.shuffle(mask.like(False), owners)
 
-    def load_every(self, stride: int, lanes: int, mask: Vec | None) -> Vec:
+    def _lane_offsets(self, lanes: int, stride: int) -> Vec | None:
+        return None if stride == 1 else self.fn.vector([lane * stride for lane in range(lanes)], I64)
+
+    def load_strided(self, stride: int, lanes: int, mask: Vec | None) -> Vec:
         """Read elements that are `stride` apart."""
         if 1 < stride <= SHORT_STRIDE:
-            owners, spread = self._spaced(lanes, stride, mask)
-            run = self.load(len(owners), spread)
-            return run.shuffle(run, range(0, lanes * stride, stride))
-        return self.load(lanes, mask, None if stride == 1 else self.fn.vector([i * stride for i in range(lanes)], I64))
+            owners, span_mask = self._span(lanes, stride, mask)
+            span = self.load(len(owners), span_mask)
+            return span.shuffle(span, range(0, lanes * stride, stride))
+        return self.load(lanes, mask, self._lane_offsets(lanes, stride))
 
-    def store_every(self, stride: int, value: Vec, mask: Vec | None) -> None:
+    def store_strided(self, stride: int, value: Vec, mask: Vec | None) -> None:
         """Write elements that are `stride` apart."""
         if 1 < stride <= SHORT_STRIDE:
-            owners, spread = self._spaced(value.lanes, stride, mask)
-            self.store(value.shuffle(value, owners), spread)
+            owners, span_mask = self._span(value.lanes, stride, mask)
+            self.store(value.shuffle(value, owners), span_mask)
         else:
-            self.store(
-                value, mask, None if stride == 1 else self.fn.vector([i * stride for i in range(value.lanes)], I64)
-            )
+            self.store(value, mask, self._lane_offsets(value.lanes, stride))
+
+
+class StridedMatrix(NamedTuple):
+    """A matrix in memory. The strides count elements."""
+
+    start: Pointer
+    row_stride: int
+    column_stride: int = 1
+
+    def from_row(self, index: Vec) -> StridedMatrix:
+        """Return the matrix without the rows before `index`."""
+        return self._replace(start=self.row(index))
+
+    def row(self, index: Vec) -> Pointer:
+        """Return the address of a row."""
+        return self.start + index * self.row_stride
+
+    def transposed(self) -> StridedMatrix:
+        """Return the transpose, in the same memory."""
+        return StridedMatrix(self.start, self.column_stride, self.row_stride)

@@ -10,6 +10,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from gradkiln.ir.types import DType
 from gradkiln.runtime import signals
 from gradkiln.runtime.cache import cached
 from gradkiln.runtime.targets import architecture_of, host_architecture, requested_target, runnable_targets
@@ -30,6 +31,15 @@ class Target:
         """Whether LLVM may select AVX-512 instructions."""
         return self.cpu == "x86-64-v4" or "+avx512f" in self.features.split(",")
 
+    @property
+    def interleave(self) -> int:
+        """How many vectors a long loop body works on at once, to hide latency. Each is left eight registers."""
+        return self.registers // 8
+
+    def lanes(self, dtype: DType) -> int:
+        """Return how many elements one register takes. Narrow types get as many lanes as 32-bit ones."""
+        return self.vector_bytes // max(dtype.itemsize, 4)
+
 
 # The bytes of a vector register, and how many there are.
 _REGISTERS = {"x86-64-v2": (16, 16), "x86-64-v3": (32, 16), "x86-64-v4": (64, 32), "aarch64": (16, 32)}
@@ -38,7 +48,9 @@ _REGISTERS = {"x86-64-v2": (16, 16), "x86-64-v3": (32, 16), "x86-64-v4": (64, 32
 def named_target(name: str) -> Target:
     """Return a target by its name, whether or not this machine can run it."""
     triple = f"{architecture_of(name)}-unknown-linux-gnu"
-    return Target(triple, *(("generic", "+neon") if name == "aarch64" else (name, "")), *_REGISTERS[name])
+    cpu, features = ("generic", "+neon") if name == "aarch64" else (name, "")
+    vector_bytes, registers = _REGISTERS[name]
+    return Target(triple, cpu, features, vector_bytes, registers)
 
 
 @functools.cache

@@ -1,117 +1,71 @@
-"""A kernel's parameters, and its values at one point of its domain."""
+"""Evaluates a kernel's values at one point of its domain, in one thread. Every schedule is loops around this."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
 
-from gradkiln.codegen.cuda.emitter import Function, Word
+from gradkiln.codegen.cuda.context import KernelContext
+from gradkiln.codegen.cuda.emitter import Function, Reg
 from gradkiln.codegen.loops import scalar
-from gradkiln.codegen.loops.kernel import Access, Apply, Constant, Iota, Kernel, Load, Store
-from gradkiln.ir.types import BOOL, I32, I64, DType
-from gradkiln.runtime.cuda.program import BASE_SHIFT
+from gradkiln.codegen.loops.kernel import Access, Apply, Constant, IndirectIndex, Instruction, Iota, Load, Store
+from gradkiln.ir.types import BOOL, I64, DType
 
 
-class Grid(NamedTuple):
-    """How many blocks a launch has, and how many threads each."""
-
-    blocks: int
-    threads: int
-
-
-def apply(op: str, operands: Sequence[Word], dtype: DType) -> Word:
+def apply(op: str, operands: Sequence[Reg], dtype: DType) -> Reg:
     """Apply an elementwise op, with NVIDIA's maths functions."""
     return scalar.apply(op, operands, dtype, lambda name, x, *others: x.intrinsic(name, *others))
 
 
-class Frame:
-    """The function of one kernel. Indices have 32 bits unless it `is_large`."""
-
-    def __init__(self, kernel: Kernel, is_large: bool) -> None:
-        self.kernel, self.fn = kernel, Function(I64 if is_large else I32)
-        self.table = self.fn.pointer("table", I64)
-        self.params = [
-            self.fn.pointer(f"{self.table.ref}[r{n} >> {BASE_SHIFT}] + (r{n} & {(1 << BASE_SHIFT) - 1})", dtype)
-            for n, dtype in enumerate(kernel.params)
-        ]
-
-    def source(self) -> str:
-        """Return the function. Each parameter arrives as a reference: a place in the table, and an offset from that."""
-        references = "".join(f", r{number}" for number in range(len(self.params)))
-        return f"def kernel(table, step{references}):\n{self.fn.body()}"
-
-    def axes(self, *, serial: bool) -> dict[int, int]:
-        """Return the sizes of the serial axes, or of the others."""
-        sizes, kinds = self.kernel.domain
-        return {axis: size for axis, size in enumerate(sizes) if kinds[axis] == serial}
-
-    def coalescing(self, axes: Mapping[int, int]) -> dict[int, int]:
-        """Order axes so that neighbouring threads, which differ along the last, touch neighbouring memory."""
-        return dict(sorted(axes.items(), key=lambda item: -self.spread(item[0])))
-
-    def spread(self, axis: int) -> float:
-        """Estimate how much memory a step along an axis brings into play. A store counts twice."""
-        loads = [value.access for value in self.kernel.values if isinstance(value, Load)]
-        accesses = [*loads, *(store.access for store in self.kernel.stores for _ in range(2))]
-        strides = [abs(access.strides[axis]) for access in accesses]
-        return sum(math.log2(1 + stride) for stride in strides) / max(sum(map(bool, strides)), 1)
-
-
-def unravel(number: Word, axes: Mapping[int, int]) -> dict[int, Word]:
-    """Return the indices of the point that has a number in row-major order."""
-    indices = {}
-    for place, (axis, size) in reversed(list(enumerate(axes.items()))):
-        number, indices[axis] = divmod(number, size) if place else (number, number)
-    return indices
-
-
-def dot(fn: Function, indices: Mapping[int, Word], strides: Sequence[int]) -> Word:
-    """Return how far strides take some indices."""
-    return sum((index * strides[axis] for axis, index in sorted(indices.items())), fn.constant(0))
+def dot(fn: Function, indices: Mapping[int, Reg], strides: Sequence[int]) -> Reg:
+    """Return the sum of each axis's index times its stride."""
+    return sum((indices[axis] * strides[axis] for axis in sorted(indices)), fn.constant(0))
 
 
 class Point:
-    """Some indices, and the values that are `known` there."""
+    """A place within a loop nest: the `indices` of some axes, and the values already `known` there."""
 
-    def __init__(self, frame: Frame, indices: Mapping[int, Word], known: Mapping[int, Word] | None = None) -> None:
-        self.frame, self.fn = frame, frame.fn
-        self.indices, self.known = dict(indices), dict(known or {})
+    def __init__(self, ctx: KernelContext, indices: Mapping[int, Reg], known: Mapping[int, Reg] | None = None) -> None:
+        self.ctx = ctx
+        self.indices = dict(indices)
+        self.known = dict(known or {})
 
-    def at(self, indices: Mapping[int, Word]) -> Point:
-        """Return the point with further indices, for use in an inner block."""
-        return Point(self.frame, {**self.indices, **indices}, self.known)
+    def at(self, indices: Mapping[int, Reg]) -> Point:
+        """Return a point for an inner loop, which sees the values known here."""
+        return Point(self.ctx, {**self.indices, **indices}, self.known)
 
-    def looked_up(self, access: Access) -> Word:
-        """Return the clamped index of an access that has one."""
-        assert access.lookup is not None
-        return scalar.cast(self.value(access.lookup.index).at_least(0).at_most(access.lookup.size - 1), self.fn.index)
+    def clamped(self, indirect: IndirectIndex) -> Reg:
+        """Return an indirect index, within its bounds."""
+        index = self.value(indirect.index).at_least(0).at_most(indirect.size - 1)
+        return scalar.cast(index, self.ctx.fn.index)
 
-    def offset(self, access: Access) -> Word:
+    def offset(self, access: Access) -> Reg:
         """Return the element that an access reaches here."""
-        offset = dot(self.fn, self.indices, access.strides)
-        return offset + self.looked_up(access) * access.lookup.stride if access.lookup else offset
+        offset = dot(self.ctx.fn, self.indices, access.strides)
+        if access.indirect:
+            offset += self.clamped(access.indirect) * access.indirect.stride
+        return offset
 
-    def value(self, number: int) -> Word:
-        """Return a value, computing it first if need be."""
+    def value(self, number: int) -> Reg:
+        """Return a value, computing it first if need be. The schedule must put reductions and GEMMs into `known`."""
         if number not in self.known:
-            value, fn = self.frame.kernel.values[number], self.fn
-            if isinstance(value, Constant):
-                result = fn.constant(value.number, value.dtype)
-            elif isinstance(value, Iota):
-                result = scalar.cast(dot(fn, self.indices, value.strides), I64) + value.offset
-            elif isinstance(value, Load):
-                result = self.frame.params[value.access.param].load(self.offset(value.access))
-            else:
-                assert isinstance(value, Apply), "a schedule provides the others"
-                result = apply(value.op, list(map(self.value, value.args)), value.dtype)
-            self.known[number] = result
+            self.known[number] = self._evaluate(self.ctx.kernel.values[number])
         return self.known[number]
 
+    def _evaluate(self, value: Instruction) -> Reg:
+        if isinstance(value, Constant):
+            return self.ctx.fn.constant(value.number, value.dtype)
+        if isinstance(value, Iota):
+            return scalar.cast(dot(self.ctx.fn, self.indices, value.strides), I64) + value.offset
+        if isinstance(value, Load):
+            return self.ctx.params[value.access.param].load(self.offset(value.access))
+        assert isinstance(value, Apply), f"{value} is not known here"
+        return apply(value.op, [self.value(arg) for arg in value.args], value.dtype)
+
     def store(self, stores: Iterable[Store]) -> None:
-        """Make the stores of this point, after all its loads."""
-        for store, offset, value in [(s, self.offset(s.access), self.value(s.value)) for s in stores]:
-            memory = self.frame.params[store.access.param]
+        """Evaluate all of `stores`, and only then write them, since a result may take an operand's place."""
+        pending = [(store, self.offset(store.access), self.value(store.value)) for store in stores]
+        for store, offset, value in pending:
+            memory = self.ctx.params[store.access.param]
             if store.accumulate:
                 value = apply("or" if value.dtype is BOOL else "add", [memory.load(offset), value], value.dtype)
             memory.store(offset, value)

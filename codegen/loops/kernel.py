@@ -1,23 +1,38 @@
-"""Kernels: scalar values over a domain, with affine accesses to numbered parameters.
+"""The loop IR. A `Kernel` says what one fused group of nodes computes, and a back end chooses the loops.
 
-A kernel names no buffer or address, so equal kernels are equal objects and compile once. Values refer to earlier
-ones by position. A back end may visit points in any order, except that it visits serial axes in order for scans
-and indexed stores, and finishes every load for a point before it stores that point.
+| Term | Meaning |
+| --- | --- |
+| domain | The iteration space: a box of axes, each either parallel or a reduction axis. |
+| point | One index for each axis of the domain. |
+| row | The points that agree on every parallel axis, and so are reduced together. |
+| value | A scalar for each point, in SSA form. Values refer to earlier ones by their position in `Kernel.values`. |
+| sweep | One loop over a row. Softmax takes three: for the maximum, for the sum, and to store. |
+| anchor | A GEMM, attention or sort, which needs a schedule of its own. The other values are its epilogue. |
+
+Memory is reached through numbered parameters, at affine functions of the point. A kernel names no buffer or address,
+so equal kernels are equal objects and compile once.
+
+A back end may visit points in any order, with two exceptions. Scans and scatters go along the reduction axes in order.
+Every load of a point comes before that point's stores, because a result may take an operand's place.
 """
 
 from __future__ import annotations
 
 import ast
+import math
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from gradkiln.ir.domain import Domain
 from gradkiln.ir.types import DType, Scalar, Shape
 
+# Some axes, outermost first: the size of each by its number.
+Axes: TypeAlias = dict[int, int]
+
 
 @dataclass(frozen=True, slots=True)
 class IndirectIndex:
-    """Adds `stride` times value `index`, clamped to `0 .. size - 1`, to an address."""
+    """The part of an address that comes from data: `stride` times value `index`, clamped to `0 .. size - 1`."""
 
     index: int
     stride: int
@@ -26,11 +41,14 @@ class IndirectIndex:
 
 @dataclass(frozen=True, slots=True)
 class Access:
-    """The element of parameter `param` at the dot product of the point and `strides`."""
+    """The element of parameter `param` at the dot product of the point and `strides`.
+
+    With an `indirect` index, a load is a gather and a store is a scatter.
+    """
 
     param: int
     strides: tuple[int, ...]
-    lookup: IndirectIndex | None = None
+    indirect: IndirectIndex | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +92,7 @@ class Apply:
 
 @dataclass(frozen=True, slots=True)
 class Reduction:
-    """A reduction of the IR over the serial axes or, if `running`, a scan along them."""
+    """The IR's reduction `op` of value `arg` over the row. A scan gives each point the result up to that point."""
 
     dtype: DType
     op: str
@@ -82,18 +100,42 @@ class Reduction:
     is_scan: bool
 
 
+class GemmAxes(NamedTuple):
+    """The axes of a GEMM's result: those along which both operands move, only A does, and only B does."""
+
+    batch: Axes
+    m: Axes
+    n: Axes
+
+
 @dataclass(frozen=True, slots=True)
 class Gemm:
-    """A sum of products over further axes of the sizes `depth`, along which the operands move by their `steps`.
+    """An element of C = A B: the sum over k of `a[point, k] * b[point, k]`. It comes from a `contract` node.
 
-    `left` does not change along the last axis of the domain.
+    The domain spans C. K lies outside it, and may have several axes, as a convolution's channels and window do. They
+    have the sizes `k_sizes`, and each operand has its own strides along them.
+
+    A is constant along the last axis of the domain, which therefore belongs to N.
     """
 
     dtype: DType
-    left: Access
-    right: Access
-    depth: Shape
-    steps: tuple[tuple[int, ...], tuple[int, ...]]
+    a: Access
+    b: Access
+    k_sizes: Shape
+    a_k_strides: tuple[int, ...]
+    b_k_strides: tuple[int, ...]
+
+    def classify_axes(self, sizes: Shape) -> GemmAxes:
+        """Sort the axes of the domain into batch, M and N."""
+        axes = GemmAxes({}, {}, {})
+        for axis, size in enumerate(sizes):
+            if self.a.strides[axis] and self.b.strides[axis]:
+                axes.batch[axis] = size
+            elif self.b.strides[axis] or axis == len(sizes) - 1:
+                axes.n[axis] = size
+            else:
+                axes.m[axis] = size
+        return axes
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +149,16 @@ class Matrix:
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    """An attention op of the IR, for the head that each point names. It stores its own `results`."""
+    """Attention or its gradient, for the head that each point names. It stores its own `results`.
+
+    | Op | Operands | Results |
+    | --- | --- | --- |
+    | `attend` | Q, K, V, any bias | O, statistics |
+    | `attend_gradient` | Q, K, V, dO, statistics, delta, any bias | dQ, dK, dV |
+
+    The statistics are two rows with a column for each query: its largest score, and the reciprocal of softmax's
+    denominator. Delta is one such row, the dot product of each query's dO and O.
+    """
 
     dtype: DType
     op: str
@@ -116,10 +167,40 @@ class Attention:
     scale: float
     causal: bool
 
+    @property
+    def is_backward(self) -> bool:
+        """Whether this is the gradient."""
+        return self.op == "attend_gradient"
+
+    @property
+    def has_bias(self) -> bool:
+        """Whether the last operand is added to the scores."""
+        return len(self.operands) > (6 if self.is_backward else 3)
+
+    @property
+    def queries(self) -> int:
+        """The rows of Q."""
+        return self.operands[0].shape[0]
+
+    @property
+    def keys(self) -> int:
+        """The rows of K and of V."""
+        return self.operands[1].shape[0]
+
+    @property
+    def head_dim(self) -> int:
+        """The columns of Q and of K."""
+        return self.operands[0].shape[1]
+
+    @property
+    def value_dim(self) -> int:
+        """The columns of V and of O."""
+        return self.operands[2].shape[1]
+
 
 @dataclass(frozen=True, slots=True)
 class Argsort:
-    """The serial index of the element that sorts to this point."""
+    """The index, along the one reduction axis, of the key that a stable sort of the row brings to this point."""
 
     dtype: DType
     keys: Access
@@ -134,7 +215,19 @@ class HostCollective:
     text: str
 
 
-Instruction: TypeAlias = Constant | Iota | Load | Apply | Reduction | Gemm | Attention | Argsort | HostCollective
+Anchor: TypeAlias = Gemm | Attention | Argsort | HostCollective
+Instruction: TypeAlias = Constant | Iota | Load | Apply | Reduction | Anchor
+
+
+def arguments(instruction: Instruction) -> tuple[int, ...]:
+    """Return the values that an instruction reads."""
+    if isinstance(instruction, Apply):
+        return instruction.args
+    if isinstance(instruction, Reduction):
+        return (instruction.arg,)
+    if isinstance(instruction, Load) and instruction.access.indirect:
+        return (instruction.access.indirect.index,)
+    return ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,7 +249,7 @@ class Check:
 
 @dataclass(frozen=True, slots=True)
 class Kernel:
-    """One loop nest."""
+    """Values over a domain, and the stores of some of them. `params` has the element type of each pointer."""
 
     domain: Domain
     params: tuple[DType, ...]
@@ -165,57 +258,79 @@ class Kernel:
     check: Check | None
 
     @property
-    def leader(self) -> tuple[int, Gemm | Attention | Argsort | HostCollective | None]:
-        """The value whose schedule the kernel takes, and its position. A plain loop nest has none."""
-        found = (
-            (n, x) for n, x in enumerate(self.values) if isinstance(x, Gemm | Attention | Argsort | HostCollective)
-        )
-        return next(found, (0, None))
+    def anchor(self) -> Anchor | None:
+        """The value that decides the schedule. Elementwise and reducing kernels have none."""
+        return next((value for value in self.values if isinstance(value, Anchor)), None)
 
+    @property
+    def reduction_axes(self) -> Axes:
+        """The axes along a row."""
+        return {axis: size for axis, size in enumerate(self.domain.sizes) if self.domain.reduced[axis]}
 
-def arguments(instruction: Instruction) -> tuple[int, ...]:
-    """Return the values that an instruction reads."""
-    if isinstance(instruction, Apply):
-        return instruction.args
-    if isinstance(instruction, Reduction):
-        return (instruction.arg,)
-    if isinstance(instruction, Load) and instruction.access.lookup:
-        return (instruction.access.lookup.index,)
-    return ()
+    @property
+    def parallel_axes(self) -> Axes:
+        """The axes that tell rows apart."""
+        return {axis: size for axis, size in enumerate(self.domain.sizes) if not self.domain.reduced[axis]}
 
+    @property
+    def row_length(self) -> int:
+        """The number of points in a row."""
+        return math.prod(self.reduction_axes.values())
 
-def varying_axes(kernel: Kernel) -> list[frozenset[int]]:
-    """Return, for each value, the axes along which it may change."""
-    every = frozenset(range(len(kernel.domain.sizes)))
-    serial = frozenset(axis for axis in every if kernel.domain.reduced[axis])
-    varying: list[frozenset[int]] = []
-    for value in kernel.values:
-        axes = frozenset[int]().union(*(varying[arg] for arg in arguments(value)))
-        if isinstance(value, Iota | Load):
-            strides = value.strides if isinstance(value, Iota) else value.access.strides
-            axes |= {axis for axis in every if strides[axis]}
-        elif isinstance(value, Reduction):
-            axes = every if value.is_scan else every - serial
-        elif isinstance(value, Gemm | Attention | Argsort):
-            axes = every
-        varying.append(axes)
-    return varying
+    @property
+    def loads(self) -> list[Load]:
+        """The values that read memory, apart from the anchor."""
+        return [value for value in self.values if isinstance(value, Load)]
 
+    @property
+    def accesses(self) -> list[Access]:
+        """Those of the loads, and then those of the stores."""
+        return [load.access for load in self.loads] + [store.access for store in self.stores]
 
-def is_swept(kernel: Kernel, store: Store) -> bool:
-    """Whether a store is made along the serial axes, and not once for each row."""
-    along = [stride for stride, serial in zip(store.access.strides, kernel.domain.reduced, strict=True) if serial]
-    return bool(along) and bool(store.access.lookup or any(along))
+    @property
+    def scans(self) -> dict[int, Reduction]:
+        """The scans, by position."""
+        return {n: value for n, value in enumerate(self.values) if isinstance(value, Reduction) and value.is_scan}
 
+    @property
+    def point_stores(self) -> list[Store]:
+        """The stores that are made at each point of a row, in a last sweep."""
+        return [store for store in self.stores if self._moves_along_row(store.access)]
 
-def generations(kernel: Kernel) -> list[list[int]]:
-    """Return the reductions, in groups that each need only the groups before."""
-    depths: list[int] = []
-    groups: dict[int, list[int]] = {}
-    for number, value in enumerate(kernel.values):
-        depth = max((depths[arg] for arg in arguments(value)), default=0)
-        if isinstance(value, Reduction) and not value.is_scan:
-            groups.setdefault(depth, []).append(number)
-            depth += 1
-        depths.append(depth)
-    return [groups[depth] for depth in sorted(groups)]
+    @property
+    def row_stores(self) -> list[Store]:
+        """The stores that are made once for each row. With no reduction axes, these are all."""
+        return [store for store in self.stores if not self._moves_along_row(store.access)]
+
+    def _moves_along_row(self, access: Access) -> bool:
+        return any(access.indirect or access.strides[axis] for axis in self.reduction_axes)
+
+    def reductions_by_sweep(self) -> list[dict[int, Reduction]]:
+        """Return, by position, the reductions that each sweep computes. Each takes the first sweep that can."""
+        sweeps: dict[int, dict[int, Reduction]] = {}
+        # For each value, how many sweeps must end before it is known.
+        waits_for: list[int] = []
+        for number, value in enumerate(self.values):
+            sweep = max((waits_for[arg] for arg in arguments(value)), default=0)
+            if isinstance(value, Reduction) and not value.is_scan:
+                sweeps.setdefault(sweep, {})[number] = value
+                waits_for.append(sweep + 1)
+            else:
+                waits_for.append(sweep)
+        return [sweeps[sweep] for sweep in sorted(sweeps)]
+
+    def varying_axes(self) -> list[frozenset[int]]:
+        """Return, for each value, the axes along which it may change. It is invariant in the loops over the others."""
+        every_axis = frozenset(range(len(self.domain.sizes)))
+        varying: list[frozenset[int]] = []
+        for value in self.values:
+            axes = frozenset[int]().union(*(varying[arg] for arg in arguments(value)))
+            if isinstance(value, Iota | Load):
+                strides = value.strides if isinstance(value, Iota) else value.access.strides
+                axes |= {axis for axis in every_axis if strides[axis]}
+            elif isinstance(value, Reduction):
+                axes = every_axis if value.is_scan else frozenset(self.parallel_axes)
+            elif isinstance(value, Anchor):
+                axes = every_axis
+            varying.append(axes)
+        return varying

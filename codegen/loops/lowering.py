@@ -120,7 +120,7 @@ class _Lowering:
             depth = Domain.of(terms[0].shape).fit(terms)
             assert depth is not None
             steps = depth.strides(terms[0]), depth.strides(terms[1])
-            return self.add(Gemm(dtype, self.addressed(node, 0), self.addressed(node, 1), depth.sizes, steps))
+            return self.add(Gemm(dtype, self.addressed(node, 0), self.addressed(node, 1), depth.sizes, *steps))
         return self.add(Reduction(dtype, op.name, args[0], is_scan=op.kind is Kind.SCAN))
 
     def matrix(self, value: Value, layout: Layout) -> Matrix:

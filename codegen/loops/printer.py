@@ -27,13 +27,27 @@ def _sum(strides: Sequence[int], *extra: tuple[str, int]) -> str:
 
 
 def _access(access: Access, *extra: tuple[str, int]) -> str:
-    if lookup := access.lookup:
-        extra = (*extra, (f"clamp(v{lookup.index}, {lookup.size})", lookup.stride))
+    if indirect := access.indirect:
+        extra = (*extra, (f"clamp(v{indirect.index}, {indirect.size})", indirect.stride))
     return f"p{access.param}[{_sum(access.strides, *extra)}]"
 
 
 def _matrix(matrix: Matrix) -> str:
     return _access(matrix.access, *zip((f"(:{size})" for size in matrix.shape), matrix.strides, strict=True))
+
+
+def _gemm(gemm: Gemm) -> str:
+    ks = [f"k{axis}" for axis in range(len(gemm.k_sizes))]
+    a = _access(gemm.a, *zip(ks, gemm.a_k_strides, strict=True))
+    b = _access(gemm.b, *zip(ks, gemm.b_k_strides, strict=True))
+    ranges = ", ".join(f"{k} < {size}" for k, size in zip(ks, gemm.k_sizes, strict=True))
+    return f"sum of {a} * {b} for {ranges}"
+
+
+def _attention(attention: Attention) -> str:
+    operands = ", ".join(map(_matrix, attention.operands))
+    results = ", ".join(map(_matrix, attention.results))
+    return f"{attention.op}({operands}, scale={attention.scale}, causal={attention.causal}) into {results}"
 
 
 def _instruction(value: Instruction) -> str:
@@ -46,33 +60,27 @@ def _instruction(value: Instruction) -> str:
     if isinstance(value, Apply):
         return f"{value.op}({', '.join(f'v{arg}' for arg in value.args)})"
     if isinstance(value, Reduction):
-        return f"{value.op} of v{value.arg} over the serial axes"
+        return f"{value.op} of v{value.arg} over the reduction axes"
     if isinstance(value, Gemm):
-        terms = [f"k{axis}" for axis in range(len(value.depth))]
-        left, right = (
-            _access(access, *zip(terms, steps, strict=True))
-            for access, steps in zip((value.left, value.right), value.steps, strict=True)
-        )
-        ranges = ", ".join(f"{term} < {size}" for term, size in zip(terms, value.depth, strict=True))
-        return f"sum of {left} * {right} for {ranges}"
+        return _gemm(value)
     if isinstance(value, HostCollective):
         return f"{value.text} with the other ranks, on the host"
     if isinstance(value, Attention):
-        operands, results = (", ".join(map(_matrix, matrices)) for matrices in (value.operands, value.results))
-        return f"{value.op}({operands}, scale={value.scale}, causal={value.causal}) into {results}"
+        return _attention(value)
     return f"{'descending' if value.descending else 'ascending'} order of {_access(value.keys)}"
 
 
 def _kernel(name: str, kernel: Kernel) -> list[str]:
     params = ", ".join(f"p{index}: {dtype.short}*" for index, dtype in enumerate(kernel.params))
     axes = [
-        f"{'serial ' * serial}i{axis} < {size}" for axis, (size, serial) in enumerate(zip(*kernel.domain, strict=True))
+        f"reduction i{axis} < {size}" if axis in kernel.reduction_axes else f"i{axis} < {size}"
+        for axis, size in enumerate(kernel.domain.sizes)
     ]
     lines = [f"{name}({params}) for {', '.join(axes) or 'one point'}:"]
     lines += [f"  v{index}: {value.dtype.short} = {_instruction(value)}" for index, value in enumerate(kernel.values)]
-    lines += [
-        f"  {_access(store.access)} {'+=' if store.accumulate else '='} v{store.value}" for store in kernel.stores
-    ]
+    for store in kernel.stores:
+        operator = "+=" if store.accumulate else "="
+        lines.append(f"  {_access(store.access)} {operator} v{store.value}")
     if kernel.check:
         lines.append(f"  check v{kernel.check.ok}, else report v{kernel.check.value}")
     return [*lines, ""]
@@ -80,7 +88,8 @@ def _kernel(name: str, kernel: Kernel) -> list[str]:
 
 def format_launches(launches: Sequence[Launch]) -> str:
     """Return each distinct kernel once, and then which of them each kernel of the graph runs."""
-    names = {kernel: f"k{index}" for index, kernel in enumerate(dict.fromkeys(launch.kernel for launch in launches))}
+    distinct = dict.fromkeys(launch.kernel for launch in launches)
+    names = {kernel: f"k{index}" for index, kernel in enumerate(distinct)}
     lines = [line for kernel, name in names.items() for line in _kernel(name, kernel)]
     lines += [f"kernel {index} runs {names[launch.kernel]}" for index, launch in enumerate(launches)]
     return "\n".join([*lines, ""])

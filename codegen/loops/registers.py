@@ -12,7 +12,7 @@ from gradkiln.ir.types import BOOL, DType, Scalar
 
 
 class Register(ABC):
-    """A value in generated code. Its function `fn` can make a `constant` or a `variable`, and `repeat` a block."""
+    """A value in generated code. Operators append instructions to `fn`, its `FunctionBuilder`."""
 
     __slots__ = ()
     fn: Any
@@ -40,7 +40,7 @@ class Register(ABC):
         """Flip the sign of a float."""
 
     def splat(self, lanes: int) -> Self:
-        """Repeat a scalar in so many lanes, where there are any."""
+        """Broadcast a scalar to so many lanes. A back end without vectors has nothing to do."""
         return self
 
     def any(self) -> Self:
@@ -49,11 +49,15 @@ class Register(ABC):
 
     def like(self, value: Self | Scalar) -> Self:
         """Return a Python number as a register of this type."""
-        return cast("Self", value if isinstance(value, Register) else self.fn.constant(value, self.dtype, self.lanes))
+        if isinstance(value, Register):
+            return value
+        return cast("Self", self.fn.constant(value, self.dtype, self.lanes))
 
     def by_kind(self, floating: str, signed: str, unsigned: str | None = None) -> str:
-        """Choose an instruction for the element type."""
-        return floating if self.dtype.is_floating_point else signed if self.dtype.is_signed else unsigned or signed
+        """Choose an instruction for the element type. Unsigned types take the `signed` one unless they differ."""
+        if self.dtype.is_floating_point:
+            return floating
+        return signed if self.dtype.is_signed or unsigned is None else unsigned
 
     def eq(self, other: Self | Scalar) -> Self:
         """Compare for equality."""
@@ -64,11 +68,11 @@ class Register(ABC):
         return self.binary("fcmp uno", self, BOOL)
 
     def at_most(self, limit: Self | Scalar) -> Self:
-        """Lower what exceeds `limit`. NaN stays."""
+        """Clamp from above. NaN stays."""
         return (self > limit).select(limit, self)
 
     def at_least(self, limit: Self | Scalar) -> Self:
-        """Raise what is below `limit`. NaN stays."""
+        """Clamp from below. NaN stays."""
         return (self < limit).select(limit, self)
 
     def __add__(self, other: Self | Scalar) -> Self:
@@ -76,6 +80,9 @@ class Register(ABC):
 
     def __sub__(self, other: Self | Scalar) -> Self:
         return self.binary(self.by_kind("fsub", "sub"), other)
+
+    def __rsub__(self, other: Scalar) -> Self:
+        return -self + other
 
     def __mul__(self, other: Self | Scalar) -> Self:
         return self.binary(self.by_kind("fmul", "mul"), other)

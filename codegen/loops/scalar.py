@@ -14,50 +14,81 @@ from gradkiln.ir.types import BF16, BOOL, F16, F32, F64, I32, I64, DType
 _R = TypeVar("_R", bound=Register)
 
 
+# float16 has 13 fewer bits of mantissa than float32, and the bias of its exponent is 112 lower.
+_HALF_SHIFT = 13
+_HALF_REBIAS = 112
+_HALF_SIGN = 0x8000
+_HALF_INFINITY = 0x7C00
+_HALF_NAN = 0x7E00
+_BFLOAT_NAN = 0x7FC0
+_FLOAT_INFINITY = 0x7F800000
+_FLOAT_ONE_HALF = 0x3F000000
+
+
 def _from_half(x: _R) -> _R:
     bits = x.convert("zext", I32)
-    size = (bits & 0x7FFF) << 13
+    magnitude = (bits & 0x7FFF) << _HALF_SHIFT
     # Scaling moves the exponent to its new bias, and normalises a denormal.
-    finite = (size.convert("bitcast", F32) * 2.0**112).convert("bitcast", I32)
-    return ((size < 0x7C00 << 13).select(finite, size | 0x7F800000) | ((bits & 0x8000) << 16)).convert("bitcast", F32)
+    finite = (magnitude.convert("bitcast", F32) * 2.0**_HALF_REBIAS).convert("bitcast", I32)
+    unsigned = (magnitude < _HALF_INFINITY << _HALF_SHIFT).select(finite, magnitude | _FLOAT_INFINITY)
+    sign = (bits & _HALF_SIGN) << 16
+    return (unsigned | sign).convert("bitcast", F32)
 
 
 def _to_half(x: _R) -> _R:
     """Round to the nearest float16, and to the even one for a tie."""
-    size = x.intrinsic("fabs")
-    bits = size.convert("bitcast", I32)
-    normal = (bits + ((bits >> 13) & 1) + (0xFFF - (112 << 23))) >> 13
+    magnitude = x.intrinsic("fabs")
+    bits = magnitude.convert("bitcast", I32)
+    # Adding just under half a unit in the last place, and one more if that place is odd, rounds ties to even.
+    is_odd = (bits >> _HALF_SHIFT) & 1
+    normal = (bits + is_odd + (0xFFF - (_HALF_REBIAS << 23))) >> _HALF_SHIFT
     # The last place of 0.5 is that of a denormal float16, so the addition does the rounding.
-    denormal = (size + 0.5).convert("bitcast", I32) - 0x3F000000
-    rounded = (size < 2.0**16).select(
-        (size < 2.0**-14).select(denormal, normal), x.is_nan().select(bits.like(0x7E00), 0x7C00)
-    )
-    return (rounded | ((x.convert("bitcast", I32) >> 16) & 0x8000)).convert("trunc", F16)
+    denormal = (magnitude + 0.5).convert("bitcast", I32) - _FLOAT_ONE_HALF
+    is_in_range = magnitude < 2.0**16
+    in_range = (magnitude < 2.0**-14).select(denormal, normal)
+    out_of_range = x.is_nan().select(bits.like(_HALF_NAN), _HALF_INFINITY)
+    unsigned = is_in_range.select(in_range, out_of_range)
+    sign = (x.convert("bitcast", I32) >> 16) & _HALF_SIGN
+    return (unsigned | sign).convert("trunc", F16)
+
+
+def _from_bfloat(x: _R) -> _R:
+    return (x.convert("zext", I32) << 16).convert("bitcast", F32)
 
 
 def _to_bfloat(x: _R) -> _R:
+    """Keep the upper half of a float32, rounded to nearest with ties to even."""
     bits = x.convert("bitcast", I32)
-    return x.is_nan().select(0x7FC0, (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16).convert("trunc", BF16)
+    is_nan = x.is_nan()
+    is_odd = (bits >> 16) & 1
+    rounded = (bits + is_odd + 0x7FFF) >> 16
+    return is_nan.select(_BFLOAT_NAN, rounded).convert("trunc", BF16)
+
+
+def _float_to_integer(x: _R, dtype: DType) -> _R:
+    """Truncate. LLVM leaves NaN and overflow undefined, so they become the lowest int32 or int64, as on x86."""
+    whole = I64 if dtype is I64 else I32
+    limit = 2.0 ** (8 * whole.itemsize - 1)
+    in_range = (x.intrinsic("fabs") < limit).select(x, -limit)
+    return cast(in_range.convert("fptosi", whole), dtype)
 
 
 def cast(x: _R, dtype: DType) -> _R:
-    """Convert a register to another element type."""
+    """Convert a register to another element type. A narrow float comes only from float32, and goes only to it."""
     source = x.dtype
     if source is dtype:
         return x
     if F16 in (source, dtype):
         return _from_half(x) if source is F16 else _to_half(x)
     if BF16 in (source, dtype):
-        return (x.convert("zext", I32) << 16).convert("bitcast", F32) if source is BF16 else _to_bfloat(x)
+        return _from_bfloat(x) if source is BF16 else _to_bfloat(x)
     if dtype is BOOL:
         return ~x.eq(0)
     wider = dtype.itemsize > source.itemsize or source is BOOL
     if dtype.is_floating_point:
         return x.convert(x.by_kind("fpext" if wider else "fptrunc", "sitofp", "uitofp"), dtype)
     if source.is_floating_point:
-        whole = I64 if dtype is I64 else I32
-        limit = 2.0 ** (8 * whole.itemsize - 1)
-        return cast((x.intrinsic("fabs") < limit).select(x, -limit).convert("fptosi", whole), dtype)
+        return _float_to_integer(x, dtype)
     if wider:
         return x.convert("sext" if source.is_signed else "zext", dtype)
     return x.convert("trunc" if dtype.itemsize < source.itemsize else "bitcast", dtype)
@@ -66,7 +97,7 @@ def cast(x: _R, dtype: DType) -> _R:
 def _div(a: _R, b: _R) -> _R:
     if a.dtype.is_floating_point:
         return a / b
-    # The hardware traps on 0, and on the lowest value over -1.
+    # The hardware traps on 0, and on the lowest value over -1. For both divisors, the IR's result equals a * b.
     traps = b.eq(0) | b.eq(-1) if a.dtype.is_signed else b.eq(0)
     return traps.select(a * b, a / traps.select(1, b))
 
@@ -75,27 +106,33 @@ def _rem(a: _R, b: _R) -> _R:
     return b.eq(0).select(0, a - _div(a, b) * b)
 
 
-def _pow(a: _R, b: _R) -> _R:
-    fn, lanes = a.fn, max(a.lanes, b.lanes)
-    result, square = fn.variable(a.like(1).splat(lanes)), fn.variable(a)
-    bits = fn.variable((b < 0).select(b & 1, b))
+def _pow(base: _R, exponent: _R) -> _R:
+    """Raise integers by repeated squaring. A negative exponent gives 0, unless the base is 1 or -1."""
+    fn = base.fn
+    result = fn.variable(base.like(1).splat(max(base.lanes, exponent.lanes)))
+    square = fn.variable(base)
+    bits = fn.variable((exponent < 0).select(exponent & 1, exponent))
     with fn.repeat(lambda: (bits.get() > 0).any()):
         result.set((bits.get() & 1).eq(0).select(result.get(), result.get() * square.get()))
         square.set(square.get() * square.get())
         bits.set(bits.get().binary("lshr", 1))
     power: _R = result.get()
-    return ((b < 0) & ~_abs(a).eq(1)).select(0, power)
+    return ((exponent < 0) & ~_abs(base).eq(1)).select(0, power)
 
 
 def _abs(x: _R) -> _R:
     return x.intrinsic("fabs") if x.dtype.is_floating_point else (x < 0).select(-x, x)
 
 
-def _keep_first(a: _R, b: _R, wins: _R) -> _R:
-    return (wins | a.is_nan() if a.dtype.is_floating_point else wins).select(a, b)
+def _extreme(a: _R, b: _R, a_wins: _R) -> _R:
+    """Choose between the operands of `maximum` or `minimum`, so that a NaN in either is the result."""
+    if a.dtype.is_floating_point:
+        a_wins |= a.is_nan()
+    return a_wins.select(a, b)
 
 
 def _mix(key: _R, counter: _R) -> _R:
+    """Return the bits of the counter-based random generator."""
     bits = key + counter * MIX_STEP
     for shift, multiplier in MIX_ROUNDS:
         bits = (bits ^ bits.binary("lshr", shift)) * multiplier
@@ -103,17 +140,24 @@ def _mix(key: _R, counter: _R) -> _R:
 
 
 def _frexp(x: _R) -> tuple[_R, _R]:
-    """Return the mantissa and the exponent."""
-    whole, places, bias = (I64, 52, 1022) if x.dtype is F64 else (I32, 23, 126)
-    size, field = x.intrinsic("fabs"), (2 * bias + 3) << places
-    is_denormal, has_exponent = size < 2.0**-bias, (size > 0) & (size < math.inf)
-    bits = (x * is_denormal.select(x.like(2.0**places), 1)).convert("bitcast", whole)
-    mantissa = ((bits & ~field) | (bias << places)).convert("bitcast", x.dtype)
-    exponent = ((bits & field) >> places) - is_denormal.select(bits.like(bias + places), bias)
+    """Return a mantissa of magnitude in [0.5, 1), and the exponent. Zero, infinity and NaN stay, with exponent 0."""
+    # `bias` is the exponent field of 0.5.
+    if x.dtype is F64:
+        whole, mantissa_bits, bias, field = I64, 52, 1022, 0x7FF << 52
+    else:
+        whole, mantissa_bits, bias, field = I32, 23, 126, 0xFF << 23
+    magnitude = x.intrinsic("fabs")
+    is_denormal = magnitude < 2.0**-bias
+    has_exponent = (magnitude > 0) & (magnitude < math.inf)
+    normalised = x * is_denormal.select(x.like(2.0**mantissa_bits), 1)
+    bits = normalised.convert("bitcast", whole)
+    mantissa = ((bits & ~field) | (bias << mantissa_bits)).convert("bitcast", x.dtype)
+    exponent = ((bits & field) >> mantissa_bits) - is_denormal.select(bits.like(bias + mantissa_bits), bias)
     return has_exponent.select(mantissa, x), cast(has_exponent.select(exponent, 0), I32)
 
 
 def _power_of_two(exponent: _R) -> _R:
+    """Return 2 to an integer power, which is clamped to the exponents of a normal float64."""
     clamped = (exponent < -1022).select(-1022, (exponent > 1023).select(1023, exponent))
     return ((clamped + 1023) << 52).convert("bitcast", F64)
 
@@ -127,8 +171,8 @@ _MEANINGS: dict[str, Callable[..., Any]] = {
     "div": _div,
     "rem": _rem,
     "pow": _pow,
-    "maximum": lambda a, b: _keep_first(a, b, a >= b),
-    "minimum": lambda a, b: _keep_first(a, b, a <= b),
+    "maximum": lambda a, b: _extreme(a, b, a >= b),
+    "minimum": lambda a, b: _extreme(a, b, a <= b),
     "eq": Register.eq,
     "mantissa": lambda x: _frexp(x)[0],
     "exponent": lambda x: _frexp(x)[1],
@@ -152,8 +196,12 @@ def apply(op: str, operands: Sequence[_R], dtype: DType, maths: Callable[..., _R
 
 def precedes(first: tuple[_R, _R], second: tuple[_R, _R], descending: bool) -> _R:
     """Order pairs of a key and an index. NaN is the largest key, and ties go by index, which makes a sort stable."""
-    (a, i), (b, j) = first, second
-    a, b = (b, a) if descending else (a, b)
+    a, i = first
+    b, j = second
+    if descending:
+        a, b = b, a
     if not a.dtype.is_floating_point:
         return (a < b) | (a.eq(b) & (i < j))
-    return (a < b) | (b.is_nan() & ~a.is_nan()) | ((a.eq(b) | (a.is_nan() & b.is_nan())) & (i < j))
+    is_less = (a < b) | (b.is_nan() & ~a.is_nan())
+    is_tie = a.eq(b) | (a.is_nan() & b.is_nan())
+    return is_less | (is_tie & (i < j))

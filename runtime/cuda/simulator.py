@@ -8,7 +8,6 @@ from __future__ import annotations
 import bisect
 import ctypes
 import functools
-import importlib
 import itertools
 import math
 import operator
@@ -25,13 +24,18 @@ from gradkiln.runtime.cuda.program import FLOAT_FUNCTIONS, NUMBER_NAMES, source_
 from gradkiln.runtime.storage import address_of, aligned_bytes
 
 TOTAL_BYTES, VERSION = 1 << 30, 13000
+# The driver's statuses.
 _OUT_OF_MEMORY, _UNKNOWN = 2, 999
+# The number of the device attribute for the major compute capability. The device claims to be sm_90.
+_CAPABILITY_MAJOR = 75
 _MOST_THREADS = 1024
 # As floats, these bytes are NaN.
 _UNWRITTEN = 0xFF
 # The simulator polls its threads, and holds the interpreter for a whole interval each time.
 _SWITCH_SECONDS = 1e-5
+# Calls a kernel with NumPy integers, and without warnings of overflow.
 _ENTRY = "def entry(*arguments):\n    with errstate(all='ignore'):\n        kernel(*map(i64, arguments))\n"
+# The float functions that NumPy lacks, or computes otherwise on scalars.
 _MEANINGS: dict[str, Callable[..., Any]] = {
     "fmul": operator.mul,
     "fdiv": operator.truediv,
@@ -42,7 +46,13 @@ _MEANINGS: dict[str, Callable[..., Any]] = {
 
 
 def _unsigned(function: Callable[[int, int], int]) -> Callable[[Any, Any], Any]:
-    return lambda a, b: np.uint64(function(*(int(x) % (1 << 8 * x.itemsize) for x in (a, b)))).astype(a.dtype)
+    """Return the operation that reads the bits of two NumPy integers as unsigned."""
+
+    def operation(a: Any, b: Any) -> Any:
+        operands = [int(x) % 2 ** (8 * x.itemsize) for x in (a, b)]
+        return np.uint64(function(*operands)).astype(a.dtype)
+
+    return operation
 
 
 _OPERATIONS = {
@@ -64,13 +74,16 @@ _OPERATIONS = {
 
 
 class _Pointer:
+    """An address within an allocation, which kernels index."""
+
     def __init__(self, memory: Array, offset: int, kind: Any) -> None:
         self._elements = memory.view(kind)
         self._start, misaligned = divmod(offset, self._elements.itemsize)
         assert not misaligned, "a pointer is not aligned"
 
     def _place(self, index: Any) -> int:
-        if (place := self._start + int(index)) < 0:
+        place = self._start + int(index)
+        if place < 0:
             raise IndexError("a kernel reaches before an allocation")
         return int(place)
 
@@ -97,18 +110,28 @@ class _Device:
     """Each method with the driver's name does what the driver would. An exception becomes a status."""
 
     def __init__(self) -> None:
+        # Importing numba here, and not within a call from C, lets its absence raise.
+        from numba import cuda
+        from numba.cuda.simulator.kernel import FakeCUDAKernel
+
+        self._cuda = cuda
+        self._simulated_kernel = FakeCUDAKernel
         self._memory: dict[int, Array] = {}
         self._starts: list[int] = []
         self._handles: dict[int, Any] = {}
         self._numbers = itertools.count(1)
+        # The launches of the CUDA graph that is being captured.
         self._recorded: list[Callable[[], None]] | None = None
         self.problem = b""
 
     def _handle(self, result: Any, obj: Any) -> None:
-        result[0] = number = next(self._numbers)
+        """Write a new handle for `obj` through the pointer `result`."""
+        number = next(self._numbers)
         self._handles[number] = obj
+        result[0] = number
 
     def _within(self, address: int, nbytes: int = 0) -> tuple[Array, int]:
+        """Return the allocation that holds so many bytes at an address, and their offset in it."""
         start = self._starts[bisect.bisect_right(self._starts, address) - 1]
         if not start <= address <= start + len(self._memory[start]) - nbytes:
             raise IndexError("an address is not in device memory")
@@ -121,26 +144,33 @@ class _Device:
         result[0] = VERSION
 
     def cuDeviceGetName(self, text: int, size: int, device: int) -> None:
-        ctypes.memmove(text, name := b"numba's CUDA simulator\0", len(name))
+        name = b"numba's CUDA simulator\0"
+        ctypes.memmove(text, name, len(name))
 
     def cuDeviceGetAttribute(self, result: Any, attribute: int, device: int) -> None:
-        result[0] = 9 if attribute % 2 else 0
+        result[0] = 9 if attribute == _CAPABILITY_MAJOR else 0
 
     def cuDevicePrimaryCtxRetain(self, result: Any, _: int) -> None:
         self._handle(result, None)
 
     cuStreamCreate = cuDevicePrimaryCtxRetain
 
+    def _free_bytes(self) -> int:
+        return TOTAL_BYTES - sum(map(len, self._memory.values()))
+
     def cuMemGetInfo_v2(self, free: Any, total: Any) -> None:
-        free[0], total[0] = TOTAL_BYTES - sum(map(len, self._memory.values())), TOTAL_BYTES
+        free[0] = self._free_bytes()
+        total[0] = TOTAL_BYTES
 
     def cuMemAlloc_v2(self, result: Any, nbytes: int) -> None:
-        if nbytes + sum(map(len, self._memory.values())) > TOTAL_BYTES:
+        if nbytes > self._free_bytes():
             raise MemoryError
         memory = aligned_bytes(nbytes)
-        memory[:], result[0] = _UNWRITTEN, address_of(memory)
-        self._memory[result[0]] = memory
-        bisect.insort(self._starts, result[0])
+        memory[:] = _UNWRITTEN
+        address = address_of(memory)
+        self._memory[address] = memory
+        bisect.insort(self._starts, address)
+        result[0] = address
 
     def cuMemFree_v2(self, address: int) -> None:
         del self._memory[address]
@@ -157,8 +187,11 @@ class _Device:
         ctypes.memmove(target, address, nbytes)
 
     def cuModuleLoadData(self, result: Any, module: bytes) -> None:
-        scope = {"cuda": importlib.import_module("numba.cuda"), "errstate": np.errstate, "ALIGNMENT": None}
-        scope |= {"pointer": lambda at, kind: _Pointer(*self._within(int(at)), kind), **NUMBER_NAMES, **_OPERATIONS}
+        def pointer(address: Any, kind: Any) -> _Pointer:
+            return _Pointer(*self._within(int(address)), kind)
+
+        scope = {"cuda": self._cuda, "errstate": np.errstate, "ALIGNMENT": None, "pointer": pointer}
+        scope |= NUMBER_NAMES | _OPERATIONS
         exec(compile(source_in(module.decode()) + _ENTRY, "<kernel>", "exec"), scope)
         self._handle(result, scope)
 
@@ -166,12 +199,14 @@ class _Device:
         self._handle(result, (self._handles[module]["entry"], self._handles[module][name.decode()]))
 
     def cuLaunchKernel(self, function: int, blocks: int, *rest: Any) -> None:
-        (entry, kernel), threads, (stream, pointers, _) = self._handles[function], rest[2], rest[-3:]
-        assert blocks > 0 and 0 < threads <= _MOST_THREADS and (stream is None) == (self._recorded is None)
+        _grid_y, _grid_z, threads, _block_y, _block_z, _shared_bytes, stream, pointers, _extra = rest
+        entry, kernel = self._handles[function]
+        assert blocks > 0 and 0 < threads <= _MOST_THREADS
+        assert (stream is None) == (self._recorded is None), "a stream is used for capturing, and for nothing else"
         arguments = [ctypes.c_int64.from_address(pointers[n]).value for n in range(kernel.__code__.co_argcount)]
 
         def run() -> None:
-            simulated = importlib.import_module("numba.cuda.simulator.kernel").FakeCUDAKernel(entry, device=False)
+            simulated = self._simulated_kernel(entry, device=False)
             kernel.__globals__["chip"] = SimpleNamespace(shared=_SharedMemory())
             interval = sys.getswitchinterval()
             sys.setswitchinterval(_SWITCH_SECONDS)
@@ -180,7 +215,10 @@ class _Device:
             finally:
                 sys.setswitchinterval(interval)
 
-        run() if self._recorded is None else self._recorded.append(run)
+        if self._recorded is None:
+            run()
+        else:
+            self._recorded.append(run)
 
     def cuStreamBeginCapture_v2(self, stream: int, mode: int) -> None:
         self._recorded = []
@@ -215,9 +253,9 @@ class _Device:
 
 def library(signatures: Mapping[str, tuple[Any, ...]]) -> SimpleNamespace:
     """Return C functions of the driver's names and signatures."""
-    importlib.import_module("numba.cuda.simulator.kernel")
     device = _Device()
-    functions = {
-        n: ctypes.CFUNCTYPE(ctypes.c_int, *types)(functools.partial(device.call, n)) for n, types in signatures.items()
-    }
+    functions = {}
+    for name, argument_types in signatures.items():
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int, *argument_types)
+        functions[name] = prototype(functools.partial(device.call, name))
     return SimpleNamespace(**functions)

@@ -92,11 +92,13 @@ def test_the_command_line_needs_no_device(nvjitlink, run):
 
 
 def test_a_missing_driver_and_a_missing_extra_are_named(monkeypatch, run):
-    monkeypatch.setattr(driver, "_LIBRARY", "libabsent.so"), driver.driver.cache_clear()
+    monkeypatch.setattr(driver, "_LIBRARY", "libabsent.so")
+    driver.driver.cache_clear()
     with pytest.raises(RuntimeError, match="CUDA is not available: found no NVIDIA driver"):
         gk.ones(1).cuda()
     assert not gk.cuda.is_available() and "no NVIDIA driver" in run("demo", "--device", "cuda")[2]
-    monkeypatch.setattr(ptx, "_PACKAGES", ["absent-package"]), ptx._versions.cache_clear()
+    monkeypatch.setattr(ptx, "_PACKAGES", ["absent-package"])
+    ptx._versions.cache_clear()
     with pytest.raises(RuntimeError, match="with its `cuda` extra"):
         modules_of(gk.neg, [gk.ones(2)], "sm_80")
 

@@ -11,7 +11,7 @@ import gradkiln as gk
 import gradkiln.nn.functional as F
 from gradkiln import nn
 from gradkiln.codegen.cuda import backend
-from gradkiln.codegen.cuda.schedules import gemm, loop_nest
+from gradkiln.codegen.cuda.schedules import gemm, threads
 
 
 def integers(*shape, dtype="float32"):
@@ -39,13 +39,14 @@ def test_the_largest_tile(device, monkeypatch):
     check(lambda a, b: a @ b * 2, integers(70, 9), integers(9, 131), exact=True)
 
 
-def test_a_deep_product_adds_up_several_chains(device, monkeypatch):
-    monkeypatch.setattr(gemm, "_CHAIN", 64)
+def test_a_long_k_takes_second_accumulators(device, monkeypatch):
+    monkeypatch.setattr(gemm, "_LONG_K", 64)
     check(lambda a, b: a @ b, integers(3, 150), integers(150, 4), exact=True)
 
 
 def test_wide_indices_and_several_points_a_thread(device, monkeypatch):
-    monkeypatch.setattr(backend, "_SMALL", 0), monkeypatch.setattr(loop_nest, "_BUSY", 8)
+    monkeypatch.setattr(backend, "_INT32_ELEMENTS", 0)
+    monkeypatch.setattr(threads, "_DEVICE_THREADS", 8)
     check(lambda a: (a.t() + 1, a.sum(1), a[:3, :4] @ a[:4, :5], a[0].sort().values), integers(37, 31), exact=True)
 
 

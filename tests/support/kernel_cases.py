@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradkiln.codegen.cpu.schedules import loop_nest
+from gradkiln.codegen.cpu.schedules import vectorising
 from gradkiln.codegen.loops import kernel as loops
 from gradkiln.ir.domain import Domain
 from gradkiln.ir.types import BOOL, DTYPES, F32, F64, I64, dtype_of
@@ -50,9 +50,13 @@ def _as(values, dtype):
 class Case:
     """A kernel under construction. Sums of products may differ from NumPy's by `tolerance`."""
 
-    def __init__(self, sizes, serial=()):
-        self.domain = Domain(tuple(sizes), tuple(axis in serial for axis in range(len(sizes))))
-        self.values, self.stores, self.buffers, self.check, self.tolerance = [], [], [], None, 0
+    def __init__(self, sizes, reduction_axes=()):
+        self.domain = Domain(tuple(sizes), tuple(axis in reduction_axes for axis in range(len(sizes))))
+        self.values = []
+        self.stores = []
+        self.buffers = []
+        self.check = None
+        self.tolerance = 0
         self.rng = np.random.default_rng(sizes)
 
     @property
@@ -109,7 +113,7 @@ def elementwise(source, target, n, rows=ROWS):
 
 def large(source, target, n):
     """A kernel of so many points gets wider vectors."""
-    return elementwise(source, target, n, rows=loop_nest._LARGE // n + 1)
+    return elementwise(source, target, n, rows=vectorising._LARGE_POINTS // n + 1)
 
 
 def arithmetic(source, target, n):
@@ -141,48 +145,48 @@ def gather(source, target, n):
 
 def scatter(by_lane, source, target, n):
     """Adds to whole rows, or else to a row of each lane's own. Narrow floats cannot be added, and are replaced."""
-    case = Case((ROWS, n), serial=[0])
+    case = Case((ROWS, n), reduction_axes=[0])
     x, before = case.numbers(source, ROWS, n, below=40), case.numbers(target, 3, n, below=40)
     index, after = case.numbers(I64, ROWS, n if by_lane else 1, below=3), before.copy()
     for row in range(ROWS):
         place = index[row], np.arange(n)
         after[place] = _as(x[row], target) if target.is_narrow else after[place] + _as(x[row], target)
-    lookup = loops.IndirectIndex(case.load(index, (n, 1) if by_lane else (1, 0)), n + GAP, 3)
-    access = loops.Access(case.result(after, (n + GAP, 1), before), (0, 1), lookup)
+    indirect = loops.IndirectIndex(case.load(index, (n, 1) if by_lane else (1, 0)), n + GAP, 3)
+    access = loops.Access(case.result(after, (n + GAP, 1), before), (0, 1), indirect)
     case.stores.append(loops.Store(access, case.cast(case.load(x, (n, 1)), target), not target.is_narrow))
     return case
 
 
-def _folded(case, op, x, is_scan=False):
+def _reduced(case, op, x):
     dtype = _widened(dtype_of(x.dtype))
-    return case.add(loops.Reduction(dtype, op, case.cast(case.load(x, (x.shape[1], 1)), dtype), is_scan))
+    return case.add(loops.Reduction(dtype, op, case.cast(case.load(x, (x.shape[1], 1)), dtype), is_scan=False))
 
 
 def column_reduction(source, target, n):
-    case = Case((ROWS, n), serial=[0])
+    case = Case((ROWS, n), reduction_axes=[0])
     x = case.numbers(source, ROWS, n)
-    return case.store(_folded(case, "max", x), target, x.max(0, keepdims=True), (0, 1))
+    return case.store(_reduced(case, "max", x), target, x.max(0, keepdims=True), (0, 1))
 
 
 def row_reduction(source, target, n):
     """Stores each row's least element all along it. A lane beyond the end would make that 0."""
-    case = Case((ROWS, n), serial=[1])
+    case = Case((ROWS, n), reduction_axes=[1])
     x = np.maximum(case.numbers(source, ROWS, n), source.numpy.type(1))
-    least = _folded(case, "min", x)
+    least = _reduced(case, "min", x)
     along = case.add(loops.Apply(_widened(source), "minimum", (case.values[least].arg, least)))
     return case.store(along, target, x.min(1, keepdims=True).repeat(n, 1), (n + GAP, 1))
 
 
 def scan(source, target, n):
-    case = Case((ROWS, n), serial=[0])
+    case = Case((ROWS, n), reduction_axes=[0])
     x = case.numbers(source, ROWS, n, below=50)
     term = case.cast(case.load(x, (n, 1)), I64 if source is BOOL else _widened(source))
     total = case.add(loops.Reduction(case.values[term].dtype, "cumsum", term, is_scan=True))
     return case.store(total, target, x.astype(np.float64).cumsum(0), (n + GAP, 1))
 
 
-def transposing(source, target, n):
-    """Both axes end in a tail. Only a kernel of many points, and with no short axis, works in squares."""
+def transpose(source, target, n):
+    """Both axes end in a tail. Only a kernel of many points, and with no short axis, works in blocks."""
     n += 64
     rows = 64 + n * 7 % 16
     case = Case((rows, n))
@@ -190,15 +194,17 @@ def transposing(source, target, n):
     return case.store(case.load(x, (1, rows)), target, x, (n + GAP, 1))
 
 
-def product(is_transposed, source, target, n):
-    """A type that no product has is read by the epilogue instead."""
-    case, depth = Case((ROWS, n)), 3
+def gemm(is_transposed, source, target, n):
+    """A type that no GEMM has is read by the epilogue instead."""
+    case = Case((ROWS, n))
+    depth = 3
     dtype = F32 if source.is_narrow or source is BOOL else source
     a, b = case.numbers(dtype, ROWS, depth, below=6), case.numbers(dtype, depth, n, below=6)
     step, stride = (1, depth) if is_transposed else (n, 1)
     left = loops.Access(case.operand(a, (depth, 1)), (depth, 0))
     right = loops.Access(case.operand(b, (step, stride)), (0, stride))
-    value, expected = case.add(loops.Gemm(dtype, left, right, (depth,), ((1,), (step,)))), a @ b
+    value = case.add(loops.Gemm(dtype, left, right, (depth,), (1,), (step,)))
+    expected = a @ b
     if dtype is not source:
         x = case.numbers(source, ROWS, n, below=40)
         value = case.add(loops.Apply(F32, "add", (value, case.cast(case.load(x, (n, 1)), F32))))
@@ -209,16 +215,17 @@ def product(is_transposed, source, target, n):
 def attention(is_gradient, dtype, _, n):
     """There are `n` queries and keys, and heads are `n` wide."""
     case = Case((1,))
-    case.tolerance, scale = 1e-4 if dtype is F32 else 1e-12, n**-0.5
+    case.tolerance = 1e-4 if dtype is F32 else 1e-12
+    scale = n**-0.5
     q, k, v, g = case.rng.uniform(-1, 1, (4, n, n)).astype(dtype.numpy).astype(np.float64)
     scores = q @ k.T * scale
     powers = np.exp(scores - scores.max(1, keepdims=True))
     weights, statistics = powers / powers.sum(1, keepdims=True), np.stack([scores.max(1), 1 / powers.sum(1)])
     operands, results = [q, k, v], [weights @ v, statistics]
     if is_gradient:
-        overlap = (g * (weights @ v)).sum(1, keepdims=True)
-        g_scores = (g @ v.T - overlap) * weights * scale
-        operands, results = [q, k, v, g, statistics, overlap.T], [g_scores @ k, g_scores.T @ q, weights.T @ g]
+        delta = (g * (weights @ v)).sum(1, keepdims=True)
+        g_scores = (g @ v.T - delta) * weights * scale
+        operands, results = [q, k, v, g, statistics, delta.T], [g_scores @ k, g_scores.T @ q, weights.T @ g]
 
     def matrix(add, values, strides):
         return loops.Matrix(loops.Access(add(values.astype(dtype.numpy), strides), (0,)), values.shape, strides)
@@ -230,7 +237,7 @@ def attention(is_gradient, dtype, _, n):
 
 
 def sort(source, target, n):
-    case = Case((ROWS, n), serial=[1])
+    case = Case((ROWS, n), reduction_axes=[1])
     x = case.numbers(source, ROWS, n)
     order = case.add(loops.Argsort(target, loops.Access(case.operand(x, (n, 1)), (n, 1)), descending=False))
     return case.store(order, target, x.argsort(1, kind="stable"), (n + GAP, 1))
@@ -282,9 +289,9 @@ SCHEDULES = {
     "column_reduction": Schedule(column_reduction, lambda lanes: [*_short(lanes), *_long(4 * lanes)]),
     "row_reduction": Schedule(row_reduction, lambda lanes: [*_short(lanes), *_long(4 * lanes)]),
     "scan": Schedule(scan),
-    "transposing": Schedule(transposing, _tails),
-    "product": Schedule(functools.partial(product, False), lambda lanes: range(2, 2 * lanes + 1)),
-    "transposed_product": Schedule(functools.partial(product, True), _tails),
+    "transpose": Schedule(transpose, _tails),
+    "gemm": Schedule(functools.partial(gemm, False), lambda lanes: range(2, 2 * lanes + 1)),
+    "transposed_gemm": Schedule(functools.partial(gemm, True), _tails),
     "attention": _attention(False),
     "attention_gradient": _attention(True),
     "sort": Schedule(sort, _tails, tuple((dtype, I64) for dtype in DTYPES.values() if not dtype.is_narrow)),

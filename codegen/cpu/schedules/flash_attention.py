@@ -1,255 +1,225 @@
-"""The schedules of attention and of its gradient, over blocks of scores that stay in the caches.
+"""FlashAttention, forward and backward: the scores are made a block at a time, and never leave the cache.
 
-A block is held transposed, with a row for each key and a lane for each query, so that softmax never crosses lanes.
-Keys and values are read where they lie. Blocks that the causal mask hides are skipped.
+See Dao et al., "FlashAttention: Fast and Memory-Efficient Exact Attention with IO-Awareness" (2022), and for the
+order of the forward loops and the single division at their end, Dao, "FlashAttention-2" (2023). `_Forward` and
+`_Backward` sketch their loop nests.
+
+Every product runs on the GEMM microkernel. Softmax is vectorised along the queries, as `attention_head.py` explains.
+Blocks that a causal mask hides are skipped.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
-
 import numpy as np
 
-from gradkiln.codegen.cpu import maths
+from gradkiln.codegen.cpu.context import KernelContext, Work
 from gradkiln.codegen.cpu.emitter import Vec
-from gradkiln.codegen.cpu.point import Frame, Point, Work
-from gradkiln.codegen.cpu.pointer import Pointer
-from gradkiln.codegen.cpu.schedules.microkernel import Form, Tile, choose_tile, multiply
-from gradkiln.codegen.cpu.schedules.packing import pack
-from gradkiln.codegen.loops.kernel import Attention, Matrix
-from gradkiln.ir.types import BOOL, I32
+from gradkiln.codegen.cpu.pointer import Pointer, StridedMatrix
+from gradkiln.codegen.cpu.schedules.attention_head import Block, Head, query_block_size
+from gradkiln.codegen.cpu.schedules.microkernel import FMAS_PER_CYCLE
+from gradkiln.codegen.loops.kernel import Attention
+from gradkiln.codegen.loops.tiling import ceil_div
+from gradkiln.ir.types import BOOL
 
-_QUERY_BLOCKS = (16, 32, 64)
-_KEY_BLOCK = 128
-# Up to this length, narrow blocks skip enough of a causal mask to make up for their smaller tiles.
-_SHORT = 128
-_CYCLES_PER_SCORE_VECTOR = 16
+_SOFTMAX_CYCLES_PER_VECTOR = 16
+# The backward pass has five products where the forward pass has two.
+_BACKWARD_PRODUCTS_RATIO = 2.5
 
 
-class _Strided(NamedTuple):
-    """A matrix in memory."""
-
-    start: Pointer
-    row_stride: int
-    column_stride: int = 1
-
-    def row(self, index: Vec) -> _Strided:
-        return self._replace(start=self.start + index * self.row_stride)
-
-    def transposed(self) -> _Strided:
-        return _Strided(self.start, self.column_stride, self.row_stride)
-
-
-class _Range(NamedTuple):
-    """A block of queries or keys, and the lengths that such blocks can have."""
-
-    first: Vec
-    length: Vec
-    lengths: Collection[int]
-
-
-def _lengths(total: int, block: int) -> set[int]:
-    return {min(block, total), total % block} - {0}
-
-
-class _Head:
-    """What both schedules do with one head."""
-
-    def __init__(self, frame: Frame, attend: Attention, number: Vec, has_bias: bool) -> None:
-        self.frame, self.fn, self.attend, self.dtype = frame, frame.fn, attend, attend.dtype
-        point = Point(frame, None, 1, frame.unravel(number, dict(enumerate(frame.kernel.domain.sizes))))
-
-        def place(matrix: Matrix) -> _Strided:
-            return _Strided(point.address(matrix.access), *matrix.strides)
-
-        self.operands, self.results = list(map(place, attend.operands)), list(map(place, attend.results))
-        (self.queries, self.width), _, (self.keys, self.value_width) = (m.shape for m in attend.operands[:3])
-        self.bias = self.operands[-1] if has_bias else None
-        self.block = _query_block(attend)
-        self.key_block = self.block if attend.causal else _KEY_BLOCK
-        self.native = frame.target.vector_bytes // self.dtype.itemsize
-        self.lanes = min(self.block, self.native * frame.target.registers // 8)
-        self._used = 0
-        self.scores, self.biases = self.scratch(self.key_block), self.scratch(self.key_block)
-
-    def scratch(self, rows: int) -> _Strided:
-        """Return room for so many rows of a lane for each query, and for the rows that packing overshoots by."""
-        start = self.frame.scratch.as_type(self.dtype) + self._used
-        self._used += (rows + -rows % self.native) * self.block
-        return _Strided(start, self.block)
-
-    def packed(self, source: _Strided, queries: _Range, depth: Vec | int, into: _Strided | None = None) -> _Strided:
-        """Transpose the rows of `queries` into scratch memory."""
-        into = into or self.scratch(depth if isinstance(depth, int) else self.key_block)
-        tile = Tile(self.dtype, 0, self.block // self.native, self.native)
-        ragged = (depth if isinstance(depth, int) else self.keys) % self.native > 0
-        matrix = source.row(queries.first).start, source.column_stride, source.row_stride
-        pack(tile, matrix, into.start, self.fn.integer(depth), queries.length, ragged)
-        return into
-
-    def multiply(
-        self,
-        operands: tuple[_Strided, _Strided],
-        result: _Strided,
-        rows: _Range,
-        columns: int,
-        depth: Vec | int,
-        resume: Vec | None = None,
-    ) -> None:
-        (left, right), fn = operands, self.fn
-        tile = choose_tile(self.frame.target, self.dtype, max(rows.lengths), columns, left.row_stride)
-        heights = {height for count in rows.lengths for height in _lengths(count, tile.rows)}
-        steps = (left.column_stride,), (right.row_stride,)
-        with fn.loop(0, columns, tile.columns) as column, fn.loop(0, rows.length, tile.rows) as row:
-            height, width = (rows.length - row).at_most(tile.rows), (-column + columns).at_most(tile.columns)
-            pointers, target = (left.row(row).start, right.start + column), result.row(row).start + column
-            for form in (
-                Form(tile._replace(rows=h), left.row_stride, steps, (), result.row_stride, w)
-                for h in sorted(heights)
-                for w in sorted(_lengths(columns, tile.columns))
-            ):
-                with fn.when(height.eq(form.tile.rows) & width.eq(form.width)):
-                    multiply(form, pointers, target, fn.integer(depth), resume)
-
-    def query_range(self, first: Vec) -> _Range:
-        return _Range(first, (-first + self.queries).at_most(self.block), _lengths(self.queries, self.block))
-
-    @contextmanager
-    def key_blocks(self, queries: _Range, packed: _Strided) -> Iterator[_Range]:
-        """Run the enclosed code on each block of keys that the queries see, with its products in `scores`."""
-        end = (queries.first + self.block).at_most(self.keys) if self.attend.causal else self.keys
-        with self.fn.loop(0, end, self.key_block) as first:
-            keys = _Range(first, (-first + self.keys).at_most(self.key_block), _lengths(self.keys, self.key_block))
-            self.multiply((self.operands[1].row(first), packed), self.scores, keys, self.block, self.width)
-            if self.bias and self.bias.row_stride:
-                self.packed(self.bias.transposed().row(first).transposed(), queries, keys.length, self.biases)
-            yield keys
-
-    def score(self, queries: _Range, keys: _Range, key: Vec, lane: Vec) -> Vec:
-        """Return the scaled, biased and masked scores of one key."""
-        score = (self.scores.row(key).start + lane).load(self.lanes) * self.attend.scale
-        if self.bias and self.bias.row_stride:
-            score += (self.biases.row(key).start + lane).load(self.lanes)
-        elif self.bias:
-            score += self.bias.transposed().row(keys.first + key).start.load()
-        if self.attend.causal:
-            lead = (keys.first + key - queries.first - lane).at_least(0).convert("trunc", I32)
-            score = (self.fn.vector(range(self.lanes), I32) < lead).select(-math.inf, score)
-        return score
-
-    def exp(self, x: Vec) -> Vec:
-        return maths.apply("exp", [x], self.dtype)
-
-    def present(self, queries: _Range, lane: Vec) -> Vec | None:
-        """Return which lanes hold a query, unless all always do."""
-        if self.queries % self.block == 0:
-            return None
-        return self.fn.vector(range(self.lanes), I32) < (queries.length - lane).convert("trunc", I32)
-
-    def each_vector(self, matrix: _Strided, width: int) -> Iterator[tuple[Pointer, Vec | None]]:
-        """Yield the vectors of a matrix's first row, once for the loop over whole ones and once for the rest."""
-        tail = width % self.native
-        if width > tail:
-            with self.fn.loop(0, width - tail, self.native) as column:
-                yield matrix.start + column, None
-        if tail:
-            yield matrix.start + (width - tail), self.fn.vector([i < tail for i in range(self.native)], BOOL)
-
-    def rescale(self, matrix: _Strided, queries: _Range, factors: _Strided) -> None:
-        with self.fn.loop(0, queries.length) as query:
-            factor = (factors.start + query).load()
-            for pointer, mask in self.each_vector(matrix.row(query), self.value_width):
-                pointer.store(pointer.load(self.native, mask) * factor, mask)
-
-    def forward(self, queries: _Range) -> None:
-        """Attend with a block of queries, correcting the sums so far whenever a larger score turns up."""
-        fn, lanes, (q, _, v, *_) = self.fn, self.lanes, self.operands
-        y, statistics = self.results[0].row(queries.first), self.results[1]
-        tops, totals, factors = (self.scratch(1) for _ in range(3))
-        with fn.loop(0, self.block, lanes) as lane:
-            (tops.start + lane).store(fn.constant(float(np.finfo(self.dtype.numpy).min), self.dtype, lanes))
-            (totals.start + lane).store(fn.constant(0, self.dtype, lanes))
-        with self.key_blocks(queries, self.packed(q, queries, self.width)) as keys:
-            with fn.loop(0, self.block, lanes) as lane:
-                old = (tops.start + lane).load(lanes)
-                running = fn.variable(old)
-                with fn.loop(0, keys.length) as key:
-                    (self.scores.row(key).start + lane).store(score := self.score(queries, keys, key, lane))
-                    running.set(running.get().at_least(score))
-                (tops.start + lane).store(top := running.get())
-                (factors.start + lane).store(factor := self.exp(old - top))
-                running.set(old.like(0))
-                with fn.loop(0, keys.length) as key:
-                    slot = self.scores.row(key).start + lane
-                    slot.store(power := self.exp(slot.load(lanes) - top))
-                    running.set(running.get() + power)
-                (totals.start + lane).store((totals.start + lane).load(lanes).fma(factor, running.get()))
-            with fn.when(keys.first > 0):
-                self.rescale(y, queries, factors)
-            operands = self.scores.transposed(), v.row(keys.first)
-            self.multiply(operands, y, queries, self.value_width, keys.length, keys.first > 0)
-        with fn.loop(0, self.block, lanes) as lane:
-            total, mask = (totals.start + lane).load(lanes), self.present(queries, lane)
-            factor = total.eq(0).select(0, total.like(1) / total) if self.bias else total.like(1) / total
-            (factors.start + lane).store(factor)
-            (statistics.start + (queries.first + lane)).store((tops.start + lane).load(lanes), mask)
-            (statistics.start + (queries.first + lane + statistics.row_stride)).store(factor, mask)
-        self.rescale(y, queries, factors)
-
-    def backward(self) -> None:
-        """Find a head's gradients, with the weights rebuilt block by block."""
-        fn, lanes, (q, k, v, g, statistics, overlap, *_) = self.fn, self.lanes, self.operands
-        g_q, g_k, g_v = self.results
-        with fn.loop(0, self.keys) as key:
-            for matrix, width in ((g_k, self.width), (g_v, self.value_width)):
-                for pointer, mask in self.each_vector(matrix.row(key), width):
-                    pointer.store(fn.constant(0, self.dtype, self.native), mask)
-        g_scores, always = self.scratch(self.key_block), fn.constant(True, BOOL)
-        with fn.loop(0, self.queries, self.block) as first:
-            queries = self.query_range(first)
-            packed_g = self.packed(g, queries, self.value_width)
-            with self.key_blocks(queries, self.packed(q, queries, self.width)) as keys:
-                self.multiply((v.row(keys.first), packed_g), g_scores, keys, self.block, self.value_width)
-                with fn.loop(0, self.block, lanes) as lane:
-                    rows = statistics.start, statistics.start + statistics.row_stride, overlap.start
-                    top, factor, mean = (
-                        (row + (first + lane)).load(lanes, self.present(queries, lane)) for row in rows
-                    )
-                    with fn.loop(0, keys.length) as key:
-                        weight = self.exp(self.score(queries, keys, key, lane) - top) * factor
-                        (self.scores.row(key).start + lane).store(weight)
-                        slot = g_scores.row(key).start + lane
-                        slot.store((slot.load(lanes) - mean) * self.attend.scale * weight)
-                self.multiply(
-                    (self.scores, g.row(first)), g_v.row(keys.first), keys, self.value_width, queries.length, always
-                )
-                self.multiply((g_scores, q.row(first)), g_k.row(keys.first), keys, self.width, queries.length, always)
-                operands = g_scores.transposed(), k.row(keys.first)
-                self.multiply(operands, g_q.row(first), queries, self.width, keys.length, keys.first > 0)
-
-
-def _query_block(attend: Attention) -> int:
-    queries = attend.operands[0].shape[0]
-    wanted = -(-queries // 2) if attend.causal and queries <= _SHORT else queries
-    return next((block for block in _QUERY_BLOCKS if block >= wanted), _QUERY_BLOCKS[-1])
-
-
-def emit_attention(frame: Frame, attend: Attention) -> Work:
-    """Write the body of a kernel of attention. A task is a block of queries or, for the gradient, a head."""
-    (queries, width), _, (keys, value_width) = (matrix.shape for matrix in attend.operands[:3])
-    is_gradient, heads, block = attend.op == "attend_gradient", frame.kernel.domain.numel, _query_block(attend)
-    blocks = 1 if is_gradient else -(-queries // block)
-    with frame.fn.loop(frame.first_task, frame.end_task) as task:
-        number, place = divmod(task, blocks)
-        head = _Head(frame, attend, number, has_bias=len(attend.operands) > (6 if is_gradient else 3))
-        if is_gradient:
-            head.backward()
+def emit_attention(ctx: KernelContext, attention: Attention) -> Work:
+    """Write the body of a kernel of attention or of its gradient."""
+    heads = ctx.kernel.domain.numel
+    tasks_per_head = 1 if attention.is_backward else ceil_div(attention.queries, query_block_size(attention))
+    with ctx.fn.loop(ctx.first_task, ctx.end_task) as task:
+        head_number, task_in_head = divmod(task, tasks_per_head)
+        head = Head(ctx, attention, head_number)
+        if attention.is_backward:
+            _Backward(head).emit()
         else:
-            # Early and late blocks alternate, so that a causal mask leaves each range of tasks equal work.
-            half, is_late = divmod(place, 2)
-            head.forward(head.query_range(is_late.eq(1).select(-half + (blocks - 1), half) * block))
-    per_vector = (width + value_width) / 2 * (2.5 if is_gradient else 1) + _CYCLES_PER_SCORE_VECTOR
-    return Work(heads * blocks, heads * queries * keys / head.native * per_vector)
+            block = _alternating(task_in_head, tasks_per_head)
+            _Forward(head, head.query_block(block * head.query_block_size)).emit()
+
+    product_cycles = (attention.head_dim + attention.value_dim) / FMAS_PER_CYCLE
+    if attention.is_backward:
+        product_cycles *= _BACKWARD_PRODUCTS_RATIO
+    score_vectors = heads * attention.queries * attention.keys / head.register_lanes
+    return Work(heads * tasks_per_head, score_vectors * (product_cycles + _SOFTMAX_CYCLES_PER_VECTOR))
+
+
+def _alternating(number: Vec, count: int) -> Vec:
+    """Take blocks as first, last, second, ..., so that a causal mask leaves each range of tasks equal work."""
+    half, parity = divmod(number, 2)
+    return parity.eq(1).select(count - 1 - half, half)
+
+
+class _Forward:
+    """One task of the forward pass.
+
+        for each head, and each block of queries:            parallel: this is a task
+            m = lowest float; l = 0                          for each query, in scratch memory
+            for each block of keys:
+                S = scale * Q K^T + bias, masked             in scratch memory
+                m_new = max(m, max of S over the keys)       the online softmax
+                P = exp(S - m_new)                           overwrites S
+                l = l * exp(m - m_new) + sum of P over the keys
+                O = O * exp(m - m_new) + P V                 in the result's own memory
+                m = m_new
+            O = O / l; statistics = m, 1 / l
+
+    m starts finite, so that a block of masked scores gives exp(-inf) and not NaN.
+    """
+
+    def __init__(self, head: Head, queries: Block) -> None:
+        self.head = head
+        self.queries = queries
+        output, self.statistics = head.results
+        self.output = output.from_row(queries.first)
+        self.maxima = head.allocate(1).start
+        self.sums = head.allocate(1).start
+        # What each row of the output is to be multiplied by next.
+        self.factors = head.allocate(1).start
+
+    def emit(self) -> None:
+        head, fn, dtype = self.head, self.head.fn, self.head.attention.dtype
+        with fn.loop(0, head.query_block_size, head.lanes) as query:
+            (self.maxima + query).store(fn.constant(float(np.finfo(dtype.numpy).min), dtype, head.lanes))
+            (self.sums + query).store(fn.constant(0, dtype, head.lanes))
+        with head.key_blocks(self.queries) as keys:
+            with fn.loop(0, head.query_block_size, head.lanes) as query:
+                self.online_softmax(keys, query)
+            with fn.when(keys.first > 0):
+                self.rescale_output()
+            head.matmul(
+                head.scores.transposed(),
+                head.v.from_row(keys.first),
+                self.output,
+                m=self.queries,
+                n=head.attention.value_dim,
+                k=keys.length,
+                accumulate=keys.first > 0,
+            )
+        with fn.loop(0, head.query_block_size, head.lanes) as query:
+            self.finish_softmax(query)
+        self.rescale_output()
+
+    def online_softmax(self, keys: Block, query: Vec) -> None:
+        """Turn a block's scores into P for one vector of queries, and bring their m, l and factor up to date."""
+        head, fn, lanes = self.head, self.head.fn, self.head.lanes
+        old_max = (self.maxima + query).load(lanes)
+        # Holds the maximum in the first loop, and the sum in the second.
+        running = fn.variable(old_max)
+        with fn.loop(0, keys.length) as key:
+            slot = head.scores.row(key) + query
+            score = head.score(self.queries, keys, key, query)
+            slot.store(score)
+            running.set(running.get().at_least(score))
+        slot = self.maxima + query
+        new_max = running.get()
+        slot.store(new_max)
+
+        slot = self.factors + query
+        correction = head.exp(old_max - new_max)
+        slot.store(correction)
+
+        running.set(old_max.like(0))
+        with fn.loop(0, keys.length) as key:
+            slot = head.scores.row(key) + query
+            power = head.exp(slot.load(lanes) - new_max)
+            slot.store(power)
+            running.set(running.get() + power)
+        (self.sums + query).store((self.sums + query).load(lanes).fma(correction, running.get()))
+
+    def finish_softmax(self, query: Vec) -> None:
+        """Make 1 / l the factor of one vector of queries, and store their statistics for the backward pass."""
+        head, first, statistics = self.head, self.queries.first, self.statistics
+        total = (self.sums + query).load(head.lanes)
+        mask = head.query_mask(self.queries, query)
+        one = total.like(1)
+        # A bias may hide every key from a query, whose output is then 0.
+        reciprocal = total.eq(0).select(0, one / total) if head.bias else one / total
+        (self.factors + query).store(reciprocal)
+        (statistics.start + (first + query)).store((self.maxima + query).load(head.lanes), mask)
+        (statistics.start + (first + query + statistics.row_stride)).store(reciprocal, mask)
+
+    def rescale_output(self) -> None:
+        head = self.head
+        with head.fn.loop(0, self.queries.length) as query:
+            factor = (self.factors + query).load()
+            for pointer, mask in head.row_vectors(self.output.row(query), head.attention.value_dim):
+                pointer.store(pointer.load(head.register_lanes, mask) * factor, mask)
+
+
+class _Backward:
+    """One task of the backward pass.
+
+        for each head:                                       parallel: this is a task
+            dK = 0; dV = 0
+            for each block of queries:
+                for each block of keys:
+                    S = scale * Q K^T + bias, masked         recomputed, in scratch memory
+                    dP = dO V^T                              in scratch memory
+                    P = exp(S - m) / l                       from the statistics; overwrites S
+                    dS = scale * P * (dP - delta)            overwrites dP
+                    dV += P^T dO; dK += dS^T Q; dQ += dS K   in the results' own memory
+
+    Every block of queries adds to dK and dV, so a head stays on one thread.
+    """
+
+    def __init__(self, head: Head) -> None:
+        self.head = head
+        self.d_output, self.statistics, self.delta = head.operands[3:6]
+        self.d_q, self.d_k, self.d_v = head.results
+
+    def emit(self) -> None:
+        head, attention = self.head, self.head.attention
+        self.zero_key_gradients()
+        d_scores = head.allocate(head.key_block_size)
+        with head.fn.loop(0, attention.queries, head.query_block_size) as first:
+            queries = head.query_block(first)
+            d_output_transposed = head.pack_transposed(self.d_output, queries, attention.value_dim)
+            with head.key_blocks(queries) as keys:
+                v = head.v.from_row(keys.first)
+                head.matmul(v, d_output_transposed, d_scores, m=keys, n=head.query_block_size, k=attention.value_dim)
+                with head.fn.loop(0, head.query_block_size, head.lanes) as query:
+                    self.softmax_vjp(queries, keys, query, d_scores)
+                self.add_to_gradients(queries, keys, d_scores)
+
+    def zero_key_gradients(self) -> None:
+        head, attention = self.head, self.head.attention
+        zeros = head.fn.constant(0, attention.dtype, head.register_lanes)
+        with head.fn.loop(0, attention.keys) as key:
+            for matrix, width in ((self.d_k, attention.head_dim), (self.d_v, attention.value_dim)):
+                for pointer, mask in head.row_vectors(matrix.row(key), width):
+                    pointer.store(zeros, mask)
+
+    def softmax_vjp(self, queries: Block, keys: Block, query: Vec, d_scores: StridedMatrix) -> None:
+        """Turn S into P, and dP into dS, for one vector of queries."""
+        head = self.head
+
+        def for_these_queries(row: Pointer) -> Vec:
+            return (row + (queries.first + query)).load(head.lanes, head.query_mask(queries, query))
+
+        reciprocals = self.statistics.start + self.statistics.row_stride
+        maximum = for_these_queries(self.statistics.start)
+        reciprocal = for_these_queries(reciprocals)
+        delta = for_these_queries(self.delta.start)
+        with head.fn.loop(0, keys.length) as key:
+            weight = head.exp(head.score(queries, keys, key, query) - maximum) * reciprocal
+            (head.scores.row(key) + query).store(weight)
+            slot = d_scores.row(key) + query
+            slot.store((slot.load(head.lanes) - delta) * head.attention.scale * weight)
+
+    def add_to_gradients(self, queries: Block, keys: Block, d_scores: StridedMatrix) -> None:
+        """Emit the last three products. Blocks are held transposed, so `head.scores` is P^T and `d_scores` is dS^T."""
+        head, attention = self.head, self.head.attention
+        always = head.fn.constant(True, BOOL)
+
+        d_output, d_v = self.d_output.from_row(queries.first), self.d_v.from_row(keys.first)
+        head.matmul(head.scores, d_output, d_v, m=keys, n=attention.value_dim, k=queries.length, accumulate=always)
+
+        q, d_k = head.q.from_row(queries.first), self.d_k.from_row(keys.first)
+        head.matmul(d_scores, q, d_k, m=keys, n=attention.head_dim, k=queries.length, accumulate=always)
+
+        k, d_q = head.k.from_row(keys.first), self.d_q.from_row(queries.first)
+        is_later = keys.first > 0
+        head.matmul(d_scores.transposed(), k, d_q, m=queries, n=attention.head_dim, k=keys.length, accumulate=is_later)

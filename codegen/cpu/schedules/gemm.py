@@ -1,259 +1,273 @@
-"""The schedule of a contraction and its epilogue.
+"""The GEMM schedule: C = A B with a fused epilogue, for matrix products and convolutions alike.
 
-A task is one register tile. Tasks are numbered by batch, block of rows, panel of columns and tile, so a thread's
-range is a few runs of tiles that share a panel. For each run it packs the panel if need be, reads the left operand
-where it lies, and evaluates the rest of the kernel on each tile while that is still in the first-level cache.
-Meanwhile it prefetches the next panel, and what the epilogue will touch.
+| Step | Where |
+| --- | --- |
+| A matmul or a convolution becomes a `contract` node over strided views | `ir/ops/`, `passes/simplify/` |
+| The elementwise ops that read its result join its kernel, as the epilogue | `passes/fuse/` |
+| The node becomes a `Gemm` value, whose axes are batch, M, N and K | `loops/lowering.py`, `loops/kernel.py` |
+| A cost model picks the MR x NR register tile | `choose_tile` in `microkernel.py` |
+| MC and KC are chosen, and whether to pack B | `gemm_plan.py` |
+| The loops below are emitted | here |
+| The FMAs are emitted | `microkernel.py` |
+
+    for each matrix of the batch:                          parallel
+      for each block of MC rows:                           parallel
+        for each panel of NR columns:                      parallel
+          for each block of KC terms:
+            pack B[KC, NR] into scratch, if need be        stays in the L2 cache
+            for each tile of MR rows in the block:         parallel
+              sums[tile] += A[MR, KC] @ B[KC, NR]          the microkernel: in registers, vectorised along N
+              if this is the last block of K:
+                evaluate the epilogue on sums[tile]        from the L1 cache, vectorised along N
+
+A task is one register tile of C, for all of K. Tasks are numbered in the order of the parallel loops, so a thread's
+range consists of a few runs of tiles that share a panel, and the thread packs that panel once for each run. K is never
+divided among threads here; the split-K pass does that, in the graph.
+
+The blocking follows Goto and van de Geijn, "Anatomy of High-Performance Matrix Multiplication" (2008), in BLIS's
+words, with three differences. A is read in place, never packed. B is packed one panel at a time. The loop over K lies
+within the loop over N, so partial sums stay in scratch memory, and only the epilogue's results are written out.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
+from gradkiln.codegen.cpu.context import KernelContext, Work
 from gradkiln.codegen.cpu.emitter import Vec
-from gradkiln.codegen.cpu.point import Frame, Point, Work
-from gradkiln.codegen.cpu.pointer import CACHE_LINE, Pointer
-from gradkiln.codegen.cpu.schedules.microkernel import Ahead, Form, Tile, choose_tile, multiply
-from gradkiln.codegen.cpu.schedules.packing import pack
-from gradkiln.codegen.loops.kernel import Gemm, Load
-from gradkiln.ir.layout import dense
+from gradkiln.codegen.cpu.point import Point
+from gradkiln.codegen.cpu.pointer import CACHE_LINE, Pointer, StridedMatrix
+from gradkiln.codegen.cpu.schedules.gemm_plan import MAX_KC, Dimension, plan_gemm
+from gradkiln.codegen.cpu.schedules.microkernel import Prefetch, call_microkernel
+from gradkiln.codegen.cpu.schedules.packing import Panel, pack
+from gradkiln.codegen.loops.builder import unravel
+from gradkiln.codegen.loops.kernel import Gemm
+from gradkiln.codegen.loops.tiling import block_lengths, ceil_div
 
-# A panel this deep, and the partial sums of a block this tall, share the second-level cache and fit the scratch area.
-_PANEL_DEPTH = 1024
-_BLOCK_ROWS = 512
-# Fewer rows than this do not repay packing each panel on two threads, so the threads divide the panels instead.
-_SHARED_ROWS = 256
-# A panel whose rows are at most this many bytes apart is as good as packed.
-_COMPACT_ROW = 256
-# Smaller operands are in the nearer caches already.
-_WORTH_PREFETCHING = 1 << 17
-# A tile of fewer terms ends before its prefetches do, and would only wait for them.
-_HIDES_PREFETCHES = 64
+# A matrix of fewer bytes is probably in the L2 cache already, and is not prefetched.
+_LARGE_BYTES = 1 << 17
+# With a shorter K, a tile ends before the epilogue's prefetches do, and would only wait for them.
+_K_THAT_HIDES_PREFETCHES = 64
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def emit_gemm(ctx: KernelContext, gemm: Gemm) -> Work:
+    """Write the body of a kernel whose anchor is `gemm`."""
+    emitter = _GemmEmitter(ctx, gemm)
+    emitter.task_loop()
+    return emitter.work()
 
 
-class _Side(NamedTuple):
-    """The rows or the columns. Tiles cut the `run` of axes that the operand crosses with one `stride`."""
+class _KBlock(NamedTuple):
+    """How far a block of K lies into A and into B, and its length along the axis that is cut."""
 
-    outer: dict[int, int]
-    run: dict[int, int]
-    stride: int
-
-    @staticmethod
-    def ending_at(last: int, axes: dict[int, int], strides: Sequence[int]) -> _Side:
-        first = last
-        while first - 1 in axes and strides[first - 1] == strides[first] * axes[first]:
-            first -= 1
-        run = {axis: axes[axis] for axis in range(first, last + 1)}
-        return _Side({axis: size for axis, size in axes.items() if axis not in run}, run, strides[last])
-
-    @property
-    def length(self) -> int:
-        return math.prod(self.run.values())
-
-    @property
-    def repeats(self) -> int:
-        return math.prod(self.outer.values())
+    a_offset: Vec
+    b_offset: Vec
+    length: Vec
 
 
-class _Contraction:
-    def __init__(self, frame: Frame, number: int, product: Gemm) -> None:
-        self.frame, self.fn, self.number, self.product = frame, frame.fn, number, product
-        self.itemsize = product.dtype.itemsize
-        self.is_large = frame.kernel.domain.numel * self.itemsize >= _WORTH_PREFETCHING
-        self.choose_sides()
-        rows, columns, tile = self.rows, self.columns, self.tile
-        self.tiles = rows.repeats * _ceil_div(rows.length, tile.rows)
-        self.panels = columns.repeats * _ceil_div(columns.length, tile.columns)
-        # An even number of blocks gives each thread the rows that it wrote in the kernel before.
-        height = self.tiles * tile.rows
-        blocks = 1 if height <= _SHARED_ROWS + tile.rows else 2 * _ceil_div(height, 2 * _BLOCK_ROWS)
-        self.block_tiles = _ceil_div(self.tiles, blocks)
-        self.choose_slices()
-        # A panel that few tiles use, or that is compact as it lies, is not worth copying.
-        rereadable = self.tiles <= 2 or abs(product.steps[1][-1]) * self.itemsize <= _COMPACT_ROW
-        whole = columns.length % tile.columns == 0 or columns.length < tile.columns
-        self.packs = not (rereadable and whole and columns.stride == 1)
-        self.panel = frame.scratch.as_type(product.dtype)
-        self.sums = self.panel + (_PANEL_DEPTH + 2 * tile.lanes) * tile.columns
-        steps = [side[self.cut :] for side in product.steps]
-        if self.packs:
-            steps[1] = dense((self.chunk, *self.inner, tile.columns)).strides[:-1]
-        width = tile.columns if self.packs else min(tile.columns, columns.length)
-        self.form = Form(tile, rows.stride, (steps[0], steps[1]), self.inner, tile.columns, width)
+class _Tile(NamedTuple):
+    """Where a register tile lies in C. `point` has the indices of every axis that is not tiled."""
 
-    def choose_sides(self) -> None:
-        sizes, product = dict(enumerate(self.frame.kernel.domain.sizes)), self.product
-        left, right = product.left.strides, product.right.strides
-        self.column_axis = len(sizes) - 1
-        own = {
-            axis: size for axis, size in sizes.items() if not left[axis] and (right[axis] or axis == self.column_axis)
-        }
-        self.columns = _Side.ending_at(self.column_axis, own, right)
-        if len(self.columns.run) > 1 and sizes[self.column_axis] % (self.frame.target.vector_bytes // 4):
-            last = {self.column_axis: own.pop(self.column_axis)}
-            self.columns = _Side(own, last, self.columns.stride)
-        shared = {axis: size for axis, size in sizes.items() if not right[axis] and axis != self.column_axis}
-        self.batch = {axis: size for axis, size in sizes.items() if left[axis] and right[axis]}
+    point: Point
+    first_row: Vec
+    rows: Vec
+    first_column: Vec
+    end_column: Vec
 
-        def tile_of(rows: _Side) -> Tile:
-            return choose_tile(self.frame.target, product.dtype, rows.length, self.columns.length, rows.stride)
 
-        sides = [_Side.ending_at(axis, shared, left) for axis in reversed(shared)] or [_Side({}, {}, 0)]
-        self.rows = min(sides, key=lambda rows: tile_of(rows).cycles(rows.length, self.columns.length) * rows.repeats)
-        self.tile = tile_of(self.rows)
+class _GemmEmitter:
+    def __init__(self, ctx: KernelContext, gemm: Gemm) -> None:
+        self.ctx = ctx
+        self.fn = ctx.fn
+        self.gemm = gemm
+        self.plan = plan_gemm(gemm, ctx.kernel.domain.sizes, ctx.target)
+        self.vector_axis = len(ctx.kernel.domain.sizes) - 1
+        self.line_elements = CACHE_LINE // gemm.dtype.itemsize
+        self.is_c_large = ctx.kernel.domain.numel * gemm.dtype.itemsize >= _LARGE_BYTES
+        # Scratch memory holds the packed panel, with rows to spare since packing writes whole vectors, then the sums.
+        tile = self.plan.tile
+        self.packed_b = Panel(ctx.scratch.as_type(gemm.dtype), tile.nr, tile.lanes)
+        self.sums = self.packed_b.start + (MAX_KC + 2 * tile.lanes) * tile.nr
 
-    def choose_slices(self) -> None:
-        """Cut the terms along axis `cut` into slices that fit a panel. A slice holds the `inner` axes whole."""
-        depth = self.product.depth
-        self.cut = next(axis for axis in range(len(depth)) if math.prod(depth[axis + 1 :]) <= _PANEL_DEPTH)
-        self.inner = depth[self.cut + 1 :]
-        pieces = _ceil_div(depth[self.cut], _PANEL_DEPTH // math.prod(self.inner))
-        unit = 1 if self.inner else self.tile.lanes
-        self.chunk = _ceil_div(depth[self.cut], pieces * unit) * unit
-        self.slice_counts = dict(enumerate((*depth[: self.cut], _ceil_div(depth[self.cut], self.chunk))))
-        self.slices = math.prod(self.slice_counts.values())
+    def work(self) -> Work:
+        plan = self.plan
+        matrices = math.prod(plan.batch.values())
+        one_tiling = plan.tile.cycles(plan.m.length, plan.n.length) * math.prod(self.gemm.k_sizes)
+        multiplying = matrices * plan.m.repeats * plan.n.repeats * one_tiling
+        epilogue = self.ctx.kernel.domain.numel / plan.tile.lanes * self.ctx.cycles_per_vector()
+        return Work(matrices * plan.m_tiles * plan.n_panels, multiplying + epilogue)
 
-    def emit(self) -> Work:
-        frame, fn, tile = self.frame, self.fn, self.tile
-        outside = Point(frame, self.column_axis, tile.lanes)
-        outside.hoist(store.value for store in frame.kernel.stores)
-        task = fn.variable(frame.first_task)
-        with fn.repeat(lambda: task.get() < frame.end_task):
-            matrix, within_matrix = divmod(task.get(), self.tiles * self.panels)
-            block, within_block = divmod(within_matrix, self.block_tiles * self.panels)
-            height = (-block * self.block_tiles + self.tiles).at_most(self.block_tiles)
-            panel, first = divmod(within_block, height)
-            count = (height - first).at_most(frame.end_task - task.get())
-            self.run(outside.at(frame.unravel(matrix, self.batch)), panel, block * self.block_tiles + first, count)
+    def task_loop(self) -> None:
+        """Emit the three outer loops as one, which cuts the thread's tasks into runs of tiles that share a panel."""
+        ctx, plan = self.ctx, self.plan
+        outside = Point(ctx, self.vector_axis, plan.tile.lanes)
+        outside.hoist(store.value for store in ctx.kernel.stores)
+        task = self.fn.variable(ctx.first_task)
+        with self.fn.repeat(lambda: task.get() < ctx.end_task):
+            matrix, task_in_matrix = divmod(task.get(), plan.m_tiles * plan.n_panels)
+            block, task_in_block = divmod(task_in_matrix, plan.tiles_per_block * plan.n_panels)
+            # The last block of rows has only the tiles that remain.
+            tiles_in_block = (-block * plan.tiles_per_block + plan.m_tiles).at_most(plan.tiles_per_block)
+            panel, tile_in_block = divmod(task_in_block, tiles_in_block)
+            count = (tiles_in_block - tile_in_block).at_most(ctx.end_task - task.get())
+            matrix_point = outside.at(unravel(matrix, plan.batch))
+            self.macrokernel(matrix_point, panel, block * plan.tiles_per_block + tile_in_block, count)
             task.set(task.get() + count)
-        matrices = math.prod(self.batch.values())
-        terms = tile.cycles(self.rows.length, self.columns.length) * math.prod(self.product.depth)
-        epilogue = frame.kernel.domain.numel / tile.lanes * frame.instructions() / 2
-        return Work(
-            matrices * self.tiles * self.panels, matrices * self.rows.repeats * self.columns.repeats * terms + epilogue
-        )
 
-    def locate(self, point: Point, side: _Side, number: Vec, width: int) -> tuple[Point, Vec]:
-        """Return the outer indices of a tile or a panel, and where it starts in the run."""
-        indices = self.frame.unravel(number, {**side.outer, -1: _ceil_div(side.length, width)})
-        first = indices.pop(-1) * width
+    def macrokernel(self, matrix: Point, panel: Vec, first_tile: Vec, count: Vec) -> None:
+        """Emit the two inner loops, which compute `count` consecutive tiles of one panel."""
+        fn, plan = self.fn, self.plan
+        mr, nr = plan.tile.mr, plan.tile.nr
+        panel_point, first_column = self.locate(matrix, plan.n, panel, nr)
+        end_column = (first_column + nr).at_most(plan.n.length)
+        with fn.loop(0, plan.k.blocks) as k_number:
+            k_block = self.k_block(k_number)
+            b = self.address_in_b(matrix, panel, k_number)
+            prefetch_for = self.next_panel_prefetches(matrix, panel, k_number)
+            if plan.packs_b:
+                self.pack_b(b, k_block.length, end_column - first_column)
+                b = self.packed_b.start
+            with fn.loop(0, count) as index:
+                point, first_row = self.locate(panel_point, plan.m, first_tile + index, mr)
+                rows = (plan.m.length - first_row).at_most(mr)
+                tile = _Tile(point, first_row, rows, first_column, end_column)
+                a = point.address(self.gemm.a) + (first_row * plan.m.stride + k_block.a_offset)
+                # With one block of K, each tile is finished at once, and all can use the same memory.
+                sums = self.sums + index * (mr * nr) if plan.k.blocks > 1 else self.sums
+                is_last_k = k_number.eq(plan.k.blocks - 1)
+                self.prefetch_for_epilogue(tile, is_last_k)
+                prefetch = prefetch_for(index) if prefetch_for else None
+                # A last tile of fewer rows has a microkernel of its own.
+                for height in block_lengths(plan.m.length, mr):
+                    with fn.when(rows.eq(height)):
+                        accumulate = k_number > 0 if plan.k.blocks > 1 else None
+                        microkernel = plan.microkernel.with_rows(height)
+                        call_microkernel(microkernel, a, b, sums, k_block.length, accumulate, prefetch)
+                with fn.when(is_last_k):
+                    self.epilogue(tile, sums)
+
+    def locate(self, point: Point, dimension: Dimension, number: Vec, size: int) -> tuple[Point, Vec]:
+        """Find tile or panel `number` of this `size`. Return its outer indices, and its first row or column."""
+        along_tiled = -1  # stands for the tiled axes together
+        indices = unravel(number, {**dimension.outer, along_tiled: ceil_div(dimension.length, size)})
+        first = indices.pop(along_tiled) * size
         return point.at(indices), first
 
-    def slice_start(self, number: Vec) -> tuple[list[Vec], Vec]:
-        """Return how far a slice lies into each operand, and its length along the cut axis."""
-        indices = self.frame.unravel(number, self.slice_counts)
-        first = indices[self.cut] = indices[self.cut] * self.chunk
+    def k_block(self, number: Vec) -> _KBlock:
+        gemm, k = self.gemm, self.plan.k
+        indices = unravel(number, k.counts)
+        indices[k.axis] *= k.length
         zero = self.fn.constant(0)
-        offsets = [sum((index * steps[axis] for axis, index in indices.items()), zero) for steps in self.product.steps]
-        return offsets, (-first + self.product.depth[self.cut]).at_most(self.chunk)
+        a_offset = sum((index * gemm.a_k_strides[axis] for axis, index in indices.items()), zero)
+        b_offset = sum((index * gemm.b_k_strides[axis] for axis, index in indices.items()), zero)
+        length = (gemm.k_sizes[k.axis] - indices[k.axis]).at_most(k.length)
+        return _KBlock(a_offset, b_offset, length)
 
-    def right(self, matrix: Point, panel: Vec, number: Vec) -> Pointer:
-        """Return where a slice of a panel starts in the right operand."""
-        point, first = self.locate(matrix, self.columns, panel, self.tile.columns)
-        return point.address(self.product.right) + (first * self.columns.stride + self.slice_start(number)[0][1])
+    def address_in_b(self, matrix: Point, panel: Vec, k_number: Vec) -> Pointer:
+        """Return where a panel's block of K starts in B itself."""
+        n = self.plan.n
+        point, first_column = self.locate(matrix, n, panel, self.plan.tile.nr)
+        return point.address(self.gemm.b) + (first_column * n.stride + self.k_block(k_number).b_offset)
 
-    def pack(self, source: Pointer, count: Vec, width: Vec) -> None:
-        steps, tile, stride = self.product.steps[1][self.cut :], self.tile, self.columns.stride
-        if not self.inner:
-            ragged, is_cold = self.product.depth[-1] % tile.lanes > 0, self.slices > 1
-            pack(tile, (source, steps[0], stride), self.panel, count, width, ragged, is_cold)
+    def pack_b(self, b: Pointer, k_length: Vec, columns: Vec) -> None:
+        """Pack one block of K of one panel, which starts at `b`."""
+        k, panel = self.plan.k, self.packed_b
+        k_strides = self.gemm.b_k_strides[k.axis :]
+        has_tail = self.gemm.k_sizes[-1] % panel.lanes != 0
+        if not k.inner:
+            source = StridedMatrix(b, k_strides[-1], self.plan.n.stride)
+            pack(source, panel, k_length, columns, has_tail=has_tail, prefetches=k.blocks > 1)
             return
-        *outer, length = self.chunk, *self.inner
-        with self.fn.loop(0, count * math.prod(outer[1:])) as line:
-            for axis, index in self.frame.unravel(line, dict(enumerate(outer))).items():
-                source += index * steps[axis]
-            panel = self.panel + line * (length * tile.columns)
-            pack(tile, (source, steps[-1], stride), panel, self.fn.constant(length), width, length % tile.lanes > 0)
+        # K has several axes. Pack along the last, once for each index of the others.
+        *outer_sizes, last_size = k.length, *k.inner
+        with self.fn.loop(0, k_length * math.prod(outer_sizes[1:])) as number:
+            for axis, index in unravel(number, dict(enumerate(outer_sizes))).items():
+                b += index * k_strides[axis]
+            source = StridedMatrix(b, k_strides[-1], self.plan.n.stride)
+            part = panel._replace(start=panel.start + number * (last_size * panel.width))
+            pack(source, part, self.fn.constant(last_size), columns, has_tail=has_tail)
 
-    def upcoming(self, matrix: Point, panel: Vec, number: Vec) -> Callable[[Vec], Ahead] | None:
-        """Return what gives each tile of a run its share of the right operand's next slice to prefetch."""
-        columns, terms, line = self.tile.columns, self.chunk * math.prod(self.inner), CACHE_LINE // self.itemsize
-        steps, stride = self.product.steps[1], self.columns.stride
-        if self.panels * self.slices * terms * columns * self.itemsize < _WORTH_PREFETCHING:
+    def next_panel_prefetches(self, matrix: Point, panel: Vec, k_number: Vec) -> Callable[[Vec], Prefetch] | None:
+        """Divide the prefetching of the next KC x NR block of B among the tiles that use this one.
+
+        Return a function from a tile's index in the run to its share, or None if B is small or too scattered.
+        """
+        plan, k_strides = self.plan, self.gemm.b_k_strides
+        nr, kc = plan.tile.nr, plan.k.kc
+        if plan.n_panels * plan.k.blocks * kc * nr * self.gemm.dtype.itemsize < _LARGE_BYTES:
             return None
-        further, number = divmod(number + 1, self.slices)
-        start, share = self.right(matrix, panel + further, number), _ceil_div(columns, self.block_tiles)
-        lines = _ceil_div(share, line)
-        if (self.slices == 1 and steps == (1,) and stride == terms) or (stride == 1 and steps[-1] == columns):
-            return lambda index: Ahead(start + index * (share * terms), share, lines)
-        if stride == 1 and not self.inner:
+        carry, next_k_number = divmod(k_number + 1, plan.k.blocks)
+        start = self.address_in_b(matrix, panel + carry, next_k_number)
+        # What each tile asks for in each step along K, in elements and in cache lines.
+        share = ceil_div(nr, plan.tiles_per_block)
+        lines = ceil_div(share, self.line_elements)
 
-            def strip(index: Vec) -> Ahead:
-                # Tiles that have no share stand still: rows that are far apart evict each other, and would miss again.
-                first = index * (lines * line)
-                return Ahead(
-                    start + first.at_most(columns - 1), (first < columns).select(steps[-1], first.like(0)), lines
-                )
+        def part_of_range(index: Vec) -> Prefetch:
+            return Prefetch(start + index * (share * kc), share, lines)
 
-            return strip
+        def strip_of_columns(index: Vec) -> Prefetch:
+            first = index * (lines * self.line_elements)
+            strip = start + first.at_most(nr - 1)
+            # Tiles that have no share stand still: rows that are far apart evict each other, and would miss again.
+            step = (first < nr).select(k_strides[-1], first.like(0))
+            return Prefetch(strip, step, lines)
+
+        has_adjacent_columns = plan.k.blocks == 1 and k_strides == (1,) and plan.n.stride == kc
+        has_adjacent_rows = plan.n.stride == 1 and k_strides[-1] == nr
+        if has_adjacent_columns or has_adjacent_rows:
+            return part_of_range
+        if plan.n.stride == 1 and not plan.k.inner:
+            return strip_of_columns
         return None
 
-    def run(self, matrix: Point, panel: Vec, first_tile: Vec, count: Vec) -> None:
-        """Compute consecutive tiles of one panel."""
-        fn, tile, rows = self.fn, self.tile, self.rows
-        band, first_column = self.locate(matrix, self.columns, panel, tile.columns)
-        columns = first_column, (first_column + tile.columns).at_most(self.columns.length)
-        with fn.loop(0, self.slices) as number:
-            (into_left, _), depth = self.slice_start(number)
-            right, upcoming = self.right(matrix, panel, number), self.upcoming(matrix, panel, number)
-            if self.packs:
-                self.pack(right, depth, columns[1] - first_column)
-                right = self.panel
-            with fn.loop(0, count) as index:
-                point, first_row = self.locate(band, rows, first_tile + index, tile.rows)
-                height = (-first_row + rows.length).at_most(tile.rows)
-                left = point.address(self.product.left) + (first_row * rows.stride + into_left)
-                sums = self.sums + index * (tile.rows * tile.columns) if self.slices > 1 else self.sums
-                is_last = number.eq(self.slices - 1)
-                if self.is_large and math.prod(self.product.depth) >= _HIDES_PREFETCHES:
-                    with fn.when(is_last):
-                        self.prefetch(point, first_row, height, columns)
-                ahead = upcoming(index) if upcoming else None
-                for size in sorted({tile.rows, rows.length % tile.rows} - {0}):
-                    with fn.when(height.eq(size)):
-                        form = self.form._replace(tile=tile._replace(rows=size))
-                        multiply(form, (left, right), sums, depth, number > 0 if self.slices > 1 else None, ahead)
-                with fn.when(is_last), fn.loop(0, height) as row:
-                    line = point.at(self.frame.unravel(first_row + row, rows.run))
-                    self.finish(line, sums + (row * tile.columns - first_column), columns)
+    def prefetch_for_epilogue(self, tile: _Tile, is_last_k: Vec) -> None:
+        """Prefetch what a tile's epilogue will load and store, so that it arrives during the last microkernel."""
+        if not self.is_c_large or math.prod(self.gemm.k_sizes) < _K_THAT_HIDES_PREFETCHES:
+            return
+        fn, m, n = self.fn, self.plan.m, self.plan.n
+        accesses = [
+            access
+            for access in dict.fromkeys(self.ctx.kernel.accesses)
+            if access.strides[-1] == 1 and any(access.strides[axis] for axis in m.tiled)
+        ]
+        with (
+            fn.when(is_last_k),
+            fn.loop(0, tile.rows) as row,
+            fn.loop(tile.first_column, tile.end_column, self.line_elements) as column,
+        ):
+            point = tile.point.at(unravel(tile.first_row + row, m.tiled) | unravel(column, n.tiled))
+            for access in accesses:
+                point.address(access).prefetch()
 
-    def prefetch(self, point: Point, first_row: Vec, height: Vec, columns: tuple[Vec, Vec]) -> None:
-        """Ask for what a tile's epilogue will load and store."""
-        kernel = self.frame.kernel
-        accesses = [*(v.access for v in kernel.values if isinstance(v, Load)), *(s.access for s in kernel.stores)]
-        streams = [a for a in accesses if a.strides[-1] == 1 and any(a.strides[axis] for axis in self.rows.run)]
-        with self.fn.loop(0, height) as row, self.fn.loop(*columns, CACHE_LINE // self.itemsize) as column:
-            indices = self.frame.unravel(first_row + row, self.rows.run) | self.frame.unravel(column, self.columns.run)
-            for access in dict.fromkeys(streams):
-                point.at(indices).address(access).prefetch()
+    def epilogue(self, tile: _Tile, sums: Pointer) -> None:
+        """Evaluate the rest of the kernel on a finished tile, whose MR x NR elements are at `sums`."""
+        fn, plan, kernel = self.fn, self.plan, self.ctx.kernel
+        lanes = self.epilogue_lanes()
+        with fn.loop(0, tile.rows) as row:
+            row_point = tile.point.at(unravel(tile.first_row + row, plan.m.tiled))
+            # Where column 0 of C would be, if the tile reached that far.
+            row_of_sums = sums + (row * plan.tile.nr - tile.first_column)
+            row_point.hoist(store.value for store in kernel.stores)
+            row_point.lanes = lanes
 
-    def finish(self, line: Point, results: Pointer, columns: tuple[Vec, Vec]) -> None:
-        """Evaluate the epilogue on one row of a tile, whose column `c` is at `results + c`."""
-        stores, lanes = self.frame.kernel.stores, self.tile.lanes
-        line.hoist(store.value for store in stores)
-        is_whole = self.columns.length % self.tile.columns == 0 and len(self.columns.run) == 1
-        if is_whole and self.is_large:
-            # Several vectors at a time overlap their chains of arithmetic.
-            most = self.frame.target.registers // 8
-            lanes = line.lanes = lanes * max(n for n in range(1, most + 1) if self.tile.vectors % n == 0)
+            def finish(point: Point, column: Vec) -> None:
+                point.known[kernel.values.index(self.gemm)] = (row_of_sums + column).load(lanes)
+                point.store(kernel.stores)
 
-        def body(point: Point, column: Vec) -> None:
-            point.known[self.number] = (results + column).load(lanes)
-            point.store(stores)
+            if len(plan.n.tiled) == 1:
+                row_point.vector_loop(
+                    tile.first_column, tile.end_column, lambda point: finish(point, point.indices[self.vector_axis])
+                )
+            else:
+                with fn.loop(tile.first_column, tile.end_column, lanes) as column:
+                    finish(row_point.at(unravel(column, plan.n.tiled)), column)
 
-        if len(self.columns.run) == 1:
-            line.along_lanes(*columns, lambda point: body(point, point.indices[self.column_axis]))
-        else:
-            with self.fn.loop(*columns, lanes) as column:
-                body(line.at(self.frame.unravel(column, self.columns.run)), column)
-
-
-def emit_product(frame: Frame, number: int, product: Gemm) -> Work:
-    """Write the body of a kernel whose value `number` is `product`."""
-    return _Contraction(frame, number, product).emit()
+    def epilogue_lanes(self) -> int:
+        """Interleave several vectors, to overlap their chains of arithmetic, if C is large and every tile is whole."""
+        tile, n = self.plan.tile, self.plan.n
+        if not self.is_c_large or n.length % tile.nr or len(n.tiled) > 1:
+            return tile.lanes
+        vectors = max(count for count in range(1, self.ctx.target.interleave + 1) if tile.vectors % count == 0)
+        return vectors * tile.lanes

@@ -1,79 +1,127 @@
-"""Copies columns of a matrix into a panel, whose rows a tile reads one after another."""
+"""Packing: copies some columns of a strided matrix into a panel, whose rows are contiguous and follow one another.
+
+The microkernel then reads B as one stream of vectors, however B was laid out. There are two loop nests, each on one
+thread and within one panel. A source with contiguous columns, such as a linear layer's weight, is transposed:
+
+    for j in range(0, panel width, lanes):
+        for k in range(0, rows, lanes):
+            load source[k : k + lanes, j + i] for each i in range(lanes)      a vector from each column
+            transpose these lanes x lanes elements in registers
+            store them to panel[k : k + lanes, j : j + lanes]
+
+Any other source is copied row by row:
+
+    for k in range(rows):
+        for j in range(0, panel width, lanes):                                unrolled
+            panel[k, j : j + lanes] = source[k, j : j + lanes]                a vector load, or a gather
+"""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from gradkiln.codegen.cpu.emitter import Function, Vec
-from gradkiln.codegen.cpu.pointer import Pointer
-from gradkiln.codegen.cpu.schedules.microkernel import Tile
-from gradkiln.ir.types import I64
+from gradkiln.codegen.cpu.pointer import Pointer, StridedMatrix
+from gradkiln.ir.types import I64, DType
+
+_PARAMS = ("ptr", "ptr", "i64", "i64", "i64", "i64")
 
 
-def _transposed(rows: list[Vec]) -> list[Vec]:
-    """Transpose a square of registers by swapping ever larger blocks across the diagonal."""
-    lanes, rows = len(rows), list(rows)
-    for block in (1 << level for level in range(lanes.bit_length() - 1)):
-        low = [lanes + lane - block if lane & block else lane for lane in range(lanes)]
-        high = [lanes + lane if lane & block else lane + block for lane in range(lanes)]
-        for i in (i for i in range(lanes) if not i & block):
-            a, b = rows[i], rows[i + block]
-            rows[i], rows[i + block] = a.shuffle(b, low), a.shuffle(b, high)
-    return rows
+class Panel(NamedTuple):
+    """Memory for a packed matrix. A row has `width` elements, which make whole vectors of so many `lanes`."""
 
-
-def _write_pack_columns(fn: Function, tile: Tile, ragged: bool, prefetches: bool) -> None:
-    """Pack columns that are contiguous, as a linear layer's weights are, square by square."""
-    source, panel = Pointer(fn, "%a0", tile.dtype), Pointer(fn, "%a1", tile.dtype)
-    depth, width, _, stride = (Vec(fn, f"%a{i}", I64) for i in range(2, 6))
-    lanes = tile.lanes
-    with fn.loop(0, tile.columns, lanes) as first:
-        # Columns past the edge repeat the last one; their results are never stored.
-        columns = [source + (first + lane).at_most(width - 1) * stride for lane in range(lanes)]
-        with fn.loop(0, depth, lanes) as k:
-            mask = fn.vector(range(lanes), I64) < depth - k if ragged else None
-            if prefetches:
-                for column in columns:
-                    (column + (k + stride * lanes)).prefetch()
-            corner = panel + (k * tile.columns + first)
-            for row, vector in enumerate(_transposed([(column + k).load(lanes, mask) for column in columns])):
-                (corner + row * tile.columns).store(vector)
-
-
-def _write_pack_rows(fn: Function, tile: Tile, contiguous: bool) -> None:
-    source, panel = Pointer(fn, "%a0", tile.dtype), Pointer(fn, "%a1", tile.dtype)
-    depth, width, step, stride = (Vec(fn, f"%a{i}", I64) for i in range(2, 6))
-    starts = range(0, tile.columns, tile.lanes)
-    columns = {start: fn.vector(range(start, start + tile.lanes), I64) for start in starts}
-    for whole in (True, False) if contiguous else (False,):
-        with fn.when(width.eq(tile.columns) if whole else width < tile.columns + (not contiguous)):
-            masks = {start: None if whole else column < width for start, column in columns.items()}
-            with fn.loop(0, depth) as k:
-                row = source + k * step
-                for start, mask in masks.items():
-                    if contiguous:
-                        vector = (row + start).load(tile.lanes, mask)
-                    else:
-                        vector = row.load(tile.lanes, mask, columns[start] * stride)
-                    (panel + (k * tile.columns + start)).store(vector)
+    start: Pointer
+    width: int
+    lanes: int
 
 
 def pack(
-    tile: Tile,
-    source: tuple[Pointer, int, int],
-    panel: Pointer,
-    depth: Vec,
-    width: Vec,
-    ragged: bool,
-    prefetches: bool = False,
+    source: StridedMatrix, panel: Panel, rows: Vec, columns: Vec, *, has_tail: bool, prefetches: bool = False
 ) -> None:
-    """Copy `depth` rows of `width` columns to `panel`, whose rows are a tile wide.
+    """Emit a copy of the first `rows` and `columns` of `source` to `panel`.
 
-    `source` has a stride between rows and one between columns. Unless `ragged`, `depth` is a whole number of vectors;
-    the panel must have room for that either way. `prefetches` is for a large source that nothing else has asked for.
+    `has_tail` says that `rows` may not be a multiple of the lanes. The panel must have room for the next multiple.
+    Its columns beyond `columns` get values that nothing may rely on.
+    `prefetches` is for a large source that nothing else has prefetched.
     """
-    fn, (pointer, step, stride), params = panel.fn, source, ("ptr", "ptr", "i64", "i64", "i64", "i64")
-    shape = tile._replace(rows=0)
-    if step == 1 and stride != 1:
-        name = fn.module.helper("pack_columns", params, _write_pack_columns, shape, ragged, prefetches)
+    fn = panel.start.fn
+    shape = panel.start.dtype, panel.width, panel.lanes
+    if source.row_stride == 1 and source.column_stride != 1:
+        name = fn.module.helper("pack_columns", _PARAMS, _write_pack_columns, *shape, has_tail, prefetches)
     else:
-        name = fn.module.helper("pack_rows", params, _write_pack_rows, shape, stride == 1)
-    fn.call(name, pointer, panel, depth, width, fn.constant(step), fn.constant(stride))
+        name = fn.module.helper("pack_rows", _PARAMS, _write_pack_rows, *shape, source.column_stride == 1)
+    strides = fn.constant(source.row_stride), fn.constant(source.column_stride)
+    fn.call(name, source.start, panel.start, rows, columns, *strides)
+
+
+class _Arguments:
+    """The parameters of a packing function."""
+
+    def __init__(self, fn: Function, dtype: DType) -> None:
+        self.source = Pointer(fn, "%a0", dtype)
+        self.panel = Pointer(fn, "%a1", dtype)
+        self.rows = Vec(fn, "%a2", I64)
+        self.columns = Vec(fn, "%a3", I64)
+        self.row_stride = Vec(fn, "%a4", I64)
+        self.column_stride = Vec(fn, "%a5", I64)
+
+
+def _transposed(vectors: list[Vec]) -> list[Vec]:
+    """Transpose n vectors of n lanes in log2(n) rounds of shuffles, which swap ever larger blocks over the diagonal."""
+    lanes = len(vectors)
+    vectors = list(vectors)
+    block = 1
+    while block < lanes:
+        # A shuffle numbers the lanes of its second operand from `lanes` on.
+        upper = [lanes + lane - block if lane & block else lane for lane in range(lanes)]
+        lower = [lanes + lane if lane & block else lane + block for lane in range(lanes)]
+        for i in range(lanes):
+            if not i & block:
+                a, b = vectors[i], vectors[i + block]
+                vectors[i] = a.shuffle(b, upper)
+                vectors[i + block] = a.shuffle(b, lower)
+        block *= 2
+    return vectors
+
+
+def _write_pack_columns(fn: Function, dtype: DType, width: int, lanes: int, has_tail: bool, prefetches: bool) -> None:
+    args = _Arguments(fn, dtype)
+    with fn.loop(0, width, lanes) as j:
+        # Columns past the edge repeat the last one.
+        columns = [args.source + (j + i).at_most(args.columns - 1) * args.column_stride for i in range(lanes)]
+        with fn.loop(0, args.rows, lanes) as k:
+            mask = fn.vector(range(lanes), I64) < args.rows - k if has_tail else None
+            if prefetches:
+                # The same rows of the columns that come next.
+                for column in columns:
+                    (column + (k + args.column_stride * lanes)).prefetch()
+            corner = args.panel + (k * width + j)
+            vectors = [(column + k).load(lanes, mask) for column in columns]
+            for row, vector in enumerate(_transposed(vectors)):
+                (corner + row * width).store(vector)
+
+
+def _write_pack_rows(fn: Function, dtype: DType, width: int, lanes: int, is_contiguous: bool) -> None:
+    args = _Arguments(fn, dtype)
+    columns = {j: fn.vector(range(j, j + lanes), I64) for j in range(0, width, lanes)}
+
+    def copy_rows(*, is_masked: bool) -> None:
+        masks = {j: column < args.columns if is_masked else None for j, column in columns.items()}
+        with fn.loop(0, args.rows) as k:
+            row = args.source + k * args.row_stride
+            for j, mask in masks.items():
+                if is_contiguous:
+                    vector = (row + j).load(lanes, mask)
+                else:
+                    vector = row.load(lanes, mask, offsets=columns[j] * args.column_stride)
+                (args.panel + (k * width + j)).store(vector)
+
+    if is_contiguous:
+        with fn.when(args.columns.eq(width)):
+            copy_rows(is_masked=False)
+        with fn.when(args.columns < width):
+            copy_rows(is_masked=True)
+    else:
+        # A gather takes a mask anyway, so one loop serves every number of columns.
+        with fn.when(args.columns < width + 1):
+            copy_rows(is_masked=True)

@@ -1,192 +1,220 @@
-"""The schedules of attention and its gradient, through squares of scores that never leave shared memory.
+"""FlashAttention, forward and backward: the scores are made a square tile at a time, and never reach global memory.
 
-Forward, a block has some queries, and keeps a running softmax over the keys. Backward, some blocks sum the gradient of
-their queries, and the others those of their keys and values. Both make the scores again, which spares atomics.
+See Dao et al., "FlashAttention: Fast and Memory-Efficient Exact Attention with IO-Awareness" (2022), and for the
+order of the forward loops and the single division at their end, Dao, "FlashAttention-2" (2023). `_Forward` and
+`_Backward` sketch their loop nests. Every product goes from shared memory into registers, by `thread_tile.py`. Tiles
+that a causal mask hides are skipped.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
-from gradkiln.codegen.cuda.emitter import Word, power_of_two
-from gradkiln.codegen.cuda.point import Frame, Grid, Point, apply, unravel
-from gradkiln.codegen.cuda.schedules.register_tile import Sums
+from gradkiln.codegen.cuda.context import Grid, KernelContext
+from gradkiln.codegen.cuda.emitter import Reg
+from gradkiln.codegen.cuda.point import apply
+from gradkiln.codegen.cuda.schedules.attention_head import Head, SharedRows
+from gradkiln.codegen.cuda.schedules.thread_tile import ThreadTile
 from gradkiln.codegen.loops.kernel import Attention, Matrix
 
-_LARGEST_SIDE, _MOST_THREADS = 32, 128
-# What every device gives a block without being asked for more.
-_SHARED_BYTES = 48 << 10
+# The rows of the statistics.
+_MAXIMA, _RECIPROCALS = 0, 1
 
 
-class _Sheet:
-    """Some rows of a matrix in shared memory. An odd stride puts a column's elements in different banks."""
-
-    def __init__(self, head: _Head, width: int) -> None:
-        self._head, self.width, self._stride = head, width, width | 1
-        self._memory = head.fn.shared(head.side * self._stride, head.attend.dtype)
-
-    def get(self, row: Word, column: Word) -> Word:
-        return self._memory.load(row * self._stride + column)
-
-    def transposed(self, column: Word, row: Word) -> Word:
-        return self.get(row, column)
-
-    def put(self, row: Word, column: Word, value: Word) -> None:
-        self._memory.store(row * self._stride + column, value)
-
-    def fill(self, matrix: Matrix, first: Word) -> None:
-        """Copy rows from a first one on, with zeros beyond the last."""
-        head = self._head
-        with head.fn.loop(head.fn.thread, head.side * self.width, head.threads) as number:
-            row, column = divmod(number, self.width)
-            self.put(row, column, (first + row < matrix.shape[0]).select(head.read(matrix, first + row, column), 0))
-
-
-class _Head:
-    def __init__(self, frame: Frame, attend: Attention) -> None:
-        self.frame, self.fn, self.attend = frame, frame.fn, attend
-        self.q, self.k, self.v = attend.operands[:3]
-        self.is_gradient = len(attend.results) == 3
-        self.bias = attend.operands[6 if self.is_gradient else 3 :]
-        (self.queries, self.depth), (self.keys, self.width) = self.q.shape, self.v.shape
-        self.side = min(power_of_two(max(self.queries, self.keys)), _LARGEST_SIDE)
-        while self.side * 2 * (self.depth + self.width + self.side + 4) * attend.dtype.itemsize > _SHARED_BYTES:
-            self.side //= 2
-        self.threads = min(
-            _MOST_THREADS, self.side * self.side, power_of_two(self.side * max(self.side, self.width, self.depth) / 8)
-        )
-        self.query_blocks = -(-self.queries // self.side)
-        parts = self.query_blocks + -(-self.keys // self.side) * self.is_gradient
-        self.grid = Grid(frame.kernel.domain.numel * parts, self.threads)
-        number, self.part = divmod(self.fn.block, parts)
-        self._point = Point(frame, unravel(number, frame.axes(serial=False)))
-        self.q_sheet, self.k_sheet, self.v_sheet = (_Sheet(self, n) for n in (self.depth, self.depth, self.width))
-        self.weights = _Sheet(self, self.side)
-
-    def _offset(self, matrix: Matrix, row: Word, column: Word) -> Word:
-        return self._point.offset(matrix.access) + row * matrix.strides[0] + column * matrix.strides[1]
-
-    def read(self, matrix: Matrix, row: Word | int, column: Word) -> Word:
-        """Load an element, or beyond an edge the nearest one."""
-        inside = self.fn.integer(row).at_most(matrix.shape[0] - 1), column.at_most(matrix.shape[1] - 1)
-        return self.frame.params[matrix.access.param].load(self._offset(matrix, *inside))
-
-    def write(self, matrix: Matrix, row: Word, column: Word, value: Word) -> None:
-        with self.fn.when((row < matrix.shape[0]) & (column < matrix.shape[1])):
-            self.frame.params[matrix.access.param].store(self._offset(matrix, row, column), value)
-
-    def sums(self, columns: int) -> Sums:
-        """Return zeros of a side's rows, in the arrangement in which a thread loads least."""
-        options = [down for down in (1 << n for n in range(8)) if down <= min(self.side, self.threads)]
-        options = [down for down in options if self.threads // down <= columns] or options[-1:]
-        down = min(options, key=lambda down: self.side / down + math.ceil(columns * down / self.threads))
-        return Sums(self.fn, self.attend.dtype, (self.side, columns), down, self.threads // down)
-
-    def scores(self, first_query: Word, first_key: Word) -> list[tuple[Word, Word, Word, Word]]:
-        """Return the thread's share of the scores of the sheets: row, column, whether it is visible, and the score."""
-        products, found = self.sums(self.side), []
-        products.add(self.depth, self.q_sheet.get, self.k_sheet.transposed)
-        for row, column, total in products:
-            query, key = first_query + row, first_key + column
-            visible = (key < self.keys) & (key <= query) if self.attend.causal else key < self.keys
-            score = sum((self.read(bias, query, key) for bias in self.bias), total.get() * self.attend.scale)
-            found.append((row, column, visible & (query < self.queries), score))
-        return found
-
-    def keys_for(self, first_query: Word) -> Word | int:
-        """Return the end of the keys that a side of queries sees."""
-        return (first_query + self.side).at_most(self.keys) if self.attend.causal else self.keys
-
-    def forward(self) -> None:
-        fn, (y, statistics), dtype, first = self.fn, self.attend.results, self.attend.dtype, self.part * self.side
-        tops, totals, shrinks = (fn.shared(self.side, dtype) for _ in range(3))
-        with fn.loop(fn.thread, self.side, self.threads) as row:
-            tops.store(row, fn.constant(float(np.finfo(dtype.numpy).min), dtype))
-            totals.store(row, fn.constant(0, dtype))
-        self.q_sheet.fill(self.q, first)
-        results = self.sums(self.width)
-        with fn.loop(0, self.keys_for(first), self.side) as first_key:
-            self.k_sheet.fill(self.k, first_key)
-            self.v_sheet.fill(self.v, first_key)
-            fn.barrier()
-            scores = [(r, c, seen.select(score, -math.inf)) for r, c, seen, score in self.scores(first, first_key)]
-            for row, column, score in scores:
-                self.weights.put(row, column, score)
-            fn.barrier()
-            with fn.loop(fn.thread, self.side, self.threads) as row:
-                top = fn.variable(old := tops.load(row))
-                with fn.loop(0, self.side) as column:
-                    top.set(apply("maximum", [top.get(), self.weights.get(row, column)], dtype))
-                tops.store(row, top.get())
-                shrinks.store(row, (old - top.get()).intrinsic("exp"))
-            fn.barrier()
-            for row, column, score in scores:
-                self.weights.put(row, column, (score - tops.load(row)).intrinsic("exp"))
-            for row, _, total in results:
-                total.set(total.get() * shrinks.load(row))
-            fn.barrier()
-            with fn.loop(fn.thread, self.side, self.threads) as row:
-                running = fn.variable(totals.load(row) * shrinks.load(row))
-                with fn.loop(0, self.side) as column:
-                    running.set(running.get() + self.weights.get(row, column))
-                totals.store(row, running.get())
-            results.add(self.side, self.weights.get, self.v_sheet.get)
-            fn.barrier()
-
-        def factor(row: Word) -> Word:
-            inverse = fn.constant(1, dtype) / (total := totals.load(row))
-            return total.eq(0).select(0, inverse) if self.bias else inverse
-
-        for row, column, total in results:
-            self.write(y, first + row, column, total.get() * factor(row))
-        with fn.loop(fn.thread, self.side, self.threads) as row:
-            self.write(statistics, fn.constant(0), first + row, tops.load(row))
-            self.write(statistics, fn.constant(1), first + row, factor(row))
-
-    def backward(self) -> None:
-        fn, (g, statistics, overlap), (g_q, g_k, g_v) = self.fn, self.attend.operands[3:6], self.attend.results
-        g_sheet, g_scores = _Sheet(self, self.width), _Sheet(self, self.side)
-        is_for_queries = self.part < self.query_blocks
-        first = is_for_queries.select(self.part, self.part - self.query_blocks) * self.side
-        start = is_for_queries.select(0, first) if self.attend.causal else 0
-        own, values = self.sums(self.depth), self.sums(self.width)
-        with fn.loop(start, is_for_queries.select(fn.integer(self.keys_for(first)), self.queries), self.side) as other:
-            first_query, first_key = is_for_queries.select(first, other), is_for_queries.select(other, first)
-            is_first = other.eq(start)
-            with fn.when(is_first | ~is_for_queries):
-                self.q_sheet.fill(self.q, first_query)
-                g_sheet.fill(g, first_query)
-            with fn.when(is_first | is_for_queries):
-                self.k_sheet.fill(self.k, first_key)
-                self.v_sheet.fill(self.v, first_key)
-            fn.barrier()
-            (g_weights := self.sums(self.side)).add(self.width, g_sheet.get, self.v_sheet.transposed)
-            for (row, column, seen, score), (_, _, total) in zip(
-                self.scores(first_query, first_key), g_weights, strict=True
-            ):
-                top, factor = (self.read(statistics, line, first_query + row) for line in (0, 1))
-                weight = (score - top).intrinsic("exp") * factor
-                pull = (total.get() - self.read(overlap, 0, first_query + row)) * weight * self.attend.scale
-                self.weights.put(row, column, seen.select(weight, 0))
-                g_scores.put(row, column, seen.select(pull, 0))
-            fn.barrier()
-            with fn.when(is_for_queries):
-                own.add(self.side, g_scores.get, self.k_sheet.get)
-            with fn.when(~is_for_queries):
-                own.add(self.side, g_scores.transposed, self.q_sheet.get)
-                values.add(self.side, self.weights.transposed, g_sheet.get)
-            fn.barrier()
-        for condition, results in ((is_for_queries, [(g_q, own)]), (~is_for_queries, [(g_k, own), (g_v, values)])):
-            with fn.when(condition):
-                for matrix, sums in results:
-                    for row, column, total in sums:
-                        self.write(matrix, first + row, column, total.get())
-
-
-def emit_attention(frame: Frame, attend: Attention) -> Grid:
+def emit_attention(ctx: KernelContext, attention: Attention) -> Grid:
     """Write the body of a kernel of attention or of its gradient."""
-    head = _Head(frame, attend)
-    head.backward() if head.is_gradient else head.forward()
+    head = Head(ctx, attention)
+    if attention.is_backward:
+        _Backward(head).emit()
+    else:
+        _Forward(head).emit()
     return head.grid
+
+
+class _Forward:
+    """One block of the forward pass.
+
+        for each head, and each tile of queries:             parallel: blocks
+            copy Q to shared memory
+            m = lowest float; l = 0                          for each query, in shared memory
+            for each tile of keys:
+                copy K and V to shared memory
+                S = scale * Q K^T + bias, masked             in registers
+                m_new = max(m, max of S over the keys)       the online softmax, with a thread for each query
+                P = exp(S - m_new)                           in shared memory
+                l = l * exp(m - m_new) + sum of P over the keys
+                O = O * exp(m - m_new) + P V                 in registers
+                m = m_new
+            store O / l, and the statistics m and 1 / l
+
+    m starts finite, so that a tile of masked scores gives exp(-inf) and not NaN.
+    """
+
+    def __init__(self, head: Head) -> None:
+        self.head = head
+        self.fn = head.fn
+        self.dtype = head.attention.dtype
+        self.first_query = head.part * head.tile_rows
+        self.maxima = head.fn.shared(head.tile_rows, self.dtype)
+        self.sums = head.fn.shared(head.tile_rows, self.dtype)
+        # exp(m - m_new)
+        self.corrections = head.fn.shared(head.tile_rows, self.dtype)
+
+    @contextmanager
+    def each_query(self) -> Iterator[Reg]:
+        """Deal the rows of the tile out to the threads."""
+        with self.fn.loop(self.fn.thread, self.head.tile_rows, self.head.threads) as row:
+            yield row
+
+    def emit(self) -> None:
+        head, fn = self.head, self.fn
+        with self.each_query() as row:
+            self.maxima.store(row, fn.constant(float(np.finfo(self.dtype.numpy).min), self.dtype))
+            self.sums.store(row, fn.constant(0, self.dtype))
+        head.q_tile.copy_from(head.q, self.first_query)
+        output = head.accumulators(head.attention.value_dim)
+        with fn.loop(0, head.end_of_keys(self.first_query), head.tile_rows) as first_key:
+            head.k_tile.copy_from(head.k, first_key)
+            head.v_tile.copy_from(head.v, first_key)
+            fn.barrier()
+            self.online_softmax(first_key, output)
+            output.add_product(head.p_tile.get, head.v_tile.get, head.tile_rows)
+            fn.barrier()
+        self.store(output)
+
+    def online_softmax(self, first_key: Reg, output: ThreadTile) -> None:
+        """Leave a tile's P in shared memory, bring m and l up to date, and correct the output so far."""
+        head, fn = self.head, self.fn
+        scores = [
+            score._replace(value=score.is_visible.select(score.value, -math.inf))
+            for score in head.scores(self.first_query, first_key)
+        ]
+        for score in scores:
+            head.p_tile.put(score.row, score.column, score.value)
+        fn.barrier()
+        with self.each_query() as row:
+            self.update_maximum(row)
+        fn.barrier()
+        for score in scores:
+            head.p_tile.put(score.row, score.column, (score.value - self.maxima.load(score.row)).intrinsic("exp"))
+        for row, _, total in output:
+            total.set(total.get() * self.corrections.load(row))
+        fn.barrier()
+        with self.each_query() as row:
+            self.update_sum(row)
+
+    def update_maximum(self, row: Reg) -> None:
+        old = self.maxima.load(row)
+        maximum = self.fn.variable(old)
+        with self.fn.loop(0, self.head.tile_rows) as column:
+            maximum.set(apply("maximum", [maximum.get(), self.head.p_tile.get(row, column)], self.dtype))
+        self.maxima.store(row, maximum.get())
+        self.corrections.store(row, (old - maximum.get()).intrinsic("exp"))
+
+    def update_sum(self, row: Reg) -> None:
+        total = self.fn.variable(self.sums.load(row) * self.corrections.load(row))
+        with self.fn.loop(0, self.head.tile_rows) as column:
+            total.set(total.get() + self.head.p_tile.get(row, column))
+        self.sums.store(row, total.get())
+
+    def reciprocal(self, row: Reg) -> Reg:
+        """Return 1 / l. A bias may hide every key from a query, whose output is then 0."""
+        one = self.fn.constant(1, self.dtype)
+        total = self.sums.load(row)
+        reciprocal = one / total
+        return total.eq(0).select(0, reciprocal) if self.head.attention.has_bias else reciprocal
+
+    def store(self, output: ThreadTile) -> None:
+        head, fn, first = self.head, self.fn, self.first_query
+        result, statistics = head.attention.results
+        for row, column, total in output:
+            head.write(result, first + row, column, total.get() * self.reciprocal(row))
+        with self.each_query() as row:
+            head.write(statistics, fn.constant(_MAXIMA), first + row, self.maxima.load(row))
+            head.write(statistics, fn.constant(_RECIPROCALS), first + row, self.reciprocal(row))
+
+
+class _Backward:
+    """One block of the backward pass. It *owns* a tile of queries or a tile of keys, and sums that tile's gradients.
+
+        for each head, and each tile of queries or of keys:  parallel: blocks
+            for each tile of the other kind:
+                copy Q, dO, K and V to shared memory         the owned tile only once
+                dP = dO V^T                                  in registers
+                S = scale * Q K^T + bias                     in registers
+                P = exp(S - m) / l, masked                   from the statistics; in shared memory
+                dS = scale * P * (dP - delta)                in shared memory
+                if it owns queries: dQ += dS K               in registers
+                else: dK += dS^T Q; dV += P^T dO             in registers
+            store them
+
+    So every score is recomputed twice, which spares the atomics with which FlashAttention-2 adds to dQ.
+    """
+
+    def __init__(self, head: Head) -> None:
+        self.head = head
+        self.fn = head.fn
+        self.d_output, self.statistics, self.delta = head.attention.operands[3:6]
+        self.d_output_tile = SharedRows(head, head.attention.value_dim)
+        self.d_scores_tile = SharedRows(head, head.tile_rows)
+        self.owns_queries = head.part < head.query_tiles
+        self.first_owned = self.owns_queries.select(head.part, head.part - head.query_tiles) * head.tile_rows
+
+    def emit(self) -> None:
+        head, fn, attention, owns_queries = self.head, self.fn, self.head.attention, self.owns_queries
+        # Under a causal mask, a key is seen only by the queries from its own place on.
+        start = owns_queries.select(0, self.first_owned) if attention.causal else 0
+        d_q_or_k = head.accumulators(attention.head_dim)
+        d_v = head.accumulators(attention.value_dim)
+        end = owns_queries.select(fn.integer(head.end_of_keys(self.first_owned)), attention.queries)
+        with fn.loop(start, end, head.tile_rows) as first_other:
+            first_query = owns_queries.select(self.first_owned, first_other)
+            first_key = owns_queries.select(first_other, self.first_owned)
+            self.copy_tiles(first_query, first_key, is_first=first_other.eq(start))
+            fn.barrier()
+            self.softmax_vjp(first_query, first_key)
+            fn.barrier()
+            with fn.when(owns_queries):
+                d_q_or_k.add_product(self.d_scores_tile.get, head.k_tile.get, head.tile_rows)
+            with fn.when(~owns_queries):
+                d_q_or_k.add_product(self.d_scores_tile.get_transposed, head.q_tile.get, head.tile_rows)
+                d_v.add_product(head.p_tile.get_transposed, self.d_output_tile.get, head.tile_rows)
+            fn.barrier()
+        owns_keys = ~owns_queries
+        d_q_result, d_k_result, d_v_result = attention.results
+        with fn.when(owns_queries):
+            self.store(d_q_result, d_q_or_k)
+        with fn.when(owns_keys):
+            self.store(d_k_result, d_q_or_k)
+            self.store(d_v_result, d_v)
+
+    def copy_tiles(self, first_query: Reg, first_key: Reg, is_first: Reg) -> None:
+        head = self.head
+        with self.fn.when(is_first | ~self.owns_queries):
+            head.q_tile.copy_from(head.q, first_query)
+            self.d_output_tile.copy_from(self.d_output, first_query)
+        with self.fn.when(is_first | self.owns_queries):
+            head.k_tile.copy_from(head.k, first_key)
+            head.v_tile.copy_from(head.v, first_key)
+
+    def softmax_vjp(self, first_query: Reg, first_key: Reg) -> None:
+        """Leave a tile's P and dS in shared memory."""
+        head, attention = self.head, self.head.attention
+        d_weights = head.accumulators(head.tile_rows)
+        d_weights.add_product(self.d_output_tile.get, head.v_tile.get_transposed, attention.value_dim)
+        for score, (_, _, d_weight) in zip(head.scores(first_query, first_key), d_weights, strict=True):
+            query = first_query + score.row
+            maximum = head.read(self.statistics, _MAXIMA, query)
+            reciprocal = head.read(self.statistics, _RECIPROCALS, query)
+            weight = (score.value - maximum).intrinsic("exp") * reciprocal
+            d_score = (d_weight.get() - head.read(self.delta, 0, query)) * weight * attention.scale
+            head.p_tile.put(score.row, score.column, score.is_visible.select(weight, 0))
+            self.d_scores_tile.put(score.row, score.column, score.is_visible.select(d_score, 0))
+
+    def store(self, result: Matrix, gradient: ThreadTile) -> None:
+        for row, column, total in gradient:
+            self.head.write(result, self.first_owned + row, column, total.get())

@@ -1,126 +1,222 @@
-"""The schedule of a contraction and its epilogue: matrix products, batched or transposed, and convolutions alike.
+"""The GEMM schedule: C = A B with a fused epilogue, for matrix products and convolutions alike.
 
-A block computes one tile of the result. It copies a slice of each operand's terms to shared memory, and fetches the
-next into registers while it multiplies. Rows, columns and terms are each a list of axes, so no patch is ever copied.
+A `contract` node becomes a `Gemm` value of the loop IR. `_choose_tiling` picks the sizes below, and the FMAs are in
+`thread_tile.py`.
+
+    for each matrix of the batch, and each BM x BN tile of C:     parallel: blocks, of up to 16 x 16 threads
+        load the first A[BM, BK] and B[BK, BN] into registers     each thread takes a part
+        for each block of BK terms:
+            store the registers to shared memory; barrier
+            load the next A[BM, BK] and B[BK, BN] into registers  which overlaps with the next line
+            c += A[BM, BK] @ B[BK, BN]; barrier                   each thread has up to 8 x 8 of C in registers
+        for each element of the thread's c:
+            evaluate the epilogue and store
+
+This is the hierarchy of block tile and thread tile, with software pipelining, that CUTLASS documents. M, N and K may
+each be several axes, and every load computes its own address from them. So a convolution is an implicit GEMM, whose
+patches are never copied.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from gradkiln.codegen.cuda.emitter import Word, power_of_two
-from gradkiln.codegen.cuda.point import Frame, Grid, Point, dot, unravel
-from gradkiln.codegen.cuda.schedules.register_tile import Sums, spread
-from gradkiln.codegen.loops.kernel import Access, Gemm
+from gradkiln.codegen.cuda.context import Grid, KernelContext
+from gradkiln.codegen.cuda.emitter import Function, Memory, Reg
+from gradkiln.codegen.cuda.point import Point, dot
+from gradkiln.codegen.cuda.schedules.thread_tile import ThreadTile
+from gradkiln.codegen.loops.builder import unravel
+from gradkiln.codegen.loops.kernel import Access, Axes, Gemm
+from gradkiln.codegen.loops.tiling import ceil_div, next_power_of_two
 
-# The rows and columns of a tile, the largest first. Sixteen by sixteen threads share one.
-_TILES = ((128, 128), (128, 64), (64, 64), (32, 64), (32, 32))
-_SIDE = 16
+# BM x BN, the largest first. The large tiles fit a thread's registers only with one 32-bit accumulator an element.
+_LARGE_TILES = ((128, 128), (128, 64))
+_SMALL_TILES = ((64, 64), (32, 64), (32, 32))
+_MAX_THREADS_PER_SIDE = 16
 # About as many blocks as a large device has multiprocessors.
 _ENOUGH_BLOCKS = 128
-# One chain of roundings takes this many terms. Deeper products add up several, in twice the registers.
-_CHAIN = 4096
-# Padding that keeps a slice's rows aligned, and lets threads write its columns to different banks.
+# Rounding errors grow with the terms of one accumulator. With a longer K than this, each is emptied into a second one
+# after every quarter of that many.
+_LONG_K = 4096
+# Padding that keeps the rows in shared memory aligned, and lets threads write a column to different banks.
 _PADDING = 4
 
 
-class _Operand:
-    """The part of an operand that a block needs: `size` rows or columns from `first`, a slice of terms at a time."""
+class _Tiling(NamedTuple):
+    """A block computes `bm` x `bn` of C, `bk` terms at a time, with a grid of threads."""
 
-    def __init__(
-        self,
-        batch: Point,
-        access: Access,
-        axes: Mapping[int, int],
-        steps: Sequence[int],
-        first: Word,
-        shape: tuple[int, int, int],
-    ) -> None:
-        fn, (threads, self.size, terms) = batch.fn, shape
-        self._memory, self._steps = batch.frame.params[access.param], steps
-        self._shared = fn.shared(terms * (self.size + _PADDING), self._memory.dtype)
-        along = abs(access.strides[list(axes)[-1]]) if axes else math.inf
-        if abs(steps[-1]) < along:
-            self._share = list(spread(fn, threads, self.size, terms))
-        else:
-            self._share = [(index, term) for term, index in spread(fn, threads, terms, self.size)]
-        # Beyond the edge a tile repeats the last row or column, whose results are never stored.
-        last = math.prod(axes.values()) - 1
-        self._starts = [batch.at(unravel((first + i).at_most(last), axes)).offset(access) for i, _ in self._share]
-        self._fetched = [fn.variable(fn.constant(0, self._memory.dtype)) for _ in self._share]
+    bm: int
+    bn: int
+    bk: int
+    threads_down: int
+    threads_across: int
 
-    def fetch(self, first: Word, depth: Mapping[int, int], is_ragged: bool) -> None:
-        """Load the slice from a first term on into registers, with zeros beyond the last term."""
-        count = math.prod(depth.values())
-        for (_, term), start, register in zip(self._share, self._starts, self._fetched, strict=True):
-            indices = unravel((first + term).at_most(count - 1) if is_ragged else first + term, depth)
-            element = self._memory.load(start + dot(first.fn, indices, self._steps))
-            register.set((first + term < count).select(element, 0) if is_ragged else element)
-
-    def publish(self) -> None:
-        """Move the fetched slice to shared memory."""
-        for (index, term), register in zip(self._share, self._fetched, strict=True):
-            self._shared.store(term * (self.size + _PADDING) + index, register.get())
-
-    def element(self, term: Word, index: Word) -> Word:
-        """Read the published slice."""
-        return self._shared.load(term * (self.size + _PADDING) + index)
+    @property
+    def threads(self) -> int:
+        return self.threads_down * self.threads_across
 
 
-def _tile(matrices: int, rows: int, columns: int, is_heavy: bool) -> tuple[int, int]:
-    """Return the largest tile that still gives every multiprocessor a block."""
-    for height, width in _TILES[2 * is_heavy :]:
-        height, width = min(height, power_of_two(rows)), min(width, power_of_two(columns))
-        if matrices * -(-rows // height) * -(-columns // width) >= _ENOUGH_BLOCKS:
+def _choose_tiling(matrices: int, m: int, n: int, k: int, tiles: Sequence[tuple[int, int]]) -> _Tiling:
+    """Take the largest of `tiles` that still gives every multiprocessor a block, or else the smallest."""
+    for height, width in tiles:
+        bm = min(height, next_power_of_two(m))
+        bn = min(width, next_power_of_two(n))
+        if matrices * ceil_div(m, bm) * ceil_div(n, bn) >= _ENOUGH_BLOCKS:
             break
-    return height, width
+    # Each thread gets at least 2 x 2, if there is that much.
+    threads_down = min(max(bm // 2, 1), _MAX_THREADS_PER_SIDE)
+    threads_across = min(max(bn // 2, 1), _MAX_THREADS_PER_SIDE)
+    # A thread's part of the next block of K waits in registers, so tall tiles and few threads take shorter blocks.
+    bk = min(next_power_of_two(k), 8 if bm > 64 else 16, max(threads_down * threads_across, 4))
+    return _Tiling(bm, bn, bk, threads_down, threads_across)
 
 
-def emit_product(frame: Frame, number: int, product: Gemm) -> Grid:
-    """Write the body of a kernel whose value `number` is `product`."""
-    fn, sizes = frame.fn, dict(enumerate(frame.kernel.domain.sizes))
-    left, right = product.left.strides, product.right.strides
-    columns = {axis: size for axis, size in sizes.items() if not left[axis] and (right[axis] or axis == len(sizes) - 1)}
-    rows = {axis: size for axis, size in sizes.items() if not right[axis] and axis not in columns}
-    batch = {axis: size for axis, size in sizes.items() if axis not in rows and axis not in columns}
-    depth = dict(enumerate(product.depth))
-    matrices, m, n, k = (math.prod(axes.values()) for axes in (batch, rows, columns, depth))
-    is_deep = k > _CHAIN and product.dtype.is_floating_point
-    height, width = _tile(matrices, m, n, is_deep or product.dtype.itemsize > 4)
-    down, across = min(max(height // 2, 1), _SIDE), min(max(width // 2, 1), _SIDE)
-    terms, threads = min(power_of_two(k), 8 if height > 64 else 16, max(down * across, 4)), down * across
+def _elements_of_thread(fn: Function, threads: int, outer: int, inner: int) -> Iterator[tuple[Reg, Reg]]:
+    """Yield a thread's part of an `outer` x `inner` matrix, with neighbouring threads along `inner`.
 
-    place = unravel(fn.block, {0: matrices, 1: -(-m // height), 2: -(-n // width)})
-    matrix, top, first = Point(frame, unravel(place[0], batch)), place[1] * height, place[2] * width
-    a = _Operand(matrix, product.left, rows, product.steps[0], top, (threads, height, terms))
-    b = _Operand(matrix, product.right, columns, product.steps[1], first, (threads, width, terms))
-    sums = Sums(fn, product.dtype, (height, width), down, across)
-    earlier = [fn.variable(fn.constant(0, product.dtype)) for _ in sums] if is_deep else []
-    for operand in (a, b):
-        operand.fetch(fn.constant(0), depth, k % terms > 0)
-    with fn.loop(0, k, terms) as start:
-        a.publish()
-        b.publish()
-        fn.barrier()
-        with fn.when(start + terms < k):
-            for operand in (a, b) if k > terms else ():
-                operand.fetch(start + terms, depth, k % terms > 0)
-        sums.add(terms, lambda row, term: a.element(term, row), b.element)
-        fn.barrier()
-        with fn.when(((start + terms) % (_CHAIN // 4)).eq(0)):
-            for before, (_, _, total) in zip(earlier, sums, strict=False):
-                before.set(before.get() + total.get())
-                total.set(0)
+    All three numbers are powers of two. Spare threads repeat the elements of others.
+    """
+    elements = outer * inner
+    thread = fn.thread % elements if threads > elements else fn.thread
+    row, column = divmod(thread, inner)
+    for start in range(0, elements, threads):
+        yield row + start // inner, column + start % inner
 
-    # A loop over the results keeps one copy of the epilogue, and needs them where it can index them.
-    results = fn.local(math.prod(sums.counts), product.dtype)
-    for slot, (_, _, total) in enumerate(sums):
-        results.store(slot, total.get() + earlier[slot].get() if earlier else total.get())
-    with fn.loop(0, sums.counts[0]) as i, fn.when((row := top + sums.index(0, i)) < m):
-        line = matrix.at(unravel(row, rows))
-        with fn.loop(0, sums.counts[1]) as j, fn.when((column := first + sums.index(1, j)) < n):
-            point = line.at(unravel(column, columns))
-            point.known[number] = results.load(i * sums.counts[1] + j)
-            point.store(frame.kernel.stores)
-    return Grid(matrices * -(-m // height) * -(-n // width), threads)
+
+class _GlobalMatrix(NamedTuple):
+    """A or B in global memory. Its own `axes` are those of M or of N."""
+
+    access: Access
+    axes: Axes
+    k_axes: Axes
+    k_strides: Sequence[int]
+
+
+class _SharedTile:
+    """A block's `size` rows of A, or columns of B, from `first` on. They pass through shared memory by blocks of K."""
+
+    def __init__(self, matrix: Point, source: _GlobalMatrix, first: Reg, size: int, tiling: _Tiling) -> None:
+        self._fn = fn = matrix.ctx.fn
+        self._source = source
+        self._global = matrix.ctx.params[source.access.param]
+        self._k = math.prod(source.k_axes.values())
+        self._has_tail = self._k % tiling.bk != 0
+        # Shared memory has a row for each k.
+        self._row_stride = size + _PADDING
+        self._shared = fn.shared(tiling.bk * self._row_stride, self._global.dtype)
+
+        # The row or column, and the k, of each element that this thread moves. To coalesce, neighbouring threads
+        # follow the shorter stride.
+        own_stride = abs(source.access.strides[max(source.axes)]) if source.axes else math.inf
+        if abs(source.k_strides[-1]) < own_stride:
+            self._elements = list(_elements_of_thread(fn, tiling.threads, size, tiling.bk))
+        else:
+            self._elements = [(index, k) for k, index in _elements_of_thread(fn, tiling.threads, tiling.bk, size)]
+        # Beyond the edge a tile repeats the last row or column, whose results are never stored.
+        last = math.prod(source.axes.values()) - 1
+        self._starts = [
+            matrix.at(unravel((first + index).at_most(last), source.axes)).offset(source.access)
+            for index, _ in self._elements
+        ]
+        self._registers = [fn.variable(fn.constant(0, self._global.dtype)) for _ in self._elements]
+
+    def load_registers(self, first_k: Reg) -> None:
+        """Load the thread's part of the block of K that starts at `first_k`, with zeros beyond the end of K."""
+        for (_, k_in_block), start, register in zip(self._elements, self._starts, self._registers, strict=True):
+            k = first_k + k_in_block
+            indices = unravel(k.at_most(self._k - 1) if self._has_tail else k, self._source.k_axes)
+            element = self._global.load(start + dot(self._fn, indices, self._source.k_strides))
+            register.set((k < self._k).select(element, 0) if self._has_tail else element)
+
+    def store_shared(self) -> None:
+        """Move what was loaded to shared memory."""
+        for (index, k), register in zip(self._elements, self._registers, strict=True):
+            self._shared.store(k * self._row_stride + index, register.get())
+
+    def read(self, k: Reg, index: Reg) -> Reg:
+        """Read shared memory, at a row of A or a column of B."""
+        return self._shared.load(k * self._row_stride + index)
+
+
+def emit_gemm(ctx: KernelContext, gemm: Gemm) -> Grid:
+    """Write the body of a kernel whose anchor is `gemm`."""
+    return _GemmEmitter(ctx, gemm).emit()
+
+
+class _GemmEmitter:
+    def __init__(self, ctx: KernelContext, gemm: Gemm) -> None:
+        self.ctx = ctx
+        self.fn = ctx.fn
+        self.gemm = gemm
+        self.axes = gemm.classify_axes(ctx.kernel.domain.sizes)
+        self.matrices = math.prod(self.axes.batch.values())
+        self.m = math.prod(self.axes.m.values())
+        self.n = math.prod(self.axes.n.values())
+        self.k = math.prod(gemm.k_sizes)
+        self.has_second_accumulators = self.k > _LONG_K and gemm.dtype.is_floating_point
+        is_short_of_registers = self.has_second_accumulators or gemm.dtype.itemsize > 4
+        tiles = _SMALL_TILES if is_short_of_registers else _LARGE_TILES + _SMALL_TILES
+        self.tiling = _choose_tiling(self.matrices, self.m, self.n, self.k, tiles)
+
+    def emit(self) -> Grid:
+        gemm, tiling = self.gemm, self.tiling
+        m_tiles = ceil_div(self.m, tiling.bm)
+        n_tiles = ceil_div(self.n, tiling.bn)
+        rest, n_tile = divmod(self.fn.block, n_tiles)
+        matrix_number, m_tile = divmod(rest, m_tiles)
+        matrix = Point(self.ctx, unravel(matrix_number, self.axes.batch))
+        first_row = m_tile * tiling.bm
+        first_column = n_tile * tiling.bn
+
+        k_axes = dict(enumerate(gemm.k_sizes))
+        global_a = _GlobalMatrix(gemm.a, self.axes.m, k_axes, gemm.a_k_strides)
+        global_b = _GlobalMatrix(gemm.b, self.axes.n, k_axes, gemm.b_k_strides)
+        a = _SharedTile(matrix, global_a, first_row, tiling.bm, tiling)
+        b = _SharedTile(matrix, global_b, first_column, tiling.bn, tiling)
+        c = ThreadTile(self.fn, gemm.dtype, (tiling.bm, tiling.bn), (tiling.threads_down, tiling.threads_across))
+        sums = self.main_loop(a, b, c)
+        self.epilogue(matrix, first_row, first_column, c, sums)
+        return Grid(self.matrices * m_tiles * n_tiles, tiling.threads)
+
+    def main_loop(self, a: _SharedTile, b: _SharedTile, c: ThreadTile) -> Memory:
+        """Emit the loop over K. Return the thread's elements of C, row by row, in memory that a loop can index."""
+        fn, bk, dtype = self.fn, self.tiling.bk, self.gemm.dtype
+        totals = [total for _, _, total in c]
+        second_totals = [fn.variable(fn.constant(0, dtype)) for _ in totals] if self.has_second_accumulators else []
+        a.load_registers(fn.constant(0))
+        b.load_registers(fn.constant(0))
+        with fn.loop(0, self.k, bk) as first_k:
+            a.store_shared()
+            b.store_shared()
+            fn.barrier()
+            next_k = first_k + bk
+            with fn.when(next_k < self.k):
+                if self.k > bk:
+                    a.load_registers(next_k)
+                    b.load_registers(next_k)
+            c.add_product(lambda row, k: a.read(k, row), b.read, bk)
+            fn.barrier()
+            with fn.when((next_k % (_LONG_K // 4)).eq(0)):
+                for second, total in zip(second_totals, totals, strict=False):
+                    second.set(second.get() + total.get())
+                    total.set(0)
+        sums = fn.local(len(totals), dtype)
+        for slot, total in enumerate(totals):
+            sums.store(slot, total.get() + second_totals[slot].get() if second_totals else total.get())
+        return sums
+
+    def epilogue(self, matrix: Point, first_row: Reg, first_column: Reg, c: ThreadTile, sums: Memory) -> None:
+        """Evaluate the rest of the kernel on the thread's elements, in loops, which keep one copy of its code."""
+        fn, kernel = self.fn, self.ctx.kernel
+        with fn.loop(0, c.rows.size) as i:
+            row = first_row + c.rows.nth(i)
+            with fn.when(row < self.m):
+                row_point = matrix.at(unravel(row, self.axes.m))
+                with fn.loop(0, c.columns.size) as j:
+                    column = first_column + c.columns.nth(j)
+                    with fn.when(column < self.n):
+                        point = row_point.at(unravel(column, self.axes.n))
+                        point.known[kernel.values.index(self.gemm)] = sums.load(i * c.columns.size + j)
+                        point.store(kernel.stores)
