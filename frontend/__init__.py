@@ -1,7 +1,7 @@
 """gradkiln: write PyTorch-style code, and compile a whole training or inference step into one native call."""
 
-import importlib as _importlib
 import math as _math
+import sys as _sys
 import typing as _typing
 
 from gradkiln import amp as amp
@@ -76,7 +76,10 @@ else:
     def __getattr__(name):
         # Loading artifacts needs llvmlite, which `import gradkiln` does not wait for.
         if name == "aot":
-            return _importlib.import_module("gradkiln.aot")
+            # `from gradkiln import aot` would call this function again.
+            import gradkiln.aot  # noqa: F401
+
+            return _sys.modules["gradkiln.aot"]
         raise AttributeError(f"module 'gradkiln' has no attribute {name!r}")
 
     def __dir__():

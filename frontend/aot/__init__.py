@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,7 +37,9 @@ def export(
     if not isinstance(path, str | os.PathLike):
         raise TypeError("export takes a function and its example arguments, or a dict of such pairs, and then a path")
     # Imported here so that loading needs no tracer, pass or code generator.
-    importlib.import_module("gradkiln.aot._export").export(fn_or_module, Path(path), freeze, targets)
+    from gradkiln.aot._export import export as export_entry_points
+
+    export_entry_points(fn_or_module, Path(path), freeze, targets)
 
 
 def load(path: str | os.PathLike[str], device: Any = None) -> Program:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import shlex
 import statistics
 import tempfile
@@ -39,9 +38,12 @@ def _loaded(options: Namespace) -> tuple[gk.aot.Program, list[str]]:
         if options.dims:
             raise CommandError(f"--dim is for a file named .onnx, and {options.artifact} has its sizes")
         return gk.aot.load(options.artifact, options.device), options.inputs
+    # Imported here so that running an artifact loads no compiler.
+    from gradkiln.cli.compile import compile_for_this_machine
+
     with draft_folder(Path(tempfile.gettempdir())) as folder:
         path = folder / "model.gk"
-        files = importlib.import_module("gradkiln.cli.compile").compile_for_this_machine(options, path)
+        files = compile_for_this_machine(options, path)
         return gk.aot.load(path, options.device), files
 
 

@@ -170,13 +170,14 @@ def _onnx_model(target: str, specs: Sequence[str], dims: Sequence[tuple[str, int
 def _graph(path: Path) -> Graph:
     if path.stat().st_size > _LARGEST_TEXT:
         raise CommandError(f"{path} is no artifact, and IR text may have at most {_LARGEST_TEXT >> 30} GiB")
+    from gradkiln.ir.parser import parse_graph
+
     try:
-        graph: Graph = importlib.import_module("gradkiln.ir.parser").parse_graph(path.read_text(encoding="utf-8-sig"))
+        return parse_graph(path.read_text(encoding="utf-8-sig"))
     except UnicodeError:
         raise CommandError(f"{path} is neither an artifact nor IR text in UTF-8") from None
     except IRError as error:
         raise CommandError(f"{path}: {error}") from None
-    return graph
 
 
 def load_target(target: str, specs: Sequence[str], dims: Sequence[tuple[str, int]]) -> Defined | Graph | Contents:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import io
 import os
 import re
@@ -77,11 +76,15 @@ def _add_call(parser: argparse.ArgumentParser) -> None:
 
 # These two are imported when they run, so that the other commands load no compiler.
 def _compile(options: argparse.Namespace) -> None:
-    importlib.import_module("gradkiln.cli.compile").run(options)
+    from gradkiln.cli.compile import run
+
+    run(options)
 
 
 def _dump(options: argparse.Namespace) -> None:
-    importlib.import_module("gradkiln.cli.dump").run(options)
+    from gradkiln.cli.dump import run
+
+    run(options)
 
 
 def _add_dump(commands: Any) -> None:

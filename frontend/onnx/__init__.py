@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +23,9 @@ def load(path: str | os.PathLike[str]) -> Model:
     """
     if importlib.util.find_spec("onnx") is None:
         raise ModuleNotFoundError("reading ONNX needs the onnx package; install gradkiln's extra [onnx]", name="onnx")
-    return Model(*importlib.import_module("gradkiln.onnx._reading").read_file(Path(path)))
+    from gradkiln.onnx._reading import read_file
+
+    return Model(*read_file(Path(path)))
 
 
 if TYPE_CHECKING:
@@ -32,5 +34,8 @@ else:
 
     def __getattr__(name: str) -> Any:
         if name == "backend":
-            return importlib.import_module("gradkiln.onnx.backend")
+            # `from gradkiln.onnx import backend` would call this function again.
+            import gradkiln.onnx.backend  # noqa: F401
+
+            return sys.modules["gradkiln.onnx.backend"]
         raise AttributeError(f"module 'gradkiln.onnx' has no attribute {name!r}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -92,6 +91,7 @@ class Model(Module):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Take the inputs by position or by name, and return the output, or a tuple of several."""
         # Imported here so that `import gradkiln` loads no operator.
-        evaluate = importlib.import_module("gradkiln.onnx._evaluation").evaluate
-        outputs = evaluate(self._graph, self._weights() | self._inputs(args, kwargs))
+        from gradkiln.onnx._evaluation import evaluate
+
+        outputs = evaluate(self._graph, {**self._weights(), **self._inputs(args, kwargs)})
         return outputs[0] if len(outputs) == 1 else tuple(outputs)

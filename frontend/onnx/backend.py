@@ -10,7 +10,10 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-import gradkiln as gk
+from gradkiln._capture.entry import compile
+from gradkiln._core.grad_mode import no_grad
+from gradkiln._tensor import Tensor
+from gradkiln.cuda import is_available as has_cuda
 from gradkiln.onnx._errors import UnsupportedError
 from gradkiln.onnx._model import Model
 from gradkiln.onnx._operators import NEWEST_OPSET
@@ -35,7 +38,7 @@ class BackendRep(base.BackendRep):
     """A model that is compiled for each set of shapes, and of values of the inputs that decide a shape."""
 
     def __init__(self, model: Model, device: str) -> None:
-        self._model, self._device = gk.compile(model.to(device).requires_grad_(False), freeze=True), device
+        self._model, self._device = compile(model.to(device).requires_grad_(False), freeze=True), device
         self._outputs = base.namedtupledict("Outputs", model.output_names)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -43,9 +46,9 @@ class BackendRep(base.BackendRep):
         _refuse(kwargs)
         is_named, model = isinstance(inputs, Mapping), self._model
         args = [] if is_named else [inputs] if isinstance(inputs, np.ndarray | np.generic) else list(inputs)
-        with gk.no_grad():
+        with no_grad():
             given = model._inputs(args, inputs if is_named else {})
-            results = model(*(x.to(self._device) if isinstance(x, gk.Tensor) else x for x in given.values()))
+            results = model(*(x.to(self._device) if isinstance(x, Tensor) else x for x in given.values()))
         results = results if isinstance(results, tuple) else (results,)
         # An output may be an input or a weight itself.
         outputs: tuple[Any, ...] = self._outputs(*(np.array(x.numpy(force=True)) for x in results))
@@ -58,7 +61,7 @@ class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
         """Whether models can run there."""
-        return device in ("CPU", "CPU:0") or (device in ("CUDA", "CUDA:0") and gk.cuda.is_available())
+        return device in ("CPU", "CPU:0") or (device in ("CUDA", "CUDA:0") and has_cuda())
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:

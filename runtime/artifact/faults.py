@@ -5,10 +5,8 @@ On AVX-512, release 0.1.0 stored a last vector of one lane at its width before a
 
 from __future__ import annotations
 
-import importlib
 import re
 
-from gradkiln.ir.graph import Graph
 from gradkiln.ir.op import IRError
 from gradkiln.runtime.artifact.contents import Contents
 
@@ -22,8 +20,10 @@ def _may_store_truncated(text: bytes) -> bool:
     # Most graphs have none of these types, and so load without the parser.
     if not _MENTION.search(text):
         return False
+    from gradkiln.ir.parser import parse_graph
+
     try:
-        graph: Graph = importlib.import_module("gradkiln.ir.parser").parse_graph(text.decode())
+        graph = parse_graph(text.decode())
     except (IRError, UnicodeError):
         return True
     # Which values are stored, and in what loops, was decided by passes that may have changed since.

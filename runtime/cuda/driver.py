@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -208,7 +207,9 @@ class Driver:
 def driver() -> Driver:
     """Return the process's driver, or raise `RuntimeError` with the reason that there is none."""
     if os.environ.get("NUMBA_ENABLE_CUDASIM") == "1":
-        return Driver(importlib.import_module("gradkiln.runtime.cuda.simulator").library(SIGNATURES), is_simulated=True)
+        from gradkiln.runtime.cuda import simulator
+
+        return Driver(simulator.library(SIGNATURES), is_simulated=True)
     try:
         return Driver(ctypes.CDLL(_LIBRARY))
     except (OSError, AttributeError) as error:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 import os
 import signal
 import sys
@@ -48,7 +47,9 @@ def end_job() -> None:
         signal.signal(number, signal.SIG_DFL)
     signal.alarm(_SECONDS_TO_EXIT)
     if "mpi4py.MPI" in sys.modules:
-        importlib.import_module("mpi4py.run").set_abort_status(1)
+        from mpi4py.run import set_abort_status
+
+        set_abort_status(1)
     else:
         # Before MPI starts, a launcher takes an exit status for no failure, and lets the other ranks wait for ever.
         libc = ctypes.CDLL(None)

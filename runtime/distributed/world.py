@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import importlib
 import math
 import os
 import pickle
@@ -93,11 +92,12 @@ class World:
         """Start MPI if a launcher or the program asks for it, and share the machine's cores among its ranks."""
         if self._mpi is None and (launcher.is_launched() or "mpi4py.MPI" in sys.modules):
             try:
-                self._mpi = importlib.import_module("mpi4py.MPI")
+                from mpi4py import MPI
             except ImportError as error:
                 raise RuntimeError(
                     f"running under MPI needs mpi4py; install gradkiln's extra [mpi] ({error})"
                 ) from None
+            self._mpi = MPI
             # A communicator of our own keeps the program's use of MPI apart.
             self._comm, self._process = self._mpi.COMM_WORLD.Dup(), os.getpid()
             self.rank, self.size = self._comm.rank, self._comm.size

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-import gradkiln as gk
+from gradkiln._ops.creation import arange
+from gradkiln._ops.pointwise import where
+from gradkiln._ops.rearranging import cat
 from gradkiln._tensor import Tensor
-from gradkiln.ir.types import F64, DType
+from gradkiln.ir.types import BOOL, F64, DType
 from gradkiln.nn import functional as F
 from gradkiln.nn.functional._precision import widened
 from gradkiln.onnx._operators.record import Statistic, Translations
@@ -25,10 +27,10 @@ def _bias(q: Tensor, keys: int, mask: Tensor | None, visible: list[Tensor]) -> T
     """Return what is added to the scores. A mask that is too short hides the other keys."""
     bias = None
     if mask is not None:
-        bias = gk.where(mask, 0.0, -math.inf).to(q.dtype) if mask.dtype is gk.bool else mask.to(q.dtype)
+        bias = where(mask, 0.0, -math.inf).to(q.dtype) if mask.dtype is BOOL else mask.to(q.dtype)
         bias = F.pad(bias, [0, keys - bias.size(-1)], value=-math.inf) if bias.size(-1) < keys else bias
     for allowed in visible:
-        bias = gk.where(allowed, q.new_zeros(()) if bias is None else bias, -math.inf)
+        bias = where(allowed, q.new_zeros(()) if bias is None else bias, -math.inf)
     return bias
 
 
@@ -54,11 +56,11 @@ def _attention(
 ) -> tuple[Tensor, ...]:
     q, k, v = _heads(query, q_num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
     if past_key is not None and past_value is not None:
-        k, v = gk.cat([past_key, k], 2), gk.cat([past_value, v], 2)
+        k, v = cat([past_key, k], 2), cat([past_value, v], 2)
     present, (queries, width) = (k, v), q.shape[2:]
     q, k, v = (x.double() if softmax_precision is F64 else widened(x) for x in (q, k, v.to(q.dtype)))
     # A query's place among the keys, after those of the cache.
-    here, there = gk.arange(queries)[:, None] + (0 if past_key is None else past_key.size(2)), gk.arange(k.size(2))
+    here, there = arange(queries)[:, None] + (0 if past_key is None else past_key.size(2)), arange(k.size(2))
     visible = []
     if lengths is not None:
         visible.append(there < lengths.reshape(-1, 1, 1, 1))

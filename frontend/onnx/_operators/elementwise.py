@@ -9,9 +9,12 @@ from typing import Literal
 
 import numpy as np
 
-import gradkiln as gk
 from gradkiln._core.recorder import Operand
-from gradkiln._ops.pointwise import elementwise
+from gradkiln._ops import pointwise
+from gradkiln._ops.creation import ones, tensor
+from gradkiln._ops.derived import acos, asin, atan, cosh, sinh, tan
+from gradkiln._ops.pointwise import elementwise, where
+from gradkiln._ops.shapes import broadcast_shapes
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import BOOL, F64, I64, DType
 from gradkiln.nn import functional as F
@@ -43,31 +46,31 @@ def _acosh(x: Operand) -> Operand:
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
-    return gk.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
+    return pointwise.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
 
 
 def _modulo(a: Tensor, b: Tensor, *, fmod: Literal[0, 1] = 0) -> Tensor:
-    rest = gk.fmod(a, b) if fmod else gk.remainder(a, b)
+    rest = pointwise.fmod(a, b) if fmod else pointwise.remainder(a, b)
     # Unlike PyTorch's, a zero takes the sign of the divisor too.
-    return rest if fmod or not a.is_floating_point() else gk.where(rest == 0, gk.where(b < 0, -0.0, 0.0).to(a), rest)
+    return rest if fmod or not a.is_floating_point() else where(rest == 0, where(b < 0, -0.0, 0.0).to(a), rest)
 
 
 def _power(x: Tensor, exponent: Either) -> Tensor:
     if isinstance(exponent, np.ndarray):
         number = exponent.item()
         if x.is_floating_point() or (isinstance(number, int) and number >= 0):
-            return gk.pow(x, number).expand(gk.broadcast_shapes(x.shape, exponent.shape))
-        exponent = gk.tensor(exponent)
+            return pointwise.pow(x, number).expand(broadcast_shapes(x.shape, exponent.shape))
+        exponent = tensor(exponent)
     wide = (
         x.dtype if x.dtype is exponent.dtype else F64 if x.is_floating_point() or exponent.is_floating_point() else I64
     )
-    return gk.pow(x.to(wide), exponent.to(wide)).to(x.dtype)
+    return pointwise.pow(x.to(wide), exponent.to(wide)).to(x.dtype)
 
 
 def _shift(x: Tensor, count: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tensor:
     bits = 8 * x.element_size()
     # A count that is out of range shifts every bit out.
-    count = gk.where((count < 0) | (count > bits), bits, count).long()
+    count = where((count < 0) | (count > bits), bits, count).long()
     # Each half of the count makes a factor that int64 can hold.
     first, second = 2 ** (count // 2), 2 ** (count - count // 2)
     return (x.long() * first * second if direction == "LEFT" else x.long() // first // second).to(x.dtype)
@@ -97,7 +100,7 @@ def _selu(x: Tensor, *, alpha: float = 1.67326319217681884765625, gamma: float =
 def _shrink(x: Tensor, *, bias: float = 0, lambd: float = 0.5) -> Tensor:
     """With a negative `lambd` both conditions can hold, and then the first decides."""
     real = x if x.is_floating_point() else x.double()
-    shrunk = gk.where(real < -lambd, real + bias, gk.where(real > lambd, real - bias, 0))
+    shrunk = where(real < -lambd, real + bias, where(real > lambd, real - bias, 0))
     # Through int64, so that a result beyond a narrower type wraps.
     return shrunk if x.is_floating_point() else shrunk.long().to(x.dtype)
 
@@ -107,84 +110,84 @@ def _dropout(
 ) -> tuple[Tensor, Tensor]:
     if training_mode is not None and training_mode.item() and (ratio is None or np.asarray(ratio).item()):
         raise UnsupportedError("Dropout in training mode is not supported; export the model for inference")
-    return x, gk.ones((), dtype=BOOL).expand(x.shape)
+    return x, ones((), dtype=BOOL).expand(x.shape)
 
 
 def _is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
-    return x.isinf() & gk.where(x < 0, bool(detect_negative), bool(detect_positive))
+    return x.isinf() & where(x < 0, bool(detect_negative), bool(detect_positive))
 
 
 TRANSLATIONS: Translations = {
-    "Abs": gk.abs,
-    "Acos": gk.acos,
+    "Abs": pointwise.abs,
+    "Acos": acos,
     "Acosh": _formula(_acosh),
-    "Add": gk.add,
-    "And": gk.logical_and,
-    "Asin": gk.asin,
+    "Add": pointwise.add,
+    "And": pointwise.logical_and,
+    "Asin": asin,
     "Asinh": _formula(_asinh),
-    "Atan": gk.atan,
+    "Atan": atan,
     "Atanh": _formula(lambda x: (x.apply("log1p") - (-x).apply("log1p")) * 0.5),
     "BitShift": _shift,
-    "BitwiseAnd": gk.bitwise_and,
-    "BitwiseNot": gk.bitwise_not,
-    "BitwiseOr": gk.bitwise_or,
-    "BitwiseXor": gk.bitwise_xor,
+    "BitwiseAnd": pointwise.bitwise_and,
+    "BitwiseNot": pointwise.bitwise_not,
+    "BitwiseOr": pointwise.bitwise_or,
+    "BitwiseXor": pointwise.bitwise_xor,
     "Cast": _cast,
     "CastLike": _cast_like,
-    "Ceil": gk.ceil,
+    "Ceil": pointwise.ceil,
     "Celu": lambda x, *, alpha=1.0: F.celu(x, alpha),
     "Clip": _clip,
-    "Cos": gk.cos,
-    "Cosh": gk.cosh,
+    "Cos": pointwise.cos,
+    "Cosh": cosh,
     "Div": _divide,
     "Dropout": _dropout,
     "Elu": lambda x, *, alpha=1.0: F.elu(x, alpha),
-    "Equal": gk.eq,
-    "Erf": lambda x: gk.erf(x).to(x.dtype),
-    "Exp": gk.exp,
-    "Expm1": gk.expm1,
-    "Floor": gk.floor,
+    "Equal": pointwise.eq,
+    "Erf": lambda x: pointwise.erf(x).to(x.dtype),
+    "Exp": pointwise.exp,
+    "Expm1": pointwise.expm1,
+    "Floor": pointwise.floor,
     "Gelu": _gelu,
-    "Greater": gk.gt,
-    "GreaterOrEqual": gk.ge,
+    "Greater": pointwise.gt,
+    "GreaterOrEqual": pointwise.ge,
     "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: F.hardtanh(x * alpha + beta, 0, 1),
     "HardSwish": F.hardswish,
     "IsInf": _is_infinite,
-    "IsNaN": gk.isnan,
+    "IsNaN": pointwise.isnan,
     "LeakyRelu": lambda x, *, alpha=0.01: F.leaky_relu(x, alpha),
-    "Less": gk.lt,
-    "LessOrEqual": gk.le,
-    "Log": gk.log,
-    "Log1p": gk.log1p,
-    "Max": lambda *xs: functools.reduce(gk.maximum, xs),
-    "Mean": lambda *xs: functools.reduce(gk.add, xs) / len(xs),
-    "Min": lambda *xs: functools.reduce(gk.minimum, xs),
+    "Less": pointwise.lt,
+    "LessOrEqual": pointwise.le,
+    "Log": pointwise.log,
+    "Log1p": pointwise.log1p,
+    "Max": lambda *xs: functools.reduce(pointwise.maximum, xs),
+    "Mean": lambda *xs: functools.reduce(pointwise.add, xs) / len(xs),
+    "Min": lambda *xs: functools.reduce(pointwise.minimum, xs),
     "Mish": F.mish,
     "Mod": _modulo,
-    "Mul": gk.mul,
-    "Neg": gk.neg,
-    "Not": gk.logical_not,
-    "Or": gk.logical_or,
-    "PRelu": lambda x, slope: gk.where(x > 0, x, x * slope),
+    "Mul": pointwise.mul,
+    "Neg": pointwise.neg,
+    "Not": pointwise.logical_not,
+    "Or": pointwise.logical_or,
+    "PRelu": lambda x, slope: where(x > 0, x, x * slope),
     "Pow": _power,
-    "Reciprocal": gk.reciprocal,
-    "Relu": gk.relu,
-    "Round": gk.round,
+    "Reciprocal": pointwise.reciprocal,
+    "Relu": pointwise.relu,
+    "Round": pointwise.round,
     "Selu": _selu,
     "Shrink": _shrink,
-    "Sigmoid": gk.sigmoid,
-    "Sign": lambda x: gk.where(x.isnan(), x, x.sign()),
-    "Sin": gk.sin,
-    "Sinh": gk.sinh,
+    "Sigmoid": pointwise.sigmoid,
+    "Sign": lambda x: where(x.isnan(), x, x.sign()),
+    "Sin": pointwise.sin,
+    "Sinh": sinh,
     "Softplus": F.softplus,
     "Softsign": F.softsign,
-    "Sqrt": gk.sqrt,
-    "Sub": gk.sub,
-    "Sum": lambda *xs: functools.reduce(gk.add, xs),
-    "Swish": lambda x, *, alpha=1.0: x * gk.sigmoid(x * alpha),
-    "Tan": gk.tan,
-    "Tanh": gk.tanh,
-    "ThresholdedRelu": lambda x, *, alpha=1.0: gk.where(x > alpha, x, 0),
-    "Where": gk.where,
-    "Xor": gk.logical_xor,
+    "Sqrt": pointwise.sqrt,
+    "Sub": pointwise.sub,
+    "Sum": lambda *xs: functools.reduce(pointwise.add, xs),
+    "Swish": lambda x, *, alpha=1.0: x * pointwise.sigmoid(x * alpha),
+    "Tan": tan,
+    "Tanh": pointwise.tanh,
+    "ThresholdedRelu": lambda x, *, alpha=1.0: where(x > alpha, x, 0),
+    "Where": where,
+    "Xor": pointwise.logical_xor,
 }

@@ -6,13 +6,14 @@ from typing import Literal
 
 import numpy as np
 
-import gradkiln as gk
 from gradkiln._core.tensors import wrap
 from gradkiln._ops.arguments import wrap_dim
+from gradkiln._ops.creation import arange, tensor, zeros
 from gradkiln._ops.indexing import checked, index_operand
+from gradkiln._ops.pointwise import where
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import replaced
-from gradkiln.ir.types import Array
+from gradkiln.ir.types import I64, Array
 from gradkiln.onnx._operators.record import Either, Known, Statistic, Translations
 
 _Reduction = Literal["none", "add"]
@@ -42,7 +43,7 @@ def _scatter_elements(
 
 
 def _along(size: int, axis: int, rank: int) -> Tensor:
-    return gk.arange(size).reshape(replaced((1,) * rank, axis, size))
+    return arange(size).reshape(replaced((1,) * rank, axis, size))
 
 
 def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
@@ -52,7 +53,7 @@ def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
 def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: _Reduction = "none") -> Tensor:
     # The new axis gives an empty tuple of indices something to address.
-    positions = gk.zeros(indices.shape[:-1], dtype=gk.int64), *indices.long().unbind(-1)
+    positions = zeros(indices.shape[:-1], dtype=I64), *indices.long().unbind(-1)
     return x[None].index_put(positions, updates, accumulate=reduction == "add")[0]
 
 
@@ -73,8 +74,8 @@ def _tensor_scatter(
 
 def _one_hot(indices: Tensor, depth: Known, values: Statistic, *, axis: int = -1) -> Tensor:
     count, axis, chosen = int(depth.item()), wrap_dim(axis, indices.ndim + 1), indices.long().unsqueeze(axis)
-    is_hot = gk.where(chosen < 0, chosen + count, chosen) == _along(count, axis, chosen.ndim)
-    return gk.where(is_hot, values[1], values[0])
+    is_hot = where(chosen < 0, chosen + count, chosen) == _along(count, axis, chosen.ndim)
+    return where(is_hot, values[1], values[0])
 
 
 def _top_k(x: Tensor, k: Known, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, ...]:
@@ -86,7 +87,7 @@ def _nonzero(x: Known) -> Array:
 
 
 def _compress(x: Tensor, condition: Known, *, axis: int | None = None) -> Tensor:
-    kept = gk.tensor(np.flatnonzero(condition))
+    kept = tensor(np.flatnonzero(condition))
     return x.flatten().index_select(0, kept) if axis is None else x.index_select(axis, kept)
 
 

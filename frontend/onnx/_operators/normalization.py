@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Literal
 
-import gradkiln as gk
 from gradkiln._core.tensors import read, wrap
 from gradkiln._ops.arguments import wrap_dim
+from gradkiln._ops.pointwise import where
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import F32, F64
 from gradkiln.nn import functional as F
@@ -95,7 +95,7 @@ def _group_norm(
 
 def _length_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
     length = x.norm(p, axis, True)
-    return x / gk.where(length == 0, 1, length)
+    return x / where(length == 0, 1, length)
 
 
 def _response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1) -> Tensor:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import gradkiln as gk
 from gradkiln._ops.arguments import wrap_dim
+from gradkiln._ops.dtypes import iinfo
+from gradkiln._ops.einsum import einsum
+from gradkiln._ops.products import matmul
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import replaced
 from gradkiln.ir.types import U8, DType
@@ -54,7 +56,7 @@ def _quantize(
         raise UnsupportedError("a scale that is an integer is not supported")
     steps = widened((x.to(real) / _spread(scale, x, axis, block_size).to(real)).round())
     steps = steps if zero is None else steps + _spread(zero, x, axis, block_size)
-    return steps.clamp(gk.iinfo(dtype).min, gk.iinfo(dtype).max).to(dtype)
+    return steps.clamp(iinfo(dtype).min, iinfo(dtype).max).to(dtype)
 
 
 def _dequantize(
@@ -78,9 +80,9 @@ def _integer_product(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero:
 
 TRANSLATIONS: Translations = {
     "DequantizeLinear": _dequantize,
-    "Einsum": lambda *xs, equation: gk.einsum(equation, *xs).to(xs[0].dtype),
+    "Einsum": lambda *xs, equation: einsum(equation, *xs).to(xs[0].dtype),
     "Gemm": _gemm,
-    "MatMul": gk.matmul,
+    "MatMul": matmul,
     "MatMulInteger": _integer_product,
     "QuantizeLinear": _quantize,
 }

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
-import gradkiln as gk
 from gradkiln._ops.indexing import require
+from gradkiln._ops.pointwise import relu, sigmoid, tanh, where
+from gradkiln._ops.rearranging import stack
 from gradkiln._tensor import Tensor
 from gradkiln.nn import functional as F
 from gradkiln.onnx._operators.record import Translations
 
 _Direction = Literal["forward", "reverse", "bidirectional"]
 _Activations = list[Literal["Sigmoid", "Tanh", "Relu"]] | None
-_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"Sigmoid": gk.sigmoid, "Tanh": gk.tanh, "Relu": gk.relu}
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"Sigmoid": sigmoid, "Tanh": tanh, "Relu": relu}
 
 
 class _Side(NamedTuple):
@@ -72,12 +73,12 @@ def _unrolled(
                 outputs[step], states = new[0], list(new)
             else:
                 runs = (lengths > step)[:, None]
-                outputs[step] = gk.where(runs, new[0], 0)
-                states = [gk.where(runs, *pair) for pair in zip(new, states, strict=True)]
-        sequences.append(gk.stack([outputs[step] for step in range(len(x))]))
-        finals.append(states if lengths is None else [gk.where((lengths > 0)[:, None], s, 0) for s in states])
-    y = gk.stack(sequences, 1)
-    return y.movedim(2, 0) if layout else y, *(gk.stack(states, layout) for states in zip(*finals, strict=True))
+                outputs[step] = where(runs, new[0], 0)
+                states = [where(runs, *pair) for pair in zip(new, states, strict=True)]
+        sequences.append(stack([outputs[step] for step in range(len(x))]))
+        finals.append(states if lengths is None else [where((lengths > 0)[:, None], s, 0) for s in states])
+    y = stack(sequences, 1)
+    return y.movedim(2, 0) if layout else y, *(stack(states, layout) for states in zip(*finals, strict=True))
 
 
 def _rnn(

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-import gradkiln as gk
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import read, wrap
 from gradkiln._ops.arguments import wrap_dim
+from gradkiln._ops.creation import zeros_like
+from gradkiln._ops.reductions import argmax, argmin, cumprod, cumsum, log_softmax
 from gradkiln._tensor import Tensor
 from gradkiln.nn import functional as F
 from gradkiln.nn.functional._precision import widened
@@ -82,17 +83,17 @@ def _softmax(x: Tensor, axis: int) -> Tensor:
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
-    zeros = gk.zeros_like(x)
+    zeros = zeros_like(x)
     return zeros.scatter(axis, x.argmax(axis, True), 1) if x.size(axis) else zeros
 
 
 TRANSLATIONS: Translations = {
-    "ArgMax": _position(gk.argmax),
-    "ArgMin": _position(gk.argmin),
-    "CumProd": _running(gk.cumprod, 1),
-    "CumSum": _running(gk.cumsum, 0),
+    "ArgMax": _position(argmax),
+    "ArgMin": _position(argmin),
+    "CumProd": _running(cumprod, 1),
+    "CumSum": _running(cumsum, 0),
     "Hardmax": _over_classes(_hardmax),
-    "LogSoftmax": _over_classes(gk.log_softmax),
+    "LogSoftmax": _over_classes(log_softmax),
     "ReduceL1": _reduction(lambda x, axes: x.abs().sum(axes, True)),
     "ReduceL2": _reduction(lambda x, axes: x.norm(2, axes, True), needs_floats=True),
     "ReduceLogSum": _reduction(lambda x, axes: x.sum(axes, True).log(), needs_floats=True),

@@ -9,13 +9,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-import gradkiln as gk
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import read, wrap
-from gradkiln._ops.creation import constant
+from gradkiln._ops.creation import constant, ones, ones_like, zeros
 from gradkiln._ops.indexing import along, taken
 from gradkiln._tensor import Tensor
-from gradkiln.ir.types import Array
+from gradkiln.ir.types import BOOL, I64, Array
 from gradkiln.nn.functional._precision import widened
 from gradkiln.onnx._errors import UnsupportedError
 from gradkiln.onnx._operators.record import Ints, Known, Translations, axes_of
@@ -158,7 +157,7 @@ def _folded(position: Tensor, size: int, padding_mode: str, align_corners: int) 
 
 def _taps(position: Tensor, mode: str) -> list[tuple[Tensor, Tensor]]:
     if mode == "nearest":
-        return [(position.round(), gk.ones_like(position))]
+        return [(position.round(), ones_like(position))]
     below = position.floor()
     part = position - below
     if mode.endswith("linear"):
@@ -187,7 +186,7 @@ def _grid_sample(
         axes.append([(size, tap, weight) for tap, weight in taps])
     images, terms = x.flatten(2), []
     for corner in itertools.product(*axes):
-        index, share, inside = gk.zeros((), dtype=gk.int64), gk.ones(()), gk.ones((), dtype=gk.bool)
+        index, share, inside = zeros((), dtype=I64), ones(()), ones((), dtype=BOOL)
         for size, tap, weight in corner:
             index, share = index * size + tap.long().clamp(0, size - 1), share * weight
             inside = inside & (tap >= 0) & (tap < size)

@@ -8,13 +8,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-import gradkiln as gk
 from gradkiln._core.tensors import read, wrap
 from gradkiln._ops.arguments import wrap_dim
+from gradkiln._ops.creation import arange, ones_like
 from gradkiln._ops.indexing import taken
+from gradkiln._ops.pointwise import where
+from gradkiln._ops.rearranging import cat
+from gradkiln._ops.shapes import broadcast_shapes
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import dense, replaced
-from gradkiln.ir.types import Array, DType
+from gradkiln.ir.types import BOOL, Array, DType
 from gradkiln.nn import functional as F
 from gradkiln.onnx._graph import Body
 from gradkiln.onnx._operators.record import Either, Ints, Known, Translations, Typed, axes_of
@@ -87,7 +90,7 @@ def _unsqueeze(x: Tensor, axes: Ints) -> Tensor:
 
 
 def _expand(x: Tensor, shape: Ints) -> Tensor:
-    return x.expand(gk.broadcast_shapes(x.shape, shape))
+    return x.expand(broadcast_shapes(x.shape, shape))
 
 
 def _tile(x: Tensor, repeats: Ints) -> Tensor:
@@ -138,7 +141,7 @@ def _pad(
     if mode == "constant":
         padded = F.pad(x, added, value=value.item() if isinstance(value, np.ndarray) else 0)
         if isinstance(value, Tensor) and value.numel():
-            padded = gk.where(F.pad(gk.ones_like(x, dtype=gk.bool), added, value=False), padded, value.reshape(()))
+            padded = where(F.pad(ones_like(x, dtype=BOOL), added, value=False), padded, value.reshape(()))
         return F.pad(padded, cropped)
     result = read(F.pad(x, cropped))
     for axis, (before, after) in margins.items():
@@ -163,7 +166,7 @@ def _space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = 
 
 def _triangle(x: Tensor, k: Either | None = None, *, upper: int = 1) -> Tensor:
     diagonal = k.reshape(()) if isinstance(k, Tensor) else 0 if k is None else k.item()
-    height = gk.arange(x.size(-1)) - gk.arange(x.size(-2))[:, None]
+    height = arange(x.size(-1)) - arange(x.size(-2))[:, None]
     return x.masked_fill(height < diagonal if upper else height > diagonal, 0)
 
 
@@ -171,7 +174,7 @@ def _concat(*parts: Tensor, axis: int) -> Tensor:
     # Runtimes pass over an empty part whatever its other sizes are, and exported caches rely on that.
     axis, filled = wrap_dim(axis, parts[0].ndim), [part for part in parts if part.numel()]
     shape = replaced(tuple(filled[0].shape), axis, 0) if filled else ()
-    return gk.cat([part.reshape(shape) if filled and not part.size(axis) else part for part in parts], axis)
+    return cat([part.reshape(shape) if filled and not part.size(axis) else part for part in parts], axis)
 
 
 TRANSLATIONS: Translations = {

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import gradkiln as gk
+from gradkiln._ops.creation import arange
 from gradkiln._tensor import Tensor
 from gradkiln.nn import functional as F
 from gradkiln.nn.functional._convolution import convolve, convolve_transposed, per_axis
@@ -118,7 +118,7 @@ def _max_pool(
     if outputs == 1:
         return found
     # The indices count through the whole tensor.
-    images = gk.arange(x.size(0) * x.size(1)).reshape(*x.shape[:2], *(1,) * len(kernel_shape))
+    images = arange(x.size(0) * x.size(1)).reshape(*x.shape[:2], *(1,) * len(kernel_shape))
     return found[0], found[1] + images * math.prod(x.shape[2:])
 
 
