@@ -26,6 +26,8 @@ from gradkiln.ir.access import node_domain, read_layouts, write_layout
 from gradkiln.ir.domain import Domain
 from gradkiln.ir.graph import Buffer, Graph, Node, Value
 from gradkiln.ir.layout import Layout
+from gradkiln.ir.op import IRError
+from gradkiln.ir.ops import OPS
 from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import I64, DType, convert_scalar
 from gradkiln.runtime.program import Collective
@@ -48,14 +50,19 @@ def _layouts(node: Node) -> list[Layout]:
     return [value.source()[1] for value in node.inputs]
 
 
+def _indirect(index: int, layout: Layout, axis: int) -> IndirectIndex:
+    return IndirectIndex(index, layout.strides[axis], layout.shape[axis])
+
+
 def _domain(nodes: list[Node]) -> Domain:
+    """Return the loops that serve all the nodes of a kernel."""
     domains = [node_domain(node, _layouts(node)) for node in nodes]
     for node in nodes:
         for root, layout in map(Value.source, node.inputs):
             if root.node and root.node.kernel == node.kernel and root.type.numel < layout.numel:
-                # A value of this kernel that is spread over rows shows where the rows are.
+                # A value of this kernel is broadcast only along reduction axes, so its reader shows which those are.
                 domains.append(Domain.of(layout.shape, [axis for axis, step in enumerate(layout.strides) if not step]))
-    # The largest first, so that values of one a row find their rows there.
+    # The largest first, since a smaller domain merges only as the parallel axes of one that is already there.
     domains.sort(key=lambda domain: (-domain.numel, not any(domain.reduced)))
     domain = domains[0]
     for other in domains[1:]:
@@ -66,6 +73,8 @@ def _domain(nodes: list[Node]) -> Domain:
 
 
 class _Lowering:
+    """Builds one kernel. An `int` that stands for a value is its position among the instructions."""
+
     def __init__(self, nodes: list[Node]) -> None:
         self.domain = _domain(nodes)
         self.params: dict[tuple[Buffer, int], DType] = {}
@@ -75,9 +84,11 @@ class _Lowering:
         self.check: Check | None = None
 
     def add(self, instruction: Instruction) -> int:
+        """Append an instruction, unless an equal one is there."""
         return self.values.setdefault(instruction, len(self.values))
 
     def access(self, value: Value, layout: Layout, lookup: IndirectIndex | None = None) -> Access:
+        """Return the access to positions of a value. Each distinct start in memory becomes a parameter."""
         assert value.buffer is not None, "a value that crosses kernels has a buffer"
         dtype = value.type.dtype
         key = value.buffer, layout.offset * dtype.itemsize
@@ -85,6 +96,7 @@ class _Lowering:
         return Access(list(self.params).index(key), self.domain.strides(layout), lookup)
 
     def read(self, operand: Value) -> int:
+        """Return an operand's element at the current point: from this kernel, generated, or loaded."""
         root, layout = operand.source()
         dtype = root.type.dtype
         if root in self.computed:
@@ -96,64 +108,80 @@ class _Lowering:
         return self.add(Load(dtype, self.access(root, layout)))
 
     def addressed(self, node: Node, operand: int, lookup: IndirectIndex | None = None) -> Access:
+        """Return the access to an operand that the node needs in memory."""
         layout = read_layouts(node, _layouts(node))[operand]
         assert layout is not None
         return self.access(node.inputs[operand].source()[0], layout, lookup)
 
-    def lookup(self, node: Node, layout: Layout, index: int) -> IndirectIndex:
-        axis = node.attrs["axis"]
-        return IndirectIndex(index, layout.strides[axis], layout.shape[axis])
-
-    def compute(self, node: Node, args: list[int]) -> int:
-        op, dtype, layouts = node.op, node.types[0].dtype, _layouts(node)
-        if op.overwrites_base or op.cost == 0:
-            return args[-1]
-        if op.kind is Kind.ELEMENTWISE:
-            return self.add(Apply(dtype, op.name, tuple(args)))
-        if op.kind is Kind.GATHER:
-            return self.add(Load(dtype, self.addressed(node, 0, self.lookup(node, layouts[0], args[0]))))
-        if op.kind is Kind.SORT:
-            return self.add(Argsort(dtype, self.addressed(node, 0), node.attrs["descending"]))
-        if op.kind is Kind.CONTRACTION:
-            rank = len(node.types[0].shape)
-            terms = [layout.permuted(range(rank, len(layout.shape))) for layout in layouts]
-            depth = Domain.of(terms[0].shape).fit(terms)
-            assert depth is not None
-            steps = depth.strides(terms[0]), depth.strides(terms[1])
-            return self.add(Gemm(dtype, self.addressed(node, 0), self.addressed(node, 1), depth.sizes, *steps))
-        return self.add(Reduction(dtype, op.name, args[0], is_scan=op.kind is Kind.SCAN))
+    def gemm(self, node: Node) -> Gemm:
+        rank = len(node.types[0].shape)
+        left, right = (layout.permuted(range(rank, len(layout.shape))) for layout in _layouts(node))
+        depth = Domain.of(left.shape).fit([left, right])
+        assert depth is not None
+        steps = depth.strides(left), depth.strides(right)
+        return Gemm(node.types[0].dtype, self.addressed(node, 0), self.addressed(node, 1), depth.sizes, *steps)
 
     def matrix(self, value: Value, layout: Layout) -> Matrix:
         heads = layout.permuted(range(len(layout.shape) - 2))
         return Matrix(self.access(value, heads), layout.shape[-2:], layout.strides[-2:])
 
-    def attend(self, node: Node) -> None:
+    def attention(self, node: Node) -> Attention:
         operands = tuple(self.matrix(*value.source()) for value in node.inputs)
         results = tuple(self.matrix(node.outputs[0], layout) for layout in node.attrs["layouts"])
-        self.add(
-            Attention(node.types[0].dtype, node.op.name, operands, results, node.attrs["scale"], node.attrs["causal"])
+        return Attention(
+            node.types[0].dtype, node.op.name, operands, results, node.attrs["scale"], node.attrs["causal"]
         )
 
-    def lower(self, node: Node) -> None:
-        if node.op.kind is Kind.ATTENTION:
-            self.attend(node)
-            return
-        if node.op.kind is Kind.COLLECTIVE:
-            for value in (node.inputs[0].source()[0], *node.outputs):
-                assert value.buffer is not None
-                self.params[value.buffer, 0] = value.type.dtype
-            self.add(HostCollective(node.types[0].dtype, str(collective_of(node))))
-            return
-        args = [self.read(operand) for operand in node.inputs[node.op.addressed :]]
-        if node.op.kind is Kind.CHECK:
-            self.check = Check(*args)
-            return
+    def collective(self, node: Node) -> HostCollective:
+        for value in (node.inputs[0].source()[0], *node.outputs):
+            assert value.buffer is not None
+            self.params[value.buffer, 0] = value.type.dtype
+        return HostCollective(node.types[0].dtype, str(collective_of(node)))
+
+    def define(self, node: Node, value: int, lookup: IndirectIndex | None = None) -> None:
+        """Let a value of the kernel be the node's result, and store it if that has a buffer."""
         (result,) = node.outputs
-        self.computed[result] = self.compute(node, args)
+        self.computed[result] = value
         if result.buffer is not None:
-            lookup = self.lookup(node, node.attrs["layout"], args[0]) if node.op.kind is Kind.SCATTER else None
             access = self.access(result, write_layout(node), lookup)
-            self.stores.append(Store(access, self.computed[result], node.attrs.get("accumulate", False)))
+            self.stores.append(Store(access, value, node.attrs.get("accumulate", False)))
+
+    def lower(self, node: Node) -> None:
+        """Add what the node computes, by the rule of its kind."""
+        op = node.op
+        args = [self.read(operand) for operand in node.inputs[op.addressed :]]
+        if op is OPS["copy"]:
+            self.define(node, args[0])
+            return
+        match op.kind:
+            case Kind.ELEMENTWISE:
+                self.define(node, self.add(Apply(node.types[0].dtype, op.name, tuple(args))))
+            case Kind.REDUCTION:
+                self.define(node, self.add(Reduction(node.types[0].dtype, op.name, args[0], is_scan=False)))
+            case Kind.SCAN:
+                self.define(node, self.add(Reduction(node.types[0].dtype, op.name, args[0], is_scan=True)))
+            case Kind.SORT:
+                keys = self.addressed(node, 0)
+                self.define(node, self.add(Argsort(node.types[0].dtype, keys, node.attrs["descending"])))
+            case Kind.CONTRACTION:
+                self.define(node, self.add(self.gemm(node)))
+            case Kind.GATHER:
+                source = self.addressed(node, 0, _indirect(args[0], _layouts(node)[0], node.attrs["axis"]))
+                self.define(node, self.add(Load(node.types[0].dtype, source)))
+            case Kind.UPDATE:
+                self.define(node, args[0])
+            case Kind.SCATTER:
+                index, value = args
+                self.define(node, value, _indirect(index, node.attrs["layout"], node.attrs["axis"]))
+            case Kind.CHECK:
+                self.check = Check(*args)
+            # These two store their own results.
+            case Kind.ATTENTION:
+                self.add(self.attention(node))
+            case Kind.COLLECTIVE:
+                self.add(self.collective(node))
+            case _:
+                raise IRError(f"no kernel can hold a {op.name}")
 
 
 def lower(graph: Graph) -> list[Launch]:

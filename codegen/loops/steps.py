@@ -33,11 +33,14 @@ def steps_of(
     graph: Graph, launches: Sequence[Launch], launched: Callable[[Launch], tuple[str, int, int]]
 ) -> tuple[Step, ...]:
     """Return a step for each launch, with the symbol, tasks and parts that `launched` gives it."""
+    # A step numbers the memory that it addresses: the inputs, the results, the constants, and last the arena.
     outside = [*graph.inputs, *(v.source()[0] for v in graph.outputs), *(n.outputs[0] for n in _constants(graph))]
     bases = {value.buffer: number for number, value in enumerate(outside)}
 
     def reference(buffer: Buffer, offset: int) -> tuple[int, int]:
-        return (bases[buffer], offset) if buffer.offset is None else (len(outside), buffer.offset + offset)
+        if buffer.offset is None:
+            return bases[buffer], offset
+        return len(outside), buffer.offset + offset
 
     steps = []
     for launch in launches:
