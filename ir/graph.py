@@ -20,6 +20,7 @@ next_serial = itertools.count().__next__
 _NO_TRAITS = Traits()
 # A node that is put in front of a graph comes before all of those.
 _previous_serial = itertools.count(-1, -1).__next__
+_FORWARD_AT = " from "
 
 
 class Location(NamedTuple):
@@ -32,6 +33,18 @@ class Location(NamedTuple):
     line: int
     module: str = ""
     gradient_of: str = ""
+
+    def in_users_backward(self, line: Location) -> Location:
+        """Return the location of a `line` in a hook or a custom Function that runs for this op's gradient.
+
+        `gradient_of` then also says where the forward op is, since IR text has no other place for that.
+        """
+        return self._replace(file=line.file, line=line.line, gradient_of=f"{self.gradient_of}{_FORWARD_AT}{self}")
+
+    @property
+    def is_users_backward(self) -> bool:
+        """Whether `in_users_backward` made this location."""
+        return _FORWARD_AT in self.gradient_of
 
     def __str__(self) -> str:
         text = f"{self.file}:{self.line}" if self.file else self.module or "an unknown line"

@@ -136,7 +136,6 @@ class Locator:
         if self.rule:
             # A hook or a custom Function is the user's own code within the backward pass.
             own = user_location(self.backward)
-            origin = f"{self.rule.gradient_of} from {self.rule}"
-            return self.rule._replace(file=own.file, line=own.line, gradient_of=origin) if own else self.rule
+            return self.rule.in_users_backward(own) if own else self.rule
         line = user_location(self._within)
         return Location(*(line or ("", 0))[:2], self.module) if self.module else line

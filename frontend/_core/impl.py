@@ -168,7 +168,7 @@ class TensorImpl:
             raise escaped_error()
         storage, (shape, strides, offset) = self.storage, self.layout
         # The stride of a unit axis addresses nothing, and changes as a sequence is cropped from a growing one.
-        strides = tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
+        strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
         signature = storage.dtype, shape, strides, self.is_view, storage.writable, storage.device
         self.binding = _shared(signature), storage.address + offset * storage.dtype.itemsize
         return self.binding

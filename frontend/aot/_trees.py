@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln._core.pytree import children, is_container, tree_map
 from gradkiln._tensor import Tensor
 from gradkiln.ir.printer import printable
 from gradkiln.runtime.artifact.contents import MAX_DEPTH
@@ -22,23 +23,28 @@ from gradkiln.runtime.artifact.manifest import Tree
 _PLAIN = (type(None), bool, int, float, str)
 
 
+def _is_tensor(obj: Any) -> bool:
+    return isinstance(obj, Tensor | np.ndarray | np.generic)
+
+
 def _members(obj: Any) -> tuple[Tree, dict[Any, Any]] | None:
-    """Return the tree of a container without its items, and those by their key."""
-    if dataclasses.is_dataclass(type(obj)) and not isinstance(obj, dict):
-        obj = {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj)}
-    if isinstance(obj, dict) and all(type(key) in _PLAIN for key in obj):
-        return Tree("dict", keys=tuple(map(json.dumps, obj))), obj
+    """Return the tree of a container without its items, and those by their key. A dataclass counts as a dict."""
+    if not is_container(obj):
+        return None
+    members = children(obj)
     if isinstance(obj, tuple) and (fields := getattr(obj, "_fields", ())):
         tree = Tree("tuple", keys=tuple(map(json.dumps, fields)), text=type(obj).__name__)
-        return tree, dict(zip(fields, obj, strict=True))
+        return tree, dict(zip(fields, members.values(), strict=True))
     if isinstance(obj, tuple | list):
-        return Tree("tuple" if isinstance(obj, tuple) else "list"), dict(enumerate(obj))
+        return Tree("tuple" if isinstance(obj, tuple) else "list"), members
+    if all(type(key) in _PLAIN for key in members):
+        return Tree("dict", keys=tuple(map(json.dumps, members))), members
     return None
 
 
 def flatten(obj: Any, path: str, tensors: list[tuple[str, Any]], depth: int = 1) -> Tree:
     """Return the structure of `obj`, and add its tensors and arrays to `tensors` with their paths."""
-    if isinstance(obj, Tensor | np.ndarray | np.generic):
+    if _is_tensor(obj):
         tensors.append((printable(path), obj))
         return Tree("tensor")
     if type(obj) in _PLAIN:
@@ -56,17 +62,7 @@ def flatten(obj: Any, path: str, tensors: list[tuple[str, Any]], depth: int = 1)
 
 def with_tensors(obj: Any, tensors: Iterator[Any]) -> Any:
     """Return a copy of what `flatten` accepts, of the same classes, with the next of `tensors` in each place of one."""
-    if isinstance(obj, Tensor | np.ndarray | np.generic):
-        return next(tensors)
-    if (members := _members(obj)) is None:
-        return obj
-    items = {key: with_tensors(item, tensors) for key, item in members[1].items()}
-    if isinstance(obj, tuple):
-        return tuple.__new__(type(obj), items.values())
-    twin = copy.copy(obj)
-    for key, item in items.items():
-        operator.setitem(twin, key, item) if isinstance(obj, dict | list) else object.__setattr__(twin, key, item)
-    return twin
+    return tree_map(lambda leaf: next(tensors) if _is_tensor(leaf) else leaf, obj, copies_all=True)
 
 
 def collect(tree: Tree, obj: Any, path: str, tensors: list[Any]) -> None:
@@ -106,4 +102,6 @@ def unflatten(tree: Tree, tensors: Iterator[Any]) -> Any:
     items = [unflatten(item, tensors) for item in tree.items]
     if tree.kind == "dict":
         return dict(zip(map(json.loads, tree.keys), items, strict=True))
-    return items if tree.kind == "list" else _named_tuple(tree.text, tree.keys)(*items) if tree.keys else tuple(items)
+    if tree.kind == "list":
+        return items
+    return _named_tuple(tree.text, tree.keys)(*items) if tree.keys else tuple(items)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 
 from gradkiln._core.modes import modes
 
@@ -18,7 +17,10 @@ class _Switch:
         if not on:
             modes.nans = modes.locator = None
         elif modes.nans is None or (forward and not modes.nans.forward):
-            watch = importlib.import_module("gradkiln.debug._nans").Watch(forward=forward)
+            # Imported here so that `import gradkiln` loads no pass.
+            from gradkiln.autograd._nans import Watch
+
+            watch = Watch(forward=forward)
             modes.nans, modes.locator = watch, watch.locator
 
     def __enter__(self) -> None:

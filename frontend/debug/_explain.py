@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gradkiln._capture.compiled import CompiledGraph
 from gradkiln._capture.entry import CompiledFunction
-from gradkiln.debug._sources import source_of
+from gradkiln._core.source_lines import source_of
 from gradkiln.ir.graph import Graph, Location, Role
 from gradkiln.ir.printer import printable
 from gradkiln.passes.pipeline import run_passes

@@ -13,7 +13,7 @@ import numpy as np
 
 from gradkiln._capture.entry import capture_call
 from gradkiln.debug._kernels import Memory, Summary
-from gradkiln.debug._sources import source_of
+from gradkiln._core.source_lines import source_of
 from gradkiln.ir.graph import Location
 from gradkiln.ir.printer import printable
 from gradkiln.passes.pipeline import run_passes

@@ -9,7 +9,7 @@ from gradkiln.codegen.cpu.target import emit_assembly, host_target
 from gradkiln.codegen.cuda.backend import emit_steps
 from gradkiln.codegen.loops.lowering import Launch, lower
 from gradkiln.codegen.loops.printer import format_launches
-from gradkiln.debug._sources import source_of
+from gradkiln._core.source_lines import source_of
 from gradkiln.ir.graph import Graph, Location, Node
 from gradkiln.ir.printer import Printer, printable
 from gradkiln.passes.pipeline import PASSES

@@ -14,6 +14,7 @@ from typing import Any
 from gradkiln._core.grad_mode import no_grad
 from gradkiln._core.impl import LEAF_OP
 from gradkiln._core.modes import Finished, modes
+from gradkiln._core.pytree import tree_map
 from gradkiln._core.recorder import Operand, tape_node
 from gradkiln._core.tensors import impl_of
 from gradkiln._ops.creation import zeros_like
@@ -43,31 +44,18 @@ def _check_alike(own: list[str]) -> None:
                 raise RuntimeError(f"the ranks' models differ: rank 0 has {expected}, where rank {rank} has {found}")
 
 
-def _with_history(result: Any, module: Module) -> Any:
-    """Replace by copies the parameters that a call returns as they are, since a `backward()` must pass its history."""
-    if isinstance(result, Tensor):
-        edge = impl_of(result).edge()
-        if edge is None or tape_node(edge).op is not LEAF_OP:
-            return result
-        is_own = any((own := impl_of(p).edge()) and own.node is edge.node for p in module.parameters())
-        return result.clone() if is_own else result
-    members: dict[Any, Any]
-    if isinstance(result, dict | list | tuple):
-        members = dict(result if isinstance(result, dict) else enumerate(result))
-    elif dataclasses.is_dataclass(type(result)):
-        members = {field.name: getattr(result, field.name) for field in dataclasses.fields(result) if field.init}
-    else:
+def _with_history(module: Module, result: Any) -> Any:
+    """Copy a parameter that a call returns as it is, since a `backward()` must pass through the call's history."""
+    edge = impl_of(result).edge() if isinstance(result, Tensor) else None
+    if edge is None or tape_node(edge).op is not LEAF_OP:
         return result
-    changed = {key: new for key, old in members.items() if (new := _with_history(old, module)) is not old}
-    if not changed:
-        return result
-    if isinstance(result, list | tuple):
-        return getattr(result, "_make", type(result))((members | changed).values())
-    if not isinstance(result, dict):
-        return dataclasses.replace(result, **changed)
-    result = copy.copy(result)
-    result.update(changed)
-    return result
+    is_own = any((own := impl_of(p).edge()) and own.node is edge.node for p in module.parameters())
+    return result.clone() if is_own else result
+
+
+def _some_of(names: Sequence[str], count: int) -> str:
+    shown = ", ".join(names[:count])
+    return f"{shown} and {len(names) - count} more" if len(names) > count else shown
 
 
 class DistributedDataParallel(Module):
@@ -114,10 +102,11 @@ class DistributedDataParallel(Module):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         """Run the module on this rank's batch. Nothing is sent."""
         outer = modes.after_backward
-        modes.after_backward += ((self._number, self._synchronize),) * self.require_backward_grad_sync
+        if self.require_backward_grad_sync:
+            modes.after_backward += ((self._number, self._synchronize),)
         try:
             result = self.module(*inputs, **kwargs)
-            return _with_history(result, self.module) if modes.grad_enabled else result
+            return tree_map(functools.partial(_with_history, self.module), result) if modes.grad_enabled else result
         finally:
             modes.after_backward = outer
 
@@ -139,10 +128,9 @@ class DistributedDataParallel(Module):
 
     def _label(self, named: Sequence[tuple[str, Tensor]]) -> str:
         """Tell some of the parameters from any others, in a few words."""
-        checksum = zlib.crc32(" ".join(name for name, _ in named).encode())
-        return (
-            f"{named[0][0]}{f' and {len(named) - 1} more' * (len(named) > 1)} of wrapper {self._number} ({checksum:x})"
-        )
+        names = [name for name, _ in named]
+        checksum = zlib.crc32(" ".join(names).encode())
+        return f"{_some_of(names, 1)} of wrapper {self._number} ({checksum:x})"
 
     def _used(self, named: Sequence[tuple[str, Tensor]]) -> Sequence[bool]:
         """Return which parameters have a gradient on some rank. The others keep None, so that optimizers skip them."""
@@ -151,7 +139,7 @@ class DistributedDataParallel(Module):
             ask = functools.partial(joined().on_any_rank, own, f"looks for the unused among {self._label(named)}")
             return modes.trace.root.ask(ask, "the ranks use other parameters") if modes.trace else ask()
         if unused := [name for (name, _), is_used in zip(named, own, strict=True) if not is_used]:
-            names = ", ".join(unused[::-1][:5]) + f" and {len(unused) - 5} more" * (len(unused) > 5)
+            names = _some_of(unused[::-1], 5)
             raise RuntimeError(f"{names} got no gradient on rank {joined().rank}; pass find_unused_parameters=True")
         return own
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln._core.pytree import children, with_children
 from gradkiln._ops.creation import as_tensor, tensor
 from gradkiln._ops.rearranging import stack
 from gradkiln._tensor import Tensor
@@ -18,26 +19,23 @@ def _is_numeric(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OSU"
 
 
-def _mapping_like(model: Mapping[Any, Any], entries: dict[Any, Any]) -> Mapping[Any, Any]:
-    if not isinstance(model, MutableMapping):
-        return entries
-    result = copy.copy(model)
-    result.update(entries)
-    return result
+def _is_nested(value: object) -> bool:
+    return isinstance(value, Mapping | Sequence) and not isinstance(value, str | bytes)
 
 
-def _sequence_like(model: Sequence[Any], items: list[Any]) -> Sequence[Any]:
-    return type(model)(*items) if hasattr(model, "_fields") else items
+def _rebuilt(model: Any, new: dict[Any, Any]) -> Any:
+    """As in PyTorch, a sequence that is no named tuple becomes a list."""
+    if isinstance(model, Mapping):
+        return with_children(model, new)
+    return type(model)(*new.values()) if hasattr(model, "_fields") else list(new.values())
 
 
 def default_convert(data: Any) -> Any:
     """Turn each NumPy array and scalar in one sample into a tensor. Sequences, but for named tuples, become lists."""
     if _is_numeric(data):
         return as_tensor(data)
-    if isinstance(data, Mapping):
-        return _mapping_like(data, {key: default_convert(value) for key, value in data.items()})
-    if isinstance(data, Sequence) and not isinstance(data, str | bytes):
-        return _sequence_like(data, [default_convert(item) for item in data])
+    if _is_nested(data):
+        return _rebuilt(data, {key: default_convert(child) for key, child in children(data).items()})
     return data
 
 
@@ -52,11 +50,9 @@ def default_collate(batch: Sequence[Any]) -> Any:
         return stack([tensor(array) for array in batch])
     if isinstance(first, int | float) or _is_numeric(first):
         return tensor(batch, dtype=F64 if isinstance(first, float) else None)
-    if isinstance(first, Mapping):
-        return _mapping_like(first, {key: default_collate([sample[key] for sample in batch]) for key in first})
-    if isinstance(first, Sequence):
-        if len(sizes := set(map(len, batch))) > 1:
-            raise RuntimeError(f"the samples of a batch must have one length, but have {sorted(sizes)}")
-        return _sequence_like(first, [default_collate(column) for column in zip(*batch, strict=True)])
+    if isinstance(first, Sequence) and len(sizes := set(map(len, batch))) > 1:
+        raise RuntimeError(f"the samples of a batch must have one length, but have {sorted(sizes)}")
+    if _is_nested(first):
+        return _rebuilt(first, {key: default_collate([sample[key] for sample in batch]) for key in children(first)})
     kind = f"an array of {first.dtype}" if isinstance(first, np.ndarray) else type(first).__name__
     raise TypeError(f"default_collate takes tensors, arrays, numbers, strings and containers of them, but got {kind}")

@@ -17,6 +17,7 @@ _LAYERS = (
     "gradkiln.nn._modules.", "gradkiln.nn.parallel.", "gradkiln.nn.utils.", "gradkiln.optim.", "gradkiln.utils.",
     "gradkiln.amp.", "gradkiln.autograd._function.", "gradkiln.onnx._model.Model", "gradkiln._core.settings.",
     "gradkiln._core.grad_mode.GradMode.__call__", "gradkiln._ops.history.RemovableHandle", "gradkiln._capture.entry.",
+    "gradkiln._core.pytree.",
 )  # fmt: skip
 # The parts that keep the trace's own books.
 _BOOKKEEPING = (

@@ -16,7 +16,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from gradkiln._capture.compiled import CompiledGraph
 from gradkiln._core.frames import Locator, user_location
-from gradkiln.debug._sources import source_of
+from gradkiln._core.source_lines import source_of
 from gradkiln.ir.graph import Location, Node, described
 from gradkiln.ir.interpreter import evaluate, interpret
 from gradkiln.ir.op import Op
@@ -38,11 +38,6 @@ class _Marks(NamedTuple):
     infinities: tuple[str, ...] = ()
     # Whether the NaNs have been through an op of a backward pass.
     backward: bool = False
-
-
-def _is_users_backward(location: Location | None) -> bool:
-    """Whether an op belongs to a hook, or to the `backward` of a custom Function."""
-    return location is not None and " from " in location.gradient_of
 
 
 def _is_finite(array: Array) -> bool:
@@ -92,7 +87,7 @@ class Watch:
         lines = [f"{described(op.name, location)} {what}", *filter(None, [f"    {source_of(location)}".rstrip()])]
         if location and location.gradient_of:
             forward = "that is the forward line" if location.file else "its forward op ran before the search began"
-            forward = "the last line is your code within it" if _is_users_backward(location) else forward
+            forward = "the last line is your code within it" if location.is_users_backward else forward
             lines.append(f"  This is in the backward pass; {forward}.")
         lines += [f"  operand {number}: {_summary(operand)}" for number, operand in enumerate(operands)]
         return "\n".join(lines + [f"  An infinity among them {origin}." for origin in origins])
@@ -141,7 +136,8 @@ class Watch:
     def _judge(self, marks: _Marks, location: Location | None) -> None:
         """Raise if the code at `location` may not put such elements in a tensor."""
         # A hook or a custom Function may yet select its NaN away.
-        if marks.nan and (self.forward or (marks.backward and not _is_users_backward(location))):
+        may_select = location is not None and location.is_users_backward
+        if marks.nan and (self.forward or (marks.backward and not may_select)):
             raise NanError(marks.nan)
 
     def stored(self, data: Array, memory: Array) -> None:
