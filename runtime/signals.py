@@ -6,18 +6,17 @@ handler is replaced by one that only takes note.
 
 from __future__ import annotations
 
+# The functions of `signal` convert to and from enumerations, which takes longer than the system calls.
+import _signal as _native  # type: ignore[import-not-found]
 import contextlib
 import ctypes
 import functools
-import importlib
 import signal
 import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, ClassVar, NamedTuple
 
-# The functions of `signal` convert to and from enumerations, which takes longer than the system calls.
-_native = importlib.import_module("_signal")
 _sigaction = ctypes.PyDLL(None).sigaction
 _NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGVTALRM", "SIGPROF", "SIGUSR1", "SIGUSR2", "SIGXCPU"
 _SIGNALS = tuple(int(getattr(signal, name)) for name in _NAMES)

@@ -103,9 +103,12 @@ def test_there_is_no_import_cycle():
 
 
 def test_no_import_is_hidden_in_a_call():
-    calls = [(module, node) for module, tree in sources().items() for node in ast.walk(tree)]
-    names = [(module, ast.unparse(node.func)) for module, node in calls if isinstance(node, ast.Call)]
-    assert [pair for pair in names if pair[1].endswith(("import_module", "__import__"))] == []
+    nodes = [(module, node) for module, tree in sources().items() for node in ast.walk(tree)]
+    calls = [(module, ast.unparse(node.func)) for module, node in nodes if isinstance(node, ast.Call)]
+    # The command line imports the module that its user names.
+    assert [module for module, name in calls if name.endswith(("import_module", "__import__"))] == [
+        "gradkiln.cli.loading"
+    ]
 
 
 def test_pytorch_is_never_imported():

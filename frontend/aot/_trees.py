@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import collections
-import copy
-import dataclasses
 import functools
 import json
-import operator
 import reprlib
 from collections.abc import Iterator
 from typing import Any

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from gradkiln._capture.entry import capture_call
-from gradkiln.debug._kernels import Memory, Summary
 from gradkiln._core.source_lines import source_of
+from gradkiln.debug._kernels import Memory, Summary
 from gradkiln.ir.graph import Location
 from gradkiln.ir.printer import printable
 from gradkiln.passes.pipeline import run_passes

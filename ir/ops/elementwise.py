@@ -6,7 +6,6 @@ Every op is total, so that a kernel can evaluate it in any lane: the front-end a
 from __future__ import annotations
 
 import functools
-import importlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -46,7 +45,9 @@ def _polynomial(x: Array, coefficients: Sequence[float]) -> Any:
 def erf(x: Array) -> Any:
     """Evaluate the error function. SciPy's is slow to import, and goes element by element."""
     if x.dtype != np.float32:
-        return importlib.import_module("scipy.special").erf(x)
+        import scipy.special
+
+        return scipy.special.erf(x)
     result = x.flatten()
     for start in range(0, x.size, _BLOCK):
         part = result[start : start + _BLOCK]

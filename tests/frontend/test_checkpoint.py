@@ -3,11 +3,11 @@
 import pytest
 from comparing import assert_same, plain
 from hardening import hardened
-from gradkiln._capture.entry import capture_call
 from plans import arena_bytes, plan
 
 import gradkiln as gk
 from gradkiln import nn
+from gradkiln._capture.entry import capture_call
 from gradkiln.utils.checkpoint import checkpoint, checkpoint_sequential
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 
+from gradkiln._core.source_lines import source_of
 from gradkiln.codegen.cpu.backend import emit_module
 from gradkiln.codegen.cpu.target import emit_assembly, host_target
 from gradkiln.codegen.cuda.backend import emit_steps
 from gradkiln.codegen.loops.lowering import Launch, lower
 from gradkiln.codegen.loops.printer import format_launches
-from gradkiln._core.source_lines import source_of
 from gradkiln.ir.graph import Graph, Location, Node
 from gradkiln.ir.printer import Printer, printable
 from gradkiln.passes.pipeline import PASSES
