@@ -7,6 +7,7 @@ import pytest
 import gradkiln as gk
 from gradkiln._capture.entry import capture_call
 from gradkiln.codegen.cpu.backend import build_program, emit_module
+from gradkiln.codegen.cpu.schedules.gemm_plan import plan_gemm
 from gradkiln.codegen.cpu.target import emit_assembly, host_target, named_target
 from gradkiln.codegen.loops.lowering import lower
 from gradkiln.passes.pipeline import run_passes
@@ -33,6 +34,15 @@ def test_a_layer_is_vector_code_that_calls_only_its_own_helpers(name, instructio
     called = set(re.findall(r"^\s+(?:callq|bl)\s+([a-z_]+)", assembly, re.MULTILINE))
     assert called == {"multiply", "pack_rows"}
     assert build_program(graph, target).pool_code.startswith(b"\x7fELF")
+
+
+def test_the_example_in_the_gemm_schedules_docstring():
+    (launch,) = lower(planned(gk.matmul, gk.empty(600, 768), gk.empty(768, 3072)))
+    plan = plan_gemm(launch.kernel.anchor, launch.kernel.domain.sizes, named_target("x86-64-v3"))
+    assert (plan.tile.mr, plan.tile.nr) == (6, 16)
+    assert (plan.k.blocks, plan.k.kc) == (1, 768)
+    assert (plan.m_tiles, plan.tiles_per_block) == (100, 50)
+    assert plan.n_panels == 192 and plan.packs_b
 
 
 def test_equal_kernels_compile_once():

@@ -33,9 +33,11 @@ def assemble(nvjitlink, text, arch):
     """Return the assembler's report. Many ops have kernels in common."""
     handle = nvjitlink.create(3, [f"-arch={arch}", "-Xptxas=-v", "-no-cache"])
     try:
-        nvjitlink.add_data(handle, nvjitlink.InputType.PTX, data := text.encode() + b"\0", len(data), "kernel")
+        data = text.encode() + b"\0"
+        nvjitlink.add_data(handle, nvjitlink.InputType.PTX, data, len(data), "kernel")
         nvjitlink.complete(handle)
-        nvjitlink.get_info_log(handle, log := bytearray(nvjitlink.get_info_log_size(handle)))
+        log = bytearray(nvjitlink.get_info_log_size(handle))
+        nvjitlink.get_info_log(handle, log)
         assert nvjitlink.get_linked_cubin_size(handle)
     finally:
         nvjitlink.destroy(handle)

@@ -66,7 +66,8 @@ def test_products_take_their_factors_in_order(device):
 @pytest.mark.parametrize(("dtype", "reach"), [("float32", 127), ("float64", 1023)])
 def test_prod_keeps_the_exponent_apart(device, dtype, reach):
     def both(x):
-        y = (x := x.detach().requires_grad_()).prod(1)
+        x = x.detach().requires_grad_()
+        y = x.prod(1)
         return y.detach(), gk.autograd.grad(y.sum(), x)[0]
 
     x = np.tile(np.ldexp(1.0, np.repeat([reach, -reach], 260)), (2, 1)).astype(dtype)
@@ -173,13 +174,15 @@ def test_training_steps_match_eager_mode(device, name):
 
         def step(x, y):
             optimizer.zero_grad()
-            (loss := F.cross_entropy(model(x), y)).backward()
+            loss = F.cross_entropy(model(x), y)
+            loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             return loss
 
         gk.manual_seed(3)
-        first = (step := jit(step))(x, y)
+        step = jit(step)
+        first = step(x, y)
         optimizer.param_groups[0]["lr"] = 0.05
         return first, step(x.clone(), y), *model.state_dict().values(), *(p.grad for p in model.parameters())
 

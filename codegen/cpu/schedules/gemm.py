@@ -22,7 +22,10 @@
 
 A task is one register tile of C, for all of K. Tasks are numbered in the order of the parallel loops, so a thread's
 range consists of a few runs of tiles that share a panel, and the thread packs that panel once for each run. K is never
-divided among threads here; the split-K pass does that, in the graph.
+divided among threads here: where that pays, `passes/simplify/split_k.py` has already rewritten the graph.
+
+Take `x[600, 768] @ w[768, 3072]` in float32 with AVX2. The tile is 6 x 16, which takes 12 of the 16 registers. K is one
+block, KC = 768. M is 100 tiles, in blocks of 50. N is 192 panels, which are packed, since rows of `w` lie far apart.
 
 The blocking follows Goto and van de Geijn, "Anatomy of High-Performance Matrix Multiplication" (2008), in BLIS's
 words, with three differences. A is read in place, never packed. B is packed one panel at a time. The loop over K lies

@@ -83,7 +83,7 @@ def _fits_registers(tile: RegisterTile, target: Target) -> bool:
 def choose_tile(target: Target, dtype: DType, m: int, n: int, a_row_stride: int) -> RegisterTile:
     """Return the tile that covers an `m` x `n` result in the fewest cycles, of all that fit the registers.
 
-    For a large float32 result, MR x NR is about 6 x 16 with AVX2, and 6 x 64 with AVX-512.
+    For a large float32 result, MR x NR is often 6 x 16 with AVX2, and 6 x 64 with AVX-512.
     """
     rows_conflict = a_row_stride * dtype.itemsize % _CACHE_WAY_BYTES == 0
     max_mr = min(m, _CACHE_WAYS if rows_conflict else _MAX_MR)
