@@ -136,6 +136,11 @@ def format_graph(graph: Graph, *, locations: bool = True) -> str:
     return Printer().format(graph, locations=locations)
 
 
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """Return a count with its noun, for a message: "1 kernel", "2 kernels"."""
+    return f"1 {noun}" if count == 1 else f"{count} {plural or noun + 's'}"
+
+
 def printable(text: str) -> str:
     """Return a user's text with escapes for whatever a terminal or a C string would not show."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

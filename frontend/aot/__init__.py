@@ -1,4 +1,15 @@
-"""Compiles ahead of time: a model or a whole training step as one file, which runs without its source."""
+"""Compiles ahead of time: a model or a whole training step as one file, which runs without its source.
+
+Exporting, which `_export` drives, has these steps:
+
+1. `_tracing` traces each entry point, as `compile` would.
+2. `_side_effects` turns the rebinding of attributes into writes, since an artifact has no Python objects.
+3. `_state` lays the tensors out in blocks, `_names` names them, and `_hyperparameters` adds the optimizers' numbers.
+4. `_modes` checks that no call changes what another would do, since an artifact has no guards.
+5. `_plan` runs the passes and generates code.
+
+Loading needs only `_program`, which is the interface, and `_loaded`, which puts the code and the state on a device.
+"""
 
 from __future__ import annotations
 

@@ -10,97 +10,117 @@ from typing import Any
 from gradkiln._capture.compiled import announce
 from gradkiln._capture.entry import tracing_alone, warn_of
 from gradkiln._core.modes import CompileError, modes
-from gradkiln.aot._calls import Call, Source, trace_all
-from gradkiln.aot._carrying import Carried, carry
-from gradkiln.aot._modes import Traced, check_modes
+from gradkiln.aot._hyperparameters import ScalarLowering
+from gradkiln.aot._modes import TraceSummary, check_modes
 from gradkiln.aot._plan import Plan, chosen_targets, refuse_collectives, save_artifact, simplified, with_frozen
-from gradkiln.aot._settings import Arithmetic
-from gradkiln.aot._state import State
+from gradkiln.aot._side_effects import SideEffects, lower_side_effects
+from gradkiln.aot._state import StateLayout
+from gradkiln.aot._tracing import EntrySpec, TracedCall, trace_all
 from gradkiln.ir.graph import Builder, Graph, Value
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.printer import format_graph
+from gradkiln.ir.types import F64
 from gradkiln.runtime.artifact.manifest import Binding, Entry, Manifest, Port
 from gradkiln.runtime.distributed.world import alone
 from gradkiln.runtime.storage import CPU
 
 
-class _Assembly:
-    """Traces every entry point, and joins them in a `plan`."""
+class _Linker:
+    """Traces every entry point, and binds the inputs of their graphs to one shared state. The result is `plan`."""
 
-    def __init__(self, sources: Sequence[Source], undo: contextlib.ExitStack) -> None:
-        calls = trace_all(sources, undo)
+    def __init__(self, specs: Sequence[EntrySpec], undo: contextlib.ExitStack) -> None:
+        calls = trace_all(specs, undo)
         self.doubts = [doubt for call in calls for doubt in call.trace.state.doubts]
         for call in calls:
-            refuse_collectives(call.source.name, call.trace.graph)
-        carried = carry(calls)
-        self.traced = Traced(self._meanings, [each.flags for each in carried])
+            refuse_collectives(call.spec.name, call.trace.graph)
+        effects = lower_side_effects(calls)
+        self.summary = TraceSummary(self._fingerprints, [each.mode_changes for each in effects])
         for call in calls:
             call.trace.finish([value for _, value in call.outputs])
-        self._state = state = State(calls)
-        self._written, self._decided = set[int](), set[int]()
-        entries, graphs = zip(*map(self._entry, calls, carried), strict=True)
-        rates, names = state.rates(), tuple(state.blocks)
-        if (block := min(self._written & self._decided, default=None)) is not None:
+        self._state = state = StateLayout(calls)
+        # The blocks of state that some graph writes, and those on whose values some graph is specialized.
+        self._written: set[int] = set()
+        self._specialized: set[int] = set()
+        entries, graphs = zip(*map(self._link, calls, effects), strict=True)
+        # This may add blocks, so it comes before they are listed.
+        rates = state.rates()
+        names = tuple(state.blocks)
+        if conflicts := self._written & self._specialized:
             raise CompileError(
-                f"cannot export: Python code decides on {names[block]}, which a call changes; use a tensor"
+                f"cannot export: Python code decides on {names[min(conflicts)]}, which a call changes; use a tensor"
             )
-        self.unwritten = set(range(len(names))) - self._written - set(state.settings.values())
+        self.freezable = set(range(len(names))) - self._written - set(state.hyperparameters.values())
         manifest = Manifest("", (), entries, names, state.views, (), state.unused(), rates, 0)
         self.plan = Plan(manifest, graphs, list(state.blocks.values()))
 
-    def _bindings(self, call: Call) -> Iterator[tuple[Value, Binding, str]]:
+    def _bindings(self, call: TracedCall) -> Iterator[tuple[Value, Binding, str]]:
+        """Yield each input of the trace that is an argument or state, with its binding and its name."""
         names = list(self._state.blocks)
         for key, shadow in call.trace.shadows.items():
             root = shadow.window.root()[0]
-            if root.initial and root.nbytes and (number := call.arguments.get(key)) is not None:
-                yield root.initial, Binding("argument", number, 0, root.nbytes), call.source.inputs[number][0]
-            elif root.initial and (binding := self._state.bindings.get(root)):
+            if not root.initial:
+                continue
+            if root.nbytes and key in call.arguments:
+                number = call.arguments[key]
+                yield root.initial, Binding("argument", number, 0, root.nbytes), call.spec.inputs[number][0]
+            elif binding := self._state.bindings.get(root):
                 yield root.initial, binding, names[binding.number]
 
-    def _entry(self, call: Call, carried: Carried) -> tuple[Entry, Graph]:
-        trace, bindings = call.trace, dict[Value, Binding]()
+    def _bound_graph(self, call: TracedCall, effects: SideEffects) -> tuple[Graph, dict[Value, Binding]]:
+        """Return the graph of a call, rebuilt so that each of its inputs has a binding."""
+        trace = call.trace
         builder = Builder(trace.graph.without_dead_code())
-        for value, binding, name in self._bindings(call):
-            bindings[builder.symbols[value].value], builder.symbols[value].value.name = binding, name
-        arithmetic = Arithmetic(builder, self._state)
+        bindings: dict[Value, Binding] = {}
+        for traced_input, binding, name in self._bindings(call):
+            value = builder.symbols[traced_input].value
+            value.name = name
+            bindings[value] = binding
+        scalars = ScalarLowering(builder, self._state)
         for step in trace.scalars.steps.values():
-            arithmetic.add(step)
+            scalars.lower(step)
             if id(step.result) in trace.scalars.inputs:
-                builder.replace_input(trace.scalars.inputs[id(step.result)], arithmetic.symbol(step.result))
+                builder.replace_input(trace.scalars.inputs[id(step.result)], scalars.symbol(step.result))
         for value in trace.graph.inputs:
             if builder.symbols[value].value not in bindings and value not in trace.scalars.inputs.values():
                 # It has no elements, or nothing reads them.
                 builder.replace_input(value, builder.emit(OPS["empty"], (), {"type": value.type})[0])
         builder.translate()
         graph = builder.finish()
-        for group, key, number in carried.numbers:
-            graph.writes[arithmetic.input(self._state.setting(group, key)).value] = arithmetic.symbol(number).value
-        bindings |= {symbol.value: Binding("state", block, 0, 8) for block, symbol in arithmetic.inputs.items()}
-        written = {(bindings[value].kind, bindings[value].number) for value in graph.writes}
-        blocks = {number for kind, number in written if kind == "state"}
-        self._written |= blocks
-        self._decided |= arithmetic.decided
+        for group, key, number in effects.hyperparameters:
+            new = scalars.symbol(number)
+            old = scalars.input(self._state.hyperparameter(group, key))
+            graph.writes[old.value] = new.value
+        for block, symbol in scalars.inputs.items():
+            bindings[symbol.value] = Binding("state", block, 0, F64.itemsize)
+        self._specialized |= scalars.specialized
+        return graph, bindings
+
+    def _link(self, call: TracedCall, effects: SideEffects) -> tuple[Entry, Graph]:
+        graph, bindings = self._bound_graph(call, effects)
+        written = [bindings[value] for value in graph.writes]
+        written_blocks = {binding.number for binding in written if binding.kind == "state"}
+        written_arguments = {binding.number for binding in written if binding.kind == "argument"}
+        self._written |= written_blocks
         inputs = tuple(
-            Port(name, tensor.dtype.short, tuple(tensor.shape), ("argument", number) in written)
-            for number, (name, tensor) in enumerate(call.source.inputs)
+            Port(name, tensor.dtype.short, tuple(tensor.shape), number in written_arguments)
+            for number, (name, tensor) in enumerate(call.spec.inputs)
         )
         outputs = tuple(Port(name, value.type.dtype.short, value.type.shape) for name, value in call.outputs)
         ordered = tuple(bindings[value] for value in graph.inputs)
-        return Entry(
-            call.source.name, call.source.arguments, inputs, call.result, outputs, ordered, bool(blocks)
-        ), graph
+        entry = Entry(call.spec.name, call.spec.arguments, inputs, call.result, outputs, ordered, bool(written_blocks))
+        return entry, graph
 
-    def _meanings(self) -> dict[str, Hashable]:
+    def _fingerprints(self) -> dict[str, Hashable]:
         pairs = zip(self.plan.manifest.entries, self.plan.graphs, strict=True)
         return {entry.name: (entry.result, format_graph(graph, locations=False)) for entry, graph in pairs}
 
 
-def _assembled(sources: Sequence[Source]) -> _Assembly:
+def _linked(specs: Sequence[EntrySpec]) -> _Linker:
     with alone(), contextlib.ExitStack() as undo:
-        assembly = _Assembly(sources, undo)
-        warn_of(assembly.doubts, set())
-        check_modes(assembly.traced, lambda again: _Assembly(sources, again).traced)
-    return assembly
+        linker = _Linker(specs, undo)
+        warn_of(linker.doubts, set())
+        check_modes(linker.summary, lambda again: _Linker(specs, again).summary)
+    return linker
 
 
 def traced(entries: Mapping[str, Any], freeze: bool) -> Plan:
@@ -109,9 +129,9 @@ def traced(entries: Mapping[str, Any], freeze: bool) -> Plan:
         modes.trace.refuse("export() would write its file only while compiling; call it outside")
     if not entries:
         raise ValueError("there is no entry point to export")
-    sources = [Source.of(name, pair) for name, pair in entries.items()]
-    assembly = tracing_alone(lambda: _assembled(sources))
-    plan = with_frozen(assembly.plan, assembly.unwritten) if freeze else assembly.plan
+    specs = [EntrySpec.of(name, pair) for name, pair in entries.items()]
+    linker = tracing_alone(lambda: _linked(specs))
+    plan = with_frozen(linker.plan, linker.freezable) if freeze else linker.plan
     for name, graph in zip(entries, plan.graphs, strict=True):
         announce(name, graph, graph, CPU)
     return simplified(plan)

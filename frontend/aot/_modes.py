@@ -1,4 +1,8 @@
-"""Modes that entry points leave set, as `model.eval()` does. They may do so if no entry point can tell."""
+"""Checks the modes that entry points leave set, as `model.eval()` and `requires_grad_(False)` do.
+
+An artifact has one graph for each entry point. So a call may leave a mode set only if every entry point, traced again
+in that mode, gives the same graph.
+"""
 
 from __future__ import annotations
 
@@ -11,67 +15,74 @@ from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import CompileError
 from gradkiln._tensor import Tensor
 
-# Entry points that set modes reach a few combinations of them. More than this is a count.
+# Real modes reach only a few combinations. A value that reaches more is probably a counter.
 _MOST_MODES = 8
 
 
-class Flag(NamedTuple):
-    """A plain value that a call leaves in a place. `enter` puts it there until the stack that it is given closes."""
+class ModeChange(NamedTuple):
+    """A constant that a call leaves in a slot. `apply` puts it there, until the stack that it is given closes."""
 
-    place: Hashable
+    slot: Hashable
     value: str
     path: str
-    enter: Callable[[contextlib.ExitStack], None]
+    apply: Callable[[contextlib.ExitStack], None]
 
 
-class Traced(NamedTuple):
-    """For each entry point, something that is equal only if it does the same, and the flags that it leaves."""
+class TraceSummary(NamedTuple):
+    """For each entry point, a fingerprint of its graph (made on demand), and the modes that it leaves set."""
 
-    meanings: Callable[[], Mapping[str, Hashable]]
-    flags: Sequence[list[Flag]]
+    fingerprints: Callable[[], Mapping[str, Hashable]]
+    mode_changes: Sequence[list[ModeChange]]
 
 
-def attribute_flag(holder: Holder, name: str, value: Any, path: str) -> Flag:
-    """Return the flag for an attribute or a variable."""
+def attribute_change(holder: Holder, name: str, value: Any, path: str) -> ModeChange:
+    """Return the change of an attribute or a variable."""
 
-    def enter(undo: contextlib.ExitStack) -> None:
+    def apply(undo: contextlib.ExitStack) -> None:
         undo.callback(holder.put, name, holder.get(name))
         holder.put(name, value)
 
-    return Flag((id(holder.obj), name), repr(value), path, enter)
+    return ModeChange((id(holder.obj), name), repr(value), path, apply)
 
 
-def requires_grad_flag(tensor: Tensor, value: bool, path: str) -> Flag:
-    """Return the flag for a leaf's `requires_grad`."""
+def requires_grad_change(tensor: Tensor, value: bool, path: str) -> ModeChange:
+    """Return the change of a leaf's `requires_grad`."""
 
-    def enter(undo: contextlib.ExitStack) -> None:
-        # Another inside leaves the history that the caller may hold alone.
-        undo.callback(setattr, tensor, "_impl", real := tensor._impl)
+    def apply(undo: contextlib.ExitStack) -> None:
+        # A temporary `TensorImpl` keeps the caller's autograd history intact.
+        real = tensor._impl
+        undo.callback(setattr, tensor, "_impl", real)
         tensor._impl = TensorImpl.new_base(real.storage, real.layout, None)
         tensor._impl.grad, tensor._impl.leaf = real.grad, real.leaf
         tensor.requires_grad_(value)
 
-    return Flag(id(tensor), repr(value), f"{path}.requires_grad", enter)
+    return ModeChange(id(tensor), repr(value), f"{path}.requires_grad", apply)
 
 
-def check_modes(first: Traced, trace_again: Callable[[contextlib.ExitStack], Traced]) -> None:
-    """Trace again after whatever calls can precede, and refuse if that matters."""
-    waiting = [flags for flags in first.flags if flags]
-    meanings, seen = first.meanings() if waiting else {}, set[Hashable]()
-    for flags in waiting:
-        if (mode := frozenset({flag.place: flag.value for flag in flags}.items())) in seen:
+def check_modes(first: TraceSummary, trace_again: Callable[[contextlib.ExitStack], TraceSummary]) -> None:
+    """Trace again in each combination of modes that some sequence of calls reaches, and refuse if a graph differs."""
+    worklist = [changes for changes in first.mode_changes if changes]
+    if not worklist:
+        return
+    expected = first.fingerprints()
+    seen: set[Hashable] = set()
+    for changes in worklist:
+        mode = frozenset({change.slot: change.value for change in changes}.items())
+        if mode in seen:
             continue
         seen.add(mode)
-        names = " and ".join(list(dict.fromkeys(flag.path for flag in flags))[:2])
+        paths = list(dict.fromkeys(change.path for change in changes))
+        names = " and ".join(paths[:2])
         if len(seen) > _MOST_MODES:
             raise CompileError(f"cannot export: each call changes {names}; keep values that change in tensors")
         with contextlib.ExitStack() as undo:
-            for flag in flags:
-                flag.enter(undo)
+            for change in changes:
+                change.apply(undo)
             again = trace_again(undo)
-        if changed := [name for name, meaning in again.meanings().items() if meaning != meanings[name]]:
-            raise CompileError(
-                f"cannot export {changed[0]!r}: it does something else once a call has changed {names}. "
-                "Set modes at the start of each entry point, and keep values that change in tensors"
-            )
-        waiting += [flags + more for more in again.flags if more]
+        for name, fingerprint in again.fingerprints().items():
+            if fingerprint != expected[name]:
+                raise CompileError(
+                    f"cannot export {name!r}: it does something else once a call has changed {names}. "
+                    "Set modes at the start of each entry point, and keep values that change in tensors"
+                )
+        worklist += [changes + more for more in again.mode_changes if more]

@@ -33,7 +33,7 @@ from gradkiln.runtime.version import VERSION
 
 
 class Plan(NamedTuple):
-    """There is a graph for each entry of the manifest, with an input for each of its bindings."""
+    """An artifact without code. Each entry of the manifest has a graph, with an input for each of its bindings."""
 
     manifest: Manifest
     graphs: Sequence[Graph]
@@ -43,9 +43,12 @@ class Plan(NamedTuple):
 
 def chosen_targets(names: Sequence[str] | str | None) -> list[str]:
     """Return the targets that the user names, the widest last, or else all of this machine's architecture."""
-    names = host_family() if names is None else [names] if isinstance(names, str) else list(names)
+    if names is None:
+        names = host_family()
+    names = [names] if isinstance(names, str) else list(names)
     known = (*TARGETS, *GPU_TARGETS)
-    if (unknown := [name for name in names if name not in known]) or not names:
+    unknown = [name for name in names if name not in known]
+    if unknown or not names:
         problem = f"unknown target {unknown[0]!r}" if unknown else "no target is given"
         raise ValueError(f"{problem}; the targets are {', '.join(known)}")
     return [name for name in known if name in names]
@@ -68,7 +71,8 @@ def plan_of_graph(graph: Graph) -> Plan:
         Port(printable(v.name or f"args[{i}]"), v.type.dtype.short, v.type.shape, v in graph.writes)
         for i, v in enumerate(graph.inputs)
     )
-    is_single, tensor = len(graph.outputs) == 1, Tree("tensor")
+    is_single = len(graph.outputs) == 1
+    tensor = Tree("tensor")
     outputs = tuple(
         Port("output" if is_single else f"output.{i}", v.type.dtype.short, v.type.shape)
         for i, v in enumerate(graph.outputs)
@@ -86,27 +90,31 @@ def plan_of_artifact(contents: Contents) -> Plan:
     except (IRError, UnicodeError) as error:
         raise ArtifactError(f"the artifact's IR is damaged: {error}") from None
     for entry, graph in zip(contents.manifest.entries, graphs, strict=True):
-        described = [*(binding.nbytes for binding in entry.bindings), None, *(p.type.nbytes for p in entry.outputs)]
-        if [value and value.type.nbytes for value in (*graph.inputs, None, *graph.outputs)] != described:
+        inputs_fit = [value.type.nbytes for value in graph.inputs] == [binding.nbytes for binding in entry.bindings]
+        outputs_fit = [value.type.nbytes for value in graph.outputs] == [port.type.nbytes for port in entry.outputs]
+        if not (inputs_fit and outputs_fit):
             raise ArtifactError(f"the artifact's IR does not fit its manifest, in {entry.name!r}")
     return Plan(contents.manifest, graphs, contents.state, contents.constants)
 
 
 def with_frozen(plan: Plan, frozen: set[int]) -> Plan:
     """Turn the numbered blocks of state into constants of the graphs."""
-    manifest, entries, graphs = plan.manifest, [], []
-    numbers = {old: new for new, old in enumerate(n for n in range(len(plan.state)) if n not in frozen)}
+    manifest = plan.manifest
+    kept = [number for number in range(len(plan.state)) if number not in frozen]
+    numbers = {old: new for new, old in enumerate(kept)}
+    entries, graphs = [], []
     for entry, graph in zip(manifest.entries, plan.graphs, strict=True):
-        builder, bindings = Builder(graph), []
+        builder = Builder(graph)
+        bindings = []
         for value, binding in zip(graph.inputs, entry.bindings, strict=True):
             if binding.kind == "state" and binding.number in frozen:
                 data = bytes_of(plan.state[binding.number])[binding.offset :][: binding.nbytes]
                 array = data.view(value.type.dtype.numpy).reshape(value.type.shape)
                 builder.replace_input(value, builder.emit(OPS["constant"], (), {"type": value.type, "value": array})[0])
+            elif binding.kind == "state":
+                bindings.append(replace(binding, number=numbers[binding.number]))
             else:
-                bindings.append(
-                    replace(binding, number=numbers[binding.number]) if binding.kind == "state" else binding
-                )
+                bindings.append(binding)
         builder.translate()
         graphs.append(builder.finish())
         entries.append(replace(entry, bindings=tuple(bindings)))
@@ -116,12 +124,12 @@ def with_frozen(plan: Plan, frozen: set[int]) -> Plan:
     manifest = replace(
         manifest,
         entries=tuple(entries),
-        blocks=tuple(manifest.blocks[number] for number in numbers),
+        blocks=tuple(manifest.blocks[number] for number in kept),
         views=views,
         frozen=tuple(name for name in manifest.views if name not in views),
         rates=tuple(name if name in views else None for name in manifest.rates),
     )
-    return Plan(manifest, graphs, [plan.state[number] for number in numbers])
+    return Plan(manifest, graphs, [plan.state[number] for number in kept])
 
 
 class _Constants:
@@ -140,7 +148,8 @@ class _Constants:
                 return None
             array = np.asarray(node.attrs["value"], order="C")
             key = xxhash.xxh3_128_digest(bytes_of(array).data) + array.dtype.name.encode()
-            if self._numbers.setdefault(key, len(self.arrays)) == len(self.arrays):
+            if key not in self._numbers:
+                self._numbers[key] = len(self.arrays)
                 self.arrays.append(array)
             bindings.append(Binding("constant", self._numbers[key], 0, array.nbytes))
             return [Symbol(builder, builder.graph.add_input(node.types[0], f"constant.{self._numbers[key]}"))]
@@ -151,7 +160,8 @@ class _Constants:
 
 def simplified(plan: Plan) -> Plan:
     """Fold and pack the constants, which is alike for every target, and take them out of the graphs."""
-    constants, entries, graphs = _Constants(), [], []
+    constants = _Constants()
+    entries, graphs = [], []
     for entry, graph in zip(plan.manifest.entries, plan.graphs, strict=True):
         bindings = list(entry.bindings)
         graphs.append(constants.lifted(run_passes(graph, "simplify"), bindings))
@@ -175,7 +185,8 @@ def save_artifact(plan: Plan, targets: Sequence[str], path: Path) -> None:
             modules, steps[name] = cuda.emit_steps(graphs, name)
             code[name] = json.dumps(modules).encode(), b""
         else:
-            source, steps[name] = emit_steps(graphs, target := named_target(name))
+            target = named_target(name)
+            source, steps[name] = emit_steps(graphs, target)
             code[name] = emit_object(source, target), pool_object(target)
     write_artifact(contents._replace(manifest=with_steps(contents.manifest, graphs, steps), code=code), path)
 

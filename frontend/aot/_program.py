@@ -18,10 +18,11 @@ from gradkiln._core.modes import modes
 from gradkiln._core.tensors import new_tensor
 from gradkiln._ops.creation import from_numpy
 from gradkiln._tensor import Tensor
-from gradkiln.aot._machines import Machine, machine_for
+from gradkiln.aot._loaded import LoadedArtifact, load_on_device
 from gradkiln.aot._trees import collect, unflatten
 from gradkiln.ir.layout import Layout, dense
 from gradkiln.ir.ops.movement import strided
+from gradkiln.ir.printer import counted
 from gradkiln.ir.types import Array
 from gradkiln.runtime import signals
 from gradkiln.runtime.artifact.container import ArtifactError, seal, unseal
@@ -46,6 +47,10 @@ def _spelled(dtype: object, shape: tuple[int, ...]) -> str:
     return f"{dtype}{list(shape)}"
 
 
+def _type_under(arrays: Mapping[str, Array], name: str) -> str:
+    return _spelled(arrays[name].dtype.name, arrays[name].shape) if name in arrays else "nothing"
+
+
 def _refuse_tracing() -> None:
     if modes.trace is not None:
         modes.trace.refuse("a loaded program cannot become part of a compiled function; call it outside")
@@ -54,15 +59,15 @@ def _refuse_tracing() -> None:
 class EntryPoint:
     """One callable of a program. Results are tensors if any argument is one, and otherwise NumPy arrays."""
 
-    def __init__(self, entry: Entry, machine: Machine) -> None:
-        self._entry, self._machine = entry, machine
-        self._run = machine.backend.load(machine.program(entry))
+    def __init__(self, entry: Entry, loaded: LoadedArtifact) -> None:
+        self._entry, self._loaded = entry, loaded
+        self._run = loaded.backend.load(loaded.program(entry))
         self._types = [port.type for port in entry.inputs]
         self._written = [number for number, port in enumerate(entry.inputs) if port.written]
-        owned = machine.addresses
+        owned = loaded.addresses
         self._addresses = [0 if b.kind == "argument" else owned[b.kind][b.number] + b.offset for b in entry.bindings]
         self._arguments = [(place, b.number) for place, b in enumerate(entry.bindings) if b.kind == "argument"]
-        is_shared = any(other.writes_state for other in machine.contents.manifest.entries)
+        is_shared = any(other.writes_state for other in loaded.contents.manifest.entries)
         self._takes_turns = is_shared or bool(self._written)
 
     def __repr__(self) -> str:
@@ -70,12 +75,14 @@ class EntryPoint:
         return f"{self._entry.name}({inputs}) -> {', '.join(str(port.type) for port in self._entry.outputs) or 'None'}"
 
     def _checked(self, value: Any, number: int) -> Any:
-        """Return an argument's elements where they lie."""
-        type, port, name = self._types[number], self._entry.inputs[number], self._entry.name
+        """Check an argument against its port, and return its elements, without moving them to another device."""
+        type, port = self._types[number], self._entry.inputs[number]
+        name = self._entry.name
         if isinstance(value, Tensor) and (device := value._impl.storage.device) != CPU:
-            if device != self._machine.backend.device:
+            if device != self._loaded.backend.device:
                 raise RuntimeError(f"{name}: {port.name} is on {device}, but the program was loaded for the CPU")
-            data, dtype, shape = value._impl.storage.read(value._impl.layout), value.dtype.numpy, tuple(value.shape)
+            data = value._impl.storage.read(value._impl.layout)
+            dtype, shape = value.dtype.numpy, tuple(value.shape)
         else:
             data = _as_array(value)
             if isinstance(value, int | float) and np.can_cast(data.dtype, type.dtype.numpy, "same_kind"):
@@ -90,7 +97,8 @@ class EntryPoint:
             raise (ValueError if is_alike else TypeError)(f"{name}: {problem}")
         return data
 
-    def _announce_writes(self, values: list[Any], arrays: list[Any]) -> None:
+    def _prepare_writes(self, values: list[Any], arrays: list[Any]) -> None:
+        """Check that the arguments to be written alias no other, and let autograd save their old values."""
         ports: tuple[Port, ...] = self._entry.inputs
         for number in self._written:
             for other, array in enumerate(arrays):
@@ -103,16 +111,19 @@ class EntryPoint:
     def __call__(self, *args: Any) -> Any:
         """Run on tensors or arrays of the exported types."""
         _refuse_tracing()
-        entry, values = self._entry, list[Any]()
-        if len(args) != (count := len(entry.arguments.items)):
-            raise TypeError(f"{self!r} takes {count} argument{'s' * (count != 1)}, but got {len(args)}")
+        entry = self._entry
+        count = len(entry.arguments.items)
+        if len(args) != count:
+            raise TypeError(f"{self!r} takes {counted(count, 'argument')}, but got {len(args)}")
+        values: list[Any] = []
         for place, (tree, arg) in enumerate(zip(entry.arguments.items, args, strict=True)):
             collect(tree, arg, f"args[{place}]", values)
         given = [self._checked(value, number) for number, value in enumerate(values)]
-        self._announce_writes(values, given)
+        self._prepare_writes(values, given)
         backends = [backend_of(data) for data in given]
         arrays = [backend.contiguous(data) for backend, data in zip(backends, given, strict=True)]
-        addresses, host_inputs = self._addresses.copy(), []
+        addresses = self._addresses.copy()
+        host_inputs = []
         for place, number in self._arguments:
             addresses[place] = backends[number].address(arrays[number])
             if backends[number] is HOST:
@@ -142,11 +153,11 @@ class Program:
 
     def __init__(self, path: str | os.PathLike[str], device: Any = None) -> None:
         self._contents = contents = read_artifact(Path(path))
-        self._machine = machine_for(Path(path), contents, device)
-        self.target, self.frozen = self._machine.target, contents.manifest.frozen
-        entries = self._machine.contents.manifest.entries
+        self._loaded = load_on_device(Path(path), contents, device)
+        self.target, self.frozen = self._loaded.target, contents.manifest.frozen
+        entries = self._loaded.contents.manifest.entries
         try:
-            self._entries = {entry.name: EntryPoint(entry, self._machine) for entry in entries}
+            self._entries = {entry.name: EntryPoint(entry, self._loaded) for entry in entries}
         except OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, KeyError) as error:
@@ -181,7 +192,8 @@ class Program:
 
     def _names(self, within: str | None) -> dict[str, str]:
         """Return the full name of each tensor of the state, by its name within a module."""
-        manifest, prefix = self._contents.manifest, f"{within}." if within else ""
+        manifest = self._contents.manifest
+        prefix = f"{within}." if within else ""
         everything = (*manifest.views, *manifest.frozen, *manifest.unused)
         names = {name.removeprefix(prefix): name for name in everything if name.startswith(prefix)}
         if within and not names:
@@ -192,15 +204,14 @@ class Program:
         """Return a copy of each tensor of the state that is not frozen. `within` keeps one module's, by its names."""
         _refuse_tracing()
         views, names = self._contents.manifest.views, self._names(within)
-        with self._machine.state(changes=False):
+        with self._loaded.state(changes=False):
             return {key: from_numpy(self._view(name).copy()) for key, name in names.items() if name in views}
 
     def _converted(self, name: str, value: Any) -> Array:
         view, array = self._view(name), _as_array(value)
         # Floats of any width serve, as in a module's `load_state_dict`.
-        fits = np.can_cast(array.dtype, view.dtype, "same_kind") or (
-            "float" in array.dtype.name and "float" in view.dtype.name
-        )
+        are_floats = "float" in array.dtype.name and "float" in view.dtype.name
+        fits = are_floats or np.can_cast(array.dtype, view.dtype, "same_kind")
         if array.shape != view.shape or not fits:
             expected, given = (_spelled(x.dtype.name, x.shape) for x in (view, array))
             raise RuntimeError(f"expected the state {name!r} to be {expected}, but got {given}")
@@ -211,7 +222,8 @@ class Program:
         views = self._contents.manifest.views
         for block, count in Counter(views[name].block for name in arrays).items():
             if count > 1:
-                trial, names = self._contents.state[block].copy(), [n for n in arrays if views[n].block == block]
+                trial = self._contents.state[block].copy()
+                names = [name for name in arrays if views[name].block == block]
                 for name in names:
                     self._view(name, trial)[...] = arrays[name]
                 if any(self._view(name, trial).tobytes() != arrays[name].tobytes() for name in names):
@@ -234,7 +246,7 @@ class Program:
             raise RuntimeError(f"the state {missing} is missing; pass strict=False to replace only a part")
         arrays = {names[key]: self._converted(names[key], x) for key, x in state_dict.items() if names[key] in views}
         self._check_ties(arrays)
-        with self._machine.state(changes=True):
+        with self._loaded.state(changes=True):
             for name, array in arrays.items():
                 self._view(name)[...] = array
 
@@ -248,18 +260,19 @@ class Program:
         if not float(lr) >= 0:
             raise ValueError(f"invalid lr: {lr}")
         chosen = rates if group is None else [rates[group]]
-        if len(names := [name for name in chosen if name]) < len(chosen):
+        names = [name for name in chosen if name]
+        if len(names) < len(chosen):
             raise RuntimeError("a learning rate is a tensor that is frozen or unused, and so cannot be set")
         self.load_state_dict({name: np.full(self._view(name).shape, float(lr)) for name in names}, strict=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole artifact with its present state, atomically. `path` may be the file that was loaded."""
-        with self._machine.state(changes=False):
+        with self._loaded.state(changes=False):
             write_artifact(self._contents, Path(path))
 
     def save_state(self, path: str | os.PathLike[str]) -> None:
         """Write only the state, atomically, as the safetensors file that the C interface also reads and writes."""
-        with self._machine.state(changes=False):
+        with self._loaded.state(changes=False):
             seal(self._contents.named_state()).write(Path(path))
 
     def load_state(self, path: str | os.PathLike[str]) -> None:
@@ -269,11 +282,11 @@ class Program:
         except ArtifactError as error:
             raise ArtifactError(f"cannot load {path}: {error}") from None
         own = self._contents.named_state()
-        kinds = [{name: _spelled(a.dtype.name, a.shape) for name, a in arrays.items()} for arrays in (own, saved)]
         for name in own | saved:
-            if len(set(found := [kind.get(name, "nothing") for kind in kinds])) > 1:
-                problem = f"this program has {found[0]} under {name!r}, and the file has {found[1]}"
+            expected, found = _type_under(own, name), _type_under(saved, name)
+            if expected != found:
+                problem = f"this program has {expected} under {name!r}, and the file has {found}"
                 raise ArtifactError(f"cannot load {path}: it is not this program's state; {problem}")
-        with self._machine.state(changes=True):
+        with self._loaded.state(changes=True):
             for name, block in own.items():
                 block[...] = saved[name]

@@ -14,6 +14,7 @@ from gradkiln.runtime.artifact.contents import Contents
 def recompiled(contents: Contents, name: str) -> Contents:
     """Return contents that share the state and the constants, and have new code for one target alone."""
     graphs = [run_passes(graph, first="fuse") for graph in plan_of_artifact(contents).graphs]
-    source, steps = emit_steps(graphs, target := named_target(name))
+    target = named_target(name)
+    source, steps = emit_steps(graphs, target)
     code = emit_object(source, target), pool_object(target)
     return contents._replace(manifest=with_steps(contents.manifest, graphs, {name: steps}), code={name: code})

@@ -10,8 +10,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from gradkiln._capture.entry import capture_call
-from gradkiln.aot._calls import Source
 from gradkiln.aot._plan import plan_of_artifact
+from gradkiln.aot._tracing import EntrySpec
 from gradkiln.cli.errors import CommandError
 from gradkiln.cli.loading import Defined, architecture, check_apart, chosen_entry, load_target, users_code
 from gradkiln.cli.onnx import is_onnx
@@ -34,7 +34,7 @@ def _traced(found: Defined, options: Namespace) -> dict[str, Graph]:
         function.requires_grad_(options.backward)
     with users_code(found.file):
         if isinstance(function, dict):
-            source = Source.of(name := chosen_entry(list(function), options.entry), function[name])
+            source = EntrySpec.of(name := chosen_entry(list(function), options.entry), function[name])
             function, examples = source.function, tuple(source.examples)
         around = functools.partial(with_backward, examples=examples) if options.backward else None
         capture = capture_call(function, examples, around=around)

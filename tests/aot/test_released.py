@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 import gradkiln as gk
 import gradkiln.nn.functional as F
-from gradkiln.aot import _machines
+from gradkiln.aot import _loaded
 from gradkiln.runtime.artifact.contents import read_artifact, write_artifact
 from gradkiln.runtime.artifact.faults import may_be_miscompiled
 
@@ -82,7 +82,7 @@ def test_a_rebuilt_library_takes_weights_and_state_of_version_1(run):
 
 @needs_avx512
 def test_the_stored_code_has_the_fault():
-    with mock.patch.object(_machines, "may_be_miscompiled", return_value=False):
+    with mock.patch.object(_loaded, "may_be_miscompiled", return_value=False):
         assert gk.aot.load(FAULTY)(TWOS).tolist() == [3] * 33 + [0] + [1] * 6
 
 

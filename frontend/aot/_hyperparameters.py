@@ -1,6 +1,7 @@
-"""Moves the arithmetic on an optimizer's numbers from Python into the graph, where C can run it too.
+"""Lowers the arithmetic on an optimizer's hyperparameters from Python into the graph, where C can run it too.
 
-Each number becomes a float64 of the state. What Python decided from one becomes a check.
+Each hyperparameter becomes a float64 of the state. Where Python branched on one, the graph gets a `check` op in the
+place of a guard.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import Any
 
 from gradkiln._capture.recording.scalars import Step, SymbolicScalar
 from gradkiln._core.settings import Settings
-from gradkiln.aot._state import State
+from gradkiln.aot._state import StateLayout
 from gradkiln.ir.graph import Builder, Symbol
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import F64, I64, TensorType
@@ -34,55 +35,58 @@ _CONDITIONS: dict[Callable[..., Any], Callable[..., Symbol]] = {
 }
 
 
-class Arithmetic:
-    """The numbers of one entry point. `inputs` are by their block, and Python has `decided` something from some."""
+class ScalarLowering:
+    """Turns the symbolic scalars of one entry point into values of its graph."""
 
-    def __init__(self, builder: Builder, state: State) -> None:
+    def __init__(self, builder: Builder, state: StateLayout) -> None:
         self._builder, self._state = builder, state
+        # The graph's input for each hyperparameter, by the number of its block.
         self.inputs: dict[int, Symbol] = {}
-        self.decided: set[int] = set()
-        # Each open number, and the blocks that it comes from.
-        self._open: dict[int, tuple[Symbol, frozenset[int]]] = {}
+        # The blocks on whose values a check depends.
+        self.specialized: set[int] = set()
+        # By the `id` of each symbolic scalar: its value in the graph, and the blocks that it is computed from.
+        self._lowered: dict[int, tuple[Symbol, frozenset[int]]] = {}
 
     def input(self, block: int) -> Symbol:
-        """Return a setting as the call finds it."""
+        """Return the value that a hyperparameter has when the call starts."""
         if block not in self.inputs:
             value = self._builder.graph.add_input(_NUMBER, list(self._state.blocks)[block])
             self.inputs[block] = Symbol(self._builder, value)
         return self.inputs[block]
 
     def symbol(self, number: Any) -> Symbol:
-        """Return an open or a plain number."""
+        """Return the graph's value for a symbolic scalar or a Python number."""
         if type(number) is SymbolicScalar:
-            return self._open[id(number)][0]
+            return self._lowered[id(number)][0]
         return self._builder.emit(OPS["full"], (), {"type": _NUMBER, "value": float(number)})[0]
 
     def _require(self, holds: Symbol, blocks: frozenset[int]) -> None:
-        self.decided |= blocks
+        self.specialized |= blocks
         names = list(self._state.blocks)
         values = " and ".join(f"{names[b]} was {self._state.blocks[names[b]].item():g}" for b in sorted(blocks))
         message = f"Python code chose this program because {values}; put that back, or export again with the new value"
         zero = holds.full(0, TensorType(I64, ()))
         holds.emit("check", [holds, zero], {"error": "RuntimeError", "message": message})
 
-    def add(self, step: Step) -> None:
-        """Repeat a step of the trace."""
+    def lower(self, step: Step) -> None:
+        """Emit the ops for one step of the trace's scalar arithmetic."""
         function, operands, result, _ = step
         if isinstance(operands[0], Settings):
             if type(result) is SymbolicScalar:
-                block = self._state.setting(*operands)
-                self._open[id(result)] = self.input(block), frozenset([block])
+                block = self._state.hyperparameter(*operands)
+                self._lowered[id(result)] = self.input(block), frozenset([block])
             return
-        live = [operand for operand in operands if type(operand) is SymbolicScalar]
-        blocks = frozenset[int]().union(*(self._open[id(operand)][1] for operand in live))
+        symbolic = [operand for operand in operands if type(operand) is SymbolicScalar]
+        blocks = frozenset[int]().union(*(self._lowered[id(operand)][1] for operand in symbolic))
         first, *others = map(self.symbol, operands)
         if function in _CONDITIONS:
             holds = _CONDITIONS[function](first, *others)
             self._require(holds if result else ~holds, blocks)
         elif type(result) is SymbolicScalar and (function, len(operands)) in _ARITHMETIC:
-            self._open[id(result)] = first.apply(_ARITHMETIC[function, len(operands)], *others), blocks
+            self._lowered[id(result)] = first.apply(_ARITHMETIC[function, len(operands)], *others), blocks
         else:
-            for operand in live:
-                self._require(self.symbol(operand).eq(operand.value), self._open[id(operand)][1])
+            # The IR has no such op, so the graph is specialized on the operands' values.
+            for operand in symbolic:
+                self._require(self.symbol(operand).eq(operand.value), self._lowered[id(operand)][1])
             if type(result) is SymbolicScalar:
-                self._open[id(result)] = self.symbol(result.value), frozenset()
+                self._lowered[id(result)] = self.symbol(result.value), frozenset()

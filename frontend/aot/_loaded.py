@@ -1,4 +1,4 @@
-"""Where a loaded program runs and keeps its state: on this processor, or on the CUDA device."""
+"""Chooses among an artifact's targets, and puts its code and its state on the CPU or the CUDA device."""
 
 from __future__ import annotations
 
@@ -25,22 +25,22 @@ from gradkiln.runtime.program import Program, Step, checked_steps
 from gradkiln.runtime.storage import CPU, CUDA
 from gradkiln.runtime.targets import GPU_TARGETS, requested_target, runnable_targets
 
-# From the choice of code out to whoever called `load`.
+# The stack frames between the warning below and the caller of `load`.
 _FRAMES_TO_CALLER = 6
 
 
-def _best(path: Path, available: Sequence[str], runnable: Sequence[str], machine: str) -> str:
+def _widest_target(path: Path, available: Sequence[str], runnable: Sequence[str], hardware: str) -> str:
     if usable := [name for name in runnable if name in available]:
         return usable[-1]
     raise ArtifactError(
-        f"cannot load {path}: it has code for {', '.join(available)}, but this {machine} runs only "
+        f"cannot load {path}: it has code for {', '.join(available)}, but this {hardware} runs only "
         f"{', '.join(runnable)}; rebuild it with `gradkiln compile {path} --target {runnable[-1]}`"
     )
 
 
-def _sound_code(path: Path, contents: Contents, runnable: Sequence[str]) -> tuple[Contents, str]:
-    """Choose a target, and return contents whose code for it has no known fault, or else warn."""
-    target = _best(path, contents.manifest.targets, runnable, "processor")
+def _trusted_code(path: Path, contents: Contents, runnable: Sequence[str]) -> tuple[Contents, str]:
+    """Choose a target. If its code may be miscompiled, compile it again, take a narrower one, or else warn."""
+    target = _widest_target(path, contents.manifest.targets, runnable, "processor")
     if not may_be_miscompiled(contents, target):
         return contents, target
     # Imported here so that other artifacts load without the compiler.
@@ -60,8 +60,8 @@ def _sound_code(path: Path, contents: Contents, runnable: Sequence[str]) -> tupl
         return contents, target
 
 
-def _harmless(entry: Entry, steps: Sequence[Step]) -> int:
-    """Return how many steps surely write to no state or argument: up to the last check, or to the first that may."""
+def _steps_before_writes(entry: Entry, steps: Sequence[Step]) -> int:
+    """Return how many of the first steps surely write to no state or argument. Those up to the last check never do."""
     written = {
         number
         for number, binding in enumerate(entry.bindings)
@@ -73,7 +73,7 @@ def _harmless(entry: Entry, steps: Sequence[Step]) -> int:
     return may_write.index(True, checked) if any(may_write[checked:]) else len(steps)
 
 
-class Machine(abc.ABC):
+class LoadedArtifact(abc.ABC):
     """The state and the constants of an artifact on a device, at `addresses`. The CPU works in the mapped file."""
 
     backend: Backend
@@ -92,38 +92,44 @@ class Machine(abc.ABC):
 
     @contextlib.contextmanager
     def state(self, *, changes: bool) -> Iterator[None]:
-        """Keep calls out while the contents hold the present state, and then take over what `changes`."""
+        """Hold calls off while `contents.state` mirrors the device. If the block `changes` it, copy it back."""
         pairs = zip(self.contents.state, self._data["state"], strict=True)
         copies = [(array, data) for array, data in pairs if data is not array]
         with state_lock:
             for array, data in copies:
                 array[...] = self.backend.to_host(data)
             yield
-            for array, data in copies if changes else ():
-                self.backend.assign(data, array)
+            if changes:
+                for array, data in copies:
+                    self.backend.assign(data, array)
 
 
-class _CpuMachine(Machine):
+class _OnCpu(LoadedArtifact):
     backend = BACKENDS[CPU]
 
     def __init__(self, path: Path, contents: Contents) -> None:
         runnable = runnable_targets()
         if limit := requested_target():
             runnable = runnable[: runnable.index(limit) + 1]
-        super().__init__(*_sound_code(path, contents, runnable))
+        contents, target = _trusted_code(path, contents, runnable)
+        super().__init__(contents, target)
 
     def program(self, entry: Entry) -> Program:
-        types, code = tuple(port.type for port in entry.outputs), self.contents.code[self.target]
+        types = tuple(port.type for port in entry.outputs)
+        code = self.contents.code[self.target]
         steps = entry.steps[self.target]
-        return Program(*code, steps, len(entry.bindings), types, (), entry.arena_bytes, "", _harmless(entry, steps))
+        harmless = _steps_before_writes(entry, steps)
+        return Program(*code, steps, len(entry.bindings), types, (), entry.arena_bytes, "", harmless)
 
 
-class _CudaMachine(Machine):
+class _OnCuda(LoadedArtifact):
     backend = BACKENDS[CUDA]
 
     def __init__(self, path: Path, contents: Contents) -> None:
-        runnable = [name for name in GPU_TARGETS if divmod(int(name[3:]), 10) <= driver().capability] or GPU_TARGETS[:1]
-        super().__init__(contents, _best(path, contents.manifest.targets, runnable, "device"))
+        # "sm_86" needs compute capability (8, 6).
+        runnable = [name for name in GPU_TARGETS if divmod(int(name.removeprefix("sm_")), 10) <= driver().capability]
+        target = _widest_target(path, contents.manifest.targets, runnable or GPU_TARGETS[:1], "device")
+        super().__init__(contents, target)
 
     def program(self, entry: Entry) -> DeviceProgram:
         modules = msgspec.json.decode(self.contents.code[self.target][0], type=dict[str, str])
@@ -132,10 +138,10 @@ class _CudaMachine(Machine):
         return DeviceProgram(modules, entry.steps[self.target], inputs, types, (), entry.arena_bytes)
 
 
-def machine_for(path: Path, contents: Contents, device: Any) -> Machine:
-    """Return the machine that the user names, or else the CPU if the artifact has code for any."""
+def load_on_device(path: Path, contents: Contents, device: Any) -> LoadedArtifact:
+    """Load onto the device that the user names. The default is the CPU, unless there is code only for CUDA."""
     if device is None:
         device = CUDA if set(contents.manifest.targets) <= set(GPU_TARGETS) else CPU
     if resolve_device(device) == CUDA:
-        return _CudaMachine(path, contents)
-    return _CpuMachine(path, contents)
+        return _OnCuda(path, contents)
+    return _OnCpu(path, contents)

@@ -1,0 +1,146 @@
+"""Traces the entry points of an export."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from gradkiln._capture.guarding.watched import WatchedTrace
+from gradkiln._capture.recording.trace import Shadow
+from gradkiln._core.impl import TensorImpl
+from gradkiln._core.modes import CompileError, modes
+from gradkiln._core.modules import named_arguments
+from gradkiln._core.tensors import new_tensor
+from gradkiln._ops.creation import tensor, zeros_like
+from gradkiln._tensor import Tensor
+from gradkiln.aot._trees import flatten, with_tensors
+from gradkiln.ir.layout import dense
+from gradkiln.ir.ops import OPS
+from gradkiln.runtime.artifact.manifest import Tree
+
+
+def _copied(example: Any) -> Tensor:
+    if isinstance(example, Tensor):
+        return tensor(example.numpy(force=True), requires_grad=example.requires_grad)
+    return tensor(example)
+
+
+class EntrySpec(NamedTuple):
+    """An entry point as the user asked for it: a name, a function and example arguments."""
+
+    name: str
+    function: Callable[..., Any]
+    # The nesting of the arguments.
+    arguments: Tree
+    # A contiguous copy of each example tensor, which aliases nothing, with its path among the arguments.
+    inputs: list[tuple[str, Tensor]]
+    # The arguments to trace with, which hold those copies.
+    examples: list[Any]
+    # The tensors and arrays that were copied.
+    originals: list[Any]
+
+    @staticmethod
+    def of(name: object, pair: object) -> EntrySpec:
+        """Check what the user gave."""
+        if not (isinstance(name, str) and name and name.isprintable()):
+            raise TypeError(f"the name of an entry point must be printable text, but got {name!r}")
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and callable(pair[0])):
+            raise TypeError(f"expected a function or a module, and its example arguments, for {name!r}")
+        function, args = pair
+        if isinstance(args, Tensor | np.ndarray):
+            args = (args,)
+        if not isinstance(args, tuple | list):
+            raise TypeError(f"the example arguments of {name!r} must be a tuple, but got {type(args).__name__}")
+        examples: list[tuple[str, Any]] = []
+        trees = tuple(flatten(arg, path, examples) for arg, path in named_arguments(function, args))
+        inputs = [(path, _copied(x)) for path, x in examples]
+        copies = iter(copy for _, copy in inputs)
+        copied_args = [with_tensors(arg, copies) for arg in args]
+        return EntrySpec(name, function, Tree("tuple", trees), inputs, copied_args, [x for _, x in examples])
+
+
+class TracedCall:
+    """A trace of an entry point. Closing `undo` removes the optimizer state that tracing has created."""
+
+    def __init__(self, spec: EntrySpec, undo: contextlib.ExitStack) -> None:
+        self.spec = spec
+        self.trace = WatchedTrace()
+        undo.callback(self.trace.uninstall)
+        result = self.trace.run(spec.function, spec.examples, {})
+        self.changes = self.trace.changes
+        if self.trace.placement or any(getattr(x, "is_cuda", False) for x in spec.originals):
+            self.refuse("it uses CUDA tensors; export it from the CPU, with a target such as 'sm_80'")
+        if lapse := self.trace.state.lapse:
+            self.trace.state.doubt(lapse)
+        returned: list[tuple[str, Any]] = []
+        self.result = flatten(result, "output", returned)
+        self.outputs = [(path, self.trace.read(self._tensor(item, path))) for path, item in returned]
+        # The position of each argument tensor, by its `id`. Every other tensor from outside is state.
+        self.arguments = {id(given): number for number, (_, given) in enumerate(spec.inputs)}
+        if self.trace.final_grad_mode != modes.grad_enabled:
+            self.refuse("it leaves the grad mode changed; switch that in a `with` block")
+        for recall in self.trace.state.recalls:
+            if not recall.is_state:
+                problem = f"the cached function {recall.path} is given an argument"
+                self.refuse(f"{problem}, and would keep the example's result")
+        self._check_arguments()
+
+    def refuse(self, problem: str) -> NoReturn:
+        """Raise `CompileError` for this entry point."""
+        raise CompileError(f"cannot export {self.spec.name!r}: {problem}")
+
+    def state_shadows(self) -> dict[int, Shadow]:
+        """Return the trace's stand-in for each tensor of the state that the call touched, by the tensor's `id`."""
+        return {key: shadow for key, shadow in self.trace.shadows.items() if key not in self.arguments}
+
+    def _check_arguments(self) -> None:
+        """Refuse what an artifact cannot do with an argument, which is a bare buffer that aliases no state."""
+        state = [shadow.tensor for shadow in self.state_shadows().values()]
+        for (path, copy), original in zip(self.spec.inputs, self.spec.originals, strict=True):
+            elements = original.numpy(force=True) if isinstance(original, Tensor) else original
+            for other in state:
+                if np.shares_memory(elements, other.numpy(force=True)):
+                    problem = f"the example for {path} shares memory with the state {self.trace.path(other)}"
+                    self.refuse(f"{problem}; use it as state without passing it, or pass a clone()")
+            shadow = self.trace.shadows.get(id(copy))
+            if shadow is None:
+                continue
+            if shadow.impl.storage is not shadow.window or shadow.has_moved:
+                self.refuse(f"the argument {path} is given other memory or another shape; write to it with copy_()")
+            had_grad = shadow.reads_grad and getattr(original, "grad", None) is not None
+            if had_grad or isinstance(shadow.impl.grad, Tensor):
+                advice = f"differentiate {path}.detach().requires_grad_(), and return the gradient"
+                self.refuse(f"the argument {path} cannot have a .grad in an artifact; {advice}")
+
+    def _tensor(self, item: Any, path: str) -> Tensor:
+        if not isinstance(item, Tensor):
+            raise TypeError(f"{path} is NumPy's {type(item).__name__}, which cannot change from call to call")
+        return item
+
+    def zeros(self, like: Tensor) -> Tensor:
+        """Return zeros as if the call had made them."""
+        (value,) = self.trace.emit(OPS["zero_init"], (), {"type": like._impl.type})
+        return new_tensor(TensorImpl.new_base(self.trace.storage(value), dense(value.type.shape), self.trace))
+
+
+def _accumulating_grads(calls: Sequence[TracedCall]) -> list[Tensor]:
+    """Return the tensors whose `.grad` is None and is only ever added to, so that zeros would do as well."""
+    shadows = [shadow for call in calls for shadow in call.state_shadows().values()]
+    inspected = {id(s.tensor) for s in shadows if s.looks_at_grad}
+    return [s.tensor for s in shadows if s.reads_grad and s.tensor.grad is None and id(s.tensor) not in inspected]
+
+
+def trace_all(specs: Sequence[EntrySpec], undo: contextlib.ExitStack) -> list[TracedCall]:
+    """Trace entry points against one state, which until `undo` closes has all that their first calls would create."""
+    calls = [TracedCall(spec, undo) for spec in specs]
+    accumulating = _accumulating_grads(calls)
+    for owner in accumulating:
+        undo.callback(setattr, owner, "grad", None)
+        owner.grad = zeros_like(owner)
+    # A trace that came before some of the state existed must be made again.
+    if accumulating or any(call.trace.installed for call in calls[1:]):
+        return [TracedCall(spec, undo) for spec in specs]
+    return calls
