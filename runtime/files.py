@@ -36,7 +36,8 @@ def _own_prefix() -> str:
 
 def _remove(lock: Path) -> None:
     """Remove a draft, and only then the lock by which it is found."""
-    if (draft := lock.with_suffix("")).is_dir():
+    draft = lock.with_suffix("")
+    if draft.is_dir():
         shutil.rmtree(draft)
     else:
         draft.unlink(missing_ok=True)
@@ -56,7 +57,8 @@ def _remove_if_abandoned(lock: Path) -> None:
 def _remove_abandoned(folder: Path) -> None:
     if folder in _crowded:
         return
-    if len(names := os.listdir(folder)) > _MANY_ENTRIES:
+    names = os.listdir(folder)
+    if len(names) > _MANY_ENTRIES:
         _crowded.add(folder)
     for name in names:
         if _LOCK_NAME.fullmatch(name):
@@ -68,7 +70,8 @@ def _remove_abandoned(folder: Path) -> None:
 def _make_private_folder(folder: Path) -> None:
     folder.mkdir(stat.S_IRWXU)
     # A umask that is meant for files may keep even the owner out.
-    if (mode := folder.stat().st_mode) & stat.S_IRWXU != stat.S_IRWXU:
+    mode = folder.stat().st_mode
+    if mode & stat.S_IRWXU != stat.S_IRWXU:
         folder.chmod(mode | stat.S_IRWXU)
 
 
@@ -80,7 +83,8 @@ def draft_folder(parent: Path) -> Iterator[Path]:
         _remove_abandoned(parent)
     while True:
         folder = parent / f"{_own_prefix()}{uuid.uuid4().hex}"
-        with (lock := folder.with_name(folder.name + LOCK_SUFFIX)).open("xb") as file:
+        lock = folder.with_name(folder.name + LOCK_SUFFIX)
+        with lock.open("xb") as file:
             try:
                 # Where the file system has no locks, nobody can take this one either.
                 with contextlib.suppress(OSError):
@@ -106,7 +110,8 @@ def replace_file(path: Path, write: Callable[[Path], object]) -> None:
         # A whole folder, because safetensors and linkers put drafts of their own beside the file that they are given.
         with draft_folder(real.parent) as folder:
             # Some writers make files that only their owner can read, so learn what the umask allows first.
-            (draft := folder / real.name).touch()
+            draft = folder / real.name
+            draft.touch()
             mode = (real if real.exists() else draft).stat().st_mode
             write(draft)
             with draft.open("rb+") as file:

@@ -17,9 +17,9 @@ import numpy as np
 import gradkiln as gk
 from gradkiln.aot._trees import flatten, unflatten
 from gradkiln.cli.errors import CommandError
-from gradkiln.cli.loading import check_apart, chosen_entry, read_array
+from gradkiln.cli.loading import chosen_entry, read_array, refuse_overwriting
 from gradkiln.cli.onnx import is_onnx
-from gradkiln.ir.printer import printable
+from gradkiln.ir.printer import counted, printable
 from gradkiln.ir.types import BF16, Array, TensorType, dtype_of
 from gradkiln.runtime.artifact.container import VERSION
 from gradkiln.runtime.artifact.contents import read_artifact
@@ -50,7 +50,7 @@ def _loaded(options: Namespace) -> tuple[gk.aot.Program, list[str]]:
 def _inputs(entry: gk.aot.EntryPoint, files: list[str]) -> list[Array]:
     ports = entry._entry.inputs
     if len(files) != len(ports):
-        raise CommandError(f"{entry!r} takes {len(ports)} .npy file{'s' * (len(ports) != 1)}, but got {len(files)}")
+        raise CommandError(f"{entry!r} takes {counted(len(ports), '.npy file')}, but got {len(files)}")
     # A .npy file cannot hold bfloat16.
     arrays = zip(map(read_array, files), ports, strict=True)
     return [a.astype(BF16.numpy) if port.type.dtype is BF16 and a.dtype == np.float32 else a for a, port in arrays]
@@ -66,17 +66,22 @@ def _calling() -> Iterator[None]:
 
 def run(options: Namespace) -> None:
     """Call an entry point once, and write or print the results."""
-    check_apart(options.output, options.artifact, *options.inputs)
-    check_apart(options.save, *options.inputs, *[options.artifact] * is_onnx(options.artifact))
+    refuse_overwriting(options.output, options.artifact, *options.inputs)
+    refuse_overwriting(options.save, *options.inputs)
+    # An artifact may be saved over itself, but not over the ONNX model that it came from.
+    if is_onnx(options.artifact):
+        refuse_overwriting(options.save, options.artifact)
     program, files = _loaded(options)
     entry = program[chosen_entry(program.entries, options.entry)]
-    inputs, results = _inputs(entry, files), list[tuple[str, Any]]()
+    inputs = _inputs(entry, files)
+    results: list[tuple[str, Any]] = []
     with _calling():
         flatten(entry(*unflatten(entry._entry.arguments, iter(inputs))), "output", results)
     results += [(f"input.{port.name}", x) for port, x in zip(entry._entry.inputs, inputs, strict=True) if port.written]
     arrays: dict[str, Any] = {}
     for name, x in results:
-        arrays[f"{name}#{len(arrays)}" if name in arrays else name] = x.astype("f4") if dtype_of(x.dtype) is BF16 else x
+        key = f"{name}#{len(arrays)}" if name in arrays else name
+        arrays[key] = x.astype("f4") if dtype_of(x.dtype) is BF16 else x
 
     def write(draft: Path) -> None:
         with draft.open("wb") as file:
@@ -91,8 +96,8 @@ def run(options: Namespace) -> None:
         print(f"{name}: {TensorType(dtype_of(array.dtype), array.shape)}{shown}")
 
 
-def _made_up(port: Port) -> Array:
-    """Zero is the one integer that is a valid index of anything."""
+def _dummy_input(port: Port) -> Array:
+    """Return an input to time with. Integers are 0, the one index that is valid for anything."""
     if port.type.dtype.is_floating_point:
         return np.asarray(np.random.default_rng(0).random(port.shape, np.float32), port.type.dtype.numpy)
     return np.zeros(port.shape, port.type.dtype.numpy)
@@ -102,17 +107,16 @@ def bench(options: Namespace) -> None:
     """Time loading an artifact, and calling one entry point or each."""
     start = time.perf_counter()
     program, files = _loaded(options)
-    ready, milliseconds = "compiled" if is_onnx(options.artifact) else "loaded", 1e3 * (time.perf_counter() - start)
+    milliseconds = 1e3 * (time.perf_counter() - start)
+    ready = "compiled" if is_onnx(options.artifact) else "loaded"
     print(f"{ready} for {program.target} in {milliseconds:.1f} ms; {gk.get_num_threads()} threads")
     times_each = options.entry is None and not options.inputs
     for name in program.entries if times_each else [chosen_entry(program.entries, options.entry)]:
         entry = program[name]
-        inputs = _inputs(entry, files) if files else list(map(_made_up, entry._entry.inputs))
-        args, times, end = (
-            unflatten(entry._entry.arguments, iter(inputs)),
-            list[float](),
-            time.perf_counter() + options.seconds,
-        )
+        inputs = _inputs(entry, files) if files else list(map(_dummy_input, entry._entry.inputs))
+        args = unflatten(entry._entry.arguments, iter(inputs))
+        times: list[float] = []
+        end = time.perf_counter() + options.seconds
         while len(times) <= _FEWEST_CALLS or time.perf_counter() < end:
             start = time.perf_counter()
             with _calling():
@@ -138,7 +142,7 @@ def inspect(options: Namespace) -> None:
         lines.append(
             f"entry point {entry.name}: {steps} kernels, an arena of {entry.arena_bytes:,} bytes, {effect} state"
         )
-        lines += [f"  input {port.name}: {port.type}{', written' * port.written}" for port in entry.inputs]
+        lines += [f"  input {port.name}: {port.type}{', written' if port.written else ''}" for port in entry.inputs]
         lines += [f"  {port.name}: {port.type}" for port in entry.outputs]
     lines.append(f"state: {sum(block.nbytes for block in contents.state):,} bytes")
     for name, view in manifest.views.items():

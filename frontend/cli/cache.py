@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gradkiln.cli.errors import CommandError
+from gradkiln.ir.printer import counted
 from gradkiln.runtime import cache
 
 ACTIONS = ("info", "clear")
@@ -12,13 +13,13 @@ def run(action: str) -> None:
     """Describe the cache, or remove its entries and nothing else."""
     try:
         entries = cache.entries()
-        for path, _ in entries if action == "clear" else ():
-            path.unlink(missing_ok=True)
+        if action == "clear":
+            for path, _ in entries:
+                path.unlink(missing_ok=True)
     except OSError as error:
         raise CommandError(f"cannot use the cache in {cache.directory()}: {error.strerror}") from None
-    contents = (
-        f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}, {sum(n for _, n in entries) / 2**20:.1f} MiB"
-    )
+    nbytes = sum(size for _, size in entries)
+    contents = f"{counted(len(entries), 'entry', 'entries')}, {nbytes / 2**20:.1f} MiB"
     if action == "clear":
         print(f"{cache.directory()}: removed {contents}")
     else:

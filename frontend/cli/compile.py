@@ -9,7 +9,7 @@ from gradkiln._tensor import Tensor
 from gradkiln.aot import _plan
 from gradkiln.aot._export import traced
 from gradkiln.cli.errors import CommandError
-from gradkiln.cli.loading import Defined, architecture, check_apart, load_target, users_code
+from gradkiln.cli.loading import PythonTarget, architecture, load_target, refuse_overwriting, users_code
 from gradkiln.cli.onnx import is_onnx
 from gradkiln.codegen.c.library import check_options
 from gradkiln.runtime.artifact.contents import Contents
@@ -17,7 +17,7 @@ from gradkiln.runtime.cuda.driver import driver
 from gradkiln.runtime.targets import requested_target, runnable_targets
 
 
-def _traced(found: Defined, freeze: bool) -> _plan.Plan:
+def _traced(found: PythonTarget, freeze: bool) -> _plan.Plan:
     with users_code(found.file):
         return traced(found.obj if isinstance(found.obj, dict) else {"main": (found.obj, found.examples)}, freeze)
 
@@ -25,25 +25,28 @@ def _traced(found: Defined, freeze: bool) -> _plan.Plan:
 def compile_for_this_machine(options: Namespace, path: Path) -> list[str]:
     """Write the artifact of the ONNX model given to `run` or `bench`. Return the files that it still takes."""
     found = load_target(options.artifact, options.inputs, options.dims)
-    assert isinstance(found, Defined)
-    target = driver().arch if options.device == "cuda" else requested_target() or runnable_targets()[-1]
+    assert isinstance(found, PythonTarget)
+    target = driver().arch if options.device == "cuda" else (requested_target() or runnable_targets()[-1])
     _plan.save_artifact(_traced(found, freeze=True), [target], path)
     return [file for file, x in zip(options.inputs, found.examples, strict=False) if isinstance(x, Tensor)]
 
 
 def _plan_of(options: Namespace) -> _plan.Plan:
     found = load_target(options.target, options.input, options.dims)
-    source = found.file if isinstance(found, Defined) else "" if isinstance(found, Contents) else options.target
-    check_apart(options.output, *filter(None, [source]), *options.input)
-    if isinstance(found, Defined):
-        if fixed := [spec for spec, x in zip(options.input, found.examples, strict=False) if not isinstance(x, Tensor)]:
+    refuse_overwriting(options.output, *options.input)
+    # An artifact may be rebuilt in place.
+    if not isinstance(found, Contents):
+        refuse_overwriting(options.output, found.file if isinstance(found, PythonTarget) else options.target)
+    if isinstance(found, PythonTarget):
+        fixed = [spec for spec, x in zip(options.input, found.examples, strict=False) if not isinstance(x, Tensor)]
+        if fixed:
             print(f"The values in {' and '.join(fixed)} decide a shape or a branch, and so are fixed in the result.")
         return _traced(found, is_onnx(options.target) if options.freeze is None else options.freeze)
     if options.freeze:
         raise CommandError(f"--freeze needs the Python source, and {options.target} is already traced")
-    return (
-        _plan.plan_of_artifact(found) if isinstance(found, Contents) else _plan.simplified(_plan.plan_of_graph(found))
-    )
+    if isinstance(found, Contents):
+        return _plan.plan_of_artifact(found)
+    return _plan.simplified(_plan.plan_of_graph(found))
 
 
 def _destination(options: Namespace) -> Path:
@@ -59,7 +62,9 @@ def run(options: Namespace) -> None:
     destination = _destination(options)
     try:
         names = [name.strip() for names in options.targets for name in names.split(",")]
-        targets = _plan.chosen_targets([*names, *filter(None, [architecture(options)])] or None)
+        if arch := architecture(options):
+            names.append(arch)
+        targets = _plan.chosen_targets(names or None)
         if options.emit == "c":
             check_options(options.name, targets)
     except ValueError as error:

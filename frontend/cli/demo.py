@@ -1,4 +1,4 @@
-"""`gradkiln demo`: trains a character GPT, using only the public API."""
+"""`gradkiln demo`: trains a character GPT through the public API."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ import gradkiln as gk
 import gradkiln.distributed as dist
 from gradkiln.cli.errors import CommandError
 from gradkiln.cli.gpt import CONTEXT, GPT
+from gradkiln.ir.printer import counted
 
 STEPS = 600
 BATCH = 12
@@ -98,7 +99,8 @@ def timed_step(step: Step, ids: gk.Tensor) -> tuple[float, float]:
 def train(model: gk.nn.Module, ids: gk.Tensor, steps: int) -> list[float]:
     """Train with a compiled step, and return the seconds that each call took."""
     step, optimizer = make_step(model)
-    step, seconds = gk.compile(step), []
+    step = gk.compile(step)
+    seconds = []
     columns = *Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[loss]}")
     with Progress(
         *columns, console=Console(stderr=True), refresh_per_second=4, disable=dist.get_rank() > 0
@@ -132,7 +134,11 @@ def sample(model: GPT, prompt: gk.Tensor) -> list[int]:
         return gk.cat([window[1:], following])
 
     window = prompt.long()
-    return [(window := advance(window))[-1].item() for _ in range(SAMPLE_LENGTH)]
+    ids = []
+    for _ in range(SAMPLE_LENGTH):
+        window = advance(window)
+        ids.append(window[-1].item())
+    return ids
 
 
 def run(path: Path | None, steps: int, device: str = "cpu") -> None:
@@ -142,7 +148,8 @@ def run(path: Path | None, steps: int, device: str = "cpu") -> None:
         # Only the first rank has the standard input, and perhaps the file. It alone says if reading fails.
         texts: list[str | None] = [None]
         try:
-            texts = texts if dist.get_rank() else [read_text(path)]
+            if dist.get_rank() == 0:
+                texts = [read_text(path)]
         finally:
             dist.broadcast_object_list(texts)
         if texts[0] is not None:
@@ -161,7 +168,7 @@ def _run(text: str, steps: int, device: str, rank: int, ranks: int) -> None:
     model = GPT(len(alphabet)).to(device)
     size = sum(parameter.numel() for parameter in model.parameters())
     threads = gk.get_num_threads()
-    machine = gk.cuda.get_device_name() if ids.is_cuda else f"{threads} thread{'s' * (threads != 1)}"
+    machine = gk.cuda.get_device_name() if ids.is_cuda else counted(threads, "thread")
     machine = f"{ranks} ranks of {machine}" if ranks > 1 else machine
     if rank:
         gk.manual_seed(rank)
@@ -177,7 +184,7 @@ def _run(text: str, steps: int, device: str, rank: int, ranks: int) -> None:
     shown = [letter if letter.isprintable() or letter in "\n\t" else " " for letter in alphabet]
     written = "".join(shown[number] for number in sample(model, held_out[:CONTEXT]))
     print(f"\n{written.encode(sys.stdout.encoding, 'replace').decode(sys.stdout.encoding)}\n")
-    print(f"compile time {first:.2f} s (the first call; {traces} trace{'s' * (traces != 1)} in all)")
+    print(f"compile time {first:.2f} s (the first call; {counted(traces, 'trace')} in all)")
     eager_step, _ = make_step(copy.deepcopy(model))
     eager = min(timed_step(eager_step, training)[1] for _ in range(EAGER_STEPS))
     compiled = (

@@ -13,7 +13,7 @@ from gradkiln._capture.entry import capture_call
 from gradkiln.aot._plan import plan_of_artifact
 from gradkiln.aot._tracing import EntrySpec
 from gradkiln.cli.errors import CommandError
-from gradkiln.cli.loading import Defined, architecture, check_apart, chosen_entry, load_target, users_code
+from gradkiln.cli.loading import PythonTarget, architecture, chosen_entry, load_target, refuse_overwriting, users_code
 from gradkiln.cli.onnx import is_onnx
 from gradkiln.debug._dump.data import stage_data
 from gradkiln.debug._dump.differentiating import with_backward
@@ -28,14 +28,15 @@ from gradkiln.runtime.files import replace_file
 FORMATS = "text", "json", "dot", "html"
 
 
-def _traced(found: Defined, options: Namespace) -> dict[str, Graph]:
+def _traced(found: PythonTarget, options: Namespace) -> dict[str, Graph]:
     function, examples = found.obj, found.examples
     if is_onnx(options.target):
         function.requires_grad_(options.backward)
     with users_code(found.file):
         if isinstance(function, dict):
-            source = EntrySpec.of(name := chosen_entry(list(function), options.entry), function[name])
-            function, examples = source.function, tuple(source.examples)
+            name = chosen_entry(list(function), options.entry)
+            spec = EntrySpec.of(name, function[name])
+            function, examples = spec.function, tuple(spec.examples)
         around = functools.partial(with_backward, examples=examples) if options.backward else None
         capture = capture_call(function, examples, around=around)
     return {"trace": capture.forward_graph(), "backward": capture.graph}
@@ -44,8 +45,10 @@ def _traced(found: Defined, options: Namespace) -> dict[str, Graph]:
 def _stages(options: Namespace) -> Stages:
     arch = architecture(options, options.after == "ptx")
     found = load_target(options.target, options.input, options.dims)
-    check_apart(options.output, found.file if isinstance(found, Defined) else options.target, *options.input)
-    if isinstance(found, Defined):
+    refuse_overwriting(
+        options.output, found.file if isinstance(found, PythonTarget) else options.target, *options.input
+    )
+    if isinstance(found, PythonTarget):
         return Stages(options.target, _traced(found, options), has_source=True, arch=arch)
     nodes = list(found.walk()) if isinstance(found, Graph) else None
     if options.backward and (nodes is None or any(n.op.is_lowered for n in nodes)):
@@ -89,7 +92,8 @@ def run(options: Namespace) -> None:
     if stage not in stages.names:
         raise CommandError(f"{options.target} has no stage {stage!r}; its stages are {', '.join(stages.names)}")
     if stage == "ptx" and format == "text" and options.output and not options.diff:
-        (folder := Path(options.output)).mkdir(parents=True, exist_ok=True)
+        folder = Path(options.output)
+        folder.mkdir(parents=True, exist_ok=True)
         for name, module in stages.modules.items():
             _write(folder / f"{name}.ptx", module)
         return
@@ -98,5 +102,6 @@ def run(options: Namespace) -> None:
         _write(Path(options.output), text)
         return
     has_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    text = coloured(text) if has_colour and format == "text" and stage in stages.graph_stages else text
+    if has_colour and format == "text" and stage in stages.graph_stages:
+        text = coloured(text)
     sys.stdout.write(text)

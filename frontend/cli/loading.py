@@ -56,7 +56,9 @@ def architecture(options: Namespace, is_implied: bool = False) -> str | None:
         raise CommandError("--arch and the stage ptx are for --device cuda")
     if options.arch not in (None, *GPU_TARGETS):
         raise CommandError(f"there is no architecture {options.arch!r}; they are {', '.join(GPU_TARGETS)}")
-    return options.arch or _DEFAULT_ARCH if wanted or options.device == "cuda" else None
+    if wanted or options.device == "cuda":
+        return options.arch or _DEFAULT_ARCH
+    return None
 
 
 def chosen_entry(names: Sequence[str], chosen: str | None) -> str:
@@ -67,15 +69,18 @@ def chosen_entry(names: Sequence[str], chosen: str | None) -> str:
     return name
 
 
-def check_apart(output: str | None, *inputs: str) -> None:
+def refuse_overwriting(output: str | None, *inputs: str) -> None:
     """Refuse to write over a file that the command reads."""
-    for file in inputs if output and Path(output).exists() else ():
-        if Path(file).exists() and Path(file).samefile(str(output)):
+    if not output or not Path(output).exists():
+        return
+    for file in inputs:
+        if Path(file).exists() and Path(file).samefile(output):
             raise CommandError(f"writing to {output} would destroy an input of the command; choose another name")
 
 
 def _check_count(obj: Any, examples: Sequence[object]) -> None:
-    if callable(function := obj.forward if isinstance(obj, gk.nn.Module) else obj):
+    function = obj.forward if isinstance(obj, gk.nn.Module) else obj
+    if callable(function):
         try:
             signature = inspect.signature(function)
         except ValueError:
@@ -114,10 +119,11 @@ def users_code(file: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-        raise CommandError(f"{file}{f':{lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from None
+        place = f"{file}:{lines[-1]}" if lines else file
+        raise CommandError(f"{place}: {type(error).__name__}: {error}") from None
 
 
-class Defined(NamedTuple):
+class PythonTarget(NamedTuple):
     """A function, a module or a dict of entry points, the file that defines it, and what to call it with."""
 
     obj: Any
@@ -125,11 +131,12 @@ class Defined(NamedTuple):
     examples: tuple[Any, ...]
 
 
-def _defined(source: str, path: str, examples: tuple[Any, ...]) -> Defined:
+def _python_target(source: str, path: str, examples: tuple[Any, ...]) -> PythonTarget:
     name, *attributes = path.split(".")
     sys.argv = [source]  # the file may parse its own arguments
     if source.endswith(".py") or not all(map(str.isidentifier, source.split("."))):
-        if not Path(file := source).is_file():
+        file = source
+        if not Path(file).is_file():
             raise CommandError(f"there is no file {source!r}")
         sys.path.insert(0, str(Path(source).resolve().parent))
         with users_code(source):
@@ -140,7 +147,8 @@ def _defined(source: str, path: str, examples: tuple[Any, ...]) -> Defined:
             spec = importlib.util.find_spec(source)
         if spec is None:
             raise CommandError(f"there is no module {source!r}; expected {_KINDS}")
-        with users_code(file := spec.origin or source):
+        file = spec.origin or source
+        with users_code(file):
             scope = vars(importlib.__import__(source, fromlist=["__name__"]))
     if name not in scope:
         own = (
@@ -155,16 +163,16 @@ def _defined(source: str, path: str, examples: tuple[Any, ...]) -> Defined:
     if isinstance(obj, type) or not (callable(obj) or isinstance(obj, dict)):
         raise CommandError(f"{path} in {source} must be a function, an instance of a Module, or a dict of entry points")
     _check_count(obj, examples)
-    return Defined(obj, file, examples)
+    return PythonTarget(obj, file, examples)
 
 
-def _onnx_model(target: str, specs: Sequence[str], dims: Sequence[tuple[str, int]]) -> Defined:
+def _onnx_model(target: str, specs: Sequence[str], dims: Sequence[tuple[str, int]]) -> PythonTarget:
     if specs and dims:
         raise CommandError("the inputs that are given have all their sizes; leave out --dim")
     model = onnx.load_model(target)
     examples = list(map(_example, specs) if specs else map(_zeros, onnx.input_types(model, dims)))
     are_files = [spec.lower().endswith(".npy") for spec in specs] or [False] * len(examples)
-    return Defined(model, target, onnx.arguments(model, examples, are_files))
+    return PythonTarget(model, target, onnx.arguments(model, examples, are_files))
 
 
 def _graph(path: Path) -> Graph:
@@ -180,7 +188,7 @@ def _graph(path: Path) -> Graph:
         raise CommandError(f"{path}: {error}") from None
 
 
-def load_target(target: str, specs: Sequence[str], dims: Sequence[tuple[str, int]]) -> Defined | Graph | Contents:
+def load_target(target: str, specs: Sequence[str], dims: Sequence[tuple[str, int]]) -> PythonTarget | Graph | Contents:
     """Return what a command's TARGET names, with the inputs that `--input` and `--dim` describe."""
     if onnx.is_onnx(target):
         return _onnx_model(target, specs, dims)
@@ -188,14 +196,14 @@ def load_target(target: str, specs: Sequence[str], dims: Sequence[tuple[str, int
         raise CommandError(f"--dim is for a file named .onnx, and not for {target}")
     examples = tuple(map(_example, specs))
     source, _, name = target.rpartition(":")
-    if (path := Path(target)).is_file() and path.suffix != ".py":
-        found: Defined | Graph | Contents = (
-            read_artifact(path) if path.suffix == ".gk" or is_sealed(path) else _graph(path)
-        )
+    path = Path(target)
+    found: PythonTarget | Graph | Contents
+    if path.is_file() and path.suffix != ".py":
+        found = read_artifact(path) if path.suffix == ".gk" or is_sealed(path) else _graph(path)
     elif source and all(map(str.isidentifier, name.split("."))):
-        found = _defined(source, name, examples)
+        found = _python_target(source, name, examples)
     else:
         raise CommandError(f"expected {_KINDS}, but got {target!r}{'' if path.exists() else ', which does not exist'}")
-    if examples and not (isinstance(found, Defined) and callable(found.obj)):
+    if examples and not (isinstance(found, PythonTarget) and callable(found.obj)):
         raise CommandError(f"{target} has its own inputs; leave out --input")
     return found

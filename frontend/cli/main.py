@@ -149,7 +149,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _options(arguments: Sequence[str] | None) -> argparse.Namespace:
-    options, rest = (parser := _parser()).parse_known_args(arguments)
+    parser = _parser()
+    options, rest = parser.parse_known_args(arguments)
     # Files may follow options, which argparse allows only to parsers without commands.
     if hasattr(options, "inputs") and not any(word.startswith("-") for word in rest):
         options.inputs += rest

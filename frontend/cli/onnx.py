@@ -28,7 +28,8 @@ def load_model(target: str) -> gk.onnx.Model:
 
 def input_types(model: gk.onnx.Model, dims: Sequence[tuple[str, int]]) -> list[TensorType]:
     """Return the types of the inputs, with the sizes that `--dim` gives their symbols."""
-    graph, sizes = model._graph, dict(dims)
+    graph = model._graph
+    sizes = dict(dims)
     if twice := [name for name, size in dims if sizes[name] != size]:
         raise CommandError(f"--dim gives {twice[0]} two sizes")
     symbols = list(dict.fromkeys(size for x in graph.inputs for size in x.shape or () if isinstance(size, str)))
@@ -36,8 +37,8 @@ def input_types(model: gk.onnx.Model, dims: Sequence[tuple[str, int]]) -> list[T
         raise CommandError(
             f"the model has no dimension {unknown[0]!r}; it has {', '.join(symbols) or 'no symbolic ones'}"
         )
-    if open_ones := [x for x in graph.inputs if x.shape is None or None in x.shape or x.name in graph.deciding]:
-        first = open_ones[0]
+    if unsized := [x for x in graph.inputs if x.shape is None or None in x.shape or x.name in graph.deciding]:
+        first = unsized[0]
         problem = "decides a shape" if first.name in graph.deciding else "has sizes without a name"
         raise CommandError(f"the input {first.name!r}, {first}, {problem}; {_advice(graph)}")
     if unbound := [name for name in symbols if name not in sizes]:

@@ -67,26 +67,29 @@ def _against_eager(capture: Capture, inputs: Sequence[Array]) -> Comparison | No
     return None
 
 
-def _results_by_place(
+def _results_by_position(
     graph: Graph, arrays: Sequence[Array], inputs: Sequence[Array], written: Sequence[int]
 ) -> list[Array]:
-    """A pass may drop a write that changes nothing, so find the written inputs by their place."""
+    """A pass may drop a write that changes nothing, so find the written inputs by their position."""
     finals = dict(zip(graph.writes, arrays[len(graph.outputs) :], strict=True))
     return [*arrays[: len(graph.outputs)], *(finals.get(graph.inputs[place], inputs[place]) for place in written)]
 
 
 def _through_passes(traced: Graph, inputs: Sequence[Array]) -> Comparison | Graph:
-    graph, expected = traced, Expected(lambda apply: _interpreted(traced, inputs, apply))
+    """Interpret the graph after each pass. Return the first that departs, or else the graph after the last."""
+    graph = traced
+    expected = Expected(lambda apply: _interpreted(traced, inputs, apply))
     written = [traced.inputs.index(value) for value in traced.writes]
     names = [*(v.name or f"output {n}" for n, v in enumerate(traced.outputs)), *(v.name for v in traced.writes)]
     for stage, run in PASSES.items():
         try:
-            verify(graph := run(graph))
+            graph = run(graph)
+            verify(graph)
             is_planned = any(value.buffer for value in (*graph.inputs, *graph.outputs))
             arrays = Memory(graph, inputs).interpret() if is_planned else _interpreted(graph, inputs)
         except Exception as error:
             return Comparison(f"the pass {stage} departs: {type(error).__name__}: {error}", stage)
-        for index, array in enumerate(_results_by_place(graph, arrays, inputs, written)):
+        for index, array in enumerate(_results_by_position(graph, arrays, inputs, written)):
             before = inputs[written[index - len(traced.outputs)]] if index >= len(traced.outputs) else None
             if difference := expected.departure(index, array, before):
                 location = traced.results()[index].location
@@ -96,7 +99,7 @@ def _through_passes(traced: Graph, inputs: Sequence[Array]) -> Comparison | Grap
 
 
 def _through_kernels(graph: Graph, inputs: Sequence[Array]) -> Comparison | None:
-    """Judge each kernel on the very memory that it finds, so that earlier rounding plays no part."""
+    """Check each kernel against the interpreter on the same operands, so that earlier rounding plays no part."""
     memory = Memory(graph, inputs)
     run = memory.native()
     for number, nodes in enumerate(graph.kernels()):
@@ -131,10 +134,13 @@ def compare(
     function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], save: str | os.PathLike[str] | None
 ) -> Comparison:
     """Compare the stages of a call, or of what an earlier comparison saved."""
+    found = None
+    agreeing = "the trace, every pass and every kernel"
     if isinstance(function, str | os.PathLike):
-        (graph, inputs), found, first = _load(Path(function)), None, ""
+        graph, inputs = _load(Path(function))
     else:
-        capture, first = capture_call(function, args, kwargs), "eager mode, "
+        agreeing = f"eager mode, {agreeing}"
+        capture = capture_call(function, args, kwargs)
         try:
             graph, inputs = capture.graph.without_dead_code(), capture.inputs()
             graph.inputs = list(graph.inputs)
@@ -143,9 +149,11 @@ def compare(
             capture.abandon()
     if save is not None:
         _save(Path(save), graph, inputs)
-    planned = _through_passes(graph, inputs) if found is None else found
+    if found is not None:
+        return found
+    planned = _through_passes(graph, inputs)
     if isinstance(planned, Comparison):
         return planned
     if (found := _through_kernels(planned, inputs)) is not None:
         return found
-    return Comparison(f"{first}the trace, every pass and every kernel agree")
+    return Comparison(f"{agreeing} agree")

@@ -25,8 +25,9 @@ def stored(nodes: Sequence[Node]) -> list[Value]:
 
 
 def _traffic(nodes: Sequence[Node]) -> int:
-    """Count each element that a kernel must read or write once."""
-    reads, written = dict[Value, int](), 0
+    """Return the bytes that a kernel must move, if it reads or writes each element only once."""
+    reads: dict[Value, int] = {}
+    written = 0
     for node in nodes:
         moved = node.inputs[-1].type.numel
         for place, (root, layout) in enumerate(map(Value.source, node.inputs)):
@@ -40,7 +41,7 @@ def _traffic(nodes: Sequence[Node]) -> int:
 
 
 class Summary(NamedTuple):
-    """What a kernel does. Its `locations` come with those of most work first."""
+    """What a kernel does. Its `locations` are sorted by work, the most first."""
 
     number: int
     ops: str
@@ -53,7 +54,9 @@ class Summary(NamedTuple):
         """Describe the nodes of one kernel."""
         ranked = sorted(nodes, key=flops, reverse=True)
         names = list(dict.fromkeys(node.op.name for node in (ranked[0], *nodes)))
-        ops = f"{' '.join(names[:4])}{' ...' * (len(names) > 4)} {list(iteration_shape(ranked[0]))}"
+        if len(names) > 4:
+            names = [*names[:4], "..."]
+        ops = f"{' '.join(names)} {list(iteration_shape(ranked[0]))}"
         locations = tuple(dict.fromkeys(node.location for node in ranked if node.location))
         return Summary(number, ops, sum(map(flops, nodes)), _traffic(nodes), locations)
 
@@ -119,6 +122,6 @@ class Memory:
         return self.results()
 
     def native(self) -> Callable[[int, int], None]:
-        """Compile a fully planned graph, and return what runs so many kernels from a first one on."""
+        """Compile a fully planned graph, and return `run(first, count)`, which runs a range of its kernels."""
         buffers = [self.array(value.source()[0]) for value in (*self.graph.inputs, *self.graph.outputs)]
         return Executable(build_program(self.graph, host_target())).stepper(buffers, self._arena)

@@ -47,7 +47,7 @@ class KernelTime:
 
 def _label(location: Location) -> str:
     line = f"{Path(location.file).name}:{location.line}" if location.file else ""
-    return " ".join(filter(None, [line, location.module, "(backward)" * bool(location.gradient_of)]))
+    return " ".join(filter(None, [line, location.module, "(backward)" if location.gradient_of else ""]))
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,13 +63,17 @@ class Profile:
 
     def table(self, rows: int | None = _ROWS) -> str:
         """Return the slowest kernels as text, or all of them for None."""
-        total, slowest = self.seconds, sorted(self.kernels, key=lambda kernel: -kernel.seconds)
-        shown, rest = slowest[:rows], slowest[len(slowest) if rows is None else rows :]
+        total = self.seconds
+        slowest = sorted(self.kernels, key=lambda kernel: -kernel.seconds)
+        shown = slowest[:rows]
+        rest = slowest[len(shown) :]
         width = max((len(kernel.ops) for kernel in shown), default=3)
         lines = [f"kernel        ms  share  GFLOP/s    GB/s  {'ops':{width}}  source"]
         for k in shown:
             labels = list(dict.fromkeys(map(_label, k.lines)))
-            source = printable(", ".join(labels[:_LINES])) + f", +{len(labels) - _LINES}" * (len(labels) > _LINES)
+            source = printable(", ".join(labels[:_LINES]))
+            if len(labels) > _LINES:
+                source += f", +{len(labels) - _LINES}"
             figures = f"{1e3 * k.seconds:9.4f} {k.seconds / total:6.1%} {k.gflops:8.1f} {k.gbytes:7.1f}"
             lines.append(f"{k.number:6} {figures}  {k.ops:{width}}  {source}".rstrip())
         others = f", {1e3 * sum(k.seconds for k in rest):.3f} ms of them in the {len(rest)} not shown" if rest else ""
@@ -98,16 +102,20 @@ def profile(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pro
         capture.abandon()
     graph = run_passes(capture.graph)
     memory, kernels = Memory(graph, inputs), graph.kernels()
-    run, rounds, end = memory.native(), list[list[int]](), time.perf_counter() + _SECONDS
+    run = memory.native()
+    # The last call of a round runs no kernel, and so shows what a call from Python costs.
+    calls = [(number, 1) for number in range(len(kernels))] + [(0, 0)]
+    rounds: list[list[int]] = []
+    end = time.perf_counter() + _SECONDS
     while len(rounds) <= _FEWEST_RUNS or (time.perf_counter() < end and len(rounds) < _MOST_RUNS):
         for value, array in zip(graph.inputs, inputs, strict=True):
             if value in graph.writes:
                 memory.array(value)[...] = array
-        # The last call runs nothing, and so shows what a call from Python costs.
-        rounds.append(stamps := [time.perf_counter_ns()])
-        for first, count in [*((number, 1) for number in range(len(kernels))), (0, 0)]:
+        stamps = [time.perf_counter_ns()]
+        for first, count in calls:
             run(first, count)
             stamps.append(time.perf_counter_ns())
+        rounds.append(stamps)
     *spans, overhead = np.median(np.diff(rounds[1:]), 0).tolist()
     summaries = (Summary.of(number, nodes) for number, nodes in enumerate(kernels))
     return Profile(

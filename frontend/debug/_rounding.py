@@ -1,7 +1,7 @@
 """Tells a wrong result from one that is only rounded differently.
 
 No fixed tolerance can: Adam turns a gradient that is pure rounding error into a whole step. So the reference is run
-again with every op rounded worse, and how far that moves each result shows how far it may differ.
+again with each op's rounding perturbed, and how far that moves each result shows how far it may differ.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from gradkiln.ir.graph import Node
 from gradkiln.ir.interpreter import Evaluator, evaluate_node
 from gradkiln.ir.types import Array, dtype_of
 
-# Results move by up to 16 units in the last place, by the top bits of their own bits times an odd number.
-_BITS, _MIXERS = 5, (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F)
+# Results move by up to 16 units in the last place, chosen by a multiplicative hash of their own bits.
+_BITS, _MULTIPLIERS = 5, (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F)
 _MARGIN = 8
 # Elements from this size on, such as the -1e9 of a mask, are judged apart from the others.
 _HUGE = 2.0**13
@@ -24,13 +24,13 @@ _HUGE = 2.0**13
 _TOLERANCE = {2: 1e-2, 4: 1e-4, 8: 1e-9}
 
 
-def _shaking(mixer: int) -> Evaluator:
-    def shaken(array: Array) -> Array:
+def _perturbing(multiplier: int) -> Evaluator:
+    def perturbed(array: Array) -> Array:
         if array.dtype not in (np.float32, np.float64):
             return array
         # Equal elements move alike, which keeps ties, and whole numbers stay, since they may be counts.
-        hashed = array.view(f"u{array.itemsize}").astype(np.uint64) * np.uint64(mixer) >> np.uint64(64 - _BITS)
-        units = (hashed.astype(array.dtype) - (1 << _BITS - 1)) * (array != np.floor(array))
+        hashed = array.view(f"u{array.itemsize}").astype(np.uint64) * np.uint64(multiplier) >> np.uint64(64 - _BITS)
+        units = np.where(array == np.floor(array), 0, hashed.astype(array.dtype) - 2 ** (_BITS - 1))
         return np.asarray(array * (1 + units * np.finfo(array.dtype).eps), array.dtype)
 
     @np.errstate(all="ignore")
@@ -38,8 +38,8 @@ def _shaking(mixer: int) -> Evaluator:
         if node.op.is_exact:
             return evaluate_node(node, operands)
         # The error of a sum goes with its terms, which may cancel.
-        terms = operands if node.op.is_elementwise else list(map(shaken, operands))
-        return list(map(shaken, evaluate_node(node, terms)))
+        terms = operands if node.op.is_elementwise else list(map(perturbed, operands))
+        return list(map(perturbed, evaluate_node(node, terms)))
 
     return apply
 
@@ -53,7 +53,7 @@ class Expected:
 
     @functools.cached_property
     def _others(self) -> list[Sequence[Array]]:
-        return [self._run(_shaking(mixer)) for mixer in _MIXERS]
+        return [self._run(_perturbing(multiplier)) for multiplier in _MULTIPLIERS]
 
     @np.errstate(all="ignore")
     def departure(self, index: int, found: Array, before: Array | None = None) -> str:
@@ -65,7 +65,8 @@ class Expected:
         if (found.size, found.dtype) != (wanted.size, wanted.dtype):
             return f"is {found.dtype}{list(found.shape)} instead of {wanted.dtype}{list(wanted.shape)}"
         found, wanted = found.ravel(), wanted.ravel()
-        distances, is_huge = _distances(found, wanted), np.abs(wanted.astype(np.float64)) >= _HUGE
+        distances = _distances(found, wanted)
+        is_huge = np.abs(wanted.astype(np.float64)) >= _HUGE
 
         def largest(sizes: Array) -> Array:
             sizes = np.nan_to_num(sizes, posinf=0)

@@ -1,4 +1,4 @@
-"""Runs a traced call eagerly on copies of its state, and pairs what it leaves with the values of the trace."""
+"""Runs a traced call eagerly on copies of its state, so that its results and side effects can be compared."""
 
 from __future__ import annotations
 
@@ -28,16 +28,20 @@ from gradkiln.runtime.storage import Storage, array_at
 
 @contextlib.contextmanager
 def _copied(trace: WatchedTrace) -> Iterator[None]:
-    """Give each tensor that the trace reached another inside for a while, over a copy of what it writes."""
-    reals, storages = {s.tensor: s.tensor._impl for s in trace.shadows.values()}, dict[Any, Storage]()
+    """Swap in a temporary `TensorImpl` for each tensor that the trace reached, over a copy of any written memory."""
+    reals = {shadow.tensor: shadow.tensor._impl for shadow in trace.shadows.values()}
+    storages: dict[Any, Storage] = {}
     try:
         for shadow in trace.shadows.values():
-            tensor, real, (root, offset) = shadow.tensor, shadow.tensor._impl, shadow.window.root()
+            tensor = shadow.tensor
+            real = tensor._impl
+            root, offset = shadow.window.root()
             if root.final and root not in storages:
                 storages[root] = Storage(array_at(root.start, TensorType(root.dtype, root.shape)).copy(), root.dtype)
-            storage, layout = (
-                (storages[root], shadow.layout.shifted(offset)) if root.final else (real.storage, real.layout)
-            )
+            if root.final:
+                storage, layout = storages[root], shadow.layout.shifted(offset)
+            else:
+                storage, layout = real.storage, real.layout
             impl = tensor._impl = TensorImpl.new_base(storage, layout, None, real.view_base.role)
             impl.grad = real.grad
             if real.view_base.edge is not None and real.is_leaf:
@@ -57,11 +61,13 @@ def _elements(path: str, items: Items) -> list[tuple[str, Any]]:
     return [(f"{path}[{key}]", item) for key, item in zip(keys or range(len(items.values)), items.values, strict=True)]
 
 
-def _left(
-    trace: WatchedTrace, result: Any, changes: Sequence[Change], inside: Callable[[Tensor], Any]
+def _observable(
+    trace: WatchedTrace, result: Any, changes: Sequence[Change], impl_of: Callable[[Tensor], Any]
 ) -> dict[str, Any]:
-    """Return the inside of each tensor that a call leaves to its caller, by where it is found."""
-    refs, found, seen = trace.state.refs, dict[str, Any](), set[int]()
+    """Return the `TensorImpl` of each tensor that a call returns, stores or writes, by its path."""
+    refs = trace.state.refs
+    found: dict[str, Any] = {}
+    seen: set[int] = set()
     waiting: list[tuple[str, Any]] = [("the result", result)]
     for change in changes:
         if isinstance(change, Refilling):
@@ -73,13 +79,14 @@ def _left(
         if shadow.window.root()[0].final or shadow.impl.storage is not shadow.window:
             waiting.append((path, shadow.tensor))
         if shadow.impl.grad is not UNREAD:
-            waiting.append((f"{path}.grad", inside(shadow.tensor).grad))
+            waiting.append((f"{path}.grad", impl_of(shadow.tensor).grad))
     for path, obj in waiting:
         if isinstance(obj, Tensor):
-            found[path] = inside(obj)
+            found[path] = impl_of(obj)
         elif not (is_value(obj) or id(obj) in refs or id(obj) in seen or callable(obj)):
             seen.add(id(obj))
-            waiting += _elements(path, Items.of(obj)) if base_of(obj) else []
+            if base_of(obj):
+                waiting += _elements(path, Items.of(obj))
             attributes = {name: member(obj, name) for name in slots_of(type(obj))} | (attributes_of(obj) or {})
             waiting += [(f"{path}.{name}", item) for name, item in attributes.items()]
     return found
@@ -88,13 +95,15 @@ def _left(
 def traced_values(capture: Capture) -> dict[str, Value]:
     """Return the value of each tensor that the trace leaves."""
     trace = capture.trace
-    left = _left(trace, capture.result, capture.changes, trace.inside)
-    return {path: impl.storage.read(impl.layout) for path, impl in left.items()}
+    impls = _observable(trace, capture.result, capture.changes, trace.inside)
+    return {path: impl.storage.read(impl.layout) for path, impl in impls.items()}
 
 
 def eager_arrays(capture: Capture) -> dict[str, Array]:
     """Return the elements of each tensor that the call leaves when it runs as plain Python, and undo the call."""
-    trace, (function, args, kwargs), outer = capture.trace, capture.call, (modes.eager, modes.grad_enabled)
+    trace = capture.trace
+    function, args, kwargs = capture.call
+    outer = modes.eager, modes.grad_enabled
     watcher = Watcher()
     watcher.start_from(function, named_arguments(function, args), kwargs)
     with signals.deferred(), _copied(trace):
@@ -104,5 +113,5 @@ def eager_arrays(capture: Capture) -> dict[str, Array]:
         finally:
             modes.eager, modes.grad_enabled = outer
             changes = watcher.undo()
-        left = _left(trace, result, changes, lambda tensor: tensor._impl)
-        return {path: np.array(impl.storage.read(impl.layout)) for path, impl in left.items()}
+        impls = _observable(trace, result, changes, lambda tensor: tensor._impl)
+        return {path: np.array(impl.storage.read(impl.layout)) for path, impl in impls.items()}

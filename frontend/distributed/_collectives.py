@@ -64,10 +64,12 @@ def all_reduce(
     """Replace a tensor, on every rank, by the sum or another combination of all of them."""
     if not isinstance(op, ReduceOp):
         raise TypeError(f"op must be a ReduceOp, but got {op!r}")
-    x, combine = read(tensor), "sum" if op is ReduceOp.AVG else op.value
+    x = read(tensor)
+    combine = "sum" if op is ReduceOp.AVG else op.value
     if op is ReduceOp.AVG and not x.dtype.is_floating_point:
         raise RuntimeError(f"ReduceOp.AVG needs floating-point elements, but got {x.dtype.name}")
-    combine = {"sum": "max", "prod": "min"}.get(combine, combine) if x.dtype is BOOL else combine
+    if x.dtype is BOOL:
+        combine = {"sum": "max", "prod": "min"}.get(combine, combine)
     result = exchanged("all_reduce", x, group, combine=combine)
     write(tensor, result / joined(group).size if op is ReduceOp.AVG else result)
     return Work() if async_op else None
@@ -88,7 +90,8 @@ def all_gather(tensor_list: list[Tensor], tensor: Tensor, group: object = None, 
     x, ranks = read(tensor), joined(group).size
     if not isinstance(tensor_list, list):
         raise TypeError(f"all_gather fills a list of tensors, but got {type(tensor_list).__name__}")
-    if (found := [read(target).type for target in tensor_list]) != [x.type] * ranks:
+    found = [read(target).type for target in tensor_list]
+    if found != [x.type] * ranks:
         raise RuntimeError(f"all_gather needs a list of {ranks} of {x.type}, but got [{', '.join(map(str, found))}]")
     whole = exchanged("all_gather", x, group)
     for rank, target in enumerate(tensor_list):
@@ -102,9 +105,12 @@ def all_gather_into_tensor(
     output_tensor: Tensor, input_tensor: Tensor, group: object = None, async_op: bool = False
 ) -> Work | None:
     """Write the tensors of all ranks to one, stacked or joined along dimension 0."""
-    x, target, ranks = read(input_tensor), read(output_tensor).type, joined(group).size
-    shapes = (ranks, *x.shape), (ranks * x.shape[0], *x.shape[1:]) if x.shape else (ranks,)
-    if target.dtype is not x.dtype or target.shape not in shapes:
+    x = read(input_tensor)
+    target = read(output_tensor).type
+    ranks = joined(group).size
+    stacked = (ranks, *x.shape)
+    concatenated = (ranks * x.shape[0], *x.shape[1:]) if x.shape else stacked
+    if target.dtype is not x.dtype or target.shape not in (stacked, concatenated):
         raise RuntimeError(f"an output of type {target} does not fit {ranks} inputs of type {x.type}")
     write(output_tensor, exchanged("all_gather", x, group).reshape(target.shape))
     return Work() if async_op else None
@@ -121,7 +127,8 @@ def barrier(group: object = None, async_op: bool = False, device_ids: object = N
 def all_gather_object(object_list: list[Any], obj: Any, group: object = None) -> None:
     """Put each rank's object, which is pickled, at its place in `object_list`."""
     refuse_tracing("all_gather_object()")
-    if len(object_list) != (world := joined(group)).size:
+    world = joined(group)
+    if len(object_list) != world.size:
         raise ValueError(f"all_gather_object needs a list of {world.size}, but got one of {len(object_list)}")
     object_list[:] = world.gather(obj, "calls all_gather_object")
 

@@ -31,7 +31,7 @@ def joined(group: object = None) -> World:
 
 
 def refuse_tracing(name: str) -> None:
-    """Refuse to compile what passes no tensors."""
+    """Refuse, within a compiled function, a call that is no op and so cannot be traced."""
     if modes.trace is not None:
         modes.trace.refuse(f"{name} would run only while compiling; call it outside")
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections import ChainMap
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,18 +27,18 @@ from gradkiln.onnx._operators import OPERATORS
 from gradkiln.runtime.storage import CPU
 
 
-class _Wide(NamedTuple):
+class _Unrounded(NamedTuple):
     """A value of a narrow float type, not yet rounded to it."""
 
     tensor: Tensor
     dtype: DType
 
 
-Value = Tensor | Array | _Wide
+Value = Tensor | Array | _Unrounded
 
 
 def _type_of(value: Value) -> TensorType:
-    if isinstance(value, _Wide):
+    if isinstance(value, _Unrounded):
         return TensorType(value.dtype, tuple(value.tensor.shape))
     return TensorType(value.dtype if isinstance(value, Tensor) else dtype_of(value.dtype), tuple(value.shape))
 
@@ -46,7 +46,7 @@ def _type_of(value: Value) -> TensorType:
 def _as_tensor(value: Value) -> Tensor:
     if not isinstance(value, np.ndarray):
         return value if isinstance(value, Tensor) else value.tensor.to(value.dtype)
-    # What an array only repeats is stored once.
+    # An axis that is only broadcast is stored once.
     once = value[(*(slice(None) if stride else slice(1) for stride in value.strides), ...)]
     if once.size == 1:
         return full((), once.item(), dtype=dtype_of(value.dtype)).expand(value.shape)
@@ -57,7 +57,8 @@ def _as_tensor(value: Value) -> Tensor:
 def _within(node: Node) -> Iterator[None]:
     """Name the node in errors, and in the locations of its ops."""
     if locator := modes.locator:
-        outer, locator.module = locator.module, ".".join([locator.module, *re.findall(r"[^/.]+", node.name)])
+        outer = locator.module
+        locator.module = ".".join([outer, *re.findall(r"[^/.]+", node.name)])
     try:
         yield
     except CompileError:
@@ -70,13 +71,31 @@ def _within(node: Node) -> Iterator[None]:
             locator.module = outer
 
 
-class _Run:
+def _input(name: str, use: Use, values: Mapping[str, Value]) -> Value | TensorType | None:
+    if not name:
+        return None
+    return _type_of(values[name]) if use is Use.TYPE else values[name]
+
+
+def _common_dtype(node: Node, values: Mapping[str, Value]) -> DType:
+    """Return the type of the inputs that must have the same one."""
+    names = (node.inputs[place] for place in node.same_type_inputs if node.uses[place] is not Use.TYPE)
+    dtype, *others = {_type_of(values[name]).dtype for name in names if name} or {F32}
+    if others:
+        raise RuntimeError(f"{node} needs inputs of one type, but has {dtype.name} and {others[0].name}")
+    return dtype
+
+
+class _Interpreter:
+    """One run of a graph. `could_be_known` names the inputs that decide a shape but were given as tensors."""
+
     def __init__(self, could_be_known: Sequence[str]) -> None:
         self.could_be_known = could_be_known
         # A constant that several nodes read is one tensor, so that the work on it can be shared.
         self.tensors: dict[str, tuple[Array, Tensor]] = {}
 
     def known(self, node: Node, name: str, value: Value) -> Array:
+        """Return the elements of a value, which a trace refuses unless it is constant."""
         if isinstance(value, np.ndarray):
             return value
         inputs = ", ".join(map(repr, self.could_be_known))
@@ -93,6 +112,7 @@ class _Run:
         return self.tensors[name][1]
 
     def argument(self, node: Node, place: int, value: Value | TensorType | None, *, folds: bool) -> Any:
+        """Convert an input to what the translation takes. `folds` says that the node is being constant-folded."""
         name, use = node.inputs[place], node.uses[place]
         if value is None or isinstance(value, TensorType):
             return value
@@ -101,19 +121,18 @@ class _Run:
             return [int(number) for number in array.flat] if use is Use.INTS else array
         if use is Use.EITHER and isinstance(value, np.ndarray) and value.size == 1:
             return value
-        if folds or place not in node.alike[0]:
-            return _as_tensor(value) if folds else self.tensor(name, value)
-        return value.tensor if isinstance(value, _Wide) else widened(self.tensor(name, value))
+        if folds:
+            return _as_tensor(value)
+        if place not in node.same_type_inputs:
+            return self.tensor(name, value)
+        return value.tensor if isinstance(value, _Unrounded) else widened(self.tensor(name, value))
 
     def apply(self, node: Node, values: MutableMapping[str, Value]) -> Sequence[Value]:
-        pairs = zip(node.inputs, node.uses, strict=True)
-        given = [(_type_of(values[name]) if use is Use.TYPE else values[name]) if name else None for name, use in pairs]
-        names = (node.inputs[place] for place in node.alike[0] if node.uses[place] is not Use.TYPE)
-        dtype, *others = {_type_of(values[name]).dtype for name in names if name} or {F32}
-        if others:
-            raise RuntimeError(f"{node} needs inputs of one type, but has {dtype.name} and {others[0].name}")
-        folds = not any(isinstance(value, Tensor | _Wide) for value in given)
-        with _within(node), switched(trace=None, nans=None, device=CPU) if folds else contextlib.nullcontext():
+        given = [_input(name, use, values) for name, use in zip(node.inputs, node.uses, strict=True)]
+        dtype = _common_dtype(node, values)
+        folds = not any(isinstance(value, Tensor | _Unrounded) for value in given)
+        mode = switched(trace=None, nans=None, device=CPU) if folds else contextlib.nullcontext()
+        with _within(node), mode:
             args = [self.argument(node, place, value, folds=folds) for place, value in enumerate(given)]
             result = OPERATORS[node.op].translate(*args, **node.attributes)
             results = list(result[: len(node.outputs)]) if isinstance(result, tuple | list) else [result]
@@ -122,24 +141,25 @@ class _Run:
         if isinstance(result, Body):
             return self.run(result, ChainMap({}, values))
         is_wide = [
-            dtype.is_narrow and place in node.alike[1] and isinstance(x, Tensor) for place, x in enumerate(results)
+            dtype.is_narrow and place in node.same_type_outputs and isinstance(x, Tensor)
+            for place, x in enumerate(results)
         ]
-        if node.inputs and results[0] is args[0] and isinstance(given[0], _Wide):
+        if node.inputs and results[0] is args[0] and isinstance(given[0], _Unrounded):
             # A cast to the same type changes nothing.
             results[0], is_wide[0] = given[0], False
-        return [_Wide(widened(x), dtype) if wide else x for x, wide in zip(results, is_wide, strict=True)]
+        return [_Unrounded(widened(x), dtype) if wide else x for x, wide in zip(results, is_wide, strict=True)]
 
     def run(self, body: Body, values: MutableMapping[str, Value]) -> list[Value]:
         values.update(body.constants)
-        last = {name: node for node in body.nodes for name, _ in node.reads()}
-        own = {name for node in body.nodes for name in node.outputs} - set(body.outputs)
+        last_reader = {name: node for node in body.nodes for name, _ in node.reads()}
+        temporaries = {name for node in body.nodes for name in node.outputs} - set(body.outputs)
         for node in body.nodes:
             results = self.apply(node, values)
             if any(node.outputs[len(results) :]):
                 raise RuntimeError(f"{node} has {len(node.outputs)} outputs, but gives only {len(results)}")
             values.update(zip(node.outputs, results, strict=False))
-            for name in own.intersection(node.inputs) - {""}:
-                if last[name] is node:
+            for name in temporaries.intersection(node.inputs) - {""}:
+                if last_reader[name] is node:
                     del values[name]
         return [values[name] for name in body.outputs]
 
@@ -147,8 +167,7 @@ class _Run:
 def evaluate(graph: Graph, values: dict[str, Value]) -> list[Tensor]:
     """Return the outputs for the given inputs and weights. Constants go to the device on which those lie."""
     devices = {str(x.device) for x in values.values() if isinstance(x, Tensor)}
+    interpreter = _Interpreter(sorted(name for name in graph.deciding if isinstance(values[name], Tensor)))
     with switched(device=min(devices - {CPU}, default=CPU)):
-        outputs = _Run(sorted(name for name in graph.deciding if isinstance(values[name], Tensor))).run(
-            graph.body, values
-        )
+        outputs = interpreter.run(graph.body, values)
         return [_as_tensor(x).contiguous() for x in outputs]

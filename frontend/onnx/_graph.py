@@ -14,10 +14,10 @@ class Use(enum.Enum):
     """What an operator needs of an input."""
 
     TENSOR = enum.auto()
-    STATISTIC = enum.auto()  # a tensor that is not there to be trained
-    EITHER = enum.auto()  # likewise, but as an array where its elements are known
-    KNOWN = enum.auto()  # the elements, while tracing
-    INTS = enum.auto()  # likewise, as a list
+    STATISTIC = enum.auto()  # a tensor that is not trained, such as a running mean
+    EITHER = enum.auto()  # likewise, but passed as an array if it is one constant number
+    KNOWN = enum.auto()  # an array, which must be constant while tracing
+    INTS = enum.auto()  # likewise, as a list of integers
     TYPE = enum.auto()  # only the shape and the element type
 
     @property
@@ -29,7 +29,7 @@ class Use(enum.Enum):
 class Node(NamedTuple):
     """One application of an operator. An input or an output that is left out has an empty name.
 
-    `alike` numbers the inputs and outputs that by the operator's definition have the element type of its first output.
+    `same_type_inputs` and `same_type_outputs` are the positions that, by its schema, have its first output's type.
     """
 
     op: str
@@ -38,7 +38,8 @@ class Node(NamedTuple):
     uses: tuple[Use, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
-    alike: tuple[frozenset[int], frozenset[int]]
+    same_type_inputs: frozenset[int]
+    same_type_outputs: frozenset[int]
 
     @property
     def branches(self) -> list[Body]:
@@ -69,11 +70,12 @@ class Body(NamedTuple):
         yield from ((name, Use.TENSOR) for name in self.outputs)
 
     def deciding(self, found: set[str]) -> set[str]:
-        """Add to `found` the values whose elements decide a shape or a branch, or one of `found`."""
+        """Add to `found` the values whose elements decide a shape or a branch, and all that those are computed from."""
         for node in reversed(self.nodes):
             is_needed = not found.isdisjoint(node.outputs)
             for branch in node.branches:
-                found.update(branch.outputs if is_needed else ())
+                if is_needed:
+                    found.update(branch.outputs)
                 branch.deciding(found)
             pairs = zip(node.inputs, node.uses, strict=True)
             found.update(name for name, use in pairs if name and (use.decides or (is_needed and use is not Use.TYPE)))
@@ -81,7 +83,7 @@ class Body(NamedTuple):
 
 
 class Input(NamedTuple):
-    """An input as the model declares it. A size may be a symbol, or None if it is open. So may the whole shape."""
+    """An input as the model declares it. A size may be a symbol, or None if unknown. The shape may be None too."""
 
     name: str
     dtype: DType

@@ -9,17 +9,24 @@ import numpy as np
 
 from gradkiln._ops.creation import from_numpy, tensor
 from gradkiln._tensor import Tensor
-from gradkiln.ir.types import BOOL, Array
+from gradkiln.ir.types import BOOL, Array, DType
 from gradkiln.nn._modules.module import Module
 from gradkiln.nn.parameter import Parameter
 from gradkiln.onnx._graph import Graph, Input
+
+
+def _convertible_kinds(dtype: DType) -> str:
+    """Return NumPy's codes for the kinds of number that an input of this type accepts."""
+    if dtype.is_floating_point:
+        return "biuf"
+    return "b" if dtype is BOOL else "biu"
 
 
 def _checked(declared: Input, value: Any) -> Tensor | Array:
     if not isinstance(value, Tensor | np.ndarray):
         # Python's numbers have no width, so they take the declared one.
         given, wanted = np.asarray(value), declared.dtype
-        fits = given.dtype.kind in ("biuf" if wanted.is_floating_point else "b" if wanted is BOOL else "biu")
+        fits = given.dtype.kind in _convertible_kinds(wanted)
         value = np.array(given.tolist(), wanted.numpy) if fits or not given.size else given
     dtype, shape = value.dtype.name, list(value.shape)
     sizes = shape if declared.shape is None else declared.shape
@@ -71,7 +78,7 @@ class Model(Module):
     def _inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor | Array]:
         names = self.input_names
         given = dict(zip(names, args, strict=False))
-        problems = [f"{len(args)} were given by position"] * (len(args) > len(names))
+        problems = [f"{len(args)} were given by position"] if len(args) > len(names) else []
         problems += [f"{name!r} was given twice" for name in kwargs if name in given]
         problems += [f"{name!r} is none of them" for name in kwargs if name not in names]
         given |= kwargs

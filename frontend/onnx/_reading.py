@@ -36,12 +36,16 @@ def _reporting(problem: str) -> Iterator[None]:
         raise ModelError(f"{problem}: {' '.join(str(error).split())}") from None
 
 
+def _size(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dimension.HasField("dim_value") and dimension.dim_value >= 0:
+        return dimension.dim_value
+    return dimension.dim_param or None
+
+
 def _input(value: onnx.ValueInfoProto) -> Input:
     declared = value.type.tensor_type
-    sizes = (
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in declared.shape.dim
-    )
-    return Input(value.name, element_type(declared.elem_type), tuple(sizes) if declared.HasField("shape") else None)
+    shape = tuple(map(_size, declared.shape.dim)) if declared.HasField("shape") else None
+    return Input(value.name, element_type(declared.elem_type), shape)
 
 
 def _attribute(attribute: onnx.AttributeProto, is_type: bool, opset: int) -> Any:
@@ -50,16 +54,19 @@ def _attribute(attribute: onnx.AttributeProto, is_type: bool, opset: int) -> Any
         return _body(value, opset)
     if isinstance(value, onnx.TensorProto):
         return numpy_helper.to_array(value)
-    return (element_type(value) if value else None) if is_type else value
+    if is_type:
+        return element_type(value) if value else None
+    return value
 
 
 def _for_each(items: Sequence[_T], names: Sequence[str]) -> tuple[_T, ...]:
-    """The last item serves all further names."""
+    """Return an item for each name. The last is repeated, as for a variadic input."""
     return tuple(items[min(place, len(items) - 1)] for place in range(len(names)))
 
 
 def _node(node: onnx.NodeProto, opset: int) -> Node:
-    operator, inputs, outputs = OPERATORS[node.op_type], list(node.input), list(node.output)
+    operator = OPERATORS[node.op_type]
+    inputs, outputs = list(node.input), list(node.output)
     for names in (inputs, outputs):
         while names and not names[-1]:
             names.pop()
@@ -67,11 +74,12 @@ def _node(node: onnx.NodeProto, opset: int) -> Node:
     attributes |= {key: x for key, x in (("opset", opset), ("outputs", len(outputs))) if key in operator.context}
     schema = defs.get_schema(node.op_type, opset)
 
-    def alike(formal: Sequence[defs.OpSchema.FormalParameter], names: list[str]) -> frozenset[int]:
+    def same_type(formal: Sequence[defs.OpSchema.FormalParameter], names: list[str]) -> frozenset[int]:
         return frozenset(n for n, x in enumerate(_for_each(formal, names)) if x.type_str == schema.outputs[0].type_str)
 
-    uses, typing = _for_each(operator.uses, inputs), (alike(schema.inputs, inputs), alike(schema.outputs, outputs))
-    return Node(node.op_type, name_of(node), tuple(inputs), uses, tuple(outputs), attributes, typing)
+    uses = _for_each(operator.uses, inputs)
+    typing = same_type(schema.inputs, inputs), same_type(schema.outputs, outputs)
+    return Node(node.op_type, name_of(node), tuple(inputs), uses, tuple(outputs), attributes, *typing)
 
 
 def _body(graph: onnx.GraphProto, opset: int) -> Body:
@@ -81,8 +89,11 @@ def _body(graph: onnx.GraphProto, opset: int) -> Body:
 
 def _data_folder(tensor: onnx.TensorProto, model: Path) -> Path:
     """Follow a link that leads to where the model itself really lies, as in Hugging Face's cache. onnx follows none."""
-    for entry in (entry for entry in tensor.external_data if entry.key == "location"):
-        if (real := (model.parent / entry.value).resolve()).parent == model.resolve().parent:
+    for entry in tensor.external_data:
+        if entry.key != "location":
+            continue
+        real = (model.parent / entry.value).resolve()
+        if real.parent == model.resolve().parent:
             entry.value = real.name
             return real.parent
     return model.parent
@@ -90,9 +101,11 @@ def _data_folder(tensor: onnx.TensorProto, model: Path) -> Path:
 
 def _take_initializers(model: onnx.ModelProto, source: str, path: Path | None) -> dict[str, Array]:
     """Turn the initializers into inputs, so that the model stays small however large they are."""
-    graph, arrays = model.graph, {}
+    graph = model.graph
+    arrays = {}
     for tensor in graph.initializer:
-        part, folder = f"the initializer {tensor.name!r} of {source}", Path()
+        part = f"the initializer {tensor.name!r} of {source}"
+        folder = Path()
         if external_data_helper.uses_external_data(tensor):
             file = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
             part = f"the external data of {part} from {file!r}, which belongs beside it"
@@ -114,13 +127,13 @@ def _take_initializers(model: onnx.ModelProto, source: str, path: Path | None) -
 
 
 def _check(model: onnx.ModelProto) -> None:
-    """Run the checker, which wants shapes and types that runtimes do without."""
-    twin = onnx.ModelProto()
-    twin.CopyFrom(model)
-    for value in (*twin.graph.input, *twin.graph.output):
+    """Run onnx's checker, on a copy with the shapes and types filled in that it demands and runtimes do without."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    for value in (*copy.graph.input, *copy.graph.output):
         value.type.tensor_type.elem_type = value.type.tensor_type.elem_type or onnx.TensorProto.FLOAT
         value.type.tensor_type.shape.SetInParent()
-    checker.check_model(twin)
+    checker.check_model(copy)
 
 
 def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:

@@ -53,11 +53,11 @@ def _type(code: int, user: str) -> _Lacks:
 
 def _version(op: str, opset: int) -> str | None:
     """Return why the operator, as the opset defines it, is not the one that is translated."""
-    if not defs.has(op, opset) or opset > defs.onnx_opset_version():
-        newest = defs.onnx_opset_version()
-        return (
-            f"operator {op} in opset {opset}" if opset <= newest else f"opset {opset}, past the onnx package's {newest}"
-        )
+    newest = defs.onnx_opset_version()
+    if opset > newest:
+        return f"opset {opset}, past the onnx package's {newest}"
+    if not defs.has(op, opset):
+        return f"operator {op} in opset {opset}"
     since = defs.get_schema(op, opset).since_version
     if opset < OLDEST_OPSET and since != defs.get_schema(op, OLDEST_OPSET).since_version:
         return f"operator {op} as it was before opset {OLDEST_OPSET} (onnx.version_converter updates a model)"
@@ -65,7 +65,9 @@ def _version(op: str, opset: int) -> str | None:
 
 
 def _node(node: onnx.NodeProto, opset: int, is_expanded: bool) -> _Lacks:
-    op, user, is_standard = node.op_type, f"node {name_of(node)!r}", node.domain in STANDARD_DOMAINS
+    op = node.op_type
+    user = f"node {name_of(node)!r}"
+    is_standard = node.domain in STANDARD_DOMAINS
     operator = OPERATORS.get(op) if is_standard else None
     if operator is None and (is_expanded or not is_standard or op not in DEFINED_BY_ONNX):
         yield f"operator {op if is_standard else f'{node.domain}.{op}'}", user
@@ -76,7 +78,8 @@ def _node(node: onnx.NodeProto, opset: int, is_expanded: bool) -> _Lacks:
         if operator and name not in operator.attributes:
             yield f"attribute {name} of {op}", user
         elif operator and name in operator.element_types and isinstance(value, int):
-            yield from _type(value, user) if value else ()
+            if value:
+                yield from _type(value, user)
         elif operator and name in operator.choices:
             items = value if isinstance(value, list) else [value]
             yield from ((f"attribute {name}={x!r} of {op}", user) for x in items if x not in operator.choices[name])
@@ -111,10 +114,9 @@ def check_support(model: onnx.ModelProto, source: str, *, is_expanded: bool = Fa
     users: dict[str, dict[str, None]] = {}
     for problem, user in _graph(model.graph, opset_of(model), is_expanded):
         users.setdefault(problem, {})[user] = None
-    lines = [
-        f"{problem}, for {', '.join(list(names)[:_MOST_NAMES])}"
-        + f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
-        for problem, names in users.items()
-    ]
+    lines = []
+    for problem, names in users.items():
+        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+        lines.append(f"{problem}, for {', '.join(list(names)[:_MOST_NAMES])}{more}")
     if lines:
         raise UnsupportedError(f"{source} needs what gradkiln does not support:\n- " + ";\n- ".join(lines))

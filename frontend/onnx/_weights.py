@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import re
 from collections.abc import Container, Mapping
@@ -22,35 +21,43 @@ def untied(body: Body, arrays: dict[str, Array]) -> Body:
 
     That is how PyTorch's TorchScript exporter stores weights that merely happen to be equal, such as fresh biases.
     """
-    twins = {n.outputs[0]: arrays[n.inputs[0]] for n in body.nodes if n.op == "Identity" and n.inputs[0] in arrays}
-    arrays.update({name: array.copy() for name, array in twins.items()})
+    copies = {n.outputs[0]: arrays[n.inputs[0]] for n in body.nodes if n.op == "Identity" and n.inputs[0] in arrays}
+    arrays.update({name: array.copy() for name, array in copies.items()})
     return body._replace(
-        nodes=[node for node in body.nodes if not (node.op == "Identity" and node.outputs[0] in twins)]
+        nodes=[node for node in body.nodes if not (node.op == "Identity" and node.outputs[0] in copies)]
     )
 
 
 def _is_fixed(name: str, array: Array) -> bool:
-    """Tell a mask, or one of the plain numbers that PyTorch's default exporter makes up as vectors."""
+    """Whether an initializer is an attention mask, or a number that PyTorch's default exporter has made a vector."""
     with np.errstate(invalid="ignore"):
         low, high = float(array.min()), float(array.max())
     is_made_up = re.fullmatch(r"val_\d+", name) and low == high and (array.ndim == 1 or array.size == 1)
-    return bool(is_made_up) or not math.isfinite(high - low) or (low <= _HIDING and high <= 0)
+    is_mask = not math.isfinite(high - low) or (low <= _HIDING and high <= 0)
+    return bool(is_made_up) or is_mask
 
 
 def _free_path(name: str, taken: Container[str]) -> str:
     *parents, last = name.split(".", _DEEPEST_PATH)
     # Every module assigns to `training`.
-    path = ".".join(part + "_" * (part in ("", "training")) for part in (*parents, last.replace(".", "_")))
-    return next(p for p in (path + "_" * count for count in itertools.count()) if p not in taken)
+    parts = [*parents, last.replace(".", "_")]
+    path = ".".join(f"{part}_" if part in ("", "training") else part for part in parts)
+    while path in taken:
+        path += "_"
+    return path
 
 
 def weights_of(body: Body, arrays: Mapping[str, Array], deciding: Container[str]) -> dict[str, Weight]:
     """Return the weights. The other initializers are constants: integers, lone numbers, and what decides a shape."""
     trained = {name for name, use in body.reads() if use is Use.TENSOR}
-    weights, paths = dict[str, Weight](), set[str]()
+    weights: dict[str, Weight] = {}
+    paths: set[str] = set()
     for name, array in arrays.items():
         dtype = dtype_of(array.dtype)
-        if dtype.is_floating_point and array.ndim and array.size > (2 * MAX_RANK if name in deciding else 0):
-            paths.add(path := _free_path(name, paths))
+        # No operator takes more than two numbers an axis to decide a shape.
+        is_constant = array.size <= (2 * MAX_RANK if name in deciding else 0)
+        if dtype.is_floating_point and array.ndim and not is_constant:
+            path = _free_path(name, paths)
+            paths.add(path)
             weights[name] = Weight(path, dtype, name in trained and not _is_fixed(name, array))
     return weights

@@ -23,9 +23,9 @@ __all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "ru
 
 
 def _model(proto: onnx.ModelProto) -> Model:
-    twin = onnx.ModelProto()
-    twin.CopyFrom(proto)
-    return Model(*read_model(twin, "the model", None))
+    copy = onnx.ModelProto()
+    copy.CopyFrom(proto)
+    return Model(*read_model(copy, "the model", None))
 
 
 def _refuse(options: Mapping[str, Any]) -> None:
@@ -38,16 +38,19 @@ class BackendRep(base.BackendRep):
     """A model that is compiled for each set of shapes, and of values of the inputs that decide a shape."""
 
     def __init__(self, model: Model, device: str) -> None:
-        self._model, self._device = compile(model.to(device).requires_grad_(False), freeze=True), device
+        self._model = compile(model.to(device).requires_grad_(False), freeze=True)
+        self._device = device
         self._outputs = base.namedtupledict("Outputs", model.output_names)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Run on an array, a sequence of them or a dict by name. The results can be indexed by name too."""
         _refuse(kwargs)
-        is_named, model = isinstance(inputs, Mapping), self._model
-        args = [] if is_named else [inputs] if isinstance(inputs, np.ndarray | np.generic) else list(inputs)
+        model = self._model
+        if isinstance(inputs, np.ndarray | np.generic):
+            inputs = [inputs]
+        args, named = ([], inputs) if isinstance(inputs, Mapping) else (list(inputs), {})
         with no_grad():
-            given = model._inputs(args, inputs if is_named else {})
+            given = model._inputs(args, named)
             results = model(*(x.to(self._device) if isinstance(x, Tensor) else x for x in given.values()))
         results = results if isinstance(results, tuple) else (results,)
         # An output may be an input or a weight itself.

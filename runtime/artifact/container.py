@@ -1,4 +1,6 @@
-"""Sealed safetensors files: aligned so that they can be mapped, and with a version and a checksum at a fixed place.
+"""The container of an artifact: a safetensors file that is aligned for mapping, and sealed.
+
+To be sealed is to have a format version and a checksum at a fixed place in the header.
 
 The safetensors library can neither align entries nor map them, so the header is written and read here.
 """
@@ -71,7 +73,7 @@ class Sealed(NamedTuple):
 
 
 def seed_of(header: bytes) -> int:
-    """Return the seed of the data's checksum, through which that covers the rest of the header."""
+    """Return the hash of the header after the checksum. It seeds the data's hash, so the checksum covers both."""
     return xxhash.xxh64_intdigest(header[CHECKSUM.stop :])
 
 
@@ -81,17 +83,21 @@ def _in_order(arrays: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def seal(state: Mapping[str, Array], fixed: Mapping[str, Array] | None = None) -> Sealed:
-    """Lay contiguous arrays out. `state` comes last, and lies alike whatever precedes it."""
+    """Lay contiguous arrays out. `state` comes last, with the same layout whatever precedes it."""
     arrays = _in_order(fixed or {})
     if gap := -sum(array.nbytes for array in arrays.values()) % ALIGNMENT:
         arrays["__padding__"] = np.zeros(gap, np.uint8)
     arrays |= _in_order(state)
-    records, starts, end = {}, {}, 0
+    records, starts = {}, {}
+    end = 0
     for name, array in arrays.items():
-        starts[name], end = end, end + array.nbytes
+        starts[name] = end
+        end += array.nbytes
         code = dtype_of(array.dtype).short.upper()
         records[name] = {"dtype": code, "shape": array.shape, "data_offsets": (starts[name], end)}
-    rest = b'"}' + b"," * bool(records) + json.dumps(records, separators=(",", ":")).encode()[1:]
+    # What follows the checksum closes the metadata, and goes on with the records.
+    rest = b'"},' if records else b'"}'
+    rest += json.dumps(records, separators=(",", ":")).encode()[1:]
     rest += b" " * (-(CHECKSUM.stop + len(rest)) % ALIGNMENT)
     checksum = xxhash.xxh64(seed=xxhash.xxh64_intdigest(rest))
     for array in arrays.values():
@@ -126,12 +132,14 @@ def _check_version(head: bytes) -> None:
 
 
 def _entries(header: bytes, data: Array) -> dict[str, Array]:
-    arrays, end = {}, 0
+    arrays = {}
+    end = 0
     records = msgspec.json.decode(header[8:], type=dict[str, msgspec.Raw])
     del records["__metadata__"]
     for name, raw in records.items():
         record = msgspec.json.decode(raw, type=_Record)
-        type, start = checked_type(record.dtype.lower(), record.shape), end
+        type = checked_type(record.dtype.lower(), record.shape)
+        start = end
         end += type.nbytes
         if record.data_offsets != (start, end) or start % type.dtype.itemsize:
             raise ArtifactError(f"it is damaged: the entry {name!r} is not where it should be")
@@ -154,7 +162,8 @@ def is_altered(contents: memoryview) -> bool:
 def unseal(path: Path) -> dict[str, Array]:
     """Check a whole file, and return its entries. They are mapped, and writing to them leaves the file alone."""
     with path.open("rb") as file:
-        _check_version(head := file.read(CHECKSUM.stop))
+        head = file.read(CHECKSUM.stop)
+        _check_version(head)
         length = 8 + int.from_bytes(head[:8], "little")
         if not CHECKSUM.stop < length <= _MAX_HEADER or length % ALIGNMENT:
             raise ArtifactError(f"it is damaged: it claims a header of {length} bytes")

@@ -54,13 +54,17 @@ def _require(condition: object, problem: str) -> None:
 
 
 def _tensors_in(tree: Tree, depth: int = 0) -> int:
+    """Check a tree, and count its tensors."""
     _require(depth <= MAX_DEPTH, "it nests too deeply")
     has_keys = tree.kind == "dict" or (tree.kind == "tuple" and tree.keys)
     _require(len(tree.keys) == (len(tree.items) if has_keys else 0), "a container has the wrong number of keys")
     _require(tree.kind not in ("tensor", "value") or not tree.items, "a leaf has items")
-    for text in [*tree.keys, *[tree.text] * (tree.kind == "value")]:
+    texts = [*tree.keys, tree.text] if tree.kind == "value" else tree.keys
+    for text in texts:
         _require(not isinstance(json.loads(text), list | dict), "a plain value is a container")
-    return (tree.kind == "tensor") + sum(_tensors_in(item, depth + 1) for item in tree.items)
+    if tree.kind == "tensor":
+        return 1
+    return sum(_tensors_in(item, depth + 1) for item in tree.items)
 
 
 def _check_entry(entry: Entry, contents: Contents) -> None:
@@ -87,7 +91,8 @@ def _check_entry(entry: Entry, contents: Contents) -> None:
 
 
 def _check(contents: Contents) -> None:
-    manifest, names = contents.manifest, [entry.name for entry in contents.manifest.entries]
+    manifest = contents.manifest
+    names = [entry.name for entry in manifest.entries]
     _require(names and len(set(names)) == len(names), "its entry points are missing or repeated")
     _require(len(set(manifest.blocks)) == len(manifest.blocks), "a block of state is repeated")
     _require(manifest.views.keys() >= set(manifest.rates) - {None}, "a learning rate is not among the state")
@@ -123,7 +128,8 @@ def _contents(arrays: Mapping[str, Array]) -> Contents:
 def read_artifact(path: Path) -> Contents:
     """Return the checked contents of an artifact, whose arrays are mapped."""
     try:
-        _check(contents := _contents(unseal(path)))
+        contents = _contents(unseal(path))
+        _check(contents)
     except ArtifactError as error:
         raise ArtifactError(f"cannot load {path}: {error}") from None
     except (ValueError, RecursionError) as error:

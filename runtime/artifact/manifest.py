@@ -35,7 +35,7 @@ class Port(Struct, frozen=True):
 
 
 class Binding(Struct, frozen=True):
-    """Where an input of the graph lies: so many bytes into the numbered argument, block of state or constant."""
+    """Where an input of the graph lies: `offset` bytes into the argument, block of state or constant with `number`."""
 
     kind: Literal["argument", "state", "constant"]
     number: Size

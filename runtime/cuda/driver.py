@@ -74,27 +74,33 @@ class Launch(NamedTuple):
 
 
 class Driver:
-    """The primary context of the first device, which PyTorch and CuPy use too. `lock` orders work that has parts."""
+    """The first device's primary context, which PyTorch and CuPy use too. Hold `lock` across related calls."""
 
     def __init__(self, library: Any, *, is_simulated: bool = False) -> None:
         self._functions = {name: getattr(library, name) for name in SIGNATURES}
         for name, function in self._functions.items():
             function.argtypes = SIGNATURES[name]
-        self._context, self._process, self.lock = c_void_p(), os.getpid(), threading.RLock()
+        self._context = c_void_p()
+        self._process = os.getpid()
+        self.lock = threading.RLock()
         self._call("cuInit", 0)
-        if (version := self._made(c_int, "cuDriverGetVersion") // 1000) < _OLDEST_CUDA:
+        version = self._result_of(c_int, "cuDriverGetVersion") // 1000
+        if version < _OLDEST_CUDA:
             raise RuntimeError(f"the NVIDIA driver is for CUDA {version}, and gradkiln needs one for {_OLDEST_CUDA}")
-        self._device = self._made(c_int, "cuDeviceGet", 0)
-        self._context = c_void_p(self._made(c_void_p, "cuDevicePrimaryCtxRetain", self._device))
+        self._device = self._result_of(c_int, "cuDeviceGet", 0)
+        self._context = c_void_p(self._result_of(c_void_p, "cuDevicePrimaryCtxRetain", self._device))
         attributes = (CONSTANTS[f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}"] for part in ("MAJOR", "MINOR"))
-        major, minor = (self._made(c_int, "cuDeviceGetAttribute", attribute, self._device) for attribute in attributes)
-        self.capability, self.is_simulated = (major, minor), is_simulated
+        major, minor = (
+            self._result_of(c_int, "cuDeviceGetAttribute", attribute, self._device) for attribute in attributes
+        )
+        self.capability = major, minor
+        self.is_simulated = is_simulated
         if self.capability < _OLDEST_DEVICE:
             raise RuntimeError(
                 "the device is sm_{}{}, and gradkiln needs sm_{}{}".format(major, minor, *_OLDEST_DEVICE)
             )
         # The default stream cannot be recorded.
-        self._recording = self._made(c_void_p, "cuStreamCreate", CONSTANTS["CU_STREAM_NON_BLOCKING"])
+        self._recording = self._result_of(c_void_p, "cuStreamCreate", CONSTANTS["CU_STREAM_NON_BLOCKING"])
         self._loaded: dict[str, int] = {}
 
     @property
@@ -114,22 +120,27 @@ class Driver:
             finally:
                 self._functions["cuCtxPopCurrent_v2"](byref(c_void_p()))
         if status:
-            self._functions["cuGetErrorString"](status, byref(text := c_char_p()))
+            text = c_char_p()
+            self._functions["cuGetErrorString"](status, byref(text))
             error = OutOfMemoryError if status == CONSTANTS["CUDA_ERROR_OUT_OF_MEMORY"] else RuntimeError
             raise error(f"CUDA error {status} in {name}: {(text.value or b'unknown').decode(errors='replace')}")
 
-    def _made(self, kind: Callable[[], Any], name: str, *arguments: Any) -> int:
-        self._call(name, byref(result := kind()), *arguments)
+    def _result_of(self, kind: Callable[[], Any], name: str, *arguments: Any) -> int:
+        """Call a function whose first parameter points to its result."""
+        result = kind()
+        self._call(name, byref(result), *arguments)
         return int(result.value)
 
     def name(self) -> str:
         """Return the device's name."""
-        self._call("cuDeviceGetName", text := ctypes.create_string_buffer(256), len(text), self._device)
+        text = ctypes.create_string_buffer(256)
+        self._call("cuDeviceGetName", text, len(text), self._device)
         return text.value.decode(errors="replace")
 
     def memory(self) -> tuple[int, int]:
         """Return the free and the total bytes of the device."""
-        self._call("cuMemGetInfo_v2", byref(free := c_size_t()), byref(total := c_size_t()))
+        free, total = c_size_t(), c_size_t()
+        self._call("cuMemGetInfo_v2", byref(free), byref(total))
         return free.value, total.value
 
     def synchronize(self) -> None:
@@ -140,11 +151,13 @@ class Driver:
 
     def device_of(self, address: int) -> int:
         """Return the number of the device that has some memory."""
-        return self._made(c_int, "cuPointerGetAttribute", CONSTANTS["CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL"], address)
+        return self._result_of(
+            c_int, "cuPointerGetAttribute", CONSTANTS["CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL"], address
+        )
 
     def allocate(self, nbytes: int) -> int:
         """Return the address of new memory."""
-        return self._made(c_uint64, "cuMemAlloc_v2", nbytes)
+        return self._result_of(c_uint64, "cuMemAlloc_v2", nbytes)
 
     def free(self, address: int) -> None:
         """Give memory back."""
@@ -166,20 +179,22 @@ class Driver:
     def function(self, module: str) -> int:
         """Return the kernel of a module, which stays loaded."""
         if module not in self._loaded:
-            handle = self._made(c_void_p, "cuModuleLoadData", module.encode())
-            self._loaded[module] = self._made(c_void_p, "cuModuleGetFunction", handle, b"kernel")
+            handle = self._result_of(c_void_p, "cuModuleLoadData", module.encode())
+            self._loaded[module] = self._result_of(c_void_p, "cuModuleGetFunction", handle, b"kernel")
         return self._loaded[module]
 
     def launch(self, launch: Launch, stream: int | None = None) -> None:
         """Start a kernel."""
-        count, values = len(launch.arguments), (ctypes.c_int64 * len(launch.arguments))(*launch.arguments)
-        pointers = (c_void_p * count)(*range(start := ctypes.addressof(values), start + 8 * count, 8))
+        count = len(launch.arguments)
+        values = (ctypes.c_int64 * count)(*launch.arguments)
+        start = ctypes.addressof(values)
+        pointers = (c_void_p * count)(*range(start, start + 8 * count, 8))
         self._call(
             "cuLaunchKernel", launch.function, launch.blocks, 1, 1, launch.threads, 1, 1, 0, stream, pointers, None
         )
 
     def record(self, launches: Sequence[Launch]) -> int:
-        """Return a graph that makes these launches in order."""
+        """Return a CUDA graph that makes these launches in order."""
         graph = c_void_p()
         with self.lock:
             self._call("cuStreamBeginCapture_v2", self._recording, CONSTANTS["CU_STREAM_CAPTURE_MODE_RELAXED"])
@@ -189,7 +204,7 @@ class Driver:
             finally:
                 self._call("cuStreamEndCapture", self._recording, byref(graph))
         try:
-            return self._made(c_void_p, "cuGraphInstantiateWithFlags", graph, 0)
+            return self._result_of(c_void_p, "cuGraphInstantiateWithFlags", graph, 0)
         finally:
             self._call("cuGraphDestroy", graph)
 

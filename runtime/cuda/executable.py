@@ -1,4 +1,4 @@
-"""Runs a program on the device: one upload of its table, and then its recorded graphs."""
+"""Runs a program on the device: one upload of its table of addresses, and then its CUDA graphs."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from gradkiln.runtime.storage import address_of
 
 # An input on the host of at most this size, such as a learning rate, travels within the table.
 _INLINE_BYTES = 8
+# Fewer kernels than this are launched one by one, and not as a CUDA graph.
 _FEWEST_RECORDED = 3
 
 
@@ -40,19 +41,13 @@ class DeviceExecutable:
         self.program = program._replace(constants=())
         self._constants = list(map(uploaded, program.constants))
         words = STATUS_WORDS + len(program.inputs) + len(program.results) + len(program.constants) + 1
-        self._pack, self._table = (
-            struct.Struct(f"{words}Q").pack,
-            Block(8 * words + _INLINE_BYTES * len(program.inputs)),
-        )
-        launches = [
-            Launch(
-                driver().function(program.modules[step.symbol]),
-                step.tasks,
-                step.parts,
-                [self._table.address, number, *((STATUS_WORDS + b << BASE_SHIFT) + n for b, n in step.references)],
-            )
-            for number, step in enumerate(program.steps, 1)
-        ]
+        self._pack = struct.Struct(f"{words}Q").pack
+        self._table = Block(8 * words + _INLINE_BYTES * len(program.inputs))
+        launches = []
+        for number, step in enumerate(program.steps, 1):
+            function = driver().function(program.modules[step.symbol])
+            references = [((STATUS_WORDS + base) << BASE_SHIFT) + offset for base, offset in step.references]
+            launches.append(Launch(function, step.tasks, step.parts, [self._table.address, number, *references]))
         # Every write to state comes after the last check, so a failure need only keep the second part from starting.
         self._checked = checked_steps(program.steps)
         self._parts = [self._prepared(launches[: self._checked]), self._prepared(launches[self._checked :])]
@@ -67,10 +62,13 @@ class DeviceExecutable:
 
     def run(self, inputs: Sequence[int], on_host: Container[int] = ()) -> list[Block]:
         """Run on the inputs at these addresses, and return the results. Those numbered `on_host` are copied."""
-        device, program, addresses = driver(), self.program, list(inputs)
-        inline, staged, written = bytearray(), [], []
+        device, program = driver(), self.program
+        addresses = list(inputs)
+        from_host = [number for number in range(len(inputs)) if number in on_host] if on_host else []
+        inline = bytearray()
+        staged, written = [], []
         with device.lock:
-            for number in (number for number in range(len(inputs)) if number in on_host) if on_host else ():
+            for number in from_host:
                 nbytes, is_written = program.inputs[number]
                 if nbytes <= _INLINE_BYTES:
                     addresses[number] = self._inline + len(inline)
@@ -79,7 +77,8 @@ class DeviceExecutable:
                     staged.append(Block(nbytes))
                     addresses[number] = staged[-1].address
                     device.upload(addresses[number], inputs[number], nbytes)
-                written += [(inputs[number], addresses[number], nbytes)] * is_written
+                if is_written:
+                    written.append((inputs[number], addresses[number], nbytes))
             results = [Block(type.nbytes) for type in program.results]
             owned = (block.address for block in (*results, *self._constants))
             table = self._pack(0, 0, *addresses, *owned, _arena(program.arena_bytes)) + inline
@@ -87,9 +86,8 @@ class DeviceExecutable:
             for start in self._parts[0]:
                 start()
             if self._checked:
-                device.download(
-                    address_of(status := np.zeros(STATUS_WORDS, np.int64)), self._table.address, status.nbytes
-                )
+                status = np.zeros(STATUS_WORDS, np.int64)
+                device.download(address_of(status), self._table.address, status.nbytes)
                 if status[0] and (failure := program.steps[status[0] - 1].failure):
                     raise failure.exception(int(status[1]))
             for start in self._parts[1]:

@@ -1,4 +1,4 @@
-"""Device memory. Freed blocks are kept for reuse, which needs no waiting, since all work is on one stream."""
+"""A caching allocator of device memory. Reusing a freed block needs no waiting, since all work is on one stream."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from gradkiln.runtime.storage import address_of
 _SMALLEST = 512
 # Sizes keep this many leading bits, which wastes at most an eighth.
 _SIZE_BITS = 4
+# The free list of each size class.
 _idle = defaultdict[int, deque[int]](deque)
 
 
@@ -38,24 +39,31 @@ def _new_address(size: int) -> int:
         raise OutOfMemoryError(f"the CUDA device is out of memory: {amounts}") from None
 
 
+def _size_class(nbytes: int) -> int:
+    granule = max(_SMALLEST, 1 << max(nbytes.bit_length() - _SIZE_BITS, 0))
+    return max(nbytes + -nbytes % granule, _SMALLEST)
+
+
 class Block:
     """Uninitialised device memory, for as long as this object lives."""
 
-    __slots__ = ("_returns", "address", "nbytes")
+    __slots__ = ("_free_list", "address", "nbytes")
 
     def __init__(self, nbytes: int) -> None:
-        size = nbytes + -nbytes % max(_SMALLEST, 1 << max(nbytes.bit_length() - _SIZE_BITS, 0)) or _SMALLEST
+        size = _size_class(nbytes)
+        self.nbytes = nbytes
         with driver().lock:
-            self.address, self.nbytes = _idle[size].pop() if _idle[size] else _new_address(size), nbytes
-        self._returns = _idle[size]
+            self.address = _idle[size].pop() if _idle[size] else _new_address(size)
+        self._free_list = _idle[size]
 
     def __del__(self) -> None:
-        if hasattr(self, "_returns"):
-            self._returns.append(self.address)
+        if hasattr(self, "_free_list"):
+            self._free_list.append(self.address)
 
 
 def uploaded(array: Array) -> Block:
     """Return a copy of an array's elements in row-major order."""
-    block, array = Block(array.nbytes), np.asarray(array, order="C")
+    block = Block(array.nbytes)
+    array = np.asarray(array, order="C")
     driver().upload(block.address, address_of(array), array.nbytes)
     return block

@@ -31,7 +31,7 @@ from gradkiln.runtime.program import Collective
 
 _ENDED = "has ended"
 # A rank that waits for the others polls for so long, and then sleeps between polls to leave them its core.
-_EAGER_SECONDS, _NAP_SECONDS = 0.05, 0.001
+_SPIN_SECONDS, _NAP_SECONDS = 0.05, 0.001
 # What launchers and schedulers send to a job that is to stop.
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 
@@ -45,7 +45,7 @@ _thread = _Thread()
 
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
-    """Let this thread send nothing, and take every other rank to be just like its own."""
+    """Make this thread's collectives send nothing, and act as if every rank had this one's data."""
     outer, _thread.is_alone = _thread.is_alone, True
     try:
         yield
@@ -79,7 +79,8 @@ class World:
     """This process's view of the job. Without MPI it has one rank."""
 
     def __init__(self) -> None:
-        self.rank, self.size, self.timeout = 0, 1, math.inf
+        self.rank, self.size = 0, 1
+        self.timeout = math.inf
         self._mpi: Any = None
         self._comm: Any = None
         self._lock = threading.RLock()
@@ -99,9 +100,11 @@ class World:
                 ) from None
             self._mpi = MPI
             # A communicator of our own keeps the program's use of MPI apart.
-            self._comm, self._process = self._mpi.COMM_WORLD.Dup(), os.getpid()
+            self._comm = MPI.COMM_WORLD.Dup()
+            self._process = os.getpid()
             self.rank, self.size = self._comm.rank, self._comm.size
-            neighbours, cores = self._comm.Split_type(self._mpi.COMM_TYPE_SHARED), pool.usable_cores()
+            neighbours = self._comm.Split_type(MPI.COMM_TYPE_SHARED)
+            cores = pool.usable_cores()
             pool.set_default_threads(_share_of_cores(cores, neighbours.allgather(cores)))
             neighbours.Free()
             launcher.claim_rank()
@@ -121,7 +124,7 @@ class World:
         self.timeout = math.inf
         # The ranks that have not ended say so.
         with contextlib.suppress(RuntimeError), _signals_held():
-            self._meet(_ENDED)
+            self._rendezvous(_ENDED)
 
     def _wait(self, request: Any, what: str) -> None:
         start = time.monotonic()
@@ -129,9 +132,12 @@ class World:
             waited = time.monotonic() - start
             if waited > self.timeout:
                 raise RuntimeError(f"rank {self.rank} {what}, and has waited {self.timeout:g} s for the other ranks")
-            os.sched_yield() if waited < _EAGER_SECONDS else time.sleep(_NAP_SECONDS)
+            if waited < _SPIN_SECONDS:
+                os.sched_yield()
+            else:
+                time.sleep(_NAP_SECONDS)
 
-    def _meet(self, what: str) -> None:
+    def _rendezvous(self, what: str) -> None:
         """Wait for all ranks, and raise on each of them unless they are all about to do `what`."""
         if os.getpid() != self._process:
             raise RuntimeError("a forked process is no rank, and cannot take part in collectives")
@@ -171,7 +177,7 @@ class World:
             return
         sent, received = (x.view(np.uint8) if x.dtype == np.bool_ else x for x in (source, target))
         with self._lock, _signals_held():
-            self._meet(f"calls {collective}")
+            self._rendezvous(f"calls {collective}")
             if op == "all_reduce":
                 self._reduce(sent, received, attrs["combine"])
             elif op == "all_gather":
@@ -189,7 +195,7 @@ class World:
         # Nothing may fail on one rank alone once they have met.
         data = pickle.dumps(obj)
         with self._lock, _signals_held():
-            self._meet(what)
+            self._rendezvous(what)
             everyone = self._comm.allgather(data)
         return list(map(pickle.loads, everyone))
 

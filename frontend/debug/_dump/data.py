@@ -25,10 +25,11 @@ def stage_data(stages: Stages, stage: str) -> dict[str, Any]:
             "id": names[value],
             "name": value.name,
             "type": str(value.type),
-            "buffer": value.buffer and printer.buffers[value.buffer],
+            "buffer": printer.buffers[value.buffer] if value.buffer else None,
         }
 
     def described(node: Node) -> dict[str, Any]:
+        location = node.location
         return {
             "op": node.op.name,
             "inputs": [names[value] for value in node.inputs],
@@ -39,7 +40,7 @@ def stage_data(stages: Stages, stage: str) -> dict[str, Any]:
                 if key != "type" and getattr(value, "size", 0) <= 16
             },
             "kernel": node.kernel,
-            "location": node.location and {**node.location._asdict(), "source": stages.source(node.location)},
+            "location": {**location._asdict(), "source": stages.source(location)} if location else None,
         }
 
     return {

@@ -15,12 +15,13 @@ from gradkiln.autograd import backward
 
 
 def _tensors_in(obj: Any, path: str) -> list[tuple[str, Tensor]]:
-    flatten(obj, path, found := list[tuple[str, Any]]())
+    found: list[tuple[str, Any]] = []
+    flatten(obj, path, found)
     return found
 
 
 def _seed(path: str, output: Tensor) -> Tensor:
-    """Return a tensor from outside the trace, which so becomes an input of the graph."""
+    """Return the gradient of an output. It is made outside the trace, so that it becomes an input of the graph."""
     shape, dtype = output.shape, output.dtype
     with switched(trace=None):
         seed = zeros(shape, dtype=dtype)
@@ -30,7 +31,8 @@ def _seed(path: str, output: Tensor) -> Tensor:
 
 def with_backward(function: Callable[..., Any], examples: Sequence[Any]) -> Callable[..., Any]:
     """Return a function that also sends gradients from the results to the parameters and the float `examples`."""
-    for example in (tensors := [tensor for _, tensor in _tensors_in(list(examples), "args")]):
+    tensors = [tensor for _, tensor in _tensors_in(list(examples), "args")]
+    for example in tensors:
         example.requires_grad_(example.is_floating_point())
 
     @functools.wraps(function, updated=())
@@ -41,7 +43,8 @@ def with_backward(function: Callable[..., Any], examples: Sequence[Any]) -> Call
             outputs = _tensors_in(function(*(with_tensors(arg, copies) for arg in args)), "output")
         if getattr(modes.trace, "forward", None) is not None:
             raise CompileError("the function has a backward pass of its own; leave out --backward")
-        if not (tracked := [(path, output) for path, output in outputs if output.requires_grad]):
+        tracked = [(path, output) for path, output in outputs if output.requires_grad]
+        if not tracked:
             raise CompileError("--backward needs a result that depends on a parameter or on a float input")
         backward([output for _, output in tracked], [_seed(*pair) for pair in tracked])
         return [output.detach() for _, output in outputs]

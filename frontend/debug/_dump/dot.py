@@ -16,30 +16,47 @@ def _label(*lines: str | None) -> str:
 
 
 def _value(value: dict[str, Any]) -> str:
-    return " ".join(filter(None, [value["name"], value["type"], value["buffer"] and f"in {value['buffer']}"]))
+    buffer = f"in {value['buffer']}" if value["buffer"] else ""
+    return " ".join(filter(None, [value["name"], value["type"], buffer]))
+
+
+def _box_title(node: dict[str, Any], is_fused: bool) -> str:
+    """Return the title of the box that a node is drawn in, or "" for none."""
+    if node["kernel"] is not None:
+        return f"kernel {node['kernel']}"
+    place = node["location"]
+    if is_fused or not place or not place["module"]:
+        return ""
+    return f"{place['module']} (backward)" if place["gradient_of"] else str(place["module"])
+
+
+def _node_attributes(node: dict[str, Any]) -> str:
+    place = node["location"] or defaultdict(str)
+    line = f"{PurePath(place['file']).name}:{place['line']}" if place["file"] else ""
+    label = _label(node["op"], *map(_value, node["outputs"]), node["attributes"].get("why"), line)
+    colour = "#fde8e0" if place["gradient_of"] else "white"
+    return f'{label}, fillcolor="{colour}"'
 
 
 def format_dot(data: dict[str, Any]) -> str:
     """Return the DOT text of a stage's data."""
-    makers, boxes, edges = dict[str, str](), defaultdict[str, list[str]](list), []
+    # The DOT node that defines each value.
+    producers: dict[str, str] = {}
+    boxes = defaultdict[str, list[str]](list)
+    edges = []
     is_fused = any(node["kernel"] is not None for node in data["nodes"])
     for number, value in enumerate(data["inputs"]):
-        makers[value["id"]] = f"i{number}"
+        producers[value["id"]] = f"i{number}"
         boxes[""].append(f'i{number} [{_label(_value(value))}, shape=ellipse, fillcolor="#e8f0fe"];')
     for number, node in enumerate(data["nodes"]):
-        place = node["location"] or defaultdict(str)
-        line = place["file"] and f"{PurePath(place['file']).name}:{place['line']}"
-        label = _label(node["op"], *map(_value, node["outputs"]), node["attributes"].get("why"), line)
-        module = place["module"] and place["module"] + " (backward)" * bool(place["gradient_of"])
-        box = f"kernel {node['kernel']}" if node["kernel"] is not None else "" if is_fused else module
-        boxes[box].append(f'n{number} [{label}, fillcolor="{"#fde8e0" if place["gradient_of"] else "white"}"];')
-        edges += [f"{makers[value]} -> n{number};" for value in dict.fromkeys(node["inputs"])]
-        makers |= {value["id"]: f"n{number}" for value in node["outputs"]}
-    boxes[""] += [f"result [{_label('return')}, shape=ellipse];"] * bool(data["outputs"])
-    edges += [f"{makers[value]} -> result;" for value in data["outputs"]]
-    edges += [
-        f"{makers[new]} -> {makers[old]} [style=dashed, constraint=false];" for old, new in data["writes"].items()
-    ]
+        boxes[_box_title(node, is_fused)].append(f"n{number} [{_node_attributes(node)}];")
+        edges += [f"{producers[value]} -> n{number};" for value in dict.fromkeys(node["inputs"])]
+        producers |= {value["id"]: f"n{number}" for value in node["outputs"]}
+    if data["outputs"]:
+        boxes[""].append(f"result [{_label('return')}, shape=ellipse];")
+    edges += [f"{producers[value]} -> result;" for value in data["outputs"]]
+    for old, new in data["writes"].items():
+        edges.append(f"{producers[new]} -> {producers[old]} [style=dashed, constraint=false];")
     lines = ['node [shape=box, style=filled, fillcolor=white, fontname="sans-serif", fontsize=10];', *boxes.pop("", [])]
     for number, (title, members) in enumerate(boxes.items()):
         lines += [f"subgraph cluster{number} {{", *(f"  {line}" for line in (f"{_label(title)};", *members)), "}"]

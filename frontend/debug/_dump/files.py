@@ -21,8 +21,9 @@ def _new_folder(root: Path, name: str) -> Path:
     root.mkdir(parents=True, exist_ok=True)
     stem = re.sub(r"[^A-Za-z0-9_.]", "", name.rpartition("<locals>.")[2])[:64]
     for number in itertools.count(sum(1 for _ in root.glob("[0-9][0-9][0-9]*-*"))):
+        folder = root / f"{number:03}-{stem}"
         with contextlib.suppress(FileExistsError):
-            (folder := root / f"{number:03}-{stem}").mkdir()
+            folder.mkdir()
             break
     return folder
 
@@ -33,9 +34,8 @@ def dump_all(root: str, name: str, graphs: dict[str, Graph], device: str) -> Non
     try:
         folder = _new_folder(Path(root).expanduser(), name)
         for number, stage in enumerate(stages.names):
-            (folder / f"{number:02}-{stage}.{_SUFFIXES.get(stage, 'ir')}").write_text(
-                stages.text(stage), encoding="utf-8"
-            )
+            file = folder / f"{number:02}-{stage}.{_SUFFIXES.get(stage, 'ir')}"
+            file.write_text(stages.text(stage), encoding="utf-8")
         (folder / "view.html").write_text(format_page(stages, "backward"), encoding="utf-8")
     except OSError as error:
         raise RuntimeError(f"cannot write to GRADKILN_DUMP, which is {root!r}: {error.strerror}") from None

@@ -21,15 +21,20 @@ _LONGEST_CONSTANT = 1 << 18
 class Stages:
     """Works each stage out when it is first asked for. `graphs` are the first ones, and the passes give the rest.
 
-    Only `has_source` lets it read the files that locations name, which for stored IR may have changed or be anything.
+    It quotes source lines only if `has_source`, since the files that stored IR names may have changed, or be any file.
     With an `arch`, the code is for CUDA.
     """
 
     def __init__(self, title: str, graphs: dict[str, Graph], *, has_source: bool, arch: str | None = None) -> None:
+        self.title = title
+        self._graphs = dict(graphs)
+        self._has_source = has_source
         self._arch = arch
-        self.title, self._graphs, self._has_source = title, dict(graphs), has_source
-        passes, last = list(PASSES), list(graphs)[-1]
-        self.graph_stages = (*graphs, *passes[passes.index(last) + 1 if last in passes else 0 :])
+        passes = list(PASSES)
+        last = list(graphs)[-1]
+        if last in passes:
+            passes = passes[passes.index(last) + 1 :]
+        self.graph_stages = (*graphs, *passes)
         self.names = (*self.graph_stages, "loops", *(["ptx"] if arch else ["llvm", "asm"]))
 
     def graph(self, stage: str) -> Graph:
@@ -44,7 +49,8 @@ class Stages:
 
     def printed(self, graph: Graph) -> tuple[str, Printer]:
         """Return the text of a graph, with each source line above its nodes, and the printer that knows its names."""
-        printer, last = Printer(_LONGEST_CONSTANT), ""
+        printer = Printer(_LONGEST_CONSTANT)
+        last = ""
 
         def remark(node: Node) -> str:
             nonlocal last

@@ -32,8 +32,11 @@ def difference(old: str, new: str, old_name: str, new_name: str) -> str:
         (_, a, _, b, _), (_, _, a_end, _, b_end) = group[0], group[-1]
         lines.append(f"@@ -{a + 1},{a_end - a} +{b + 1},{b_end - b} @@")
         for tag, a, a_end, b, b_end in group:
-            lines += [] if tag == "equal" else [f"-{line}" for line in before[a:a_end]]
-            lines += [f"{' ' if tag == 'equal' else '+'}{line}" for line in after[b:b_end]]
+            if tag == "equal":
+                lines += [f" {line}" for line in after[b:b_end]]
+            else:
+                lines += [f"-{line}" for line in before[a:a_end]]
+                lines += [f"+{line}" for line in after[b:b_end]]
     return "\n".join([*lines, ""])
 
 

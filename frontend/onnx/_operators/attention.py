@@ -57,31 +57,43 @@ def _attention(
     q, k, v = _heads(query, q_num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
     if past_key is not None and past_value is not None:
         k, v = cat([past_key, k], 2), cat([past_value, v], 2)
-    present, (queries, width) = (k, v), q.shape[2:]
+    present = k, v
+    queries, width = q.shape[2:]
     q, k, v = (x.double() if softmax_precision is F64 else widened(x) for x in (q, k, v.to(q.dtype)))
-    # A query's place among the keys, after those of the cache.
-    here, there = arange(queries)[:, None] + (0 if past_key is None else past_key.size(2)), arange(k.size(2))
+    # The queries come after the keys of the cache.
+    query_position = arange(queries)[:, None] + (0 if past_key is None else past_key.size(2))
+    key_position = arange(k.size(2))
     visible = []
     if lengths is not None:
-        visible.append(there < lengths.reshape(-1, 1, 1, 1))
-        here = here + (lengths.reshape(-1, 1, 1, 1) - queries) if past_key is None else here
-    is_spelled_out = softcap > 0 or outputs > 3
-    is_triangle = bool(is_causal) and lengths is None and past_key is None and not is_spelled_out
-    visible += [there <= here] * (bool(is_causal) and not is_triangle)
-    visible += [there >= here - left_window_size] * (left_window_size >= 0)
-    visible += [there <= here + right_window_size] * (right_window_size >= 0)
-    bias, factor, shown = _bias(q, k.size(2), mask, visible), width**-0.5 if scale is None else scale, []
-    if is_spelled_out:
+        visible.append(key_position < lengths.reshape(-1, 1, 1, 1))
+        if past_key is None:
+            query_position = query_position + (lengths.reshape(-1, 1, 1, 1) - queries)
+    # The fused op can neither cap its scores nor return them.
+    is_unfused = softcap > 0 or outputs > 3
+    is_plain_causal = bool(is_causal) and lengths is None and past_key is None and not is_unfused
+    if is_causal and not is_plain_causal:
+        visible.append(key_position <= query_position)
+    if left_window_size >= 0:
+        visible.append(key_position >= query_position - left_window_size)
+    if right_window_size >= 0:
+        visible.append(key_position <= query_position + right_window_size)
+    bias = _bias(q, k.size(2), mask, visible)
+    factor = width**-0.5 if scale is None else scale
+    qk_output = []
+    if is_unfused:
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
         product = q @ k.mT * factor
         capped = (product / softcap).tanh() * softcap if softcap > 0 else product
         scores = capped if bias is None else capped + bias
-        is_blind = (scores == -math.inf).all(-1, True)
-        weights = scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
-        y, shown = weights @ v, [(product, capped, scores, weights)[qk_matmul_output_mode].to(query.dtype)]
+        is_all_masked = (scores == -math.inf).all(-1, True)
+        weights = scores.masked_fill(is_all_masked, 0).softmax(-1).masked_fill(is_all_masked, 0)
+        y = weights @ v
+        qk_output.append((product, capped, scores, weights)[qk_matmul_output_mode].to(query.dtype))
     else:
-        y = F.scaled_dot_product_attention(q, k, v, bias, is_causal=is_triangle, scale=factor, enable_gqa=True)
-    return (y if query.ndim == 4 else y.transpose(1, 2).flatten(2)).to(query.dtype), *present, *shown
+        y = F.scaled_dot_product_attention(q, k, v, bias, is_causal=is_plain_causal, scale=factor, enable_gqa=True)
+    if query.ndim != 4:
+        y = y.transpose(1, 2).flatten(2)
+    return y.to(query.dtype), *present, *qk_output
 
 
 TRANSLATIONS: Translations = {"Attention": _attention}

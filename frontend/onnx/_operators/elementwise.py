@@ -61,9 +61,10 @@ def _power(x: Tensor, exponent: Either) -> Tensor:
         if x.is_floating_point() or (isinstance(number, int) and number >= 0):
             return pointwise.pow(x, number).expand(broadcast_shapes(x.shape, exponent.shape))
         exponent = tensor(exponent)
-    wide = (
-        x.dtype if x.dtype is exponent.dtype else F64 if x.is_floating_point() or exponent.is_floating_point() else I64
-    )
+    if x.dtype is exponent.dtype:
+        wide = x.dtype
+    else:
+        wide = F64 if x.is_floating_point() or exponent.is_floating_point() else I64
     return pointwise.pow(x.to(wide), exponent.to(wide)).to(x.dtype)
 
 

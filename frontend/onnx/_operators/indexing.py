@@ -73,7 +73,9 @@ def _tensor_scatter(
 
 
 def _one_hot(indices: Tensor, depth: Known, values: Statistic, *, axis: int = -1) -> Tensor:
-    count, axis, chosen = int(depth.item()), wrap_dim(axis, indices.ndim + 1), indices.long().unsqueeze(axis)
+    count = int(depth.item())
+    axis = wrap_dim(axis, indices.ndim + 1)
+    chosen = indices.long().unsqueeze(axis)
     is_hot = where(chosen < 0, chosen + count, chosen) == _along(count, axis, chosen.ndim)
     return where(is_hot, values[1], values[0])
 

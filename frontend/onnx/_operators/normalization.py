@@ -63,7 +63,8 @@ def _layer_norm(
     stash_type: _Stash = 1,
     outputs: int,
 ) -> tuple[Tensor, ...]:
-    wide, axes = _stashed(x, stash_type), tuple(range(wrap_dim(axis, x.ndim), x.ndim))
+    wide = _stashed(x, stash_type)
+    axes = tuple(range(wrap_dim(axis, x.ndim), x.ndim))
     operand = read(wide)
     normal, factor = map(wrap, operand.emit("normalize", [operand], {"axes": axes, "eps": float(epsilon)}))
     y = normal.to(x.dtype) * scale
@@ -87,7 +88,7 @@ def _group_norm(
     opset: int,
 ) -> Tensor:
     wide = _stashed(x, stash_type)
-    # There once was a scale and a bias for each group, not for each channel.
+    # Before opset 21 there is a scale and a bias for each group, not for each channel.
     repeats = x.size(1) // num_groups if opset < 21 else 1
     scale, bias = (setting.to(wide.dtype).repeat_interleave(repeats) for setting in (scale, bias))
     return F.group_norm(wide, num_groups, scale, bias, epsilon).to(x.dtype)

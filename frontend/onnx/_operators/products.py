@@ -25,10 +25,14 @@ def _gemm(
     transB: int = 0,
 ) -> Tensor:
     def scaled(x: Tensor, factor: float) -> Tensor:
-        return x if factor == 1 else (x if x.is_floating_point() else x.double()) * factor
+        if factor == 1:
+            return x
+        return (x if x.is_floating_point() else x.double()) * factor
 
     result = scaled(widened(a.mT if transA and a.ndim > 1 else a) @ widened(b.mT if transB else b), alpha)
-    return (result if c is None or not beta else result + scaled(widened(c), beta).expand(result.shape)).to(a.dtype)
+    if c is not None and beta:
+        result = result + scaled(widened(c), beta).expand(result.shape)
+    return result.to(a.dtype)
 
 
 def _spread(setting: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
@@ -52,7 +56,8 @@ def _quantize(
     saturate: int = 1,
 ) -> Tensor:
     dtype = output_dtype or (U8 if zero is None else zero.dtype)
-    if not (real := precision or scale.dtype).is_floating_point:
+    real = precision or scale.dtype
+    if not real.is_floating_point:
         raise UnsupportedError("a scale that is an integer is not supported")
     steps = widened((x.to(real) / _spread(scale, x, axis, block_size).to(real)).round())
     steps = steps if zero is None else steps + _spread(zero, x, axis, block_size)
@@ -74,7 +79,10 @@ def _dequantize(
 
 def _integer_product(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
     # A vector has a zero point for each row of `a`, or for each column of `b`.
-    left = a.int() if a_zero is None else a.int() - (a_zero[:, None] if a_zero.ndim == 1 < a.ndim else a_zero).int()
+    left = a.int()
+    if a_zero is not None:
+        is_per_row = a_zero.ndim == 1 and a.ndim > 1
+        left = left - (a_zero[:, None] if is_per_row else a_zero).int()
     return left @ (b.int() if b_zero is None else b.int() - b_zero.int())
 
 

@@ -27,7 +27,7 @@ _CONTEXT = frozenset({"opset", "outputs"})
 
 
 class Operator(NamedTuple):
-    """A translation. Further inputs are used as the last one is."""
+    """A translation, and what its signature says. The last of `uses` also applies to any further inputs."""
 
     translate: Callable[..., Any]
     uses: tuple[Use, ...]
@@ -52,11 +52,11 @@ def operator(translate: Callable[..., Any]) -> Operator:
     inputs = (name for name, parameter in parameters.items() if parameter.kind is not parameter.KEYWORD_ONLY)
     return Operator(
         translate,
-        tuple(next((part for part in parts[name] if isinstance(part, Use)), Use.TENSOR) for name in inputs),
-        frozenset(parameters if is_own else ()) - _CONTEXT,
-        {name: get_args(part) for name in parameters for part in parts[name] if get_origin(part) is Literal},
-        frozenset(name for name in parameters if DType in parts[name]),
-        _CONTEXT.intersection(parameters),
+        uses=tuple(next((part for part in parts[name] if isinstance(part, Use)), Use.TENSOR) for name in inputs),
+        attributes=frozenset(parameters if is_own else ()) - _CONTEXT,
+        choices={name: get_args(part) for name in parameters for part in parts[name] if get_origin(part) is Literal},
+        element_types=frozenset(name for name in parameters if DType in parts[name]),
+        context=_CONTEXT.intersection(parameters),
     )
 
 

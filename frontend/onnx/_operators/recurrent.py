@@ -49,10 +49,12 @@ def _unrolled(
     A sequence's outputs past its length are 0. So are the final states of an empty one, as in ONNX Runtime.
     """
     x, w, r, biases, lengths = inputs
-    x, initial = (
-        (x.transpose(0, 1), [s if s is None else s.transpose(0, 1) for s in initial]) if layout else (x, initial)
-    )
-    if w.size(0) != (count := 1 + (direction == "bidirectional")):
+    # Layout 1 has the batch first.
+    if layout:
+        x = x.transpose(0, 1)
+        initial = [s if s is None else s.transpose(0, 1) for s in initial]
+    count = 2 if direction == "bidirectional" else 1
+    if w.size(0) != count:
         raise RuntimeError(f"weights of shape {list(w.shape)} do not fit the direction {direction}")
     if lengths is not None:
         _check_lengths(lengths, x.size(0), x.size(1))
@@ -60,14 +62,17 @@ def _unrolled(
         y, final = x.new_zeros(0, count, x.size(1), r.size(2)), x.new_zeros(count, x.size(1), r.size(2))
         return y.movedim(2, 0) if layout else y, *(final.transpose(0, layout).clone() for _ in initial)
     biases = w.new_zeros(count, 2 * w.size(1)) if biases is None else biases
-    sequences, finals, each = [], [], len(activations) // count
+    each = len(activations) // count
+    sequences, finals = [], []
     for number in range(count):
         functions = [_FUNCTIONS[name] for name in activations[number * each :][:each]]
-        own, recurrent = biases[number].chunk(2)
-        side, gates = _Side(number, r[number], recurrent, functions), F.linear(x, w[number], own).unbind(0)
+        input_bias, recurrent_bias = biases[number].chunk(2)
+        side = _Side(number, r[number], recurrent_bias, functions)
+        gates = F.linear(x, w[number], input_bias).unbind(0)
         states = [x.new_zeros(x.size(1), r.size(2)) if s is None else s[number] for s in initial]
         outputs = {}
-        for step in range(len(x))[:: -1 if number or direction == "reverse" else 1]:
+        is_reversed = number == 1 or direction == "reverse"
+        for step in reversed(range(len(x))) if is_reversed else range(len(x)):
             new = cell(side, gates[step], states)
             if lengths is None:
                 outputs[step], states = new[0], list(new)
@@ -115,7 +120,9 @@ def _gru(
     linear_before_reset: int = 0,
 ) -> tuple[Tensor, ...]:
     def cell(side: _Side, gates: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        (h,), (gate, activate), cut = states, side.functions, 2 * r.size(2)
+        (h,) = states
+        gate, activate = side.functions
+        cut = 2 * r.size(2)
         update, reset = gate(gates[:, :cut] + F.linear(h, side.weight[:cut], side.bias[:cut])).chunk(2, 1)
         recurrent = F.linear(h if linear_before_reset else reset * h, side.weight[cut:], side.bias[cut:])
         candidate = activate(gates[:, cut:] + (reset * recurrent if linear_before_reset else recurrent))
@@ -142,14 +149,15 @@ def _lstm(
     layout: Literal[0, 1] = 0,
 ) -> tuple[Tensor, ...]:
     def cell(side: _Side, gates: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        (h, c), (gate, activate, squash) = states, side.functions
+        h, c = states
+        gate, activate, squash = side.functions
 
-        def opened(signal: Tensor, place: int, seen: Tensor) -> Tensor:
-            return gate(signal if peepholes is None else signal + peepholes[side.number].chunk(3)[place] * seen)
+        def gated(signal: Tensor, place: int, memory: Tensor) -> Tensor:
+            return gate(signal if peepholes is None else signal + peepholes[side.number].chunk(3)[place] * memory)
 
-        enter, leave, forget, candidate = (gates + F.linear(h, side.weight, side.bias)).chunk(4, 1)
-        c = opened(forget, 2, c) * c + opened(enter, 0, c) * activate(candidate)
-        return [opened(leave, 1, c) * squash(c), c]
+        input_gate, output_gate, forget_gate, candidate = (gates + F.linear(h, side.weight, side.bias)).chunk(4, 1)
+        c = gated(forget_gate, 2, c) * c + gated(input_gate, 0, c) * activate(candidate)
+        return [gated(output_gate, 1, c) * squash(c), c]
 
     names = activations or ["Sigmoid", "Tanh", "Tanh"] * len(w)
     return _unrolled(cell, (x, w, r, biases, lengths), [hidden, memory], names, direction, layout)

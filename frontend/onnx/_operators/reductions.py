@@ -66,7 +66,7 @@ def _over_classes(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Te
     def translate(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
         if opset >= 13:
             return function(x, -1 if axis is None else axis)
-        # The classes once were all the axes from this one on.
+        # Before opset 13, the classes are all the axes from this one on.
         return function(x.flatten(1 if axis is None else axis), -1).reshape(x.shape)
 
     return translate

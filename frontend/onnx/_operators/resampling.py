@@ -34,9 +34,9 @@ _ROUNDINGS: dict[str, Callable[[Array], Any]] = {
 
 def _cubic(distance: Any, a: float) -> tuple[Any, Any]:
     """Return Keys' kernel as it is below a distance of 1, and from there to 2."""
-    return ((a + 2) * distance - (a + 3)) * distance * distance + 1, a * (
-        ((distance - 5) * distance + 8) * distance - 4
-    )
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = a * (((distance - 5) * distance + 8) * distance - 4)
+    return near, far
 
 
 class _Resizing(NamedTuple):
@@ -50,7 +50,9 @@ class _Resizing(NamedTuple):
 
     def sources(self, coordinates: str) -> Any:
         """Return the position in the input of each element of the output."""
-        index, scale, last = np.arange(float(self.new)), self.scale, self.old - 1
+        index = np.arange(float(self.new))
+        scale = self.scale
+        last = self.old - 1
         centred = (index + 0.5) / scale - 0.5
         match coordinates:
             case "half_pixel_symmetric":
@@ -59,8 +61,10 @@ class _Resizing(NamedTuple):
                 return centred if self.new > 1 else index
             case "align_corners":
                 return index * last / max(self.new - 1, 1)
-            case "asymmetric" | "tf_half_pixel_for_nn":
-                return (index + 0.5 * (coordinates != "asymmetric")) / scale
+            case "asymmetric":
+                return index / scale
+            case "tf_half_pixel_for_nn":
+                return (index + 0.5) / scale
             case "tf_crop_and_resize" if self.new > 1:
                 return self.start * last + index * (self.end - self.start) * last / (self.new - 1)
             case "tf_crop_and_resize":
@@ -70,12 +74,15 @@ class _Resizing(NamedTuple):
 
 def _filtered(x: Operand, axis: int, sources: Array, a: float | None, stretch: float, exclude_outside: int) -> Operand:
     """Interpolate linearly, or with the coefficient `a` cubically, through a filter that is `stretch` times as wide."""
-    reach, size = math.ceil((1 if a is None else 2) * stretch), x.shape[axis]
+    size = x.shape[axis]
+    reach = math.ceil((1 if a is None else 2) * stretch)
     taps = np.floor(sources) + np.arange(1 - reach, reach + 1)[:, None]
     distance = np.abs(taps - sources) / stretch
     weights = np.maximum(1 - distance, 0) if a is None else np.select([distance < 1, distance < 2], _cubic(distance, a))
-    weights *= (taps >= 0) & (taps < size) if exclude_outside else 1
-    weights /= np.where(total := weights.sum(0), total, 1)
+    if exclude_outside:
+        weights *= (taps >= 0) & (taps < size)
+    total = weights.sum(0)
+    weights /= np.where(total, total, 1)
     first, *rest = (
         taken(x, axis, tap.clip(0, size - 1)) * along(constant(weight).unrounded(x.dtype), x.shape, axis)
         for tap, weight in zip(taps, weights, strict=True)
@@ -122,15 +129,17 @@ def _resize(
 ) -> Tensor:
     if mode != "nearest" and not x.is_floating_point():
         raise UnsupportedError(f"{mode} resizing of {x.dtype.name} is not supported")
-    chosen, result = axes_of(axes, x.ndim), read(x)
-    crops, old = coordinate_transformation_mode == "tf_crop_and_resize", [x.shape[axis] for axis in chosen]
+    chosen = axes_of(axes, x.ndim)
+    result = read(x)
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    old = [x.shape[axis] for axis in chosen]
     resizings = _resizings(old, roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
     if not crops and all(resizing.old == resizing.new for resizing in resizings):
         # Whatever the scales are, as in ONNX Runtime and PyTorch.
         return x
     outside = []
     for axis, resizing in zip(chosen, resizings, strict=True):
-        if resizing[1:] == (resizing.old, 1, 0, 1):
+        if resizing == _Resizing(resizing.old, resizing.old, scale=1, start=0, end=1):
             continue
         sources = resizing.sources(coordinate_transformation_mode)
         if mode == "nearest":
@@ -139,9 +148,11 @@ def _resize(
             sources = np.where(np.isclose(sources, halves, _TIE, _TIE), halves, sources)
             result = taken(result, axis, _ROUNDINGS[nearest_mode](sources).clip(0, resizing.old - 1))
         else:
-            a, stretch = cubic_coeff_a if mode == "cubic" else None, max(1 / resizing.scale, 1) if antialias else 1
+            a = cubic_coeff_a if mode == "cubic" else None
+            stretch = max(1 / resizing.scale, 1) if antialias else 1
             result = _filtered(result, axis, sources, a, stretch, exclude_outside)
-        outside += [(axis, (sources < 0) | (sources > resizing.old - 1))] * crops
+        if crops:
+            outside.append((axis, (sources < 0) | (sources > resizing.old - 1)))
     for axis, mask in outside:
         result = along(constant(mask), result.shape, axis).where(extrapolation_value, result)
     return wrap(result)
@@ -163,7 +174,12 @@ def _taps(position: Tensor, mode: str) -> list[tuple[Tensor, Tensor]]:
     if mode.endswith("linear"):
         return [(below, 1 - part), (below + 1, part)]
     distances = part + 1, part, 1 - part, 2 - part
-    return [(below + (n - 1), _cubic(distance, -0.75)[n in (0, 3)]) for n, distance in enumerate(distances)]
+    taps = []
+    for offset, distance in enumerate(distances, -1):
+        tap = below + offset
+        near, far = _cubic(distance, -0.75)
+        taps.append((tap, near if offset in (0, 1) else far))
+    return taps
 
 
 def _grid_sample(
@@ -176,7 +192,8 @@ def _grid_sample(
 ) -> Tensor:
     # A cubic filter reaches past the border from within, and a tie is rounded before it is reflected. So in those modes
     # each tap is brought back, instead of the position.
-    axes, folds_taps = [], not mode.endswith("linear")
+    folds_taps = not mode.endswith("linear")
+    axes = []
     for size, place in zip(x.shape[2:], reversed(widened(grid).flatten(1, -2).unbind(-1)), strict=True):
         position = (place + 1) / 2 * (size - 1) if align_corners else ((place + 1) * size - 1) / 2
         if folds_taps:
@@ -184,11 +201,13 @@ def _grid_sample(
         else:
             taps = _taps(_folded(position, size, padding_mode, align_corners), mode)
         axes.append([(size, tap, weight) for tap, weight in taps])
-    images, terms = x.flatten(2), []
+    images = x.flatten(2)
+    terms = []
     for corner in itertools.product(*axes):
         index, share, inside = zeros((), dtype=I64), ones(()), ones((), dtype=BOOL)
         for size, tap, weight in corner:
-            index, share = index * size + tap.long().clamp(0, size - 1), share * weight
+            index = index * size + tap.long().clamp(0, size - 1)
+            share = share * weight
             inside = inside & (tap >= 0) & (tap < size)
         picked = images.gather(2, index[:, None].expand(-1, x.size(1), -1)).masked_fill(~inside[:, None], 0)
         terms.append(picked if mode == "nearest" else picked * share[:, None])

@@ -100,7 +100,8 @@ def _tile(x: Tensor, repeats: Ints) -> Tensor:
 
 
 def _slice(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
-    layout, chosen = dense(tuple(x.shape)), axes_of(list(range(len(starts))) if axes is None else axes, x.ndim)
+    layout = dense(tuple(x.shape))
+    chosen = axes_of(list(range(len(starts))) if axes is None else axes, x.ndim)
     for axis, start, end, step in zip(chosen, starts, ends, steps or [1] * len(starts), strict=True):
         # Going backward, a start before the front still takes the first element.
         kept = range(*slice(max(start, -x.shape[axis]), end, step).indices(x.shape[axis]))
@@ -146,7 +147,8 @@ def _pad(
     result = read(F.pad(x, cropped))
     for axis, (before, after) in margins.items():
         if max(before, after) > 0:
-            if not (size := result.shape[axis]):
+            size = result.shape[axis]
+            if not size:
                 raise RuntimeError(f"the axis {axis} has no elements to pad with")
             result = taken(result, axis, _SOURCES[mode](np.arange(-max(before, 0), size + max(after, 0)), size))
     return wrap(result)
@@ -165,14 +167,17 @@ def _space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = 
 
 
 def _triangle(x: Tensor, k: Either | None = None, *, upper: int = 1) -> Tensor:
-    diagonal = k.reshape(()) if isinstance(k, Tensor) else 0 if k is None else k.item()
+    diagonal: Tensor | int = 0
+    if k is not None:
+        diagonal = k.reshape(()) if isinstance(k, Tensor) else k.item()
     height = arange(x.size(-1)) - arange(x.size(-2))[:, None]
     return x.masked_fill(height < diagonal if upper else height > diagonal, 0)
 
 
 def _concat(*parts: Tensor, axis: int) -> Tensor:
     # Runtimes pass over an empty part whatever its other sizes are, and exported caches rely on that.
-    axis, filled = wrap_dim(axis, parts[0].ndim), [part for part in parts if part.numel()]
+    axis = wrap_dim(axis, parts[0].ndim)
+    filled = [part for part in parts if part.numel()]
     shape = replaced(tuple(filled[0].shape), axis, 0) if filled else ()
     return cat([part.reshape(shape) if filled and not part.size(axis) else part for part in parts], axis)
 

@@ -39,13 +39,17 @@ def _axes(
     auto_pad: str,
     ceil_mode: int = 0,
 ) -> list[Axis]:
-    if (rank := len(kernel)) != x.ndim - 2 or not rank:
+    rank = len(kernel)
+    if rank != x.ndim - 2 or not rank:
         raise RuntimeError(f"a kernel of shape {list(kernel)} does not fit an input of shape {list(x.shape)}")
     steps, gaps = per_axis("strides", strides or 1, rank), per_axis("dilations", dilations or 1, rank)
-    axes, settings = [], (per_axis("kernel_shape", kernel, rank), steps, gaps, _margins(pads, rank, auto_pad))
+    settings = per_axis("kernel_shape", kernel, rank), steps, gaps, _margins(pads, rank, auto_pad)
+    axes = []
     for size, taps, step, gap, margins in zip(x.shape[2:], *settings, strict=True):
         if auto_pad.startswith("SAME"):
-            margins = _halves(max((-(-size // step) - 1) * step + (taps - 1) * gap + 1 - size, 0), auto_pad)
+            outputs = -(-size // step)
+            needed = (outputs - 1) * step + (taps - 1) * gap + 1
+            margins = _halves(max(needed - size, 0), auto_pad)
         axes.append(Axis(size, taps, step, *margins, gap, bool(ceil_mode) and auto_pad == "NOTSET"))
     return axes
 
@@ -65,7 +69,8 @@ def _convolve(
     axes = _axes(x, weight.shape[2:], strides, dilations, pads, auto_pad)
     padding = [a.before for a in axes]
     if any(a.before != a.after for a in axes):
-        x, padding = F.pad(x, [amount for a in reversed(axes) for amount in (a.before, a.after)]), [0]
+        x = F.pad(x, [amount for a in reversed(axes) for amount in (a.before, a.after)])
+        padding = [0]
     return convolve(len(axes), x, weight, bias, strides or 1, padding, dilations or 1, group)
 
 
@@ -84,10 +89,12 @@ def _convolve_transposed(
     strides: _Sizes = None,
 ) -> Tensor:
     axes = _axes(x, weight.shape[2:], strides, dilations, pads, "NOTSET" if auto_pad == "NOTSET" else "VALID")
-    rank, crops = len(axes), []
+    rank = len(axes)
+    crops = []
     extras = per_axis("output_padding", output_padding or 0, rank, 0)
     for number, (a, extra) in enumerate(zip(axes, extras, strict=True)):
-        before, after, whole = a.before, a.after, (a.size - 1) * a.stride + (a.kernel - 1) * a.dilation + 1 + extra
+        before, after = a.before, a.after
+        whole = (a.size - 1) * a.stride + (a.kernel - 1) * a.dilation + 1 + extra
         if output_shape:
             surplus = whole - output_shape[number - rank]
             before, after = _halves(surplus, auto_pad) if surplus > 0 else (0, surplus)
