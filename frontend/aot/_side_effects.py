@@ -18,7 +18,7 @@ from gradkiln._capture.guarding.watching.changes import Appending, Binding, Chan
 from gradkiln._capture.guarding.watching.holders import Contents, Items, token_of
 from gradkiln._capture.guarding.watching.objects import MISSING, is_value, same_value
 from gradkiln._capture.guarding.watching.refs import Ref, Spelling
-from gradkiln._capture.recording.scalars import SymbolicScalar, is_open
+from gradkiln._capture.recording.scalars import SymbolicScalar, can_be_symbolic
 from gradkiln._core.impl import LEAF, PLAIN, UNREAD
 from gradkiln._core.settings import Settings
 from gradkiln._tensor import Tensor
@@ -175,8 +175,8 @@ class SideEffects:
             self._replace(ref, key, value, new[slot][1])
 
     def _replace(self, ref: Ref, key: Any, old: Any, new: Any) -> None:
-        is_hyperparameter = isinstance(ref.obj, Settings) and is_open(old)
-        if not (is_hyperparameter and (type(new) is SymbolicScalar or is_open(new))):
+        is_hyperparameter = isinstance(ref.obj, Settings) and can_be_symbolic(old)
+        if not (is_hyperparameter and (type(new) is SymbolicScalar or can_be_symbolic(new))):
             self._compare(old, new, _slot(ref.obj, key), ref.path_of(ref.contents, key))
         elif new is not old:
             self.hyperparameters.append((ref.obj, str(key), new))

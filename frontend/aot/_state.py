@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln._capture.recording.memory import Window
-from gradkiln._capture.recording.scalars import is_open
+from gradkiln._capture.recording.scalars import can_be_symbolic
 from gradkiln._core.modes import CompileError
 from gradkiln._tensor import Tensor
 from gradkiln.aot._names import StateNames
@@ -109,7 +109,7 @@ class StateLayout:
         rates = [(group, dict.get(group, "lr")) for group in self._names.groups]
         if not any((id(group), "lr") in self.hyperparameters or id(rate) in self._first_names for group, rate in rates):
             return ()
-        blocks = [self.hyperparameter(group, "lr") if is_open(rate) else None for group, rate in rates]
+        blocks = [self.hyperparameter(group, "lr") if can_be_symbolic(rate) else None for group, rate in rates]
         names = list(self.blocks)
         return tuple(
             self._first_names.get(id(rate)) if block is None else names[block]

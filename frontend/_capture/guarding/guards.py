@@ -35,7 +35,7 @@ from gradkiln._capture.guarding.watching.objects import (
 from gradkiln._capture.guarding.watching.refs import Ref, Spelling
 from gradkiln._capture.guarding.watching.state import LONG_RUN, Recall
 from gradkiln._capture.recording.history import depends_on, hooks_of
-from gradkiln._capture.recording.scalars import SymbolicScalar, is_open
+from gradkiln._capture.recording.scalars import SymbolicScalar, can_be_symbolic
 from gradkiln._capture.recording.trace import Shadow
 from gradkiln._core.settings import Settings
 from gradkiln.ir.graph import Location
@@ -57,7 +57,7 @@ class Bound(NamedTuple):
 
 
 def _stays_open(value: Any) -> bool:
-    return all(map(is_open, value)) if type(value) is tuple else is_open(value)
+    return all(map(can_be_symbolic, value)) if type(value) is tuple else can_be_symbolic(value)
 
 
 class Guards:

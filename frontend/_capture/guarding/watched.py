@@ -21,7 +21,6 @@ class WatchedTrace(Trace):
         super().__init__()
         self.watcher = Watcher(lambda: self.ops)
         self.state = self.watcher.state
-        self.scalars.stand_ins = self.state.stand_ins
         self.changes: list[Change] = []
         self.installed: list[tuple[Any, Any]] = []
 
@@ -43,7 +42,6 @@ class WatchedTrace(Trace):
 
     def after_call(self) -> None:
         """Undo the call's writes to Python objects."""
-        self.scalars.close()
         self.changes = self.watcher.undo()
 
     def refuse(self, problem: str) -> NoReturn:

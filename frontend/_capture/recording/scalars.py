@@ -1,4 +1,4 @@
-"""Python numbers that a trace leaves open: an optimizer's settings, and arithmetic on them.
+"""Symbolic scalars: an optimizer's settings, and arithmetic on them, which a trace takes as run-time inputs.
 
 Each call repeats the arithmetic in Python, and passes the results that tensors use as inputs. What the traced code
 learnt about a number, by comparing or converting it, becomes a guard.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +18,8 @@ from gradkiln.ir.graph import Graph, Value
 from gradkiln.ir.types import F64, TensorType
 
 
-def is_open(value: object) -> bool:
-    """Whether a setting is a number that need not be checked unless it is read."""
+def can_be_symbolic(value: object) -> bool:
+    """Whether a setting is of a type that a symbolic scalar can stand for."""
     return type(value) in (int, float, np.float64)
 
 
@@ -84,19 +84,23 @@ for _function in (float, int, operator.index, hash, repr, str, format, round, ma
     setattr(SymbolicScalar, f"__{_function.__name__}__", _converting(_function))
 
 
-def _keeping_open(function: Callable[..., Any]) -> Callable[..., Any]:
+def _symbolic(function: Callable[..., Any]) -> Callable[..., Any]:
     def stand_in(*operands: Any) -> Any:
-        live = next((operand for operand in operands if type(operand) is SymbolicScalar), None)
-        if live is None or not all(map(_is_plain, operands)):
-            return function(*operands)
-        return live.scalars.apply(function, *operands)
+        scalar = next(operand for operand in operands if type(operand) is SymbolicScalar)
+        return scalar.scalars.apply(function, *operands)
 
     return stand_in
 
 
-# These would convert an open number to a float, so stand-ins take their places while a trace has such scalars.
-_MATHS = {name: getattr(math, name) for name in ("sqrt", "exp", "log", "pow", "sin", "cos")}
-_STAND_INS = {name: _keeping_open(function) for name, function in _MATHS.items()}
+# These would convert a symbolic scalar to a float, and so fix its value. They are found by `id`, which runs no code.
+_STAND_INS = {id(f): _symbolic(f) for f in (math.sqrt, math.exp, math.log, math.pow, math.sin, math.cos)}
+
+
+def stand_in_for(function: object, operands: Sequence[Any]) -> Callable[..., Any] | None:
+    """Return what to call in place of a function of `math` that is given a symbolic scalar, or else None."""
+    if id(function) not in _STAND_INS or not all(map(_is_plain, operands)):
+        return None
+    return _STAND_INS[id(function)] if SymbolicScalar in map(type, operands) else None
 
 
 def _identity(value: Any) -> Any:
@@ -104,11 +108,10 @@ def _identity(value: Any) -> Any:
 
 
 class SymbolicScalars:
-    """The steps by which one trace came to its open numbers, and to what it knows of them."""
+    """The steps by which one trace came to its symbolic scalars, and to what it knows of them."""
 
     def __init__(self, graph: Graph, setting_path: Callable[[dict[str, Any], str, Any], str | None]) -> None:
         self._setting_path = setting_path
-        self.stand_ins: dict[int, Any] = {}
         self._graph = graph
         self.steps: dict[Hashable, Step] = {}
         self.inputs: dict[int, Value] = {}
@@ -118,34 +121,27 @@ class SymbolicScalars:
             function,
             *((type(x), repr(x)) if _is_number(x) or type(x) is str else id(x) for x in operands),
         )
-        live = SymbolicScalar(self, result, subject) if is_open(result) and function is not _identity else result
-        return self.steps.setdefault(key, Step(function, operands, live, subject)).result
+        if can_be_symbolic(result) and function is not _identity:
+            result = SymbolicScalar(self, result, subject)
+        return self.steps.setdefault(key, Step(function, operands, result, subject)).result
 
     def setting(self, group: dict[str, Any], key: str, value: Any) -> Any:
-        """Return an entry of a group, as an open number or a tuple of them if the caller's group holds it."""
+        """Return an entry of a group, as a symbolic scalar or a tuple of them if the caller's group holds it."""
         subject = self._setting_path(group, key, value)
         if subject is None:
             return value
-        if not self.steps:
-            stand_ins = {name: _STAND_INS[name] for name in _MATHS if getattr(math, name) is _MATHS[name]}
-            self.stand_ins |= {id(stand_in): _MATHS[name] for name, stand_in in stand_ins.items()}
-            vars(math).update(stand_ins)
-        if type(value) is tuple and all(map(is_open, value)):
+        if type(value) is tuple and all(map(can_be_symbolic, value)):
             self._step(_length, (group, key), str(len(value)), subject)
             return tuple(self._step(_element, (group, key, i), item, f"{subject}[{i}]") for i, item in enumerate(value))
-        return self._step(dict.__getitem__, (group, key), value, subject) if is_open(value) else value
-
-    def close(self) -> None:
-        """Put the real functions of `math` back."""
-        vars(math).update({name: _MATHS[name] for name in _MATHS if getattr(math, name) is _STAND_INS[name]})
+        return self._step(dict.__getitem__, (group, key), value, subject) if can_be_symbolic(value) else value
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
-        """Return the result of a function: open if it is a number, and otherwise guarded."""
-        live = [operand for operand in operands if type(operand) is SymbolicScalar]
+        """Return the result of a function: symbolic if it is a number, and otherwise guarded."""
+        symbolic = [operand for operand in operands if type(operand) is SymbolicScalar]
         result = function(*(operand.value if type(operand) is SymbolicScalar else operand for operand in operands))
         if modes.trace is None or modes.trace.root.scalars is not self:
             return result
-        return self._step(function, operands, result, live[0].subject)
+        return self._step(function, operands, result, symbolic[0].subject)
 
     def pin(self, value: Any) -> Any:
         """Return a plain value, on which the trace then depends."""
@@ -154,7 +150,7 @@ class SymbolicScalars:
         return self.apply(_identity, value) if type(value) is SymbolicScalar else value
 
     def input_for(self, number: Any) -> Value | None:
-        """Return the input that each call fills with an open number, or None for any other."""
+        """Return the input that each call fills with a symbolic scalar, or None for any other."""
         if type(number) is not SymbolicScalar or number.scalars is not self:
             return None
         if id(number) not in self.inputs:
@@ -164,7 +160,7 @@ class SymbolicScalars:
 
 
 def _length(group: dict[str, Any], key: str) -> str:
-    """Return the length of a tuple as text, which is guarded and not left open."""
+    """Return the length of a tuple as text, which is guarded and not symbolic."""
     return str(tuple.__len__(dict.__getitem__(group, key)))
 
 

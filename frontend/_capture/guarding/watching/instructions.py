@@ -13,6 +13,15 @@ from gradkiln._capture.guarding.watching.objects import MAPPINGS, MISSING, VALUE
 from gradkiln._capture.guarding.watching.refs import Ref
 from gradkiln._capture.guarding.watching.stack import NULL
 from gradkiln._capture.guarding.watching.state import State
+from gradkiln._capture.recording.scalars import stand_in_for
+
+
+def _call_instead(activation: Activation, operands: list[Any], function: object) -> None:
+    """Have a call instruction call another function. No other frame, and so no other thread, can tell."""
+    assert activation.instruction is not None
+    # Some versions of Python put an empty slot before the function.
+    position = 1 if operands[0] is NULL else 0
+    activation.slots.replace(activation.instruction.start + position, function)
 
 
 class Instructions:
@@ -181,7 +190,9 @@ class Instructions:
         """Call with arguments on the stack. The last have `keywords`, which may lie on top."""
         names = operands.pop() if keywords is None else keywords
         function, *args = (operand for operand in operands if operand is not NULL)
-        if type(function) is not types.FunctionType:
+        if not names and (stand_in := stand_in_for(function, args)):
+            _call_instead(activation, operands, stand_in)
+        elif type(function) is not types.FunctionType:
             count = len(args) - len(names)
             self._calls.call(function, args[:count], dict(zip(names, args[count:], strict=True)))
         elif function.__code__.co_name == "<genexpr>":
@@ -193,7 +204,9 @@ class Instructions:
         function, args, *rest = (operand for operand in operands if operand is not NULL)
         kwargs = dict(rest[0]) if rest and base_of(rest[0]) in MAPPINGS else {}
         self.iterate(activation, [args], None)
-        if base_of(args) in (list, tuple):
+        if type(args) in (list, tuple) and not kwargs and (stand_in := stand_in_for(function, args)):
+            _call_instead(activation, operands, stand_in)
+        elif base_of(args) in (list, tuple):
             self._calls.call(function, list(Items.of(args).values), kwargs)
         elif type(function) is not types.FunctionType:
             self._calls.foreign.call_with_unknown(function, [args, *kwargs.values()])

@@ -21,9 +21,12 @@ _Words = ctypes.c_size_t * (1 << 24)
 # A frame object points to the interpreter's frame from the word after its caller.
 _LINK = object.__basicsize__ + _WORD
 _PROBED_WORDS = 12
-# From Python 3.14 the low bits of a slot are a tag. With both set it holds a small integer, and no object.
+# From Python 3.14 the low bits of a slot are a tag. With one set the reference is borrowed, and with both the slot
+# holds a small integer and no object.
 _TAG = 3
 _object_at: Any = vars(_ctypes)["PyObj_FromPtr"]
+_add_reference = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+_drop_reference = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_DecRef", ctypes.pythonapi))
 
 # The content of a slot that holds no object.
 NULL: Any = object()
@@ -61,6 +64,14 @@ class Slots:
         """Return some slots, which must lie below the top of the stack."""
         words = self._words[_FIRST_SLOT + start : _FIRST_SLOT + end]
         return [_object_at(word & ~_TAG) if word > _TAG and word & _TAG != _TAG else NULL for word in words]
+
+    def replace(self, slot: int, obj: object) -> None:
+        """Put another object in a slot that holds one. The slot owns a reference, unless its tag says otherwise."""
+        word = self._words[_FIRST_SLOT + slot]
+        _add_reference(obj)
+        self._words[_FIRST_SLOT + slot] = id(obj)
+        if not word & _TAG:
+            _drop_reference(_object_at(word))
 
 
 def arguments_of(frame: FrameType) -> list[Any]:

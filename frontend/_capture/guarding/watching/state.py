@@ -85,8 +85,6 @@ class State:
         # The functions whose results are cached, and the frames of generators.
         self.cached: set[int] = set()
         self.generators: dict[int, Ref] = {}
-        # The objects that the trace has put in others' places for a while, with the objects that they stand for.
-        self.stand_ins: dict[int, Any] = {}
         # How many writes the call has made.
         self.writes = 0
         # Why the trace can serve no other call, if it cannot.
@@ -252,8 +250,6 @@ class State:
         place, now = holder.place(key), holder.get(key)
         if place.is_settled:
             return now
-        if id(now) in self.stand_ins:
-            now = place.before = self.stand_ins[id(now)]
         if not (place.is_written or ref.is_private or is_same(now, place.before)):
             self.tear(ref.path_of(holder, key))
         if not place.is_read:
