@@ -71,7 +71,7 @@ TYPED = {f"{name}Tensor": TypedTensor(dtype) for name, dtype in zip(_TYPE_NAMES,
 
 
 class _DefaultName:
-    """The name of a tensor until one is assigned, which then lies among its ordinary attributes."""
+    """Makes up `Tensor.name`. It has no `__set__`, so a name that is assigned hides it."""
 
     _numbers = itertools.count()
 
@@ -188,7 +188,7 @@ class Tensor(Methods):
     def grad_fn(self) -> object:
         """An opaque record of the op that made this tensor, or None for a leaf."""
         edge = None if self.is_leaf else impl_of(self).edge()
-        return edge and edge.node
+        return edge.node if edge else None
 
     def size(self, dim: builtins.int | None = None) -> Any:
         """Return the shape, or the size of one dimension."""

@@ -44,7 +44,7 @@ _PYTHON_TYPES = {bool: BOOL, int: I64, float: F64}
 _OTHER_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
 
 
-def respelled(function: _F) -> _F:
+def with_numpy_keywords(function: _F) -> _F:
     """Let a function also take NumPy's `axis` and `keepdims`, and its `*sizes` as one keyword argument."""
     parameters = inspect.signature(function).parameters
     spread = next((name for name, p in parameters.items() if p.kind is p.VAR_POSITIONAL), None)
@@ -72,7 +72,8 @@ def wrap_dim(dim: int, rank: int) -> int:
     """Return a dimension counted from the front. A 0-d tensor accepts 0 and -1."""
     if isinstance(dim, bool):
         raise TypeError(f"a dimension must be an int, but got {dim}")
-    dim, count = operator.index(dim), max(rank, 1)
+    dim = operator.index(dim)
+    count = max(rank, 1)
     if not -count <= dim < count:
         raise IndexError(f"Dimension out of range (expected to be in range of [{-count}, {count - 1}], but got {dim})")
     return dim % count
@@ -118,12 +119,16 @@ def as_number(value: Any) -> Scalar:
 
 def dtype_of_number(value: Scalar) -> DType:
     """Return the element type that a Python number suggests."""
-    return BOOL if isinstance(value, bool) else I64 if isinstance(value, int) else F32
+    if isinstance(value, bool):
+        return BOOL
+    return I64 if isinstance(value, int) else F32
 
 
 def category(dtype: DType) -> int:
     """Rank booleans below integers, and integers below floats."""
-    return 2 if dtype.is_floating_point else int(dtype is not BOOL)
+    if dtype.is_floating_point:
+        return 2
+    return 0 if dtype is BOOL else 1
 
 
 def promote_types(type1: DType, type2: DType) -> DType:
@@ -137,14 +142,16 @@ def promote_types(type1: DType, type2: DType) -> DType:
 
 def common_dtype(values: Iterable[Any]) -> DType:
     """Promote tensors with dimensions first, then 0-d tensors, then numbers; a later kind only raises the category."""
-    kinds: tuple[list[DType], ...] = [], [], []
+    dimensioned: list[DType] = []
+    zero_dim: list[DType] = []
+    numbers: list[DType] = []
     for value in values:
         if isinstance(value, TensorBase):
             impl = impl_of(value)
-            kinds[not impl.layout.shape].append(impl.storage.dtype)
+            (dimensioned if impl.layout.shape else zero_dim).append(impl.storage.dtype)
         else:
-            kinds[2].append(dtype_of_number(as_number(value)))
-    return _promoted(*map(tuple, kinds))
+            numbers.append(dtype_of_number(as_number(value)))
+    return _promoted(tuple(dimensioned), tuple(zero_dim), tuple(numbers))
 
 
 @functools.lru_cache(1024)
@@ -164,11 +171,9 @@ def filled(value: Any, type: TensorType) -> Operand:
 
 def operand_as(value: Any, type: TensorType) -> Operand:
     """Return a tensor or a number, converted and broadcast to `type`."""
-    return (
-        read(value).unrounded(type.dtype).broadcast(type.shape)
-        if isinstance(value, TensorBase)
-        else filled(value, type)
-    )
+    if isinstance(value, TensorBase):
+        return read(value).unrounded(type.dtype).broadcast(type.shape)
+    return filled(value, type)
 
 
 def check_fits(value: Any, dtype: DType) -> None:
@@ -177,7 +182,7 @@ def check_fits(value: Any, dtype: DType) -> None:
         return
     number, limits = as_number(value), dtype._limits()
     if dtype.is_floating_point:
-        # The comparison comes first, since it leaves an optimizer's number open in a trace.
+        # The comparison comes first, since it keeps a symbolic scalar symbolic, which `isfinite` would not.
         fits = abs(number) <= float(limits.max) or not math.isfinite(number)
     elif isinstance(number, float):
         fits = limits.min - 1 < number <= limits.max
@@ -195,6 +200,6 @@ def check_fill(value: Any, dtype: DType, count: int) -> None:
 
 
 def check_no_wrap(value: Any, dtype: DType) -> None:
-    """Refuse a number that would wrap around in an integer type. A float may become infinite, and stays open."""
+    """Refuse a number that would wrap around in an integer type. A float is not looked at, so it may stay symbolic."""
     if not dtype.is_floating_point:
         check_fits(value, dtype)

@@ -56,7 +56,8 @@ class Complex:
     def __eq__(self, other: object) -> bool:
         raise TypeError("complex tensors cannot be compared in gradkiln; compare their .real and .imag")
 
-    __rmul__, __hash__ = __mul__, object.__hash__
+    __rmul__ = __mul__
+    __hash__ = object.__hash__
 
 
 def complex(real: Tensor, imag: Tensor) -> Complex:

@@ -22,7 +22,7 @@ from gradkiln._ops.arguments import (
     filled,
     is_number,
     operand_as,
-    respelled,
+    with_numpy_keywords,
 )
 from gradkiln._ops.devices import get_default_device, memory_format, ordered_like, preserve_format, resolve_device
 from gradkiln._ops.foreign import from_cuda_interface
@@ -106,10 +106,10 @@ def from_numpy(ndarray: Array) -> Tensor:
     if not ndarray.flags.aligned or any(size > 1 and (step < 0 or step % dtype.itemsize) for size, step in sizes):
         raise ValueError("the array has negative or unaligned strides; pass array.copy()")
     layout = Layout(ndarray.shape, tuple(max(stride, 0) // dtype.itemsize for stride in ndarray.strides))
-    contiguous = ndarray.flags.c_contiguous
-    memory = (
-        ndarray.view() if contiguous else np.lib.stride_tricks.as_strided(ndarray, layout.span()[1:], (dtype.itemsize,))
-    )
+    if ndarray.flags.c_contiguous:
+        memory = ndarray.view()
+    else:
+        memory = np.lib.stride_tricks.as_strided(ndarray, layout.span()[1:], (dtype.itemsize,))
     return new_tensor(TensorImpl.new_base(Storage(memory, dtype), layout, None))
 
 
@@ -139,7 +139,7 @@ def full(
     return finish(_full(TensorType(dtype, as_shape([size])), fill_value), device, requires_grad)
 
 
-@respelled
+@with_numpy_keywords
 def zeros(
     *size: int | Sequence[int], dtype: DType | None = None, device: Any = None, requires_grad: bool = False
 ) -> Tensor:
@@ -147,7 +147,7 @@ def zeros(
     return full(as_shape(size), 0, dtype=dtype or F32, device=device, requires_grad=requires_grad)
 
 
-@respelled
+@with_numpy_keywords
 def ones(
     *size: int | Sequence[int], dtype: DType | None = None, device: Any = None, requires_grad: bool = False
 ) -> Tensor:
@@ -155,7 +155,7 @@ def ones(
     return full(as_shape(size), 1, dtype=dtype or F32, device=device, requires_grad=requires_grad)
 
 
-@respelled
+@with_numpy_keywords
 def empty(
     *size: int | Sequence[int], dtype: DType | None = None, device: Any = None, requires_grad: bool = False
 ) -> Tensor:
@@ -221,12 +221,14 @@ def linspace(
     requires_grad: bool = False,
 ) -> Tensor:
     """Return `steps` evenly spaced numbers from `start` to `end`."""
-    index, dtype = create("iota", TensorType(I64, as_shape([steps]))), as_dtype(dtype or F32)
+    index = create("iota", TensorType(I64, as_shape([steps])))
+    dtype = as_dtype(dtype or F32)
     for number in (start, end)[: index.type.numel]:
         check_fits(number, dtype)
     first, last = (_end_of_range(x, dtype) for x in (start, end))
     # Counting from the nearer end hits both ends exactly.
-    position, step = index.cast(F64), (last - first) / max(steps - 1, 1)
+    position = index.cast(F64)
+    step = (last - first) / max(steps - 1, 1)
     value = (index < max(steps // 2, 1)).where(position * step + first, (position - (steps - 1)) * step + last)
     return finish(value.cast(dtype), device, requires_grad)
 

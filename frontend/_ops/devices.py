@@ -54,7 +54,8 @@ class device:
         return self.type if self.index is None else f"{self.type}:{self.index}"
 
     def __repr__(self) -> str:
-        return f"device(type={self.type!r}{'' if self.index is None else f', index={self.index}'})"
+        index = "" if self.index is None else f", index={self.index}"
+        return f"device(type={self.type!r}{index})"
 
 
 DEVICES = {CPU: device(), CUDA: device("cuda", 0)}
@@ -84,7 +85,7 @@ def get_default_device() -> device:
 
 
 class memory_format(enum.Enum):
-    """How the dimensions of a new tensor lie in memory: in row-major order, or as those of its model do."""
+    """How the dimensions of a new tensor lie in memory: in row-major order, or as in the tensor that it is like."""
 
     contiguous_format = enum.auto()
     preserve_format = enum.auto()

@@ -38,7 +38,8 @@ class _Term(NamedTuple):
 def _labels(text: str, rank: int) -> list[str]:
     """Spell out an ellipsis as labels that count from its right, so that they line up as broadcasting does."""
     before, dots, after = text.partition("...")
-    return [*before, *(f".{n}" for n in reversed(range(rank - len(before + after) if dots else 0))), *after]
+    elided = rank - len(before + after) if dots else 0
+    return [*before, *(f".{n}" for n in reversed(range(elided))), *after]
 
 
 def _term(value: Operand, labels: list[str], sizes: dict[str, int]) -> _Term:
@@ -47,7 +48,7 @@ def _term(value: Operand, labels: list[str], sizes: dict[str, int]) -> _Term:
     for label, size, stride in zip(labels, value.shape, dense(value.shape).strides, strict=True):
         if size != value.shape[labels.index(label)] or size not in (1, sizes[label]):
             raise RuntimeError(f"einsum: label {label!r} has sizes {size} and {sizes[label]}")
-        strides[label] = strides.get(label, 0) + stride * (size > 1)
+        strides[label] = strides.get(label, 0) + (stride if size > 1 else 0)
     return _Term(value.view(Layout(tuple(sizes[label] for label in strides), tuple(strides.values()))), list(strides))
 
 
@@ -58,14 +59,16 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     if not match or match[1].count(",") + 1 != len(values):
         raise RuntimeError(f"einsum: {equation!r} is no equation for {len(values)} operands")
     inputs = [_labels(text, len(value.shape)) for text, value in zip(match[1].split(","), values, strict=True)]
-    dtype, sizes = values[0].dtype, dict[str, int]()
+    dtype = values[0].dtype
+    sizes: dict[str, int] = {}
     for labels, value in zip(inputs, values, strict=True):
         if len(labels) != len(value.shape) or value.dtype is not dtype:
             raise RuntimeError(f"einsum: {equation!r} does not fit {', '.join(str(value.type) for value in values)}")
         sizes |= {label: n for label, n in zip(labels, value.shape, strict=True) if sizes.get(label, 1) == 1}
     lone = sorted(label for label in sizes if match[1].count(label) == 1 and label.isalpha())
     text = "..." + "".join(lone) if match[2] is None else match[2]
-    output = _labels(text, len(text.replace("...", "")) + sum(not label.isalpha() for label in sizes))
+    elided = [label for label in sizes if not label.isalpha()]
+    output = _labels(text, len(text.replace("...", "")) + len(elided))
     if len(set(output)) != len(output) or not sizes.keys() >= set(output):
         raise RuntimeError(f"einsum: the result of {equation!r} repeats a label, or has one that no operand has")
 

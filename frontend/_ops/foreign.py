@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
 
 # DLPack's numbers for devices, and for the stream that gradkiln uses.
-DL_CPU, DL_CUDA, _DEFAULT_STREAM = 1, 2, 1
+DL_CPU, DL_CUDA = 1, 2
+_DEFAULT_STREAM = 1
 
 
 def _relabelled(capsule: object, device: int) -> object:
@@ -62,7 +63,9 @@ def cuda_interface(tensor: Tensor) -> dict[str, Any]:
     if not tensor.is_cuda:
         raise AttributeError("only a CUDA tensor has __cuda_array_interface__")
     described = _described(_data_of(tensor, "__cuda_array_interface__"))
-    return described | {"stream": _DEFAULT_STREAM} | ({} if tensor.numel() else {"data": (0, False)})
+    if not tensor.numel():
+        described["data"] = 0, False
+    return described | {"stream": _DEFAULT_STREAM}
 
 
 def cuda_capsule(
@@ -75,24 +78,17 @@ def cuda_capsule(
     data = data.copy() if copy else data
     if stream not in (None, _DEFAULT_STREAM, -1):
         driver().synchronize()
-    return _relabelled(
-        np.asarray(SimpleNamespace(__array_interface__=_described(data), owner=data)).__dlpack__(), DL_CUDA
-    )
+    array = np.asarray(SimpleNamespace(__array_interface__=_described(data), owner=data))
+    return _relabelled(array.__dlpack__(), DL_CUDA)
 
 
 def _borrowed(owner: object, described: dict[str, Any]) -> Tensor:
-    dtype, shape, strides = (
-        dtype_of(np.dtype(described["typestr"])),
-        tuple(described["shape"]),
-        described.get("strides"),
-    )
-    if (
-        described["data"][1]
-        or described.get("mask")
-        or any(step < 0 or step % dtype.itemsize for step in strides or ())
-    ):
+    dtype = dtype_of(np.dtype(described["typestr"]))
+    shape, strides = tuple(described["shape"]), described.get("strides")
+    address, is_read_only = described["data"]
+    if is_read_only or described.get("mask") or any(step < 0 or step % dtype.itemsize for step in strides or ()):
         raise ValueError("the array is read-only or masked, or has negative or unaligned strides; pass a copy")
-    if (address := described["data"][0]) and (number := driver().device_of(address)):
+    if address and (number := driver().device_of(address)):
         raise ValueError(f"the array is on cuda:{number}, and gradkiln uses only cuda:0")
     layout = Layout(shape, tuple(step // dtype.itemsize for step in strides)) if strides else dense(shape)
     memory = CudaArray(SimpleNamespace(owner=owner), address, dtype, dense(layout.span()[1:]))

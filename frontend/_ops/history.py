@@ -43,7 +43,9 @@ def accumulate_gradients(
     inputs: Any,
 ) -> None:
     """Add the gradients of `outputs` to the `.grad` of the leaves, or of a tensor or several as `inputs`."""
-    chosen = None if inputs is None else [inputs] if isinstance(inputs, TensorBase) else list(inputs)
+    chosen = None
+    if inputs is not None:
+        chosen = [inputs] if isinstance(inputs, TensorBase) else list(inputs)
     for tensor in chosen or ():
         retain_grad(cast("Tensor", tensor))
     run_backward(outputs, grads, chosen, retain_graph, create_graph, accumulate=True)
@@ -102,7 +104,8 @@ def set_grad(input: Tensor, grad: Tensor | None) -> None:
 def set_data(input: Tensor, data: Tensor) -> None:
     """Make the tensor a view of other memory, and keep its identity, gradient and history."""
     impl, new = impl_of(input), impl_of(data)
-    edge, role = impl.edge(), LEAF if impl.is_leaf else DERIVED
+    edge = impl.edge()
+    role = LEAF if impl.is_leaf else DERIVED
     if edge is not None and not (new.type == impl.type if role == DERIVED else new.type.dtype.is_floating_point):
         raise RuntimeError(f"cannot set the data of a {impl.type} tensor that requires grad to one of type {new.type}")
     impl.storage, impl.layout = new.storage, new.layout

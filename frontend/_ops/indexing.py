@@ -9,7 +9,7 @@ import numpy as np
 from gradkiln._core.frames import at_users_line
 from gradkiln._core.recorder import Operand, create
 from gradkiln._core.tensors import TensorBase, impl_of, read, wrap
-from gradkiln._ops.arguments import check_fits, check_no_wrap, operand_as, respelled, wrap_dim
+from gradkiln._ops.arguments import check_fits, check_no_wrap, operand_as, with_numpy_keywords, wrap_dim
 from gradkiln.ir.layout import dense, replaced
 from gradkiln.ir.types import BOOL, I32, I64, Array, Scalar, Shape, TensorType
 
@@ -30,7 +30,8 @@ def index_operand(index: Tensor) -> Operand:
 def checked(index: Operand, size: int, axis: int, error: str = "IndexError", *, wraps: bool = False) -> Operand:
     """Return `index` after a check that it is in range. If it `wraps`, negative values count from the end."""
     message = f"index {{}} is out of bounds for dimension {axis} with size {size}"
-    index.emit("check", ((index >= -size * wraps) & (index < size), index), {"error": error, "message": message})
+    lowest = -size if wraps else 0
+    index.emit("check", ((index >= lowest) & (index < size), index), {"error": error, "message": message})
     return (index < 0).where(index + size, index) if wraps else index
 
 
@@ -57,6 +58,7 @@ def _at_least_1d(x: Operand) -> Operand:
 
 
 def _corner(name: str, x: Operand, shape: Shape) -> Operand:
+    """Return `x[:shape[0], :shape[1], ...]`."""
     if len(shape) != len(x.shape) or any(a > b for a, b in zip(shape, x.shape, strict=True)):
         raise RuntimeError(f"{name}: the index does not fit a tensor of shape {list(x.shape)}")
     return x.view(dense(x.shape)._replace(shape=shape))
@@ -64,12 +66,14 @@ def _corner(name: str, x: Operand, shape: Shape) -> Operand:
 
 def _pointwise_index(name: str, input: Tensor, dim: int, index: Tensor) -> tuple[Operand, Operand, Operand, int]:
     """Return the input, the part of it that the index can reach, the index, and the axis."""
-    x, positions, axis = _at_least_1d(read(input)), _at_least_1d(index_operand(index)), wrap_dim(dim, input.ndim)
+    x = _at_least_1d(read(input))
+    positions = _at_least_1d(index_operand(index))
+    axis = wrap_dim(dim, input.ndim)
     part = _corner(name, x, replaced(positions.shape, axis, x.shape[axis]))
     return x, part, checked(positions, x.shape[axis], axis, "RuntimeError"), axis
 
 
-@respelled
+@with_numpy_keywords
 @at_users_line
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """For each element of `index`, take the element of `input` that has that index along `dim`."""
@@ -102,7 +106,7 @@ class _MissingReductionError(NotImplementedError, TypeError):
     """Programs for version 0.1.0, where `scatter` has no `reduce`, catch `TypeError`."""
 
 
-@respelled
+@with_numpy_keywords
 def scatter(
     input: Tensor,
     dim: int,
@@ -121,7 +125,7 @@ def scatter(
     return _scatter("scatter", input, dim, index, source, accumulate=reduce == "add")
 
 
-@respelled
+@with_numpy_keywords
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """Add each element of `src` at the index along `dim` that `index` gives for it."""
     return _scatter("scatter_add", input, dim, index, src, accumulate=True)
@@ -134,7 +138,7 @@ def _list_index(name: str, input: Tensor, dim: int, index: Tensor) -> tuple[Oper
     return x, along(checked(index_operand(index), x.shape[axis], axis), x.shape, axis), axis
 
 
-@respelled
+@with_numpy_keywords
 @at_users_line
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """Take the listed indices of `dim`."""
@@ -146,19 +150,20 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 def _index_write(name: str, input: Tensor, dim: int, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
-    (x, positions, axis), values = _list_index(name, input, dim, index), _same_dtype(name, input, source)
+    x, positions, axis = _list_index(name, input, dim, index)
+    values = _same_dtype(name, input, source)
     if values.shape != positions.shape:
         raise RuntimeError(f"{name}: expected a source of shape {list(positions.shape)}, but got {list(source.shape)}")
     return wrap(x.scatter(positions, values, axis, accumulate).reshape(tuple(input.shape)))
 
 
-@respelled
+@with_numpy_keywords
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """Write the slices of `source` to the listed indices of `dim`."""
     return _index_write("index_copy", input, dim, index, source, accumulate=False)
 
 
-@respelled
+@with_numpy_keywords
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor | Scalar) -> Tensor:
     """Write one value to the listed indices of `dim`."""
     x, axis = _at_least_1d(read(input)), wrap_dim(dim, input.ndim)
@@ -169,7 +174,7 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor | Scalar) -
     return wrap(along(chosen, x.shape, axis).where(operand_as(value, x.type), x).reshape(tuple(input.shape)))
 
 
-@respelled
+@with_numpy_keywords
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
     """Add `alpha` times the slices of `source` at the listed indices of `dim`."""
     if source.ndim != input.ndim:

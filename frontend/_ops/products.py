@@ -79,8 +79,10 @@ def _added(name: str, input: Tensor, result: Tensor, beta: Scalar, alpha: Scalar
     for factor in (beta, alpha):
         check_no_wrap(factor, input.dtype)
     x, y = read(input.expand(result.shape)), read(result)
-    # With a beta of 0, NaN in `input` is ignored.
-    return wrap(y * alpha + (x * beta if beta else y.full(False, TensorType(BOOL, y.shape)).where(x, 0)))
+    scaled = y * alpha
+    # With a beta of 0, NaN in `input` is ignored, but `input` still gets a gradient of zeros.
+    addend = x * beta if beta else y.full(False, TensorType(BOOL, y.shape)).where(x, 0)
+    return wrap(scaled + addend)
 
 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from gradkiln._core.modes import switched
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import read, wrap, write
-from gradkiln._ops.arguments import as_dtype, as_shape, check_fits, operand_as, respelled
+from gradkiln._ops.arguments import as_dtype, as_shape, check_fits, operand_as, with_numpy_keywords
 from gradkiln._ops.creation import as_tensor, empty, empty_like, finish, tensor
 from gradkiln._ops.devices import resolve_device
 from gradkiln._ops.indexing import require
@@ -137,7 +137,7 @@ def _normal(type: TensorType, generator: Generator) -> Operand:
     return (radius * (uniform(wide, generator) * (2 * math.pi)).apply("cos")).cast(type.dtype)
 
 
-@respelled
+@with_numpy_keywords
 def rand(
     *size: int | Sequence[int],
     generator: Generator | None = None,
@@ -146,12 +146,11 @@ def rand(
     requires_grad: bool = False,
 ) -> Tensor:
     """Return numbers drawn uniformly from 0 up to, but not including, 1."""
-    return finish(
-        uniform(TensorType(dtype or F32, as_shape(size)), generator_for(generator, device)), device, requires_grad
-    )
+    draws = uniform(TensorType(dtype or F32, as_shape(size)), generator_for(generator, device))
+    return finish(draws, device, requires_grad)
 
 
-@respelled
+@with_numpy_keywords
 def randn(
     *size: int | Sequence[int],
     generator: Generator | None = None,
@@ -160,9 +159,8 @@ def randn(
     requires_grad: bool = False,
 ) -> Tensor:
     """Return numbers drawn from the standard normal distribution."""
-    return finish(
-        _normal(TensorType(dtype or F32, as_shape(size)), generator_for(generator, device)), device, requires_grad
-    )
+    draws = _normal(TensorType(dtype or F32, as_shape(size)), generator_for(generator, device))
+    return finish(draws, device, requires_grad)
 
 
 def rand_like(
@@ -233,20 +231,22 @@ def multinomial(
         raise RuntimeError(
             f"multinomial expects a float vector or matrix, but got {input.dtype.name}{list(input.shape)}"
         )
-    weights, count, axis = read(input.detach()).cast(F64), input.shape[-1], input.ndim - 1
+    weights = read(input.detach()).cast(F64)
+    count = input.shape[-1]
+    axis = input.ndim - 1
     if num_samples <= 0 or not count or (num_samples > count and not replacement):
         raise RuntimeError(f"cannot draw {num_samples} samples from {count} categories")
     valid = (weights >= 0) & (weights < math.inf) & (weights.sum([axis]) > 0)
     message = "multinomial needs finite weights that are not negative and not all zero; see category {}"
     weights.emit("check", (valid, weights.indices(axis)), {"error": "RuntimeError", "message": message})
     if not replacement:
-        # The categories whose exponential clocks, running at their weights, ring first.
-        clocks = weights / -uniform(weights.type, generator_for(generator, input.device)).apply("log")
-        return wrap(clocks).topk(num_samples).indices if num_samples > 1 else wrap(clocks).argmax(-1, keepdim=True)
-    rows, totals = weights.shape[:-1], weights.apply("cumsum", axis=axis)
-    draws = uniform(TensorType(F64, (*rows, num_samples)), generator_for(generator, input.device)) * totals.narrow(
-        axis, count - 1, 1
-    )
+        # The exponential race: take the top k of weight / Exp(1), as in Gumbel top-k sampling.
+        keys = weights / -uniform(weights.type, generator_for(generator, input.device)).apply("log")
+        return wrap(keys).topk(num_samples).indices if num_samples > 1 else wrap(keys).argmax(-1, keepdim=True)
+    rows = weights.shape[:-1]
+    totals = weights.apply("cumsum", axis=axis)
+    draws = uniform(TensorType(F64, (*rows, num_samples)), generator_for(generator, input.device))
+    draws = draws * totals.narrow(axis, count - 1, 1)
     passed = totals.reshape((*rows, 1, count)) <= draws.reshape((*rows, num_samples, 1))
     return wrap(passed.cast(I64).sum([-1]).reshape(draws.shape))
 
@@ -259,11 +259,8 @@ def uniform_(input: Tensor, low: float = 0.0, /, to: float = 1.0, *, generator: 
     for bound in (low, to):
         check_fits(bound, input.dtype)
     check_fits(to - low, F64 if input.dtype is F64 else F32)
-    write(
-        input,
-        uniform(TensorType(input.dtype, tuple(input.shape)), generator_for(generator, input.device)) * (to - low) + low,
-        from_old=False,
-    )
+    draws = uniform(TensorType(input.dtype, tuple(input.shape)), generator_for(generator, input.device))
+    write(input, draws * (to - low) + low, from_old=False)
     return input
 
 
@@ -271,11 +268,8 @@ def normal_(input: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Ge
     """Fill with numbers drawn from a normal distribution."""
     if std < 0:
         raise RuntimeError(f"normal_ expects std >= 0, but got {std}")
-    write(
-        input,
-        _normal(TensorType(input.dtype, tuple(input.shape)), generator_for(generator, input.device)) * std + mean,
-        from_old=False,
-    )
+    draws = _normal(TensorType(input.dtype, tuple(input.shape)), generator_for(generator, input.device))
+    write(input, draws * std + mean, from_old=False)
     return input
 
 
@@ -283,9 +277,8 @@ def bernoulli_(input: Tensor, p: Tensor | float = 0.5, *, generator: Generator |
     """Fill with 1 with probability `p`, and otherwise with 0."""
     require((as_tensor(p) >= 0) & (as_tensor(p) <= 1), "bernoulli expects probabilities from 0 to 1")
     chance = operand_as(p, TensorType(F64, tuple(input.shape)))
-    write(
-        input, (uniform(chance.type, generator_for(generator, input.device)) < chance).cast(input.dtype), from_old=False
-    )
+    draws = uniform(chance.type, generator_for(generator, input.device))
+    write(input, (draws < chance).cast(input.dtype), from_old=False)
     return input
 
 
@@ -293,9 +286,8 @@ def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Generator | No
     """Fill with numbers drawn from the exponential distribution of rate `lambd`."""
     if not lambd > 0 or not input.dtype.is_floating_point:
         raise RuntimeError(f"exponential_ needs floats and a positive rate, but got {input.dtype.name} and {lambd}")
-    waits = (-uniform(TensorType(F64, tuple(input.shape)), generator_for(generator, input.device))).apply(
-        "log1p"
-    ) / -lambd
+    draws = uniform(TensorType(F64, tuple(input.shape)), generator_for(generator, input.device))
+    waits = (-draws).apply("log1p") / -lambd
     write(input, waits.cast(input.dtype), from_old=False)
     return input
 

@@ -18,7 +18,7 @@ from gradkiln._ops.arguments import (
     filled,
     integers,
     promote_types,
-    respelled,
+    with_numpy_keywords,
     wrap_dim,
     wrap_dims,
 )
@@ -42,7 +42,7 @@ def _operands(name: str, tensors: Sequence[Tensor]) -> list[Operand]:
     return [part.cast(dtype) for part in parts]
 
 
-@respelled
+@with_numpy_keywords
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along an existing dimension."""
     parts = _operands("cat", tensors)
@@ -57,7 +57,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return wrap(first.apply("concat", *rest, axis=axis))
 
 
-@respelled
+@with_numpy_keywords
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new dimension."""
     parts = _operands("stack", tensors)
@@ -69,13 +69,16 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return wrap(first.apply("concat", *rest, axis=axis))
 
 
-@respelled
+@with_numpy_keywords
 def flip(input: Tensor, *dims: int | Sequence[int]) -> Tensor:
     """Reverse the order of the elements along `dims`."""
     axes = integers(dims)
-    return wrap(
-        functools.reduce(Operand.flip, wrap_dims(axes, input.ndim) if axes else [], read(input)), impl_of(input).layout
-    )
+    # An empty list flips nothing, where `wrap_dims` would take it for all.
+    flipped = wrap_dims(axes, input.ndim) if axes else []
+    x = read(input)
+    for axis in flipped:
+        x = x.flip(axis)
+    return wrap(x, impl_of(input).layout)
 
 
 def roll(input: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tensor:
@@ -94,7 +97,7 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tenso
     return wrap(x.reshape(tuple(input.shape)))
 
 
-@respelled
+@with_numpy_keywords
 def repeat(input: Tensor, *repeats: int | Sequence[int]) -> Tensor:
     """Tile the tensor so many times along each dimension."""
     counts = as_shape(repeats)
@@ -157,12 +160,15 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Scalar
         if value:
             raise RuntimeError(f"pad mode {mode!r} takes no value")
         return wrap(_extended(read(input), pad, mode))
-    x, shape, starts = read(input), tuple(input.shape), [0] * input.ndim
+    x = read(input)
+    shape = tuple(input.shape)
+    starts = [0] * input.ndim
     for axis, before, after in zip(reversed(range(input.ndim)), pad[::2], pad[1::2], strict=False):
         kept = shape[axis] + min(before, 0) + min(after, 0)
         if kept < 0:
             raise RuntimeError(f"pad {list(pad)} crops more than shape {list(input.shape)} has")
-        x, starts[axis] = x.narrow(axis, max(-before, 0), kept), max(before, 0)
+        x = x.narrow(axis, max(-before, 0), kept)
+        starts[axis] = max(before, 0)
         shape = replaced(shape, axis, shape[axis] + before + after)
     region = dense(shape)
     for axis, start in enumerate(starts):

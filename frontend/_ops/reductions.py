@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import TensorBase, impl_of, read, wrap
 from gradkiln._ops import pointwise
-from gradkiln._ops.arguments import Dims, as_dtype, respelled, wrap_dim, wrap_dims
+from gradkiln._ops.arguments import Dims, as_dtype, with_numpy_keywords, wrap_dim, wrap_dims
 from gradkiln.ir.types import BOOL, F32, I64, U8, DType
 
 if TYPE_CHECKING:
@@ -49,22 +49,22 @@ def _summable(input: Tensor, dtype: DType | None) -> Operand:
     return read(input).cast(as_dtype(dtype or (input.dtype if input.dtype.is_floating_point else I64)))
 
 
-@respelled
+@with_numpy_keywords
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """Add the elements along `dim`, or all of them. Integers and booleans give int64."""
     x, axes = _summable(input, dtype), wrap_dims(dim, input.ndim)
     return _finish(x.reduce("max" if x.dtype is BOOL else "sum", axes), axes, keepdim)
 
 
-@respelled
+@with_numpy_keywords
 def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """Multiply the elements along `dim`, or all of them."""
     x, axes = _summable(input, dtype), wrap_dims(dim, input.ndim)
-    op = "float_prod" if x.dtype.is_floating_point else "min" if x.dtype is BOOL else "prod"
-    return _finish(x.reduce(op, axes), axes, keepdim)
+    op = "float_prod" if x.dtype.is_floating_point else "prod"
+    return _finish(x.reduce("min" if x.dtype is BOOL else op, axes), axes, keepdim)
 
 
-@respelled
+@with_numpy_keywords
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """Average the elements along `dim`, or all of them."""
     axes = wrap_dims(dim, input.ndim)
@@ -79,14 +79,16 @@ def _variance(input: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, co
         raise TypeError("give either unbiased or correction, not both")
     x, axes = _floating("var", input), wrap_dims(dim, input.ndim)
     count = math.prod(x.shape[axis] for axis in axes)
-    freedom = count - (int(unbiased is not False) if correction is None else correction)
+    if correction is None:
+        correction = 0 if unbiased is False else 1
+    freedom = count - correction
     # A narrow gradient is to be rounded once, at the end.
     x = x.cast(F32) if x.dtype.is_narrow else x
     result = x.apply("variance", axes=tuple(sorted(axes)), freedom=float(builtins.max(freedom, 0)))
     return _without(result, () if keepdim else axes)
 
 
-@respelled
+@with_numpy_keywords
 def var(
     input: Tensor,
     dim: Dims = None,
@@ -106,7 +108,7 @@ def _root(x: Operand, degree: float = 2) -> Operand:
     return zero.where(0, safe.apply("sqrt") if degree == 2 else safe.zip("pow", 1 / degree))
 
 
-@respelled
+@with_numpy_keywords
 def std(
     input: Tensor,
     dim: Dims = None,
@@ -119,7 +121,7 @@ def std(
     return wrap(_root(_variance(input, dim, unbiased, keepdim, correction)).cast(input.dtype))
 
 
-@respelled
+@with_numpy_keywords
 def norm(
     input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
@@ -133,8 +135,10 @@ def norm(
         if builtins.any(x.shape[axis] == 0 for axis in axes):
             raise RuntimeError(f"the {p} norm of no elements: a reduced dimension of shape {list(x.shape)} has size 0")
         result = _extremum("max" if p > 0 else "min", x.apply("abs"), axes)
-    elif p in (0, 1):
-        result = (x.apply("abs") if p else x.is_nan().where(1, x.apply("abs").apply("sign"))).sum(axes)
+    elif p == 0:
+        result = x.is_nan().where(1, x.apply("abs").apply("sign")).sum(axes)
+    elif p == 1:
+        result = x.apply("abs").sum(axes)
     else:
         zero = x.eq(0)
         result = _root(zero.where(0 if p > 0 else math.inf, zero.where(1, x.apply("abs")).zip("pow", p)).sum(axes), p)
@@ -148,14 +152,14 @@ def _extremum(op: str, x: Operand, axes: Sequence[int]) -> Operand:
     return x.reduce(op, axes)
 
 
-@respelled
+@with_numpy_keywords
 def amax(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     """Return the largest elements along `dim`. Ties share the gradient."""
     axes = wrap_dims(dim, input.ndim)
     return _finish(_extremum("max", read(input), axes), axes, keepdim)
 
 
-@respelled
+@with_numpy_keywords
 def amin(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     """Return the smallest elements along `dim`. Ties share the gradient."""
     axes = wrap_dims(dim, input.ndim)
@@ -177,18 +181,18 @@ def _first_extremum(op: str, x: Operand, axis: int) -> Operand:
 def _arg(op: str, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     if dim is None:
         index = _first_extremum(op, read(input).reshape((input.numel(),)), 0)
-        return wrap(index.reshape((1,) * (input.ndim * keepdim)))
+        return wrap(index.reshape((1,) * input.ndim if keepdim else ()))
     x, axis = _along(input, dim)
     return _finish(_first_extremum(op, x, axis), [axis], keepdim and input.ndim > 0)
 
 
-@respelled
+@with_numpy_keywords
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """Return the first index of the largest element along `dim`, or in flattened order."""
     return _arg("max", input, dim, keepdim)
 
 
-@respelled
+@with_numpy_keywords
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """Return the first index of the smallest element along `dim`, or in flattened order."""
     return _arg("min", input, dim, keepdim)
@@ -207,13 +211,13 @@ def _select(op: str, input: Tensor, dim: Any, keepdim: bool) -> Any:
     return ValuesAndIndices(*(_finish(result, [axis], keepdim and input.ndim > 0) for result in results))
 
 
-@respelled
+@with_numpy_keywords
 def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """Return the largest element; with `dim`, the values and indices along it; with a tensor, the maximum."""
     return _select("max", input, dim if other is None else other, keepdim)
 
 
-@respelled
+@with_numpy_keywords
 def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """Return the smallest element; with `dim`, the values and indices along it; with a tensor, the minimum."""
     return _select("min", input, dim if other is None else other, keepdim)
@@ -224,13 +228,13 @@ def _truth(op: str, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     return _finish(read(input).cast(BOOL).reduce(op, axes).cast(U8 if input.dtype is U8 else BOOL), axes, keepdim)
 
 
-@respelled
+@with_numpy_keywords
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Tell whether some element is nonzero."""
     return _truth("max", input, dim, keepdim)
 
 
-@respelled
+@with_numpy_keywords
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Tell whether every element is nonzero."""
     return _truth("min", input, dim, keepdim)
@@ -246,10 +250,11 @@ def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-
     return bool(all(pointwise.isclose(input, other, rtol, atol, equal_nan)))
 
 
-@respelled
+@with_numpy_keywords
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
     """Return the logarithm of the sum of exponentials, without overflow."""
-    x, axes = read(input if input.dtype.is_floating_point else input.float()), wrap_dims(dim, input.ndim)
+    x = read(input if input.dtype.is_floating_point else input.float())
+    axes = wrap_dims(dim, input.ndim)
     peak = Operand(x.data, x.type).reduce("max", axes)
     peak = peak.apply("abs").eq(math.inf).where(0, peak)
     return _finish((x - peak).exp().sum(axes).apply("log") + peak, axes, keepdim)
@@ -260,13 +265,13 @@ def _softmax(op: str, input: Tensor, dim: int, dtype: DType | None) -> Tensor:
     return wrap(x.reshape(x.shape or (1,)).apply(op, axis=wrap_dim(dim, input.ndim)).reshape(x.shape))
 
 
-@respelled
+@with_numpy_keywords
 def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     """Turn scores along `dim` into probabilities."""
     return _softmax("softmax", input, dim, dtype)
 
 
-@respelled
+@with_numpy_keywords
 def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     """Return the logarithm of `softmax`, computed stably."""
     return _softmax("log_softmax", input, dim, dtype)
@@ -279,19 +284,19 @@ def _running(op: str, input: Tensor, dim: int, dtype: DType | None) -> Tensor:
     return wrap(x.reshape(x.shape or (1,)).apply(op, axis=wrap_dim(dim, input.ndim)).reshape(x.shape))
 
 
-@respelled
+@with_numpy_keywords
 def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     """Return the running sums along `dim`."""
     return _running("cumsum", input, dim, dtype)
 
 
-@respelled
+@with_numpy_keywords
 def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     """Return the running products along `dim`."""
     return _running("cumprod", input, dim, dtype)
 
 
-@respelled
+@with_numpy_keywords
 def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
     """Count the nonzero elements along `dim`, or all of them."""
     return sum(input != 0, dim)
@@ -310,19 +315,19 @@ def _sorted(input: Tensor, dim: int, descending: bool, count: int | None = None)
     return ValuesAndIndices(wrap(values.reshape(shape), like), wrap(order.reshape(shape), like))
 
 
-@respelled
+@with_numpy_keywords
 def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> ValuesAndIndices:
     """Sort along `dim`. NaN is the largest value, and the order of ties is always kept."""
     return _sorted(input, dim, descending)
 
 
-@respelled
+@with_numpy_keywords
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Tensor:
     """Return the indices that sort along `dim`."""
     return _sorted(input, dim, descending).indices
 
 
-@respelled
+@with_numpy_keywords
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> ValuesAndIndices:
     """Return the `k` largest or smallest elements along `dim`, in order."""
     return _sorted(input, dim, largest, k)

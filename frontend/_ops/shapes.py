@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradkiln._core.tensors import TensorBase
 from gradkiln._ops import creation, indexing, rearranging, views
-from gradkiln._ops.arguments import Size, as_shape, integers, respelled, wrap_dim, wrap_dims
+from gradkiln._ops.arguments import Size, as_shape, integers, with_numpy_keywords, wrap_dim, wrap_dims
 from gradkiln.ir import layout
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def reshape_as(input: Tensor, other: Tensor) -> Tensor:
     return views.reshape(input, other.shape)
 
 
-@respelled
+@with_numpy_keywords
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     """Cut one dimension into several; one size may be -1."""
     axis, shape = wrap_dim(dim, input.ndim), input.shape
@@ -66,7 +66,7 @@ def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
     return views.transpose(input, axis0, axis1)
 
 
-@respelled
+@with_numpy_keywords
 def broadcast_to(input: Tensor, *size: int | Sequence[int]) -> Tensor:
     """Expand to a shape."""
     return views.expand(input, *size)
@@ -98,14 +98,14 @@ def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     return tuple(grid.transpose(0, 1) for grid in grids) if indexing == "xy" and rank > 1 else grids
 
 
-@respelled
+@with_numpy_keywords
 def tile(input: Tensor, *dims: int | Sequence[int]) -> Tensor:
     """Repeat the tensor; missing counts at the front are 1."""
     counts = integers(dims)
     return rearranging.repeat(input, (1,) * (input.ndim - len(counts)) + counts)
 
 
-@respelled
+@with_numpy_keywords
 def repeat_interleave(
     input: Tensor, repeats: int | Tensor, dim: int | None = None, *, output_size: int | None = None
 ) -> Tensor:
@@ -113,11 +113,8 @@ def repeat_interleave(
     x, axis = (input.flatten(), 0) if dim is None or not input.ndim else (input, wrap_dim(dim, input.ndim))
     if isinstance(repeats, int):
         spread = x.unsqueeze(axis + 1)
-        return (
-            spread.expand(layout.replaced(tuple(spread.shape), axis + 1, *as_shape([repeats])))
-            .flatten(axis, axis + 1)
-            .clone()
-        )
+        shape = layout.replaced(tuple(spread.shape), axis + 1, *as_shape([repeats]))
+        return spread.expand(shape).flatten(axis, axis + 1).clone()
     if repeats.ndim > 1 or repeats.numel() not in (1, x.shape[axis]):
         raise RuntimeError(f"repeat_interleave: {list(repeats.shape)} counts do not fit size {x.shape[axis]}")
     counts = repeats.expand(x.shape[axis])
@@ -135,7 +132,7 @@ def _at_least(rank: int, tensors: Sequence[Tensor]) -> list[Tensor]:
 def hstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join tensors side by side."""
     parts = _at_least(1, tensors)
-    return rearranging.cat(parts, int(bool(parts) and parts[0].ndim > 1))
+    return rearranging.cat(parts, 1 if parts and parts[0].ndim > 1 else 0)
 
 
 def vstack(tensors: Sequence[Tensor]) -> Tensor:

@@ -42,7 +42,7 @@ def _parse(input: Tensor, key: Any) -> list[Any]:
             )
         # Indices may come from the CPU.
         items.append(item.cuda() if isinstance(item, TensorBase) and input.is_cuda else item)  # type: ignore[attr-defined]
-    used = sum(item.ndim if _is_mask(item) else item is not None and item is not ... for item in items)
+    used = sum(item.ndim if _is_mask(item) else 1 for item in items if item is not None and item is not ...)
     ellipses = [position for position, item in enumerate(items) if item is ...]
     if used > input.ndim:
         raise IndexError(f"too many indices for a tensor of dimension {input.ndim}")
@@ -65,12 +65,14 @@ def _basic(input: Tensor, items: Sequence[Any]) -> tuple[Tensor, dict[int, Tenso
         axis = 0
         for item in items:
             if item is None:
-                layout, axis = insert_axis(layout, axis), axis + 1
+                layout = insert_axis(layout, axis)
+                axis += 1
             elif isinstance(item, slice):
                 if item.step is not None and item.step <= 0:
                     raise ValueError("step must be greater than zero")
                 kept = range(*item.indices(layout.shape[axis]))
-                layout, axis = layout.sliced(axis, kept.start, len(kept), kept.step), axis + 1
+                layout = layout.sliced(axis, kept.start, len(kept), kept.step)
+                axis += 1
             elif not isinstance(item, TensorBase):
                 layout = take_index(layout, axis, operator.index(item))
             else:
@@ -88,7 +90,7 @@ def _basic(input: Tensor, items: Sequence[Any]) -> tuple[Tensor, dict[int, Tenso
 
 
 class _Selection(NamedTuple):
-    """Index tensors as one list of positions along `axis` of the tensor, once it has been permuted and merged."""
+    """Advanced indexing as one gather: permute by `order`, reshape to `merged`, and take `positions` along `axis`."""
 
     order: list[int]
     merged: Shape
@@ -159,7 +161,8 @@ def _put(view: Tensor, tensors: dict[int, Tensor], value: Any, accumulate: bool)
         new = assigned(value, x.dtype, ()).broadcast(x.shape)
         return chosen.where(x.zip("or" if x.dtype is BOOL else "add", new) if accumulate else new, x)
     order, merged, axis, positions, shape = _Selection.of(x.shape, tensors)
-    values, permuted = assigned(value, x.dtype, shape).reshape(positions.shape), x.permute(order)
+    values = assigned(value, x.dtype, shape).reshape(positions.shape)
+    permuted = x.permute(order)
     result = permuted.reshape(merged).scatter(positions, values, axis, accumulate)
     return result.reshape(permuted.shape).permute(inverse_order(order))
 
@@ -177,11 +180,9 @@ def setitem(input: Tensor, key: Any, value: Any) -> None:
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     """Return the indices of the nonzero elements, as rows or as a tensor for each dimension. It cannot be compiled."""
     array = array_of(input, "nonzero()", "use where() or masked_fill(), which keep the shape") != 0
-    parts = [
-        creation.tensor(x, device=input.device)
-        for x in (np.atleast_1d(array).nonzero() if as_tuple else [np.argwhere(array)])
-    ]
-    return tuple(parts) if as_tuple else parts[0]
+    if as_tuple:
+        return tuple(creation.tensor(indices, device=input.device) for indices in np.atleast_1d(array).nonzero())
+    return creation.tensor(np.argwhere(array), device=input.device)
 
 
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:

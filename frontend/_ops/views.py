@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from gradkiln._core.modes import modes
 from gradkiln._core.recorder import TapeNode
 from gradkiln._core.tensors import TensorBase, detached, impl_of, read, view_of, wrap
-from gradkiln._ops.arguments import Dims, as_dtype, integers, respelled, wrap_dim, wrap_dims
+from gradkiln._ops.arguments import Dims, as_dtype, integers, with_numpy_keywords, wrap_dim, wrap_dims
 from gradkiln._ops.devices import contiguous_format, memory_format, ordered_like, preserve_format, resolve_device
 from gradkiln.ir import layout as layouts
 from gradkiln.ir.graph import Value
@@ -45,7 +45,7 @@ def _resolve(input: Tensor, sizes: Sequence[Any]) -> Shape:
     return shape
 
 
-@respelled
+@with_numpy_keywords
 def view(input: Tensor, *size: int | Sequence[int]) -> Tensor:
     """Return the same memory in another shape; one size may be -1."""
     if size and isinstance(size[0], DType):
@@ -60,7 +60,7 @@ def view(input: Tensor, *size: int | Sequence[int]) -> Tensor:
     return result
 
 
-@respelled
+@with_numpy_keywords
 def reshape(input: Tensor, *shape: int | Sequence[int]) -> Tensor:
     """Return the same elements in another shape: a view if the strides allow, and otherwise a copy."""
     resolved = _resolve(input, shape)
@@ -79,14 +79,12 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     start, end = wrap_dim(start_dim, len(shape)), wrap_dim(end_dim, len(shape)) + 1
     if start >= end:
         raise RuntimeError("flatten: start_dim cannot come after end_dim")
-    return (
-        input
-        if shape and end - start == 1
-        else reshape(input, *shape[:start], math.prod(shape[start:end]), *shape[end:])
-    )
+    if shape and end - start == 1:
+        return input
+    return reshape(input, *shape[:start], math.prod(shape[start:end]), *shape[end:])
 
 
-@respelled
+@with_numpy_keywords
 def squeeze(input: Tensor, dim: Dims = None) -> Tensor:
     """Remove the dimensions of size 1, or those of them in `dim`."""
     axes = [] if dim in ((), []) else wrap_dims(dim, input.ndim)
@@ -109,14 +107,14 @@ def take_index(layout: Layout, axis: int, index: int) -> Layout:
     return layout.sliced(axis, index % size, 1).permuted([a for a in range(len(layout.shape)) if a != axis])
 
 
-@respelled
+@with_numpy_keywords
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """Insert a dimension of size 1."""
     axis = wrap_dim(dim, input.ndim + 1)
     return strided_view(input, lambda layout: insert_axis(layout, axis))
 
 
-@respelled
+@with_numpy_keywords
 def permute(input: Tensor, *dims: int | Sequence[int]) -> Tensor:
     """Reorder the dimensions."""
     order = integers(dims)
@@ -140,7 +138,7 @@ def t(input: Tensor) -> Tensor:
     return transpose(input, 0, -1)
 
 
-@respelled
+@with_numpy_keywords
 def expand(input: Tensor, *size: int | Sequence[int]) -> Tensor:
     """Repeat dimensions of size 1 without copying; -1 keeps a size."""
     wanted, old = integers(size), input.shape
@@ -162,11 +160,12 @@ def _existing_dim(name: str, input: Tensor, dim: int) -> int:
     return wrap_dim(dim, input.ndim)
 
 
-@respelled
+@with_numpy_keywords
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     """Keep `length` indices of a dimension, from `start`."""
     axis = _existing_dim("narrow", input, dim)
-    size, start, length = input.shape[axis], operator.index(start), operator.index(length)
+    size = input.shape[axis]
+    start, length = operator.index(start), operator.index(length)
     if not -size <= start <= size:
         raise IndexError(f"start out of range (expected to be in range of [{-size}, {size}], but got {start})")
     first = start + size if start < 0 else start
@@ -175,7 +174,7 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     return strided_view(input, lambda layout: layout.sliced(axis, first, length))
 
 
-@respelled
+@with_numpy_keywords
 def select(input: Tensor, dim: int, index: int) -> Tensor:
     """Keep one index of a dimension, and drop the dimension."""
     axis = _existing_dim("select", input, dim)
@@ -189,7 +188,8 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
     length = max(min(input.shape[a] - rows, input.shape[b] - columns), 0)
 
     def transform(layout: Layout) -> Layout:
-        rest, strides = layout.permuted([axis for axis in range(input.ndim) if axis not in (a, b)]), layout.strides
+        rest = layout.permuted([axis for axis in range(input.ndim) if axis not in (a, b)])
+        strides = layout.strides
         start = rest.offset + rows * strides[a] + columns * strides[b]
         return Layout((*rest.shape, length), (*rest.strides, strides[a] + strides[b]), start)
 
@@ -211,7 +211,7 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return strided_view(input, transform)
 
 
-@respelled
+@with_numpy_keywords
 def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     """Cut a dimension into views of one size, the last perhaps smaller, or of the sizes listed."""
     axis = _existing_dim("split", tensor, dim)
@@ -225,7 +225,8 @@ def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int 
     if sum(sizes) != total or min(sizes, default=0) < 0:
         raise RuntimeError(f"the sizes {list(sizes)} do not add up to {total}, the size of dimension {axis}")
     # One node for all pieces lets backward join their gradients at once.
-    edge, node = impl_of(tensor).edge(), None
+    edge = impl_of(tensor).edge()
+    node = None
     if edge is not None and modes.grad_enabled and sizes:
         attrs = {"axis": axis, "sizes": sizes}
         node = TapeNode(OPS["split"], (edge,), attrs, OPS["split"].result_types([edge.type], attrs))
@@ -235,16 +236,16 @@ def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int 
     )
 
 
-@respelled
+@with_numpy_keywords
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """Cut a dimension into at most `chunks` views."""
     if chunks <= 0:
         raise RuntimeError(f"chunk expects a positive number of chunks, but got {chunks}")
     total = input.shape[_existing_dim("chunk", input, dim)]
-    return split(input, -(-total // chunks) or [0] * chunks, dim)
+    return split(input, -(-total // chunks) if total else [0] * chunks, dim)
 
 
-@respelled
+@with_numpy_keywords
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """Return a view for each index of a dimension."""
     axis = _existing_dim("unbind", input, dim)

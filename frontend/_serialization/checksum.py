@@ -25,7 +25,9 @@ def _checksum(file: IO[bytes]) -> str:
     import xxhash
 
     entries: dict[str, Any] = json.loads(_header(file))
-    metadata, data_start, digest = entries.pop("__metadata__"), file.tell(), xxhash.xxh3_64()
+    metadata = entries.pop("__metadata__")
+    data_start = file.tell()
+    digest = xxhash.xxh3_64()
     for key in (VERSION_KEY, STRUCTURE_KEY):
         digest.update(f"{metadata.get(key, '')}\0".encode())
     for name, entry in sorted(entries.items()):
@@ -39,7 +41,8 @@ def _checksum(file: IO[bytes]) -> str:
 
 def fill_in_checksum(file: IO[bytes]) -> None:
     """Replace a file's blank checksum. It is made from the file, since another thread may be changing the tensors."""
-    digits, label = _checksum(file), f'"{_KEY}":"'.encode()
+    digits = _checksum(file)
+    label = f'"{_KEY}":"'.encode()
     file.seek(8 + _header(file).index(label) + len(label))
     file.write(digits.encode())
 

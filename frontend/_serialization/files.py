@@ -37,7 +37,8 @@ def _check_not_tracing(name: str) -> None:
 def _serialized(arrays: dict[str, Array], metadata: dict[str, str]) -> bytes:
     import safetensors.numpy
 
-    fill_in_checksum(file := io.BytesIO(safetensors.numpy.save(arrays, metadata | BLANK_CHECKSUM)))
+    file = io.BytesIO(safetensors.numpy.save(arrays, metadata | BLANK_CHECKSUM))
+    fill_in_checksum(file)
     return file.getvalue()
 
 
@@ -90,8 +91,9 @@ def _destination(map_location: Any) -> str:
 
 
 def _move(state: Any, device: str) -> None:
-    """Tensors that share a storage go on sharing it."""
-    waiting, copies = [state], dict[Storage, Storage]()
+    """Move every tensor in a loaded state to a device. Those that share a storage go on sharing it."""
+    waiting = [state]
+    copies: dict[Storage, Storage] = {}
     for item in waiting:
         if isinstance(item, TensorBase) and (impl := item._impl).storage.device != device:
             if impl.storage not in copies:

@@ -1,6 +1,6 @@
 """Reads the zip files of `torch.save`, without PyTorch and without running anything that they name.
 
-Unpickling yields only plain values and inert notes of the calls that the file asks for. A second pass makes the
+Unpickling yields only plain values and inert stubs for the calls that the file asks for. A second pass makes the
 objects, so the pickle's instructions never get hold of a real function, class or tensor.
 """
 
@@ -94,7 +94,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
 _CLASSES = ("torch.Tensor", "numpy.ndarray")
 
 
-class _Note:
+class _Stub:
     """A name in the file or, with `args`, a call of it, and what the file then does to the result."""
 
     def __init__(self, name: str, args: tuple[Any, ...] | None = None) -> None:
@@ -103,8 +103,8 @@ class _Note:
         self.options: dict[str, Any] = {}
         self.entries: list[tuple[Any, Any]] = []
 
-    def __call__(self, *args: Any) -> _Note:
-        return _Note(self.name, args)
+    def __call__(self, *args: Any) -> _Stub:
+        return _Stub(self.name, args)
 
     def __setstate__(self, state: Any) -> None:
         self.options["state"] = state
@@ -114,7 +114,7 @@ class _Note:
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> _Note:
+    def find_class(self, module: str, name: str) -> _Stub:
         full = f"{_OLD_MODULES.get(module, module)}.{name}"
         if full == "torch._utils._rebuild_tensor_v3":
             raise FormatError("it has a tensor of a dtype that gradkiln lacks, such as uint16 or a float8")
@@ -123,10 +123,10 @@ class _Unpickler(pickle.Unpickler):
                 f"it needs {full}, and gradkiln runs no code from a file, even with weights_only=False; "
                 "in PyTorch, save only state dicts, dense tensors and plain values"
             )
-        return _Note(full)
+        return _Stub(full)
 
-    def persistent_load(self, pid: Any) -> _Note:
-        return _Note("storage", pid)
+    def persistent_load(self, pid: Any) -> _Stub:
+        return _Stub("storage", pid)
 
 
 class _Builder:
@@ -162,7 +162,7 @@ class _Builder:
             return type(node)(map(self.value, node))
         if isinstance(node, dict):
             return {self.value(key): self.value(item) for key, item in node.items()}
-        if not isinstance(node, _Note):
+        if not isinstance(node, _Stub):
             return node
         if node.args is None:
             return dtype_named(_DTYPES[node.name]) if node.name in _DTYPES else node.name

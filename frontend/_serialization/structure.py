@@ -146,10 +146,12 @@ class _Describer:
         for use in group:
             views.setdefault((use.start, use.array.shape, use.array.strides), []).append(use)
         distinct = [uses[0] for uses in views.values()]
-        size, span = first.array.itemsize, max(use.end for use in group) - first.start
+        size = first.array.itemsize
+        span = max(use.end for use in group) - first.start
         if not _share_an_element(distinct, span // size):
             for uses in views.values():
-                entry, shape = self._store(uses[0].array, uses[0].path), uses[0].array.shape
+                entry = self._store(uses[0].array, uses[0].path)
+                shape = uses[0].array.shape
                 for use in uses:
                     use.record.update(entry=entry, shape=shape, strides=dense(shape).strides, offset=0)
             return
@@ -173,9 +175,11 @@ def _share_an_element(uses: list[_Use], length: int) -> bool:
     """Whether tensors of one dtype, which span `length` elements, overlap and do not merely interleave."""
     if len(uses) == 1:
         return False
-    if (total := sum(use.array.size for use in uses)) > length:
+    total = sum(use.array.size for use in uses)
+    if total > length:
         return True
-    covered, size = np.zeros(length, bool), uses[0].array.itemsize
+    covered = np.zeros(length, bool)
+    size = uses[0].array.itemsize
     for use in uses:
         offset = (use.array.ctypes.data - uses[0].start) // size
         strides = [stride // size for stride in use.array.strides]

@@ -17,7 +17,7 @@ from gradkiln._ops.devices import resolve_device
 from gradkiln.runtime.artifact.container import ArtifactError
 from gradkiln.runtime.artifact.contents import Contents
 from gradkiln.runtime.artifact.faults import may_be_miscompiled
-from gradkiln.runtime.artifact.manifest import Entry
+from gradkiln.runtime.artifact.manifest import Binding, Entry
 from gradkiln.runtime.cuda.driver import driver
 from gradkiln.runtime.cuda.program import DeviceProgram
 from gradkiln.runtime.locks import state_lock
@@ -60,14 +60,15 @@ def _trusted_code(path: Path, contents: Contents, runnable: Sequence[str]) -> tu
         return contents, target
 
 
+def _may_be_written(entry: Entry, binding: Binding) -> bool:
+    if binding.kind == "argument":
+        return entry.inputs[binding.number].written
+    return binding.kind == "state" and entry.writes_state
+
+
 def _steps_before_writes(entry: Entry, steps: Sequence[Step]) -> int:
     """Return how many of the first steps surely write to no state or argument. Those up to the last check never do."""
-    written = {
-        number
-        for number, binding in enumerate(entry.bindings)
-        if (binding.kind == "state" and entry.writes_state)
-        or (binding.kind == "argument" and entry.inputs[binding.number].written)
-    }
+    written = {number for number, binding in enumerate(entry.bindings) if _may_be_written(entry, binding)}
     may_write = [any(base in written for base, _ in step.references) for step in steps]
     checked = checked_steps(steps)
     return may_write.index(True, checked) if any(may_write[checked:]) else len(steps)

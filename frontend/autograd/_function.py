@@ -60,11 +60,19 @@ def _fitted(name: str, position: int, grad: Any, type: TensorType) -> Operand:
     return value.sum(axes).reshape(type.shape).cast(type.dtype)
 
 
+def _as_tensor(value: Operand | None) -> Tensor | None:
+    return None if value is None else clone_of(value)
+
+
 def _call_backward(step: Backward) -> list[Operand | None]:
-    name, (backward, ctx), inputs, outputs = (step.attrs[key] for key in ("name", "callbacks", "inputs", "outputs"))
+    """The VJP of a custom function, which calls the user's `backward`."""
+    name = step.attrs["name"]
+    backward, ctx = step.attrs["callbacks"]
+    # For each argument and each result of `forward`, whether it was a tensor.
+    inputs, outputs = step.attrs["inputs"], step.attrs["outputs"]
     grads = iter(step.grads)
-    arguments = [grad and clone_of(grad) for grad in (next(grads) if is_tensor else None for is_tensor in outputs)]
-    ctx._saved = tuple(value and clone_of(value) for value in step.results[len(step.grads) :])
+    arguments = [_as_tensor(next(grads)) if is_tensor else None for is_tensor in outputs]
+    ctx._saved = tuple(map(_as_tensor, step.results[len(step.grads) :]))
     try:
         returned = backward(ctx, *arguments)
     finally:
@@ -124,7 +132,8 @@ class Function:
         ctx = FunctionCtx(tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args))
         with no_grad():
             if setup_context := getattr(cls, "setup_context", None):
-                setup_context(ctx, args, returned := cls.forward(*args))
+                returned = cls.forward(*args)
+                setup_context(ctx, args, returned)
             else:
                 returned = cls.forward(ctx, *args)
         if not any(edges):
@@ -134,14 +143,15 @@ class Function:
         if not all(_among(dirty, inputs) and _among(dirty, outputs) for dirty in ctx._dirty):
             raise RuntimeError("a tensor given to mark_dirty must be both an input and an output")
         op = opaque_op(f"{cls.__name__}Backward", VJP(_call_backward, needs_every_gradient=ctx._materialize))
-        kinds = {key: tuple(isinstance(x, Tensor) for x in xs) for key, xs in (("inputs", args), ("outputs", outputs))}
+        attrs = {
+            "name": cls.__name__,
+            "callbacks": (cls.backward, ctx),
+            "inputs": tuple(isinstance(arg, Tensor) for arg in args),
+            "outputs": tuple(isinstance(output, Tensor) for output in outputs),
+        }
         sources = [edge or Value(impl_of(input).type) for edge, input in zip(edges, inputs, strict=True)]
-        node = TapeNode(
-            op,
-            sources,
-            {"name": cls.__name__, "callbacks": (cls.backward, ctx), **kinds},
-            [impl_of(outputs[p]).type for p in places],
-        )
+        node = TapeNode(op, sources, attrs, [impl_of(outputs[place]).type for place in places])
+        # The index among the node's results of each output, in case `forward` has saved it.
         own: dict[int, int] = {}
         for index, place in enumerate(places):
             original = outputs[place]

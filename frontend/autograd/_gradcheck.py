@@ -25,7 +25,8 @@ def _floats(result: Any) -> list[Tensor]:
 
 def _numerical(evaluate: Callable[[], list[Tensor]], input: Tensor, outputs: list[Tensor], eps: float) -> list[Array]:
     """Return each output's Jacobian, with a row for each element of `input`."""
-    jacobians, data = [np.zeros((input.numel(), output.numel())) for output in outputs], input.detach()
+    jacobians = [np.zeros((input.numel(), output.numel())) for output in outputs]
+    data = input.detach()
     for row, index in enumerate(np.ndindex(*input.shape)):
         original = data[index].item()
         try:

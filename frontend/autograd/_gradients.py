@@ -14,7 +14,9 @@ from gradkiln._tensor import Tensor
 
 
 def _listed(tensors: Any, count: int = 0) -> list[Any]:
-    return [None] * count if tensors is None else [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    if tensors is None:
+        return [None] * count
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
 @at_users_line
@@ -56,11 +58,10 @@ def grad(
         raise RuntimeError(
             f"input {grads.index(None)} was not used in the graph; pass allow_unused=True if that is meant"
         )
-    return tuple(
-        clone_of(value.moved(str(input.device)))
-        if value
-        else zeros_like(input, requires_grad=create_graph)
-        if materialize_grads
-        else None
-        for value, input in zip(grads, wanted, strict=True)
-    )
+    results: list[Tensor | None] = []
+    for value, input in zip(grads, wanted, strict=True):
+        if value is not None:
+            results.append(clone_of(value.moved(str(input.device))))
+        else:
+            results.append(zeros_like(input, requires_grad=create_graph) if materialize_grads else None)
+    return tuple(results)

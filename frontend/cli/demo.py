@@ -24,7 +24,8 @@ from gradkiln.ir.printer import counted
 
 STEPS = 600
 BATCH = 12
-PEAK_RATE, FINAL_RATE, WARM_UP = 1e-3, 1e-4, 100
+PEAK_RATE, FINAL_RATE = 1e-3, 1e-4
+WARM_UP = 100
 # The held-out tenth must hold one window and its next character.
 SHORTEST_TEXT = 10 * (CONTEXT + 1)
 LARGEST_FILE = 256 << 20

@@ -131,6 +131,12 @@ class PythonTarget(NamedTuple):
     examples: tuple[Any, ...]
 
 
+def _is_compilable(obj: object, module: str) -> bool:
+    """Whether a global is a `Module`, or a function that `module` defines and does not merely import."""
+    is_own = getattr(obj, "__module__", None) == module or isinstance(obj, gk.nn.Module)
+    return is_own and callable(obj) and not isinstance(obj, type)
+
+
 def _python_target(source: str, path: str, examples: tuple[Any, ...]) -> PythonTarget:
     name, *attributes = path.split(".")
     sys.argv = [source]  # the file may parse its own arguments
@@ -151,12 +157,7 @@ def _python_target(source: str, path: str, examples: tuple[Any, ...]) -> PythonT
         with users_code(file):
             scope = vars(importlib.__import__(source, fromlist=["__name__"]))
     if name not in scope:
-        own = (
-            key
-            for key, obj in scope.items()
-            if getattr(obj, "__module__", None) == scope["__name__"] or isinstance(obj, gk.nn.Module)
-        )
-        usable = [key for key in own if callable(scope[key]) and not isinstance(scope[key], type)]
+        usable = [key for key, obj in scope.items() if _is_compilable(obj, scope["__name__"])]
         raise CommandError(f"{source} defines no {name!r}; its functions and modules are {', '.join(usable) or 'none'}")
     with users_code(file):
         obj = functools.reduce(getattr, attributes, scope[name])

@@ -19,7 +19,9 @@ from gradkiln.ir.printer import printable
 from gradkiln.passes.pipeline import run_passes
 from gradkiln.runtime.files import replace_file
 
-_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.5, 5, 200
+_SECONDS = 0.5
+_FEWEST_RUNS, _MOST_RUNS = 5, 200
+# How many kernels a table shows, and how many source lines of each.
 _ROWS, _LINES = 25, 2
 
 

@@ -38,9 +38,12 @@ class Adam(Optimizer):
         super().__init__(params, {**numbers, "betas": tuple(betas), **flags, **hints})
 
     def _apply_rule(self, param: Tensor, grad: Tensor, group: Settings) -> None:
-        moments = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
+        moments = ["exp_avg", "exp_avg_sq"]
+        if group["amsgrad"]:
+            moments.append("max_exp_avg_sq")
         state = ensure_state(self.state, param, lambda: zero_state(param, moments))
-        lr, (beta1, beta2) = group["lr"], group["betas"]
+        lr = group["lr"]
+        beta1, beta2 = group["betas"]
         if not group["decoupled_weight_decay"]:
             grad = decayed(param, grad, group)
         elif group["weight_decay"]:

@@ -40,10 +40,15 @@ class RMSprop(Optimizer):
         super().__init__(params, {**numbers, "centered": centered, "maximize": maximize, **hints})
 
     def _apply_rule(self, param: Tensor, grad: Tensor, group: Settings) -> None:
-        moments = ["square_avg", *["momentum_buffer"] * bool(group["momentum"]), *["grad_avg"] * group["centered"]]
+        moments = ["square_avg"]
+        if group["momentum"]:
+            moments.append("momentum_buffer")
+        if group["centered"]:
+            moments.append("grad_avg")
         state = ensure_state(self.state, param, lambda: zero_state(param, moments))
         state["step"].add_(1)
-        grad, alpha = decayed(param, grad, group), group["alpha"]
+        grad = decayed(param, grad, group)
+        alpha = group["alpha"]
         square = state["square_avg"].mul_(alpha).addcmul_(grad, grad, value=1 - alpha)
         if group["centered"]:
             mean = state["grad_avg"].lerp_(grad, 1 - alpha)
@@ -87,7 +92,8 @@ class Adagrad(Optimizer):
         )
 
     def _apply_rule(self, param: Tensor, grad: Tensor, group: Settings) -> None:
-        state, grad = self._state_of(param), decayed(param, grad, group)
+        state = self._state_of(param)
+        grad = decayed(param, grad, group)
         earlier_steps = state["step"].add_(1).double() - 1
         denominator = state["sum"].addcmul_(grad, grad).sqrt() + group["eps"]
         param.addcdiv_(grad, denominator, value=-group["lr"] / (1 + earlier_steps * group["lr_decay"]))
@@ -119,7 +125,8 @@ class Adadelta(Optimizer):
     def _apply_rule(self, param: Tensor, grad: Tensor, group: Settings) -> None:
         state = ensure_state(self.state, param, lambda: zero_state(param, ["square_avg", "acc_delta"]))
         state["step"].add_(1)
-        grad, rho, eps = decayed(param, grad, group), group["rho"], group["eps"]
+        grad = decayed(param, grad, group)
+        rho, eps = group["rho"], group["eps"]
         square = state["square_avg"].mul_(rho).addcmul_(grad, grad, value=1 - rho)
         delta = (state["acc_delta"] + eps).sqrt() / (square + eps).sqrt() * grad
         state["acc_delta"].mul_(rho).addcmul_(delta, delta, value=1 - rho)

@@ -11,6 +11,14 @@ from gradkiln._tensor import Tensor
 from gradkiln.optim._optimizer import Optimizer, check_settings, decayed
 
 
+def _new_state(param: Tensor, damped: bool) -> dict[str, Tensor]:
+    state = {"momentum_buffer": zeros_like(param)}
+    if damped:
+        # The first step is not damped. A flag in the state lets one program serve that step and the later ones.
+        state["started"] = tensor(False, device=param.device)
+    return state
+
+
 class SGD(Optimizer):
     """Gradient descent, with optional momentum. `foreach` and `fused` are hints, and are ignored."""
 
@@ -40,16 +48,7 @@ class SGD(Optimizer):
         grad = decayed(param, grad, group)
         if group["momentum"]:
             damped = bool(group["dampening"])
-            # The first step is not damped. A flag in the state lets one program serve that step and the later ones.
-            flags = ["started"] * damped
-            state = ensure_state(
-                self.state,
-                param,
-                lambda: {
-                    "momentum_buffer": zeros_like(param),
-                    **{f: tensor(False, device=param.device) for f in flags},
-                },
-            )
+            state = ensure_state(self.state, param, lambda: _new_state(param, damped))
             share = grad * (1 - group["dampening"]) if damped else grad
             if "started" in state:
                 share = share.where(state["started"], grad)

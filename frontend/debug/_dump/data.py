@@ -11,6 +11,11 @@ from gradkiln.passes.inline import inline
 from gradkiln.passes.memory import lifetimes
 
 
+def _is_shown(key: str, value: Any) -> bool:
+    """Leave out the type, which the outputs show, and the elements of a large constant."""
+    return key != "type" and getattr(value, "size", 0) <= 16
+
+
 def stage_data(stages: Stages, stage: str) -> dict[str, Any]:
     """Return the values, nodes and buffers of a graph, or the text of generated code."""
     if stage not in stages.graph_stages:
@@ -34,11 +39,7 @@ def stage_data(stages: Stages, stage: str) -> dict[str, Any]:
             "op": node.op.name,
             "inputs": [names[value] for value in node.inputs],
             "outputs": list(map(defined, node.outputs)),
-            "attributes": {
-                key: format_attribute(value)
-                for key, value in node.attrs.items()
-                if key != "type" and getattr(value, "size", 0) <= 16
-            },
+            "attributes": {key: format_attribute(value) for key, value in node.attrs.items() if _is_shown(key, value)},
             "kernel": node.kernel,
             "location": {**location._asdict(), "source": stages.source(location)} if location else None,
         }

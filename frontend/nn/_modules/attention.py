@@ -91,7 +91,9 @@ class MultiheadAttention(Module):
         return tuple(map(functional.linear, (query, key, value), weights, biases))
 
     def _batch_major(self, x: Tensor) -> Tensor:
-        return x.unsqueeze(0) if x.ndim == 2 else x if self.batch_first else x.transpose(0, 1)
+        if x.ndim == 2:
+            return x.unsqueeze(0)
+        return x if self.batch_first else x.transpose(0, 1)
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.reshape(*x.shape[:2], self.num_heads, self.head_dim).transpose(1, 2)
@@ -105,7 +107,8 @@ class MultiheadAttention(Module):
         self, attn_mask: Tensor | None, padding: Tensor | None, q: Tensor, keys: int, batched: bool
     ) -> Tensor | None:
         """Return the sum of both masks, in a shape that broadcasts to `(batch, heads, queries, keys)`."""
-        (batch, queries, _), mask = q.shape, None
+        batch, queries, _ = q.shape
+        mask = None
         if attn_mask is not None:
             shapes = (queries, keys), (batch * self.num_heads, queries, keys)
             if attn_mask.shape not in shapes:
@@ -118,7 +121,10 @@ class MultiheadAttention(Module):
                 raise AssertionError(f"key_padding_mask must have shape {list(shape)}, not {list(padding.shape)}")
             padding = _additive("key_padding_mask", padding, q.dtype).reshape(batch, 1, 1, keys)
             mask = padding if mask is None else mask + padding
-        extra = (self.bias_k is not None) + self.add_zero_attn
+        # The keys that `_extended` adds are never masked.
+        extra = 0 if self.bias_k is None else 1
+        if self.add_zero_attn:
+            extra += 1
         return functional.pad(mask, (0, extra)) if mask is not None and extra else mask
 
     def _check(self, query: Tensor, key: Tensor, value: Tensor) -> None:
@@ -148,11 +154,13 @@ class MultiheadAttention(Module):
         self._check(query, key, value)
         if is_causal and attn_mask is None:
             raise RuntimeError("is_causal only describes attn_mask; see Transformer.generate_square_subsequent_mask")
-        batched, causal = query.ndim == 3, bool(is_causal) and key_padding_mask is None and not need_weights
+        batched = query.ndim == 3
+        causal = bool(is_causal) and key_padding_mask is None and not need_weights
         q, k, v = map(self._batch_major, self._project(query, key, value))
         mask = None if causal else self._mask(attn_mask, key_padding_mask, q, k.shape[1], batched)
         q, k, v = map(self._heads, (q, self._extended(k, self.bias_k), self._extended(v, self.bias_v)))
-        dropout, weights = self.dropout if self.training else 0.0, None
+        dropout = self.dropout if self.training else 0.0
+        weights = None
         if need_weights:
             scores = widened(q) @ widened(k).mT * self.head_dim**-0.5
             weights = functional.dropout((scores if mask is None else scores + mask).softmax(-1), dropout)

@@ -18,15 +18,16 @@ State: TypeAlias = Sequence[Tensor]
 
 
 def _lstm_step(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    admit, forget, candidate, reveal = (from_input + from_hidden).chunk(4, -1)
-    cell = forget.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
-    return reveal.sigmoid() * cell.tanh(), cell
+    input_gate, forget_gate, candidate, output_gate = (from_input + from_hidden).chunk(4, -1)
+    cell = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell
 
 
 def _gru_step(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = from_input.chunk(3, -1), from_hidden.chunk(3, -1)
+    x_reset, x_update, x_new = from_input.chunk(3, -1)
+    h_reset, h_update, h_new = from_hidden.chunk(3, -1)
     new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
-    return (new + (x_keep + h_keep).sigmoid() * (state[0] - new),)
+    return (new + (x_update + h_update).sigmoid() * (state[0] - new),)
 
 
 class Recurrence(NamedTuple):
@@ -80,7 +81,9 @@ class Recurrent(Configured):
 
     def _initial_state(self, hx: Any, input: Tensor, leading: Shape, hidden_size: int) -> State:
         """Return the user's state after a check, or zeros, in the precision of the arithmetic."""
-        shapes = [(*leading, hidden_size), *[(*leading, self.hidden_size)] * (self.mode == "LSTM")]
+        shapes = [(*leading, hidden_size)]
+        if self.mode == "LSTM":
+            shapes.append((*leading, self.hidden_size))
         if hx is None:
             return [widened(zeros(shape, dtype=input.dtype, device=input.device)) for shape in shapes]
         state = list(hx) if isinstance(hx, Sequence) else [hx]
@@ -93,7 +96,8 @@ class Recurrent(Configured):
     def _weights(self, suffix: str = "") -> list[Any]:
         """Return the weight and bias for the input and then for the hidden state, and the projection."""
         names = ("weight_ih", "bias_ih", "weight_hh", "bias_hh", "weight_hr")
-        return [None if (found := getattr(self, name + suffix, None)) is None else widened(found) for name in names]
+        weights = [getattr(self, name + suffix, None) for name in names]
+        return [None if weight is None else widened(weight) for weight in weights]
 
     @staticmethod
     def _final_state(state: State, dtype: DType) -> Any:

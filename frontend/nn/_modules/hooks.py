@@ -45,7 +45,7 @@ def _in_order(hooks: Iterable[Hook], when: str) -> deque[Hook]:
 
 
 class _Tap(Function):
-    """Passes values through, and shows their gradients to a function that may replace them: `zeros` for absent ones."""
+    """The identity, whose backward passes the gradients through `see`. With `zeros`, absent ones are zeros."""
 
     @staticmethod
     def forward(ctx: Any, see: Callable[..., Any], zeros: bool, *values: Any) -> Any:
@@ -127,7 +127,9 @@ def call_with_hooks(
             if (result := after.popleft()(module, args, kwargs, output)) is not None:
                 output = result
     except Exception:
-        for hook in (hook for hook in after if hook.always_call):
+        for hook in after:
+            if not hook.always_call:
+                continue
             try:
                 hook(module, args, kwargs, output)
             except Exception as error:

@@ -59,13 +59,13 @@ def load(
 ) -> IncompatibleKeys:
     """Fill the slots from `state`, or raise with every problem and change nothing."""
     missing = [key for key, slot in slots.items() if key not in state and not slot.is_optional]
-    keys = IncompatibleKeys(
-        reported.missing_keys + missing, reported.unexpected_keys + [k for k in state if k not in slots]
-    )
+    unexpected = [key for key in state if key not in slots]
+    keys = IncompatibleKeys(reported.missing_keys + missing, reported.unexpected_keys + unexpected)
     problems = [f"{kind}: {', '.join(names)}" for kind, names in keys._asdict().items() if strict and names]
     shared = [(key, table, name) for key, (table, name, _) in slots.items() if key in state]
     problems += filter(None, (_misfit(key, table[name], state[key], assign) for key, table, name in shared))
-    if problems := problems + reported.errors:
+    problems += reported.errors
+    if problems:
         raise RuntimeError(f"cannot load the state of {owner}:\n  " + "\n  ".join(problems))
     with no_grad():
         for key, table, name in shared:

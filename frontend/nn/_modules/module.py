@@ -51,13 +51,14 @@ class Module(ModuleBase):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run `forward`, with any hooks around it."""
         if locator := modes.locator:
-            outer, locator.module = locator.module, locator.path_of(self)
+            outer = locator.module
+            locator.module = locator.path_of(self)
         try:
             if self._call_hooks:
                 return call_with_hooks(self, self.forward, self._call_hooks.values(), args, kwargs)
             return self.forward(*args, **kwargs)
         except Exception as error:
-            # The layer's frames go, so its name takes their place.
+            # The layer's frames are cut from the traceback, so a note names it.
             if shorten_traceback(error) and not self._modules and not hasattr(error, "__notes__"):
                 error.add_note(f"in the layer {self!r}")
             raise
@@ -100,7 +101,11 @@ class Module(ModuleBase):
         )
 
     def _registry_of(self, name: str) -> dict[str, Any] | None:
-        return next((found for key in _REGISTRIES if name in (found := vars(self).get(key, {}))), None)
+        for key in _REGISTRIES:
+            registry: dict[str, Any] = vars(self).get(key, {})
+            if name in registry:
+                return registry
+        return None
 
     def _register(self, registry: str, name: str, value: Any, kind: builtins.type, *, replace: bool = False) -> None:
         if registry not in vars(self):
@@ -125,8 +130,11 @@ class Module(ModuleBase):
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Add state that is not trained. Only `persistent` buffers appear in `state_dict()`."""
         self._register("_buffers", name, tensor, Tensor)
-        if persistent == (name in self._transient_buffers):
-            self._transient_buffers ^= {name}
+        is_transient = name in self._transient_buffers
+        if persistent and is_transient:
+            self._transient_buffers -= {name}
+        elif not persistent and not is_transient:
+            self._transient_buffers |= {name}
 
     def add_module(self, name: str, module: Module | None) -> None:
         """Add a submodule."""
@@ -269,10 +277,13 @@ class Module(ModuleBase):
         """Copy values in, or with `assign` adopt the tensors. Every key and shape is checked before any change."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"a state dict must be a mapping, but got {type(state_dict).__name__}")
-        state, reported = OrderedDict(state_dict), Reported([], [], [])
+        state = OrderedDict(state_dict)
+        reported = Reported([], [], [])
         for path, module in self.named_modules(remove_duplicate=False):
+            prefix = f"{path}." if path else ""
             for hook in list(vars(module).get("_load_hooks", {}).values()):
-                hook.function(*[module] * hook.with_module, state, path and f"{path}.", {}, strict, *reported)
+                leading = [module] if hook.with_module else []
+                hook.function(*leading, state, prefix, {}, strict, *reported)
         slots = {
             _join(path, name): Slot(table, name, name in module._OPTIONAL_STATE)
             for path, module in self.named_modules(remove_duplicate=False)
@@ -301,7 +312,7 @@ class Module(ModuleBase):
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freeze or thaw every parameter."""
+        """Freeze or unfreeze every parameter."""
         for parameter in self.parameters():
             parameter.requires_grad_(requires_grad)
         return self
@@ -316,8 +327,9 @@ class Module(ModuleBase):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Convert parameters, gradients and buffers. Programs override PyTorch's method of this name."""
-        for child in self.children() if recurse else ():
-            child._apply(fn)
+        if recurse:
+            for child in self.children():
+                child._apply(fn)
         for tensor in (*self.parameters(recurse=False), *self.buffers(recurse=False)):
             for part in (tensor, tensor.grad):
                 if part is not None:

@@ -58,7 +58,8 @@ class RNNBase(Recurrent):
         return [f"_l{layer}", f"_l{layer}_reverse"] if self.bidirectional else [f"_l{layer}"]
 
     def _shapes(self, layer: int) -> dict[str, Shape]:
-        rows, width = RECURRENCES[self.mode].gates * self.hidden_size, self.proj_size or self.hidden_size
+        rows = RECURRENCES[self.mode].gates * self.hidden_size
+        width = self.proj_size or self.hidden_size
         features = width * len(self._suffixes(layer)) if layer else self.input_size
         shapes: dict[str, Shape] = {"weight_ih": (rows, features), "weight_hh": (rows, width)}
         if self.bias:
@@ -102,7 +103,8 @@ class RNNBase(Recurrent):
             outputs, states = zip(*(self._sweep(x, next(starts), end) for end in self._suffixes(layer)), strict=True)
             x = cat(outputs, -1) if self.bidirectional else outputs[0]
             ends += states
-        output, final = x.to(input.dtype), [stack(parts) for parts in zip(*ends, strict=True)]
+        output = x.to(input.dtype)
+        final = [stack(parts) for parts in zip(*ends, strict=True)]
         return output.transpose(0, 1) if swapped else output, self._final_state(final, input.dtype)
 
 

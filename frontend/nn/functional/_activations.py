@@ -210,7 +210,7 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
 
 def _class_dim(input: Tensor, dim: int | None, stacklevel: int) -> int:
     if dim is None:
-        dim = int(input.ndim not in (0, 1, 3))
+        dim = 0 if input.ndim in (0, 1, 3) else 1
         warnings.warn(f"no dimension was given, so dim={dim} is assumed; pass it explicitly", stacklevel=stacklevel)
     return dim
 

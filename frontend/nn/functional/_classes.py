@@ -95,18 +95,19 @@ def cross_entropy(
         raise RuntimeError(f"label_smoothing must be between 0 and 1, but got {label_smoothing}")
     floor = label_smoothing / max(logits.shape[1], 1)
 
-    def surprises() -> Operand:
+    def negative_log_probabilities() -> Operand:
         unweighted = -logits.apply("log_softmax", axis=1)
         return unweighted if weight is None else unweighted * read(weight)
 
     if target.shape == input.shape and target.dtype.is_floating_point:
         dtype = promote_types(input.dtype, target.dtype)
         smooth = _rows(target)[0].cast(dtype) * (1 - label_smoothing) + floor
-        return reduced((surprises().cast(dtype) * smooth).sum([1]).reshape(batch), reduction)
+        losses = (negative_log_probabilities().cast(dtype) * smooth).sum([1])
+        return reduced(losses.reshape(batch), reduction)
     labels = _labels("cross_entropy", target, batch, logits.shape[1], ignore_index)
     losses, shares = _weighted(logits.apply("cross_entropy", labels), labels, weight)
     if label_smoothing:
-        losses = losses * (1 - label_smoothing) + (labels >= 0).where(surprises().sum([1]), 0) * floor
+        losses = losses * (1 - label_smoothing) + (labels >= 0).where(negative_log_probabilities().sum([1]), 0) * floor
     return reduced(losses.reshape(batch), reduction, shares)
 
 

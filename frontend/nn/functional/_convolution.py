@@ -66,12 +66,16 @@ def convolve(
     groups: int,
 ) -> Tensor:
     """Convolve over `rank` spatial dimensions."""
-    name, steps, gaps = f"conv{rank}d", per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
+    name = f"conv{rank}d"
+    steps, gaps = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
     if isinstance(padding, str):
         if padding not in ("same", "valid") or (padding == "same" and max(steps) > 1):
             raise RuntimeError(f"{name}: padding {padding!r} is not 'valid', nor 'same' with a stride of 1")
-        input, padding = pad(input, same_padding(weight.shape[2:], gaps)) if padding == "same" else input, 0
-    (x, w), pads = _operands(name, rank, input, weight, groups, transposed=False), per_axis("padding", padding, rank, 0)
+        if padding == "same":
+            input = pad(input, same_padding(weight.shape[2:], gaps))
+        padding = 0
+    x, w = _operands(name, rank, input, weight, groups, transposed=False)
+    pads = per_axis("padding", padding, rank, 0)
     axes = zip(x.shape[2:], w.shape[2:], steps, pads, gaps, strict=True)
     size = tuple((n + 2 * amount - (k - 1) * gap - 1) // step + 1 for n, k, step, amount, gap in axes)
     if min(size) < 1:
@@ -92,7 +96,8 @@ def convolve_transposed(
     dilation: Sizes,
 ) -> Tensor:
     """Apply the transpose of a convolution over `rank` spatial dimensions."""
-    name, steps, gaps = f"conv_transpose{rank}d", per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
+    name = f"conv_transpose{rank}d"
+    steps, gaps = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
     pads, extras = per_axis("padding", padding, rank, 0), per_axis("output_padding", output_padding, rank, 0)
     if any(extra >= max(step, gap) for extra, step, gap in zip(extras, steps, gaps, strict=True)):
         raise RuntimeError(f"{name}: output_padding {output_padding} must be smaller than the stride or the dilation")

@@ -74,7 +74,8 @@ def group_norm(
     """Normalise each sample's groups of consecutive channels, and then scale and shift each channel."""
     if input.ndim < 2 or num_groups <= 0 or input.shape[1] % num_groups:
         raise RuntimeError(f"group_norm cannot divide dimension 1 of {list(input.shape)} into {num_groups} groups")
-    shape, x = _per_channel("group_norm", input, weight=weight, bias=bias), read(input)
+    shape = _per_channel("group_norm", input, weight=weight, bias=bias)
+    x = read(input)
     groups = x.reshape((len(input), num_groups, math.prod(x.shape[1:]) // num_groups))
     return _affine(groups.apply("normalize", axes=(2,), eps=float(eps)).reshape(x.shape), weight, bias, shape)
 

@@ -33,8 +33,10 @@ class Axis(NamedTuple):
     def positions(self) -> Array:
         """Return, for each window, the indices that it covers. Some may lie in the padding."""
         room = self.before + self.size + self.after - (self.kernel - 1) * self.dilation - 1
-        count = (room + (self.stride - 1) * self.ceil_mode) // self.stride + 1
-        count -= self.ceil_mode and (count - 1) * self.stride >= self.size + self.before
+        count = (-(-room // self.stride) if self.ceil_mode else room // self.stride) + 1
+        # The window that rounding up adds may not start in the padding.
+        if self.ceil_mode and (count - 1) * self.stride >= self.size + self.before:
+            count -= 1
         if count < 1:
             raise RuntimeError(f"a window of {self.kernel} does not fit size {self.size} with padding {self.before}")
         return np.arange(count)[:, None] * self.stride + np.arange(self.kernel) * self.dilation - self.before
@@ -61,12 +63,12 @@ def _windows(input: Tensor, axes: Sequence[Axis], fill: Scalar) -> Operand:
     """Return `[..., *windows, *kernel]`."""
     amounts = [n for a in reversed(axes) for n in (a.before, max(int(a.positions()[-1, -1]) + 1 - a.size, 0))]
     x = read(pad(input, amounts, value=fill) if any(amounts) else input)
-    lead, units = len(x.shape) - len(axes), dense(x.shape).strides
+    lead = len(x.shape) - len(axes)
+    units = dense(x.shape).strides
     shape = (*x.shape[:lead], *(len(a.positions()) for a in axes), *(a.kernel for a in axes))
     pairs = list(zip(axes, units[lead:], strict=True))
-    return x.view(
-        Layout(shape, (*units[:lead], *(a.stride * u for a, u in pairs), *(a.dilation * u for a, u in pairs)))
-    )
+    strides = (*units[:lead], *(a.stride * u for a, u in pairs), *(a.dilation * u for a, u in pairs))
+    return x.view(Layout(shape, strides))
 
 
 def max_pool(
@@ -85,19 +87,23 @@ def max_pool(
 
 def window_maximum(input: Tensor, axes: Sequence[Axis], return_indices: bool) -> Any:
     """Return the largest element of each window along the last axes, and perhaps its index in the flattened image."""
-    rank, windows = len(axes), _windows(input, axes, extreme(input.dtype, highest=False))
-    inner, shape = range(-rank, 0), windows.shape[:-rank]
+    rank = len(axes)
+    windows = _windows(input, axes, extreme(input.dtype, highest=False))
+    inner = range(-rank, 0)
+    shape = windows.shape[:-rank]
     plain = Operand(windows.data, windows.type)
     largest = plain.reduce("max", inner)
     if windows.edge is None and not return_indices:
         return wrap(largest.reshape(shape))
-    # Each element's index in its flattened image, and whether it is in the image at all.
-    index, inside = plain.full(0, TensorType(I64, ())), plain.eq(largest) | plain.is_nan()
+    # Each element's index in its flattened image, and whether it is a maximum that is not in the padding.
+    index = plain.full(0, TensorType(I64, ()))
+    wins = plain.eq(largest) | plain.is_nan()
     for number, a in enumerate(axes):
         position = plain.indices(number - 2 * rank) * a.stride + plain.indices(number - rank) * a.dilation - a.before
-        index, inside = index * a.size + position, inside & (position >= 0) & (position < a.size)
-    first = inside.where(index, math.prod(a.size for a in axes)).reduce("min", inner)
-    values = (inside & index.eq(first)).where(windows, 0).sum(inner) if windows.edge else largest
+        index = index * a.size + position
+        wins = wins & (position >= 0) & (position < a.size)
+    first = wins.where(index, math.prod(a.size for a in axes)).reduce("min", inner)
+    values = (wins & index.eq(first)).where(windows, 0).sum(inner) if windows.edge else largest
     return (wrap(values.reshape(shape)), wrap(first.reshape(shape))) if return_indices else wrap(values.reshape(shape))
 
 
@@ -124,7 +130,8 @@ def window_average(
     input: Tensor, axes: Sequence[Axis], count_include_pad: bool, divisor_override: int | None
 ) -> Tensor:
     """Average each window along the last axes."""
-    rank, counts = len(axes), []
+    rank = len(axes)
+    counts = []
     sums = _windows(input, axes, 0).sum(range(-rank, 0))
     for a in axes:
         low, high = (-a.before, a.size + a.after) if count_include_pad else (0, a.size)
@@ -145,9 +152,8 @@ def _adaptive(rank: int, input: Tensor, output_size: Any, reduce: Callable[[Tens
         if not count or size % count == 0:
             pooled = reduce(x.unfold(-1, size // max(count, 1), size // max(count, 1)))[..., :count]
         else:
-            pooled = cat(
-                [reduce(x[..., None, i * size // count : -(-(i + 1) * size // count)]) for i in range(count)], -1
-            )
+            bounds = [(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
+            pooled = cat([reduce(x[..., None, start:end]) for start, end in bounds], -1)
         input = pooled.transpose(dim, -1)
     return input.contiguous()
 

@@ -6,5 +6,5 @@ from gradkiln._tensor import Tensor
 
 
 def widened(input: Tensor) -> Tensor:
-    """Return floats that are only stored as float32, and any other tensor as it is."""
+    """Return float16 and bfloat16 as float32, and any other tensor as it is."""
     return input.float() if input.dtype.is_floating_point and input.dtype.itemsize < 4 else input

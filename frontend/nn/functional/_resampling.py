@@ -29,14 +29,17 @@ def _resized(x: Operand, axis: int, new: int, factor: float | None, mode: str, a
     old = x.shape[axis]
     # Source positions are worked out in the precision that PyTorch uses, which decides where they round.
     real: Any = np.float64 if x.dtype is F64 and mode in _LINEAR_RANKS else np.float32
-    index, scale = np.arange(new, dtype=real), real(1 / factor) if factor else real(old) / real(new)
+    index = np.arange(new, dtype=real)
+    scale = real(1 / factor) if factor else real(old) / real(new)
     if mode not in _LINEAR_RANKS:
-        return taken(x, axis, np.minimum(np.floor((index + real(0.5) * (mode == "nearest-exact")) * scale), old - 1))
+        position = index + real(0.5) if mode == "nearest-exact" else index
+        return taken(x, axis, np.minimum(np.floor(position * scale), old - 1))
     if new == old:
         return x
-    source = (
-        index * (real(old - 1) / real(max(new - 1, 1))) if align_corners else np.maximum((index + 0.5) * scale - 0.5, 0)
-    )
+    if align_corners:
+        source = index * (real(old - 1) / real(max(new - 1, 1)))
+    else:
+        source = np.maximum((index + 0.5) * scale - 0.5, 0)
     below = np.minimum(np.floor(source), old - 1)
     share = along(constant(np.clip(source - below, 0, 1)).unrounded(x.dtype), x.shape, axis)
     return taken(x, axis, below) * (1 - share) + taken(x, axis, np.minimum(below + 1, old - 1)) * share
@@ -52,12 +55,10 @@ def interpolate(
     antialias: bool = False,
 ) -> Tensor:
     """Resize all but the first two dimensions, by "nearest", "nearest-exact", "linear", "bilinear" or "trilinear"."""
-    rank, is_linear = input.ndim - 2, mode in _LINEAR_RANKS
-    if (
-        antialias
-        or not 1 <= rank <= 3
-        or _LINEAR_RANKS.get(mode, rank * (mode in ("nearest", "nearest-exact"))) != rank
-    ):
+    rank = input.ndim - 2
+    is_linear = mode in _LINEAR_RANKS
+    mode_fits = _LINEAR_RANKS[mode] == rank if is_linear else mode in ("nearest", "nearest-exact")
+    if antialias or not 1 <= rank <= 3 or not mode_fits:
         raise NotImplementedError(
             f"interpolate does not support mode={mode!r}, antialias={antialias} on {input.ndim}-d input"
         )
@@ -80,7 +81,8 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     """Spread each group of `upscale_factor ** 2` channels over a square of pixels."""
     if input.ndim < 3 or upscale_factor < 1 or input.shape[-3] % upscale_factor**2:
         raise RuntimeError(f"pixel_shuffle cannot spread the channels of {list(input.shape)} by {upscale_factor}")
-    (*batch, channels, height, width), factor = input.shape, upscale_factor
+    *batch, channels, height, width = input.shape
+    factor = upscale_factor
     squares = read(input).reshape((math.prod(batch) * channels // factor**2, factor, factor, height, width))
     shape = (*batch, channels // factor**2, height * factor, width * factor)
     return wrap(squares.permute((0, 3, 1, 4, 2)).reshape(shape))

@@ -20,7 +20,8 @@ def _grouped(tensors: Sequence[Tensor], most_bytes: float) -> Iterator[list[int]
     for number, tensor in enumerate(tensors):
         members, size = open_ones.pop(tensor.dtype, ([], 0))
         members.append(number)
-        if (size := size + tensor.numel() * tensor.element_size()) >= most_bytes:
+        size += tensor.numel() * tensor.element_size()
+        if size >= most_bytes:
             yield members
         else:
             open_ones[tensor.dtype] = members, size
@@ -35,7 +36,8 @@ def in_buckets(
     `send` is given a bucket, and the numbers of the tensors in it.
     """
     for members in _grouped(tensors, most_bytes):
-        sizes, parts = [tensors[number].numel() for number in members], (read(tensors[number]) for number in members)
+        sizes = [tensors[number].numel() for number in members]
+        parts = (read(tensors[number]) for number in members)
         first, *rest = ((part if factor == 1 else part * factor).reshape((part.type.numel,)) for part in parts)
         bucket = wrap(send(first.apply("concat", *rest, axis=0), members))
         for number, piece in zip(members, bucket.split(sizes), strict=True):

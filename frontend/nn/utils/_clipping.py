@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from gradkiln._core.grad_mode import no_grad
-from gradkiln._core.tensors import read
 from gradkiln._ops.creation import tensor
+from gradkiln._ops.indexing import require
 from gradkiln._ops.rearranging import stack
 from gradkiln._tensor import Tensor
-from gradkiln.ir.types import I64
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -30,11 +29,7 @@ def clip_grad_norm_(
         return tensor(0.0)
     total = stack([grad.norm(float(norm_type)) for grad in grads]).norm(float(norm_type))
     if error_if_nonfinite:
-        finite, message = (
-            read(total.isfinite()),
-            "the total norm of the gradients is not finite, so they cannot be clipped",
-        )
-        finite.emit("check", (finite, finite.cast(I64)), {"error": "RuntimeError", "message": message})
+        require(total.isfinite(), "the total norm of the gradients is not finite, so they cannot be clipped")
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
     for grad in grads:
         grad.mul_(factor)

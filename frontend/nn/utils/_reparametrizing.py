@@ -33,7 +33,8 @@ class _WeightNorm:
 
 def weight_norm(module: _M, name: str = "weight", dim: int | None = 0) -> _M:
     """Replace a parameter by its length, `name_g`, and its direction, `name_v`."""
-    weight, hook = module.get_parameter(name).detach(), _WeightNorm(name, dim)
+    weight = module.get_parameter(name).detach()
+    hook = _WeightNorm(name, dim)
     delattr(module, name)
     module.register_parameter(f"{name}_g", Parameter(_length(weight, dim)))
     module.register_parameter(f"{name}_v", Parameter(weight))
@@ -44,7 +45,10 @@ def weight_norm(module: _M, name: str = "weight", dim: int | None = 0) -> _M:
 
 class _SpectralNorm:
     def __init__(self, name: str, iterations: int, eps: float, dim: int) -> None:
-        self.name, self.iterations, self.eps, self.dim = name, iterations, eps, dim
+        self.name = name
+        self.iterations = iterations
+        self.eps = eps
+        self.dim = dim
 
     def matrix(self, weight: Tensor) -> Tensor:
         return weight.movedim(self.dim, 0).reshape(weight.shape[self.dim], -1)
@@ -66,13 +70,14 @@ def spectral_norm(
     if n_power_iterations < 1:
         raise ValueError(f"n_power_iterations must be positive, but is {n_power_iterations}")
     weight = module.get_parameter(name)
-    hook = _SpectralNorm(name, n_power_iterations, eps, int(getattr(module, "transposed", 0)) if dim is None else dim)
+    if dim is None:
+        dim = 1 if getattr(module, "transposed", False) else 0
+    hook = _SpectralNorm(name, n_power_iterations, eps, dim)
     delattr(module, name)
     module.register_parameter(f"{name}_orig", weight)
     setattr(module, name, weight.detach())
     for part, size in zip("uv", hook.matrix(weight).shape, strict=True):
-        module.register_buffer(
-            f"{name}_{part}", normalize(randn(size, dtype=weight.dtype, device=weight.device), dim=0, eps=eps)
-        )
+        vector = randn(size, dtype=weight.dtype, device=weight.device)
+        module.register_buffer(f"{name}_{part}", normalize(vector, dim=0, eps=eps))
     module.register_forward_pre_hook(hook)
     return module

@@ -20,7 +20,8 @@ def pad_sequence(
         raise RuntimeError("pad_sequence needs at least one sequence")
     if padding_side not in ("left", "right"):
         raise RuntimeError(f"padding_side must be 'left' or 'right', but got {padding_side!r}")
-    longest, padded = max(map(len, sequences)), []
+    longest = max(map(len, sequences))
+    padded = []
     for sequence in sequences:
         gap = longest - len(sequence)
         amounts = (0, 0) * (sequence.ndim - 1) + ((gap, 0) if padding_side == "left" else (0, gap))

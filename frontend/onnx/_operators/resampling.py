@@ -204,7 +204,9 @@ def _grid_sample(
     images = x.flatten(2)
     terms = []
     for corner in itertools.product(*axes):
-        index, share, inside = zeros((), dtype=I64), ones(()), ones((), dtype=BOOL)
+        index = zeros((), dtype=I64)
+        share = ones(())
+        inside = ones((), dtype=BOOL)
         for size, tap, weight in corner:
             index = index * size + tap.long().clamp(0, size - 1)
             share = share * weight

@@ -47,7 +47,8 @@ class LRScheduler:
 
     def _start(self) -> None:
         """Take the step that sets the first rates."""
-        self._step_count, self._is_initial = 0, True
+        self._step_count = 0
+        self._is_initial = True
         self.step()
         self._is_initial = False
 

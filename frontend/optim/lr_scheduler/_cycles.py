@@ -76,7 +76,8 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         epoch = epoch or 0
         if epoch < 0:
             raise ValueError(f"epoch must not be negative, but is {epoch}")
-        self.T_cur, self.T_i = epoch % self.T_0 if self.T_mult == 1 else epoch, self.T_0
+        self.T_cur = epoch % self.T_0 if self.T_mult == 1 else epoch
+        self.T_i = self.T_0
         while self.T_cur >= self.T_i:
             self.T_cur -= self.T_i
             self.T_i *= self.T_mult
@@ -86,12 +87,10 @@ class CosineAnnealingWarmRestarts(LRScheduler):
 def _phases(total_steps: int, pct_start: float, three_phase: bool) -> list[dict[str, Any]]:
     """Return the last step of each phase, and the keys of the groups' settings between which it moves."""
     peak = pct_start * total_steps - 1
-    corners = [
-        (0, "initial_lr", "max_momentum"),
-        (peak, "max_lr", "base_momentum"),
-        *[(2 * peak, "initial_lr", "max_momentum")] * three_phase,
-        (total_steps - 1, "min_lr", "max_momentum"),
-    ]
+    corners = [(0, "initial_lr", "max_momentum"), (peak, "max_lr", "base_momentum")]
+    if three_phase:
+        corners.append((2 * peak, "initial_lr", "max_momentum"))
+    corners.append((total_steps - 1, "min_lr", "max_momentum"))
     return [
         {"end_step": step, "start_lr": lr, "end_lr": next_lr, "start_momentum": momentum, "end_momentum": next_momentum}
         for (_, lr, momentum), (step, next_lr, next_momentum) in itertools.pairwise(corners)
@@ -161,7 +160,8 @@ class OneCycleLR(LRScheduler):
         """Set this step's momentum, and return its rates."""
         if self.last_epoch > self.total_steps:
             raise ValueError(f"OneCycleLR was stepped {self.last_epoch} times, but total_steps is {self.total_steps}")
-        for group in self.optimizer.param_groups if self.cycle_momentum else ():
-            momentum = self._annealed(group, "momentum")
-            group.update({"betas": (momentum, *group["betas"][1:])} if self.use_beta1 else {"momentum": momentum})
+        if self.cycle_momentum:
+            for group in self.optimizer.param_groups:
+                momentum = self._annealed(group, "momentum")
+                group.update({"betas": (momentum, *group["betas"][1:])} if self.use_beta1 else {"momentum": momentum})
         return [self._annealed(group, "lr") for group in self.optimizer.param_groups]

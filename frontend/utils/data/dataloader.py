@@ -58,7 +58,8 @@ class DataLoader(Generic[_Sample]):
         pin_memory_device: str = "",
         in_order: bool = True,
     ) -> None:
-        is_stream, has_order = isinstance(dataset, IterableDataset), bool(shuffle) or sampler is not None
+        is_stream = isinstance(dataset, IterableDataset)
+        has_order = bool(shuffle) or sampler is not None
         if num_workers < 0 or timeout < 0:
             raise ValueError(f"num_workers and timeout must not be negative, but are {num_workers} and {timeout}")
         if is_stream and (has_order or batch_sampler is not None):

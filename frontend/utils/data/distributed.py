@@ -31,9 +31,13 @@ class DistributedSampler(Sampler[int]):
         self.rank = get_rank() if rank is None else rank
         if not 0 <= self.rank < self.num_replicas:
             raise ValueError(f"invalid rank {self.rank}: it should be in the interval [0, {self.num_replicas - 1}]")
-        self.dataset, self.shuffle, self.seed, self.drop_last, self.epoch = dataset, shuffle, seed, drop_last, 0
+        self.dataset = dataset
+        self.shuffle = shuffle
+        self.seed = seed
+        self.drop_last = drop_last
+        self.epoch = 0
         whole, rest = divmod(len(dataset), self.num_replicas)
-        self.num_samples = whole + bool(rest and not drop_last)
+        self.num_samples = whole + 1 if rest and not drop_last else whole
         self.total_size = self.num_samples * self.num_replicas
 
     def __iter__(self) -> Iterator[int]:

@@ -159,4 +159,4 @@ class BatchSampler(Sampler[list[Any]]):
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.sampler), self.batch_size)
-        return whole + bool(rest and not self.drop_last)
+        return whole + 1 if rest and not self.drop_last else whole
