@@ -5,94 +5,69 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gradkiln._capture.guarding.guards import Guards
-from gradkiln._capture.guarding.inputs import bind_inputs, name_values
-from gradkiln._capture.guarding.source import Miss, Source, sequence
+from gradkiln._capture.guarding.finding import find_guards, guard_answers
+from gradkiln._capture.guarding.inputs import bind_inputs
+from gradkiln._capture.guarding.merging import merge
+from gradkiln._capture.guarding.miss import Miss
+from gradkiln._capture.guarding.script import Script
 from gradkiln._capture.guarding.watched import WatchedTrace
-from gradkiln._capture.guarding.watching.changes import Change, can_repeat, displaced
+from gradkiln._capture.guarding.watching.changes import can_repeat, displaced
+from gradkiln._capture.guarding.writing import guarded_function
+from gradkiln._capture.naming import name_values
 from gradkiln._capture.recording.trace import Shadow
-from gradkiln._capture.replaying.boundary import Boundary
+from gradkiln._capture.replaying.boundary import Compile
 from gradkiln._capture.replaying.replay import Replay
-from gradkiln._core.modes import modes
-from gradkiln._core.modules import named_arguments
 from gradkiln.ir.graph import Graph
 from gradkiln.ir.types import Array
-from gradkiln.runtime import collector, signals
 from gradkiln.runtime.storage import Storage, array_at
 
-_MANY_RESULTS = 100
+# Runs a compiled graph on the addresses of its inputs.
+Run = Callable[[Sequence[int]], list[Storage]]
 
 
-def _frozen(trace: WatchedTrace, changes: Sequence[Change]) -> set[Shadow]:
-    """Return the state that the call neither writes nor replaces."""
-    replaced = {id(old) for change in changes for old in displaced(change)}
-    return {
-        shadow
-        for key, shadow in trace.shadows.items()
-        if trace.state.refs[key].is_state and key not in replaced and shadow.impl.storage is shadow.window
-        if shadow.window.initial and not shadow.window.root()[0].final
-    }
+def _fixed_state(trace: WatchedTrace) -> set[Shadow]:
+    """Return the tensors of the state that the program reads, and that the call neither writes nor replaces."""
+    replaced = {id(old) for change in trace.changes for old in displaced(change)}
+    fixed = set()
+    for key, shadow in trace.shadows.items():
+        is_replaced = key in replaced or shadow.impl.storage is not shadow.window
+        is_only_read = shadow.window.initial and not shadow.window.root()[0].final
+        if trace.state.refs[key].is_state and is_only_read and not is_replaced:
+            fixed.add(shadow)
+    return fixed
 
 
 class Capture:
     """A traced call. Making it changes no state, apart from creating an optimizer's.
 
-    `changes_state` tells whether running it does. `compile` is what compiles the backward of history that leaves it.
+    The caller compiles its `graph`, and gives the program to `link`. `changes_state` tells whether running that writes
+    to anything. `compile` is what compiles the backward of history that leaves the call.
     """
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        freeze: bool,
-        compile: Callable[[Callable[..., Any]], Callable[..., Any]],
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], freeze: bool, compile: Compile
     ) -> None:
-        trace = self.trace = WatchedTrace()
-        source = self._source = Source()
-        self.graph = trace.graph
-        named = named_arguments(function, args)
+        self.call = function, tuple(args), kwargs
+        self.trace = trace = WatchedTrace()
+        self._script = Script()
         try:
-            result = self.result = trace.run(function, args, kwargs)
-            changes = self.changes = trace.changes
-            source.require(
-                f"{source.constant(modes)}.grad_enabled is {modes.grad_enabled}", "the grad mode has changed"
-            )
-            source.require(f"{source.constant(modes)}.inference is {modes.inference}", "the inference mode has changed")
-            source.require(
-                f"{source.constant(modes)}.device == {source.constant(modes.device)}", "the default device has changed"
-            )
-            guards = Guards(trace, source)
-            guards.write(function, named, kwargs)
-            replay = Replay(guards)
-            returned = replay.express(result)
-            for change in changes:
-                replay.change(change)
-            changed = [replay.tensor_changes(shadow) for shadow in trace.shadows.values()]
-            if replay.edges:
-                Boundary(replay, compile)
+            # Record the call, guard what it has read, and plan how to replay what it has done in Python.
+            self.result = trace.run(function, args, kwargs)
+            self.guards = find_guards(trace, self.call)
+            self._replay = Replay(self.guards, self._script, self.result, compile)
         except BaseException:
             self.abandon()
             raise
-        if trace.final_grad_mode != modes.grad_enabled:
-            replay.effects.append(f"{source.constant(modes)}.grad_enabled = {trace.final_grad_mode}")
-        self.changes_state = bool(changes or trace.scalars.inputs or any(changed))
-        trace.finish(replay.outputs)
+        self.changes = trace.changes
+        self.changes_state = self._replay.changes_state
+
+        # The replay has decided the graph's outputs. What is frozen decides its inputs, and so the last guards.
+        self.graph = trace.finish(self._replay.outputs)
         name_values(trace)
-        frozen = _frozen(trace, changes) if freeze else set()
+        frozen = _fixed_state(trace) if freeze else set()
         self.frozen = [shadow.tensor for shadow in frozen]
-        self._addresses = sequence(bind_inputs(guards, frozen))
-        for number, (question, answer, reason) in enumerate(trace.questions):
-            source.require(f"{source.call(question, str(number))} == {source.constant(answer)}", reason)
-        self.call = function, tuple(args), kwargs
-        run = f"results = run({self._addresses})"
-        body = [*replay.preparing, run, *replay.building, *replay.linking, *replay.effects]
-        # Many new tensors replace as many old ones, but would first set off one collection after another.
-        pauses = [collector.paused] if len(replay.outputs) > _MANY_RESULTS else []
-        if self.changes_state or pauses:
-            contexts = ", ".join(source.call(context) for context in (signals.deferred, *pauses))
-            body = [f"with {contexts}:", *(f"    {statement}" for statement in body)]
-        self._body = [*body, f"return {returned}"]
+        self._addresses = bind_inputs(self.guards, frozen)
+        guard_answers(self.guards)
 
     def abandon(self) -> None:
         """Take back the optimizer state that was created for a call that has failed."""
@@ -110,21 +85,27 @@ class Capture:
         writes = {target: value for target, value in graph.writes.items() if value in used and target in used}
         return Graph([v for v in graph.inputs if v in used], nodes, [v for v in graph.outputs if v in used], writes)
 
+    def link(self, run: Run) -> Callable[..., Any]:
+        """Return the function that checks a call and, unless it returns a `Miss`, has `run` do the work."""
+        body = self._replay.statements(self._addresses)
+        return guarded_function(self._script, merge(self.guards.all()), body, run=run)
+
+    def run_as_traced(self, run: Run) -> Any:
+        """Make the traced call on what it saw, although another thread has changed some of that since."""
+        if not all(map(can_repeat, self.changes)):
+            return Miss("another thread has written to what the call writes")
+        return self._as_traced(self._replay.statements(self._addresses), run=run)
+
     def inputs(self) -> list[Array]:
         """Return a copy of each input of the graph, as the traced call would find it."""
         if self.trace.placement:
             raise NotImplementedError("this tool works only on the CPU; move the model there")
-        addresses = self._source.build([f"return {self._addresses}"], as_traced=True)(*self.call)
+        addresses = self._as_traced([f"return {self._script.expression(self._addresses)}"])
         return [
             array_at(address, value.type).copy() for address, value in zip(addresses, self.graph.inputs, strict=True)
         ]
 
-    def link(self, run: Callable[[Sequence[int]], list[Storage]]) -> Callable[..., Any]:
-        """Return the function that checks a call and, unless it returns a `Miss`, has `run` do the work."""
-        return self._source.build(self._body, run=run)
-
-    def run_as_traced(self, run: Callable[[Sequence[int]], list[Storage]]) -> Any:
-        """Make the traced call on what it saw, although another thread has changed some of that since."""
-        if not all(map(can_repeat, self.changes)):
-            return Miss("another thread has written to what the call writes")
-        return self._source.build(self._body, as_traced=True, run=run)(*self.call)
+    def _as_traced(self, body: Sequence[str], **names: object) -> Any:
+        """Run some statements once, with the objects that the trace saw in the variables that guards would fill."""
+        seen = {self._script.variable(source): obj for source, obj in self.guards.seen.items()}
+        return guarded_function(self._script, self.guards.given_seen(), body, **seen, **names)(*self.call)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast, overload
 
 from gradkiln._backend.compiling import device_for
 from gradkiln._capture.compiled import CompiledGraph, announce
-from gradkiln._capture.guarding.source import Miss
+from gradkiln._capture.guarding.miss import Miss
 from gradkiln._core.frames import shorten_traceback
 from gradkiln._core.modes import CompileError, modes
 from gradkiln._core.modules import ModuleBase
@@ -167,25 +167,25 @@ class CompiledFunction:
         """Trace, compile and run a call. Only if it has run does the state stay that the trace has created."""
         if miss.reason:
             self._note_miss(miss.reason)
+        cause = miss.cause((self.__wrapped__, args, kwargs))
         capture, result = None, _NO_TRACE
         with signals.deferred():
             try:
                 with signals.allowed():
                     capture = self._capture(args, kwargs)
                     warn_of(capture.trace.state.doubts, self._doubts)
-                    plan = self._compile(capture, miss)
+                    plan = self._compile(capture, cause)
                 result = self._run_first(plan, capture)
             finally:
                 if capture and type(result) is Miss:
                     capture.abandon()
         return result
 
-    def _compile(self, capture: Capture, miss: Miss) -> _Plan:
+    def _compile(self, capture: Capture, cause: str) -> _Plan:
         graph, placement = capture.graph, capture.trace.placement
         announce(getattr(self, "__qualname__", "function"), capture.forward_graph(), graph, device_for(placement))
         compiled = CompiledGraph(graph, placement, capture.trace.memory.lines_that_write())
         self._traces += 1
-        cause = f"{miss.reason} (see {miss.line})" if miss.line else miss.reason
         # A trace holds the memory of what it froze, and is of no use once any of that is gone.
         forget = functools.partial(_forget, weakref.ref(self), self._traces)
         frozen = [weakref.ref(tensor, forget) for tensor in capture.frozen]
@@ -198,7 +198,8 @@ class CompiledFunction:
             self._plans, self._lapsed = (plan, *self._plans[: MAX_TRACES - 1]), _NO_TRACE
             result = plan.call(*capture.call)
         if type(result) is Miss:
-            self._plans, self._lapsed = tuple(other for other in self._plans if other is not plan), result
+            self._plans = tuple(other for other in self._plans if other is not plan)
+            self._lapsed = result.detached(capture.call)
             result = capture.run_as_traced(plan.compiled.run)
         process.runs += type(result) is not Miss
         return result

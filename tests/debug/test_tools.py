@@ -44,7 +44,7 @@ def test_explain_names_a_changing_closure_value_and_its_line():
     scale = 3.0
     f(gk.ones(4, 4))
     first, second = (explanation := gk.debug.explain(f)).traces
-    assert first.cause == "" and second.cause == f"scale is no longer 2.0 (see {line_of(f, '* scale')})"
+    assert first.cause == "" and second.cause == f"scale is no longer 2.0 (see {line_of(f, '* scale')}); it is now 3.0"
     assert (first.kernels, first.arena_bytes, first.copies) == (2, 64, ()) and first.called_at.file == __file__
     assert second.called_at.line == first.called_at.line + 2 and second.cause in str(explanation)
 
@@ -125,5 +125,5 @@ def test_explain_tells_attributes_and_shapes_apart():
     compiled(gk.ones(3))
     assert (
         gk.debug.explain(compiled).traces[2].cause
-        == f"self.scale is no longer 1 (see {line_of(Parent.forward, 'return')})"
+        == f"self.scale is no longer 1 (see {line_of(Parent.forward, 'return')}); it is now 2"
     )

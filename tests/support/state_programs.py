@@ -12,7 +12,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import gradkiln as gk
-from gradkiln._capture.guarding import guards
+from gradkiln._capture.guarding import finding
 
 PRELUDE = """
 import abc, argparse, array, collections, contextlib, contextvars, copy, ctypes, dataclasses, enum, functools, heapq
@@ -410,7 +410,7 @@ def check(seed):
     program = generate(seed)
     try:
         expected = _run(program, __name__, lambda function: function)
-        with warnings.catch_warnings(), mock.patch.object(guards, "_BULK", 64):
+        with warnings.catch_warnings(), mock.patch.object(finding, "_BULK", 64):
             warnings.simplefilter("error", gk.UncheckedWarning)
             warnings.simplefilter("ignore", gk.RetraceWarning)
             found = _run(program, __name__, gk.compile)

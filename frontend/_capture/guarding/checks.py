@@ -1,13 +1,15 @@
-"""The guards that are loops or calls, instead of generated lines."""
+"""The functions that guards call, for tests that are more than one expression."""
 
 from __future__ import annotations
 
+import bisect
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from gradkiln._capture.guarding.watching.holders import item
 from gradkiln._capture.guarding.watching.objects import is_same
-from gradkiln._capture.guarding.watching.refs import Ref
 from gradkiln._core.modes import switched
 
 
@@ -16,27 +18,50 @@ def items_at(container: Any, keys: Sequence[Any]) -> Iterator[Any]:
     return (item(container, key) for key in keys)
 
 
+def same_elements(iterable: Iterable[object], expected: Sequence[object]) -> bool:
+    """Whether iterating gives the very objects that are expected, or equal constants."""
+    found = tuple(iterable)
+    if len(found) != len(expected):
+        return False
+    return all(map(operator.is_, found, expected)) or all(map(is_same, found, expected))
+
+
 def recall(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], grad_enabled: bool) -> Any:
     """Call a cached function as the trace did."""
     with switched(grad_enabled=grad_enabled):
         return function(*args, **kwargs)
 
 
-class Unchanged:
-    """Long runs of plain data, which must be the very objects that were traced. `ids` are those of all within them."""
+class Spans:
+    """The sizes in bytes of the spans of memory that a program writes, and of those that it only reads."""
 
-    def __init__(self) -> None:
-        self.ids: set[int] = set()
+    def __init__(self, written_sizes: Sequence[int], read_sizes: Sequence[int]) -> None:
+        self._written_sizes = written_sizes
+        self._read_sizes = read_sizes
+        # State seldom moves, so the last answer is kept. Calls that write take turns, so there is no race.
+        self._written: tuple[int, ...] = ()
+        self._read: tuple[int, ...] = ()
+        # The start and the end of each written span, in ascending order.
+        self._edges: list[int] = []
 
-    def part(self, objs: Sequence[Any], refs: Sequence[Ref]) -> Callable[[Iterable[Any]], bool]:
-        """Return a test of whether an iterable gives `objs`, with all that was read of `refs` as it was."""
-        self.ids.update(id(ref.obj) for ref in refs)
-        types = [(ref.obj, type(ref.obj)) for ref in refs if ref.members]
-        holders = [holder for ref in refs for holder in (*ref.holders(), ref.data, ref.randomness) if holder]
-
-        def holds(found: Iterable[Any]) -> bool:
-            if not all(is_same(now, before) for now, before in zip(found, objs, strict=True)):
+    def are_apart(self, written: tuple[int, ...], read: tuple[int, ...]) -> bool:
+        """Whether, at these addresses, no span that is written overlaps any other."""
+        if written != self._written:
+            spans = sorted(zip(written, self._written_sizes, strict=True))
+            edges = [edge for start, size in spans for edge in (start, start + size)]
+            if any(a > b for a, b in itertools.pairwise(edges)):
                 return False
-            return all(type(obj) is cls for obj, cls in types) and all(holder.holds() for holder in holders)
+            self._written = written
+            self._edges = edges
+            self._read = (0,) * len(read)
+        if read != self._read:
+            for start, known, size in zip(read, self._read, self._read_sizes, strict=True):
+                if start != known and self._meets_written(start, size):
+                    return False
+            self._read = read
+        return True
 
-        return holds
+    def _meets_written(self, start: int, size: int) -> bool:
+        place = bisect.bisect_right(self._edges, start)
+        starts_within = place % 2 == 1
+        return starts_within or place != bisect.bisect_left(self._edges, start + size)

@@ -1,398 +1,519 @@
-"""Writes the checks under which a call would do just what the trace did."""
+"""Guards: records of what must hold for a call to do just what the trace did.
+
+A guard says what is checked, of which `Source`. `finding.py` and `inputs.py` make them, `merging.py` makes them fewer,
+and `writing.py` turns them into Python. They are checked in order, and each may rely on those before it: an object's
+type is checked before anything is read from it. A guard also fails if reading its source raises.
+
+A guard that has failed explains itself (see `miss.py`). It refers to nothing that the generated code does not need.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import keyword
-import operator
-import reprlib
-import types
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Sequence, Set
+from typing import Any
 
-from gradkiln._capture.guarding.checks import Unchanged, items_at, recall
-from gradkiln._capture.guarding.source import Source, sequence
-from gradkiln._capture.guarding.watched import WatchedTrace
-from gradkiln._capture.guarding.watching.holders import (
-    Contents,
-    Holder,
-    Place,
-    generator_state,
-    item,
-    member,
-    same_data,
-)
-from gradkiln._capture.guarding.watching.objects import (
-    MISSING,
-    is_constant,
-    is_same,
-    is_transparent,
-    is_value,
-    same_value,
-    same_values,
-)
-from gradkiln._capture.guarding.watching.refs import Ref, Spelling
-from gradkiln._capture.guarding.watching.state import LONG_RUN, Recall
-from gradkiln._capture.recording.history import depends_on, hooks_of
-from gradkiln._capture.recording.scalars import SymbolicScalar, can_be_symbolic
-from gradkiln._capture.recording.trace import Shadow
-from gradkiln._core.settings import Settings
+import numpy as np
+
+from gradkiln._capture.guarding.miss import Roots
+from gradkiln._capture.guarding.showing import class_name, show, show_change
+from gradkiln._capture.guarding.sources import Address, Element, Source, Tuple, record
+from gradkiln._capture.guarding.watching.holders import base_of, item
+from gradkiln._capture.guarding.watching.objects import MISSING, is_same
+from gradkiln._core.impl import CUT_OFF, DERIVED, LEAF, PLAIN
 from gradkiln.ir.graph import Location
+from gradkiln.ir.types import Array, TensorType
+from gradkiln.runtime.storage import Storage
 
-# More places than this in one container are checked by loops, instead of by a line each.
-_MANY = 64
-# More objects than this in one container must be the very same ones, so that a loop can check them too.
-_BULK = 1000
-# These are made anew where they are used, and only their contents matter.
-_MADE_ON_USE = (slice, types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+_NOW_SHARED = "one object is now reached in two places that held different ones"
 
 
-class Bound(NamedTuple):
-    """The variables that hold, before the program runs, a tensor from outside, its inside and its address."""
+@record
+class Guard:
+    """`path` spells the `source` as the user would, and `line` is where the traced call read it."""
 
-    tensor: str
-    impl: str
-    address: str
+    source: Source
+    path: str
+    line: Location | None
+
+    def reason(self) -> str:
+        """Say what has changed, given that the guard has failed."""
+        raise NotImplementedError
+
+    def now(self, roots: Roots) -> str:
+        """Say what a call finds instead, if that adds anything to the reason."""
+        return ""
+
+    def cause(self, roots: Roots) -> str:
+        """Return the reason, the line, and what a call finds instead."""
+        text = f"{self.reason()} (see {self.line})" if self.line else self.reason()
+        # Another thread may since have changed the way to the source.
+        with contextlib.suppress(Exception):
+            if now := self.now(roots):
+                return f"{text}; {now}"
+        return text
 
 
-def _stays_open(value: Any) -> bool:
-    return all(map(can_be_symbolic, value)) if type(value) is tuple else can_be_symbolic(value)
+# Objects.
 
 
-class Guards:
-    """Walks what the call has read from its roots, and gives each object a variable."""
+@record
+class IsReadable(Guard):
+    """The source can be read. This is the one time that it is: later guards and the replay use what is found here."""
 
-    def __init__(self, trace: WatchedTrace, source: Source) -> None:
-        self.trace = trace
-        self.source = source
-        self.variables: dict[int, str] = {}
-        self.bound: dict[Shadow, Bound] = {}
-        self._refs = trace.state.refs
-        self._written_types = {type(ref.obj) for ref in self._refs.values() if ref.is_written}
-        self._distinct: list[str] = []
-        self._waiting: list[tuple[Ref, str, Location | None]] = []
-        # What waits for some objects to get their variables: they are its keys or its arguments.
-        self._blocked: list[tuple[Sequence[Any], Callable[[], None]]] = []
-        self._unchanged = Unchanged()
-        # The variables and paths of each string that is passed around, and is checked only by its type.
-        self._strings: dict[int, list[tuple[str, str]]] = {}
+    def reason(self) -> str:
+        return f"{self.path} is gone"
 
-    @contextlib.contextmanager
-    def _section(self, *, is_seen: bool) -> Iterator[None]:
-        outer, self.source.is_seen = self.source.is_seen, is_seen
-        yield
-        self.source.is_seen = outer
 
-    def _needs_identity(self, ref: Ref) -> bool:
-        """Whether the call could tell if this object were also another that it reaches."""
-        is_told = ref.is_compared or id(ref.obj) in self.trace.shadows or type(ref.obj) in self._written_types
-        return is_told and not isinstance(ref.obj, (tuple, frozenset, *_MADE_ON_USE))
+@record
+class IsPresent(Guard):
+    """The place holds something, no matter what."""
 
-    def _fetch(self, expression: str, obj: object, path: str) -> str:
-        name = expression if expression.isidentifier() else self.source.fetch(expression, f"{path} is gone")
-        self.source.saw(name, obj)
-        return name
+    def reason(self) -> str:
+        return f"{self.path} is gone"
 
-    def _is_value(self, expression: str, value: Any) -> str:
-        known = self.source.constant(value)
-        if value is None or type(value) is bool:
-            return f"{expression} is {known}"
-        return f"{expression} is {known} or {self.source.call(same_value, expression, known)}"
 
-    def _match_value(self, expression: str, value: Any, path: str) -> None:
-        self.source.require(self._is_value(expression, value), f"{path} is no longer {reprlib.repr(value)}")
+@record
+class IsAbsent(Guard):
+    """The place holds nothing."""
 
-    def check_value(self, value: object) -> None:
-        """Check a constant that the call hands out. It may have passed it on unread, or have had it as a literal."""
-        passed = self._strings.pop(id(value), [])
-        if id(value) in self.variables:
-            passed.append((self.variables[id(value)], self._refs[id(value)].path))
-        with self._section(is_seen=True):
-            for name, path in passed:
-                self._match_value(name, value, path)
+    def reason(self) -> str:
+        return f"{self.path} now exists"
 
-    def _match(self, expression: str, obj: Any, path: str) -> None:
-        """Require that `expression` gives an object that can stand for `obj`."""
-        source, ref = self.source, self._refs.get(id(obj))
-        if type(obj) is str and not self.trace.state.strings.get(id(obj), True):
-            name = self._fetch(expression, obj, path)
-            source.require(f"type({name}) is str", f"{path} is no longer a str")
-            self._strings.setdefault(id(obj), []).append((name, path))
-        elif is_value(obj) or (ref is None and is_constant(obj)):
-            self._match_value(expression, obj, path)
-        elif ref is None:
-            source.require(f"{expression} is {source.constant(obj)}", f"{path} is another object")
-        elif id(obj) in self.variables and not (isinstance(obj, _MADE_ON_USE) and is_transparent(obj)):
-            first = self.variables[id(obj)]
-            same = source.call(is_same, expression, first) if type(obj) is tuple else f"{expression} is {first}"
-            source.require(same, f"{path} is no longer the same as {ref.path}")
-        else:
-            self._match_object(expression, ref, path)
+    def now(self, roots: Roots) -> str:
+        return f"it is {show(self.source.read(roots))}"
 
-    def _match_object(self, expression: str, ref: Ref, path: str) -> None:
-        source, obj = self.source, ref.obj
-        if ref.is_pinned or not is_transparent(obj):
-            name = source.constant(obj)
-            if expression != name:
-                source.require(f"{expression} is {name}", f"{path} is another object")
-        else:
-            name = self._fetch(expression, obj, path)
-            if not (type(obj) is dict and expression.endswith(".__dict__")):
-                kind = source.constant(type(obj))
-                source.require(f"type({name}) is {kind}", f"{path} is no longer a {type(obj).__name__}")
-        if id(obj) not in self.variables:
-            self.variables[id(obj)] = name
-            if self._needs_identity(ref):
-                self._distinct.append(name)
-        self._waiting.append((ref, name, source.line))
 
-    def _plain_data(self, objs: Sequence[Any]) -> list[Ref] | None:
-        """Return all that the call has read within some objects, unless there is a tensor or a table of settings."""
-        found: dict[int, Ref] = {}
-        waiting = list(objs)
-        for obj in waiting:
-            ref = self._refs.get(id(obj))
-            if ref is None or id(obj) in found or id(obj) in self._unchanged.ids:
-                continue
-            if id(obj) in self.trace.shadows or isinstance(obj, Settings):
-                return None
-            if id(obj) in self.variables and self.variables[id(obj)] != self.source.constant(obj):
-                return None
-            found[id(obj)] = ref
-            waiting += ref.read_objects()
-        return list(found.values())
+@record
+class HasType(Guard):
+    """The object is of exactly this class."""
 
-    def _match_all(self, expression: str, objs: Sequence[Any], path: str, describe: Callable[[int], str]) -> None:
-        """Require that iterating `expression` gives objects that can stand for `objs`."""
-        source, reason = self.source, f"the contents of {path} have changed"
-        if all(type(obj) is str and self.trace.state.strings.get(id(obj), True) for obj in objs):
-            source.require(f"tuple({expression}) == {source.keys(objs)}", reason)
-        elif len(objs) > LONG_RUN and all(id(obj) not in self._refs and is_constant(obj) for obj in objs):
-            source.require(source.call(same_values, expression, source.constant(objs)), reason)
-        elif len(objs) > _BULK and (refs := self._plain_data(objs)) is not None:
-            unchanged = self._unchanged.part(objs, refs)
-            self.variables |= {id(ref.obj): source.constant(ref.obj) for ref in refs}
-            source.require(source.call(unchanged, expression), reason)
-        else:
-            names = [source.variable() for _ in objs]
-            source.attempt(f"{sequence(names)} = {expression}", f"the length of {path} is no longer {len(objs)}")
-            for index, (name, obj) in enumerate(zip(names, objs, strict=True)):
-                self._match(name, obj, describe(index))
+    cls: type
 
-    def _operand(self, obj: Any) -> str:
-        """Return an expression for a key or an argument, once the objects in it have their variables."""
-        if type(obj) is tuple and id(obj) not in self.variables and not is_constant(obj):
-            return sequence([self._operand(element) for element in obj])
-        return self.variables.get(id(obj)) or self.source.constant(obj)
+    def reason(self) -> str:
+        return f"{self.path} is no longer a {class_name(self.cls)}"
 
-    def _is_ready(self, obj: Any) -> bool:
-        if id(obj) in self._refs:
-            return id(obj) in self.variables
-        return type(obj) is not tuple or all(map(self._is_ready, obj))
+    def now(self, roots: Roots) -> str:
+        return f"it is now {show(self.source.read(roots))}"
 
-    def _place_expression(self, holder: Holder, name: str, place: Place) -> str:
-        source, key, is_filled = self.source, place.key, place.is_read and place.before is not MISSING
-        if isinstance(holder, Contents):
-            if is_filled and type(holder.obj) is holder.base:
-                return f"{name}[{self._operand(key)}]"
-            if holder.is_mapping:
-                return source.call(dict.get, name, self._operand(key), source.constant(MISSING))
-            return source.call(item, name, self._operand(key))
-        is_plain = is_filled and type(type(holder.obj).__getattribute__) is types.WrapperDescriptorType
-        if is_plain and key.isascii() and key.isidentifier() and not keyword.iskeyword(key):
-            return f"{name}.{key}"
-        return source.call(member, name, source.constant(key))
 
-    def _place(self, ref: Ref, holder: Holder, name: str, place: Place) -> None:
-        source, path = self.source, ref.path_of(holder, place.key)
-        expression, missing = self._place_expression(holder, name, place), source.constant(MISSING)
-        outer, source.line = source.line, place.line or source.line
-        if place.before is MISSING:
-            source.require(f"{expression} is {missing}", f"{path} now exists")
-        elif place.is_read and not (isinstance(ref.obj, Settings) and _stays_open(place.before)):
-            self._match(expression, place.before, path)
-        else:
-            source.require(f"{expression} is not {missing}", f"{path} is gone")
-        source.line = outer
+@record
+class HasValue(Guard):
+    """The object equals a constant, strictly: 0, 0.0, -0.0 and False all differ, and NaN equals itself."""
 
-    def _places(self, ref: Ref, holder: Holder, name: str, places: list[Place]) -> None:
-        source = self.source
-        for place in (place for place in places if not is_constant(place.key)):
-            self._blocked.append(([place.key], functools.partial(self._place, ref, holder, name, place)))
-        places = [place for place in places if is_constant(place.key)]
-        if isinstance(holder, Contents):
-            absent = [place.key for place in places if place.before is MISSING] if holder.is_mapping else []
-            if absent:
-                keys = f"{name}.keys()" if type(ref.obj) is dict else source.call(dict.keys, name)
-                is_empty = ref.spelling is Spelling.ATTRIBUTES and not ref.obj and type(ref.obj) is dict
-                test = f"{keys}.isdisjoint({source.keys(absent)})"
-                if len(absent) == 1 and type(ref.obj) is dict:
-                    test = f"{source.constant(absent[0])} not in {name}"
-                names = " or ".join(ref.path_of(holder, key) for key in absent[:3])
-                reason = f"{names} now exists" if len(absent) <= 3 else f"{ref.path} has a new entry that is looked for"
-                source.require(f"not {name} or {test}" if is_empty else test, reason)
-                places = [place for place in places if place.before is not MISSING]
-            read = [place for place in places if place.is_read and place.before is not MISSING]
-            if len(read) > _MANY and ref.spelling is Spelling.ITEMS and not isinstance(ref.obj, Settings):
-                items = source.call(items_at, name, source.constant([place.key for place in read]))
-                self._match_all(items, [p.before for p in read], ref.path, lambda i: ref.path_of(holder, read[i].key))
-                places = [place for place in places if not place.is_read or place.before is MISSING]
-        for place in places:
-            self._place(ref, holder, name, place)
+    value: Any
 
-    def _contents(self, ref: Ref, contents: Contents, name: str) -> None:
-        source, path, base = self.source, ref.path, self.source.constant(contents.base)
-        places = [place for place in contents.places.values() if place.is_read or place.is_probed]
-        is_plain = type(ref.obj) is contents.base
-        length = f"len({name})" if is_plain else f"{base}.__len__({name})"
-        outer, source.line = source.line, contents.line or source.line
-        if contents.reads_keys or contents.reads_values:
-            keys, values = contents.noted()
-            elements = name if is_plain else f"{base}.__iter__({name})"
-            if not values:
-                source.require(f"not {length}", f"{path} is no longer empty")
-            elif not contents.is_mapping:
-                self._match_all(elements, values, path, lambda i: f"{path}[{i}]")
-            else:
-                self._match_all(elements, keys, path, lambda i: f"a key of {path}")
-            if contents.reads_values and contents.is_mapping and isinstance(ref.obj, Settings):
-                places = [contents.place(key) for key in keys]
-                for place, value in zip(places, values, strict=True):
-                    place.before, place.is_read = value, True
-            elif contents.reads_values:
-                places = []
-                if keys:
-                    elements = f"{name}.values()" if is_plain else f"{base}.values({name})"
-                    self._match_all(elements, values, path, lambda i: ref.path_of(contents, keys[i]))
-        elif contents.reads_length:
-            what = "the number of attributes" if ref.spelling is Spelling.ATTRIBUTES else "the length"
-            source.require(f"{length} == {contents.length}", f"{what} of {path} is no longer {contents.length}")
-        elif contents.reads_truth and contents.length:
-            source.require(name if is_plain else length, f"{path} is now empty")
-        elif contents.reads_truth:
-            source.require(f"not {name if is_plain else length}", f"{path} is no longer empty")
-        source.line = outer
-        self._places(ref, contents, name, places)
+    def reason(self) -> str:
+        return f"{self.path} is no longer {show(self.value)}"
 
-    def _numbers(self) -> None:
-        source = self.source
-        for function, operands, result, subject in self.trace.scalars.steps.values():
-            arguments = (self.variables.get(id(operand)) or source.constant(operand) for operand in operands)
-            name = source.fetch(source.call(function, *arguments), f"arithmetic on {subject} now fails")
-            if type(result) is SymbolicScalar:
-                self.variables[id(result)] = name
-                source.require(f"type({name}) is {source.constant(type(result.value))}", f"{subject} has another type")
-            else:
-                source.require(self._is_value(name, result), f"Python code depends on {subject}, which has changed")
+    def now(self, roots: Roots) -> str:
+        return f"it is now {show(self.source.read(roots))}"
 
-    def _tensor(self, shadow: Shadow, name: str, path: str) -> None:
-        source, real = self.source, shadow.tensor._impl
-        signature, address = "signature", source.variable()
-        reason = f"{path} is no longer {real.type} with strides {real.layout.strides}, or a view has replaced a base"
-        reason += ", or it has moved to another device" if self.trace.placement else ""
-        with self._section(is_seen=False):
-            impl = source.fetch(f"{name}._impl", reason)
-            source.attempt(f"{signature}, {address} = {impl}.binding or {impl}.bind()", reason)
-            known = source.constant((real.binding or real.bind())[0])
-            source.require(f"{signature} is {known} or {signature} == {known}", reason)
-            role = source.constant(real.view_base.role)
-            source.require(f"{impl}.view_base.role is {role}", f"{path}.requires_grad or is_leaf has changed")
-        self.bound[shadow] = Bound(name, impl, address)
-        if shadow.reads_grad:
-            self._match(f"{impl}.grad", real.grad, f"{path}.grad")
-        if shadow.hooks:
-            self._match_all(
-                source.call(hooks_of, name), shadow.hooks, f"the hooks of {path}", lambda i: f"a hook of {path}"
-            )
-        elif shadow.hooks is not None:
-            quickly = f"not {impl}.leaf.hooks or " if real.is_leaf and real.view_base.edge else ""
-            source.require(f"{quickly}not {source.call(hooks_of, name)}", f"{path} has a new hook")
 
-    def _object(self, ref: Ref, name: str) -> None:
-        source, path = self.source, ref.path
-        if id(ref.obj) in self.trace.shadows:
-            self._tensor(self.trace.shadows[id(ref.obj)], name, path)
-        if ref.members:
-            self._places(ref, ref.members, name, [p for p in ref.members.places.values() if p.is_read or p.is_probed])
-        if ref.contents:
-            self._contents(ref, ref.contents, name)
-        if ref.data:
-            reason = f"the array {path} has changed; pass a tensor instead"
-            source.require(source.call(same_data, name, source.constant(ref.data.before)), reason)
-        if ref.randomness and ref.randomness.is_read:
-            state = source.call(generator_state, name)
-            source.require(f"{state} == {source.constant(ref.randomness.before)}", f"{path} has been drawn from")
+@record
+class HasMode(HasValue):
+    """One of the thread's modes has this value."""
 
-    def _recall(self, call: Recall) -> None:
-        source = self.source
-        keywords = ", ".join(f"{source.constant(key)}: {self._operand(value)}" for key, value in call.kwargs.items())
-        arguments = self._operand(call.function), self._operand(call.args), f"{{{keywords}}}", str(call.grad_enabled)
-        source.line = call.line
-        self._match(self._fetch(source.call(recall, *arguments), call.result, call.path), call.result, call.path)
+    def reason(self) -> str:
+        return f"{self.path} has changed"
 
-    def _drain(self) -> None:
-        """Check all that can be reached from the objects that have variables."""
-        while self._waiting:
-            # Depth first, so that a call comes to each object while its parent is in the cache.
-            stack: list[tuple[Ref, str, Location | None]] = []
-            while self._waiting or stack:
-                stack += reversed(self._waiting)
-                self._waiting.clear()
-                ref, name, self.source.line = stack.pop()
-                self._object(ref, name)
-            blocked, self._blocked = self._blocked, []
-            for operands, write in blocked:
-                if all(map(self._is_ready, operands)):
-                    write()
-                else:
-                    self._blocked.append((operands, write))
-        self.source.line = None
+    def now(self, roots: Roots) -> str:
+        return show_change("it", self.value, self.source.read(roots))
 
-    def _pin(self, ref: Ref) -> None:
-        ref.is_pinned = True
-        self._match(self.source.constant(ref.obj), ref.obj, ref.path)
 
-    def _python_state(self, function: Any, args: Sequence[tuple[Any, str]], kwargs: dict[str, Any]) -> None:
-        """Check the arguments, which miss most often, and then everything else."""
-        source = self.source
-        self._match_all("args", [arg for arg, _ in args], "the arguments", lambda i: args[i][1])
-        self._match_all("kwargs", list(kwargs), "the keyword arguments", str)
-        for key, value in kwargs.items():
-            self._match(f"kwargs[{source.constant(key)}]", value, key)
-        self._drain()
-        for call in self.trace.state.recalls:
-            operands = [call.function, *call.args, *call.kwargs.values()]
-            self._blocked.append((operands, functools.partial(self._recall, call)))
-        self._match("function", function, "the function")
-        self._drain()
-        for is_root in (operator.attrgetter("is_pinned"), lambda ref: isinstance(ref.obj, type), self._is_used):
-            for ref in list(self._refs.values()):
-                if id(ref.obj) not in self.variables and is_root(ref):
-                    self._pin(ref)
-                    self._drain()
+@record
+class IsObject(Guard):
+    """It is this very object."""
 
-    def _is_used(self, ref: Ref) -> bool:
-        """Whether an object to which no checked way leads is needed all the same."""
-        if id(ref.obj) in self.trace.shadows or ref.is_compared or ref.data:
-            return True
-        return any(holder.places for holder in ref.holders()) or bool(ref.contents and ref.contents.is_touched)
+    obj: Any
 
-    def write(self, function: Any, args: Sequence[tuple[Any, str]], kwargs: dict[str, Any]) -> None:
-        """Write the guards of a call."""
-        source = self.source
-        with self._section(is_seen=True):
-            self._python_state(function, args, kwargs)
-            reason = "one object is now reached in two places that held different ones"
-            if len(self._distinct) > 1:
-                source.require(f"len(set(map(id, {sequence(self._distinct)}))) == {len(self._distinct)}", reason)
-            if others := [name for name in self._distinct if self._unchanged.ids and name.startswith("v")]:
-                source.require(
-                    f"{source.constant(self._unchanged.ids)}.isdisjoint(map(id, {sequence(others)}))", reason
-                )
-        self._numbers()
-        for tensor, outside in self.trace.unrelated:
-            names = self.variables[id(tensor)], sequence([self.variables[id(other)] for other in outside])
-            source.require(
-                f"not {source.call(depends_on, *names)}", f"the history of {self.trace.path(tensor)} has changed"
-            )
+    def reason(self) -> str:
+        return f"{self.path} is another object"
+
+    def now(self, roots: Roots) -> str:
+        return show_change("it", self.obj, self.source.read(roots))
+
+
+@record
+class IsAlias(Guard):
+    """It is the object to which an earlier source leads. If it `may_be_equal`, an equal constant will also do."""
+
+    other: Source
+    other_path: str
+    may_be_equal: bool
+
+    def reason(self) -> str:
+        return f"{self.path} is no longer the same as {self.other_path}"
+
+    def now(self, roots: Roots) -> str:
+        return f"it is now {show(self.source.read(roots))}"
+
+
+@record
+class AreDistinct(Guard):
+    """No two of some objects are one."""
+
+    source: Tuple
+
+    def reason(self) -> str:
+        return _NOW_SHARED
+
+    def now(self, roots: Roots) -> str:
+        objs = self.source.read(roots)
+        counts = Counter(map(id, objs))
+        return next(f"it is {show(obj)}" for obj in objs if counts[id(obj)] > 1)
+
+
+@record
+class AreNoneOf(Guard):
+    """None of some objects is among those, in bulk data, that have these `ids`."""
+
+    source: Tuple
+    ids: Set[int]
+
+    def reason(self) -> str:
+        return _NOW_SHARED
+
+    def now(self, roots: Roots) -> str:
+        return next(f"it is {show(obj)}" for obj in self.source.read(roots) if id(obj) in self.ids)
+
+
+# Containers. For an instance of a subclass, `base` is the built-in class whose methods show its true contents.
+
+
+def _length(container: Any) -> int:
+    return int(base_of(container).__len__(container))
+
+
+@record
+class HasLength(Guard):
+    """The container has so many elements, or the `__dict__` so many attributes."""
+
+    base: type | None
+    length: int
+    counts_attributes: bool
+
+    def reason(self) -> str:
+        what = "the number of attributes" if self.counts_attributes else "the length"
+        return f"{what} of {self.path} is no longer {self.length}"
+
+    def now(self, roots: Roots) -> str:
+        return f"it is now {_length(self.source.read(roots))}"
+
+
+@record
+class IsEmpty(Guard):
+    """The container has no element."""
+
+    base: type | None
+
+    def reason(self) -> str:
+        return f"{self.path} is no longer empty"
+
+    def now(self, roots: Roots) -> str:
+        return f"its length is now {_length(self.source.read(roots))}"
+
+
+@record
+class IsNotEmpty(Guard):
+    """The container has some element."""
+
+    base: type | None
+
+    def reason(self) -> str:
+        return f"{self.path} is now empty"
+
+
+@record
+class LacksKeys(Guard):
+    """The mapping has none of some constant keys. `key_paths` spell them, unless there are too many to name."""
+
+    base: type | None
+    keys: tuple[Any, ...]
+    key_paths: tuple[str, ...]
+    # Whether it is likely to have no key at all, which is quicker to see.
+    was_empty: bool
+
+    def reason(self) -> str:
+        if self.key_paths:
+            return f"{' or '.join(self.key_paths)} now exists"
+        return f"{self.path} has a new entry that is looked for"
+
+    def now(self, roots: Roots) -> str:
+        mapping = self.source.read(roots)
+        for key in self.keys:
+            if (value := item(mapping, key)) is not MISSING:
+                return f"{show(key)} is {show(value)}"
+        return ""
+
+
+@record
+class HasElements(Guard):
+    """Iterating gives exactly as many objects as there are `elements`, which later guards are about."""
+
+    elements: tuple[Element, ...]
+
+    def reason(self) -> str:
+        return f"the length of {self.path} is no longer {len(self.elements)}"
+
+    def now(self, roots: Roots) -> str:
+        return f"it is now {len(list(self.source.read(roots)))}"
+
+
+@record
+class HasContents(Guard):
+    """Iterating gives these very objects, or equal constants. A loop checks them."""
+
+    contents: Sequence[Any]
+
+    def reason(self) -> str:
+        return f"the contents of {self.path} have changed"
+
+    def now(self, roots: Roots) -> str:
+        found = list(self.source.read(roots))
+        if len(found) != len(self.contents):
+            return show_change("their number", len(self.contents), len(found))
+        for index, (old, new) in enumerate(zip(self.contents, found, strict=True)):
+            if not is_same(new, old):
+                return show_change(f"element {index}", old, new)
+        return ""
+
+
+@record
+class HasStrings(HasContents):
+    """Iterating gives strings that equal these, such as the keys of a dict."""
+
+    contents: tuple[str, ...]
+
+
+@record
+class InBulk(Guard):
+    """All the `guards` hold, of the objects within one long container.
+
+    Each is about a `Constant` or one place in it, and they differ in little but their constants, so loops check them.
+    """
+
+    guards: tuple[Guard, ...]
+
+    def reason(self) -> str:
+        return f"the contents of {self.path} have changed"
+
+
+# NumPy's arrays, and generators of random numbers.
+
+
+@record
+class HasData(Guard):
+    """The array or buffer has the type and the bytes of `data`."""
+
+    data: Array
+
+    def reason(self) -> str:
+        return f"the array {self.path} has changed; pass a tensor instead"
+
+    def now(self, roots: Roots) -> str:
+        old, new = self.data, np.asarray(self.source.read(roots))
+        if (old.dtype, old.shape) != (new.dtype, new.shape):
+            return f"it was {old.dtype}{list(old.shape)} and is now {new.dtype}{list(new.shape)}"
+        differs = np.frombuffer(old.tobytes(), np.uint8) != np.frombuffer(new.tobytes(), np.uint8)
+        index = int(differs.argmax()) // old.itemsize
+        return show_change(f"element {index}", old.item(index), new.item(index))
+
+
+@record
+class IsUndrawn(Guard):
+    """The generator has this state."""
+
+    state: bytes
+
+    def reason(self) -> str:
+        return f"{self.path} has been drawn from"
+
+
+# An optimizer's settings, and the symbolic scalars that are computed from them. The `path` is that of the setting.
+
+
+@record
+class IsComputable(IsReadable):
+    """One step of arithmetic raises nothing."""
+
+    def reason(self) -> str:
+        return f"arithmetic on {self.path} now fails"
+
+
+@record
+class HasScalarType(HasType):
+    """A symbolic scalar is of this class, whatever its value."""
+
+    def reason(self) -> str:
+        return f"{self.path} has another type"
+
+
+@record
+class HasScalarValue(HasValue):
+    """What Python code has learnt of a symbolic scalar, by comparing or converting it, is still so."""
+
+    def reason(self) -> str:
+        return f"Python code depends on {self.path}, which has changed"
+
+    def now(self, roots: Roots) -> str:
+        return show_change("what it saw", self.value, self.source.read(roots))
+
+
+@record
+class FitFloats(Guard):
+    """Some symbolic scalars fit `float64`. Checking stores them in `memory`, where the program reads them."""
+
+    source: Tuple
+    memory: Array
+
+    def reason(self) -> str:
+        return "a setting of an optimizer no longer fits a float"
+
+
+# Tensors. Unless it says otherwise, the source of such a guard leads to a `TensorImpl`.
+
+_ROLES = {
+    PLAIN: "without history",
+    LEAF: "a leaf that requires grad",
+    DERIVED: "a result with history",
+    CUT_OFF: "a view taken under no_grad",
+}
+
+
+@record
+class HasSignature(Guard):
+    """The tensor has this `TensorImpl.bind` signature: dtype, shape, strides, is it a view, is it writable, device.
+
+    Checking reads the source and the `address`, for later guards and the replay.
+    """
+
+    signature: tuple[Any, ...]
+    address: Address
+    # For the reason: the strides with those of unit axes, and whether the trace uses a device.
+    strides: tuple[int, ...]
+    names_device: bool
+
+    def reason(self) -> str:
+        type = TensorType(*self.signature[:2])
+        reason = f"{self.path} is no longer {type} with strides {self.strides}, or a view has replaced a base"
+        return f"{reason}, or it has moved to another device" if self.names_device else reason
+
+    def now(self, roots: Roots) -> str:
+        impl = self.source.read(roots)
+        was_view, was_writable, device = self.signature[3:]
+        traits = [f"{impl.type} with strides {impl.layout.strides}"]
+        if impl.is_view != was_view:
+            traits.append("a view" if impl.is_view else "a base")
+        if impl.storage.writable != was_writable:
+            traits.append("writable" if impl.storage.writable else "read-only")
+        if impl.storage.device != device:
+            traits.append(f"on {impl.storage.device}")
+        return f"it is now {', '.join(traits)}"
+
+
+@record
+class HasRole(Guard):
+    """The tensor's view base has this role in autograd."""
+
+    role: str
+
+    def reason(self) -> str:
+        return f"{self.path}.requires_grad or is_leaf has changed"
+
+    def now(self, roots: Roots) -> str:
+        return f"it was {_ROLES[self.role]} and is now {_ROLES[self.source.read(roots).view_base.role]}"
+
+
+@record
+class HasNoHooks(Guard):
+    """The `Tensor` has no gradient hook. For a leaf, whose hooks are quicker to find, `leaf` leads to its impl."""
+
+    leaf: Source | None
+
+    def reason(self) -> str:
+        return f"{self.path} has a new hook"
+
+
+@record
+class IsUnrelated(Guard):
+    """The history of the `Tensor` leads to none of the `others`."""
+
+    others: Tuple
+
+    def reason(self) -> str:
+        return f"the history of {self.path} has changed"
+
+
+@record
+class IsOnlyView(Guard):
+    """None of the `others` has the tensor's view base."""
+
+    others: tuple[Source, ...]
+
+    def reason(self) -> str:
+        return f"another view of {self.path} is now used too"
+
+
+@record
+class IsFrozen(Guard):
+    """The tensor lies at `start` in this very storage, which has not been written since it had this `version`."""
+
+    address: Address
+    storage: Storage
+    start: int
+    version: int
+
+    def reason(self) -> str:
+        return f"the frozen {self.path} was written or replaced"
+
+    def now(self, roots: Roots) -> str:
+        is_in_place = self.source.read(roots).storage is self.storage and self.address.read(roots) == self.start
+        return "it was written" if is_in_place else "it now lies in other memory"
+
+
+# Addresses.
+
+
+@record
+class IsSameAddress(Guard):
+    """Two tensors that overlap agree on where the memory that they share starts."""
+
+    other: Source
+
+    def reason(self) -> str:
+        return f"{self.path} overlaps others in another way"
+
+    def now(self, roots: Roots) -> str:
+        return f"it has moved by {self.source.read(roots) - self.other.read(roots):,} bytes against them"
+
+
+@record
+class AreApart(Guard):
+    """The spans that the program writes, which start at the source, overlap neither each other nor those `read`."""
+
+    source: Tuple
+    read: Tuple
+    written_sizes: tuple[int, ...]
+    read_sizes: tuple[int, ...]
+
+    def reason(self) -> str:
+        return "a tensor that is written now shares memory with another"
+
+
+# Questions.
+
+
+@record
+class HasAnswer(Guard):
+    """A question that the trace asked (see `Trace.ask`) has the same answer.
+
+    Asking may involve other ranks, so it comes after all other guards, and is not repeated to explain a miss.
+    """
+
+    answer: Any
+    meaning: str
+
+    def reason(self) -> str:
+        return self.meaning

@@ -2,6 +2,7 @@
 
 The call joins the eager tape as one node. That node's backward is itself a compiled function, which runs the engine
 on the tape that the trace left, and so is specialised on which gradients arrive and which are needed.
+`joining.py` writes the statement that makes the node in each call.
 """
 
 from __future__ import annotations
@@ -10,23 +11,30 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gradkiln._backend.compiling import device_for
 from gradkiln._backend.devices import storage_of
-from gradkiln._capture.guarding.source import sequence
-from gradkiln._capture.recording.checkpoints import Recipe, Recomputation, ancestry, is_free, recipe_for
+from gradkiln._capture.recording.checkpoints import Checkpoints, Recipe, Recomputation, ancestry, is_free, recipe_for
 from gradkiln._capture.recording.history import history
-from gradkiln._capture.replaying.replay import Replay
 from gradkiln._core.engine import Tape, propagate
-from gradkiln._core.impl import LEAF_OP, TensorImpl
+from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import AfterBackward, CompileError, modes
 from gradkiln._core.recorder import Operand, Saved, TapeNode, released_error
 from gradkiln._core.tensors import clone_of, impl_of, new_tensor, read
-from gradkiln._ops.history import retain_grad
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Node, Value
 from gradkiln.ir.layout import dense
 from gradkiln.ir.op import VJP, Backward, opaque_op
 from gradkiln.runtime.storage import Snapshot
+
+# Makes a compiled function.
+Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def _as_tensor(snapshot: Snapshot | None, value: Value) -> Tensor | None:
+    """Return a tensor over the data that a call has kept for a value, unless it has let go of that."""
+    if snapshot is None:
+        return None
+    dtype, shape = value.type
+    return new_tensor(TensorImpl.new_base(storage_of(snapshot.array, dtype), dense(shape), None))
 
 
 class _Call:
@@ -45,14 +53,9 @@ class _Call:
         if modes.grad_enabled:
             raise CompileError("create_graph=True cannot reach into a compiled call; differentiate inside the function")
         boundary = self.boundary
-        residuals = tuple(
-            snapshot
-            and new_tensor(TensorImpl.new_base(storage_of(snapshot.array, type.dtype), dense(type.shape), None))
-            for snapshot, type in zip(self.residuals, (value.type for value in boundary.residuals), strict=True)
-        )
-        seeds = tuple(grad and clone_of(grad) for grad in step.grads)
-        arguments = tuple(step.needed), self.released, residuals, self.callbacks
-        grads, used = boundary.differentiate(seeds, *arguments)
+        residuals = tuple(map(_as_tensor, self.residuals, boundary.residuals))
+        seeds = tuple(None if grad is None else clone_of(grad) for grad in step.grads)
+        grads, used = boundary.differentiate(seeds, tuple(step.needed), self.released, residuals, self.callbacks)
         if not self.retain:
             self.released |= used
             kept = zip(self.residuals, boundary.users, strict=True)
@@ -116,7 +119,7 @@ class _InnerTape(Tape):
         return impl.storage.read(impl.layout)
 
 
-class _Callbacks(NamedTuple):
+class Callbacks(NamedTuple):
     """The user's objects that a gradient meets at one node. Each call has its own, as it would eagerly."""
 
     hooks: dict[int, tuple[Callable[..., Any], ...]]
@@ -124,57 +127,42 @@ class _Callbacks(NamedTuple):
     custom: Any
 
     def install(self, node: TapeNode) -> None:
+        """Put them on a node of the trace's tape, in the place of any others."""
         node.hooks = {index: dict(enumerate(hooks)) for index, hooks in self.hooks.items()}
         node.receivers = {index: weakref.ref(tensor) for index, tensor in self.receivers.items()}
         if "callbacks" in node.attrs:
             node.attrs = {**node.attrs, "callbacks": self.custom}
 
 
-class Boundary:
-    """The history behind the edges that leave one trace. Making it adds what backward will need to the replay."""
+NO_CALLBACKS = Callbacks({}, {}, None)
 
-    def __init__(self, replay: Replay, compile: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-        self.outputs = [edge for _, edge in replay.edges.values()]
-        self.types = tuple(edge.type for edge in self.outputs)
-        nodes = history(self.outputs)
+
+class Boundary:
+    """The history behind the edges that leave one trace, and what each call must keep so that backward can run."""
+
+    def __init__(
+        self, outputs: Sequence[Value], sources: Sequence[TapeNode], checkpoints: Checkpoints, compile: Compile
+    ) -> None:
+        """`sources` are the nodes at which the history of the `outputs` goes on outside the trace."""
+        self.outputs = outputs
+        self.types = tuple(edge.type for edge in outputs)
+        self.sources: dict[Node | None, Value] = {node: node.edge() for node in sources}
+        nodes = history(outputs)
         inner = {(edge.node, edge.index) for node in nodes if node.saved is not None for edge in node.inputs}
-        self.interior = frozenset(i for i, edge in enumerate(self.outputs) if (edge.node, edge.index) in inner)
+        # The outputs that lie on the way to others.
+        self.interior = frozenset(i for i, edge in enumerate(outputs) if (edge.node, edge.index) in inner)
+        # Sets of the nodes that save values are bit masks.
         self.bits: dict[Node, int] = {node: 1 << index for index, node in enumerate(n for n in nodes if n.saved)}
-        self.sources: dict[Node | None, Value] = {}
-        # The `call` within which each node that saves values was recorded, if any, and how to compute those again.
-        self.checkpoints = {node: replay.trace.checkpoints.around(node) for node in self.bits}
+        # The checkpointed `call` within which each of those was recorded, if any, and how to compute that again.
+        self.checkpoints = {node: checkpoints.around(node) for node in self.bits}
         self.recipes: dict[Node | None, Recipe] = {}
+        # The number of each value that a call keeps, and for each the bits of the nodes that read it.
         self.residuals: dict[Value, int] = {}
-        # For each residual, the bits of the nodes that read it.
         self.users: list[int] = []
+        self._choose_residuals([node for node in nodes if node not in self.sources])
+        # The nodes that have `Callbacks`, in the order in which each call gives its own.
         self.calling: list[TapeNode] = []
         self.differentiate = compile(self._differentiate)
-        edges = self._find_sources(replay, nodes)
-        nodes = [node for node in nodes if node not in self.sources]
-        callbacks = self._find_callbacks(replay, nodes)
-        after = self._find_after(replay, nodes)
-        arguments = edges, self._find_residuals(replay, nodes), callbacks, after
-        replay.building.append(f"joint = {replay.source.call(self.join, *map(sequence, arguments))}")
-
-    def _find_sources(self, replay: Replay, nodes: list[TapeNode]) -> list[str]:
-        """Return expressions for the real edges in which the inner history ends."""
-        edges = []
-        for node in nodes:
-            owner = replay.trace.owner(node)
-            if id(owner) in replay.trace.shadows or id(owner) in replay.made:
-                self.sources[node] = node.edge()
-                name = replay.express(owner)
-                edge = f"{name}._impl.leaf_edge({name})" if node.op is LEAF_OP else f"{name}._impl.edge()"
-                edges.append(replay.assign(replay.building if id(owner) in replay.made else replay.preparing, edge))
-        return edges
-
-    def _find_after(self, replay: Replay, nodes: list[TapeNode]) -> list[str]:
-        """Return for each output an expression for what a `backward()` through it ends with."""
-        behind: dict[Node | None, AfterBackward] = {}
-        for node in sorted(nodes, key=lambda node: node.serial):
-            earlier = (pair for edge in node.inputs for pair in behind.get(edge.node, ()))
-            behind[node] = tuple(dict.fromkeys((*node.after(0), *earlier)))
-        return [sequence(list(map(replay.express, behind.get(edge.node, ())))) for edge in self.outputs]
 
     def _choose_residuals(self, nodes: list[TapeNode]) -> None:
         """Find the values from which all that were saved can be had again, and which nodes need each."""
@@ -202,39 +190,6 @@ class Boundary:
             self.users.append(0)
         self.users[self.residuals[value]] |= self.bits[user]
 
-    def _find_residuals(self, replay: Replay, nodes: list[TapeNode]) -> list[str]:
-        """Return an expression for a snapshot of each residual."""
-        self._choose_residuals(nodes)
-        unwritten = {s.window.initial: s.window for s in replay.trace.shadows.values() if not s.window.root()[0].final}
-        placement = replay.trace.placement
-        results = {value: f"results[{index}]" for index, value in enumerate(replay.outputs)}
-
-        def array(value: Value) -> str:
-            if window := unwritten.get(value):
-                return "{}.read({})".format(*replay.memory(window, dense(window.shape)))
-            if value not in results and placement:
-                # Only the backward program will read it.
-                placement[value] = device_for(placement)
-            return f"{results.get(value) or replay.output(value)}.array"
-
-        return [replay.source.call(Snapshot, array(value)) for value in self.residuals]
-
-    def _find_callbacks(self, replay: Replay, nodes: list[TapeNode]) -> list[str]:
-        """Return an expression for the `_Callbacks` of each node that has any."""
-        outermost = {(edge.node, edge.index) for i, edge in enumerate(self.outputs) if i not in self.interior}
-        escapes, expressions = {*replay.guards.variables, *replay.made}, []
-        for node in nodes:
-            receivers = {index: t for index, reference in node.receivers.items() if id(t := reference()) in escapes}
-            for index in [index for index in receivers if (node, index) in outermost]:
-                replay.effects.append(replay.source.call(retain_grad, replay.express(receivers.pop(index))))
-            hooks = {index: tuple(hooks.values()) for index, hooks in node.hooks.items() if hooks}
-            custom = node.attrs.get("callbacks") if node.saved is not None else None
-            if hooks or receivers or custom:
-                self.calling.append(node)
-                expressions.append(replay.express_without_history((hooks, receivers, custom)))
-            _Callbacks({}, {}, None).install(node)
-        return expressions
-
     def join(
         self,
         sources: Sequence[Value],
@@ -261,9 +216,9 @@ class Boundary:
         arriving = [(edge, read(seed)) for edge, seed in zip(self.outputs, seeds, strict=True) if seed is not None]
         try:
             for node, own in zip(self.calling, callbacks, strict=True):
-                _Callbacks(*own).install(node)
+                Callbacks(*own).install(node)
             propagate(arriving, tape, None if all(needed) else wanted, False)
         finally:
             for node in self.calling:
-                _Callbacks({}, {}, None).install(node)
+                NO_CALLBACKS.install(node)
         return tuple(clone_of(tape.grads[node]) if node in tape.grads else None for node in self.sources), tape.used

@@ -206,15 +206,6 @@ class Holder:
             self.places[token] = Place(key, self.get(key))
         return self.places[token]
 
-    def holds(self) -> bool:
-        """Whether all that the call has read here is as it was."""
-        for place in self.places.values():
-            if place.is_read and not is_same(self.get(place.key), place.before):
-                return False
-            if place.is_probed and (self.get(place.key) is MISSING) != (place.before is MISSING):
-                return False
-        return True
-
 
 class Contents(Holder):
     """A container. If it is the table of a class, that is its `owner`, which must hear of every write."""
@@ -276,19 +267,6 @@ class Contents(Holder):
             now = list(self.base.__reversed__(self.obj))
             if (back := next((n for n, other in enumerate(now) if other is element), None)) is not None:
                 self.base.__delitem__(self.obj, len(now) - 1 - back)
-
-    def holds(self) -> bool:
-        """Whether all that the call has read here is as it was."""
-        length = self.base.__len__(self.obj)
-        if (self.reads_length and length != self.length) or (self.reads_truth and bool(length) != bool(self.length)):
-            return False
-        if self.reads_keys or self.reads_values:
-            before, now = self.noted(), Items.of(self.obj)
-            if length != len(before.values) or not all(map(is_same, now.keys, before.keys)):
-                return False
-            if self.reads_values and not all(map(is_same, now.values, before.values)):
-                return False
-        return super().holds()
 
 
 def same_data(obj: Any, before: Any) -> bool:

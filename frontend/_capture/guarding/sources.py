@@ -1,0 +1,158 @@
+"""Sources: records that say how an object is reached from the roots of a call, as in TorchDynamo.
+
+`model.layers[0]` is `Item(Item(Attribute(model, "__dict__"), "layers"), 0)`. Sources are compared by identity, like
+SSA values: one record is one read, whose result all its users share.
+
+`read` is what a source means, and serves to explain a miss. Each call runs the text that `script.py` makes instead.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, dataclass_transform
+
+from gradkiln._capture.guarding.checks import recall
+from gradkiln._capture.guarding.miss import Roots
+from gradkiln._capture.guarding.watching.holders import item, member
+from gradkiln._capture.guarding.watching.objects import MISSING
+
+_T = TypeVar("_T")
+
+
+@dataclass_transform(eq_default=False, frozen_default=True)
+def record(cls: type[_T]) -> type[_T]:
+    """Make a class a small immutable record. It is compared by identity, so no `__eq__` of the user's ever runs."""
+    return dataclass(frozen=True, slots=True, eq=False)(cls)
+
+
+@record
+class Source:
+    """A way to an object."""
+
+    def read(self, roots: Roots) -> Any:
+        """Return the object to which it leads in a call, or `MISSING` if the last place on the way is empty."""
+        raise NotImplementedError
+
+
+@record
+class Root(Source):
+    """The function, its positional arguments or its keyword arguments."""
+
+    name: str
+    index: int
+
+    def read(self, roots: Roots) -> Any:
+        return roots[self.index]
+
+
+FUNCTION, ARGS, KWARGS = Root("function", 0), Root("args", 1), Root("kwargs", 2)
+
+
+@record
+class Constant(Source):
+    """One object, the same in every call. The guards keep it alive."""
+
+    obj: Any
+
+    def read(self, roots: Roots) -> Any:
+        return self.obj
+
+
+@record
+class Attribute(Source):
+    """An attribute that native code provides, such as a slot or `__dict__`. Any other is an `Item` of a `__dict__`.
+
+    It `is_plain` if it was set, and ordinary lookup finds it without running Python code.
+    """
+
+    base: Source
+    name: str
+    is_plain: bool = True
+
+    def read(self, roots: Roots) -> Any:
+        return member(self.base.read(roots), self.name)
+
+
+@record
+class Item(Source):
+    """What a container has under a key or at an index, whatever methods a subclass overrides.
+
+    It `is_plain` if it was there, and the container is of no subclass.
+    """
+
+    base: Source
+    key: Source
+    is_plain: bool = True
+    in_mapping: bool = True
+
+    def read(self, roots: Roots) -> Any:
+        return item(self.base.read(roots), self.key.read(roots))
+
+
+@record
+class Element(Source):
+    """One of the things that iterating gives. A `HasElements` guard reads them all at once."""
+
+    base: Source
+    index: int
+
+    def read(self, roots: Roots) -> Any:
+        return next(itertools.islice(self.base.read(roots), self.index, None), MISSING)
+
+
+@record
+class Tuple(Source):
+    """A new tuple of other objects."""
+
+    elements: tuple[Source, ...]
+
+    def read(self, roots: Roots) -> Any:
+        return tuple(element.read(roots) for element in self.elements)
+
+
+@record
+class Call(Source):
+    """The result of a built-in function or one of gradkiln's: a view of a container, say, or a sum of settings."""
+
+    function: Callable[..., Any]
+    operands: tuple[Source, ...]
+
+    def read(self, roots: Roots) -> Any:
+        return self.function(*(operand.read(roots) for operand in self.operands))
+
+
+@record
+class CachedCall(Source):
+    """The result of a function that is harmless to call again, such as one under `functools.cache`."""
+
+    function: Source
+    args: Source
+    kwargs: tuple[tuple[str, Source], ...]
+    grad_enabled: bool
+
+    def read(self, roots: Roots) -> Any:
+        kwargs = {name: value.read(roots) for name, value in self.kwargs}
+        return recall(self.function.read(roots), self.args.read(roots), kwargs, self.grad_enabled)
+
+
+@record
+class Address(Source):
+    """Where the first element of a tensor lies, given its `TensorImpl`. A `HasSignature` guard reads it."""
+
+    impl: Source
+
+    def read(self, roots: Roots) -> Any:
+        return self.impl.read(roots).bind()[1]
+
+
+@record
+class Before(Source):
+    """The address that lies `nbytes` before another."""
+
+    address: Source
+    nbytes: int
+
+    def read(self, roots: Roots) -> Any:
+        return self.address.read(roots) - self.nbytes

@@ -1,0 +1,193 @@
+"""Writes guards as straight-line Python, which keeps each call cheap. For `lambda x: x * config["scale"]`, in part:
+
+    def call(function, args, kwargs, type=type, Fail=LookupError):
+        try:
+            (v1, ) = args                                    # HasElements
+            if not (type(v1) is k3): raise Fail              # HasType
+            v2 = k7[k8]                                      # IsReadable
+            if not (type(v2) is k9): raise Fail              # HasType
+            if not (v2[k10] is k11 or k12(v2[k10], k11)): raise Fail    # HasValue
+        except Exception as error:
+            return misses[error.__traceback__.tb_lineno]
+        ...                                                  # the replay
+
+Any exception is a miss, and its line tells which guard has failed. `miss.py` says what happens then.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import struct
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+from gradkiln._capture.guarding import guards
+from gradkiln._capture.guarding.checks import Spans, same_elements
+from gradkiln._capture.guarding.guards import Guard
+from gradkiln._capture.guarding.miss import Miss
+from gradkiln._capture.guarding.script import Script, tuple_of
+from gradkiln._capture.guarding.watching.holders import generator_state, same_data
+from gradkiln._capture.guarding.watching.objects import MISSING, is_same, same_value
+from gradkiln._capture.recording.history import depends_on, hooks_of
+
+# Nearly every line uses `type` or `Fail`, and the bytecode that loads a parameter is a sixth of that for a global.
+_HEAD = "def call(function, args, kwargs, type=type, Fail=LookupError):"
+
+
+def _require(condition: str) -> str:
+    return f"if not ({condition}): raise Fail"
+
+
+def _length(script: Script, container: str, base: Any) -> str:
+    return script.call(base.__len__, container) if base else f"len({container})"
+
+
+def _lacks_keys(script: Script, mapping: str, guard: guards.LacksKeys) -> str:
+    if guard.base:
+        return f"{script.call(dict.keys, mapping)}.isdisjoint({script.keys(guard.keys)})"
+    if len(guard.keys) == 1:
+        search = f"{script.constant(guard.keys[0])} not in {mapping}"
+    else:
+        search = f"{mapping}.keys().isdisjoint({script.keys(guard.keys)})"
+    return f"not {mapping} or {search}" if guard.was_empty else search
+
+
+def _condition(script: Script, guard: Guard) -> str:
+    """Return an expression that is true if a guard holds."""
+    constant, call, expression = script.constant, script.call, script.expression
+    it = expression(guard.source)
+    match guard:
+        case guards.HasType(cls=cls):
+            return f"type({it}) is {constant(cls)}"
+        case guards.HasValue(value=value) if value is None or type(value) is bool:
+            return f"{it} is {value}"
+        case guards.HasValue(value=value):
+            known = constant(value)
+            return f"{it} is {known} or {call(same_value, it, known)}"
+        case guards.HasRole(role=role):
+            return f"{it}.view_base.role is {constant(role)}"
+        case guards.LacksKeys():
+            return _lacks_keys(script, it, guard)
+        case guards.IsObject(obj=obj):
+            return f"{it} is {constant(obj)}"
+        case guards.IsAlias(other=other, may_be_equal=may_be_equal):
+            return call(is_same, it, expression(other)) if may_be_equal else f"{it} is {expression(other)}"
+        case guards.IsPresent():
+            return f"{it} is not {constant(MISSING)}"
+        case guards.IsAbsent():
+            return f"{it} is {constant(MISSING)}"
+        case guards.IsEmpty(base=base):
+            return f"not {_length(script, it, base) if base else it}"
+        case guards.IsNotEmpty(base=base):
+            return _length(script, it, base) if base else it
+        case guards.HasLength(base=base, length=length):
+            return f"{_length(script, it, base)} == {constant(length)}"
+        case guards.HasStrings(contents=strings):
+            return f"tuple({it}) == {script.keys(strings)}"
+        case guards.HasContents(contents=contents):
+            return call(same_elements, it, constant(contents))
+        case guards.HasNoHooks(leaf=None):
+            return f"not {call(hooks_of, it)}"
+        case guards.HasNoHooks(leaf=leaf) if leaf:
+            return f"not {expression(leaf)}.leaf.hooks or not {call(hooks_of, it)}"
+        case guards.IsFrozen(address=address, storage=storage, start=start, version=version):
+            known = constant(storage)
+            return f"{it}.storage is {known} and {expression(address)} == {start} and {known}.version == {version}"
+        case guards.HasData(data=data):
+            return call(same_data, it, constant(data))
+        case guards.IsUndrawn(state=state):
+            return f"{call(generator_state, it)} == {constant(state)}"
+        case guards.AreDistinct(source=source):
+            return f"len(set(map(id, {it}))) == {len(source.elements)}"
+        case guards.AreNoneOf(ids=ids):
+            return f"{constant(ids)}.isdisjoint(map(id, {it}))"
+        case guards.IsUnrelated(others=others):
+            return f"not {call(depends_on, it, expression(others))}"
+        case guards.IsOnlyView(others=impls):
+            return f"{it}.view_base not in {tuple_of(f'{expression(impl)}.view_base' for impl in impls)}"
+        case guards.IsSameAddress(other=other):
+            return f"{it} == {expression(other)}"
+        case guards.AreApart(read=read, written_sizes=written_sizes, read_sizes=read_sizes):
+            return call(Spans(written_sizes, read_sizes).are_apart, it, expression(read))
+        case guards.HasAnswer(answer=answer):
+            return f"{it} == {constant(answer)}"
+    raise TypeError(f"no code checks a {type(guard).__name__}")
+
+
+class _Template(Script):
+    """Writes one guard with a placeholder for each constant, and collects those in a `row`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.row: list[object] = []
+
+    def constant(self, obj: object) -> str:
+        self.row.append(obj)
+        return f"{{{len(self.row) - 1}}}"
+
+    def keys(self, keys: tuple[Hashable, ...]) -> str:
+        return self.constant(keys)
+
+
+def _loops(script: Script, bulk: Sequence[Guard]) -> Iterator[str]:
+    """Yield one loop for all the guards whose text differs only in its constants."""
+    template, tables = _Template(), dict[str, list[list[object]]]()
+    for guard in bulk:
+        template.row = []
+        tables.setdefault(_condition(template, guard), []).append(template.row)
+    for condition, rows in tables.items():
+        names, varying = [], dict[str, Sequence[object]]()
+        for column in zip(*rows, strict=True):
+            if all(obj is column[0] for obj in column):
+                names.append(script.constant(column[0]))
+            else:
+                names.append(script.new_variable())
+                varying[names[-1]] = column
+        statement = _require(condition.format(*names))
+        if varying:
+            yield f"for {tuple_of(varying)} in {script.constant(list(zip(*varying.values(), strict=True)))}:"
+            yield f"    {statement}"
+        else:
+            yield statement
+
+
+def _statements(script: Script, guard: Guard) -> Iterator[str]:
+    """Yield the lines that raise unless a guard holds."""
+    match guard:
+        case guards.IsReadable(source):
+            yield f"{script.variable(source)} = {script.reading(source)}"
+        case guards.HasSignature(source, signature=signature, address=address):
+            impl, known = script.variable(source), script.constant(signature)
+            yield f"{impl} = {script.reading(source)}"
+            yield f"signature, {script.variable(address)} = {impl}.binding or {impl}.bind()"
+            yield _require(f"signature is {known} or signature == {known}")
+        case guards.HasElements(source, elements=elements):
+            yield f"{tuple_of(map(script.variable, elements))} = {script.expression(source)}"
+        case guards.FitFloats(source=scalars, memory=memory):
+            store = struct.Struct(f"{len(scalars.elements)}d").pack_into
+            yield script.call(store, script.constant(memory), "0", *map(script.expression, scalars.elements))
+        case guards.InBulk(guards=bulk):
+            yield from _loops(script, bulk)
+        case _:
+            yield _require(_condition(script, guard))
+
+
+def guarded_function(
+    script: Script, checked: Sequence[Guard], body: Sequence[str], **names: object
+) -> Callable[..., Any]:
+    """Return a function of a call's roots that runs `body` if all the guards hold, and otherwise returns a `Miss`.
+
+    `names` are further globals for the guards and the body.
+    """
+    lines = [_HEAD, "    try:", "        pass"]
+    misses: dict[int, Miss] = {}
+    for guard in checked:
+        # The loops' tables take the place of the many records within bulk data.
+        kept = dataclasses.replace(guard, guards=()) if type(guard) is guards.InBulk else guard
+        miss = Miss(kept, passed=len(lines))
+        for statement in _statements(script, guard):
+            lines.append(f"        {statement}")
+            misses[len(lines)] = miss
+    lines += ["    except Exception as error:", "        return misses[error.__traceback__.tb_lineno]"]
+    lines += [f"    {statement}" for statement in body]
+    return script.compile(lines, misses=misses, **names)
