@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from gradkiln.ir.layout import Layout, broadcast_shapes, dense
+from gradkiln.ir.sizes import Dim, SymInt
 from gradkiln.ir.types import I64, DType, Scalar, Shape, TensorType, convert_scalar
 
 
@@ -48,8 +49,10 @@ class Expr(ABC):
         return self.emit(op, (), {"type": type, **attrs})[0]
 
     def full(self, value: Scalar, type: TensorType | None = None) -> Self:
-        """Return `value` repeated, by default in this value's type."""
+        """Return a number or a size repeated, by default in this value's type."""
         type = type or self.type
+        if isinstance(value, SymInt):
+            return self.create("full_symbolic", type, value=value)
         return self.create("full", type, value=convert_scalar(value, type.dtype))
 
     def indices(self, axis: int) -> Self:
@@ -70,14 +73,14 @@ class Expr(ABC):
         """Reorder the axes."""
         return self.view(dense(self.shape).permuted(order))
 
-    def narrow(self, axis: int, start: int, length: int) -> Self:
+    def narrow(self, axis: int, start: Dim, length: Dim) -> Self:
         """Keep `length` indices of `axis`."""
         return self.view(dense(self.shape).sliced(axis, start, length))
 
     def flip(self, axis: int) -> Self:
         """Reverse `axis`."""
         size = self.shape[axis]
-        return self.view(dense(self.shape).sliced(axis, max(size - 1, 0), size, -1))
+        return self.view(dense(self.shape).sliced(axis, 0 if size == 0 else size - 1, size, -1))
 
     def broadcast(self, shape: Shape) -> Self:
         """Repeat this value to fill `shape`."""

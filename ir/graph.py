@@ -12,6 +12,7 @@ from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, dense, is_reshape
 from gradkiln.ir.op import Op
 from gradkiln.ir.ops import OPS
+from gradkiln.ir.sizes import Bindings, Dim, SizeSymbol, symbols_of
 from gradkiln.ir.traits import Traits
 from gradkiln.ir.types import TensorType
 
@@ -66,7 +67,7 @@ class Buffer:
     """Memory that the values of one alias set occupy, one after another."""
 
     role: Role
-    nbytes: int
+    nbytes: Dim
     offset: int | None = None
 
 
@@ -181,6 +182,14 @@ class Graph:
         value.node = Node(op, tuple(inputs), attrs, (value.type,), None)
         value.node.serial, value.node.outputs = _previous_serial(), (value,)
         self.nodes.insert(0, value.node)
+
+    def size_symbols(self) -> list[SizeSymbol]:
+        """Return the symbols on which the sizes of the inputs depend, by name. The nodes may use no others."""
+        return sorted(symbols_of(tuple(value.type.shape for value in self.inputs)), key=str)
+
+    def hints(self) -> Bindings:
+        """Return the value that each symbol is expected to have."""
+        return {symbol: symbol.hint for symbol in self.size_symbols()}
 
     def walk(self) -> Iterator[Node]:
         """Yield every node, each followed by those of its subgraphs."""

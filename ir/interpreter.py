@@ -9,6 +9,7 @@ import numpy as np
 
 from gradkiln.ir.graph import Graph, Node
 from gradkiln.ir.op import IRError, Op
+from gradkiln.ir.specialisation import bind_symbols, specialise
 from gradkiln.ir.types import Array
 
 Evaluator = Callable[[Node, Sequence[Array]], Sequence[Array]]
@@ -37,9 +38,14 @@ def _evaluate_owner(node: Node, operands: Sequence[Array], apply: Evaluator) -> 
 
 
 def interpret(graph: Graph, inputs: Sequence[Array], apply: Evaluator = evaluate_node) -> list[Array]:
-    """Run `graph`: change the written inputs in place, and return the outputs. A failed check changes nothing."""
+    """Run `graph`: change the written inputs in place, and return the outputs. A failed check changes nothing.
+
+    The shapes of the inputs give any symbols their values.
+    """
     if len(inputs) != len(graph.inputs):
         raise IRError(f"the graph takes {len(graph.inputs)} inputs, but got {len(inputs)}")
+    if graph.size_symbols():
+        graph = specialise(graph, bind_symbols(graph, [array.shape for array in inputs]))
     arrays = dict(zip(graph.inputs, inputs, strict=True))
     for value, array in arrays.items():
         if array.shape != value.type.shape or array.dtype != value.type.dtype.numpy:

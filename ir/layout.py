@@ -11,16 +11,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from gradkiln.ir.sizes import (
-    Dim,
-    exact_quotient,
-    long_division,
-    maximum,
-    minimum,
-    possible,
-    provable,
-    upper_bound,
-)
+from gradkiln.ir.sizes import Dim, exact_quotient, long_division, maximum, minimum, possible, provable, upper_bound
 from gradkiln.ir.types import Shape
 
 
@@ -38,6 +29,11 @@ class Layout(NamedTuple):
     def numel(self) -> Dim:
         """The number of elements."""
         return math.prod(self.shape)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is provably no element."""
+        return 0 in self.shape
 
     def span(self) -> tuple[Dim, Dim]:
         """Return the half-open range of the positions used."""
@@ -108,7 +104,7 @@ def dense(shape: Shape) -> Layout:
 @lru_cache(maxsize=4096)
 def coalesce(layout: Layout) -> Layout:
     """Return the layout of fewest axes that visits the same positions in the same order."""
-    if 0 in layout.shape:
+    if layout.is_empty:
         return Layout((0,), (1,))
     shape: list[Dim] = []
     strides: list[Dim] = []
@@ -174,7 +170,7 @@ def _span_modulo(layout: Layout, period: Dim) -> tuple[Dim, Dim]:
 def are_disjoint(a: Layout, b: Layout) -> bool:
     """Whether two layouts provably share no position."""
     (a_start, a_end), (b_start, b_end) = a.span(), b.span()
-    if provable(a_end <= b_start) or provable(b_end <= a_start) or a.numel == 0 or b.numel == 0:
+    if provable(a_end <= b_start) or provable(b_end <= a_start) or a.is_empty or b.is_empty:
         return True
     # Interleaved layouts, such as two columns, occupy separate ranges modulo a common stride.
     for period in {abs(s) for s in (*a.strides, *b.strides)} - {0, 1}:
@@ -197,7 +193,7 @@ def unravel(position: Dim, shape: Shape) -> list[Dim]:
 @lru_cache(maxsize=4096)
 def compose(outer: Layout, inner: Layout) -> Layout | None:
     """Return the single layout for `outer` applied to the row-major elements of `inner`, if there is one."""
-    if 0 in outer.shape:
+    if outer.is_empty:
         return dense(outer.shape).shifted(inner.offset)
     inner = coalesce(inner)
     units = dense(inner.shape).strides

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gradkiln.ir.expr import Expr
+from gradkiln.ir.sizes import Dim, is_symbolic, symbols_of
 from gradkiln.ir.traits import Kind, Traits
-from gradkiln.ir.types import TensorType
+from gradkiln.ir.types import Shape, TensorType
 
 
 class IRError(RuntimeError):
@@ -17,9 +18,16 @@ class IRError(RuntimeError):
 
 
 def require(condition: object, problem: str) -> None:
-    """Reject a node from within its type rule."""
+    """Reject a node from within its type rule. A condition on symbolic sizes must be provable."""
     if not condition:
         raise IRError(problem)
+
+
+def require_fixed(size: Dim | Shape, what: str) -> None:
+    """Reject sizes that vary, from within a rule that emits other nodes for each value of them."""
+    if is_symbolic(size):
+        names = ", ".join(sorted(map(str, symbols_of(size))))
+        raise IRError(f"{what} must be fixed, and cannot depend on {names}")
 
 
 class Backward(NamedTuple):

@@ -1,4 +1,8 @@
-"""Reads the text that `printer` writes. `#` starts a comment."""
+"""Reads the text that `printer` writes. `#` starts a comment.
+
+After `symbol n(min=1, max=64, hint=8)`, a size may be an expression in `n`, with Python's `+`, `-`, `*`, `//`, `min`
+and `max`. Some axis of an input must have a size such as `n` or `2*n+1`, which gives the symbol its value.
+"""
 
 from __future__ import annotations
 
@@ -15,16 +19,32 @@ from gradkiln.ir.layout import Layout
 from gradkiln.ir.op import IRError
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.printer import PLAIN_NAME
+from gradkiln.ir.sizes import (
+    Dim,
+    SizeSymbol,
+    is_symbolic,
+    maximum,
+    minimum,
+    possible,
+    size_of,
+    symbols_of,
+    upper_bound,
+    value_at,
+)
+from gradkiln.ir.specialisation import defining_axis
 from gradkiln.ir.types import DTYPES, MAX_BYTES, MAX_RANK, Array, DType, TensorType
 from gradkiln.ir.verifier import verify
 
 _T = TypeVar("_T")
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _NUMBER = r"-?(?:inf\b|nan\b|\d+(?:\.\d*)?(?:e[-+]?\d+)?)"
-_TOKEN = re.compile(rf"#.*|%(?:{PLAIN_NAME}|{_STRING})|{_STRING}|{_NUMBER}|\w+|\S")
+_TOKEN = re.compile(rf"#.*|%(?:{PLAIN_NAME}|{_STRING})|{_STRING}|{_NUMBER}|\w+|//|\S")
 _WORDS = {"true": True, "false": False, **DTYPES}
 # How deep subgraphs may lie within each other.
 _MAX_NESTING = 100
+# A product of sums is multiplied out, and may grow to this many characters.
+_LONGEST_SIZE = 2000
+_EXTREMES = {"min": minimum, "max": maximum}
 # What each attribute holds. A pair is a list of the second.
 _ATTRIBUTES: dict[str, Any] = {
     **dict.fromkeys(("axis", "depth", "groups", "ranks", "root"), int),
@@ -34,6 +54,7 @@ _ATTRIBUTES: dict[str, Any] = {
     **dict.fromkeys(("eps", "freedom", "scale"), float),
     **{"dtype": DType, "layout": Layout, "layouts": (tuple, Layout)},
 }
+_MAY_BE_SYMBOLIC = ("freedom", "layout", "layouts", "size", "sizes")
 
 
 def _checked(key: str, value: Any) -> Any:
@@ -42,6 +63,11 @@ def _checked(key: str, value: Any) -> Any:
         return value
     if key not in _ATTRIBUTES:
         raise IRError(f"there is no attribute {key!r}")
+    if is_symbolic(value):
+        if key not in _MAY_BE_SYMBOLIC:
+            raise IRError(f"{key} cannot depend on a symbol")
+        _checked(key, value_at(value, {symbol: symbol.hint for symbol in symbols_of(value)}))
+        return value
     kind = _ATTRIBUTES[key]
     value = float(value) if kind is float and type(value) is int else value
     outer, inner = kind if isinstance(kind, tuple) else (kind, None)
@@ -53,9 +79,10 @@ def _checked(key: str, value: Any) -> Any:
 
 
 class _Line:
-    """The tokens of one line."""
+    """The tokens of one line, and the symbols that the text has declared so far."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, symbols: dict[str, SizeSymbol]) -> None:
+        self.symbols = symbols
         self.tokens: list[str] = [token for token in reversed(_TOKEN.findall(text)) if not token.startswith("#")]
 
     def peek(self) -> str:
@@ -81,11 +108,66 @@ class _Line:
             self.expect(end)
         return items
 
-    def size(self) -> int:
+    def count(self) -> int:
         return int(self.take(r"\d+", "a size"))
 
-    def integer(self) -> int:
-        return int(self.take(r"-?\d+", "an integer"))
+    def size(self) -> Dim:
+        size = self.sum("a size")
+        if possible(size < 0):
+            raise IRError(f"expected a size, found '{size}'" + (", which may be negative" if is_symbolic(size) else ""))
+        return size
+
+    def sum(self, what: str = "an integer") -> Dim:
+        total = self.product(what)
+        while self.peek().startswith(("+", "-")):
+            sign = self.tokens.pop()
+            if len(sign) > 1:
+                # The minus of `n-1` was read as part of the number.
+                self.tokens.append(sign[1:])
+            term = self.product(what)
+            total = total + term if sign == "+" else total - term
+        return total
+
+    def product(self, what: str) -> Dim:
+        total = self.factor(what)
+        while self.peek() in ("*", "//"):
+            operator, factor = self.tokens.pop(), self.factor(what)
+            if operator == "//" and possible(factor < 1):
+                raise IRError(f"expected a positive divisor, found '{factor}'")
+            total = total * factor if operator == "*" else total // factor
+            if len(str(total)) > _LONGEST_SIZE:
+                raise IRError("a size has too many terms")
+        return total
+
+    def factor(self, what: str) -> Dim:
+        if self.peek() in self.symbols:
+            return size_of(self.symbols[self.tokens.pop()])
+        if self.accept("-"):
+            return -self.factor(what)
+        if self.accept("("):
+            inner = self.sum(what)
+            self.expect(")")
+            return inner
+        if self.peek() in _EXTREMES:
+            extreme = _EXTREMES[self.tokens.pop()]
+            self.expect("(")
+            first = self.sum(what)
+            self.expect(",")
+            second = self.sum(what)
+            self.expect(")")
+            return extreme(first, second)
+        return int(self.take(r"-?\d+", what))
+
+    def declare_symbol(self) -> None:
+        name = self.take(r"[A-Za-z_][A-Za-z0-9_]*", "the name of a symbol")
+        if name in (*self.symbols, *_WORDS, *_EXTREMES, "inf", "nan"):
+            raise IRError(f"the name {name} is taken")
+        numbers = []
+        for separator, key in (("(", "min"), (",", "max"), (",", "hint")):
+            self.expect(separator, key, "=")
+            numbers.append(self.count())
+        self.expect(")")
+        self.symbols[name] = SizeSymbol(name, *numbers)
 
     def bracketed(self, item: Callable[[], _T]) -> tuple[_T, ...]:
         self.expect("[")
@@ -102,7 +184,7 @@ class _Line:
         if self.accept("at"):
             file = json.loads(self.take(_STRING, "a file name"))
             self.expect(":")
-            number = self.size()
+            number = self.count()
         names = [
             json.loads(self.take(_STRING, "a name")) if self.accept(word) else "" for word in ("in", "gradient_of")
         ]
@@ -111,8 +193,11 @@ class _Line:
     def scalar(self) -> Any:
         if self.peek() in _WORDS:
             return _WORDS[self.tokens.pop()]
-        token = self.take(f"{_STRING}|{_NUMBER}", "an attribute value")
-        return json.loads(token) if token[0] == '"' else int(token) if token.lstrip("-").isdigit() else float(token)
+        if re.fullmatch(_STRING, self.peek()):
+            return json.loads(self.tokens.pop())
+        if re.fullmatch(_NUMBER, self.peek()) and not self.peek().lstrip("-").isdigit():
+            return float(self.tokens.pop())
+        return self.sum("an attribute value")
 
     def attribute(self) -> Any:
         return self.bracketed(self.element) if self.peek() == "[" else self.element()
@@ -122,11 +207,11 @@ class _Line:
             return self.scalar()
         shape = self.bracketed(self.size)
         self.expect("*")
-        strides = self.bracketed(self.integer)
+        strides = self.bracketed(self.sum)
         self.expect("+")
-        if len(shape) != len(strides) or max(map(abs, strides), default=0) > MAX_BYTES:
+        if len(shape) != len(strides) or any(upper_bound(abs(stride)) > MAX_BYTES for stride in strides):
             raise IRError("a layout needs a stride of a possible length for each size")
-        layout = Layout(shape, strides, self.integer())
+        layout = Layout(shape, strides, self.sum())
         self.expect(">")
         return layout
 
@@ -259,12 +344,15 @@ class _Parser:
             name = line.take(r"\w+", "a buffer")
             line.expect(":")
             role = Role(line.take("|".join(role.value for role in Role), "the role of a buffer"))
-            self.buffers[name] = Buffer(role, line.size(), line.size() if line.accept("+") else None)
+            nbytes = line.factor("a size") if line.peek() == "(" else line.count()
+            self.buffers[name] = Buffer(role, nbytes, line.count() if line.accept("+") else None)
+        elif not self.nesting and line.accept("symbol"):
+            line.declare_symbol()
         elif line.accept("input"):
             token, type, buffer = self.declaration(line)
             self.define(self.graph.add_input(type), token, buffer)
         elif self.depth == 1 and line.accept("kernel"):
-            self.kernel, self.depth = line.size(), 2
+            self.kernel, self.depth = line.count(), 2
             line.expect("{")
         elif line.accept("write"):
             target = self.use(line)
@@ -279,16 +367,19 @@ class _Parser:
 def parse_graph(text: str) -> Graph:
     """Return the verified graph that `text` describes, or raise `IRError` with the line at fault."""
     parser = _Parser()
+    symbols: dict[str, SizeSymbol] = {}
     for number, source in enumerate(text.split("\n"), 1):
-        line = _Line(source)
+        line = _Line(source, symbols)
         try:
             if line.tokens:
                 parser.statement(line)
             if line.tokens:
                 raise IRError(f"expected the end of the line, found {line.peek()[:40]!r}")
-        except (IRError, ValueError, TypeError, OverflowError) as error:
+        except (IRError, ValueError, TypeError, OverflowError, RecursionError) as error:
             raise IRError(f"line {number}: {error}") from None
     if not parser.closed:
         raise IRError("the text ends before the graph does")
+    for symbol in symbols.values():
+        defining_axis(parser.graph, symbol)
     verify(parser.graph)
     return parser.graph

@@ -13,6 +13,7 @@ import numpy as np
 
 from gradkiln.ir.graph import Buffer, Graph, Location, Node, Value
 from gradkiln.ir.layout import Layout
+from gradkiln.ir.sizes import is_symbolic
 from gradkiln.ir.types import DType
 
 PLAIN_NAME = r"[A-Za-z0-9_.@]+"
@@ -42,6 +43,13 @@ def _location(location: Location) -> str:
     text = f" at {json.dumps(location.file)}:{location.line}" if location.file else ""
     names = ("in", location.module), ("gradient_of", location.gradient_of)
     return text + "".join(f" {word} {json.dumps(name)}" for word, name in names if name)
+
+
+def _buffer(name: str, buffer: Buffer) -> str:
+    # Without the parentheses, the last term of a sum would look like an offset.
+    nbytes = f"({buffer.nbytes})" if is_symbolic(buffer.nbytes) else str(buffer.nbytes)
+    offset = "" if buffer.offset is None else f" + {buffer.offset}"
+    return f"buffer {name}: {buffer.role.value} {nbytes}{offset}"
 
 
 def _indented(lines: list[str]) -> list[str]:
@@ -123,12 +131,9 @@ class Printer:
     def format(self, graph: Graph, *, locations: bool = True, remark: Remark | None = None) -> str:
         """Return the text of `graph`. What `remark` says of a node, if anything, goes in a comment above it."""
         statements = self._statements(graph, locations, remark)
-        buffers = [
-            f"buffer {name}: {buffer.role.value} {buffer.nbytes}"
-            + ("" if buffer.offset is None else f" + {buffer.offset}")
-            for buffer, name in self.buffers.items()
-        ]
-        return "\n".join(["graph {", *_indented([*buffers, *statements]), "}", ""])
+        symbols = [f"symbol {s}(min={s.lowest}, max={s.highest}, hint={s.hint})" for s in graph.size_symbols()]
+        buffers = [_buffer(name, buffer) for buffer, name in self.buffers.items()]
+        return "\n".join(["graph {", *_indented([*symbols, *buffers, *statements]), "}", ""])
 
 
 def format_graph(graph: Graph, *, locations: bool = True) -> str:

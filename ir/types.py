@@ -131,6 +131,11 @@ class TensorType(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def is_empty(self) -> bool:
+        """Whether there is provably no element."""
+        return 0 in self.shape
+
+    @property
     def nbytes(self) -> Dim:
         """The bytes that the elements fill."""
         return math.prod(self.shape) * self.dtype.itemsize

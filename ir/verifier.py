@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gradkiln.ir.graph import Graph, Value
 from gradkiln.ir.op import IRError
+from gradkiln.ir.sizes import possible
 
 
 def _verify_subgraph(graph: Graph, what: str) -> None:
@@ -22,7 +23,7 @@ def verify(graph: Graph) -> None:
     def define(value: Value) -> None:
         if value in defined:
             raise IRError(f"a value of type {value.type} is defined twice")
-        if value.buffer is not None and value.buffer.nbytes != value.type.nbytes:
+        if value.buffer is not None and possible(value.buffer.nbytes != value.type.nbytes):
             raise IRError(f"a value of type {value.type} lies in a buffer of {value.buffer.nbytes} bytes")
         defined.add(value)
 
@@ -47,7 +48,7 @@ def verify(graph: Graph) -> None:
     for target, value in graph.writes.items():
         if target not in defined or target.node is not None:
             raise IRError("only an input can be written")
-        if target.type.dtype is not value.type.dtype or target.type.numel != value.type.numel:
+        if target.type.dtype is not value.type.dtype or possible(target.type.numel != value.type.numel):
             raise IRError(f"a value of type {value.type} is written to an input of type {target.type}")
     kernels = [nodes[0].kernel for nodes in graph.kernels()]
     if kernels != [None] and kernels != list(range(len(kernels))):

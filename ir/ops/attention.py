@@ -22,6 +22,7 @@ from gradkiln.ir.layout import Layout, are_disjoint, dense, inverse_order
 from gradkiln.ir.op import VJP, Backward, Op, require
 from gradkiln.ir.ops.movement import region_type, strided
 from gradkiln.ir.ops.neural import softmax_gradient
+from gradkiln.ir.sizes import hint, provable
 from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import Array, Shape, TensorType
 
@@ -101,7 +102,7 @@ def _statistics(q: Expr, k: Expr, *bias: Expr, **attrs: Any) -> Expr:
 def attention_weights(q: Expr, k: Expr, *bias: Expr, scale: float, causal: bool) -> Expr:
     """Return how much each query attends to each key."""
     scores, axis = _scores(q, k, *bias, scale=scale, causal=causal), len(q.shape) - 1
-    if not bias or not scores.shape[-1]:
+    if not bias or scores.shape[-1] == 0:
         return scores.apply("softmax", axis=axis)
     blind = scores.eq(-math.inf).reduce("min", [axis])
     return blind.where(0, blind.where(0, scores).apply("softmax", axis=axis))
@@ -147,8 +148,8 @@ def _gradient_rule(step: Backward) -> Sequence[Expr | None]:
 
 def is_tiled(queries: Shape, values: Shape) -> bool:
     """Whether attention of such shapes works through blocks, instead of storing its scores."""
-    sized = queries[-2] >= _FEWEST_QUERIES and max(queries[-1], values[-1]) <= _WIDEST_HEAD
-    return sized and 0 not in (*queries, *values)
+    heads_fit = all(provable(width > 0) and provable(width <= _WIDEST_HEAD) for width in (queries[-1], values[-1]))
+    return heads_fit and hint(queries[-2]) >= _FEWEST_QUERIES and 0 not in (*queries, *values)
 
 
 def _by_position(*shapes: Shape) -> list[Layout]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, dense
+from gradkiln.ir.op import require_fixed
+from gradkiln.ir.sizes import Dim, hint, maximum, minimum, possible, provable
 from gradkiln.ir.types import Shape, TensorType
 
 # So many channels fill a register tile by themselves.
@@ -24,18 +27,18 @@ class Windows(NamedTuple):
     groups: int
 
 
-def _times(a: Sequence[int], b: Sequence[int]) -> Shape:
+def _times(a: Sequence[Dim], b: Sequence[Dim]) -> Shape:
     return tuple(x * y for x, y in zip(a, b, strict=True))
 
 
-def _box(shape: Shape, starts: Sequence[int], sizes: Sequence[int]) -> Layout:
+def _box(shape: Shape, starts: Sequence[Dim], sizes: Sequence[Dim]) -> Layout:
     layout = dense(shape)
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True), 1):
         layout = layout.sliced(axis, start, size)
     return layout
 
 
-def padded(x: Expr, before: Sequence[int], after: Sequence[int]) -> Expr:
+def padded(x: Expr, before: Sequence[Dim], after: Sequence[Dim]) -> Expr:
     """Return `[batch, channels, *S]` as `[batch, *S, channels]`, with zeros around each spatial axis."""
     x = x.permute((0, *range(2, len(x.shape)), 1))
     batch, *sizes, channels = x.shape
@@ -108,7 +111,7 @@ class _Phases(NamedTuple):
     """
 
     residues: int
-    points: int
+    points: Dim
     taps: int
     start: int
     last_tap: int
@@ -116,30 +119,54 @@ class _Phases(NamedTuple):
     source: int
     gap: int
 
+    def source_end(self) -> Dim:
+        """Return the index after the last element of the response that is read."""
+        return self.source + self.points + self.gap * (self.taps - 1)
 
-def _phases(geometry: Shape, channels: int) -> list[_Phases]:
+    def image_end(self, stride: int) -> Dim:
+        """Return the index after the last element of the image that is written."""
+        return self.start + stride * (self.points - 1) + self.residues
+
+
+def _cover(phases: Sequence[_Phases], size: Dim, stride: int) -> bool:
+    """Whether the phases provably write every element along their axis of the image."""
+    written = set()
+    for phase in phases:
+        for first in range(phase.start, phase.start + phase.residues):
+            if first < stride and provable(first + stride * phase.points >= size):
+                written.add(first % stride)
+    return all(residue in written or provable(residue >= size) for residue in range(stride))
+
+
+def _largest(sizes: Iterable[Dim], at_least: Dim) -> Dim:
+    return functools.reduce(maximum, sizes, at_least)
+
+
+def _phases(geometry: Shape, channels: Dim) -> list[_Phases]:
     size, kernel, points, stride, padding, dilation = geometry
     common = math.gcd(stride, dilation)
     period, gap, found = stride // common, dilation // common, []
 
     def kind(tap: int) -> tuple[int, int]:
         # Residues that go together share one range of points, and so some of their work lands in the padding.
-        apart = dilation > 1 or (padding and stride == 2 and channels >= _WIDE)
+        apart = dilation > 1 or (padding and stride == 2 and hint(channels) >= _WIDE)
         return len(range(tap, kernel, period)), tap if apart else 0
 
     for (taps, _), group in itertools.groupby(range(min(period, kernel)), kind):
         firsts = list(group)
         low = max(-((firsts[-1] * dilation - padding) // stride), 0)
-        high = min((padding + size - 1 - firsts[0] * dilation) // stride + 1, points + (taps - 1) * gap)
+        high = minimum((padding + size - 1 - firsts[0] * dilation) // stride + 1, points + (taps - 1) * gap)
         start, last_tap = firsts[0] * dilation + stride * low - padding, firsts[0] + period * (taps - 1)
-        if low < high:
-            found.append(_Phases(len(firsts), high - low, taps, start, last_tap, period, low - (taps - 1) * gap, gap))
+        if possible(low < high):
+            count = maximum(high - low, 0)
+            found.append(_Phases(len(firsts), count, taps, start, last_tap, period, low - (taps - 1) * gap, gap))
     return found
 
 
 def image_gradient(filters: Expr, response: Expr, size: Shape, windows: Windows) -> Expr:
     """Convolve transposed. Each residue of the stride takes only the taps that reach it."""
     (batch, features, *points), (_, channels, *kernel), groups = response.shape, filters.shape, windows.groups
+    require_fixed(tuple(kernel), "for a transposed convolution, the size of the kernel")
     # A lone window never moves, and the stride of its size needs one tap for each residue.
     strides = [
         k if count == gap == 1 else s
@@ -148,16 +175,16 @@ def image_gradient(filters: Expr, response: Expr, size: Shape, windows: Windows)
     geometry = zip(size, kernel, points, strides, windows.padding, windows.dilation, strict=True)
     axes = [_phases(axis, channels) for axis in geometry]
     before = [max([0, *(-p.source for p in axis)]) for axis in axes]
-    ends = [max([0, *(p.source + p.points + p.gap * (p.taps - 1) for p in axis)]) for axis in axes]
-    source = padded(response, before, [max(end - count, 0) for end, count in zip(ends, points, strict=True)])
-    reached = [
-        {p.start + stride * j + r for p in axis for j in range(p.points) for r in range(p.residues)}
-        for axis, stride in zip(axes, strides, strict=True)
+    after = [_largest((p.source_end() for p in axis), count) - count for axis, count in zip(axes, points, strict=True)]
+    source = padded(response, before, after)
+    # Phases may write beyond the image on either side, so they get room there, which is cut off at the end.
+    margins = [max([0, *(-p.start for p in axis)]) for axis in axes]
+    extents = [
+        margin + _largest((p.image_end(stride) for p in axis), n)
+        for margin, axis, n, stride in zip(margins, axes, size, strides, strict=True)
     ]
-    margins = [-min({0, *places}) for places in reached]
-    extents = [margin + max({n - 1, *places}) + 1 for margin, n, places in zip(margins, size, reached, strict=True)]
     type = TensorType(filters.dtype, (batch, *extents, groups * channels))
-    covered = all(places.issuperset(range(n)) for places, n in zip(reached, size, strict=True))
+    covered = all(map(_cover, axes, size, strides))
     image = filters.create("empty", type) if covered else filters.full(0, type)
 
     own, ones, zeros = features // groups, (1,) * len(size), (0,) * len(size)

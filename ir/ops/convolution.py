@@ -91,7 +91,8 @@ def _record(wanted: int, parts: Callable[[Expr, Expr, Shape, Windows], Expr]) ->
         for n, k, p, step, pad, gap in zip(
             image[2:], filters[2:], response[2:], stride, padding, dilation, strict=True
         ):
-            require(min(k, step, gap) > 0 and min(n, p, pad) >= 0, "a size or a setting is out of range")
+            in_range = k > 0 and n >= 0 and p >= 0 and min(step, gap) > 0 and pad >= 0
+            require(in_range, "a size or a setting is out of range")
             require((p - 1) * step + (k - 1) * gap < n + 2 * pad, "a patch reaches outside the padded image")
         return TensorType(a.dtype, shapes[wanted])
 

@@ -17,6 +17,7 @@ from gradkiln.ir.layout import inverse_order, replaced
 from gradkiln.ir.op import VJP, Backward, Op, partials, require
 from gradkiln.ir.ops.reductions import reduced_type, reduction
 from gradkiln.ir.ops.running_products import second_derivatives
+from gradkiln.ir.sizes import exact_quotient, is_symbolic, long_division, upper_bound
 from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import F64, I64, Array, TensorType
 
@@ -50,25 +51,32 @@ def _factors(x: Expr, skip_zeros: bool) -> Expr:
     return x.eq(0).where(1, x) if skip_zeros else x
 
 
+def _most_factors(x: Expr, axes: tuple[int, ...]) -> int:
+    return math.prod(upper_bound(x.shape[axis]) for axis in axes)
+
+
 def _fewer_factors(x: Expr, axis: int, skip_zeros: bool) -> Expr:
     """Multiply a few float32 factors at a time in float64, which takes less work than to split each."""
-    size = x.shape[axis]
-    if x.dtype is F64 or size % _FEW:
+    length = exact_quotient(x.shape[axis], _FEW)
+    if x.dtype is F64 or length is None:
         return _factors(x, skip_zeros)
-    length = size // _FEW
-    parts = (_factors(x.narrow(axis, start, length), skip_zeros).cast(F64) for start in range(0, size, length))
+    parts = (_factors(x.narrow(axis, part * length, length), skip_zeros).cast(F64) for part in range(_FEW))
     return functools.reduce(operator.mul, parts)
 
 
 def _scaled_product(x: Expr, axes: tuple[int, ...], skip_zeros: bool = False) -> tuple[Expr, Expr]:
     """Return a float64 and the power of two by which it falls short of the product."""
-    if math.prod(x.shape[axis] for axis in axes) <= _BLOCK:
+    if _most_factors(x, axes) <= _BLOCK:
         # Zeros are skipped only in the blocks, or the mask that the gradient reads too would be stored.
         x = _fewer_factors(x, axes[-1], skip_zeros)
         return x.apply("mantissa").cast(F64).reduce("prod", axes), x.apply("exponent").sum(axes).cast(I64)
-    axis = max(reversed(axes), key=x.shape.__getitem__)
-    length = min(x.shape[axis], _BLOCK)
-    count, rest = divmod(x.shape[axis], length)
+    axis = max(reversed(axes), key=lambda axis: upper_bound(x.shape[axis]))
+    length = min(upper_bound(x.shape[axis]), _BLOCK)
+    if is_symbolic(x.shape[axis]):
+        # Ones fill up the last block, whose length would vary.
+        ones = x.full(1, TensorType(x.dtype, replaced(x.shape, axis, -x.shape[axis] % length)))
+        x = x.apply("concat", ones, axis=axis)
+    count, rest = long_division(x.shape[axis], length)
     blocks = x.narrow(axis, 0, count * length).reshape((*x.shape[:axis], count, length, *x.shape[axis + 1 :]))
     shape = replaced(x.shape, axis, count)
     products, exponents = (part.reshape(shape) for part in _scaled_product(blocks, (axis + 1,), skip_zeros))
@@ -81,7 +89,7 @@ def _scaled_product(x: Expr, axes: tuple[int, ...], skip_zeros: bool = False) ->
 
 
 def _wide_product_parts(x: Expr, axes: tuple[int, ...], skip_zeros: bool = False) -> Expr:
-    if not x.type.numel or (x.dtype is not F64 and math.prod(x.shape[axis] for axis in axes) <= _FEW):
+    if x.type.is_empty or (x.dtype is not F64 and _most_factors(x, axes) <= _FEW):
         return _factors(x, skip_zeros).cast(F64).reduce("prod", axes)
     product, exponent = _scaled_product(x, axes, skip_zeros)
     exponent += product.apply("exponent").cast(I64)
@@ -117,10 +125,10 @@ def _gradient_parts(g: Expr, x: Expr, *, axes: tuple[int, ...]) -> Expr:
 def _gradient_rule(step: Backward) -> list[Expr | None]:
     """A product is the last of the running products, whose derivatives are right at any number of zeros."""
     (h,), (g, x), axes = step.grads, step.operands, step.attrs["axes"]
-    if not x.type.numel:
+    if x.type.is_empty:
         return [g.full(0), h]
     order = [*(axis for axis in range(len(x.shape)) if axis not in axes), *axes]
-    count, length = g.type.numel, x.type.numel // g.type.numel
+    count, length = g.type.numel, math.prod(x.shape[axis] for axis in axes)
     h, rows = (value.permute(order).reshape((count, length)) for value in (h, x))
     at_the_end = rows.indices(1).eq(length - 1).where(g.reshape((count, 1)), 0)
     on_g, on_x = second_derivatives(h, at_the_end, rows, axis=1)

@@ -48,7 +48,7 @@ def _gather(source: Array, index: Array, *, axis: int) -> Any:
 
 
 def _gather_shortcut(source: Expr, index: Expr, *, axis: int) -> Expr | None:
-    return None if source.type.numel else source.full(0, TensorType(source.dtype, index.shape))
+    return source.full(0, TensorType(source.dtype, index.shape)) if source.type.is_empty else None
 
 
 def _gather_gradient(g: Expr, index: Expr, type: TensorType, axis: int) -> Expr:
@@ -75,7 +75,7 @@ def _scatter(base: Array, index: Array, value: Array, *, layout: Layout, axis: i
 
 
 def _scatter_shortcut(base: Expr, index: Expr, value: Expr, *, layout: Layout, **attrs: Any) -> Expr | None:
-    return None if index.type.numel and layout.numel else base
+    return base if index.type.is_empty or layout.is_empty else None
 
 
 def _scatter_base_gradient(g: Expr, index: Expr, layout: Layout, axis: int, accumulate: bool) -> Expr:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, compose, dense, is_permutation, may_repeat, memory_order, replaced
-from gradkiln.ir.op import VJP, Backward, Op, partials, require
+from gradkiln.ir.op import VJP, Backward, Op, partials, require, require_fixed
+from gradkiln.ir.sizes import Dim, is_symbolic, possible
 from gradkiln.ir.traits import Kind, no_flops
 from gradkiln.ir.types import Array, TensorType
 
@@ -36,8 +38,8 @@ def _view(x: Array, *, layout: Layout) -> Array:
 @functools.lru_cache(4096)
 def _view_type(x: TensorType, *, layout: Layout) -> TensorType:
     start, end = layout.span()
-    require(min(layout.shape, default=0) >= 0, "a size is negative")
-    require(not layout.numel or (start >= 0 and end <= x.numel), "the layout reaches outside the operand")
+    require(all(size >= 0 for size in layout.shape), "a size is negative")
+    require(layout.is_empty or (start >= 0 and end <= x.numel), "the layout reaches outside the operand")
     return TensorType(x.dtype, layout.shape)
 
 
@@ -50,9 +52,10 @@ def separate_parts(layout: Layout) -> Iterator[tuple[Layout, Layout]]:
             whole = whole.sliced(axis, index, 1)
         return whole
 
-    axes = sorted(range(len(layout.shape)), key=layout.shape.__getitem__)
+    axes = sorted(range(len(layout.shape)), key=lambda a: math.inf if is_symbolic(layout.shape[a]) else layout.shape[a])
     while may_repeat(part(layout, [0] * len(cut))):
         cut.append(axes[len(cut)])
+        require_fixed(layout.shape[cut[-1]], "for the gradient of a view whose windows may overlap, their size")
     # An axis that was cut on the way may not have needed it.
     for axis in cut[-2::-1]:
         cut.remove(axis)
@@ -70,10 +73,12 @@ def _added_at(base: Expr, value: Expr, layout: Layout) -> Expr:
 
 
 def _view_gradient(g: Expr, type: TensorType, layout: Layout) -> Expr:
-    broadcast_axes = [axis for axis, size in enumerate(layout.shape) if size > 1 and not layout.strides[axis]]
+    broadcast_axes = [
+        axis for axis, size in enumerate(layout.shape) if possible(size > 1) and layout.strides[axis] == 0
+    ]
     g = g.sum(broadcast_axes)
     layout = layout._replace(shape=g.shape)
-    if layout.numel and is_permutation(layout, type.numel):
+    if not layout.is_empty and is_permutation(layout, type.numel):
         return g.permute(memory_order(layout)).reshape(type.shape)
     if may_repeat(layout):
         return _added_at(g.create("absent", type), g, layout)
@@ -101,7 +106,7 @@ def _update_base_gradient(g: Expr, layout: Layout) -> Expr:
     return g.apply("update", g.full(0, TensorType(g.dtype, layout.shape)), layout=layout)
 
 
-def _ranges(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
+def _ranges(sizes: Sequence[Dim]) -> Iterator[tuple[Dim, Dim]]:
     """Yield the start and length of each piece."""
     return zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
 
@@ -128,8 +133,9 @@ def _concat_as_updates(*parts: Expr, axis: int) -> Expr:
     return result
 
 
-def _split_type(x: TensorType, *, axis: int, sizes: Sequence[int]) -> list[TensorType]:
-    require(axis >= 0 and min(sizes) >= 0 and sum(sizes) == x.shape[axis], "the sizes do not add up to the axis")
+def _split_type(x: TensorType, *, axis: int, sizes: Sequence[Dim]) -> list[TensorType]:
+    require(sizes and all(size >= 0 for size in sizes), "expected some sizes, and none that is negative")
+    require(axis >= 0 and sum(sizes) == x.shape[axis], "the sizes do not add up to the axis")
     return [TensorType(x.dtype, replaced(x.shape, axis, size)) for size in sizes]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import dense
 from gradkiln.ir.op import Op, partials, require
+from gradkiln.ir.sizes import possible
 from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import BOOL, F64, I64, Array, DType, Scalar, TensorType, dtype_of, extreme
 
@@ -43,7 +44,7 @@ def reduction(
 
     def shortcut(x: Expr, *, axes: tuple[int, ...]) -> Expr | None:
         type = reduced_type(x.type, axes)
-        if not x.type.numel:
+        if x.type.is_empty:
             return x.full(identity(x.dtype), type)
         return x if x.type == type else None
 
@@ -122,6 +123,10 @@ def _variance(x: Array, *, axes: tuple[int, ...], freedom: float) -> Any:
     return np.square(x - _wide_mean(x, axes=axes)).sum(axes, keepdims=True) / freedom
 
 
+def _may_have_no_terms(x: Expr, axes: tuple[int, ...]) -> bool:
+    return any(possible(x.shape[axis] == 0) for axis in axes)
+
+
 def _roughly_centred(x: Expr, axes: tuple[int, ...]) -> tuple[Expr, Expr]:
     """Return, in float64, a centre that is finite even where the sum overflows, and the distances from it."""
     mean = x.mean(axes)
@@ -131,9 +136,10 @@ def _roughly_centred(x: Expr, axes: tuple[int, ...]) -> tuple[Expr, Expr]:
 
 
 def _variance_parts(x: Expr, *, axes: tuple[int, ...], freedom: float) -> Expr:
-    if x.dtype is F64 or not x.type.numel:
-        centred = x - x.mean(axes)
-        return (centred * centred).sum(axes).cast(F64) / freedom
+    if x.dtype is F64 or _may_have_no_terms(x, axes):
+        wide = x.cast(F64)
+        centred = wide - wide.mean(axes)
+        return (centred * centred).sum(axes) / freedom
     # The corrected two-pass algorithm takes any centre, so only its second pass needs float64.
     _, centred = _roughly_centred(x, axes)
     squares = (centred * centred).sum(axes) - centred.sum(axes) * centred.mean(axes)
@@ -146,8 +152,8 @@ def _variance_gradient(g: Expr, x: Expr, axes: Sequence[int], freedom: float) ->
 
 def _wide_mean_parts(x: Expr, *, axes: tuple[int, ...]) -> Expr:
     """These are the sums of the variance, so they cost nothing beside it."""
-    if x.dtype is F64 or not x.type.numel:
-        return x.mean(axes).cast(F64)
+    if x.dtype is F64 or _may_have_no_terms(x, axes):
+        return x.cast(F64).mean(axes)
     centre, centred = _roughly_centred(x, axes)
     return centre + centred.mean(axes)
 

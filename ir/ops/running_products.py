@@ -14,6 +14,7 @@ from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import replaced
 from gradkiln.ir.op import VJP, Backward, Op, require
 from gradkiln.ir.ops.reductions import accumulator, along_axis, scan
+from gradkiln.ir.sizes import minimum, possible
 from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import BOOL, F64, I64, Array, TensorType
 
@@ -55,14 +56,15 @@ def _gradient_parts(g: Expr, x: Expr, *, axis: int) -> Expr:
 
 def _delayed(x: Expr, axis: int, steps: int = 1, fill: int = 0) -> Expr:
     """Move the elements `steps` places along an axis, with `fill` before them."""
-    front = x.full(fill, TensorType(x.dtype, replaced(x.shape, axis, steps)))
-    return front.apply("concat", x.narrow(axis, 0, x.shape[axis] - steps), axis=axis)
+    filled = minimum(steps, x.shape[axis])
+    front = x.full(fill, TensorType(x.dtype, replaced(x.shape, axis, filled)))
+    return front.apply("concat", x.narrow(axis, 0, x.shape[axis] - filled), axis=axis)
 
 
 def _recurrence(a: Expr, b: Expr, axis: int) -> Expr:
     """Solve `y[k] = a[k] * y[k - 1] + b[k]` by recursive doubling."""
     reach = 1
-    while reach < b.shape[axis]:
+    while possible(reach < b.shape[axis]):
         a, b = a * _delayed(a, axis, reach, fill=1), b + a * _delayed(b, axis, reach)
         reach *= 2
     return b
@@ -86,7 +88,7 @@ def second_derivatives(h: Expr, g: Expr, x: Expr, *, axis: int) -> tuple[Expr, E
 
 
 def _gradient_rule(step: Backward) -> list[Expr | None]:
-    if not step.types[0].numel:
+    if step.types[0].is_empty:
         return list(step.grads) * 2
     (h,), (g, x) = step.grads, step.operands
     return list(second_derivatives(h, g, x, **step.attrs))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gradkiln.ir.op import Op, require
+from gradkiln.ir.sizes import SymInt
 from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import I64, Array, Scalar, TensorType, convert_scalar
 
@@ -17,6 +18,11 @@ def _given_type(*, type: TensorType) -> TensorType:
 def _full_type(*, type: TensorType, value: Scalar) -> TensorType:
     held = convert_scalar(value, type.dtype)
     require(held == value or held != held, "the element type cannot hold the value")
+    return type
+
+
+def _symbolic_type(*, type: TensorType, value: object) -> TensorType:
+    require(isinstance(value, SymInt), "expected a size that depends on a symbol")
     return type
 
 
@@ -42,6 +48,8 @@ def _poison(*, type: TensorType) -> Array:
 
 RECORDS = (
     Op("full", Kind.FILL, _full_type, _repeat),
+    # A symbolic size as a number, such as the count in a mean. It becomes a `full` when its symbols are fixed.
+    Op("full_symbolic", Kind.FILL, _symbolic_type, _repeat, is_fill=False, is_static=False),
     # A gradient that is needed but never came. The zero-init pass removes it.
     Op("absent", Kind.FILL, _given_type, _repeat),
     Op("zero_init", Kind.FILL, _given_type, _repeat),

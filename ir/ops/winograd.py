@@ -14,6 +14,7 @@ import numpy as np
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, dense
 from gradkiln.ir.ops.channels_last import Windows, channels_first, padded
+from gradkiln.ir.sizes import hint
 from gradkiln.ir.types import F32, Array, Shape, TensorType
 
 _KERNEL, _OUT = 3, 4
@@ -45,7 +46,8 @@ def wins(image: Expr, filters: Expr, size: Shape, windows: Windows) -> bool:
         return False
     tiles, pairs = image.shape[0] * math.prod(-(-n // _OUT) for n in size), channels * features
     cost = tiles * (_IN**2 * pairs + _PER_CHANNEL * channels + _PER_FEATURE * features) + _PER_FILTER * pairs
-    return cost < _MARGIN * image.shape[0] * math.prod(size) * _KERNEL**2 * pairs
+    direct_cost = image.shape[0] * math.prod(size) * _KERNEL**2 * pairs
+    return hint(cost) < _MARGIN * hint(direct_cost)
 
 
 def response(image: Expr, filters: Expr, size: Shape, padding: Shape) -> Expr:

@@ -21,6 +21,7 @@ from gradkiln.ir.sizes.polynomials import Bindings, SizeSymbol
 from gradkiln.ir.sizes.symbolic import (
     Dim,
     SizeError,
+    SymInt,
     exact_quotient,
     hint,
     is_symbolic,
@@ -40,6 +41,7 @@ __all__ = [
     "Dim",
     "SizeError",
     "SizeSymbol",
+    "SymInt",
     "exact_quotient",
     "hint",
     "is_symbolic",

@@ -169,7 +169,11 @@ class Polynomial:
             monomial, coefficient = rest.leading_term()
             if Counter(lead) <= Counter(monomial):
                 others = tuple((Counter(monomial) - Counter(lead)).elements())
-                step = Polynomial([(others, coefficient // lead_coefficient)])
+                times = coefficient // lead_coefficient
+                if monomial and times < 0 and coefficient % lead_coefficient:
+                    # Rounding toward zero keeps `n - m` from becoming `-4 * m` and `n + 3 * m`, whose bounds are loose.
+                    times += 1
+                step = Polynomial([(others, times)])
                 quotient += step
                 rest -= step * divisor
             left_over = Polynomial([(monomial, rest.terms.get(monomial, 0))])

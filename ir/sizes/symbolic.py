@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NoReturn, TypeAlias, cast
+from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, cast
 
 from gradkiln.ir.sizes.polynomials import ONE, Bindings, Extreme, FloorDiv, Polynomial, SizeSymbol
 from gradkiln.ir.sizes.prover import is_positive
 
 # An `int` or a `SymInt`. The package's docstring says why the type checker is told of the first only.
 Dim: TypeAlias = int
+_T = TypeVar("_T")
 
 
 class SizeError(ValueError):
@@ -138,14 +139,24 @@ def size_of(symbol: SizeSymbol) -> Dim:
     return _size(Polynomial.of(symbol))
 
 
+def symbols_of(value: object) -> frozenset[SizeSymbol]:
+    """Return the symbols in a size, or in nested tuples such as a shape, a layout or a type. Other values have none."""
+    if isinstance(value, tuple):
+        return frozenset().union(*map(symbols_of, value))
+    return value.polynomial.symbols if isinstance(value, SymInt) else frozenset()
+
+
 def is_symbolic(value: object) -> bool:
-    """Whether a size, or any other number, depends on symbols."""
-    return isinstance(value, SymInt)
+    """Whether a size, or anything in nested tuples, depends on symbols."""
+    return any(map(is_symbolic, value)) if isinstance(value, tuple) else isinstance(value, SymInt)
 
 
-def symbols_of(size: Dim) -> frozenset[SizeSymbol]:
-    """Return the symbols on which a size depends."""
-    return size.polynomial.symbols if isinstance(size, SymInt) else frozenset()
+def value_at(value: _T, bindings: Bindings) -> _T:
+    """Return a size, or nested tuples, with a number in the place of each symbolic size."""
+    if isinstance(value, tuple):
+        rebuild = getattr(value, "_make", tuple)
+        return cast(_T, rebuild(value_at(item, bindings) for item in value))
+    return cast(_T, value.polynomial.evaluate(bindings)) if isinstance(value, SymInt) else value
 
 
 def provable(condition: bool) -> bool:
@@ -156,11 +167,6 @@ def provable(condition: bool) -> bool:
 def possible(condition: bool) -> bool:
     """Whether a comparison of sizes may hold: that is, it is not known to fail for all values of the symbols."""
     return condition.decide() is not False if isinstance(condition, Condition) else condition
-
-
-def value_at(size: Dim, bindings: Bindings) -> int:
-    """Return the number that a size is when its symbols have these values."""
-    return size.polynomial.evaluate(bindings) if isinstance(size, SymInt) else size
 
 
 def hint(size: Dim) -> int:

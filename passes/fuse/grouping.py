@@ -16,6 +16,7 @@ from gradkiln.ir.access import iteration_shape, node_domain
 from gradkiln.ir.domain import Domain
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import Layout, coalesce, dense, is_reshape
+from gradkiln.ir.sizes import hint, possible
 from gradkiln.ir.traits import Fusion
 from gradkiln.passes.fuse.items import Edge, Item
 
@@ -49,7 +50,7 @@ class _Form(NamedTuple):
         domain = node_domain(item.node, [operand.layout for operand in item.operands])
         leads = item.node.op.fusion is not Fusion.LOOP_NEST
         streams = frozenset(
-            (o.source, coalesce(o.layout)) for o in item.operands if o.needs_memory and o.type.numel > 1
+            (o.source, coalesce(o.layout)) for o in item.operands if o.needs_memory and possible(o.type.numel > 1)
         )
         return _Form(domain, item if leads else None, streams, 1)
 
@@ -69,9 +70,11 @@ class _Form(NamedTuple):
         lead, rest = (self, other) if self.leader else (other, self)
         if lead.leader:
             fusion = lead.leader.node.op.fusion
-            if fusion is Fusion.ALONE or rest.leader or any(rest.domain.reduced) or rest.domain.numel != domain.numel:
+            is_elementwise = not rest.leader and not any(rest.domain.reduced) and rest.domain.numel == domain.numel
+            if fusion is Fusion.ALONE or not is_elementwise:
                 return None
-            if fusion is Fusion.GEMM and domain.sizes[-1] != lead.domain.sizes[-1] and domain.sizes[-1] % _VECTOR:
+            cuts_columns = fusion is Fusion.GEMM and possible(domain.sizes[-1] != lead.domain.sizes[-1])
+            if cuts_columns and possible(domain.sizes[-1] % _VECTOR != 0):
                 return None
         return _Form(domain, lead.leader, streams, count)
 
@@ -101,8 +104,7 @@ def _row_domains(items: list[Item]) -> dict[Item, Domain]:
 
 def _spreads_rows(layout: Layout, rows: Domain) -> bool:
     """Whether `layout` repeats each row's value over that row."""
-    kept = tuple(1 if serial else size for size, serial in zip(*rows, strict=True))
-    return coalesce(layout) == coalesce(dense(kept).broadcast(rows.sizes))
+    return coalesce(layout) == coalesce(dense(rows.row_shape).broadcast(rows.sizes))
 
 
 class _Grouper:
@@ -120,7 +122,7 @@ class _Grouper:
             if not is_reshape(operand.layout, operand.type.numel):
                 rows = self.row_domains.get(item)
                 # Working row by row must leave the threads rows to share, each of them close together.
-                if not rows or not (rows.numel <= _SMALL or (rows.reduced[-1] and rows.rows > 1)):
+                if not rows or not (hint(rows.numel) <= _SMALL or (rows.reduced[-1] and hint(rows.rows) > 1)):
                     return None
                 if not _spreads_rows(operand.layout, rows):
                     return None
@@ -134,7 +136,7 @@ class _Grouper:
     def work_to_recompute(self, operand: Edge, group: _Group, budget: int) -> float:
         """Return the instructions that give `group` this operand with no further traffic, or infinity."""
         source = operand.source
-        repeats = operand.type.numel * 8 <= operand.layout.numel
+        repeats = hint(operand.type.numel) * 8 <= hint(operand.layout.numel)
         if not operand.needs_memory or repeats or (source, coalesce(operand.layout)) in group.form.streams:
             return 0
         if not isinstance(source, Item) or not is_reshape(operand.layout, operand.type.numel):
@@ -154,7 +156,7 @@ class _Grouper:
         if not isinstance(source, Item) or not is_reshape(layout, missing[0].type.numel):
             return False
         is_shared = len(source.uses) > 1 or self.is_cheap(source, group)
-        return is_shared and missing[0].type.nbytes <= item.node.types[0].nbytes
+        return is_shared and hint(missing[0].type.nbytes) <= hint(item.node.types[0].nbytes)
 
     def work_of(self, item: Item, group: _Group, budget: int) -> float:
         """Return the instructions with which `group` can compute the item itself, or infinity if over `budget`."""
@@ -169,7 +171,7 @@ class _Grouper:
 
     def recompute(self, item: Item, users: dict[_Group, list[tuple[Item, int]]]) -> None:
         """Give later kernels their own copy of the item where that is cheaper than storing it for them."""
-        if item.node.types[0].numel <= _SMALL or any(i < user.node.op.addressed for user, i in item.uses):
+        if hint(item.node.types[0].numel) <= _SMALL or any(i < user.node.op.addressed for user, i in item.uses):
             return
         for group in sorted(users, key=lambda group: group.level)[:-1]:
             form = self.streamed_form(item, group, users[group])
@@ -193,7 +195,7 @@ class _Grouper:
 
     def join_reductions(self, users: dict[_Group, list[tuple[Item, int]]]) -> None:
         """Let reductions down the columns of one value share a pass over it."""
-        columns = [g for g in users if g.form.is_exclusive and not g.form.leader and g.form.domain.numel > _SMALL]
+        columns = [g for g in users if g.form.is_exclusive and not g.form.leader and hint(g.form.domain.numel) > _SMALL]
         for home, other in itertools.combinations(columns[: 2 * _MAX_SIBLINGS], 2):
             level = max(home.level, other.level)
             if home not in users or other not in users or level >= min(self.ceiling(home), self.ceiling(other)):

@@ -10,13 +10,14 @@ import networkx as nx
 
 from gradkiln.ir.access import iteration_shape
 from gradkiln.ir.graph import Value
+from gradkiln.ir.sizes import hint
 from gradkiln.ir.traits import Fusion
 from gradkiln.passes.fuse.items import Edge, Item
 
 
 def _weight(item: Item) -> tuple[bool, int, int]:
     """Rank the items of a kernel by how much of its work they are."""
-    return item.node.op.fusion is Fusion.GEMM, math.prod(iteration_shape(item.node)), item.position
+    return item.node.op.fusion is Fusion.GEMM, hint(math.prod(iteration_shape(item.node))), item.position
 
 
 def _overwritten(kernels: list[list[Item]], writes: Mapping[Value, Edge]) -> list[tuple[Item | Value, Item]]:

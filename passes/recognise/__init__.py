@@ -34,7 +34,8 @@ def _candidates(graph: Graph) -> list[Node]:
         left = max((reach.get(value, 0) for value in node.inputs), default=0)
         if node.location and node.location.gradient_of:
             continue
-        if left and node.op.name in _FORMULAS and node.types[0].dtype.is_floating_point and node.types[0].numel:
+        may_end_formula = left and node.op.name in _FORMULAS
+        if may_end_formula and node.types[0].dtype.is_floating_point and not node.types[0].is_empty:
             found.append(node)
         if node.op.name in _ANCHORS:
             reach[node.outputs[0]] = _REACH

@@ -13,6 +13,7 @@ from gradkiln.ir.interpreter import evaluate
 from gradkiln.ir.layout import compose, dense
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.ops.attention import is_tiled
+from gradkiln.ir.sizes import is_symbolic
 from gradkiln.ir.types import Array, Shape, TensorType
 from gradkiln.passes.recognise.formulas import softmax_operand
 from gradkiln.passes.recognise.terms import Match, Term, scaled
@@ -86,8 +87,10 @@ def _static(value: Value, known: dict[Value, Array | None], depth: int = _DEEPES
     if value not in known:
         known[value] = None
         operands = []
+        if node is None or is_symbolic((value.type, *node.attrs.values())):
+            return None
         is_small = value.type.numel <= _LARGEST_MASK or value.traits.is_view or value.traits.is_fill
-        if node and depth and is_small and (node.op.is_free or node.op.is_elementwise):
+        if depth and is_small and (node.op.is_free or node.op.is_elementwise):
             for operand in node.inputs:
                 if (array := _static(operand, known, depth - 1)) is None:
                     return None
@@ -99,7 +102,10 @@ def _static(value: Value, known: dict[Value, Array | None], depth: int = _DEEPES
 def _is_causal(change: _Bias | _Mask) -> bool:
     """Whether a change is known to hide from each query just the keys that come after it."""
     layout = change.term.layout.without_repeats()
-    if layout.shape[-2:] != change.term.shape[-2:] or (whole := _static(change.term.root, {})) is None:
+    if is_symbolic(layout) or layout.shape[-2:] != change.term.shape[-2:]:
+        return False
+    whole = _static(change.term.root, {})
+    if whole is None:
         return False
     (array,) = evaluate(OPS["view"], [whole], {"layout": layout})
     visible = np.tri(*layout.shape[-2:], dtype=np.bool_)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 
 from gradkiln.ir.graph import Symbol
+from gradkiln.ir.sizes import is_symbolic
 from gradkiln.passes.recognise.terms import Match, Product, Term, is_near, scaled, shifted
 
 
@@ -17,7 +18,10 @@ def _applied(op: str, x: Term, **attrs: int) -> Match:
 def _mean(term: Term) -> tuple[Term, tuple[int, ...]] | None:
     coefficient, total = scaled(term)
     found = total.reduced("sum")
-    return found if found and is_near(coefficient, 1 / math.prod(term.shape[a] for a in found[1]), term) else None
+    if not found:
+        return None
+    count = math.prod(term.shape[axis] for axis in found[1])
+    return found if not is_symbolic(count) and is_near(coefficient, 1 / count, term) else None
 
 
 def _centred(term: Term) -> tuple[Term, tuple[int, ...]] | None:

@@ -12,6 +12,7 @@ from gradkiln.ir.graph import Node, Symbol, Value
 from gradkiln.ir.interpreter import evaluate
 from gradkiln.ir.layout import Layout, coalesce, compose, dense, is_reshape
 from gradkiln.ir.ops import OPS
+from gradkiln.ir.sizes import is_symbolic
 from gradkiln.ir.types import Shape
 
 # No formula nests deeper than this, and a search that went on would be slow.
@@ -79,7 +80,7 @@ class Term(NamedTuple):
             return None
         if node.op.is_fill:
             return float(node.attrs.get("value", 0))
-        if node.op.is_constant and self.layout.without_repeats().numel == 1:
+        if node.op.is_constant and self.layout.without_repeats().numel == 1 and not is_symbolic(self.layout.offset):
             return float(node.attrs["value"].flat[self.layout.offset])
         # Random bits do not fit in a float.
         if not node.op.is_elementwise or not depth or self.is_made_by("mix"):

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 from gradkiln.ir.graph import Graph, Node, Symbol, Value
 from gradkiln.ir.layout import Layout, compose, dense, inverse_order, memory_order
+from gradkiln.ir.sizes import hint, possible
 from gradkiln.ir.types import Shape
 from gradkiln.passes.simplify import split_k
 from gradkiln.passes.simplify.movement import source_of
@@ -22,6 +23,11 @@ from gradkiln.passes.simplify.movement import source_of
 _REPEATED = 16
 # Smaller classes are not worth a kernel that rearranges them.
 _LARGE = 1 << 12
+
+
+def _long_axes(shape: Shape) -> list[int]:
+    """Return the axes that may have more than one index."""
+    return [axis for axis, size in enumerate(shape) if possible(size > 1)]
 
 
 @dataclass(eq=False)
@@ -43,7 +49,7 @@ class _Class:
 
     @property
     def natural(self) -> int:
-        return max((axis for axis, size in enumerate(self.shape) if size > 1), default=0)
+        return max(_long_axes(self.shape), default=0)
 
     def vote(self) -> None:
         votes = Counter[int]()
@@ -51,7 +57,7 @@ class _Class:
             other = other.root()
             if (theirs := other.natural if other.is_fixed else other.fastest) in axes and other is not self:
                 votes[axes[theirs]] += weight
-        if votes and not self.is_fixed and math.prod(self.shape) >= _LARGE:
+        if votes and not self.is_fixed and hint(math.prod(self.shape)) >= _LARGE:
             self.fastest = max(votes, key=lambda axis: (votes[axis], axis))
 
     def order(self) -> list[int]:
@@ -122,13 +128,12 @@ class Layouts:
             self._pending.append((self._iterated[node], result, region))
 
     def _link(self, reader: _Class, root: Value, layout: Layout) -> None:
-        weight, stored = layout.without_repeats().numel, self._class_of(root)
-        if weight * _REPEATED <= layout.numel or not root.traits.has_layout:
+        weight, stored = hint(layout.without_repeats().numel), self._class_of(root)
+        if weight * _REPEATED <= hint(layout.numel) or not root.traits.has_layout:
             return
-        units = {
-            unit: axis for axis, (size, unit) in enumerate(zip(*dense(root.type.shape)[:2], strict=True)) if size > 1
-        }
-        moving = sorted((axis for axis, size in enumerate(layout.shape) if size > 1), key=layout.shape.__getitem__)
+        strides = dense(root.type.shape).strides
+        units = {strides[axis]: axis for axis in _long_axes(root.type.shape)}
+        moving = sorted(_long_axes(layout.shape), key=lambda axis: hint(layout.shape[axis]))
         pairs = [(axis, units[abs(layout.strides[axis])]) for axis in moving if abs(layout.strides[axis]) in units]
         reader.links.append((stored, {theirs: ours for ours, theirs in pairs}, weight))
         stored.links.append((reader, dict(pairs), weight))
@@ -157,11 +162,12 @@ class Layouts:
 
 def _compact(x: Symbol) -> Symbol:
     """Copy a small operand that is read many times with a stride, such as the filters of a depthwise convolution."""
-    if not x.value.traits.is_view or x.type.numel < _LARGE:
+    if not x.value.traits.is_view or hint(x.type.numel) < _LARGE:
         return x
     root, layout = source_of(x)
     distinct = layout.without_repeats()
-    stride = next(stride for size, stride in zip(layout.shape[::-1], layout.strides[::-1], strict=True) if size > 1)
-    if stride in (0, 1) or distinct.numel * _REPEATED > layout.numel or not root.value.traits.has_layout:
+    stride = layout.strides[_long_axes(layout.shape)[-1]]
+    is_read_often = hint(distinct.numel) * _REPEATED <= hint(layout.numel)
+    if stride in (0, 1) or not is_read_often or not root.value.traits.has_layout:
         return x
     return root.view(distinct).apply("copy", why="it is read many times along another axis").broadcast(x.shape)

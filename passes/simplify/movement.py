@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from gradkiln.ir.graph import Symbol
-from gradkiln.ir.layout import Layout, coalesce, compose, dense, is_permutation, is_reshape, memory_order
+from gradkiln.ir.layout import Layout, coalesce, compose, dense, is_permutation, is_reshape, memory_order, unravel
 from gradkiln.ir.ops import OPS
+from gradkiln.ir.sizes import hint, possible
 from gradkiln.ir.types import Scalar, TensorType
 
 _UPDATE, _SCATTER = OPS["update"], OPS["scatter"]
@@ -57,7 +58,7 @@ def simpler_view(x: Symbol, *, layout: Layout) -> Symbol | None:
         return Symbol(x.builder, node.inputs[1]).reshape(layout.shape)
     # The stride of a unit axis means nothing; fixing it lets equal views be recognised.
     units = dense(layout.shape).strides
-    strides = tuple(s if size > 1 else unit for size, s, unit in zip(layout.shape, layout.strides, units, strict=True))
+    strides = tuple(unit if size == 1 else s for size, s, unit in zip(layout.shape, layout.strides, units, strict=True))
     if strides != layout.strides or layout == dense(x.shape):
         return x.view(layout._replace(strides=strides))
     return None
@@ -67,7 +68,7 @@ def _scatter_into(base: Symbol, value: Symbol, layout: Layout) -> Symbol | None:
     """If `value` is a region of `base` after a scatter, scatter into `base` instead, and spare the rest of it."""
     (base_root, base_layout), (result, order) = base.value.source(), value.value.source()
     node = result.node
-    if not node or node.op is not _SCATTER or order.numel != result.type.numel:
+    if not node or node.op is not _SCATTER or possible(order.numel != result.type.numel):
         return None
     root, region = node.inputs[0].source()
     returns_to, target = compose(order, region), compose(node.attrs["layout"], region)
@@ -82,11 +83,11 @@ def _scatter_into(base: Symbol, value: Symbol, layout: Layout) -> Symbol | None:
 def _only_border(base: Symbol, fill: Scalar, box: Layout) -> Symbol | None:
     """Return memory that holds `fill` around a box which takes up most of it."""
     whole = dense(base.shape)
-    if box.strides != whole.strides or not _WORTH_A_BORDER <= whole.numel <= 2 * box.numel:
+    if box.strides != whole.strides or not _WORTH_A_BORDER <= hint(whole.numel) <= 2 * hint(box.numel):
         return None
-    starts = [box.offset // unit % size for size, unit in zip(whole.shape, whole.strides, strict=True)]
+    starts = unravel(box.offset, whole.shape)
     margins = [(start, size - start - kept) for start, size, kept in zip(starts, whole.shape, box.shape, strict=True)]
-    if any(after < 0 for _, after in margins):
+    if any(possible(before < 0) or possible(after < 0) for before, after in margins):
         return None
     result = base.create("empty", base.type)
     for axis, (before, after) in enumerate(margins):
@@ -104,7 +105,7 @@ def simpler_update(base: Symbol, value: Symbol, *, layout: Layout) -> Symbol | N
     (base_root, base_layout), (value_root, value_layout) = base.value.source(), value.value.source()
     held = compose(layout, base_layout) if value_root is base_root else None
     rewrites_itself = held is not None and coalesce(held) == coalesce(value_layout)
-    if not layout.numel or rewrites_itself:
+    if layout.is_empty or rewrites_itself:
         return base
     if is_reshape(layout, base.type.numel):
         return value.reshape(base.shape)

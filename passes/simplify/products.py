@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from gradkiln.ir.graph import Graph, Node, Symbol, Value
 from gradkiln.ir.layout import broadcast_shapes, coalesce, inverse_order
 from gradkiln.ir.ops import OPS
+from gradkiln.ir.sizes import Dim, exact_quotient, hint, is_symbolic, possible
 from gradkiln.passes.simplify import split_k
 from gradkiln.passes.simplify.movement import source_of
 
@@ -31,16 +32,19 @@ _CONFLICTING_STEP, _WORTH_A_COPY = 2048, 256
 
 def simpler_contraction(a: Symbol, b: Symbol, *, depth: int) -> Symbol | None:
     """Return a simpler form, unless there are rows, terms, and columns that belong to `b` and come last."""
-    sizes = [(x, y) for x, y in zip(a.shape[:-depth], b.shape[:-depth], strict=True) if x * y > 1]
-    rows, columns = math.prod(x for x, y in sizes if y == 1), math.prod(y for x, y in sizes if x == 1)
-    if sizes and sizes[-1][1] == 1 and columns > 1:
+    sizes = [(x, y) for x, y in zip(a.shape[:-depth], b.shape[:-depth], strict=True) if possible(x * y > 1)]
+    rows = hint(math.prod(x for x, y in sizes if y == 1))
+    columns = hint(math.prod(y for x, y in sizes if x == 1))
+    terms = hint(math.prod(a.shape[-depth:]))
+    last_of_a, last_of_b = sizes[-1] if sizes else (1, 1)
+    if last_of_b == 1 and columns > 1:
         return b.contract(a, depth)
-    if min(rows, math.prod(a.shape[-depth:])) > 1 and columns >= _FEWEST_COLUMNS and sizes[-1][0] == 1:
+    if rows > 1 and terms > 1 and columns >= _FEWEST_COLUMNS and last_of_a == 1 and hint(last_of_b) > 1:
         return None
     # Little or nothing is reused, and a reduction reads each operand once.
     shape = broadcast_shapes(a.shape[:-depth], b.shape[:-depth])
     rank = len(shape)
-    if math.prod(a.shape[rank + 1 :]) >= _LONG_SUM:
+    if hint(math.prod(a.shape[rank + 1 :])) >= _LONG_SUM:
         # One sample at a time, whose operands stay in the cache for all the results.
         order = (rank, *range(rank), *range(rank + 1, rank + depth))
         return (a.permute(order) * b.permute(order)).sum(range(1 - depth, 0)).sum([0]).reshape(shape)
@@ -60,13 +64,14 @@ def transposed_product(node: Node, symbols: Mapping[Value, Symbol], uses: Mappin
     return [(b.transposed() @ a.transposed()).transposed().view(layout)]
 
 
-def _panel_width(size: int) -> int:
-    return next((width for width in _PANEL_WIDTHS if size % width == 0), size)
+def _panel_width(size: Dim) -> Dim:
+    return next((width for width in _PANEL_WIDTHS if exact_quotient(size, width) is not None), size)
 
 
-def _in_panels(x: Symbol, other: Symbol, own: range, width: int) -> tuple[Symbol, Symbol]:
+def _in_panels(x: Symbol, other: Symbol, own: range, width: Dim) -> tuple[Symbol, Symbol]:
     """Copy an operand so that, for each term, `width` elements along its `own` axes lie together."""
-    if (size := math.prod(x.shape[own.start : own.stop])) > width:
+    size = math.prod(x.shape[own.start : own.stop])
+    if possible(size != width):
         x = x.reshape((*x.shape[: own.start], size // width, width, *x.shape[own.stop :]))
         other = other.reshape((*other.shape[: own.start], 1, 1, *other.shape[own.stop :]))
         own = range(own.start + 1, own.start + 2)
@@ -83,9 +88,10 @@ class Panels:
         self._room = _CONSTANT_PANEL_BYTES
 
     def _is_reused(self, b: Symbol, readers: int) -> bool:
-        if source_of(b)[0].value.traits.is_constant and b.value not in self._constants and b.type.nbytes <= self._room:
+        nbytes = hint(b.type.nbytes)
+        if source_of(b)[0].value.traits.is_constant and b.value not in self._constants and nbytes <= self._room:
             self._constants.add(b.value)
-            self._room -= b.type.nbytes
+            self._room -= nbytes
         return b.value in self._constants or readers >= _WORTH_SHARING
 
     def _right(self, a: Symbol, b: Symbol, rank: int, readers: int) -> tuple[Symbol, Symbol]:
@@ -93,11 +99,12 @@ class Panels:
         while first and a.shape[first - 1] == 1:
             first -= 1
         across, along = (coalesce(layout.permuted(axes)) for axes in (range(first, rank), range(rank, len(b.shape))))
-        transposable = along.strides[-1:] == (1,) and (len(along.shape) == 1 or along.shape[-1] >= _CONTIGUOUS_TERMS)
+        has_long_runs = len(along.shape) <= 1 or hint(along.shape[-1]) >= _CONTIGUOUS_TERMS
+        transposable = along.strides[-1:] == (1,) and has_long_runs
         is_awkward = len(across.shape) > 1 or not (across.strides == (1,) or transposable)
         width = _panel_width(across.numel) if len(across.shape) == 1 else across.numel
-        gains = width <= _PANEL_WIDTHS[0] and (width < across.numel or across.strides != (1,))
-        is_window = b.type.numel > root.type.numel
+        gains = hint(width) <= _PANEL_WIDTHS[0] and (hint(width) < hint(across.numel) or across.strides != (1,))
+        is_window = hint(b.type.numel) > hint(root.type.numel)
         if is_window or not ((gains and self._is_reused(b, readers)) or is_awkward):
             return a, b
         return _in_panels(b, a, range(first, rank), width)[::-1]
@@ -118,7 +125,7 @@ def ragged_columns(graph: Graph) -> dict[Node, int]:
     packed: set[Value] = set()
     room = _CONSTANT_PANEL_BYTES
     for node in graph.nodes:
-        if node.op is not OPS["contract"]:
+        if node.op is not OPS["contract"] or is_symbolic(node.inputs[1].type):
             continue
         a, b = node.inputs
         if b not in packed and b.source()[0].traits.is_constant and b.type.nbytes <= room:
@@ -127,7 +134,7 @@ def ragged_columns(graph: Graph) -> dict[Node, int]:
         rank = len(node.types[0].shape)
         columns = b.type.shape[rank - 1]
         is_ragged = _panel_width(columns) > _PANEL_WIDTHS[0] and math.prod(b.type.shape[:rank]) == columns
-        if b in packed and is_ragged and math.prod(a.type.shape[:rank]) <= _FEW_ROWS:
+        if b in packed and is_ragged and hint(math.prod(a.type.shape[:rank])) <= _FEW_ROWS:
             remainders[node] = columns % _PANEL_WIDTHS[0]
     return remainders
 
@@ -136,8 +143,11 @@ def deep_product(a: Symbol, b: Symbol, depth: int) -> Symbol:
     """Contract, with a transposed left operand in panels if its terms would evict each other from the caches."""
     rank, layout = len(a.shape) - depth, source_of(a)[1]
     shape = broadcast_shapes(a.shape[:rank], b.shape[:rank])
-    axis = next((axis for axis in range(rank) if a.shape[axis] > b.shape[axis] and layout.strides[axis] == 1), None)
-    is_large = min(math.prod(a.shape[rank:]), math.prod(shape) // math.prod(a.shape[:rank])) >= _WORTH_A_COPY
-    if axis is not None and is_large and layout.strides[-1] * a.dtype.itemsize % _CONFLICTING_STEP == 0:
+    row_axes = [axis for axis in range(rank) if b.shape[axis] == 1 and possible(a.shape[axis] > 1)]
+    axis = next((axis for axis in row_axes if layout.strides[axis] == 1), None)
+    terms = hint(math.prod(a.shape[rank:]))
+    columns = hint(math.prod(size for axis, size in enumerate(shape) if a.shape[axis] == 1))
+    conflicts = hint(layout.strides[-1]) * a.dtype.itemsize % _CONFLICTING_STEP == 0
+    if axis is not None and min(terms, columns) >= _WORTH_A_COPY and conflicts:
         a, b = _in_panels(a, b, range(axis, axis + 1), _panel_width(a.shape[axis]))
     return split_k.contract(a, b, depth).reshape(shape)

@@ -14,6 +14,7 @@ from gradkiln.ir.interpreter import evaluate
 from gradkiln.ir.layout import is_reshape
 from gradkiln.ir.op import Op
 from gradkiln.ir.ops import OPS
+from gradkiln.ir.sizes import is_symbolic, possible
 from gradkiln.ir.traits import Fusion
 from gradkiln.ir.types import Array, TensorType
 from gradkiln.passes.simplify.movement import fill_of, simpler_update, simpler_view, source_of
@@ -55,7 +56,7 @@ def _with_contiguous_rows(op: Op, operands: Sequence[Symbol], attrs: Mapping[str
     """Apply the op to copies of the operands whose rows it needs contiguous, if there are any that are not."""
     fixed = list(operands)
     for index, x in enumerate(operands[: op.contiguous_rows]):
-        if source_of(x)[1].strides[-1] != 1 and x.shape[-1] != 1:
+        if possible(source_of(x)[1].strides[-1] != 1) and possible(x.shape[-1] != 1):
             fixed[index] = x.apply("copy", why="attention needs contiguous rows")
     return None if fixed == list(operands) else fixed[0].apply(op.name, *fixed[1:], **attrs)
 
@@ -100,10 +101,10 @@ class Rewriter(Builder):
             return op.decompose(*operands, **attrs)
         first = operands[0]
         if op.may_fail:
-            holds = not first.type.numel or (self._can_fold([first], first.type) and _static_array(first.value).all())
+            holds = first.type.is_empty or (self._can_fold([first], first.type) and _static_array(first.value).all())
             return () if holds else None
         (type,) = op.result_types([operand.type for operand in operands], attrs)
-        if not type.numel:
+        if type.is_empty:
             return first.create("empty", type)
         if op.is_view:
             return simpler_view(first, **attrs)
@@ -118,9 +119,10 @@ class Rewriter(Builder):
         """Evaluate the op now, if its operands are known and the result is not too large to keep."""
         first = operands[0]
         if op.is_elementwise and all(operand.value.traits.is_fill for operand in operands):
-            elements = [_static_array(operand.value).flat[:1] for operand in operands]
+            elements = [np.array([fill_of(operand)], operand.dtype.numpy) for operand in operands]
             return first.full(evaluate(op, elements, attrs)[0].item(), type)
-        if not self._can_fold(operands, type, _FOLD_GROWTH if op.fusion is Fusion.GEMM else 1):
+        growth = _FOLD_GROWTH if op.fusion is Fusion.GEMM else 1
+        if not self._can_fold(operands, type, growth) or is_symbolic(tuple(attrs.values())):
             return None
         (folded,) = evaluate(op, [_static_array(operand.value) for operand in operands], attrs)
         if folded.size == 1:
@@ -130,8 +132,8 @@ class Rewriter(Builder):
     def _can_fold(self, operands: Sequence[Symbol], type: TensorType, growth: int = 1) -> bool:
         limit = _FOLD_LIMIT
         for operand in operands:
-            root, _ = operand.value.source()
-            if not root.traits.is_static:
+            root, layout = operand.value.source()
+            if not root.traits.is_static or is_symbolic((root.type, layout, type)):
                 return False
             if root.traits.is_constant:
                 limit = max(limit, growth * root.type.numel)
@@ -141,11 +143,11 @@ class Rewriter(Builder):
         """Return the new graph, without dead code or writes that change nothing."""
         result = super().finish()
         result.outputs = [
-            value if value.type.numel else self.emit(OPS["empty"], (), {"type": value.type})[0].value
+            self.emit(OPS["empty"], (), {"type": value.type})[0].value if value.type.is_empty else value
             for value in result.outputs
         ]
         for target, value in list(result.writes.items()):
             root, layout = value.source()
-            if not target.type.numel or (root is target and is_reshape(layout, target.type.numel)):
+            if target.type.is_empty or (root is target and is_reshape(layout, target.type.numel)):
                 del result.writes[target]
         return result.without_dead_code()

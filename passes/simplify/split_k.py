@@ -2,6 +2,8 @@
 
 partial[piece, result] = sum(terms[result, piece, k] for k in range(length // pieces))
 total[result] = sum(partial[piece, result] for piece in range(pieces))
+
+The pieces are of one length, so a symbolic axis is cut only by a provable factor.
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ from gradkiln.ir.domain import Domain
 from gradkiln.ir.graph import Graph, Node, Symbol
 from gradkiln.ir.layout import broadcast_shapes, compose, dense
 from gradkiln.ir.ops.reductions import reduced_type
+from gradkiln.ir.sizes import exact_quotient, hint, is_symbolic, possible
 from gradkiln.passes.simplify.movement import source_of
 
 # A reduction over this many elements is cut if it has too few rows to share.
@@ -30,11 +33,13 @@ _MOST_PARTIAL_PRODUCTS = 16
 
 def _has_wide_columns(domain: Domain) -> bool:
     """Whether a reduction runs down the columns of one wide matrix that no cache holds."""
-    return domain.reduced == (True, False) and domain.numel >= _BEYOND_THE_CACHE and domain.sizes[1] > _ROW_BLOCK
+    is_by_column = domain.reduced == (True, False)
+    return is_by_column and hint(domain.numel) >= _BEYOND_THE_CACHE and hint(domain.sizes[1]) > _ROW_BLOCK
 
 
 def _piece_counts(domain: Domain) -> Sequence[int]:
     """Return into how many pieces the first axis might be cut, the best first."""
+    domain = domain._replace(sizes=tuple(map(hint, domain.sizes)))
     if domain.numel < _LONG_REDUCTION or not domain.reduced[0]:
         return ()
     outer, by_column = domain.sizes[0], not domain.reduced[-1]
@@ -48,10 +53,11 @@ def _piece_counts(domain: Domain) -> Sequence[int]:
 def reduce(x: Symbol, op: str, axes: Sequence[int]) -> Symbol:
     """Apply a reduction, with split-K where that pays."""
     domain, (root, layout) = Domain.of(x.shape, axes), source_of(x)
-    for pieces in (count for count in _piece_counts(domain) if domain.sizes[0] % count == 0):
-        if split := compose(dense((pieces, domain.sizes[0] // pieces, *domain.sizes[1:])), layout):
-            serial = [axis + 1 for axis, is_serial in enumerate(domain.reduced) if is_serial]
-            total = root.view(split).reduce(op, serial).reduce(op, [0])
+    for pieces in _piece_counts(domain):
+        length = exact_quotient(domain.sizes[0], pieces)
+        if length is not None and (split := compose(dense((pieces, length, *domain.sizes[1:])), layout)):
+            reduction_axes = [axis + 1 for axis, reduced in enumerate(domain.reduced) if reduced]
+            total = root.view(split).reduce(op, reduction_axes).reduce(op, [0])
             return total.reshape(reduced_type(x.type, tuple(axes)).shape)
     return x.reduce(op, axes)
 
@@ -64,7 +70,7 @@ def ragged_rows(graph: Graph) -> dict[Node, int]:
             continue
         shape, axes = node.inputs[0].type.shape, node.attrs["axes"]
         domain = Domain.of(shape, axes)
-        if not _has_wide_columns(domain):
+        if not _has_wide_columns(domain) or is_symbolic(domain.sizes[0]):
             continue
         rows = domain.sizes[0]
         is_one_axis = any(shape[axis] == rows for axis in axes)
@@ -76,10 +82,10 @@ def ragged_rows(graph: Graph) -> dict[Node, int]:
 def contract(a: Symbol, b: Symbol, depth: int) -> Symbol:
     """Apply a contraction, with split-K where that pays."""
     shape, terms = broadcast_shapes(a.shape[:-depth], b.shape[:-depth]), a.shape[-depth:]
-    outer, *rest = [size for size in terms if size > 1] or [1]
-    pieces = max(count for count in range(1, _MOST_PARTIAL_PRODUCTS + 1) if outer % count == 0)
-    is_small = math.prod(shape) <= 2 * _LONG_CONTRACTION and shape[-1] <= 4 * _ROW_BLOCK
-    if math.prod(terms) < _LONG_CONTRACTION or not is_small or pieces == 1:
+    outer, *rest = [size for size in terms if possible(size != 1)] or [1]
+    pieces = max(count for count in range(1, _MOST_PARTIAL_PRODUCTS + 1) if exact_quotient(outer, count) is not None)
+    is_small = hint(math.prod(shape)) <= 2 * _LONG_CONTRACTION and hint(shape[-1]) <= 4 * _ROW_BLOCK
+    if hint(math.prod(terms)) < _LONG_CONTRACTION or not is_small or pieces == 1:
         return a.contract(b, depth)
     rank = len(shape)
     order = (rank, *range(rank), *range(rank + 1, rank + 2 + len(rest)))

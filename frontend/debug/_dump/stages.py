@@ -12,6 +12,7 @@ from gradkiln.codegen.loops.lowering import Launch, lower
 from gradkiln.codegen.loops.printer import format_launches
 from gradkiln.ir.graph import Graph, Location, Node
 from gradkiln.ir.printer import Printer, printable
+from gradkiln.ir.specialisation import format_bindings
 from gradkiln.passes.pipeline import PASSES
 
 # Frozen weights would make a dump larger than the model.
@@ -79,10 +80,15 @@ class Stages:
         numbers = {kernel: n for n, kernel in enumerate(dict.fromkeys(launch.kernel for launch in self._launches))}
         return [f"k{numbers[launch.kernel]}" for launch in self._launches]
 
+    def _note(self, stage: str) -> str:
+        """Return a comment on the symbols that a stage has fixed, if there are any."""
+        hints = self.graph("alias").hints() if stage == "memory" else {}
+        return f"# From this stage on, each symbol is fixed at its hint: {format_bindings(hints)}\n" if hints else ""
+
     def text(self, stage: str) -> str:
         """Return the text of any stage."""
         if stage in self.graph_stages:
-            return self.printed(self.graph(stage))[0]
+            return self._note(stage) + self.printed(self.graph(stage))[0]
         if stage == "loops":
             return format_launches(self._launches)
         if stage == "ptx":

@@ -1,0 +1,90 @@
+"""Turns a graph with symbolic sizes into the graph for one value of each symbol."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from gradkiln.ir.graph import Buffer, Graph, Node, Value
+from gradkiln.ir.op import IRError
+from gradkiln.ir.ops import OPS
+from gradkiln.ir.sizes import Bindings, SizeSymbol, is_symbolic, long_division, size_of, value_at
+from gradkiln.ir.types import Shape, convert_scalar
+
+
+class _Axis(NamedTuple):
+    """An axis of an input, whose size is `factor * symbol + constant`."""
+
+    input: int
+    axis: int
+    factor: int
+    constant: int
+
+
+def defining_axis(graph: Graph, symbol: SizeSymbol) -> _Axis:
+    """Return the first axis of an input from whose size the symbol's value follows."""
+    for position, value in enumerate(graph.inputs):
+        for axis, size in enumerate(value.type.shape):
+            factor, constant = long_division(size, size_of(symbol))
+            if not is_symbolic((factor, constant)) and factor != 0:
+                return _Axis(position, axis, factor, constant)
+    raise IRError(f"no input gives {symbol} its value: one needs an axis of a size such as {symbol} or 2*{symbol}+1")
+
+
+def bind_symbols(graph: Graph, shapes: Sequence[Shape]) -> Bindings:
+    """Return the value that inputs of these shapes give each symbol, or raise `IRError` if they do not fit."""
+    types = [value.type for value in graph.inputs]
+    for type, shape in zip(types, shapes, strict=True):
+        if len(shape) != len(type.shape):
+            raise IRError(f"expected an input of type {type}, but got one of shape {list(shape)}")
+    bindings = {}
+    for symbol in graph.size_symbols():
+        position, axis, factor, constant = defining_axis(graph, symbol)
+        bindings[symbol] = number = (shapes[position][axis] - constant) // factor
+        if not symbol.lowest <= number <= symbol.highest:
+            raise IRError(f"expected {symbol} to be from {symbol.lowest} to {symbol.highest}, but it is {number}")
+    for type, shape in zip(types, shapes, strict=True):
+        if value_at(type.shape, bindings) != shape:
+            where = format_bindings(bindings)
+            raise IRError(f"expected an input of type {type} with {where}, but got one of shape {list(shape)}")
+    return bindings
+
+
+def format_bindings(bindings: Bindings) -> str:
+    """Return the values of symbols as text, for a message."""
+    return ", ".join(f"{symbol} = {number}" for symbol, number in bindings.items())
+
+
+def specialise(graph: Graph, bindings: Bindings) -> Graph:
+    """Return `graph` with numbers for its symbols. It keeps its nodes, kernels and buffers: nothing is chosen anew."""
+    result = Graph()
+    values: dict[Value, Value] = {}
+    buffers: dict[Buffer, Buffer] = {}
+
+    def carry_over(old: Value, new: Value) -> None:
+        values[old] = new
+        new.name = old.name
+        if old.buffer:
+            new.buffer = buffers.setdefault(old.buffer, replace(old.buffer, nbytes=new.type.nbytes))
+
+    def add(node: Node) -> Node:
+        op = node.op
+        attrs = {name: value_at(value, bindings) for name, value in node.attrs.items()}
+        attrs.update({name: specialise(subgraph, bindings) for name, subgraph in node.subgraphs.items()})
+        if op is OPS["full_symbolic"]:
+            op = OPS["full"]
+            attrs["value"] = convert_scalar(attrs["value"], node.types[0].dtype)
+        result.location = node.location
+        return result.add(op, [values[value] for value in node.inputs], attrs)
+
+    for value in graph.inputs:
+        carry_over(value, result.add_input(value_at(value.type, bindings)))
+    for node in graph.nodes:
+        fixed = add(node)
+        fixed.kernel = node.kernel
+        for old, new in zip(node.outputs, fixed.outputs, strict=True):
+            carry_over(old, new)
+    result.outputs = [values[value] for value in graph.outputs]
+    result.writes = {values[target]: values[value] for target, value in graph.writes.items()}
+    return result

@@ -1,0 +1,44 @@
+"""`gradkiln dump` on IR text with symbols."""
+
+import json
+
+import pytest
+
+from gradkiln.ir.parser import parse_graph
+
+TEXT = """graph {
+  symbol n(min=1, max=64, hint=8)
+  input %x: f32[n,16]
+  input %w: f32[16,32]
+  %y: f32[n,32] = matmul(%x, %w)
+  %z: f32[n,32] = softmax(%y, axis=0)
+  return %z
+}
+"""
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "symbols.ir").write_text(TEXT)
+    return str(tmp_path / "symbols.ir")
+
+
+@pytest.mark.parametrize("stage", ["backward", "zero-init", "recognise", "simplify", "fuse", "alias"])
+def test_symbols_stay_until_memory_is_planned(run, file, stage):
+    status, text, _ = run("dump", file, "--backward", "--after", stage)
+    assert not status and "symbol n(min=1, max=64, hint=8)" in text and "f32[n,32]" in text
+    assert [symbol.name for symbol in parse_graph(text).size_symbols()] == ["n"]
+
+
+def test_the_stage_that_fixes_them_says_so(run, file):
+    text = run("dump", file, "--after", "memory")[1]
+    assert text.startswith("# From this stage on, each symbol is fixed at its hint: n = 8\n")
+    assert str(parse_graph(text).inputs[0].type) == "f32[8,16]"
+    assert "< 8" in run("dump", file, "--after", "loops")[1]
+
+
+def test_json_and_dot_show_symbols_and_the_viewer_says_that_it_cannot(run, file):
+    assert json.loads(run("dump", file, "--after", "alias", "--format", "json")[1])["buffers"][0]["bytes"] == "64*n"
+    assert "f32[n,32]" in run("dump", file, "--after", "alias", "--format", "dot")[1]
+    status, _, error = run("dump", file, "--format", "html")
+    assert status == 1 and "the viewer shows only fixed sizes" in error
