@@ -26,6 +26,8 @@ def _is_printable(obj: Any, depth: int = 0) -> bool:
     if type(obj) is tuple:
         shown = itertools.islice(obj, reprlib.aRepr.maxtuple if depth < reprlib.aRepr.maxlevel else 0)
         return all(_is_printable(element, depth + 1) for element in shown)
+    if type(obj) is frozenset:
+        return all(_is_printable(element, depth + 1) for element in obj)
     if type(obj) is int:
         return obj.bit_length() <= _LONGEST_INT_BITS
     return is_value(obj) and module_of(type(obj)).partition(".")[0] in _TRUSTED_PACKAGES
