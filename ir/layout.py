@@ -138,11 +138,16 @@ def _length(stride: Dim) -> int:
 
 def memory_order(layout: Layout) -> list[int]:
     """Return the axes from the longest stride to the shortest. Repeating and unit axes keep their place."""
+    return list(_memory_order(layout))
+
+
+@lru_cache(maxsize=4096)
+def _memory_order(layout: Layout) -> tuple[int, ...]:
     order = list(range(len(layout.shape)))
     moving = [a for a in order if possible(layout.shape[a] > 1) and possible(layout.strides[a] != 0)]
     for place, axis in zip(moving, sorted(moving, key=lambda a: -_length(layout.strides[a])), strict=True):
         order[place] = axis
-    return order
+    return tuple(order)
 
 
 def is_permutation(layout: Layout, numel: Dim) -> bool:
