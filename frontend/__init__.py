@@ -14,9 +14,9 @@ from gradkiln import nn as nn
 from gradkiln import onnx as onnx
 from gradkiln import optim as optim
 from gradkiln import utils as utils
-from gradkiln._capture.entry import RetraceWarning as RetraceWarning
-from gradkiln._capture.entry import UncheckedWarning as UncheckedWarning
 from gradkiln._capture.entry import compile as compile
+from gradkiln._capture.notices import RetraceWarning as RetraceWarning
+from gradkiln._capture.notices import UncheckedWarning as UncheckedWarning
 from gradkiln._core.grad_mode import *
 from gradkiln._core.modes import CompileError as CompileError
 from gradkiln._ops.arguments import *

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable
+import weakref
+from collections.abc import Collection
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -15,6 +16,13 @@ from gradkiln.runtime import signals
 _numbers = itertools.count()
 # A linker keeps some memory for each library that it has ever held, so it is replaced now and then.
 _LIBRARIES_PER_LINKER = 32
+# The linker's handle of each library that is in use, by its number, and the handles that are yet to be freed.
+_in_use: dict[int, Any] = {}
+_unused: list[Any] = []
+
+
+class Library(dict[str, int]):
+    """The addresses of some symbols. Their code is freed with it."""
 
 
 @functools.lru_cache(maxsize=1)
@@ -25,15 +33,32 @@ def _linker(generation: int) -> Any:
     return llvm.create_lljit_compiler(machine, use_jit_link=True)
 
 
-def _link(code: bytes, symbols: Iterable[str]) -> Any:
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    for symbol in symbols:
-        builder.export_symbol(symbol)
-    number = next(_numbers)
-    return builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"gradkiln{number}")
-
-
-def load_object(code: bytes, symbols: Iterable[str]) -> Any:
-    """Return a mapping from `symbols` to addresses. The code is freed with it."""
+def _free_unused() -> None:
+    """Free code, unless another thread is in LLVM, which may take seconds. Then a later load or drop does it."""
+    lock = llvm.ffi.lib._lock._lock
     with signals.deferred():
-        return _link(code, symbols)
+        if lock.acquire(blocking=False):
+            try:
+                _unused.clear()
+            finally:
+                lock.release()
+
+
+def _drop(number: int) -> None:
+    _unused.append(_in_use.pop(number))
+    _free_unused()
+
+
+def load_object(code: bytes, symbols: Collection[str]) -> Library:
+    """Link an object file, and find `symbols` in it."""
+    with signals.deferred():
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        number = next(_numbers)
+        _in_use[number] = builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"gradkiln{number}")
+        library = Library({symbol: _in_use[number][symbol] for symbol in symbols})
+        # Other threads may still run the code while the process exits.
+        weakref.finalize(library, _drop, number).atexit = False
+        _free_unused()
+        return library

@@ -1,40 +1,38 @@
-"""The lock under which state changes, and what `fork` waits for.
-
-A child has only the thread that forked. Whatever another thread was in the middle of would stay so for ever: half a
-step, a trace's changes to Python objects, an import, or a call into LLVM.
-"""
+"""The lock under which calls that change state take turns."""
 
 from __future__ import annotations
 
-import contextlib
-
-# Handlers run in reverse order, and a trace may log. So this one must be registered after that of `logging`.
-import logging  # noqa: F401
-import os
-import sys
 import threading
+from typing import Any
 
-# Held while tracing, which changes Python objects for a while, and by calls that change state.
-state_lock = threading.RLock()
-
-
-class _Forking(threading.local):
-    held: contextlib.ExitStack
-
-
-_forking = _Forking()
+_state_lock: Any = threading.RLock()
+# Python's locks are not fair: a thread that calls in a loop would take the lock again before a waiting one has woken.
+# So whoever waits for it holds this.
+_next_in_line = threading.RLock()
 
 
-def _before_fork() -> None:
-    _forking.held = held = contextlib.ExitStack()
-    held.enter_context(state_lock)
-    # llvmlite takes this lock for every call, and also to free code.
-    if library := getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None):
-        held.enter_context(library._lock)
+def has_turn() -> bool:
+    """Whether this thread holds the lock, as it does if a signal handler or a finaliser runs within a call."""
+    return bool(_state_lock._is_owned())
 
 
-def _after_fork() -> None:
-    _forking.held.close()
+def wait_for_running_call() -> None:
+    """Return once the call that now has the turn has ended."""
+    if not _state_lock._is_owned():
+        with _next_in_line, _state_lock:
+            pass
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+def turn() -> Any:
+    """Wait in line, and return the lock.
+
+    It is no context of its own, since Ctrl-C could come between taking the lock and the end of an `__enter__`.
+    """
+    wait_for_running_call()
+    return _state_lock
+
+
+def reset_line() -> None:
+    """Forget the threads that wait, which a child of `fork` does not have."""
+    global _next_in_line
+    _next_in_line = threading.RLock()

@@ -41,7 +41,7 @@ _DEFERRING = _Rules(is_deferring=True)
 
 class _Main:
     rules = _Rules(is_deferring=False)
-    pending: ClassVar[list[Callable[[], Any]]] = []
+    pending: ClassVar[list[functools.partial[Any]]] = []
     # The handlers that were last found, and what stands in for those that are functions.
     handlers: tuple[Any, ...] = ()
     stand_ins: ClassVar[list[_Noting]] = []
@@ -61,8 +61,14 @@ class _Noting:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         _Main.pending.append(functools.partial(self.handler, number, frame))
-        is_urgent = self.handler is signal.default_int_handler or len(_Main.pending) > 1
-        if not _Main.rules.is_deferring and (is_urgent or _Main.rules.is_ready()):
+        deliver_if_due()
+
+
+def deliver_if_due() -> None:
+    """Run the handlers of the signals that have come, if the innermost context lets them."""
+    if _Main.pending and not _Main.rules.is_deferring and _is_main():
+        is_urgent = _Main.pending[0].func is signal.default_int_handler or len(_Main.pending) > 1
+        if is_urgent or _Main.rules.is_ready():
             _deliver()
 
 
@@ -141,6 +147,21 @@ class allowed:
             except BaseException:
                 self.__exit__()
                 raise
+
+    def __exit__(self, *exception: object) -> None:
+        if self._outer:
+            _Main.rules = self._outer
+
+
+class postponed:
+    """A context, within `deferred`, in which no handler runs, not even at its end. That is left to `deliver_if_due`."""
+
+    __slots__ = ("_outer",)
+
+    def __enter__(self) -> None:
+        self._outer = _Main.rules if _is_main() else None
+        if self._outer:
+            _Main.rules = _DEFERRING
 
     def __exit__(self, *exception: object) -> None:
         if self._outer:

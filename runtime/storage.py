@@ -35,7 +35,8 @@ def aligned_bytes(count: int) -> Array:
     return raw[start : start + count]
 
 
-def _owner(array: Array) -> int:
+def owner_of(array: Array) -> int:
+    """Return the `id` of the object that owns an array's memory."""
     owner: object = array
     while (base := getattr(owner, "base", None)) is not None:
         owner = base
@@ -49,7 +50,7 @@ class Snapshot:
 
     def __init__(self, array: Array) -> None:
         self.array = array
-        self._owner = _owner(array)
+        self._owner = owner_of(array)
         _snapshots.setdefault(self._owner, {})[id(self)] = weakref.ref(self)
 
     def __del__(self) -> None:
@@ -98,6 +99,6 @@ class Storage:
         """Announce a write, so that snapshots can save their contents."""
         self.version += 1
         if _snapshots:
-            for reference in list(_snapshots.pop(_owner(self.array), {}).values()):
+            for reference in list(_snapshots.pop(owner_of(self.array), {}).values()):
                 if (snapshot := reference()) is not None:
                     snapshot.array = snapshot.array.copy()

@@ -1,4 +1,5 @@
 """`compile`. A call is recorded, its graph is compiled, and later calls are guarded and replayed.
 
-`entry` keeps the cache of a compiled function, and `capture` takes one call through the three folders.
+Each call of a compiled `function` looks through its `cache` of traces. If none fits, `first_call` has `capture` take
+the call through the three folders, and compiles the graph.
 """

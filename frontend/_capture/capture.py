@@ -10,6 +10,7 @@ from gradkiln._capture.guarding.inputs import bind_inputs
 from gradkiln._capture.guarding.merging import merge
 from gradkiln._capture.guarding.miss import Miss
 from gradkiln._capture.guarding.script import Script
+from gradkiln._capture.guarding.sharing import guard_admission
 from gradkiln._capture.guarding.watched import WatchedTrace
 from gradkiln._capture.guarding.watching.changes import can_repeat, displaced
 from gradkiln._capture.guarding.writing import guarded_function
@@ -67,10 +68,12 @@ class Capture:
         frozen = _fixed_state(trace) if freeze else set()
         self.frozen = [shadow.tensor for shadow in frozen]
         self._addresses = bind_inputs(self.guards, frozen)
+        if self.changes_state:
+            guard_admission(self.guards)
         guard_answers(self.guards)
 
     def abandon(self) -> None:
-        """Take back the optimizer state that was created for a call that has failed."""
+        """Take back the optimizer state that was created, for a call that has failed or is yet to run."""
         self.trace.uninstall()
 
     def forward_graph(self) -> Graph:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gradkiln._capture.compiled import announce
-from gradkiln._capture.entry import tracing_alone, warn_of
+from gradkiln._capture.notices import warn_of
 from gradkiln._core.modes import CompileError, modes
 from gradkiln.aot._hyperparameters import ScalarLowering
 from gradkiln.aot._modes import TraceSummary, check_modes
@@ -20,6 +20,7 @@ from gradkiln.ir.graph import Builder, Graph, Value
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.printer import format_graph
 from gradkiln.ir.types import F64
+from gradkiln.runtime import claims, locks
 from gradkiln.runtime.artifact.manifest import Binding, Entry, Manifest, Port
 from gradkiln.runtime.distributed.world import alone
 from gradkiln.runtime.storage import CPU
@@ -130,8 +131,14 @@ def traced(entries: Mapping[str, Any], freeze: bool) -> Plan:
     if not entries:
         raise ValueError("there is no entry point to export")
     specs = [EntrySpec.of(name, pair) for name, pair in entries.items()]
-    linker = tracing_alone(lambda: _linked(specs))
-    plan = with_frozen(linker.plan, linker.freezable) if freeze else linker.plan
+    turns = claims.turns_of_others()
+    linker = claims.claiming(lambda: _linked(specs), as_writer=True)
+    plan = linker.plan
+    if claims.turns_of_others() != turns:
+        # Another thread makes steps, so the state is taken between two of them.
+        with locks.turn():
+            plan = plan._replace(state=[block.copy() for block in plan.state])
+    plan = with_frozen(plan, linker.freezable) if freeze else plan
     for name, graph in zip(entries, plan.graphs, strict=True):
         announce(name, graph, graph, CPU)
     return simplified(plan)

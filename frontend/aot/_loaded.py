@@ -14,13 +14,13 @@ import msgspec
 from gradkiln._backend.devices import BACKENDS
 from gradkiln._backend.interface import Backend
 from gradkiln._ops.devices import resolve_device
+from gradkiln.runtime import locks
 from gradkiln.runtime.artifact.container import ArtifactError
 from gradkiln.runtime.artifact.contents import Contents
 from gradkiln.runtime.artifact.faults import may_be_miscompiled
 from gradkiln.runtime.artifact.manifest import Binding, Entry
 from gradkiln.runtime.cuda.driver import driver
 from gradkiln.runtime.cuda.program import DeviceProgram
-from gradkiln.runtime.locks import state_lock
 from gradkiln.runtime.program import Program, Step, checked_steps
 from gradkiln.runtime.storage import CPU, CUDA
 from gradkiln.runtime.targets import GPU_TARGETS, requested_target, runnable_targets
@@ -96,7 +96,7 @@ class LoadedArtifact(abc.ABC):
         """Hold calls off while `contents.state` mirrors the device. If the block `changes` it, copy it back."""
         pairs = zip(self.contents.state, self._data["state"], strict=True)
         copies = [(array, data) for array, data in pairs if data is not array]
-        with state_lock:
+        with locks.turn():
             for array, data in copies:
                 array[...] = self.backend.to_host(data)
             yield

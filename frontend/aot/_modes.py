@@ -14,6 +14,8 @@ from gradkiln._capture.guarding.watching.holders import Holder
 from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import CompileError
 from gradkiln._tensor import Tensor
+from gradkiln.runtime import claims
+from gradkiln.runtime.footprints import METADATA
 
 # Real modes reach only a few combinations. A value that reaches more is probably a counter.
 _MOST_MODES = 8
@@ -49,6 +51,7 @@ def requires_grad_change(tensor: Tensor, value: bool, path: str) -> ModeChange:
     """Return the change of a leaf's `requires_grad`."""
 
     def apply(undo: contextlib.ExitStack) -> None:
+        claims.write(id(tensor), METADATA)
         # A temporary `TensorImpl` keeps the caller's autograd history intact.
         real = tensor._impl
         undo.callback(setattr, tensor, "_impl", real)

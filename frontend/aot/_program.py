@@ -24,12 +24,11 @@ from gradkiln.ir.layout import Layout, dense
 from gradkiln.ir.ops.movement import strided
 from gradkiln.ir.printer import counted
 from gradkiln.ir.types import Array
-from gradkiln.runtime import signals
+from gradkiln.runtime import locks, signals
 from gradkiln.runtime.artifact.container import ArtifactError, seal, unseal
 from gradkiln.runtime.artifact.contents import read_artifact, write_artifact
 from gradkiln.runtime.artifact.manifest import Entry, Port
 from gradkiln.runtime.cuda.driver import OutOfMemoryError
-from gradkiln.runtime.locks import state_lock
 from gradkiln.runtime.storage import CPU
 
 _FREELY = contextlib.nullcontext()
@@ -128,7 +127,7 @@ class EntryPoint:
             addresses[place] = backends[number].address(arrays[number])
             if backends[number] is HOST:
                 host_inputs.append(place)
-        turn, whole = (state_lock, signals.deferred()) if self._takes_turns else (_FREELY, _FREELY)
+        turn, whole = (locks.turn(), signals.deferred()) if self._takes_turns else (_FREELY, _FREELY)
         with turn, whole:
             storages = self._run(addresses, host_inputs)
             for number in self._written:

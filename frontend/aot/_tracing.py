@@ -19,7 +19,9 @@ from gradkiln._tensor import Tensor
 from gradkiln.aot._trees import flatten, with_tensors
 from gradkiln.ir.layout import dense
 from gradkiln.ir.ops import OPS
+from gradkiln.runtime import claims
 from gradkiln.runtime.artifact.manifest import Tree
+from gradkiln.runtime.footprints import GRAD
 
 
 def _copied(example: Any) -> Tensor:
@@ -138,6 +140,7 @@ def trace_all(specs: Sequence[EntrySpec], undo: contextlib.ExitStack) -> list[Tr
     calls = [TracedCall(spec, undo) for spec in specs]
     accumulating = _accumulating_grads(calls)
     for owner in accumulating:
+        claims.write(id(owner), GRAD)
         undo.callback(setattr, owner, "grad", None)
         owner.grad = zeros_like(owner)
     # A trace that came before some of the state existed must be made again.

@@ -7,14 +7,16 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from gradkiln._capture import entry as _entry
+from gradkiln._capture.cache import counters as _counters
 from gradkiln._capture.compiled import graph_listeners as _graph_listeners
+from gradkiln._capture.modules import compiled_functions as _compiled_functions
 from gradkiln._core.frames import at_users_line as _at_users_line
 from gradkiln._core.modes import modes as _modes
 from gradkiln.autograd._anomaly import NanSearch as _NanSearch
 from gradkiln.runtime.distributed.world import alone as _alone
 
 if TYPE_CHECKING:
+    from gradkiln._capture.function import CompiledFunction
     from gradkiln.debug._compare import Comparison
     from gradkiln.debug._explain import Explanation
     from gradkiln.debug._profile import Profile
@@ -25,18 +27,18 @@ __all__ = ["compare", "counters", "eager", "explain", "find_nans", "profile", "r
 
 def counters() -> dict[str, int]:
     """Return how many `traces` this process has made, and how many `runs` of compiled programs."""
-    return {"traces": _entry.process.traces, "runs": _entry.process.runs}
+    return {"traces": _counters.traces, "runs": _counters.runs}
 
 
-def _functions_of(compiled: object) -> list[_entry.CompiledFunction]:
-    if not (functions := _entry.compiled_functions(compiled)):
+def _functions_of(compiled: object) -> list[CompiledFunction]:
+    if not (functions := _compiled_functions(compiled)):
         raise TypeError(f"expected a result of gradkiln.compile, but got {type(compiled).__name__}")
     return functions
 
 
 def retrace_reasons(compiled: object) -> list[str]:
     """Return, oldest first, what had changed each time that a compiled function or module was traced anew."""
-    return [reason for function in _functions_of(compiled) for reason in function._reasons]
+    return [reason for function in _functions_of(compiled) for reason in function._cache.reasons]
 
 
 @_contextlib.contextmanager

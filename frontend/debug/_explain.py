@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from gradkiln._capture.compiled import CompiledGraph
-from gradkiln._capture.entry import CompiledFunction
+from gradkiln._capture.function import CompiledFunction
 from gradkiln._core.source_lines import source_of
 from gradkiln.ir.graph import Graph, Location, Role
 from gradkiln.ir.printer import printable
@@ -79,7 +79,8 @@ def _copies(compiled: CompiledGraph, fused: Graph, planned: Graph) -> Iterator[C
 def explain(functions: Sequence[CompiledFunction]) -> Explanation:
     """Plan each trace again, which is quicker than compiling it, and describe that."""
     reports = []
-    for plan in (plan for function in functions for plan in sorted(function._plans, key=lambda plan: plan.number)):
+    plans = [plan for function in functions for plan in sorted(function._cache.plans, key=lambda plan: plan.number)]
+    for plan in plans:
         planned = run_passes(fused := run_passes(plan.compiled.graph, "fuse"), first="alias")
         size, copies = (len(planned.kernels()), planned.arena_bytes()), tuple(_copies(plan.compiled, fused, planned))
         reports.append(TraceReport(plan.number, plan.cause, plan.compiled.called_at, *size, copies))

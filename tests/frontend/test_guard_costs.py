@@ -11,7 +11,7 @@ import gradkiln as gk
 
 
 def guard_lines(function):
-    (plan,) = function._plans
+    (plan,) = function._cache.plans
     return max(line or 0 for _, _, line in plan.call.__code__.co_lines())
 
 

@@ -11,6 +11,8 @@ from typing import Any
 from gradkiln._capture.guarding.watching.holders import item
 from gradkiln._capture.guarding.watching.objects import is_same
 from gradkiln._core.modes import switched
+from gradkiln.runtime import claims
+from gradkiln.runtime.footprints import Footprint, Places, identity
 
 
 def items_at(container: Any, keys: Sequence[Any]) -> Iterator[Any]:
@@ -65,3 +67,18 @@ class Spans:
         place = bisect.bisect_right(self._edges, start)
         starts_within = place % 2 == 1
         return starts_within or place != bisect.bisect_left(self._edges, start + size)
+
+
+class Touched:
+    """What a call reads and writes: in the objects that are `fixed`, and in each of those that are `varying`."""
+
+    def __init__(self) -> None:
+        self.fixed = Footprint()
+        self.varying: list[tuple[Places, Places | None]] = []
+
+    def admit(self, objs: Sequence[object]) -> bool:
+        """Whether a call in which these are the varying objects shares nothing with another thread's trace."""
+        footprint = self.fixed.copy()
+        for obj, (reads, writes) in zip(objs, self.varying, strict=True):
+            footprint.include(identity(obj), reads, writes)
+        return claims.admit(footprint)

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln._capture.guarding.checks import Touched
 from gradkiln._capture.guarding.miss import Roots
 from gradkiln._capture.guarding.showing import class_name, show, show_change
 from gradkiln._capture.guarding.sources import Address, Element, Source, Tuple, record
@@ -500,6 +501,20 @@ class AreApart(Guard):
 
     def reason(self) -> str:
         return "a tensor that is written now shares memory with another"
+
+
+# Other threads.
+
+
+@record
+class IsAdmitted(Guard):
+    """No other thread's trace has claimed what the call touches. If one has, `claims.in_turn` waits and tries again."""
+
+    source: Tuple
+    touched: Touched
+
+    def reason(self) -> str:
+        return "another thread is tracing a call that shares its state"
 
 
 # Questions.

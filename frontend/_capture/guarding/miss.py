@@ -2,7 +2,7 @@
 
 1. The generated function (`writing.py`) has one guard on each line. A guard that fails raises.
 2. Its handler returns the `Miss` that belongs to that line. Nothing is formatted, since the next trace may fit.
-3. If none fits, `entry.py` takes the miss that `passed` the most guards, and asks it for its `reason` and its `cause`.
+3. If none fits, `cache.py` takes the miss that `passed` the most guards, and asks it for its `reason` and its `cause`.
    Both are written by the guard's record (`guards.py`), which for the cause reads its source again.
 """
 

@@ -12,6 +12,14 @@ from gradkiln._capture.recording.trace import Trace
 from gradkiln._core.modules import named_arguments
 from gradkiln._ops.random import default_generators
 from gradkiln._tensor import Tensor
+from gradkiln.runtime import claims, signals
+from gradkiln.runtime.footprints import GRAD, METADATA
+
+
+def _put_if_missing(mapping: MutableMapping[Any, Any], key: Any, entry: Any) -> None:
+    claims.write(id(mapping), None)
+    if key not in mapping:
+        mapping[key] = entry
 
 
 class WatchedTrace(Trace):
@@ -22,12 +30,14 @@ class WatchedTrace(Trace):
         self.watcher = Watcher(lambda: self.ops)
         self.state = self.watcher.state
         self.changes: list[Change] = []
-        self.installed: list[tuple[Any, Any]] = []
+        # The optimizer state that the trace has created, each with its mapping and its key.
+        self.installed: list[tuple[MutableMapping[Any, Any], Any, Any]] = []
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Trace a call, and undo it. Refuse one that is sure to be wrong if it is repeated."""
         self.watcher.start_from(function, named_arguments(function, args), kwargs)
-        result = super().run(function, args, kwargs)
+        with signals.deferred(), self.watcher.apart_from_garbage():
+            result = super().run(function, args, kwargs)
         for doubt in self.state.doubts:
             if doubt.is_fatal:
                 self.state.refuse(doubt.problem, doubt.line)
@@ -68,6 +78,7 @@ class WatchedTrace(Trace):
 
     def note_tensor(self, tensor: Tensor) -> None:
         """Depend on the very tensor, if the watcher has not seen the way to it."""
+        self.state.claim(tensor, METADATA)
         if id(tensor) not in self.state.refs:
             self.depend_on_identity(tensor)
 
@@ -77,6 +88,7 @@ class WatchedTrace(Trace):
 
     def note_grad(self, tensor: Tensor) -> None:
         """Reach the `.grad` of a tensor from outside."""
+        self.state.claim(tensor, GRAD)
         ref = self.state.refs[id(tensor)]
         self.state.reach(tensor._impl.grad, f"{ref.path}.grad", is_state=ref.is_state)
 
@@ -88,12 +100,20 @@ class WatchedTrace(Trace):
     def install(self, mapping: MutableMapping[Any, Any], key: Any, make: Callable[[], Any]) -> None:
         """Create a parameter's missing optimizer state as if it had existed before the call, unless that could tell."""
         ref = self.state.refs.get(id(mapping))
-        if ref and ref.contents and not ref.contents.has_seen(key) and key not in mapping and not key._impl.trace:
-            self.installed.append((mapping, key))
-            mapping[key] = aside(make)
+        if not (ref and ref.contents) or ref.contents.has_seen(key) or key._impl.trace:
+            return
+        self.state.claim(mapping)
+        if key not in mapping:
+            self.installed.append((mapping, key, aside(make)))
+            _put_if_missing(*self.installed[-1])
 
     def uninstall(self) -> None:
-        """Take back what `install` did, for a call that will not run."""
-        while self.installed:
-            mapping, key = self.installed.pop()
-            mapping.pop(key, None)
+        """Take back what `install` did. State that another thread has created in its place stays."""
+        for mapping, key, entry in self.installed:
+            if mapping.get(key) is entry:
+                del mapping[key]
+
+    def reinstall(self) -> None:
+        """Do again what `install` did, for a call that is about to run."""
+        for mapping, key, entry in self.installed:
+            _put_if_missing(mapping, key, entry)

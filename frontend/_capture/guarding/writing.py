@@ -29,6 +29,7 @@ from gradkiln._capture.guarding.script import Script, tuple_of
 from gradkiln._capture.guarding.watching.holders import generator_state, same_data
 from gradkiln._capture.guarding.watching.objects import MISSING, is_same, same_value
 from gradkiln._capture.recording.history import depends_on, hooks_of
+from gradkiln.runtime import claims
 
 # Nearly every line uses `type` or `Fail`, and the bytecode that loads a parameter is a sixth of that for a global.
 _HEAD = "def call(function, args, kwargs, type=type, Fail=LookupError):"
@@ -109,6 +110,8 @@ def _condition(script: Script, guard: Guard) -> str:
             return f"{it} == {expression(other)}"
         case guards.AreApart(read=read, written_sizes=written_sizes, read_sizes=read_sizes):
             return call(Spans(written_sizes, read_sizes).are_apart, it, expression(read))
+        case guards.IsAdmitted(touched=touched):
+            return f"{constant(claims.board)}.call is None or {call(touched.admit, it)}"
         case guards.HasAnswer(answer=answer):
             return f"{it} == {constant(answer)}"
     raise TypeError(f"no code checks a {type(guard).__name__}")

@@ -46,6 +46,12 @@ class Shadow:
         """Whether the trace gave the tensor another shape, other strides or another offset."""
         return self.impl.layout != self.layout
 
+    @property
+    def has_new_grad(self) -> bool:
+        """Whether the trace has left the tensor another `.grad` than it found."""
+        grad = self.impl.grad
+        return not (grad is UNREAD or (self.reads_grad and grad is self.tensor._impl.grad))
+
 
 class Trace:
     """The graph of one call, and the tensors from outside that the call touched. Implements `RootTracer`.

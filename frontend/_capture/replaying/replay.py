@@ -19,7 +19,7 @@ from gradkiln._capture.recording.trace import Shadow
 from gradkiln._capture.replaying.boundary import Compile
 from gradkiln._capture.replaying.joining import join_tape
 from gradkiln._capture.replaying.rebuilding import Rebuilder
-from gradkiln._core.impl import DERIVED, LEAF, UNREAD
+from gradkiln._core.impl import DERIVED, LEAF
 from gradkiln._core.modes import modes
 from gradkiln._core.recorder import view_edge
 from gradkiln._core.tensors import record_write
@@ -89,10 +89,9 @@ def _repeat_tensor_changes(body: Rebuilder, shadow: Shadow) -> bool:
         body.linking.append(f"{impl}.move({impl}.layout, {place})")
         if edge := traced.edge():
             body.effects.append(f"{impl}.set_edge({body.edge(edge)})")
-    keeps_grad = traced.grad is UNREAD or (shadow.reads_grad and traced.grad is shadow.tensor._impl.grad)
-    if not keeps_grad:
+    if shadow.has_new_grad:
         body.effects.append(f"{impl}.grad = {body.express(traced.grad)}")
-    return shadow.window.is_written or has_new_base or shadow.has_moved or not keeps_grad
+    return shadow.window.is_written or has_new_base or shadow.has_moved or shadow.has_new_grad
 
 
 class Replay:

@@ -57,6 +57,7 @@ class Containers:
 
     def _keyed(self, ref: Ref, name: str, key: Any) -> None:
         state, contents = self._state, ref.contents
+        state.claim(ref.obj, key)
         is_there = item(ref.obj, key) is not MISSING
         if name == "__contains__":
             state.read(ref, contents, key, content=False)
@@ -95,6 +96,7 @@ class Containers:
     def _indexed(self, ref: Ref, name: str, index: Any) -> bool:
         state, contents = self._state, ref.contents
         assert contents is not None
+        state.claim(ref.obj)
         length = contents.base.__len__(ref.obj)
         if contents.is_rewritten or contents.appended:
             return False

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -217,7 +218,15 @@ class _Monitoring:
         self._monitoring.set_events(self._tool, 0)
         while self._codes:
             self._monitoring.set_local_events(self._tool, self._codes.popitem()[1][0], 0)
-        self._monitoring.free_tool_id(self._tool)
+        tool, self._tool = self._tool, -1
+        self._monitoring.free_tool_id(tool)
+
+    def forget_other_threads(self) -> None:
+        """Stop listening for the threads that a child of `fork` does not have. New ones may get their numbers."""
+        self._lock = threading.RLock()
+        self._listeners = {thread: own for thread, own in self._listeners.items() if thread == threading.get_ident()}
+        if self._tool >= 0 and not self._listeners:
+            self._stop()
 
     @contextlib.contextmanager
     def _listening(self, listener: Listener) -> Iterator[None]:
@@ -243,6 +252,7 @@ class _Monitoring:
 
 
 _monitoring = _Monitoring()
+os.register_at_fork(after_in_child=_monitoring.forget_other_threads)
 
 
 def _is_at_prompt() -> bool:

@@ -250,6 +250,7 @@ class Handing:
         if self.is_buffer(obj):
             for ref in self._state.refs.values():
                 if ref.data and (ref.obj is obj or np.may_share_memory(np.asarray(obj), np.asarray(ref.obj))):
+                    self._state.claim_to_write(ref.obj)
                     ref.data.is_written = True
                     self._state.writes += 1
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import threading
 import types
 import weakref
 from collections.abc import Callable
@@ -35,6 +36,8 @@ from gradkiln._core.modes import CompileError
 from gradkiln._core.modules import ModuleBase
 from gradkiln._core.tensors import TensorBase
 from gradkiln.ir.graph import Location
+from gradkiln.runtime import claims
+from gradkiln.runtime.footprints import Region, identity
 
 # Whatever is read is checked on every call.
 MAX_OBJECTS = 200_000
@@ -43,6 +46,12 @@ MAX_ARRAY_BYTES = 64 << 20
 LONG_RUN = 8
 # No object lies at a lower address, and few counts are as high.
 _LOWEST_ADDRESS = 1 << 32
+_LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore)
+
+
+def place_for(key: object) -> str | None:
+    """Return what other threads know a place as. Any key but a string may name it otherwise, so that stands for all."""
+    return key if type(key) is str else None
 
 
 class Doubt(NamedTuple):
@@ -74,6 +83,8 @@ class State:
 
     def __init__(self, within: types.CodeType) -> None:
         self.refs: dict[int, Ref] = {}
+        # The same in brief, for telling what the call shares with other threads.
+        self.reads = Region()
         self.recalls: list[Recall] = []
         self.doubts: list[Doubt] = []
         self.refusal: CompileError | None = None
@@ -125,6 +136,17 @@ class State:
         """Note that something has changed between two of the call's visits, so that it may have seen a mixture."""
         self.lapse = self.lapse or f"{path} was changed by another thread during the trace"
 
+    def claim(self, obj: object, key: object = None) -> None:
+        """Keep other threads' calls and traces from changing a place that is about to be read, or all of an object."""
+        number, place = identity(obj), place_for(key)
+        if type(obj) is not tuple and self.reads.add(number, place):
+            claims.read(number, place)
+
+    def claim_to_write(self, obj: object, key: object = None) -> None:
+        """Keep them from seeing a place that is about to be written, too."""
+        self.claim(obj, key)
+        claims.write(identity(obj), place_for(key))
+
     def is_internal(self, cls: type) -> bool:
         """Whether the instances of a class need no watching."""
         if cls not in self._internal:
@@ -146,6 +168,9 @@ class State:
         self._count += 1
         if self._count > MAX_OBJECTS:
             self.refuse(f"the function reads over {MAX_OBJECTS} objects, such as {path}; keep the data in tensors")
+        if issubclass(cls, _LOCKS) and not is_private:
+            # It must not come to wait for the writer while it holds a lock that the writer needs.
+            claims.become_writer()
         is_namespace = issubclass(cls, type | types.ModuleType)
         module = module_of(obj) if issubclass(cls, type) else module_of(cls)
         if issubclass(cls, types.ModuleType):
@@ -247,6 +272,7 @@ class State:
     def read(self, ref: Ref, holder: Holder | None, key: Any, *, content: bool = True) -> Any:
         """Return what a place holds, on whose `content` or mere presence the call then depends."""
         assert holder is not None
+        self.claim(ref.obj, key)
         place, now = holder.place(key), holder.get(key)
         if place.is_settled:
             return now
@@ -278,6 +304,7 @@ class State:
         """Depend on the length of a container, or only on whether it is empty."""
         contents = ref.contents
         assert contents is not None
+        self.claim(ref.obj)
         if contents.is_mapping and contents.before:
             # Which keys it had decides how many the call's writes have added.
             self.read_all(ref, values=False)
@@ -294,6 +321,7 @@ class State:
         """Depend on all the elements of a container, or only on a mapping's keys."""
         contents = ref.contents
         assert contents is not None
+        self.claim(ref.obj)
         keys, elements = contents.noted()
         contents.line = contents.line or self.line()
         if contents.is_mapping and not contents.reads_keys:
@@ -314,6 +342,7 @@ class State:
     def read_data(self, ref: Ref) -> Data:
         """Depend on the bytes of an array or another buffer."""
         if ref.data is None:
+            self.claim(ref.obj)
             array = np.asarray(ref.obj)
             if array.nbytes > MAX_ARRAY_BYTES:
                 problem = f"{ref.path} is an array of over {MAX_ARRAY_BYTES >> 20} MiB, which every call would compare"

@@ -16,8 +16,8 @@ from gradkiln._core.tensors import TensorBase
 _LAYERS = (
     "gradkiln.nn._modules.", "gradkiln.nn.parallel.", "gradkiln.nn.utils.", "gradkiln.optim.", "gradkiln.utils.",
     "gradkiln.amp.", "gradkiln.autograd._function.", "gradkiln.onnx._model.Model", "gradkiln._core.settings.",
-    "gradkiln._core.grad_mode.GradMode.__call__", "gradkiln._ops.history.RemovableHandle", "gradkiln._capture.entry.",
-    "gradkiln._core.pytree.",
+    "gradkiln._core.grad_mode.GradMode.__call__", "gradkiln._ops.history.RemovableHandle", "gradkiln._core.pytree.",
+    "gradkiln._capture.entry.", "gradkiln._capture.function.", "gradkiln._capture.modules.",
 )  # fmt: skip
 # The parts that keep the trace's own books.
 _BOOKKEEPING = (
@@ -25,6 +25,7 @@ _BOOKKEEPING = (
     "gradkiln._capture.recording.checkpoints.", "gradkiln._capture.recording.subtrace.",
     "gradkiln._capture.guarding.watched.", "gradkiln._core.frames.Locator.",
     "gradkiln._core.frames.shorten_traceback", "gradkiln._core.frames.positional_names",
+    "gradkiln._capture.guarding.watching.garbage.", "gradkiln._capture.guarding.watching.watcher._Collecting.",
 )  # fmt: skip
 # Objects whose attributes ops read.
 _OPERANDS = ("gradkiln._ops.random.Generator", "gradkiln._ops.complex_numbers.Complex")

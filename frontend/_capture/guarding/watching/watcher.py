@@ -14,6 +14,7 @@ from gradkiln._capture.guarding.watching.bytecode import END
 from gradkiln._capture.guarding.watching.calls import Calls
 from gradkiln._capture.guarding.watching.changes import Change, undo
 from gradkiln._capture.guarding.watching.events import Interest, listen
+from gradkiln._capture.guarding.watching.garbage import around_collections
 from gradkiln._capture.guarding.watching.handing import DRAWN, NOT_ADVANCED
 from gradkiln._capture.guarding.watching.instructions import Instructions
 from gradkiln._capture.guarding.watching.objects import NUMBERS, is_a, is_hashed_by_value, is_transparent
@@ -40,6 +41,26 @@ def aside(function: Callable[[], Any]) -> Any:
     return function()
 
 
+class _Collecting:
+    """The context of a garbage collection within a call. Finalisers work on real tensors, and nothing is watched."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._eagerly = switched(trace=None, locator=None)
+        # The collector would swallow what a signal handler raises.
+        self._postponed = signals.postponed()
+
+    def __enter__(self) -> None:
+        self._watcher.is_collecting = True
+        self._postponed.__enter__()
+        self._eagerly.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        self._eagerly.__exit__()
+        self._postponed.__exit__()
+        self._watcher.is_collecting, self._watcher.has_collected = False, True
+
+
 class Watcher:
     """Runs one call and fills `state`. `progress` changes whenever the call does work on tensors."""
 
@@ -56,6 +77,11 @@ class Watcher:
         self.frame: FrameType | None = None
         # The frame that runs outside the call, and the trace that waits for it.
         self._aside: tuple[FrameType, Any] | None = None
+        self.is_collecting = self.has_collected = False
+
+    def apart_from_garbage(self) -> around_collections:
+        """Return a context within which what the cycle collector runs is no part of the call."""
+        return around_collections(lambda: _Collecting(self))
 
     def start_from(self, function: object, named: Sequence[tuple[Any, str]], kwargs: dict[str, Any]) -> None:
         """Note what is called, and with what. Each positional argument comes with its name."""
@@ -109,7 +135,7 @@ class Watcher:
         """Decide what becomes of a new frame."""
         state, top, known = self.state, self._top, self._authors.get(id(frame.f_code))
         is_direct = top is not None and frame.f_back is top.frame
-        if self._aside:
+        if self._aside or self.is_collecting:
             return Interest.NOTHING
         if top is None:
             return self._push(frame, Author.LAYER) if frame.f_code is _call.__code__ else Interest.NOTHING
@@ -186,6 +212,9 @@ class Watcher:
             return
         if activation.instruction:
             self._finish(activation, has_failed=False)
+        if self.has_collected:
+            self.has_collected = False
+            signals.deliver_if_due()
         if instruction := activation.instructions.get(offset):
             self._expect(activation, offset)
             self.state.activation = activation

@@ -25,8 +25,15 @@ class Writes:
         # Each such place or container, with the doubt that it may raise and a container's earlier contents.
         self._private: dict[tuple[Holder, Place | None], tuple[Doubt, Items | None]] = {}
 
+    def _is_librarys_own(self, ref: Ref) -> bool:
+        return ref.is_private and self._state.running.is_library
+
+    def _claim(self, ref: Ref, key: object = None) -> None:
+        if not self._is_librarys_own(ref):
+            self._state.claim_to_write(ref.obj, key)
+
     def _is_private(self, ref: Ref, holder: Holder, place: Place | None) -> bool:
-        if not (ref.is_private and self._state.running.is_library):
+        if not self._is_librarys_own(ref):
             return False
         if (holder, place) not in self._private:
             problem = f"{ref.path_of(holder, place.key) if place else ref.path} is changed by a library as it is used"
@@ -37,6 +44,7 @@ class Writes:
     def place(self, ref: Ref, holder: Holder | None, key: Any, *, removes: bool = False) -> None:
         """Note a write to one place, or the removal of its content."""
         assert holder is not None
+        self._claim(ref, key)
         state, place = self._state, holder.place(key)
         if removes:
             state.read(ref, holder, key, content=False)
@@ -71,6 +79,7 @@ class Writes:
     def append(self, ref: Ref, element: object) -> None:
         """Note an element that is appended to a list or a deque."""
         assert ref.contents is not None
+        self._claim(ref)
         if ref.contents.is_rewritten:
             self.rewrite(ref)
         elif not self._is_private(ref, ref.contents, None):
@@ -84,6 +93,7 @@ class Writes:
         """Note that the present instruction, or else any later one, may change a container in any way."""
         state, contents = self._state, ref.contents
         assert contents is not None
+        self._claim(ref)
         if self._is_private(ref, contents, None):
             return
         if not ref.is_written and not Items.of(ref.obj).are(contents.noted()):

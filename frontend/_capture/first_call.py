@@ -1,0 +1,156 @@
+"""A call that no trace fits: trace it, compile it, and run it, while other threads go on with theirs.
+
+The first attempt holds nothing once its trace has ended, and its guards tell whether the trace still fits when it is
+compiled. If other threads have made it stale, later attempts keep them off for longer.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from gradkiln._backend.compiling import device_for
+from gradkiln._capture.cache import NO_TRACE, Plan, TraceCache, counters, once_undone
+from gradkiln._capture.compiled import CompiledGraph, announce
+from gradkiln._capture.guarding.miss import Miss, Roots
+from gradkiln._capture.notices import warn_of
+from gradkiln._core.modes import CompileError
+from gradkiln._core.tensors import TensorBase
+from gradkiln.runtime import claims, locks, signals
+from gradkiln.runtime.footprints import ELEMENTS
+
+if TYPE_CHECKING:
+    from gradkiln._capture.capture import Capture
+
+_OVERTAKEN = Miss("another thread's call has changed what the trace read")
+
+
+def argument_kinds(args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
+    """Return something that is equal for calls which one trace may serve, and that differs for a new shape."""
+    tensors = [arg for arg in (*args, *kwargs.values()) if issubclass(type(arg), TensorBase)]
+    return tuple(tensor._impl.type for tensor in tensors)
+
+
+class FirstCall:
+    """One call of the function of this `name`. `trace` traces it without running it."""
+
+    def __init__(self, cache: TraceCache, name: str, roots: Roots, trace: Callable[[], Capture]) -> None:
+        self._cache = cache
+        self._name = name
+        self._roots = roots
+        self._trace = trace
+        # The tensors that the latest attempt has frozen.
+        self._frozen: Sequence[object] = ()
+
+    def run(self) -> Any:
+        """Return the call's result."""
+        # Another thread may have made the trace meanwhile.
+        result = self._cache.run_patiently(self._roots)
+        for attempt in (self._optimistically, self._keeping_claims, self._keeping_the_turn):
+            if type(result) is not Miss:
+                break
+            miss = self._cache.lapsed if self._cache.lapsed.reason else result
+            if miss.reason:
+                self._cache.note_miss(self._name, miss.reason)
+            result = attempt(miss.cause(self._roots))
+        if type(result) is Miss:
+            raise CompileError(f"the call's surroundings changed while it was compiled: {result.reason}")
+        return result
+
+    def _optimistically(self, cause: str) -> Any:
+        """Keep no other thread waiting while the trace is compiled."""
+        turns = claims.turns_of_others()
+        return self._attempt(cause, is_undisturbed=lambda: claims.turns_of_others() == turns)
+
+    def _keeping_claims(self, cause: str) -> Any:
+        """Keep the calls waiting that would change what this one reads, until it has run."""
+
+        def attempt() -> Any:
+            for tensor in self._frozen:
+                claims.read(id(tensor), ELEMENTS)
+            return self._attempt(cause, is_undisturbed=lambda: True)
+
+        return claims.claiming(attempt, as_writer=True)
+
+    def _keeping_the_turn(self, cause: str) -> Any:
+        """Keep every call waiting that changes state. Claims do not show a write through another view of a tensor."""
+
+        def attempt() -> Any:
+            with locks.turn():
+                return self._attempt(cause, is_undisturbed=lambda: True)
+
+        return claims.claiming(attempt, as_writer=True)
+
+    def _attempt(self, cause: str, is_undisturbed: Callable[[], bool]) -> Any:
+        """Trace, compile and run. `is_undisturbed` tells that no other thread's call has changed what was read."""
+        capture = claims.claiming(self._capture)
+        if capture is None:
+            return _OVERTAKEN
+        warn_of(capture.trace.state.doubts, self._cache.doubts)
+        plan = self._compile(capture, cause)
+        run = functools.partial(self._run, plan, capture, is_undisturbed)
+        return claims.claiming(lambda: _with_new_state(capture, run)) if capture.trace.installed else run()
+
+    def _capture(self) -> Capture | None:
+        """Trace the call. Until it runs, no other thread may find the optimizer state that the trace has created."""
+        with signals.deferred():
+            with signals.allowed():
+                capture = self._trace()
+            capture.abandon()
+        return None if claims.is_overtaken() else capture
+
+    def _compile(self, capture: Capture, cause: str) -> Plan:
+        self._frozen = capture.frozen
+        if capture.frozen:
+            # A call counts its writes before it makes them. The guards notice any later one.
+            locks.wait_for_running_call()
+        graph, trace = capture.graph, capture.trace
+        announce(self._name, capture.forward_graph(), graph, device_for(trace.placement))
+        compiled = CompiledGraph(graph, trace.placement, trace.memory.lines_that_write())
+        number = next(self._cache.numbers)
+        # A trace holds the memory of what it froze, and is of no use once any of that is gone.
+        frozen = self._cache.dropping(number, capture.frozen)
+        call, reads = capture.link(compiled.run), trace.state.reads
+        return Plan(call, capture.changes_state, compiled, reads, number, cause, frozen)
+
+    def _run(self, plan: Plan, capture: Capture, is_undisturbed: Callable[[], bool]) -> Any:
+        """Make the traced call. A trace whose reads do not hold even now may have seen a mixture, and is not kept."""
+
+        def as_traced() -> Any:
+            # Two calls that change state must not both start from what was there before either.
+            if plan.changes_state and not is_undisturbed():
+                return _OVERTAKEN
+            return capture.run_as_traced(plan.compiled.run)
+
+        def call(function: Callable[..., Any], *args: Any) -> Any:
+            return claims.in_turn(function, *args) if plan.changes_state else function(*args)
+
+        cache, lapse = self._cache, capture.trace.state.lapse
+        if lapse:
+            result = Miss(lapse)
+        else:
+            cache.add(plan)
+            cache.lapsed = NO_TRACE
+            result = once_undone(functools.partial(call, plan.call, *self._roots), [plan])
+        if type(result) is Miss:
+            cache.drop(plan.number)
+            cache.lapsed = result.detached(self._roots)
+            result = call(as_traced)
+        if type(result) is not Miss:
+            counters.runs += 1
+        return result
+
+
+def _with_new_state(capture: Capture, run: Callable[[], Any]) -> Any:
+    """Put the optimizer state in place that a trace has created. It stays only if the call runs."""
+    result = NO_TRACE
+    with signals.deferred():
+        try:
+            with signals.allowed():
+                capture.trace.reinstall()
+            result = run()
+        finally:
+            if type(result) is Miss:
+                capture.abandon()
+    return result

@@ -1,0 +1,88 @@
+"""A compiled function: what each call goes through."""
+
+from __future__ import annotations
+
+import functools
+import os
+import types
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+from gradkiln._capture.cache import TraceCache, counters
+from gradkiln._capture.first_call import FirstCall, argument_kinds
+from gradkiln._capture.guarding.miss import Miss
+from gradkiln._core.frames import shorten_traceback
+from gradkiln._core.modes import modes
+from gradkiln.runtime import claims, forking  # noqa: F401
+
+if TYPE_CHECKING:
+    from gradkiln._capture.capture import Capture
+
+_OFF = ("", "0", "false", "no", "off")
+
+
+class CompiledFunction:
+    """A function that is traced once for each kind of call, and then runs as native code."""
+
+    __slots__ = ("__dict__", "__weakref__", "_cache", "_freeze")
+    _may_run_eagerly = True
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], freeze: bool = False) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.__setstate__(({}, freeze))
+
+    def __getstate__(self) -> tuple[dict[str, Any], bool]:
+        # A copy has other tensors, and makes its own traces.
+        return vars(self), self._freeze
+
+    def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
+        vars(self).update(state[0])
+        self._freeze = state[1]
+        self._cache = TraceCache()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the first trace whose guards hold, or make one."""
+        try:
+            if modes.trace is not None or (modes.eager and self._may_run_eagerly):
+                return self.__wrapped__(*args, **kwargs)
+            result = self._cache.run(self.__wrapped__, args, kwargs)
+            if type(result) is not Miss:
+                return result
+            if os.environ.get("GRADKILN_EAGER", "").strip().lower() not in _OFF and self._may_run_eagerly:
+                return self.__wrapped__(*args, **kwargs)
+            return self._call_first(args, kwargs)
+        except Exception as error:
+            shorten_traceback(error)
+            raise
+
+    def _call_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, roots = getattr(self, "__qualname__", "function"), (self.__wrapped__, args, kwargs)
+        call = FirstCall(self._cache, name, roots, functools.partial(self._capture, args, kwargs))
+        return claims.compiling((id(self), self._kind_of_call(args, kwargs)), call.run)
+
+    def _kind_of_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+        """First calls of one kind take turns, so that the later ones can use the trace of the earliest."""
+        return argument_kinds(args, kwargs)
+
+    def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
+        """Trace a call without running it."""
+        counters.traces += 1
+        # Imported here so that `import gradkiln` loads no tracer.
+        from gradkiln._capture.capture import Capture
+
+        return Capture(self.__wrapped__, args, kwargs, self._freeze, _Backward)
+
+
+class _Backward(CompiledFunction):
+    """The backward pass of a compiled call, which exists only as a trace."""
+
+    __slots__ = ()
+    _may_run_eagerly = False
+
+    def _kind_of_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+        # All its traces put hooks on one tape for a while.
+        return None
