@@ -83,6 +83,10 @@ def created(T, x):
     return x + T.arange(x.shape[0], **on), *made
 
 
+def checkpointed(T, x):
+    return T.utils.checkpoint.checkpoint(lambda y: y.exp().sin(), x, use_reentrant=False)
+
+
 def attention(**options):
     return lambda T, *tensors: T.nn.functional.scaled_dot_product_attention(*tensors, **options)
 
@@ -99,6 +103,7 @@ POINTWISE = [
     *(unary(name, kind="positive") for name in ("log", "log1p")),
     *(unary(name, ALL, exact=True) for name in ("isnan", "isinf", "isfinite", "logical_not")),
     *(unary(name, function=layer(name)) for name in ("silu", "leaky_relu")),
+    Case("checkpoint", checkpointed, ("a b",)),
     Case("gelu", layer("gelu"), ("a b",)),
     Case("gelu_tanh", layer("gelu", approximate="tanh"), ("a b",)),
     *(unary(name) for name in ("tan", "atan", "sinh", "cosh", "exp2")),
