@@ -5,12 +5,13 @@ A gradient that never arrives stays None: no tensor, no work.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.graph import Builder, Graph, Node, Symbol, Value
-from gradkiln.ir.op import Backward
+from gradkiln.ir.op import Backward, Op
+from gradkiln.ir.types import F32
 from gradkiln.passes.inline import inline
 
 _E = TypeVar("_E", bound=Expr)
@@ -100,6 +101,17 @@ def backpropagate(
     return [finished.get(_key(value)) for value in wanted or ()]
 
 
+class _WideningBuilder(Builder):
+    """Narrow floats are only stored, so the arithmetic of a VJP on them is done in float32."""
+
+    def emit(self, op: Op, operands: Sequence[Symbol], attrs: Mapping[str, Any]) -> tuple[Symbol, ...]:
+        narrow = next((operand.dtype for operand in operands if operand.dtype.is_narrow), None)
+        if narrow is None or op.is_free or op.stores:
+            return super().emit(op, operands, attrs)
+        results = super().emit(op, [x.cast(F32) if x.dtype.is_narrow else x for x in operands], attrs)
+        return tuple(result.cast(narrow) if result.dtype is F32 else result for result in results)
+
+
 class _GraphHistory:
     """The history of a graph in which every value is at hand."""
 
@@ -130,7 +142,7 @@ def backward(graph: Graph) -> Graph:
     gradient reaches adds an output.
     """
     graph = inline(graph)
-    builder = Builder(graph)
+    builder = _WideningBuilder(graph)
     builder.translate()
     sources = [value for value in graph.inputs if value.type.dtype.is_floating_point]
     history = _GraphHistory(builder, sources)

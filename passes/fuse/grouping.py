@@ -39,7 +39,7 @@ class _Form(NamedTuple):
 
     domain: Domain
     # The item whose schedule the kernel takes, if it is no plain loop nest.
-    leader: Item | None
+    anchor: Item | None
     # The distinct accesses that it loads, each of which takes an address register.
     streams: frozenset[tuple[Item | Value, Layout]]
     # The number of items.
@@ -58,7 +58,7 @@ class _Form(NamedTuple):
     def is_exclusive(self) -> bool:
         """Whether the kernel walks memory badly or serially, and so should compute only what it alone reads."""
         by_column = any(self.domain.reduced) and not self.domain.reduced[-1]
-        return by_column or (self.leader is not None and self.leader.node.op.fusion is not Fusion.GEMM)
+        return by_column or (self.anchor is not None and self.anchor.node.op.fusion is not Fusion.GEMM)
 
     def merge(self, other: _Form, inner: Item | None = None) -> _Form | None:
         """Return the form of one kernel for both, if there may be one. `inner` is then no longer loaded."""
@@ -67,16 +67,16 @@ class _Form(NamedTuple):
         count = self.size + other.size
         if domain is None or len(streams) > _MAX_STREAMS or count > _MAX_ITEMS:
             return None
-        lead, rest = (self, other) if self.leader else (other, self)
-        if lead.leader:
-            fusion = lead.leader.node.op.fusion
-            is_elementwise = not rest.leader and not any(rest.domain.reduced) and rest.domain.numel == domain.numel
+        anchored, rest = (self, other) if self.anchor else (other, self)
+        if anchored.anchor:
+            fusion = anchored.anchor.node.op.fusion
+            is_elementwise = not rest.anchor and not any(rest.domain.reduced) and rest.domain.numel == domain.numel
             if fusion is Fusion.ALONE or not is_elementwise:
                 return None
-            cuts_columns = fusion is Fusion.GEMM and possible(domain.sizes[-1] != lead.domain.sizes[-1])
+            cuts_columns = fusion is Fusion.GEMM and possible(domain.sizes[-1] != anchored.domain.sizes[-1])
             if cuts_columns and possible(domain.sizes[-1] % _VECTOR != 0):
                 return None
-        return _Form(domain, lead.leader, streams, count)
+        return _Form(domain, anchored.anchor, streams, count)
 
 
 @dataclass(eq=False)
@@ -195,7 +195,7 @@ class _Grouper:
 
     def join_reductions(self, users: dict[_Group, list[tuple[Item, int]]]) -> None:
         """Let reductions down the columns of one value share a pass over it."""
-        columns = [g for g in users if g.form.is_exclusive and not g.form.leader and hint(g.form.domain.numel) > _SMALL]
+        columns = [g for g in users if g.form.is_exclusive and not g.form.anchor and hint(g.form.domain.numel) > _SMALL]
         for home, other in itertools.combinations(columns[: 2 * _MAX_SIBLINGS], 2):
             level = max(home.level, other.level)
             if home not in users or other not in users or level >= min(self.ceiling(home), self.ceiling(other)):

@@ -42,3 +42,10 @@ def test_json_and_dot_show_symbols_and_the_viewer_says_that_it_cannot(run, file)
     assert "f32[n,32]" in run("dump", file, "--after", "alias", "--format", "dot")[1]
     status, _, error = run("dump", file, "--format", "html")
     assert status == 1 and "the viewer shows only fixed sizes" in error
+
+
+def test_compile_refuses_symbols_and_its_advice_works(run, file):
+    status, _, error = run("compile", file, "-o", "model.gk")
+    assert status == 1 and "dump --after memory" in error
+    assert run("dump", file, "--after", "memory", "-o", "fixed.ir")[0] == 0
+    assert run("compile", "fixed.ir", "-o", "model.gk")[0] == 0

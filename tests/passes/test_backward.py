@@ -2,6 +2,7 @@ import numpy as np
 from ir_text import assert_text, example_inputs, graph_of, ops
 
 from gradkiln.ir.interpreter import interpret
+from gradkiln.ir.verifier import verify
 from gradkiln.passes.backward import backward
 
 
@@ -61,3 +62,17 @@ def test_composites_stay_whole_and_match_finite_differences():
     np.testing.assert_allclose(
         (interpret(result, [x, w, seed])[2] * direction).sum(), ((up - down) * seed).sum() / 2e-6
     )
+
+
+def test_gradients_of_a_narrow_float_are_added_in_float32():
+    result = backward(
+        graph_of("""
+        input %x: f16[1]
+        %wide: f16[2] = view(%x, layout=<[2] * [0] + 0>)
+        %a: f32[2] = cast(%wide, dtype=f32)
+        %b: f32[2] = cast(%wide, dtype=f32)
+        %y: f32[2] = mul(%a, %b)
+        return %y""")
+    )
+    verify(result)
+    assert interpret(result, [np.full(1, 3, "f2"), np.ones(2, "f4")])[1].tolist() == [12]
