@@ -110,5 +110,6 @@ class Capture:
 
     def _as_traced(self, body: Sequence[str], **names: object) -> Any:
         """Run some statements once, with the objects that the trace saw in the variables that guards would fill."""
+        self._script.declare(self.guards.seen)
         seen = {self._script.variable(source): obj for source, obj in self.guards.seen.items()}
         return guarded_function(self._script, self.guards.given_seen(), body, **seen, **names)(*self.call)

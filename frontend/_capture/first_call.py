@@ -135,7 +135,7 @@ class FirstCall:
             result = once_undone(functools.partial(call, plan.call, *self._roots), [plan])
         if type(result) is Miss:
             cache.drop(plan.number)
-            cache.lapsed = result.detached(self._roots)
+            cache.lapsed = result.in_words(self._roots)
             result = call(as_traced)
         if type(result) is not Miss:
             counters.runs += 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from gradkiln._capture.cache import Plan
 from gradkiln._capture.compiled import CompiledGraph
 from gradkiln._capture.function import CompiledFunction
 from gradkiln._core.source_lines import source_of
@@ -25,7 +26,7 @@ class Copy:
 
 @dataclass(frozen=True)
 class TraceReport:
-    """One trace. `cause` is what had changed, and is empty for the first."""
+    """One trace. `cause` is what had changed, where it was read and what it had become. It is empty for the first."""
 
     number: int
     cause: str
@@ -37,7 +38,8 @@ class TraceReport:
     def __str__(self) -> str:
         where = f", called at {self.called_at}" if self.called_at else ""
         lines = [f"trace {self.number}{where}: {self.cause or 'the first call'}"]
-        lines.append(f"  {self.kernels} kernel{'s' * (self.kernels != 1)}, an arena of {self.arena_bytes:,} bytes")
+        kernels = "1 kernel" if self.kernels == 1 else f"{self.kernels} kernels"
+        lines.append(f"  {kernels}, an arena of {self.arena_bytes:,} bytes")
         for copy in self.copies:
             where = " and ".join(map(str, copy.written_at)) or "an unknown line"
             lines.append(f"  copies {copy.what} ({copy.nbytes:,} bytes) for the write at {where}")
@@ -56,10 +58,12 @@ class Explanation:
 
 
 def _copies(compiled: CompiledGraph, fused: Graph, planned: Graph) -> Iterator[Copy]:
+    """Yield the copies that the `alias` pass has added to the `fused` graph for the sake of writes."""
     # Earlier passes copy for the sake of layouts.
-    others = {node.attrs.get("why") for node in fused.nodes} | {None}
+    earlier_reasons = {node.attrs.get("why") for node in fused.nodes} | {None}
+    copies = [node for node in planned.nodes if node.attrs.get("why") not in earlier_reasons]
+    # For each buffer, the input of the traced graph that it is written for.
     targets = {new.buffer: old for old, new in zip(compiled.graph.inputs, planned.inputs, strict=True)}
-    copies = [node for node in planned.nodes if node.attrs.get("why") not in others]
     # A value may wait in a copy on its way to an input.
     targets |= {
         node.inputs[0].buffer: targets[node.outputs[0].buffer]
@@ -67,21 +71,29 @@ def _copies(compiled: CompiledGraph, fused: Graph, planned: Graph) -> Iterator[C
         if node.inputs[0].node in copies and node.outputs[0].buffer in targets
     }
     for node in copies:
-        (value,), source = node.outputs, node.inputs[0].source()[0]
-        target = targets.get(value.buffer)
-        if target or not (value.buffer and value.buffer.role is Role.RESULT and value in planned.outputs):
-            name = target.name if target else source.name
-            line = tuple(compiled.written_at[target]) if target else tuple(filter(None, [node.location]))
-            reason = node.attrs["why"].removeprefix("the write could not be made in place: ")
-            yield Copy(f"{name}: {value.type}" if name else str(value.type), value.type.nbytes, line, reason)
+        (value,) = node.outputs
+        if target := targets.get(value.buffer):
+            name, lines = target.name, compiled.written_at[target]
+        elif value.buffer and value.buffer.role is Role.RESULT and value in planned.outputs:
+            # This copy gives a result its own memory, and serves no write.
+            continue
+        else:
+            source, _ = node.inputs[0].source()
+            name, lines = source.name, [node.location] if node.location else []
+        what = f"{name}: {value.type}" if name else str(value.type)
+        reason = node.attrs["why"].removeprefix("the write could not be made in place: ")
+        yield Copy(what, value.type.nbytes, tuple(lines), reason)
+
+
+def _report(plan: Plan) -> TraceReport:
+    fused = run_passes(plan.compiled.graph, "fuse")
+    planned = run_passes(fused, first="alias")
+    copies = tuple(_copies(plan.compiled, fused, planned))
+    kernels = len(planned.kernels())
+    return TraceReport(plan.number, plan.cause, plan.compiled.called_at, kernels, planned.arena_bytes(), copies)
 
 
 def explain(functions: Sequence[CompiledFunction]) -> Explanation:
     """Plan each trace again, which is quicker than compiling it, and describe that."""
-    reports = []
     plans = [plan for function in functions for plan in sorted(function._cache.plans, key=lambda plan: plan.number)]
-    for plan in plans:
-        planned = run_passes(fused := run_passes(plan.compiled.graph, "fuse"), first="alias")
-        size, copies = (len(planned.kernels()), planned.arena_bytes()), tuple(_copies(plan.compiled, fused, planned))
-        reports.append(TraceReport(plan.number, plan.cause, plan.compiled.called_at, *size, copies))
-    return Explanation(tuple(reports))
+    return Explanation(tuple(map(_report, plans)))

@@ -39,6 +39,13 @@ def test_a_long_list_that_is_read_whole_is_checked_by_a_loop(pair):
     assert guard_lines(compiled) < 100
 
 
+def test_a_call_has_variables_only_for_what_it_still_needs():
+    function = gk.compile(gk.no_grad(gk.nn.Sequential(*(gk.nn.Linear(2, 2) for _ in range(60)))))
+    function(X)
+    # A layer needs one for itself, and for each parameter one for the tensor and one for its address.
+    assert function._cache.plans[0].call.__code__.co_nlocals < 7 * 60
+
+
 def test_a_list_within_a_long_one_is_told_from_one_that_is_written():
     rows = [[1] for _ in range(2000)]
 

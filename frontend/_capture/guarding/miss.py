@@ -2,7 +2,7 @@
 
 1. The generated function (`writing.py`) has one guard on each line. A guard that fails raises.
 2. Its handler returns the `Miss` that belongs to that line. Nothing is formatted, since the next trace may fit.
-3. If none fits, `cache.py` takes the miss that `passed` the most guards, and asks it for its `reason` and its `cause`.
+3. If none fits, `cache.py` picks the miss that got furthest, and `first_call.py` asks for its `reason` and `cause`.
    Both are written by the guard's record (`guards.py`), which for the cause reads its source again.
 """
 
@@ -40,7 +40,7 @@ class Miss(NamedTuple):
         """Return the reason in full, such as "scale is no longer 2.0 (see model.py:7); it is now 3.0"."""
         return self.why if isinstance(self.why, str) else self.why.cause(roots)
 
-    def detached(self, roots: Roots) -> Miss:
+    def in_words(self, roots: Roots) -> Miss:
         """Return a miss that says the same of this call for good, and keeps no object alive."""
         return Miss(_Said(self.reason, self.cause(roots)), self.passed)
 

@@ -6,6 +6,7 @@ No text of the user's becomes code: their objects and their names alike are pass
 from __future__ import annotations
 
 import types
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -21,6 +22,9 @@ _KNOWN_NAMES = {
     for names in (*map(dir, (*MEMBERS, type, types.CellType)), ("_impl", "grad", "grad_enabled", "inference", "device"))
     for name in names
 }
+# Constants that are used this often are passed as the defaults of parameters, up to so many.
+_COMMON = 16
+_MOST_PARAMETERS = 100
 
 
 def tuple_of(expressions: Iterable[str]) -> str:
@@ -34,19 +38,25 @@ class Script:
     def __init__(self) -> None:
         self._globals: dict[str, Any] = {"__name__": __name__}
         self._constants: dict[int, str] = {}
+        self._uses: Counter[str] = Counter()
         self._keys: dict[tuple[Hashable, ...], tuple[Hashable, ...]] = {}
         self._variables: dict[Source, str] = {}
         self._count = 0
+        # The sources that will have variables, and the names that have been given back.
+        self._declared: set[Source] = set()
+        self._free: list[str] = []
 
     def constant(self, obj: object) -> str:
         """Return an expression for this very object."""
         if obj is None or type(obj) is bool:
             return repr(obj)
-        if id(obj) not in self._constants:
+        name = self._constants.get(id(obj))
+        if name is None:
             name = f"k{len(self._constants)}"
             self._constants[id(obj)] = name
             self._globals[name] = obj
-        return self._constants[id(obj)]
+        self._uses[name] += 1
+        return name
 
     def keys(self, keys: tuple[Hashable, ...]) -> str:
         """Return an expression for a tuple that equals `keys`. The layers of a model mostly have the same."""
@@ -66,12 +76,24 @@ class Script:
         if isinstance(source, sources.Root | sources.Constant):
             return self.reading(source)
         if source not in self._variables:
-            self._variables[source] = self.new_variable()
+            self._variables[source] = self._free.pop() if self._free else self.new_variable()
         return self._variables[source]
 
+    def has_variable(self, source: Source) -> bool:
+        """Whether a variable has been asked for, and not released since."""
+        return source in self._variables
+
+    def declare(self, read_once: Iterable[Source]) -> None:
+        """Note that guards will leave these sources in variables, so that no expression reads them again."""
+        self._declared.update(read_once)
+
+    def release(self, source: Source) -> None:
+        """Let another source have the variable of this one."""
+        self._free.append(self._variables.pop(source))
+
     def expression(self, source: Source) -> str:
-        """Return the variable of a source if it has one, and otherwise an expression that reads it."""
-        return self._variables.get(source) or self.reading(source)
+        """Return the variable of a source that is declared, and otherwise an expression that reads it."""
+        return self.variable(source) if source in self._declared else self.reading(source)
 
     def reading(self, source: Source) -> str:
         """Return an expression that reads a source. An empty place gives `MISSING` or raises."""
@@ -105,8 +127,12 @@ class Script:
                 return name
         raise TypeError(f"no code reads a {type(source).__name__}")
 
-    def compile(self, lines: Sequence[str], **names: object) -> Callable[..., Any]:
-        """Return the function `call` that some lines define. `names` are further globals."""
+    def compile(self, body: Sequence[str], **names: object) -> Callable[..., Any]:
+        """Return a function of a call's roots, whose `body` starts on line 2. `names` are further globals."""
+        # The bytecode that loads a parameter is a sixth of that for a global. A large model's does not fit the cache.
+        common = [name for name, uses in self._uses.most_common(_MOST_PARAMETERS) if uses >= _COMMON]
+        defaults = ", ".join(f"{name}={name}" for name in ("type", "LookupError", *common))
+        lines = [f"def call(function, args, kwargs, {defaults}):", *(f"    {statement}" for statement in body)]
         scope: dict[str, Any] = self._globals | names
         exec(compile("\n".join(lines), "<compiled call>", "exec"), scope)
         # Left among its own globals, it would be freed only by the cycle collector.

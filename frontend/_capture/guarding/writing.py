@@ -1,15 +1,15 @@
 """Writes guards as straight-line Python, which keeps each call cheap. For `lambda x: x * config["scale"]`, in part:
 
-    def call(function, args, kwargs, type=type, Fail=LookupError):
+    def call(function, args, kwargs):
         try:
-            (v1, ) = args                                    # HasElements
-            if not (type(v1) is k3): raise Fail              # HasType
-            v2 = k7[k8]                                      # IsReadable
-            if not (type(v2) is k9): raise Fail              # HasType
-            if not (v2[k10] is k11 or k12(v2[k10], k11)): raise Fail    # HasValue
+            (v1, ) = args                                                    # HasElements
+            if not (type(v1) is k3): raise LookupError                       # HasType
+            v2 = k7[k8]                                                      # IsReadable
+            if not (type(v2) is k9): raise LookupError                       # HasType
+            if not (v2[k10] is k11 or k12(v2[k10], k11)): raise LookupError  # HasValue
         except Exception as error:
             return misses[error.__traceback__.tb_lineno]
-        ...                                                  # the replay
+        ...                                                                  # the replay
 
 Any exception is a miss, and its line tells which guard has failed. `miss.py` says what happens then.
 """
@@ -26,17 +26,15 @@ from gradkiln._capture.guarding.checks import Spans, same_elements
 from gradkiln._capture.guarding.guards import Guard
 from gradkiln._capture.guarding.miss import Miss
 from gradkiln._capture.guarding.script import Script, tuple_of
+from gradkiln._capture.guarding.sources import Source
 from gradkiln._capture.guarding.watching.holders import generator_state, same_data
 from gradkiln._capture.guarding.watching.objects import MISSING, is_same, same_value
 from gradkiln._capture.recording.history import depends_on, hooks_of
 from gradkiln.runtime import claims
 
-# Nearly every line uses `type` or `Fail`, and the bytecode that loads a parameter is a sixth of that for a global.
-_HEAD = "def call(function, args, kwargs, type=type, Fail=LookupError):"
-
 
 def _require(condition: str) -> str:
-    return f"if not ({condition}): raise Fail"
+    return f"if not ({condition}): raise LookupError"
 
 
 def _length(script: Script, container: str, base: Any) -> str:
@@ -175,6 +173,37 @@ def _statements(script: Script, guard: Guard) -> Iterator[str]:
             yield _require(_condition(script, guard))
 
 
+def _read_by(guard: Guard) -> Sequence[Source]:
+    """Return the sources that a guard leaves in variables."""
+    match guard:
+        case guards.IsReadable(source):
+            return [source]
+        case guards.HasSignature(source, address=address):
+            return [source, address]
+        case guards.HasElements(elements=elements):
+            return elements
+    return ()
+
+
+def _all_statements(script: Script, checked: Sequence[Guard]) -> list[list[str]]:
+    """Return the lines of each guard, with few variables: a call pays for the size of its frame.
+
+    As in linear-scan register allocation, the last guard is written first. A source gets a variable at its last use,
+    and gives that back at the guard that reads it, unless the body needs it.
+    """
+    read_once = [source for guard in checked for source in _read_by(guard)]
+    script.declare(read_once)
+    temporary = {source for source in read_once if not script.has_variable(source)}
+    statements = []
+    for guard in reversed(checked):
+        statements.append(list(_statements(script, guard)))
+        for source in _read_by(guard):
+            if source in temporary:
+                script.release(source)
+    assert not any(map(script.has_variable, temporary)), "a guard uses a source before it is read"
+    return statements[::-1]
+
+
 def guarded_function(
     script: Script, checked: Sequence[Guard], body: Sequence[str], **names: object
 ) -> Callable[..., Any]:
@@ -182,15 +211,14 @@ def guarded_function(
 
     `names` are further globals for the guards and the body.
     """
-    lines = [_HEAD, "    try:", "        pass"]
+    lines = ["try:", "    pass"]
     misses: dict[int, Miss] = {}
-    for guard in checked:
+    for guard, statements in zip(checked, _all_statements(script, checked), strict=True):
         # The loops' tables take the place of the many records within bulk data.
         kept = dataclasses.replace(guard, guards=()) if type(guard) is guards.InBulk else guard
         miss = Miss(kept, passed=len(lines))
-        for statement in _statements(script, guard):
-            lines.append(f"        {statement}")
-            misses[len(lines)] = miss
-    lines += ["    except Exception as error:", "        return misses[error.__traceback__.tb_lineno]"]
-    lines += [f"    {statement}" for statement in body]
-    return script.compile(lines, misses=misses, **names)
+        for statement in statements:
+            lines.append(f"    {statement}")
+            misses[1 + len(lines)] = miss
+    lines += ["except Exception as error:", "    return misses[error.__traceback__.tb_lineno]"]
+    return script.compile([*lines, *body], misses=misses, **names)
