@@ -13,6 +13,7 @@ import pytest
 from following import X
 
 import gradkiln as gk
+from gradkiln._capture.entry import capture_call
 from gradkiln._capture.guarding import guards
 from gradkiln._capture.guarding.finding import guard_answers
 from gradkiln._capture.guarding.showing import show
@@ -23,7 +24,7 @@ def cause(function, first, second, change=lambda: None, **options):
     compiled = gk.compile(function, **options)
     compiled(*first)
     change()
-    miss = compiled._plans[0].call(function, second, {})
+    miss = compiled._cache.plans[0].call(function, second, {})
     text = miss.cause((function, second, {}))
     assert text.startswith(miss.reason)
     return type(miss.why), re.sub(r" \(see \S+\)", "", text)
@@ -237,8 +238,7 @@ def test_a_question_is_not_asked_again_to_explain_a_miss():
         return len(asked) > 2
 
     # The watcher would undo the question's writes, so it is put to the trace from outside.
-    compiled = gk.compile(one)
-    capture = compiled._capture((), {})
+    capture = capture_call(one, ())
     capture.trace.ask(question, "the answer has changed")
     guard_answers(capture.guards)
     call = capture.link(lambda addresses: [])
