@@ -13,10 +13,11 @@ import costs
 import guards
 import onnx_files
 import shipping
+import waiting
 from race import race
 from runners import OURS, OURS_CROWDED, OURS_EAGER, PEERS, TUNED, Entrant
 
-PARTS = "workloads", "awkward", "modes", "compiling", "guards", "shipping", "onnx", "ranks"
+PARTS = "workloads", "awkward", "modes", "compiling", "waiting", "guards", "shipping", "onnx", "ranks"
 
 
 def _row(*cells):
@@ -66,6 +67,13 @@ def _compiling():
         _row(f"Compiling {count} and {10 * count} {kind}", f"{small:.1f}", f"{large:.1f}", f"{large / small:.1f}")
     numpy, ours = costs.import_seconds("numpy", "gradkiln")
     _row("Importing `numpy` and `gradkiln`", f"{numpy:.2f}", f"{ours:.2f}", f"{ours / numpy:.1f}")
+
+
+def _waiting():
+    _header("What another thread compiles", "Compile, s", "Usual step, ms", "Longest step, ms", "Over the compile")
+    for case in waiting.CASES:
+        seconds, usual, longest = costs.in_a_new_process(waiting.waits, case)
+        _row(case, f"{seconds:.1f}", f"{1e3 * usual:.3g}", f"{1e3 * longest:.0f}", f"{longest / seconds:.2f}")
 
 
 def _guards():
@@ -157,6 +165,8 @@ def main():
         _modes()
     if "compiling" in options.parts:
         _compiling()
+    if "waiting" in options.parts:
+        _waiting()
     if "guards" in options.parts:
         _guards()
     if "shipping" in options.parts:
