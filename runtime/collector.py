@@ -1,4 +1,7 @@
-"""Pauses the cycle collector, for any number of threads at once."""
+"""Pauses the cycle collector for the length of a compiled call with many results, in any number of threads at once.
+
+A step makes thousands of tensors before it drops the old ones, which would set off collections that find nothing.
+"""
 
 from __future__ import annotations
 

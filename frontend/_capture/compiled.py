@@ -21,7 +21,10 @@ def announce(name: str, forward: Graph, graph: Graph, device: str) -> None:
 
 
 class CompiledGraph:
-    """It refers to none of the call's tensors or objects. `written_at` has the lines that write each input."""
+    """A graph and its loaded program. It keeps none of the traced call's tensors or objects alive.
+
+    `written_at` has the user's lines that write each input.
+    """
 
     def __init__(self, graph: Graph, placement: dict[Value, str], written_at: dict[Value, list[Location]]) -> None:
         self.graph = graph

@@ -98,7 +98,7 @@ class WatchedTrace(Trace):
         self.watcher.handing.lend(hook)
 
     def install(self, mapping: MutableMapping[Any, Any], key: Any, make: Callable[[], Any]) -> None:
-        """Create a parameter's missing optimizer state as if it had existed before the call, unless that could tell."""
+        """Create a parameter's missing optimizer state as if it had existed before, unless the call has looked."""
         ref = self.state.refs.get(id(mapping))
         if not (ref and ref.contents) or ref.contents.has_seen(key) or key._impl.trace:
             return

@@ -1,4 +1,4 @@
-"""A running frame of watched code."""
+"""The record of one watched frame, and the `Depth` to which code that is not watched may read its arguments."""
 
 from __future__ import annotations
 
@@ -40,21 +40,22 @@ class Activation:
         self.is_installed = self.is_library or author is Author.PACKAGE
         self.slots = Slots(frame)
         self.instructions, first = instructions_of(frame.f_code)
-        # Which can come next, if that is known.
+        # The offsets of the instructions that can come next, if that is known.
         self.expected: frozenset[int] | None = None if frame.f_code.co_flags & _RESUMABLE else first
         self.instruction: Instruction | None = None
         # What to do once the instruction is over. Each is given the result, or `NULL` after an exception.
         self.after: list[Callable[[Any], object]] = []
-        # How far the code that the instruction has started looks into what watched code gives back to it.
+        # If the instruction runs code that is not watched, how far that reads the results of watched callbacks.
         self.depth = Depth.NOTHING
-        # Whether that code only writes output.
+        # Whether that code only writes output, as `print` and `logging` do. Nothing that it reads is then doubted.
         self.is_muted = False
-        # How many doubts there were, and how much work on tensors, when the instruction began.
+        # The number of doubts and of ops on tensors when the instruction began.
         self.doubts = self.progress = 0
-        # For the outermost frame of a library that may only write output, how many writes came before it.
+        # In the outermost frame of a library, the call's number of writes at its start. If that is the same at its
+        # end, and its result is dropped, the library has only written output.
         self.earlier_writes: int | None = None
 
     def drops(self, result: object) -> bool:
-        """Whether the result of the present instruction tells the frame nothing."""
+        """Whether the frame ignores the result of the present instruction: it pops it, or returns it and it is None."""
         following = self.instruction.following if self.instruction else ""
         return following == "POP_TOP" or (result is None and following == "RETURN_VALUE")

@@ -1,4 +1,7 @@
-"""What the watcher needs to know of each instruction of a code object, alike for every version of Python."""
+"""Decodes a code object into the instructions that look at objects, alike for every version of Python.
+
+A static analysis gives the depth of the stack before each, and so the slots in which its operands lie.
+"""
 
 from __future__ import annotations
 
@@ -68,9 +71,10 @@ OPERATORS = {
 
 
 class Instruction(NamedTuple):
-    """An `action` of the interpreter's on the slots from `start` to `end`, the top of the stack.
+    """One instruction. `action` names its method in `instructions.py`.
 
-    `argument` is a name, an operator, the slot of a cell, or the names of keyword arguments.
+    Its operands are the slots from `start` to `end`, which is the top of the stack. `argument` is a name, an operator,
+    the slot of a cell, or the names of keyword arguments.
     """
 
     action: str

@@ -1,4 +1,7 @@
-"""What a call of native code reads and writes. Python functions need nothing here, since their frames are seen."""
+"""What a call of native code reads and writes. A call of Python code needs nothing here, since its frame is seen.
+
+Functions such as `len`, `getattr` and the methods of containers are modelled exactly. The rest go to `foreign.py`.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +48,11 @@ _OUTPUT = ("builtins.print", "builtins.breakpoint", "_warnings.warn")
 
 
 class Calls:
-    """Calls from watched code. Those that are known to read or write single places are followed exactly."""
+    """Notes the calls that watched code makes.
+
+    The private methods return how far a call reads the results of watched callbacks, or None if they do not know the
+    call.
+    """
 
     def __init__(self, state: State) -> None:
         self._state = state

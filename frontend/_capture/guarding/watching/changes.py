@@ -1,4 +1,7 @@
-"""Undoes a call's own writes, and says what they were. What other threads have written meanwhile stays."""
+"""Undoes a call's writes to Python objects, and returns them as a list of `Change`s for the replay to repeat.
+
+What other threads have written meanwhile stays.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradkiln._capture.guarding.watching.activation import Depth
+from gradkiln._capture.guarding.watching.handing import Handing
 from gradkiln._capture.guarding.watching.holders import Contents, Holder, Items, put_data, refill
 from gradkiln._capture.guarding.watching.objects import MISSING, is_same
 from gradkiln._capture.guarding.watching.refs import Ref
@@ -17,7 +22,10 @@ from gradkiln.ir.types import Array
 
 
 class Binding(NamedTuple):
-    """A place was given `after`, which may be `MISSING`. A key that `moves` was removed first."""
+    """A place that held `before` was given `after`, or was emptied if that is `MISSING`.
+
+    A key that `moves` was removed and added again, and so goes to the end of its dict.
+    """
 
     ref: Ref
     holder: Holder
@@ -77,28 +85,17 @@ def _restore_order(contents: Contents) -> None:
             dict.__setitem__(contents.obj, key, dict.pop(contents.obj, key))
 
 
-def _read_values(state: State, obj: Any) -> None:
-    """Depend on the value of a string or of the constants in a tuple, which the call has only passed around."""
-    if type(obj) is str:
-        state.strings[id(obj)] = True
-    elif type(obj) is tuple:
-        if ref := state.refs.get(id(obj)):
-            state.read_all(ref)
-        for element in obj:
-            _read_values(state, element)
-
-
-def _undo_places(state: State, ref: Ref, holder: Holder) -> Iterator[Change]:
+def _undo_places(state: State, handing: Handing, ref: Ref, holder: Holder) -> Iterator[Change]:
     written = sorted((place for place in holder.places.values() if place.is_written), key=lambda place: place.turn)
     for place in written:
         now, moves = holder.get(place.key), place.is_removed
         if place.is_settled and not is_same(now, place.after):
-            # Another thread has had the last word, which it may not have next time.
+            # Another thread has overwritten the call's write. That stays, but a later call must make the write.
             state.tear(ref.path_of(holder, place.key))
         elif is_same(now, place.displaced) and not (moves and now is not MISSING):
-            # A write that changes nothing need not be repeated, for as long as that is so.
+            # A write that changes nothing is not repeated. Instead a guard checks that the place still holds this.
             place.is_read = True
-            _read_values(state, place.before)
+            handing.hand(place.before, Depth.CONTENTS, only_constants=True)
         else:
             holder.put(place.key, place.displaced)
             yield Binding(ref, holder, place.key, place.before, now, moves)
@@ -106,12 +103,12 @@ def _undo_places(state: State, ref: Ref, holder: Holder) -> Iterator[Change]:
         _restore_order(holder)
 
 
-def _undo_contents(state: State, ref: Ref, contents: Contents) -> Iterator[Change]:
+def _undo_contents(state: State, handing: Handing, ref: Ref, contents: Contents) -> Iterator[Change]:
     if not contents.is_rewritten:
         if contents.appended:
             contents.take_back()
             yield Appending(ref, contents.appended)
-        yield from _undo_places(state, ref, contents)
+        yield from _undo_places(state, handing, ref, contents)
         return
     before, after = contents.noted(), contents.after or Items.of(ref.obj)
     if not after.are_within(ref.obj):
@@ -120,17 +117,17 @@ def _undo_contents(state: State, ref: Ref, contents: Contents) -> Iterator[Chang
         refill(ref.obj, after.members, *before)
         yield Refilling(ref, before, after)
     else:
-        _read_values(state, tuple(before.values))
+        handing.hand(tuple(before.values), Depth.CONTENTS, only_constants=True)
 
 
-def undo(state: State) -> list[Change]:
+def undo(state: State, handing: Handing) -> list[Change]:
     """Restore what the call has written, and return what it had left there."""
     changes: list[Change] = []
     for ref in list(state.refs.values()):
         if ref.members:
-            changes += _undo_places(state, ref, ref.members)
+            changes += _undo_places(state, handing, ref, ref.members)
         if ref.contents and ref.contents.before:
-            changes += _undo_contents(state, ref, ref.contents)
+            changes += _undo_contents(state, handing, ref, ref.contents)
     # Arrays may overlap, so all are compared before any is restored.
     arrays = [(ref, ref.data) for ref in state.refs.values() if ref.data and ref.data.is_written]
     overwritten = [(Overwriting(ref, np.array(ref.obj)), data) for ref, data in arrays if not data.holds()]

@@ -27,9 +27,10 @@ class Interest(enum.IntEnum):
 
 
 class Listener(Protocol):
-    """It may also hear of frames that it has no interest in.
+    """Hears of a thread's events. It may also hear of frames that it has no interest in.
 
-    Most frames are gradkiln's own. The code whose `id` is `quiet` is of no interest, unless `frame` has called it.
+    Most frames are gradkiln's own. To save time, the start of code whose `id` is in `quiet` is not reported, unless
+    `frame` has called it.
     """
 
     quiet: set[int]
@@ -116,7 +117,10 @@ class _Tracing:
             self._take_back()
 
     def _guard(self) -> None:
-        """Expect to lose the trace function: to `breakpoint()`, or because it has raised."""
+        """Prepare to lose the trace function: `breakpoint()` replaces it, and Python removes one that raises.
+
+        A profile function puts it back at the next call or return.
+        """
         if not self._is_guarded:
             self._is_guarded, self._profiler = True, sys.getprofile()
             sys.setprofile(self._on_profile)

@@ -1,4 +1,8 @@
-"""Calls of code that is not watched, and of which no more is known than whether it is pure."""
+"""Calls of native code that the watcher has no exact model of. All that is known is whether it is pure.
+
+The result of a pure function depends only on its arguments, so reading all of those guards it. That of any other is
+doubted.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +46,7 @@ def _iterates_keys(native: Native) -> bool:
 
 
 class Foreign:
-    """Pure code has all that it is handed checked. The result of any other cannot be checked."""
+    """Notes such calls."""
 
     def __init__(self, state: State, writes: Writes) -> None:
         self._state = state
@@ -52,7 +56,7 @@ class Foreign:
         self.lent = Depth.NOTHING
 
     def call(self, native: Native) -> Depth:
-        """Note a call, and return how far it looks into what watched code gives back to it."""
+        """Note a call. Return how far it may read the results of the watched functions that it calls back."""
         state, handing, name = self._state, self.handing, native.name
         if name.startswith(_THREAD_STARTS):
             state.refuse("work on another thread cannot be compiled; start it outside")
@@ -81,7 +85,7 @@ class Foreign:
         return max(depth, self.lent)
 
     def call_with_unknown(self, function: Any, sources: list[Any]) -> None:
-        """Note a call whose arguments are yet to be taken from some iterables."""
+        """Note a call such as `f(*generator)`, whose arguments are not known until the `sources` are iterated."""
         if native := resolve(function, [], {}):
             self.lend(function)
             depth = max(self.call(native._replace(args=[*native.args, sources])), self.lent)
@@ -89,7 +93,10 @@ class Foreign:
             self._state.running.depth = depth
 
     def may_write_operands(self, name: str, operands: Sequence[Any], *, has_out: bool = False) -> None:
-        """Note what a call may write: a list that it shuffles, and arrays if it gives nothing new or is told `out`."""
+        """Note the operands that a call may change in place.
+
+        Those are a list that it shuffles, and its arrays if it has an `out` argument or returns nothing new.
+        """
         activation = self._state.running
 
         def judge(result: object) -> None:
@@ -128,7 +135,10 @@ class Foreign:
             state.afterwards(judge)
 
     def lend(self, function: Any) -> None:
-        """Note an object that is handed to code which, if it is a native function, may call it with anything."""
+        """Note a native function that is handed to code which is not watched, as in `map(log.append, items)`.
+
+        No instruction will show its calls, so whatever it could do counts as done now.
+        """
         state, native = self._state, resolve(function, [], {}) if callable(function) else None
         if native is None:
             return

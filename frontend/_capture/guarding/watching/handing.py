@@ -1,4 +1,7 @@
-"""Notes all that code which is not watched could read of the objects that it is handed."""
+"""Notes the reads of code that is not watched, such as `sorted`, NumPy or an op.
+
+What such code reads cannot be seen, so all that it could reach from its arguments counts as read, down to a `Depth`.
+"""
 
 from __future__ import annotations
 
@@ -82,7 +85,7 @@ def _progress(iterator: Any) -> object:
 
 
 class Handing:
-    """Walks what is handed over. `lend` is told of what the receiver may call."""
+    """Walks the objects that are handed over. `lend` is told of each that the receiver might call."""
 
     def __init__(self, state: State, lend: Callable[[Any], None]) -> None:
         self._state = state
@@ -92,6 +95,7 @@ class Handing:
         self._writes = 0
         # The objects whose `id` the user's code has taken.
         self.identified: dict[int, Ref] = {}
+        # Whether `id` itself has been handed to native code, which may apply it to anything.
         self.identifies_all = False
         self._iterators: dict[Ref, tuple[object, Any]] = {}
         self._generators: dict[Ref, Any] = {}
@@ -116,7 +120,7 @@ class Handing:
         return is_a(obj, BUFFERS) or (not is_value(obj) and self.hides_state(obj) and _has_buffer(obj))
 
     def store(self, obj: object) -> None:
-        """Note that a value is kept beyond the call, or is used as more than a key."""
+        """Note that a value outlives the call. If it is the `id` of an object, no other object can stand for that."""
         if type(obj) is int and obj in self.identified:
             self.identified[obj].is_pinned = True
 
@@ -176,7 +180,7 @@ class Handing:
         return ()
 
     def doubt_result(self, problem: str) -> None:
-        """Note a doubt, unless the present instruction turns out to tell the call nothing."""
+        """Note a doubt, unless the call drops the result of the present instruction."""
         activation = self._state.running
         activation.after.append(lambda result: None if activation.drops(result) else self._state.doubt(problem))
 
@@ -217,8 +221,11 @@ class Handing:
             self._state.read_all(ref, values=False)
         return list(Items.of(mapping).keys)
 
-    def hand(self, obj: Any, depth: Depth) -> None:
-        """Note what code that looks so far into `obj` could read."""
+    def hand(self, obj: Any, depth: Depth, *, only_constants: bool = False) -> None:
+        """Note as read all that code could see which looks into `obj` as far as `depth`.
+
+        With `only_constants`, the walk keeps to strings and tuples, and stops at any other object.
+        """
         if not depth or (type(obj) in NUMBERS and not self.identified):
             return
         state = self._state
@@ -232,6 +239,8 @@ class Handing:
                     state.strings[key] = True
             elif is_value(part) or part is MISSING:
                 self.store(part)
+            elif only_constants and type(part) is not tuple:
+                continue
             elif key not in seen and (self._walked.get(key, Depth.NOTHING) < depth or not base_of(part)):
                 seen.add(key)
                 if key in state.refs:
@@ -255,7 +264,10 @@ class Handing:
                     self._state.writes += 1
 
     def finish(self) -> None:
-        """Judge what could only be judged at the end of the call, and rewind the generators that it drew from."""
+        """At the end of the call, doubt the iterators that it has advanced and the generators that it has drawn from.
+
+        The generators are rewound. Objects whose `id` may have been compared with a number from outside are pinned.
+        """
         state = self._state
         for ref in self.identified.values() if state.sees_addresses else ():
             ref.is_pinned = True

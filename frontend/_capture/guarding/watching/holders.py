@@ -1,4 +1,8 @@
-"""The places in which objects hold other objects, and what a call has seen of each and done to it."""
+"""Places: the variables, attributes and entries in which objects hold other objects.
+
+The functions get and set them without running any method that the user has overridden. The classes record what a call
+has read and written: a `Place` for one of them, and a `Holder` for all those of one object.
+"""
 
 from __future__ import annotations
 
@@ -101,7 +105,7 @@ class Items(NamedTuple):
         return list(zip(self.keys or range(len(self.values)), self.values, strict=True))
 
     def are_within(self, container: Any) -> bool:
-        """Whether a container has all these, and has at most gained more."""
+        """Whether a container still has all these items, in this order, with at most some more at its end."""
         now = Items.of(container)
         if base_of(container) is set:
             return {*map(id, self.values)} <= {*map(id, now.values)}
@@ -175,17 +179,18 @@ class Place:
         # Whether the call depends on the content, or only on whether there is any, and the line that first does.
         self.is_read = self.is_probed = False
         self.line: Location | None = None
-        # What the call's first write found, and what its last left. A write that is under way is not yet settled.
+        # A write is noted before it happens, and is settled once it has.
         self.is_written = self.is_settled = False
+        # What the call's first write found, and what its last left.
         self.displaced = self.after = before
-        # Which of the call's writes would have put its key at the end of a mapping that lacked it.
+        # The number of the write that added it. Repeating writes in this order keeps the order of a dict's keys.
         self.turn = 0
         # Whether the call has removed its key from a mapping, and so moves it to the end if it comes back.
         self.is_removed = False
 
 
 class Holder:
-    """The places of one object that have keys."""
+    """The records of one object's places, by their keys. This base class serves attributes that native code provides."""
 
     def __init__(self, obj: Any) -> None:
         self.obj = obj
@@ -200,7 +205,7 @@ class Holder:
         put_member(self.obj, key, value)
 
     def place(self, key: Any) -> Place:
-        """Return the note of a place, whose key is a constant or is hashed by its identity."""
+        """Return the record of a place, made on first use. Its key is a constant, or is hashed by its identity."""
         token = token_of(key)
         if token not in self.places:
             self.places[token] = Place(key, self.get(key))
@@ -208,7 +213,11 @@ class Holder:
 
 
 class Contents(Holder):
-    """A container. If it is the table of a class, that is its `owner`, which must hear of every write."""
+    """The places of a built-in container, and what the call has done to it as a whole.
+
+    If it is the dict of a class, that class is its `owner`. Writes then go through the class, whose caches depend on
+    it.
+    """
 
     def __init__(self, obj: Any) -> None:
         super().__init__(obj)
@@ -250,7 +259,7 @@ class Contents(Holder):
         return self.is_touched or token_of(key) in self.places
 
     def noted(self) -> Items:
-        """Return all the contents from before the call."""
+        """Return all the contents from before the call, and copy them now if that has not been done."""
         self.before = self.before or Items.of(self.obj)
         return self.before
 
@@ -286,7 +295,7 @@ def put_data(obj: Any, data: Any) -> None:
 
 
 class Data:
-    """The bytes of an array or another buffer."""
+    """A copy of the bytes that an array or another buffer had before the call."""
 
     def __init__(self, obj: Any) -> None:
         self.obj = obj
@@ -315,7 +324,7 @@ def generator_state(generator: Any) -> bytes:
 
 
 class Randomness:
-    """The state of a generator. The call may have `read` it without drawing."""
+    """The state that a generator of random numbers had before the call. It `is_read` if the call may have looked."""
 
     def __init__(self, obj: Any) -> None:
         self.obj = obj

@@ -1,4 +1,7 @@
-"""Finds the native code that a call comes down to, and how far that looks into its arguments."""
+"""Resolves a callable to the native function that it finally runs, through methods, partials and classes.
+
+It also lists how far the well-known ones look into their arguments.
+"""
 
 from __future__ import annotations
 

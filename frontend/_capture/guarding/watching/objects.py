@@ -135,7 +135,10 @@ def _hides_nothing(cls: type) -> bool:
 
 
 def is_transparent(obj: Any) -> bool:
-    """Whether any object of the same type and contents can stand in for `obj`. Otherwise its identity matters."""
+    """Whether another object of the same type and contents can stand for `obj` in a later call.
+
+    That is so if the watcher can see all of its state. Otherwise the guards require this very object.
+    """
     cls = type(obj)
     if cls is types.FunctionType:
         return origin(obj.__globals__.get("__name__")) is Origin.USER

@@ -1,4 +1,8 @@
-"""Calls of native code whose state cannot be seen, but which the guards can repeat without harm."""
+"""Calls whose results depend on hidden state, but which are cheap and harmless to repeat.
+
+The guards simply make them again and check the result. Examples are a function under `functools.cache`, and
+`os.getpid`.
+"""
 
 from __future__ import annotations
 

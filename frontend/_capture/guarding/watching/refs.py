@@ -1,4 +1,4 @@
-"""The note of one object from outside a call."""
+"""`Ref`: what the watcher keeps about one object from outside a call."""
 
 from __future__ import annotations
 
@@ -23,7 +23,13 @@ class Spelling(enum.Enum):
 
 
 class Ref:
-    """An object from outside. `via` is the name that led to it, and state is all but plain arguments."""
+    """An object from outside, with what the call has read and written in it.
+
+    `path` spells the way to it, and `via` is the last name on that way. It `is_state` unless it was reached through a
+    plain argument. Its places lie in `contents` if it is a container, and in `members` if they are slots or other
+    attributes that native code provides. Ordinary attributes lie in the `contents` of its `__dict__`, which has a `Ref`
+    of its own.
+    """
 
     __slots__ = (
         "contents", "data", "is_compared", "is_entered", "is_pinned", "is_private", "is_state", "members", "obj",
@@ -37,8 +43,11 @@ class Ref:
         self.is_state = is_state
         # Whether it is a library's own business, such as a cache.
         self.is_private = is_private
-        # Whether no other object could stand in for it, and whether the call has told it from others by its identity.
-        self.is_pinned = self.is_compared = False
+        # Whether later calls must find this very object, and not just one that is alike.
+        self.is_pinned = False
+        # Whether the call has used its identity, as `is` does, so that it must stay distinct from the others.
+        self.is_compared = False
+        # For a function, whether its closure and its defaults have been read.
         self.is_entered = False
         self.spelling = Spelling.ITEMS
         self.contents = Contents(obj) if base_of(obj) else None
@@ -47,7 +56,7 @@ class Ref:
         self.randomness: Randomness | None = None
 
     def holders(self) -> list[Holder]:
-        """Return those that have places."""
+        """Return its `members` and its `contents`, as far as it has them."""
         return [holder for holder in (self.members, self.contents) if holder]
 
     @property

@@ -1,7 +1,7 @@
-"""Reads the variables and the operand stack of a frame that is paused in a trace function.
+"""Reads and replaces the variables and the operand stack of a frame that is paused in a trace function.
 
-CPython has no interface for the stack. Both lie in one array of pointers, whose place is found by probing a frame
-with known contents, so that no layout of any version is written down here.
+CPython has no interface for the stack. Both lie in one array of pointers, whose place is found by probing a frame with
+known contents, so that no layout of any version is written down here.
 """
 
 from __future__ import annotations
@@ -78,7 +78,7 @@ def arguments_of(frame: FrameType) -> list[Any]:
     """Return the arguments of a frame that has just started, with `*args` and `**kwargs` unpacked."""
     code, found = frame.f_code, list[Any]()
     named = code.co_argcount + code.co_kwonlyargcount
-    packed = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    packed = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
     for position, argument in enumerate(Slots(frame).between(0, named + packed)):
         if type(argument) is CellType and code.co_varnames[position] in code.co_cellvars:
             argument = member(argument, "cell_contents")

@@ -1,7 +1,7 @@
-"""The objects from outside a call that it has reached, and what it has read of them.
+"""All that the watcher has noted: the objects from outside that a call has reached, and what it has read in them.
 
-An object that is not here was made by the call. That holds because every way to an outside object is a read of another,
-or the result of code that is not watched, and both add it.
+An object that has no `Ref` here was made by the call. That holds because the call can come by an object from outside in
+only two ways, and both note it: by reading a place in another, or as the result of code that is not watched.
 """
 
 from __future__ import annotations
@@ -55,7 +55,10 @@ def place_for(key: object) -> str | None:
 
 
 class Doubt(NamedTuple):
-    """Something that the call depends on, and that cannot be checked. If it `is_fatal`, it is sure to be wrong."""
+    """Something that the call depends on, and that no guard can check. It gives an `UncheckedWarning`.
+
+    If it `is_fatal`, later calls are sure to be wrong, and it gives a `CompileError` instead.
+    """
 
     problem: str
     line: Location | None
@@ -79,7 +82,7 @@ class Recall(NamedTuple):
 
 
 class State:
-    """What one call has reached. `activation` is the frame on whose behalf it is being read."""
+    """What one call has reached, read and doubted. `activation` is the watched frame whose instruction is under way."""
 
     def __init__(self, within: types.CodeType) -> None:
         self.refs: dict[int, Ref] = {}
@@ -91,19 +94,20 @@ class State:
         self.activation: Activation | None = None
         # The functions, classes and namespaces that the call has made, and that would pass for older ones.
         self._made: dict[int, Callable[[], object]] = {}
-        # The strings of arguments that have been passed around, by whether anything has looked at them.
+        # By the `id` of each string from outside, whether its value matters. An argument's may only be passed on.
         self.strings: dict[int, bool] = {}
-        # The functions whose results are cached, and the frames of generators.
+        # The `id` of each function under `functools.cache`, and outside generators by the `id` of their frames.
         self.cached: set[int] = set()
         self.generators: dict[int, Ref] = {}
         # How many writes the call has made.
         self.writes = 0
-        # Why the trace can serve no other call, if it cannot.
+        # If not empty, the reason why the trace must not be kept for later calls.
         self.lapse = ""
+        # Whether the call has read an integer so large that it may be the `id` of an object.
         self.sees_addresses = False
         self._within = within
         self._count = 0
-        # What has been found in classes, until one is written.
+        # The results of `look_up`, until the call writes to a class.
         self.lookups: dict[tuple[type, str], Any] = {}
         self._internal: dict[type, bool] = {}
 
@@ -133,7 +137,10 @@ class State:
         self.doubts.append(doubt._replace(line=line or doubt.line, is_fatal=is_fatal))
 
     def tear(self, path: str) -> None:
-        """Note that something has changed between two of the call's visits, so that it may have seen a mixture."""
+        """Note that another thread has changed a place between two of the call's accesses.
+
+        The trace may rest on both values, so it serves this call alone.
+        """
         self.lapse = self.lapse or f"{path} was changed by another thread during the trace"
 
     def claim(self, obj: object, key: object = None) -> None:
@@ -154,7 +161,10 @@ class State:
         return self._internal[cls]
 
     def reach(self, obj: Any, path: str, via: str = "", *, is_state: bool = True, is_private: bool = False) -> None:
-        """Note an object from outside. The caller sees to it that the way to it is checked."""
+        """Give an object from outside its `Ref`, if it has none. The caller must have noted the read that led to it.
+
+        `path` is how messages spell it, such as `model.layers[0]`. The other arguments are described at `Ref`.
+        """
         cls = type(obj)
         if is_value(obj):
             if cls is str:
@@ -192,14 +202,14 @@ class State:
             self.read_all(self.refs[id(obj.keywords)])
 
     def pin(self, obj: Any, path: str, *, is_private: bool = False) -> Ref | None:
-        """Note this very object, whatever way leads to it."""
+        """Reach an object, and make the guards require this very one instead of any that is alike."""
         self.reach(obj, path, is_private=is_private)
         if ref := self.refs.get(id(obj)):
             ref.is_pinned = True
         return ref
 
     def scope(self, variables: dict[str, Any]) -> Ref | None:
-        """Return the note of a module's variables."""
+        """Return the `Ref` of a module's dict of globals."""
         ref = self.refs.get(id(variables))
         if ref is None or ref.spelling is not Spelling.VARIABLES:
             module = str(variables.get("__name__"))
@@ -209,17 +219,17 @@ class State:
         return ref
 
     def reach_class(self, cls: type) -> None:
-        """Note a class that can be changed."""
+        """Reach a class, unless it is one that cannot change."""
         if not is_builtin(cls) and id(cls) not in self.refs and not self.is_internal(cls):
             self.reach(cls, cls.__name__)
 
     def entries_of(self, cls: type) -> Ref | None:
-        """Return the note of a class's own table."""
+        """Return the `Ref` of the dict behind a class's `__dict__`."""
         self.reach_class(cls)
         return self.refs.get(id(gc.get_referents(vars(cls))[0])) if id(cls) in self.refs else None
 
     def _reach_entries(self, ref: Ref) -> None:
-        """Note the special methods of a class, which the interpreter finds with no instruction to show for it."""
+        """Read the special methods of a class now, since the interpreter looks them up without any instruction."""
         cls = ref.obj
         if is_builtin(cls) or self.is_internal(cls):
             return
@@ -253,7 +263,7 @@ class State:
         return found
 
     def reach_within(self, ref: Ref, holder: Holder | None, key: Any, value: Any) -> None:
-        """Note what a place holds."""
+        """Reach the `value` that a place of `ref` holds."""
         if id(value) in self.refs:
             return
         if key == "__globals__" and holder is ref.members:
@@ -264,13 +274,18 @@ class State:
         by_library = bool(self.activation and self.activation.is_library)
         path = "" if is_value(value) else ref.path_of(holder, key)
         is_private = ref.is_private and (by_library or is_table)
-        self._count -= is_table
+        if is_table:
+            # An instance and its `__dict__` count as one object.
+            self._count -= 1
         self.reach(value, path, str(key) if is_named else ref.via, is_state=ref.is_state, is_private=is_private)
         if is_table and (table := self.refs.get(id(value))):
             table.spelling = Spelling.ATTRIBUTES
 
     def read(self, ref: Ref, holder: Holder | None, key: Any, *, content: bool = True) -> Any:
-        """Return what a place holds, on whose `content` or mere presence the call then depends."""
+        """Note a read of one place, and return what it holds. Without `content`, only whether it is empty matters.
+
+        A read of what the call has itself written there depends on nothing from outside.
+        """
         assert holder is not None
         self.claim(ref.obj, key)
         place, now = holder.place(key), holder.get(key)
@@ -293,7 +308,7 @@ class State:
         return self.read(ref, ref.members, name)
 
     def attributes(self, obj: object) -> Ref | None:
-        """Return the note of an instance's attributes, if they lie outside the call."""
+        """Return the `Ref` of an instance's `__dict__`, unless the call has made that."""
         if (entries := attributes_of(obj)) is None:
             return None
         if ref := self.refs.get(id(obj)):
@@ -360,7 +375,7 @@ class State:
         return self.activation
 
     def afterwards(self, action: Callable[[Any], object]) -> None:
-        """Do something with the result of the present instruction."""
+        """Have `action` called with the result of the present instruction, once that has run."""
         self.running.after.append(action)
 
     def is_made(self, obj: object) -> bool:
@@ -368,7 +383,7 @@ class State:
         return id(obj) in self._made and self._made[id(obj)]() is obj
 
     def made(self, obj: object) -> None:
-        """Note something that the call has made. A class is met while it is built, before that is known."""
+        """Note that the call has made an object. A class is reached while its body runs, so that is taken back."""
         self._made[id(obj)] = weakref.ref(obj) if is_a(obj, (types.FunctionType, type)) else lambda: obj
         if isinstance(obj, type) and id(obj) in self.refs:
             del self.refs[id(obj)]

@@ -1,4 +1,7 @@
-"""Which code is watched, and what is known of the code that is not. Whatever is not listed here is not trusted."""
+"""Decides which code is watched, and which of the rest is pure. Whatever is not listed here is not trusted.
+
+A test checks that each name of gradkiln's in these lists exists.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +15,14 @@ from gradkiln._capture.guarding.watching.objects import module_of
 from gradkiln._core.frames import Origin, origin
 from gradkiln._core.tensors import TensorBase
 
-# The parts of gradkiln that read and write the user's objects, by the starts of their qualified names.
+# The parts of gradkiln that read and write the user's objects, and so are watched, by the starts of their names.
 _LAYERS = (
     "gradkiln.nn._modules.", "gradkiln.nn.parallel.", "gradkiln.nn.utils.", "gradkiln.optim.", "gradkiln.utils.",
     "gradkiln.amp.", "gradkiln.autograd._function.", "gradkiln.onnx._model.Model", "gradkiln._core.settings.",
     "gradkiln._core.grad_mode.GradMode.__call__", "gradkiln._ops.history.RemovableHandle", "gradkiln._core.pytree.",
     "gradkiln._capture.entry.", "gradkiln._capture.function.", "gradkiln._capture.modules.",
 )  # fmt: skip
-# The parts that keep the trace's own books.
+# The tracer's own code, whose arguments do not count as read.
 _BOOKKEEPING = (
     "gradkiln._capture.recording.trace.", "gradkiln._capture.recording.scalars.SymbolicScalars.",
     "gradkiln._capture.recording.checkpoints.", "gradkiln._capture.recording.subtrace.",
@@ -69,7 +72,7 @@ _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get
 
 
 class Author(enum.Enum):
-    """What a piece of Python code is to the watcher."""
+    """Who wrote a piece of Python code, which decides how the watcher treats its frames."""
 
     # Watched: the user's own code, and the parts of gradkiln that work on the user's objects.
     USER = enum.auto()

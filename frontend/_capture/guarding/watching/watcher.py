@@ -1,4 +1,8 @@
-"""Follows a call, and decides for each frame whether it is watched."""
+"""Runs a call, keeps the stack of its watched frames, and dispatches their instructions.
+
+A frame is watched, or not watched, or runs *aside*. Code that is not watched is part of the call, and is taken to read
+all of its arguments. Code that runs aside, such as an import, is no part of it: it runs eagerly, and nothing is noted.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +41,7 @@ def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
 
 
 def aside(function: Callable[[], Any]) -> Any:
-    """Call a function within a trace, as no part of it. The watcher knows this frame."""
+    """Call a function eagerly in the middle of a trace. `trust.py` lists this frame as one that runs aside."""
     return function()
 
 
@@ -62,7 +66,11 @@ class _Collecting:
 
 
 class Watcher:
-    """Runs one call and fills `state`. `progress` changes whenever the call does work on tensors."""
+    """Runs one call, and notes in `state` what it reads and writes. It is the `Listener` of `events.py`.
+
+    `progress` returns a number that grows with each op on tensors. It tells code that only prints from code that
+    computes.
+    """
 
     def __init__(self, progress: Callable[[], int] = int) -> None:
         self.state = State(_call.__code__)
@@ -111,12 +119,13 @@ class Watcher:
         self.state.activation = self._top = self.frame = None
         self.handing.finish()
         self._calls.writes.finish()
-        return undo(self.state)
+        return undo(self.state, self.handing)
 
     def _author(self, frame: FrameType) -> Author:
-        """Classify a frame, and judge the few functions whose mere start tells something."""
+        """Classify a frame. Refuse those that start a thread or draw on the system's entropy."""
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        author, is_muted = author_of(code, module), self._top is not None and self._top.is_muted
+        author = author_of(code, module)
+        is_muted = self._top is not None and self._top.is_muted
         if author in (Author.OUTPUT, Author.LIBRARY) and code.co_qualname in _THREAD_STARTS:
             if not is_muted:
                 self.state.refuse("work on another thread cannot be compiled; start it outside")
@@ -132,14 +141,17 @@ class Watcher:
         return author
 
     def on_start(self, frame: FrameType) -> Interest:
-        """Decide what becomes of a new frame."""
-        state, top, known = self.state, self._top, self._authors.get(id(frame.f_code))
-        is_direct = top is not None and frame.f_back is top.frame
+        """Decide whether a frame that starts is watched, is not, or runs aside."""
+        state, top = self.state, self._top
         if self._aside or self.is_collecting:
             return Interest.NOTHING
         if top is None:
             return self._push(frame, Author.LAYER) if frame.f_code is _call.__code__ else Interest.NOTHING
-        author, state.activation = known[0] if known else self._author(frame), top
+        known = self._authors.get(id(frame.f_code))
+        author = known[0] if known else self._author(frame)
+        state.activation = top
+        # Whether watched code has started it, and not some code in between.
+        is_direct = frame.f_back is top.frame
         if author is Author.ASIDE or (is_direct and state.cached and id(Slots(frame).function()) in state.cached):
             self._aside, modes.trace = (frame, modes.trace), None
             return Interest.RETURN
@@ -163,6 +175,7 @@ class Watcher:
         return any(id(argument) in self.state.refs for argument in arguments_of(frame)[:1])
 
     def _hand_over(self, frame: FrameType, author: Author, caller: Activation) -> None:
+        """Note the arguments of a frame that is not watched as read, since it may look into them unseen."""
         depth = Depth.CONTENTS if author is Author.OPS else Depth.EVERYTHING
         name, arguments = frame.f_code.co_name, arguments_of(frame)
         if author is Author.IMPURE:
@@ -175,6 +188,7 @@ class Watcher:
         caller.depth = max(caller.depth, depth)
 
     def _push(self, frame: FrameType, author: Author) -> Interest:
+        """Start to watch a frame."""
         state, caller = self.state, self._top
         activation = state.activation = self._top = Activation(frame, author, caller)
         self.frame = frame
@@ -189,7 +203,7 @@ class Watcher:
         return obj is not None and not is_hashed_by_value(type(obj)) and id(obj) not in self.state.refs
 
     def _enter(self, function: types.FunctionType, activation: Activation) -> None:
-        """Read what a function brings to its frame: its cells and its defaults."""
+        """Note a function's closure and default arguments, which reach its frame by no instruction."""
         state, is_users = self.state, is_transparent(function)
         if state.is_made(function) or not (is_users or function.__closure__):
             return
@@ -228,6 +242,7 @@ class Watcher:
         return NUMBERS.issuperset(map(type, operands)) and not self.handing.identified
 
     def _expect(self, activation: Activation, offset: int) -> None:
+        """Check that control can have come to `offset`. If not, events were lost, and with them perhaps reads."""
         if activation.expected is not None and offset not in activation.expected:
             self.state.lapse = _LOST
 
@@ -238,10 +253,11 @@ class Watcher:
             self._finish(self._top, has_failed=True)
 
     def _finish(self, activation: Activation, *, has_failed: bool) -> None:
-        """Do what waited for the end of an instruction."""
+        """End the instruction that was under way, and give its result to the actions that waited for that."""
         if activation.after:
             top = activation.instruction.result if activation.instruction and not has_failed else 0
-            result, self.state.activation = activation.slots.between(top - 1, top)[0] if top else NULL, activation
+            result = activation.slots.between(top - 1, top)[0] if top else NULL
+            self.state.activation = activation
             while activation.after:
                 activation.after.pop(0)(result)
         if activation.is_muted and activation.progress == self._progress():
@@ -250,7 +266,7 @@ class Watcher:
         activation.instruction, activation.depth, activation.is_muted = None, Depth.NOTHING, False
 
     def on_return(self, frame: FrameType, result: Any) -> None:
-        """Hand what a frame gives back to the code that has called it."""
+        """Pop a watched frame. If code that is not watched has called it, as `sorted` does a key, that reads the result."""
         state, activation = self.state, self._top
         if self._aside and frame is self._aside[0]:
             modes.trace, self._aside = self._aside[1], None

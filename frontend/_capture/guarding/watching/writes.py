@@ -1,4 +1,4 @@
-"""Notes a call's writes to objects from outside, each before it happens."""
+"""Notes each write of a call to an object from outside, before it happens, so that `changes.py` can undo it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,11 @@ def _appended(contents: Contents, result: object) -> None:
 
 
 class Writes:
-    """What the present instruction may write. A library's writes to its own state are neither undone nor repeated."""
+    """Is told what the present instruction may write.
+
+    A library's writes to its own *private* state, such as a cache, are neither undone nor repeated. They are doubted if
+    they do more than fill a cache.
+    """
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -90,7 +94,10 @@ class Writes:
             self._state.afterwards(functools.partial(_appended, ref.contents))
 
     def rewrite(self, ref: Ref, *, at_once: bool = True) -> None:
-        """Note that the present instruction, or else any later one, may change a container in any way."""
+        """Note that a container may change in any way, as by `sort`, so that all of it is undone and repeated.
+
+        Unless it happens `at_once`, a method has been handed to native code, which may call it at any later time.
+        """
         state, contents = self._state, ref.contents
         assert contents is not None
         self._claim(ref)
@@ -108,7 +115,7 @@ class Writes:
             state.afterwards(lambda _: setattr(contents, "after", Items.of(ref.obj)))
 
     def finish(self) -> None:
-        """Have later calls find a library's state as this one left it. That is alike only if it has filled a cache."""
+        """Make the guards expect private state as this call has left it. Doubt what was replaced and not just added."""
         for (holder, place), (doubt, before) in self._private.items():
             if place and not is_same(now := holder.get(place.key), place.before):
                 if place.is_read and place.before is not MISSING and place.before is not None:
