@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradkiln._capture.guarding.finding import find_guards, guard_answers
+from gradkiln._capture.guarding.guards import IsFrozen
 from gradkiln._capture.guarding.inputs import bind_inputs
 from gradkiln._capture.guarding.merging import merge
 from gradkiln._capture.guarding.miss import Miss
@@ -67,6 +68,8 @@ class Capture:
         name_values(trace)
         frozen = _fixed_state(trace) if freeze else set()
         self.frozen = [shadow.tensor for shadow in frozen]
+        self._frozen_values = [shadow.window.initial for shadow in frozen]
+        self._has_copies = False
         self._addresses = bind_inputs(self.guards, frozen)
         if self.changes_state:
             guard_admission(self.guards)
@@ -75,6 +78,13 @@ class Capture:
     def abandon(self) -> None:
         """Take back the optimizer state that was created, for a call that has failed or is yet to run."""
         self.trace.uninstall()
+
+    def copy_frozen(self) -> None:
+        """Give the graph its own copy of what is frozen, so that the traced call can run even if that is written."""
+        for value in self._frozen_values:
+            assert value and value.node
+            value.node.attrs = {**value.node.attrs, "value": value.node.attrs["value"].copy()}
+        self._has_copies = True
 
     def forward_graph(self) -> Graph:
         """Return the graph as it stood before the first backward pass."""
@@ -112,4 +122,5 @@ class Capture:
         """Run some statements once, with the objects that the trace saw in the variables that guards would fill."""
         self._script.declare(self.guards.seen)
         seen = {self._script.variable(source): obj for source, obj in self.guards.seen.items()}
-        return guarded_function(self._script, self.guards.given_seen(), body, **seen, **names)(*self.call)
+        checked = [guard for guard in self.guards.given_seen() if not (self._has_copies and type(guard) is IsFrozen)]
+        return guarded_function(self._script, checked, body, **seen, **names)(*self.call)

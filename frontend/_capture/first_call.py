@@ -7,7 +7,7 @@ compiled. If other threads have made it stale, later attempts keep them off for 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gradkiln._backend.compiling import device_for
@@ -40,14 +40,15 @@ class FirstCall:
         self._name = name
         self._roots = roots
         self._trace = trace
-        # The tensors that the latest attempt has frozen.
+        # Of the latest attempt's trace: the tensors that it has frozen, and whether it changes state.
         self._frozen: Sequence[object] = ()
+        self._changes_state = False
 
     def run(self) -> Any:
         """Return the call's result."""
         # Another thread may have made the trace meanwhile.
         result = self._cache.run_patiently(self._roots)
-        for attempt in (self._optimistically, self._keeping_claims, self._keeping_the_turn):
+        for attempt in self._attempts():
             if type(result) is not Miss:
                 break
             miss = self._cache.lapsed if self._cache.lapsed.reason else result
@@ -57,6 +58,14 @@ class FirstCall:
         if type(result) is Miss:
             raise CompileError(f"the call's surroundings changed while it was compiled: {result.reason}")
         return result
+
+    def _attempts(self) -> Iterator[Callable[[str], Any]]:
+        yield self._optimistically
+        if self._frozen and not self._changes_state:
+            # This time it is compiled from a copy of what it freezes.
+            yield self._optimistically
+        yield self._keeping_claims
+        yield self._keeping_the_turn
 
     def _optimistically(self, cause: str) -> Any:
         """Keep no other thread waiting while the trace is compiled."""
@@ -101,10 +110,13 @@ class FirstCall:
         return None if claims.is_overtaken() else capture
 
     def _compile(self, capture: Capture, cause: str) -> Plan:
-        self._frozen = capture.frozen
+        self._frozen, self._changes_state = capture.frozen, capture.changes_state
         if capture.frozen:
-            # A call counts its writes before it makes them. The guards notice any later one.
-            locks.wait_for_running_call()
+            # A call counts its writes before it makes them, so it must have ended. The guards notice any later one.
+            with locks.turn():
+                if self._cache.lapsed.reason and not capture.changes_state:
+                    # The last trace did not outlive its compile, so another thread may be training these weights.
+                    capture.copy_frozen()
         graph, trace = capture.graph, capture.trace
         announce(self._name, capture.forward_graph(), graph, device_for(trace.placement))
         compiled = CompiledGraph(graph, trace.placement, trace.memory.lines_that_write())

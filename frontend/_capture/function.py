@@ -13,7 +13,7 @@ from gradkiln._capture.first_call import FirstCall, argument_kinds
 from gradkiln._capture.guarding.miss import Miss
 from gradkiln._core.frames import shorten_traceback
 from gradkiln._core.modes import modes
-from gradkiln.runtime import claims, forking  # noqa: F401
+from gradkiln.runtime import claims, forking  # noqa: F401 (it registers what `fork` waits for)
 
 if TYPE_CHECKING:
     from gradkiln._capture.capture import Capture

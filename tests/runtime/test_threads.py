@@ -145,6 +145,17 @@ def test_a_call_that_reads_another_place_of_a_written_object_goes_on(pause):
     assert state.total.tolist() == state.last.tolist() == [2, 2]
 
 
+def test_a_model_trains_while_a_frozen_evaluation_of_it_is_compiled(monkeypatch):
+    weights = gk.zeros(4)
+    step = gk.compile(lambda: weights.add_(1))
+    step()
+    monkeypatch.setattr(compiled, "graph_listeners", [lambda *_: started(step).result(PATIENCE)])
+    evaluate = gk.compile(lambda x: x * weights.sum(), freeze=True)
+    # The first compile is overtaken by a step, and the second has the weights from before the next.
+    assert evaluate(X).tolist() == [8, 8] and weights[0].item() == 3
+    assert evaluate(X).tolist() == [12, 12] and weights[0].item() == 4
+
+
 # Threads that share.
 
 
@@ -282,7 +293,7 @@ def test_weights_that_keep_being_written_are_frozen_between_two_steps(through_a_
 
     training = started(train)
     try:
-        spread = gk.compile(lambda x: x * (weights.amax() - weights.amin()), freeze=True)(X)
+        spread = gk.compile(lambda x: x.mul_(weights.amax() - weights.amin()), freeze=True)(gk.ones(2))
     finally:
         stop.set()
     training.result(PATIENCE)

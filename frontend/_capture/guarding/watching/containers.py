@@ -147,7 +147,7 @@ class Containers:
         return ref is None
 
     def call(self, container: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Depth:
-        """Note a call of a method. Return how far it may read the results of the watched functions that it calls back."""
+        """Note a call of a method. Return how far it may read the results of watched callbacks."""
         state, handing, base = self._state, self._handing, base_of(container)
         ref = state.refs.get(id(container))
         if name in ("__len__", "__bool__"):

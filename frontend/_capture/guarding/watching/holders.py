@@ -190,7 +190,7 @@ class Place:
 
 
 class Holder:
-    """The records of one object's places, by their keys. This base class serves attributes that native code provides."""
+    """The records of one object's places. This base class serves attributes that native code provides."""
 
     def __init__(self, obj: Any) -> None:
         self.obj = obj

@@ -266,7 +266,7 @@ class Watcher:
         activation.instruction, activation.depth, activation.is_muted = None, Depth.NOTHING, False
 
     def on_return(self, frame: FrameType, result: Any) -> None:
-        """Pop a watched frame. If code that is not watched has called it, as `sorted` does a key, that reads the result."""
+        """Pop a watched frame. If it is a callback, such as the key of `sorted`, its result is handed over."""
         state, activation = self.state, self._top
         if self._aside and frame is self._aside[0]:
             modes.trace, self._aside = self._aside[1], None
