@@ -34,7 +34,8 @@ def _seeded(T, model):
         for name, parameter in model.named_parameters():
             value = normal(name, *parameter.shape)
             value *= 1 / math.sqrt(value[0].size) if value.ndim > 1 else 0.05
-            value += value.ndim == 1 and name.endswith("weight")
+            if value.ndim == 1 and name.endswith("weight"):
+                value += 1
             parameter.copy_(T.from_numpy(value))
     return model
 

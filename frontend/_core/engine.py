@@ -8,7 +8,8 @@ from typing import Any
 from gradkiln._core.grad_mode import GradMode
 from gradkiln._core.impl import LEAF_OP
 from gradkiln._core.modes import Finished, modes
-from gradkiln._core.recorder import Operand, Saved, TapeNode, create, tape_node
+from gradkiln._core.recorder import Operand, create
+from gradkiln._core.tape import Saved, TapeNode, tape_node
 from gradkiln._core.tensors import TensorBase, clone_of, grad_of, impl_of, read, wrap, write
 from gradkiln.ir.graph import Location, Node, Value
 from gradkiln.ir.op import opaque_op

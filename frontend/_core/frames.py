@@ -106,7 +106,7 @@ class Locator:
         self._name_of, self._within = name_of, within
         self._paths: dict[int, tuple[str, object]] = {}
         self.module = ""
-        # While a gradient rule runs, where its forward op came from, and the code that runs the pass.
+        # While a VJP runs, where its forward op came from, and the code that runs the pass.
         self.rule: Location | None = None
         self.backward: CodeType | None = None
 

@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from gradkiln._core.modes import CompileError, RootTracer
-from gradkiln._core.recorder import TapeNode, view_edge
+from gradkiln._core.tape import TapeNode, view_edge
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import Layout, dense, inverse_order, is_reshape, memory_order
 from gradkiln.ir.op import opaque_op

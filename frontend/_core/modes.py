@@ -51,7 +51,7 @@ class Checkpointing(Protocol):
         """Return a context, within which all that is traced makes up one checkpoint."""
 
     def restore(self, node: Node, value: Value) -> Value:
-        """Return, for a gradient rule, a value that a node of history saved."""
+        """Return, for a VJP, a value that a node of history saved."""
 
 
 class Tracer(Protocol):

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from gradkiln._backend.devices import BACKENDS, HOST, backend_of, moved
-from gradkiln._core.modes import AfterBackward, modes, refuse_nan_search
+from gradkiln._core.modes import modes, refuse_nan_search
+from gradkiln._core.tape import Saved, TapeNode, link
 from gradkiln.ir.expr import Expr
-from gradkiln.ir.graph import Node, Value
-from gradkiln.ir.layout import Layout, dense
+from gradkiln.ir.graph import Value
+from gradkiln.ir.layout import dense
 from gradkiln.ir.op import VJP, Op, opaque_op
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import F32, DType, Scalar, TensorType, convert_scalar
@@ -23,11 +23,12 @@ from gradkiln.runtime.storage import CPU, Snapshot
 
 
 class Operand(Expr):
-    """Data and history, which are two things: an array or a traced value, and the edge that its gradient takes.
+    """What ops compute on: `data`, which is an array or a traced value, and the `edge` that its gradient takes.
 
-    Data is `fresh` if no tensor holds its memory yet. That of a narrow float is float32, and so is rounded only
-    once, however many ops lie between reading tensors and making one. It `needs_cpu` if it comes from a CPU tensor that
-    is no mere number, and may then meet no data on another device.
+    - It is `fresh` if no tensor holds its memory yet, so that one may take it without a copy.
+    - The data of a narrow float is float32. It is rounded only when a tensor is made of it.
+    - It `needs_cpu` if it comes from a CPU tensor that has dimensions. As in PyTorch, only one without any may meet
+      data on another device.
     """
 
     __slots__ = ("data", "edge", "fresh", "needs_cpu", "type")
@@ -84,87 +85,12 @@ class Operand(Expr):
         """Apply an op."""
         return dispatch(OPS[op], operands, attrs, CPU if operands else self.device)
 
-
-class Saved(NamedTuple):
-    """What a gradient rule will read. For a result of the node itself, `edge` is its index, which avoids a cycle."""
-
-    data: Snapshot | Value
-    type: TensorType
-    edge: Value | int | None
-
-    @staticmethod
-    def of(operand: Operand, edge: Value | int | None) -> Saved:
-        """Keep an operand's data as it is now."""
-        return Saved(operand.data if isinstance(operand.data, Value) else Snapshot(operand.data), operand.type, edge)
-
-
-class TapeNode(Node):
-    """A step of history. Its inputs are edges; one without a node takes no gradient.
-
-    `saved` lists operands, results, and then anything else; it is None once backward has let go of it.
-    `receivers` are the tensors whose `.grad` collects the gradient of a result, and `interior` the results of a
-    compiled call whose gradient partly flows inside that call.
-    """
-
-    __slots__ = ("_after", "hooks", "interior", "receivers", "saved")
-
-    def __init__(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], types: Sequence[TensorType]) -> None:
-        locator = modes.locator
-        super().__init__(op, tuple(inputs), attrs, tuple(types), locator.locate() if locator else None)
-        self.saved: Sequence[Saved | None] | None = ()
-        self.hooks: dict[int, dict[object, Callable[..., Any]]] = {}
-        self.receivers: dict[int, weakref.ref[Any]] = {}
-        self.interior: frozenset[int] = frozenset()
-        self._after = modes.after_backward
-
-    def after(self, index: int) -> AfterBackward:
-        """Return what a `backward()` through one of the results ends with."""
-        return self._after
-
-    def edge(self, index: int = 0) -> Value:
-        """Return an edge that leads to one of the results."""
-        return Value(self.types[index], self, index)
-
-    def take_saved(self, *, retain: bool) -> Sequence[Saved | None]:
-        """Return what the node's rule reads, and let go of it unless the graph is retained."""
-        saved = self.saved
-        if saved is None:
-            raise released_error()
-        if saved and not retain:
-            self.saved = None
-        return saved or [None] * (len(self.inputs) + len(self.types))
-
-    def __repr__(self) -> str:
-        return f"<{self.op.name}>"
-
-
-def released_error() -> RuntimeError:
-    """Return the error for a backward pass that needs what an earlier one let go of."""
-    return RuntimeError(
-        "trying to backward through the graph a second time, after its saved values were freed; "
-        "pass retain_graph=True to the first backward()"
-    )
-
-
-def tape_node(edge: Value) -> TapeNode:
-    """Return the node that an edge leads to."""
-    assert isinstance(edge.node, TapeNode)
-    return edge.node
+    def saved(self, edge: Value | int | None) -> Saved:
+        """Keep the data as it is now, for a VJP."""
+        return Saved(self.data if isinstance(self.data, Value) else Snapshot(self.data), self.type, edge)
 
 
 _MOVE = opaque_op("move", VJP(lambda step: [step.grads[0].moved(step.attrs["source"])]))
-
-
-def link(op: str, edge: Value, type: TensorType, **attrs: Any) -> Value:
-    """Extend history by an op of one operand that saves nothing."""
-    return TapeNode(OPS[op], (edge,), attrs, (type,)).edge()
-
-
-def view_edge(edge: Value, layout: Layout) -> Value:
-    """Return the edge of a view."""
-    if layout == dense(edge.type.shape):
-        return edge
-    return link("view", edge, TensorType(edge.type.dtype, layout.shape), layout=layout)
 
 
 def _apply(
@@ -200,58 +126,74 @@ def _widened(type: TensorType) -> TensorType:
     return TensorType(F32, type.shape) if type.dtype.is_narrow else type
 
 
+def _cast_widened(operand: Operand, dtype: DType) -> Operand:
+    """Cast from or to a narrow float. The result is rounded to `dtype`, and then widened again if that is narrow."""
+    data, type = operand.data, _widened(operand.type)
+    for step in (F32, dtype, F32) if dtype.is_narrow else (dtype,):
+        data = converted(data, type, step)
+        type = TensorType(step, type.shape)
+    if data is operand.data:
+        # No op was needed, and yet a result must not share its operand's memory.
+        data = _apply(OPS["copy"], [data], [type], {"why": ""})[0].data
+    return Operand(data, TensorType(dtype, type.shape))
+
+
 def _apply_widened(
     narrow: DType, op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any], device: str
 ) -> Sequence[Operand]:
-    inputs, types = [operand.data for operand in operands], [_widened(operand.type) for operand in operands]
+    """Apply an op in float32, and give its float results the type `narrow`."""
     if op is OPS["cast"]:
-        data, (type,), dtype = inputs[0], types, attrs["dtype"]
-        for step in (F32, dtype, F32) if dtype.is_narrow else (dtype,):
-            data, type = converted(data, type, step), TensorType(step, type.shape)
-        # Widening takes no op, and yet a result must not share its operand's memory.
-        data = _apply(OPS["copy"], [data], [type], {"why": ""})[0].data if data is inputs[0] else data
-        return [Operand(data, TensorType(dtype, type.shape))]
+        return [_cast_widened(operands[0], attrs["dtype"])]
     if not operands:
         attrs = {key: v.astype(np.float32) if isinstance(v, np.ndarray) else v for key, v in attrs.items()}
         attrs["type"] = _widened(attrs["type"])
-    results = _apply(op, inputs, types, attrs, device)
+    results = _apply(op, [x.data for x in operands], [_widened(x.type) for x in operands], attrs, device)
     return [Operand(r.data, TensorType(narrow, r.shape)) if r.dtype is F32 else r for r in results]
+
+
+def _put_on_tape(
+    op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any], results: Sequence[Operand], saves: Collection[int]
+) -> None:
+    """Give the results their history. `saves` are positions among the operands followed by the results."""
+    edges = [operand.edge or Value(operand.type) for operand in operands]
+    node = TapeNode(op, edges, attrs, [result.type for result in results])
+    if saves:
+        saved = [x.saved(x.edge) if place in saves else None for place, x in enumerate(operands)]
+        saved += [x.saved(index) if len(operands) + index in saves else None for index, x in enumerate(results)]
+        node.saved = saved
+    for index, result in enumerate(results):
+        result.edge = node.edge(index)
 
 
 def dispatch(op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any], device: str = CPU) -> tuple[Operand, ...]:
     """Apply `op`, and record its history if an operand has any. `device` places an op without operands."""
+    inputs, types, needs_grad = [], [], []
+    narrow = None
+    needs_cpu = False
     # Eager mode spends much of its time here, and one plain loop is quicker than several comprehensions.
-    inputs, given, needed, narrow, needs_cpu = [], [], [], None, False
     for operand in operands:
         needs_cpu = needs_cpu or operand.needs_cpu
         inputs.append(operand.data)
-        given.append(operand.type)
-        needed.append(operand.edge is not None)
+        types.append(operand.type)
+        needs_grad.append(operand.edge is not None)
         if narrow is None and operand.type.dtype.is_narrow:
             narrow = operand.type.dtype
     if needs_cpu and len(operands) > 1 and any(operand.device != CPU for operand in operands):
         places = ", ".join(f"{x.type} on {x.device}" for x in operands)
         raise RuntimeError(f"expected all tensors to be on the same device, but {op.name} got {places}; use to()")
+
+    # A cast, or an op without operands, may make a narrow float out of none.
     made = attrs.get("dtype", F32) if operands else attrs["type"].dtype
     if narrow or made.is_narrow:
         results = tuple(_apply_widened(narrow or made, op, operands, attrs, device))
     else:
-        results = tuple(_apply(op, inputs, given, attrs, device))
+        results = tuple(_apply(op, inputs, types, attrs, device))
     fresh = operands[0].fresh if op.is_view else not op.is_free
     for result in results:
         result.fresh, result.needs_cpu = fresh, needs_cpu
 
-    if True in needed and op.vjp and modes.grad_enabled and results[0].dtype.is_floating_point:
-        types = [result.type for result in results]
-        node = TapeNode(op, [operand.edge or Value(operand.type) for operand in operands], attrs, types)
-        if positions := op.vjp.saves(needed):
-            sources = [
-                *((operand, operand.edge) for operand in operands),
-                *zip(results, range(len(results)), strict=True),
-            ]
-            node.saved = [Saved.of(*source) if i in positions else None for i, source in enumerate(sources)]
-        for index, result in enumerate(results):
-            result.edge = node.edge(index)
+    if True in needs_grad and op.vjp and modes.grad_enabled and results[0].dtype.is_floating_point:
+        _put_on_tape(op, operands, attrs, results, op.vjp.saves(needs_grad))
     return results
 
 
@@ -272,5 +214,5 @@ def repeated(value: Scalar, type: TensorType) -> Operand:
 
 @functools.lru_cache(1024)
 def _filling(value: Scalar, type: TensorType) -> Any:
-    """Return one element, repeated. It is no zero, whose sign the cache would confuse."""
+    """Return one element, repeated. Zeros are not cached, since 0.0 and -0.0 are equal keys."""
     return create("full", type, value=value).data

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from gradkiln._backend.devices import backend_of, on_host
 from gradkiln._core.impl import CUT_OFF, LEAF, UNREAD, TensorImpl, compact, escaped_error
 from gradkiln._core.modes import modes, refuse_nan_search
-from gradkiln._core.recorder import Operand, converted, link, tape_node
+from gradkiln._core.recorder import Operand, converted
+from gradkiln._core.tape import link, tape_node
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import Layout, dense, may_repeat, memory_order
 from gradkiln.ir.types import F32, Array, TensorType

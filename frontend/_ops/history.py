@@ -10,7 +10,7 @@ from gradkiln._core.engine import OUTER_HISTORY, run_backward, watched_edge
 from gradkiln._core.frames import at_users_line
 from gradkiln._core.impl import DERIVED, LEAF
 from gradkiln._core.modes import modes
-from gradkiln._core.recorder import tape_node
+from gradkiln._core.tape import tape_node
 from gradkiln._core.tensors import TensorBase, impl_of
 
 if TYPE_CHECKING:

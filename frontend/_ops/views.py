@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gradkiln._core.modes import modes
-from gradkiln._core.recorder import TapeNode
+from gradkiln._core.tape import TapeNode
 from gradkiln._core.tensors import TensorBase, detached, impl_of, read, view_of, wrap
 from gradkiln._ops.arguments import Dims, as_dtype, integers, with_numpy_keywords, wrap_dim, wrap_dims
 from gradkiln._ops.devices import contiguous_format, memory_format, ordered_like, preserve_format, resolve_device

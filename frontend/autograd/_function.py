@@ -7,7 +7,8 @@ from typing import Any
 
 from gradkiln._core.grad_mode import no_grad
 from gradkiln._core.modes import modes
-from gradkiln._core.recorder import Operand, Saved, TapeNode
+from gradkiln._core.recorder import Operand
+from gradkiln._core.tape import TapeNode
 from gradkiln._core.tensors import check_writable, clone_of, detached, impl_of, read, record_write
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Value
@@ -159,7 +160,7 @@ class Function:
             if outputs[place].requires_grad and (_among(original, ctx._dirty) or not _among(original, inputs)):
                 own[id(original)] = index
         if ctx._saved:
-            extra = [t if t is None else Saved.of(read(t), own.get(id(t), impl_of(t).edge())) for t in ctx._saved]
+            extra = [t if t is None else read(t).saved(own.get(id(t), impl_of(t).edge())) for t in ctx._saved]
             node.saved = [*[None] * (len(inputs) + len(places)), *extra]
         ctx._saved = ctx._dirty = ctx._constant = ()
         return tuple(outputs) if isinstance(returned, tuple) else outputs[0]

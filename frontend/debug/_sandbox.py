@@ -18,7 +18,7 @@ from gradkiln._core.engine import OUTER_HISTORY
 from gradkiln._core.impl import LEAF, UNREAD, TensorImpl
 from gradkiln._core.modes import modes
 from gradkiln._core.modules import named_arguments
-from gradkiln._core.recorder import TapeNode
+from gradkiln._core.tape import TapeNode
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Value
 from gradkiln.ir.types import Array, TensorType

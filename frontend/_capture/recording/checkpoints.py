@@ -1,6 +1,6 @@
 """Activation checkpointing: a backward pass gets a saved value back by computing it again, instead of keeping it.
 
-A checkpoint is recorded as a subtrace, and becomes a `call`. When a gradient rule first reads a value from within it,
+A checkpoint is recorded as a subtrace, and becomes a `call`. When a VJP first reads a value from within it,
 a second `call` of the same body, less its effects, is added to the backward pass.
 """
 
@@ -119,7 +119,7 @@ class Checkpoints:
         return next((call for serials, call in self._calls.items() if node.serial in serials), None)
 
     def restore(self, node: Node, value: Value) -> Value:
-        """Return, for a gradient rule, a value that a node of history saved."""
+        """Return, for a VJP, a value that a node of history saved."""
         call = self.around(node)
         if call is None:
             return value

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from gradkiln._core.recorder import TapeNode, tape_node
+from gradkiln._core.tape import TapeNode, tape_node
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Value
 

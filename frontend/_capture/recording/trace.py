@@ -16,7 +16,7 @@ from gradkiln._core.engine import OUTER_HISTORY
 from gradkiln._core.frames import Locator, user_location
 from gradkiln._core.impl import LEAF, LEAF_OP, UNREAD, TensorImpl, ViewBase, escaped_error
 from gradkiln._core.modes import CompileError, modes, switched
-from gradkiln._core.recorder import TapeNode, tape_node
+from gradkiln._core.tape import TapeNode, tape_node
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Graph, Location, Node, Value
 from gradkiln.ir.layout import Layout

@@ -17,7 +17,8 @@ from gradkiln._capture.recording.history import history
 from gradkiln._core.engine import Tape, propagate
 from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import AfterBackward, CompileError, modes
-from gradkiln._core.recorder import Operand, Saved, TapeNode, released_error
+from gradkiln._core.recorder import Operand
+from gradkiln._core.tape import Saved, TapeNode, released_error
 from gradkiln._core.tensors import clone_of, impl_of, new_tensor, read
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Node, Value

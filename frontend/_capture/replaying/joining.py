@@ -9,7 +9,7 @@ from gradkiln._capture.replaying.boundary import NO_CALLBACKS, Boundary, Compile
 from gradkiln._capture.replaying.rebuilding import Rebuilder
 from gradkiln._core.impl import LEAF_OP
 from gradkiln._core.modes import AfterBackward
-from gradkiln._core.recorder import TapeNode
+from gradkiln._core.tape import TapeNode
 from gradkiln._ops.history import retain_grad
 from gradkiln.ir.graph import Node
 from gradkiln.ir.layout import dense

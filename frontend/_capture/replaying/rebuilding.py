@@ -32,7 +32,7 @@ from gradkiln._capture.recording.memory import TracedStorage, Window
 from gradkiln._capture.recording.trace import Shadow
 from gradkiln._core.impl import CUT_OFF, LEAF, PLAIN, TensorImpl, ViewBase, compact, escaped_error
 from gradkiln._core.modes import CompileError
-from gradkiln._core.recorder import tape_node
+from gradkiln._core.tape import tape_node
 from gradkiln._ops.history import RemovableHandle
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Node, Value

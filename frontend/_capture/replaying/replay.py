@@ -21,7 +21,7 @@ from gradkiln._capture.replaying.joining import join_tape
 from gradkiln._capture.replaying.rebuilding import Rebuilder
 from gradkiln._core.impl import DERIVED, LEAF
 from gradkiln._core.modes import modes
-from gradkiln._core.recorder import view_edge
+from gradkiln._core.tape import view_edge
 from gradkiln._core.tensors import record_write
 from gradkiln.runtime import collector, signals
 

@@ -13,7 +13,8 @@ from gradkiln._core.grad_mode import no_grad
 from gradkiln._core.impl import LEAF_OP
 from gradkiln._core.modes import Finished, modes
 from gradkiln._core.pytree import tree_map
-from gradkiln._core.recorder import Operand, tape_node
+from gradkiln._core.recorder import Operand
+from gradkiln._core.tape import tape_node
 from gradkiln._core.tensors import impl_of
 from gradkiln._ops.creation import zeros_like
 from gradkiln._ops.views import without_repeats
