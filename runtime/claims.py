@@ -57,7 +57,7 @@ class _Board:
         self.call: _Call | None = None
         # The threads that compile, each with a key for what it compiles.
         self.compiling: tuple[tuple[int, Hashable], ...] = ()
-        # How many turns have been taken, and how many writers have ended.
+        # How many turns have been taken while some thread was compiling, and how many writers have ended.
         self.turns = 0
         self.writers_ended = 0
         self.lock = threading.RLock()
@@ -122,8 +122,8 @@ def claiming(work: Callable[[], _T], *, as_writer: bool = False) -> _T:
                     board.holders = (*board.holders, own)
             with signals.allowed():
                 if not outer:
-                    # A call that began while there were no claims has announced nothing.
-                    locks.wait_for_running_call()
+                    # A call that began while there were no claims has announced nothing, so it must end first.
+                    locks.turn()
                 if as_writer:
                     become_writer()
                 return work()
@@ -221,6 +221,8 @@ def in_turn(function: Callable[..., _T], *args: Any) -> _T:
         if board.holders:
             become_writer()
         with locks.turn():
+            if not (board.compiling or board.holders or board.call):
+                return function(*args)
             board.turns += 1
             _thread.turns += 1
             if not (board.holders or board.call):
@@ -239,7 +241,7 @@ def in_turn(function: Callable[..., _T], *args: Any) -> _T:
 
 
 def turns_of_others() -> int:
-    """Return how many turns other threads have taken."""
+    """Return a count that grows when another thread takes a turn while this one traces or compiles."""
     return board.turns - _thread.turns
 
 

@@ -16,19 +16,14 @@ def has_turn() -> bool:
     return bool(_state_lock._is_owned())
 
 
-def wait_for_running_call() -> None:
-    """Return once the call that now has the turn has ended."""
-    if not _state_lock._is_owned():
-        with _next_in_line, _state_lock:
-            pass
-
-
 def turn() -> Any:
-    """Wait in line, and return the lock.
+    """Wait in line until the call that has the turn has ended, and return the lock.
 
     It is no context of its own, since Ctrl-C could come between taking the lock and the end of an `__enter__`.
     """
-    wait_for_running_call()
+    if not _state_lock._is_owned():
+        with _next_in_line, _state_lock:
+            pass
     return _state_lock
 
 

@@ -1,5 +1,6 @@
 """While one thread traces and compiles, another waits only if it shares what the trace has claimed."""
 
+import contextlib
 import functools
 import gc
 import os
@@ -9,6 +10,7 @@ import threading
 import types
 import warnings
 import weakref
+from unittest import mock
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -19,6 +21,7 @@ from threads import PATIENCE, Pause, started, together, waits
 
 import gradkiln as gk
 from gradkiln._capture import compiled
+from gradkiln._capture.guarding.watching import events
 from gradkiln.runtime import loader
 
 X = gk.ones(2)
@@ -307,6 +310,29 @@ def test_threads_that_make_one_first_call_compile_it_once(in_passes):
         assert waits(calls[0], threads=3)
     assert [call.result(PATIENCE) for call in calls] == [None] * 3 and traces() == before + 1
     training.assert_as_after(4)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="only sys.monitoring is shared between threads")
+def test_two_traces_that_enter_one_function_at_once_lose_no_event(pause):
+    log, entering, real = [], Pause(), events._Monitoring._interest_in
+
+    def function():
+        pause.in_trace()
+        log.append(1)
+
+    def slowly(self, code):
+        interest = real(self, code)
+        if code is function.__code__:
+            entering.here()
+        return interest
+
+    # One thread finds that the function is not followed yet, and goes on only once the other is in the middle of it.
+    with mock.patch.object(events._Monitoring, "_interest_in", slowly), contextlib.ExitStack() as first:
+        first.enter_context(entering.during(gk.compile(function)))
+        with pause.during(second := gk.compile(function)):
+            first.close()
+    second()
+    assert log == [1, 1, 1] and gk.debug.retrace_reasons(second) == []
 
 
 @pytest.fixture

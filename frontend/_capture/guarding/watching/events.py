@@ -175,7 +175,7 @@ class _Monitoring:
         if interest is Interest.INSTRUCTIONS:
             # CPython forgets who wants a code object's instructions when it first gets a second tool, as it would from
             # `breakpoint()`. So it gets one beforehand.
-            with self._lock, contextlib.suppress(CompileError):
+            with contextlib.suppress(CompileError):
                 second = self._free_tool()
                 monitoring.set_local_events(second, code, events.PY_START)
                 monitoring.set_local_events(second, code, 0)
@@ -184,14 +184,20 @@ class _Monitoring:
         monitoring.set_local_events(self._tool, code, wanted)
         self._codes[id(code)] = code, interest
 
+    def _interest_in(self, code: CodeType) -> Interest:
+        return self._codes.get(id(code), (code, Interest.NOTHING))[1]
+
     def _on_start(self, code: CodeType, offset: int, *_: object) -> None:
         if listener := self._listeners.get(threading.get_ident()):
             frame = sys._getframe(1)
             if id(code) in listener.quiet and frame.f_back is not listener.frame:
                 return
             interest = listener.on_start(frame)
-            if interest and interest > self._codes.get(id(code), (code, 0))[1]:
-                self._follow(code, interest)
+            if interest > self._interest_in(code):
+                # To do it again while another thread runs the code would cost that thread its events.
+                with self._lock:
+                    if interest > self._interest_in(code):
+                        self._follow(code, interest)
 
     def _on_instruction(self, code: CodeType, offset: int) -> None:
         if listener := self._listeners.get(threading.get_ident()):
