@@ -38,6 +38,10 @@ class Key:
     pass
 
 
+class Row(list):
+    pass
+
+
 KEY, LIST = Key(), [1]
 DATA = gk.zeros(8)
 SHARED = "one object is now reached in two places that held different ones"
@@ -72,6 +76,7 @@ BY_ARGUMENTS = [
         "b is no longer the same as a; it is now a list of length 1",
     ),
     (guards.AreDistinct, lambda a, b: a + b, [X, X + 1], [X, X], f"{SHARED}; it is a Tensor f32[2]"),
+    (guards.AreDistinct, lambda a: sum(a), [Row([X, X + 1])], [Row([X, X])], f"{SHARED}; it is a Tensor f32[2]"),
     (guards.HasLength, lambda a: len(a), [[1]], [[1, 2]], "the length of a is no longer 1; it is now 2"),
     (guards.IsEmpty, lambda a: bool(a), [[]], [[1]], "a is no longer empty; its length is now 1"),
     (guards.IsNotEmpty, lambda a: bool(a), [[1]], [[]], "a is now empty"),
@@ -167,14 +172,21 @@ def test_a_generator():
     assert found == (guards.IsUndrawn, "generator has been drawn from")
 
 
-def test_a_cached_function():
-    values = iter([1, 2])
-    cached = functools.cache(lambda: next(values))
-    cached()
-    assert cause(lambda: cached(), (), (), cached.cache_clear) == (
-        guards.HasValue,
-        "cached(...) is no longer 1; it is now 2",
-    )
+def test_a_cached_function_is_not_run_to_explain_a_miss():
+    tables, runs = {1: [1], 2: [2]}, []
+
+    @functools.lru_cache(maxsize=1)
+    def table(key):
+        runs.append(key)
+        return tables[key]
+
+    def change():
+        tables[1] = [3]
+        runs.clear()
+
+    found = cause(lambda: table(1)[0] + table(2)[0], (), (), change)
+    assert found == (guards.HasValue, "table(...)[0] is no longer 1")
+    assert runs == [1, 2]  # the guards' own calls
 
 
 @pytest.mark.parametrize(
@@ -193,6 +205,19 @@ def test_a_cached_function():
 def test_a_setting(kind, read, rate, expected):
     group = gk.optim.SGD([gk.nn.Parameter(gk.ones(1))], lr=2).param_groups[0]
     assert cause(lambda: X * read(group["lr"]), (), (), lambda: group.update(lr=rate)) == (kind, expected)
+
+
+def test_arithmetic_that_shares_its_operands_is_repeated_once_to_explain_a_miss():
+    group = gk.optim.SGD([gk.nn.Parameter(gk.ones(1))], lr=4.0).param_groups[0]
+
+    def newtons_root():
+        root = group["lr"]
+        for _ in range(50):
+            root = (root + group["lr"] / root) / 2
+        return X * float(root)
+
+    _, text = cause(newtons_root, (), (), lambda: group.update(lr=9.0))
+    assert text.endswith("what it saw was 2.0 and is now 3.0")
 
 
 def test_a_setting_that_outgrows_a_float():

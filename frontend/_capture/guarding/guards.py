@@ -49,7 +49,7 @@ class Guard:
     def cause(self, roots: Roots) -> str:
         """Return the reason, the line, and what a call finds instead."""
         text = f"{self.reason()} (see {self.line})" if self.line else self.reason()
-        # Another thread may since have changed the way to the source.
+        # Another thread may since have changed the way to the source, and a `CachedCall` refuses to be read.
         with contextlib.suppress(Exception):
             if now := self.now(roots):
                 return f"{text}; {now}"

@@ -3,17 +3,16 @@
 `model.layers[0]` is `Item(Item(Attribute(model, "__dict__"), "layers"), 0)`. Sources are compared by identity, like
 SSA values: one record is one read, whose result all its users share.
 
-`read` is what a source means, and serves to explain a miss. Each call runs the text that `script.py` makes instead.
+`read` serves to explain a miss. Each call runs the text that `script.py` makes instead.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar, dataclass_transform
 
-from gradkiln._capture.guarding.checks import recall
 from gradkiln._capture.guarding.miss import Roots
 from gradkiln._capture.guarding.watching.holders import item, member
 from gradkiln._capture.guarding.watching.objects import MISSING
@@ -33,7 +32,25 @@ class Source:
 
     def read(self, roots: Roots) -> Any:
         """Return the object to which it leads in a call, or `MISSING` if the last place on the way is empty."""
+        return Reader(roots).read(self)
+
+    def follow(self, reader: Reader) -> Any:
+        """Take the last step of the way. The `reader` gives the objects of the sources that it builds on."""
         raise NotImplementedError
+
+
+class Reader:
+    """Reads sources in one call, each at most once: where steps share operands, the ways to one multiply."""
+
+    def __init__(self, roots: Roots) -> None:
+        self.roots = roots
+        self._found: dict[Source, Any] = {}
+
+    def read(self, source: Source) -> Any:
+        """Return the object to which a source leads."""
+        if source not in self._found:
+            self._found[source] = source.follow(self)
+        return self._found[source]
 
 
 @record
@@ -43,8 +60,8 @@ class Root(Source):
     name: str
     index: int
 
-    def read(self, roots: Roots) -> Any:
-        return roots[self.index]
+    def follow(self, reader: Reader) -> Any:
+        return reader.roots[self.index]
 
 
 FUNCTION, ARGS, KWARGS = Root("function", 0), Root("args", 1), Root("kwargs", 2)
@@ -56,7 +73,7 @@ class Constant(Source):
 
     obj: Any
 
-    def read(self, roots: Roots) -> Any:
+    def follow(self, reader: Reader) -> Any:
         return self.obj
 
 
@@ -71,8 +88,8 @@ class Attribute(Source):
     name: str
     is_plain: bool = True
 
-    def read(self, roots: Roots) -> Any:
-        return member(self.base.read(roots), self.name)
+    def follow(self, reader: Reader) -> Any:
+        return member(reader.read(self.base), self.name)
 
 
 @record
@@ -87,8 +104,8 @@ class Item(Source):
     is_plain: bool = True
     in_mapping: bool = True
 
-    def read(self, roots: Roots) -> Any:
-        return item(self.base.read(roots), self.key.read(roots))
+    def follow(self, reader: Reader) -> Any:
+        return item(reader.read(self.base), reader.read(self.key))
 
 
 @record
@@ -98,8 +115,8 @@ class Element(Source):
     base: Source
     index: int
 
-    def read(self, roots: Roots) -> Any:
-        return next(itertools.islice(self.base.read(roots), self.index, None), MISSING)
+    def follow(self, reader: Reader) -> Any:
+        return next(itertools.islice(reader.read(self.base), self.index, None), MISSING)
 
 
 @record
@@ -108,8 +125,8 @@ class Tuple(Source):
 
     elements: tuple[Source, ...]
 
-    def read(self, roots: Roots) -> Any:
-        return tuple(element.read(roots) for element in self.elements)
+    def follow(self, reader: Reader) -> Any:
+        return tuple(map(reader.read, self.elements))
 
 
 @record
@@ -119,8 +136,10 @@ class Call(Source):
     function: Callable[..., Any]
     operands: tuple[Source, ...]
 
-    def read(self, roots: Roots) -> Any:
-        return self.function(*(operand.read(roots) for operand in self.operands))
+    def follow(self, reader: Reader) -> Any:
+        result = self.function(*map(reader.read, self.operands))
+        # The reader gives the result to all its users, and the first would use an iterator up.
+        return tuple(result) if isinstance(result, Iterator) else result
 
 
 @record
@@ -132,9 +151,8 @@ class CachedCall(Source):
     kwargs: tuple[tuple[str, Source], ...]
     grad_enabled: bool
 
-    def read(self, roots: Roots) -> Any:
-        kwargs = {name: value.read(roots) for name, value in self.kwargs}
-        return recall(self.function.read(roots), self.args.read(roots), kwargs, self.grad_enabled)
+    def follow(self, reader: Reader) -> Any:
+        raise LookupError("a cache may have dropped the result, and an explanation must not run the user's function")
 
 
 @record
@@ -143,8 +161,8 @@ class Address(Source):
 
     impl: Source
 
-    def read(self, roots: Roots) -> Any:
-        return self.impl.read(roots).bind()[1]
+    def follow(self, reader: Reader) -> Any:
+        return reader.read(self.impl).bind()[1]
 
 
 @record
@@ -154,5 +172,5 @@ class Before(Source):
     address: Source
     nbytes: int
 
-    def read(self, roots: Roots) -> Any:
-        return self.address.read(roots) - self.nbytes
+    def follow(self, reader: Reader) -> Any:
+        return reader.read(self.address) - self.nbytes
