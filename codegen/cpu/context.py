@@ -13,6 +13,7 @@ from gradkiln.codegen.cpu.pointer import Pointer
 from gradkiln.codegen.loops.kernel import Apply, Instruction, Kernel
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import I64, U8
+from gradkiln.runtime.pool import pool_header
 
 _INSTRUCTIONS_PER_CYCLE = 2
 
@@ -27,6 +28,14 @@ class Work(NamedTuple):
 def instruction_cost(value: Instruction) -> int:
     """Estimate the vector instructions that compute a value from its arguments."""
     return OPS[value.op].cost if isinstance(value, Apply) else 1
+
+
+def _member_of_reference(references: Pointer, number: int, name: str) -> Vec:
+    """Load a member from an array of the `struct reference` of `runtime/pool.h`, whose members are all `int64_t`."""
+    struct = pool_header().structs["reference"]
+    assert struct.fields is not None
+    offset = number * struct.itemsize + struct.fields[name][1]
+    return (references + offset // I64.itemsize).load()
 
 
 class KernelContext:
@@ -48,9 +57,8 @@ class KernelContext:
         self.scratch = Pointer(fn, "%a4", U8)
         self.params: list[Pointer] = []
         for number, dtype in enumerate(kernel.params):
-            # A reference is two words: an index into `bases`, and a byte offset from that address.
-            base = (bases + (references + 2 * number).load()).load()
-            offset = (references + (2 * number + 1)).load()
+            base = (bases + _member_of_reference(references, number, "base")).load()
+            offset = _member_of_reference(references, number, "offset")
             self.params.append(Pointer(fn, fn.assign(f"inttoptr {base + offset} to ptr"), dtype))
 
     def instructions(self) -> int:
