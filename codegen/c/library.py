@@ -22,11 +22,15 @@ from gradkiln.runtime.artifact.contents import Contents
 from gradkiln.runtime.files import replace_file
 from gradkiln.runtime.targets import GPU_TARGETS, architecture_of, host_architecture
 
+# These would clash with the example's file, or with `gradkiln_run` and `pthread_create`, which the library calls.
+_TAKEN_NAMES = ("main", "gradkiln", "pthread")
+
 
 def check_options(name: str, targets: Sequence[str]) -> None:
     """Raise `ValueError` unless a library can have this name and these targets."""
-    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,63}", name) or name in ("gradkiln", "main"):
-        raise ValueError(f"a library's name must be a C identifier other than main or gradkiln, but got {name!r}")
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,63}", name) or name in _TAKEN_NAMES:
+        taken = ", ".join(_TAKEN_NAMES)
+        raise ValueError(f"a library's name must be a C identifier other than {taken}, but got {name!r}")
     if not set(targets).isdisjoint(GPU_TARGETS):
         raise ValueError("a C library runs only on the CPU; for CUDA, write an artifact")
     if len(set(map(architecture_of, targets))) > 1:

@@ -93,6 +93,7 @@ def test_the_error_for_another_processor_gives_the_command_that_mends_it(run):
         ("compile m.gk --freeze", "needs the Python source"),
         ("compile m.gk -o missing/n.gk", "does not exist"),
         ("compile m.gk --emit c -o lib --name a-b", "C identifier"),
+        ("compile m.gk --emit c -o lib --name pthread", "other than main, gradkiln, pthread"),
         ("compile m.gk --emit c -o lib --target aarch64,x86-64-v2", "one architecture"),
         ("run m.gk", "--entry: 'add', 'read'"),
         ("run m.gk --entry add", "takes 1 .npy file, but got 0"),
