@@ -73,8 +73,6 @@ class Scope:
         qualifiers = set(getattr(node, "quals", ()))
         if refused := qualifiers - {"const", "restrict", "_Atomic"}:
             raise CompileError(f"{min(refused)} is not supported")
-        if getattr(node, "attributes", None):
-            raise CompileError("attributes are not supported")
         match node:
             case c_ast.Decl() if node.bitsize or node.align:
                 raise CompileError("bit-fields are not supported, and _Alignas only on members")
@@ -100,7 +98,7 @@ class Scope:
                 raise CompileError("a type cannot be defined within a function")
             case c_ast.Struct():
                 return self._struct(node)
-            case c_ast.Enum() if not getattr(node, "underlying_type", None):
+            case c_ast.Enum():
                 return self._enum(node)
         raise unsupported(node)
 
@@ -123,8 +121,8 @@ class Scope:
 
     def _member(self, node: Node) -> tuple[str, Type, int]:
         with located(node.coord):
-            if not isinstance(node, c_ast.Decl) or not node.name or node.bitsize or getattr(node, "attributes", None):
-                raise CompileError("a member must have a name, and bit-fields and attributes are not supported")
+            if not isinstance(node, c_ast.Decl) or not node.name or node.bitsize:
+                raise CompileError("a member must have a name, and bit-fields are not supported")
             type = self.type_of(node.type)
             return node.name, type, max([type.alignment, *(self._evaluate(each.alignment) for each in node.align)])
 

@@ -20,8 +20,8 @@ MACHINE_CODE = {
     )
 }
 
-# LLVM's name for each value of `memory_order`.
-_ORDERINGS = {0: "monotonic", 1: "acquire", 2: "acquire", 3: "release", 4: "acq_rel", 5: "seq_cst"}
+# LLVM's name for each `memory_order` of `libc.h`.
+_ORDERINGS = {0: "monotonic", 2: "acquire", 3: "release", 4: "acq_rel"}
 _READ_MODIFY_WRITE = {"exchange": "xchg", "fetch_add": "add", "fetch_sub": "sub"}
 # How many operands follow the atomic's address, and how many orders follow those in the `_explicit` form.
 _ARGUMENTS = {

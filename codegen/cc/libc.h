@@ -8,9 +8,6 @@
 #define true 1
 #define false 0
 #define NULL ((void *)0)
-typedef signed char int8_t;
-typedef short int16_t;
-typedef int int32_t;
 typedef long int64_t;
 typedef unsigned char uint8_t;
 typedef unsigned short uint16_t;
@@ -27,7 +24,6 @@ typedef unsigned int mode_t;
 #define memory_order_acquire 2
 #define memory_order_release 3
 #define memory_order_acq_rel 4
-#define memory_order_seq_cst 5
 
 #ifdef __x86_64__
 /* <immintrin.h>, <cpuid.h> */

@@ -131,6 +131,27 @@ def test_random_arithmetic_gives_what_gcc_gives(architecture):
         ("void f(_Atomic int *p) { *p = 1; }", "cannot be converted to _Atomic int32_t"),
         ("int f(int *p) { return atomic_load(p); }", "takes a pointer to an atomic"),
         ("int f(_Atomic int *p, int n) { return atomic_load_explicit(p, n); }", "must be one of the constants"),
+        ("void f(_Atomic int *p) { atomic_load(p, 1); }", "does not take 2 arguments"),
+        ("struct s { int a; }; static _Atomic struct s x;", "only integers can be _Atomic"),
+        ('_Static_assert(1, "a");', "StaticAssert is not supported"),
+        ("static int x = {1};", "cannot be initialised with braces"),
+        ('static const char *x = "\\400";', "the escape \\400 is not supported"),
+        ("void f(void) {} void f(void) {}", "f is defined twice"),
+        ("struct s { int a; }; struct s { int a; };", "struct s is defined twice"),
+        ("struct s { int a; }; void f(struct s *p) { p->b; }", "has no member b"),
+        ("struct s { int a; }; void f(struct s *p) { *p = 1; }", "cannot be converted to struct s"),
+        ("void f(void) { struct s; }", "Struct is not supported"),
+        ("void f(int n) { *n; }", "expected a pointer"),
+        ("void f(int n) { n.a; }", "expected a struct"),
+        ("void f(int n) { 1 = n; }", "expected an lvalue"),
+        ("void f(int *p) { p(); }", "expected a function"),
+        ("void f(int *p) { p * 2; }", "expected an integer"),
+        ("void f(int *p) { long n = p; }", "needs a cast"),
+        ("int f(void) { return; }", "the function returns int32_t"),
+        # The parser refuses these, in words that depend on its release.
+        ("struct s { [[deprecated]] int a; };", ""),
+        ("static int x __attribute__((aligned(8)));", ""),
+        ("enum e : char { A };", ""),
         ("int f(void) { return 1 }", "before: }"),
     ],
 )
@@ -192,4 +213,4 @@ def test_the_stand_in_for_system_headers_agrees_with_them(architecture):
     assertions = list(libc_assertions(text))
     Path("check.c").write_text("\n".join(["#define _GNU_SOURCE", *includes, *assertions]))
     gcc(architecture, "-fsyntax-only", "-Werror", "check.c")
-    assert len(assertions) > 150
+    assert len(assertions) > 145
