@@ -92,6 +92,9 @@ class RootTracer(Tracer, Protocol):
     def emit_into(self, graph: Graph, op: Op, operands: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
         """Record an op in the graph of this trace or of a subtrace."""
 
+    def place(self, value: Value, device: str) -> None:
+        """Say where a value lies."""
+
     def note_write(self, value: Value) -> Location | None:
         """Note that a tensor takes `value`, and return the line that writes it."""
 

@@ -56,9 +56,7 @@ class Operand(Expr):
         if (trace := modes.trace) is not None:
             # A whole graph runs on one device, so this only decides where a result ends up.
             (data,) = trace.emit(OPS["view"], [self.data], {"layout": dense(self.data.type.shape)})
-            trace.root.placement[data] = device
-            if device == CPU:
-                del trace.root.placement[data]
+            trace.root.place(data, device)
         else:
             refuse_nan_search(device)
             data = moved(self.data, device)

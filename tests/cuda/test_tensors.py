@@ -13,6 +13,7 @@ from exporting import trainer
 import gradkiln as gk
 from gradkiln.codegen.cuda import backend
 from gradkiln.runtime.cuda.driver import driver
+from gradkiln.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -167,3 +168,32 @@ def test_an_artifact_trains_on_the_device(tmp_path):
 def test_the_demo_learns(device, run):
     status, out, _ = run("demo", "--device", "cuda", "--steps", "200")
     assert status == 0 and float(out.split()[-1]) < 2.7
+
+
+@pytest.mark.parametrize("backward_inside", [True, False])
+def test_what_a_checkpoint_computes_again_lies_where_it_did(backward_inside):
+    class Square(gk.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            (x,) = ctx.saved_tensors
+            assert x.device == grad.device
+            return 2 * x * grad
+
+    def mixed(a, b):
+        return Square.apply(Square.apply(a + 1).cuda()) + Square.apply((b + 1).cpu()).cuda()
+
+    @gk.compile
+    def step(a, b):
+        loss = checkpoint(mixed, a, b).sum()
+        return loss.backward() if backward_inside else loss
+
+    a, b = gk.ones(2, requires_grad=True), gk.ones(2, device="cuda", requires_grad=True)
+    loss = step(a, b)
+    if not backward_inside:
+        loss.backward()
+    assert (a.grad.tolist(), b.grad.tolist()) == ([32, 32], [4, 4])

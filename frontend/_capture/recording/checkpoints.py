@@ -6,7 +6,7 @@ a second `call` of the same body, less its effects, is added to the backward pas
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from gradkiln._capture.recording.subtrace import Subtrace
@@ -14,6 +14,7 @@ from gradkiln._core.modes import Tracer, modes
 from gradkiln.ir.graph import Builder, Graph, Location, Node, Symbol, Value, next_serial
 from gradkiln.ir.ops import OPS
 from gradkiln.passes.inline import inline
+from gradkiln.runtime.storage import CPU
 
 
 class Recipe(NamedTuple):
@@ -70,11 +71,19 @@ def ancestry(value: Value, known: Container[Value]) -> Iterator[Value]:
 class Recomputation:
     """Brings saved values into the running trace: by a recipe, by repeating free ops, or else through `fetch`.
 
-    What is among the `kept` is always fetched: freezing turns inputs into constants after they were saved.
+    `placement` has the devices of the saved values. What is among the `kept` is always fetched: freezing turns inputs
+    into constants after they were saved.
     """
 
-    def __init__(self, recipe: Recipe | None, fetch: Callable[[Value], Value], kept: Container[Value] = ()) -> None:
+    def __init__(
+        self,
+        recipe: Recipe | None,
+        placement: Mapping[Value, str],
+        fetch: Callable[[Value], Value],
+        kept: Container[Value] = (),
+    ) -> None:
         self._recipe = recipe
+        self._placement = placement
         self._fetch = fetch
         self._kept = kept
         self._known: dict[Value, Value] = {}
@@ -86,20 +95,28 @@ class Recomputation:
         if recipe and value in recipe.results and value not in self._known:
             operands = [self.get(operand) for operand in recipe.operands]
             results = trace.emit(OPS["call"], operands, {"why": "a checkpoint is computed again", "body": recipe.body})
-            self._known.update(zip(recipe.results, results, strict=True))
+            self._note_repeated(recipe.results, results)
         for needed in ancestry(value, self._known):
             if needed.node and is_free(needed) and not (needed in self._kept and not needed.node.inputs):
                 operands = [self._known[operand] for operand in needed.node.inputs]
-                (self._known[needed],) = trace.emit(needed.node.op, operands, needed.node.attrs)
+                self._note_repeated([needed], trace.emit(needed.node.op, operands, needed.node.attrs))
             else:
                 self._known[needed] = self._fetch(needed)
         return self._known[value]
 
+    def _note_repeated(self, originals: Iterable[Value], twins: Iterable[Value]) -> None:
+        """Each twin lies where its original did, which need not be where its operands do."""
+        assert modes.trace is not None
+        for original, twin in zip(originals, twins, strict=True):
+            self._known[original] = twin
+            modes.trace.root.place(twin, self._placement.get(original, CPU))
+
 
 class Checkpoints:
-    """The outermost checkpoints of one trace. `is_parameter` tells which inputs of its graph are weights."""
+    """The outermost checkpoints of the trace with this `placement`. `is_parameter` tells which inputs are weights."""
 
-    def __init__(self, is_parameter: Callable[[Value], bool]) -> None:
+    def __init__(self, placement: Mapping[Value, str], is_parameter: Callable[[Value], bool]) -> None:
+        self.placement = placement
         self._is_parameter = is_parameter
         # Each `call`, by the serial numbers of the history that was recorded within it.
         self._calls: dict[range, Node] = {}
@@ -124,7 +141,8 @@ class Checkpoints:
         if call is None:
             return value
         if call not in self._recomputations:
-            self._recomputations[call] = Recomputation(recipe_for(call, call.outputs), self._behind_barrier)
+            recipe = recipe_for(call, call.outputs)
+            self._recomputations[call] = Recomputation(recipe, self.placement, self._behind_barrier)
         return self._recomputations[call].get(value)
 
     def _behind_barrier(self, value: Value) -> Value:

@@ -88,8 +88,7 @@ class Window:
     def contents(self) -> Value:
         """Return the present value of a root. Only now does the graph get an input for it."""
         self.initial = self.initial or self.memory.graph.add_input(TensorType(self.dtype, self.shape))
-        if self.device != CPU:
-            self.memory.trace.placement[self.initial] = self.device
+        self.memory.trace.place(self.initial, self.device)
         return self.final or self.initial
 
     def read(self, layout: Layout) -> Value:

@@ -22,6 +22,7 @@ from gradkiln.ir.graph import Graph, Location, Node, Value
 from gradkiln.ir.layout import Layout
 from gradkiln.ir.op import Op
 from gradkiln.runtime import signals
+from gradkiln.runtime.storage import CPU
 
 # More than a training step of a hundred transformer layers.
 MAX_OPS = 100_000
@@ -66,9 +67,9 @@ class Trace:
         self.graph = Graph()
         self.memory = OuterMemory(self, self.graph)
         self.scalars = SymbolicScalars(self.graph, self.setting_path)
-        self.checkpoints = Checkpoints(self._is_parameter)
-        self.locator = Locator(self.module_path, Trace.run.__code__)
         self.placement: dict[Value, str] = {}
+        self.checkpoints = Checkpoints(self.placement, self._is_parameter)
+        self.locator = Locator(self.module_path, Trace.run.__code__)
         # By the `id` of their tensors.
         self.shadows: dict[int, Shadow] = {}
         self._by_impl: dict[int, Shadow] = {}
@@ -175,6 +176,13 @@ class Trace:
             if operand in self.placement:
                 self.placement.update(dict.fromkeys(results, self.placement[operand]))
         return results
+
+    def place(self, value: Value, device: str) -> None:
+        """Say where a value lies."""
+        if device == CPU:
+            self.placement.pop(value, None)
+        else:
+            self.placement[value] = device
 
     def ask(self, question: Callable[[int], Any], reason: str) -> Any:
         """Return an answer that each call asks for again, once all its other checks hold."""

@@ -112,7 +112,8 @@ class _InnerTape(Tape):
         boundary = self.boundary
         call = boundary.checkpoints[node]
         if call not in self.recomputed:
-            self.recomputed[call] = Recomputation(boundary.recipes.get(call), self._residual, boundary.residuals)
+            recipe = boundary.recipes.get(call)
+            self.recomputed[call] = Recomputation(recipe, boundary.placement, self._residual, boundary.residuals)
         return self.recomputed[call].get(data)
 
     def _residual(self, value: Value) -> Any:
@@ -157,6 +158,7 @@ class Boundary:
         # The checkpointed `call` within which each of those was recorded, if any, and how to compute that again.
         self.checkpoints = {node: checkpoints.around(node) for node in self.bits}
         self.recipes: dict[Node | None, Recipe] = {}
+        self.placement = checkpoints.placement
         # The number of each value that a call keeps, and for each the bits of the nodes that read it.
         self.residuals: dict[Value, int] = {}
         self.users: list[int] = []
