@@ -92,3 +92,8 @@ def test_random_samplers_draw_what_they_should():
 def test_mistakes_name_their_cause(error, cause, call):
     with pytest.raises(error, match=cause):
         call()
+
+
+def test_strings_in_tuples_are_collated_as_a_tuple_and_in_dicts_as_a_list():
+    assert data.default_collate([(1, "a"), (2, "b")])[1] == ("a", "b")
+    assert data.default_collate([{"name": "a"}, {"name": "b"}]) == {"name": ["a", "b"]}

@@ -18,10 +18,6 @@ def _is_numeric(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OSU"
 
 
-def _is_nested(value: object) -> bool:
-    return isinstance(value, Mapping | Sequence) and not isinstance(value, str | bytes)
-
-
 def _rebuilt(model: Any, new: dict[Any, Any]) -> Any:
     """As in PyTorch, a sequence that is no named tuple becomes a list."""
     if isinstance(model, Mapping):
@@ -33,7 +29,7 @@ def default_convert(data: Any) -> Any:
     """Turn each NumPy array and scalar in one sample into a tensor. Sequences, but for named tuples, become lists."""
     if _is_numeric(data):
         return as_tensor(data)
-    if _is_nested(data):
+    if isinstance(data, Mapping | Sequence) and not isinstance(data, str | bytes):
         return _rebuilt(data, {key: default_convert(child) for key, child in children(data).items()})
     return data
 
@@ -49,9 +45,13 @@ def default_collate(batch: Sequence[Any]) -> Any:
         return stack([tensor(array) for array in batch])
     if isinstance(first, int | float) or _is_numeric(first):
         return tensor(batch, dtype=F64 if isinstance(first, float) else None)
-    if isinstance(first, Sequence) and len(sizes := set(map(len, batch))) > 1:
-        raise RuntimeError(f"the samples of a batch must have one length, but have {sorted(sizes)}")
-    if _is_nested(first):
-        return _rebuilt(first, {key: default_collate([sample[key] for sample in batch]) for key in children(first)})
+    if isinstance(first, Mapping):
+        return _rebuilt(first, {key: default_collate([sample[key] for sample in batch]) for key in first})
+    if isinstance(first, Sequence):
+        if len(sizes := set(map(len, batch))) > 1:
+            raise RuntimeError(f"the samples of a batch must have one length, but have {sorted(sizes)}")
+        # As in PyTorch, each column is a tuple, and a column of strings stays one.
+        columns = zip(*batch, strict=True)
+        return _rebuilt(first, dict(enumerate(map(default_collate, columns))))
     kind = f"an array of {first.dtype}" if isinstance(first, np.ndarray) else type(first).__name__
     raise TypeError(f"default_collate takes tensors, arrays, numbers, strings and containers of them, but got {kind}")
