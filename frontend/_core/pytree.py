@@ -27,10 +27,19 @@ def children(obj: Any) -> dict[Any, Any]:
     return {name: getattr(obj, name) for name in names if hasattr(obj, name)}
 
 
+def _with_items(obj: tuple[Any, ...], items: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Rebuild a tuple without its class's constructor. An attribute that names an item names the new one."""
+    twin = tuple.__new__(type(obj), items)
+    replacements = dict(zip(map(id, obj), items, strict=True))
+    for name, value in getattr(obj, "__dict__", {}).items():
+        vars(twin)[name] = replacements.get(id(value), value)
+    return twin
+
+
 def with_children(obj: Any, new: dict[Any, Any]) -> Any:
     """Return a copy of a container with other `children`. A mapping that cannot be changed becomes a dict."""
     if isinstance(obj, tuple):
-        return tuple.__new__(type(obj), new.values())
+        return _with_items(obj, tuple(new.values()))
     if isinstance(obj, Mapping) and not isinstance(obj, MutableMapping):
         return new
     twin = copy.copy(obj)
@@ -45,10 +54,17 @@ def with_children(obj: Any, new: dict[Any, Any]) -> Any:
 
 def tree_map(function: Callable[[Any], Any], obj: Any, *, copies_all: bool = False) -> Any:
     """Apply a function to each leaf. A container in which nothing changes is kept as it is, unless `copies_all`."""
-    if not is_container(obj):
-        return function(obj)
-    old = children(obj)
-    new = {key: tree_map(function, child, copies_all=copies_all) for key, child in old.items()}
-    if copies_all or any(new[key] is not old[key] for key in old):
-        return with_children(obj, new)
-    return obj
+
+    def visit(obj: Any, ancestors: tuple[int, ...]) -> Any:
+        if not is_container(obj):
+            return function(obj)
+        if id(obj) in ancestors:
+            # A reference back, as to a parent, holds nothing new.
+            return obj
+        old = children(obj)
+        new = {key: visit(child, (*ancestors, id(obj))) for key, child in old.items()}
+        if copies_all or any(new[key] is not old[key] for key in old):
+            return with_children(obj, new)
+        return obj
+
+    return visit(obj, ())

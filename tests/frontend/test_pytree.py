@@ -52,3 +52,19 @@ def test_an_unchanged_container_is_copied_only_on_request(make):
 def test_a_mapping_that_cannot_be_changed_becomes_a_dict():
     proxy = MappingProxyType({"a": 1})
     assert children(proxy) == {"a": 1} and with_children(proxy, {"a": 2}) == {"a": 2}
+
+
+def test_the_attributes_of_a_tuple_follow_its_items():
+    class Named(tuple):
+        def __init__(self, items):
+            self.first, self.label = self[0], "text"
+
+    result = tree_map(lambda leaf: leaf + 1, Named([1]))
+    assert type(result) is Named and (result, result.first, result.label) == ((2,), 2, "text")
+
+
+def test_a_reference_back_to_a_parent_is_not_followed():
+    parent = {"value": 1}
+    parent["child"] = Frozen(parent)
+    result = tree_map(lambda leaf: leaf + 1, parent)
+    assert result["value"] == 2 and result["child"] is parent["child"]
