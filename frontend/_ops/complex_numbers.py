@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
 
 __all__ = ["complex", "polar", "view_as_complex", "view_as_real"]
+
+# Pickles that version 0.1.0 wrote look for `Complex` there.
+sys.modules["gradkiln._ops.rotations"] = sys.modules[__name__]
 
 _SHARED = ("shape", "ndim", "dim", "size", "device")
 _ON_EACH_PART = (

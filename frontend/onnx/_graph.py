@@ -29,7 +29,7 @@ class Use(enum.Enum):
 class Node(NamedTuple):
     """One application of an operator. An input or an output that is left out has an empty name.
 
-    `same_type_inputs` and `same_type_outputs` are the positions that, by its schema, have its first output's type.
+    A pickled `Model` holds these fields by position, so they must stay as they are.
     """
 
     op: str
@@ -38,8 +38,17 @@ class Node(NamedTuple):
     uses: tuple[Use, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
-    same_type_inputs: frozenset[int]
-    same_type_outputs: frozenset[int]
+    same_type: tuple[frozenset[int], frozenset[int]]
+
+    @property
+    def same_type_inputs(self) -> frozenset[int]:
+        """The positions of the inputs that, by the operator's schema, have its first output's type."""
+        return self.same_type[0]
+
+    @property
+    def same_type_outputs(self) -> frozenset[int]:
+        """The positions of the outputs that have that type."""
+        return self.same_type[1]
 
     @property
     def branches(self) -> list[Body]:

@@ -79,7 +79,7 @@ def _node(node: onnx.NodeProto, opset: int) -> Node:
 
     uses = _for_each(operator.uses, inputs)
     typing = same_type(schema.inputs, inputs), same_type(schema.outputs, outputs)
-    return Node(node.op_type, name_of(node), tuple(inputs), uses, tuple(outputs), attributes, *typing)
+    return Node(node.op_type, name_of(node), tuple(inputs), uses, tuple(outputs), attributes, typing)
 
 
 def _body(graph: onnx.GraphProto, opset: int) -> Body:

@@ -261,3 +261,12 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
 def test_saving_is_refused_in_a_compiled_function(tmp_path):
     with pytest.raises(gk.CompileError, match="call it outside"):
         gk.compile(lambda x: gk.save(x, tmp_path / "state"))(gk.ones(1))
+
+
+def test_objects_that_version_0_1_0_pickled_load():
+    model, optimizer, generator, rotation = pickle.loads((Path(__file__).parent / "stored/0.1.0.pickle").read_bytes())
+    model(gk.ones(2)).sum().backward()
+    optimizer.step()
+    assert model(gk.ones(2)).tolist() == [1.5]
+    assert gk.equal(gk.rand(2, generator=generator), gk.rand(2, generator=gk.Generator().manual_seed(3)))
+    assert gk.view_as_real(rotation * rotation).tolist() == [[4, 0]]

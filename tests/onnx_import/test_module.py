@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -137,3 +138,8 @@ def test_fine_tuning_follows_pytorch(jit):
         for _ in range(3):
             run(T.tensor(x))
     assert_same(dict(ours.state_dict()), dict(theirs.state_dict()))
+
+
+def test_a_model_that_version_0_1_0_pickled_loads():
+    model = pickle.loads((Path(__file__).parent / "stored/0.1.0.pickle").read_bytes())
+    assert model(gk.ones(2, 3)).tolist() == [[3, 3, 3]] * 2
