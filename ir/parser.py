@@ -299,6 +299,8 @@ class _Parser:
                 raise IRError(f"subgraphs may lie at most {_MAX_NESTING} deep")
             if name in application.attrs:
                 raise IRError(f"{name} is given twice")
+            if name in (*_ATTRIBUTES, "type", "value"):
+                raise IRError(f"{name} cannot be a subgraph")
             self.inner = _Parser(self.nesting + 1), application
             application.attrs[name] = self.inner[0].graph
         else:

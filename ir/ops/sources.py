@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gradkiln.ir.op import Op, require
-from gradkiln.ir.sizes import SymInt
+from gradkiln.ir.sizes import Dim, SymInt, upper_bound
 from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import I64, Array, Scalar, TensorType, convert_scalar
 
@@ -16,13 +16,15 @@ def _given_type(*, type: TensorType) -> TensorType:
 
 
 def _full_type(*, type: TensorType, value: Scalar) -> TensorType:
+    require(not isinstance(value, SymInt), "a value that depends on a symbol needs full_symbolic")
     held = convert_scalar(value, type.dtype)
     require(held == value or held != held, "the element type cannot hold the value")
     return type
 
 
-def _symbolic_type(*, type: TensorType, value: object) -> TensorType:
+def _symbolic_type(*, type: TensorType, value: Dim) -> TensorType:
     require(isinstance(value, SymInt), "expected a size that depends on a symbol")
+    require(upper_bound(abs(value)) < 2**63, "the size may not fit in an i64")
     return type
 
 

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 Interval: TypeAlias = tuple[int, int]
+# A quotient can have exponentially more terms than its dividend. Long division gives up at so many more.
+_MOST_EXTRA_TERMS = 64
 
 
 @dataclass(frozen=True)
@@ -162,7 +164,7 @@ class Polynomial:
         return monomial, self.terms[monomial]
 
     def divide(self, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
-        """Return `q` and `r` with `self == q * divisor + r`, by long division. `r` is zero if it can be."""
+        """Return `q` and `r` with `self == q * divisor + r`, by long division. `r` is zero if a short `q` allows."""
         lead, lead_coefficient = divisor.leading_term()
         quotient, remainder, rest = ZERO, ZERO, self
         while rest.terms:
@@ -175,6 +177,8 @@ class Polynomial:
                     times += 1
                 step = Polynomial([(others, times)])
                 quotient += step
+                if len(quotient.terms) > len(self.terms) + _MOST_EXTRA_TERMS:
+                    return ZERO, self
                 rest -= step * divisor
             left_over = Polynomial([(monomial, rest.terms.get(monomial, 0))])
             remainder += left_over

@@ -12,18 +12,38 @@ import itertools
 
 from gradkiln.ir.sizes.polynomials import ONE, ZERO, Atom, Extreme, FloorDiv, Polynomial, SizeSymbol, interval_of
 
+# The search is exponential in the number of atoms, so it says no once it has looked at so many terms.
+_BUDGET = 20_000
+
 
 @functools.lru_cache(maxsize=1 << 14)
 def is_positive(polynomial: Polynomial) -> bool:
     """Whether the value is provably at least 1."""
-    if polynomial.interval[0] > 0:
-        return True
-    if _has_counterexample(polynomial):
-        return False
-    atom = max(polynomial.atoms, key=lambda atom: (_depth(atom), str(atom)))
-    coefficients = polynomial.coefficients(atom)
-    scale, ranges = _ranges(atom)
-    return any(all(map(is_positive, _bernstein(coefficients, low, high, scale))) for low, high in ranges)
+    return _Search().is_positive(polynomial)
+
+
+class _Search:
+    """The search for one proof. It shares no lemma with another, so that its answer does not depend on their order."""
+
+    def __init__(self) -> None:
+        self._lemmas: dict[Polynomial, bool] = {}
+        self._terms_left = _BUDGET
+
+    def is_positive(self, polynomial: Polynomial) -> bool:
+        self._terms_left -= len(polynomial.terms)
+        if polynomial not in self._lemmas:
+            self._lemmas[polynomial] = self._prove(polynomial)
+        return self._lemmas[polynomial]
+
+    def _prove(self, polynomial: Polynomial) -> bool:
+        if polynomial.interval[0] > 0:
+            return True
+        if self._terms_left < 0 or _has_counterexample(polynomial):
+            return False
+        atom = max(polynomial.atoms, key=lambda atom: (_depth(atom), str(atom)))
+        coefficients = polynomial.coefficients(atom)
+        scale, ranges = _ranges(atom)
+        return any(all(map(self.is_positive, _bernstein(coefficients, low, high, scale))) for low, high in ranges)
 
 
 def _has_counterexample(polynomial: Polynomial) -> bool:

@@ -114,6 +114,7 @@ def test_a_call_is_dead_only_if_nothing_within_it_is_an_effect():
         ("return %7", "write %5 = %7\nreturn %7", "writes to an input"),
         ('"inner") body', '"inner") other', "line 11: call"),
         ("    }\n    return", "    } body {\n    return", "body is given twice"),
+        (', why="inner") body', ") why", "why cannot be a subgraph"),
         ("  return %8\n}\n", "", "ends before"),
     ],
 )

@@ -98,7 +98,8 @@ def test_an_expression_has_pythons_meaning_and_so_has_its_printed_form(source):
         ("symbol k(min=1, max=2, hint=3)", "min <= hint <= max"),
         ("symbol k(min=1, max=9, hint=3)\ninput %y: f32[k*k]", "no input gives k its value"),
         ("%y: f32[1,n] = sum(%x, axes=[n])", "axes cannot depend on a symbol"),
-        ("%y: f32[m] = full(value=n)", "line 5: full"),
+        ("%y: f32[m] = full(value=n)", "line 5: full.*needs full_symbolic"),
+        (f"%y: f32[m] = full_symbolic(value=n*{10**400})", "may not fit in an i64"),
         ("%y: f32[m] = full_symbolic(value=2)", "expected a size that depends on a symbol"),
         ("%y: f32[m] = constant(value=[1,2])", "line 5"),
         (
@@ -112,3 +113,17 @@ def test_an_expression_has_pythons_meaning_and_so_has_its_printed_form(source):
 def test_bad_text_is_refused(line, message):
     with pytest.raises(IRError, match=message):
         with_line(line)
+
+
+@pytest.mark.parametrize(
+    "size",
+    [
+        "+".join(f"s{i}*s{i}-s{i}+s{i}//2*s{(i + 7) % 30}" for i in range(30)),
+        f"({'*'.join(['s9'] * 12)})//(1+{'+'.join(f's{i}' for i in range(10))})-1",
+    ],
+    ids=["proof", "quotient"],
+)
+def test_a_size_that_takes_exponential_work_is_given_up_on(size):
+    symbols = "".join(f"symbol s{i}(min=0, max=3, hint=1)\ninput %x{i}: f32[s{i}]\n" for i in range(30))
+    with pytest.raises(IRError, match="may be negative"):
+        with_line(f"{symbols}input %y: f32[{size}]")
