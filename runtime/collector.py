@@ -1,10 +1,12 @@
-"""Pauses the cycle collector for the length of a compiled call with many results, in any number of threads at once.
+"""Pauses the cycle collector, in any number of threads at once, while work makes many objects and no garbage.
 
-A step makes thousands of tensors before it drops the old ones, which would set off collections that find nothing.
+A step with many results makes thousands of tensors before it drops the old ones, and a compile as many nodes. Either
+would set off collections that find nothing.
 """
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import threading
@@ -38,6 +40,11 @@ class paused:
         with _Process.lock:
             _Process.pausing.remove(threading.get_ident())
             _resume()
+
+
+def paused_if_alone() -> contextlib.AbstractContextManager[None]:
+    """Return a pause for long work, unless there is another thread, whose garbage would pile up meanwhile."""
+    return paused() if threading.active_count() == 1 else contextlib.nullcontext()
 
 
 def _after_fork() -> None:

@@ -17,7 +17,7 @@ from gradkiln._capture.guarding.miss import Miss, Roots
 from gradkiln._capture.notices import warn_of
 from gradkiln._core.modes import CompileError
 from gradkiln._core.tensors import TensorBase
-from gradkiln.runtime import claims, locks, signals
+from gradkiln.runtime import claims, collector, locks, signals
 from gradkiln.runtime.footprints import ELEMENTS
 
 if TYPE_CHECKING:
@@ -97,7 +97,8 @@ class FirstCall:
         if capture is None:
             return _OVERTAKEN
         warn_of(capture.trace.state.doubts, self._cache.doubts)
-        plan = self._compile(capture, cause)
+        with signals.deferred(), collector.paused_if_alone(), signals.allowed():
+            plan = self._compile(capture, cause)
         run = functools.partial(self._run, plan, capture, is_undisturbed)
         return claims.claiming(lambda: _with_new_state(capture, run)) if capture.trace.installed else run()
 

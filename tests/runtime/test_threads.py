@@ -400,6 +400,18 @@ def test_the_collector_runs_during_a_trace_and_its_passes(pause, in_passes):
         assert gc.isenabled() and gc.callbacks == callbacks
 
 
+def test_the_collector_rests_during_the_passes_of_a_lone_thread():
+    run_script("""
+        import gc
+        from gradkiln._capture.compiled import graph_listeners
+
+        seen = []
+        graph_listeners.append(lambda *_: seen.append(gc.isenabled()))
+        gk.compile(gk.exp)(gk.ones(1))
+        assert seen == [False] and gc.isenabled()
+    """)
+
+
 class Cycle:
     def __init__(self, finalise):
         self.itself = self
