@@ -99,3 +99,11 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [
             title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.MULTILINE)
         ]
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "extending.md", "glossary.md"])
+def test_the_files_and_folders_that_a_page_names_exist(page):
+    folders = "frontend", "ir", "passes", "codegen", "runtime", "tests"
+    paths = [f"/{path.relative_to(ROOT)}" for name in folders for path in (ROOT / name, *(ROOT / name).rglob("*"))]
+    names = re.findall(r"`([\w/]+(?:\.py|\.c|\.h|/))`", (ROOT / "docs" / page).read_text(encoding="utf-8"))
+    assert names and [name for name in names if not any(p.endswith(f"/{name.rstrip('/')}") for p in paths)] == []

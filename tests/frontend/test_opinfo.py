@@ -17,6 +17,7 @@ def test_every_entry_is_pinned():
 def test_no_result_is_wrong_and_no_count_has_moved(info):
     counts, notes = opinfo.check(info, opinfo.TESTED)
     assert not notes["wrong"]
+    assert opinfo.name_of(info) in PINNED, f"run tests/support/opinfo.py --pin {info.name}"
     expected = PINNED[opinfo.name_of(info)]
     moved = {column: f"{expected[column]} -> {counts[column]}" for column in (counts - expected) | (expected - counts)}
     assert not moved, f"{moved}; if that is meant, run tests/support/opinfo.py --pin. Refused: {set(notes['refused'])}"

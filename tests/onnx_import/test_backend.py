@@ -8,7 +8,7 @@ import onnx
 import pytest
 from onnx import helper
 from onnx_models import normal, parsed
-from onnx_nodes import cases, tally
+from onnx_nodes import quarters, tally
 
 import gradkiln as gk
 from gradkiln.onnx import backend
@@ -20,9 +20,9 @@ COUNTED_VERSION, PASSED = "1.24.0", (421, 428, 419, 433)
 
 @pytest.mark.parametrize("part", range(len(PASSED)))
 def test_each_node_test_passes_or_is_refused(part):
-    counts, failures = tally(cases()[part :: len(PASSED)])
-    assert failures == {} and counts["passed"] >= 400
-    assert counts["passed"] == PASSED[part] or onnx.__version__ != COUNTED_VERSION
+    passed, _, failures = tally(quarters()[part])
+    assert failures == {} and len(passed) >= 400
+    assert len(passed) == PASSED[part] or onnx.__version__ != COUNTED_VERSION
 
 
 def test_the_manual_lists_the_operators():

@@ -1,6 +1,5 @@
-"""Runs the node tests of the onnx package through compiled code. As a script, it prints the count."""
+"""Runs the node tests of the onnx package through compiled code. As a script, it takes words of their names."""
 
-import collections
 import functools
 import sys
 import warnings
@@ -24,34 +23,45 @@ def _arrays(values):
     return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in values]
 
 
-def outcome(case):
-    """Return "passed" or "refused". A wrong result, by the package's own comparison, or any other error raises."""
-    try:
-        prepared = backend.prepare(case.model)
-        for inputs, expected in case.data_sets:
-            runs = gk.debug.counters()["runs"]
-            outputs = prepared.run(_arrays(inputs))
-            assert gk.debug.counters()["runs"] == runs + 1
-            Runner.assert_similar_outputs(_arrays(expected), outputs, case.rtol, case.atol)
-    except gk.onnx.UnsupportedError:
-        return "refused"
-    return "passed"
+def run(case):
+    """Raise for a refusal, for a result that is wrong by the package's own comparison, or for any other error."""
+    prepared = backend.prepare(case.model)
+    for inputs, expected in case.data_sets:
+        runs = gk.debug.counters()["runs"]
+        outputs = prepared.run(_arrays(inputs))
+        assert gk.debug.counters()["runs"] == runs + 1
+        Runner.assert_similar_outputs(_arrays(expected), outputs, case.rtol, case.atol)
 
 
 def tally(chosen):
-    """Count the outcomes, and return them with what went wrong."""
-    counts, failures = collections.Counter(), {}
+    """Return the names of the cases that pass, and what was said of those that are refused and of those that fail."""
+    passed, refusals, failures = set(), {}, {}
     for case in chosen:
         try:
-            counts[outcome(case)] += 1
+            run(case)
+            passed.add(case.name)
+        except gk.onnx.UnsupportedError as error:
+            refusals[case.name] = f"refused: {error}"
         except Exception as error:
             failures[case.name] = f"{type(error).__name__}: {error}"
-    return counts, failures
+    return passed, refusals, failures
+
+
+def quarters():
+    return [cases()[part::4] for part in range(4)]
+
+
+def _report(words):
+    chosen = [case for case in cases() if any(word.lower() in case.name.lower() for word in words or [""])]
+    if not chosen:
+        sys.exit(f"no test's name contains {' or '.join(words)}")
+    passed, refusals, failures = tally(chosen)
+    for name, problem in ((refusals if words else {}) | failures).items():
+        print(name, " ".join(problem.split())[:400])
+    print(f"onnx {onnx.__version__}: {len(passed)} passed, {len(refusals)} refused, {len(failures)} failed")
+    print("passed in each quarter:", tuple(sum(case.name in passed for case in part) for part in quarters()))
+    sys.exit(bool(failures))
 
 
 if __name__ == "__main__":
-    counts, failures = tally([case for case in cases() if any(word in case.name for word in sys.argv[1:] or [""])])
-    for name, problem in failures.items():
-        print(name, " ".join(problem.split())[:400])
-    print(f"onnx {onnx.__version__}: {counts['passed']} passed, {counts['refused']} refused, {len(failures)} failed")
-    sys.exit(bool(failures))
+    _report(sys.argv[1:])

@@ -65,10 +65,12 @@ def pinned():
     return {name: collections.Counter(dict(zip(COLUMNS, map(int, counts), strict=True))) for name, *counts in rows}
 
 
-def _pin():
-    lines = ["# " + ", ".join(map(" ".join, COLUMNS))]
+def _pin(names):
+    """Count the samples of the named ops again, or of all."""
+    lines, known = ["# " + ", ".join(map(" ".join, COLUMNS))], pinned() if names else {}
     for info in sorted(infos(), key=name_of):
-        counts, _ = check(info, TESTED)
+        is_kept = info.name not in names and name_of(info) in known
+        counts = known[name_of(info)] if is_kept else check(info, TESTED)[0]
         lines.append(f"{name_of(info):56}" + "".join(f"{counts[column]:4}" for column in COLUMNS))
     PINS.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
@@ -222,7 +224,7 @@ def _report(names):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    if sys.argv[1:] == ["--pin"]:
-        _pin()
+    if sys.argv[1:2] == ["--pin"]:
+        _pin(sys.argv[2:])
     else:
         _report(sys.argv[1:])
