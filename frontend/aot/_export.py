@@ -20,6 +20,7 @@ from gradkiln.ir.graph import Builder, Graph, Value
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.printer import format_graph
 from gradkiln.ir.types import F64
+from gradkiln.passes.inline import inline
 from gradkiln.runtime import claims, locks
 from gradkiln.runtime.artifact.manifest import Binding, Entry, Manifest, Port
 from gradkiln.runtime.distributed.world import alone
@@ -112,7 +113,9 @@ class _Linker:
         return entry, graph
 
     def _fingerprints(self) -> dict[str, Hashable]:
-        pairs = zip(self.plan.manifest.entries, self.plan.graphs, strict=True)
+        # A checkpoint changes no result, and many models use one only while training.
+        graphs = [inline(graph).without_dead_code() for graph in self.plan.graphs]
+        pairs = zip(self.plan.manifest.entries, graphs, strict=True)
         return {entry.name: (entry.result, format_graph(graph, locations=False)) for entry, graph in pairs}
 
 

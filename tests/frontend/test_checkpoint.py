@@ -142,3 +142,18 @@ def test_the_tools_and_export_see_into_a_checkpoint(tmp_path, monkeypatch):
     with gk.debug.find_nans(), pytest.raises(FloatingPointError, match=r"log at .* made a NaN"):
         gk.compile(lambda x: checkpoint(lambda: x.log().isnan()))(x)
     assert 'why="checkpoint"' in next((tmp_path / "dump").glob("*/00-trace.ir")).read_text()
+
+
+def test_an_export_may_leave_a_mode_that_only_switches_checkpoints_off(tmp_path):
+    layer, x = gk.nn.Linear(2, 2), gk.ones(2)
+
+    def predict(x):
+        return checkpoint(layer, x) if layer.training else layer(x)
+
+    def evaluate(x):
+        layer.eval()
+        return predict(x)
+
+    gk.aot.export({"predict": (predict, (x,)), "evaluate": (evaluate, (x,))}, tmp_path / "a.gk")
+    program = gk.aot.load(tmp_path / "a.gk")
+    assert gk.allclose(program["evaluate"](x), layer(x)) and gk.allclose(program["predict"](x), layer(x))
