@@ -55,13 +55,9 @@ class Checkpointing(Protocol):
 
 
 class Tracer(Protocol):
-    """A graph that is being recorded. Traces form a stack: ops go to the innermost, and `parent` is the one below."""
+    """A graph that is being recorded. Traces form a stack: ops go to the innermost."""
 
     graph: Graph
-
-    @property
-    def parent(self) -> Tracer | None:
-        """The trace whose node will own this graph."""
 
     @property
     def root(self) -> RootTracer:

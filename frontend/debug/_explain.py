@@ -10,7 +10,7 @@ from gradkiln._capture.compiled import CompiledGraph
 from gradkiln._capture.function import CompiledFunction
 from gradkiln._core.source_lines import source_of
 from gradkiln.ir.graph import Graph, Location, Role
-from gradkiln.ir.printer import printable
+from gradkiln.ir.printer import counted, printable
 from gradkiln.passes.pipeline import run_passes
 
 
@@ -38,8 +38,7 @@ class TraceReport:
     def __str__(self) -> str:
         where = f", called at {self.called_at}" if self.called_at else ""
         lines = [f"trace {self.number}{where}: {self.cause or 'the first call'}"]
-        kernels = "1 kernel" if self.kernels == 1 else f"{self.kernels} kernels"
-        lines.append(f"  {kernels}, an arena of {self.arena_bytes:,} bytes")
+        lines.append(f"  {counted(self.kernels, 'kernel')}, an arena of {self.arena_bytes:,} bytes")
         for copy in self.copies:
             where = " and ".join(map(str, copy.written_at)) or "an unknown line"
             lines.append(f"  copies {copy.what} ({copy.nbytes:,} bytes) for the write at {where}")

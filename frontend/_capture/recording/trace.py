@@ -61,8 +61,6 @@ class Trace:
     are where a subclass can follow that too.
     """
 
-    parent = None
-
     def __init__(self) -> None:
         self.graph = Graph()
         self.memory = OuterMemory(self, self.graph)
