@@ -2,13 +2,13 @@
 
 import gc
 import os
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from comparing import assert_same, plain
 from scripts import run_script
+from threads import Pause
 
 import gradkiln as gk
 from gradkiln.nn import functional as F
@@ -76,22 +76,9 @@ def test_eight_threads_share_one_function():
 
 
 def test_grad_mode_and_tracing_belong_to_one_thread():
-    w = gk.ones(2, requires_grad=True)
-
-    entered, done = threading.Event(), threading.Event()
-
-    @gk.compile
-    @gk.no_grad()
-    def waiting():
-        entered.set()
-        done.wait(60)
-
-    with ThreadPoolExecutor(1) as threads:
-        call = threads.submit(waiting)
-        entered.wait(60)
+    w, pause = gk.ones(2, requires_grad=True), Pause()
+    with pause.during(gk.compile(gk.no_grad()(lambda: pause.in_trace()))):
         doubled = w * 2
-        done.set()
-        call.result()
     assert doubled.requires_grad and doubled.tolist() == [2, 2]
 
 
