@@ -6,6 +6,8 @@ learnt about a number, by comparing or converting it, becomes a guard.
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -86,7 +88,9 @@ for _function in (float, int, operator.index, hash, repr, str, format, round, ma
 
 def _symbolic(function: Callable[..., Any]) -> Callable[..., Any]:
     def stand_in(*operands: Any) -> Any:
-        scalar = next(operand for operand in operands if type(operand) is SymbolicScalar)
+        scalar = next((operand for operand in operands if type(operand) is SymbolicScalar), None)
+        if scalar is None or not all(map(_is_plain, operands)):
+            return function(*operands)
         return scalar.scalars.apply(function, *operands)
 
     return stand_in
@@ -94,13 +98,26 @@ def _symbolic(function: Callable[..., Any]) -> Callable[..., Any]:
 
 # These would convert a symbolic scalar to a float, and so fix its value. They are found by `id`, which runs no code.
 _STAND_INS = {id(f): _symbolic(f) for f in (math.sqrt, math.exp, math.log, math.pow, math.sin, math.cos)}
+# The native functions that only call another, each with the position of that among its arguments.
+_CALLERS = {id(f): 0 for f in (map, itertools.starmap, functools.reduce, operator.call)} | {id(itertools.accumulate): 1}
 
 
-def stand_in_for(function: object, operands: Sequence[Any]) -> Callable[..., Any] | None:
-    """Return what to call in place of a function of `math` that is given a symbolic scalar, or else None."""
-    if id(function) not in _STAND_INS or not all(map(_is_plain, operands)):
-        return None
-    return _STAND_INS[id(function)] if SymbolicScalar in map(type, operands) else None
+def stand_in_for(function: object) -> Callable[..., Any] | None:
+    """Return the twin that keeps scalars symbolic of a function of `math`, or of a `partial` of one, or else None."""
+    if type(function) is functools.partial and id(function.func) in _STAND_INS and not function.keywords:
+        return functools.partial(_STAND_INS[id(function.func)], *function.args)
+    return _STAND_INS.get(id(function))
+
+
+def with_stand_ins(function: object, args: Sequence[Any]) -> list[Any] | None:
+    """Return a function and its arguments, changed so that calling it fixes no symbolic scalar. None means no need."""
+    if stand_in := stand_in_for(function):
+        bound = function.args if type(function) is functools.partial else ()
+        return [stand_in, *args] if SymbolicScalar in map(type, (*bound, *args)) else None
+    position = _CALLERS.get(id(function), len(args))
+    if position < len(args) and (stand_in := stand_in_for(args[position])):
+        return [function, *args[:position], stand_in, *args[position + 1 :]]
+    return None
 
 
 def _identity(value: Any) -> Any:

@@ -13,15 +13,16 @@ from gradkiln._capture.guarding.watching.objects import MAPPINGS, MISSING, VALUE
 from gradkiln._capture.guarding.watching.refs import Ref
 from gradkiln._capture.guarding.watching.stack import NULL
 from gradkiln._capture.guarding.watching.state import State
-from gradkiln._capture.recording.scalars import stand_in_for
+from gradkiln._capture.recording.scalars import stand_in_for, with_stand_ins
 
 
-def _call_instead(activation: Activation, operands: list[Any], function: object) -> None:
-    """Have a call instruction call another function. No other frame, and so no other thread, can tell."""
+def _substitute(activation: Activation, operands: list[Any], others: list[Any]) -> None:
+    """Give an instruction `others` for its first operands. No other frame, and so no other thread, can tell."""
     assert activation.instruction is not None
-    # Some versions of Python put an empty slot before the function.
-    position = 1 if operands[0] is NULL else 0
-    activation.slots.replace(activation.instruction.start + position, function)
+    # Python puts an empty slot before or after a function.
+    positions = (position for position, operand in enumerate(operands) if operand is not NULL)
+    for position, other in zip(positions, others, strict=False):
+        activation.slots.replace(activation.instruction.start + position, other)
 
 
 class Instructions:
@@ -190,11 +191,11 @@ class Instructions:
         """Call with arguments on the stack. The last have `keywords`, which may lie on top."""
         names = operands.pop() if keywords is None else keywords
         function, *args = (operand for operand in operands if operand is not NULL)
-        if not names and (stand_in := stand_in_for(function, args)):
-            _call_instead(activation, operands, stand_in)
-        elif type(function) is not types.FunctionType:
+        if type(function) is not types.FunctionType:
             count = len(args) - len(names)
             self._calls.call(function, args[:count], dict(zip(names, args[count:], strict=True)))
+            if call := with_stand_ins(function, args):
+                _substitute(activation, operands, call)
         elif function.__code__.co_name == "<genexpr>":
             # From Python 3.15 a generator expression starts its loop itself, before its frame has any events.
             self.iterate(activation, args, None)
@@ -204,9 +205,12 @@ class Instructions:
         function, args, *rest = (operand for operand in operands if operand is not NULL)
         kwargs = dict(rest[0]) if rest and base_of(rest[0]) in MAPPINGS else {}
         self.iterate(activation, [args], None)
-        if type(args) in (list, tuple) and not kwargs and (stand_in := stand_in_for(function, args)):
-            _call_instead(activation, operands, stand_in)
-        elif base_of(args) in (list, tuple):
+        if base_of(args) in (list, tuple):
             self._calls.call(function, list(Items.of(args).values), kwargs)
         elif type(function) is not types.FunctionType:
             self._calls.foreign.call_with_unknown(function, [args, *kwargs.values()])
+        if type(args) in (list, tuple):
+            if call := with_stand_ins(function, args):
+                _substitute(activation, operands, [call[0], tuple(call[1:])])
+        elif stand_in := stand_in_for(function):
+            _substitute(activation, operands, [stand_in])
