@@ -47,13 +47,18 @@ class Pool:
 
 
 class _Process:
-    threads: int | None = None
-    pool: Pool | None = None
-    lock = threading.Lock()
+    def __init__(self) -> None:
+        self.threads: int | None = None
+        self.pool: Pool | None = None
+        # A signal handler may make a compiled call while the pool is loaded.
+        self.lock = threading.RLock()
+
+
+_process = _Process()
 
 
 def _after_fork() -> None:
-    _Process.pool, _Process.lock = None, threading.Lock()
+    _process.pool, _process.lock = None, threading.RLock()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -66,12 +71,12 @@ def usable_cores() -> frozenset[int]:
 
 def get_num_threads() -> int:
     """Return how many threads compiled code uses: by default, the usable cores, or a rank's share of them."""
-    return _Process.threads or len(usable_cores())
+    return _process.threads or len(usable_cores())
 
 
 def set_default_threads(threads: int) -> None:
     """Use so many threads, unless the program has chosen a number."""
-    if _Process.threads is None:
+    if _process.threads is None:
         set_num_threads(min(threads, MAX_THREADS))
 
 
@@ -79,14 +84,14 @@ def set_num_threads(threads: int, /) -> None:
     """Set how many threads compiled code uses. Nothing is recompiled, and results do not change."""
     if not 1 <= operator.index(threads) <= MAX_THREADS:
         raise RuntimeError(f"set_num_threads expects 1 to {MAX_THREADS} threads, but got {threads}")
-    with _Process.lock:
-        _Process.threads, _Process.pool = operator.index(threads), None
+    with _process.lock:
+        _process.threads, _process.pool = operator.index(threads), None
 
 
 def current_pool(load: Callable[[], Any]) -> Pool:
     """Return the pool, starting it from the library that `load` returns if there is none."""
-    pool = _Process.pool
+    pool = _process.pool
     if pool is None:
-        with _Process.lock:
-            pool = _Process.pool = _Process.pool or Pool(load(), get_num_threads())
+        with _process.lock:
+            pool = _process.pool = _process.pool or Pool(load(), get_num_threads())
     return pool

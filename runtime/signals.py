@@ -15,7 +15,7 @@ import signal
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 _sigaction = ctypes.PyDLL(None).sigaction
 _NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGVTALRM", "SIGPROF", "SIGUSR1", "SIGUSR2", "SIGXCPU"
@@ -23,6 +23,7 @@ _SIGNALS = tuple(int(getattr(signal, name)) for name in _NAMES)
 # Larger than `struct sigaction` is anywhere.
 _Action = ctypes.c_char * 256
 
+_T = TypeVar("_T")
 Surrounding = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
@@ -40,11 +41,21 @@ _DEFERRING = _Rules(is_deferring=True)
 
 
 class _Main:
-    rules = _Rules(is_deferring=False)
-    pending: ClassVar[list[functools.partial[Any]]] = []
-    # The handlers that were last found, and what stands in for those that are functions.
-    handlers: tuple[Any, ...] = ()
-    stand_ins: ClassVar[list[_Noting]] = []
+    """The state of the main thread.
+
+    It is not kept in the class. Before Python 3.13, a finaliser that replacing a class's attribute sets off can still
+    read the old value, which is being freed.
+    """
+
+    def __init__(self) -> None:
+        self.rules = _Rules(is_deferring=False)
+        self.is_holding_back = False
+        self.pending: list[functools.partial[Any]] = []
+        # The handlers that were last found, and what stands in for those that are functions.
+        self.found: tuple[tuple[Any, ...], list[_Noting]] = (), []
+
+
+_main = _Main()
 
 
 def _is_main() -> bool:
@@ -60,23 +71,34 @@ class _Noting:
         self.number, self.handler, self.action = number, handler, _Action()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        _Main.pending.append(functools.partial(self.handler, number, frame))
+        _main.pending.append(functools.partial(self.handler, number, frame))
         deliver_if_due()
+
+
+def _stand_ins() -> list[_Noting]:
+    """Return a stand-in for each handler that is a function, and no stand-in itself."""
+    handlers = tuple(map(_native.getsignal, _SIGNALS))
+    known, stand_ins = _main.found
+    if handlers != known:
+        pairs = zip(_SIGNALS, handlers, strict=True)
+        stand_ins = [_Noting(*pair) for pair in pairs if callable(pair[1]) and type(pair[1]) is not _Noting]
+        _main.found = handlers, stand_ins
+    return stand_ins
 
 
 def deliver_if_due() -> None:
     """Run the handlers of the signals that have come, if the innermost context lets them."""
-    if _Main.pending and not _Main.rules.is_deferring and _is_main():
-        is_urgent = _Main.pending[0].func is signal.default_int_handler or len(_Main.pending) > 1
-        if is_urgent or _Main.rules.is_ready():
+    if _main.pending and not _main.rules.is_deferring and _is_main():
+        is_urgent = _main.pending[0].func is signal.default_int_handler or len(_main.pending) > 1
+        if is_urgent or _main.rules.is_ready():
             _deliver()
 
 
 def _deliver() -> None:
-    if _Main.pending:
+    if _main.pending and (not _main.is_holding_back or _main.pending[0].func is signal.default_int_handler):
         try:
-            with _Main.rules.surrounding():
-                _Main.pending.pop(0)()
+            with _main.rules.surrounding():
+                _main.pending.pop(0)()
         finally:
             _deliver()
 
@@ -90,14 +112,10 @@ class deferred:
         self._replaced: list[_Noting] | None = None
         if not _is_main():
             return
-        self._replaced, self._outer = [], _Main.rules
-        handlers = tuple(map(_native.getsignal, _SIGNALS))
-        if handlers != _Main.handlers:
-            pairs = zip(_SIGNALS, handlers, strict=True)
-            stand_ins = [_Noting(*pair) for pair in pairs if callable(pair[1]) and type(pair[1]) is not _Noting]
-            _Main.handlers, _Main.stand_ins = handlers, stand_ins
+        self._replaced, self._outer = [], _main.rules
+        stand_ins = _stand_ins()
         try:
-            for noting in _Main.stand_ins:
+            for noting in stand_ins:
                 _sigaction(noting.number, None, noting.action)
                 self._replaced.append(noting)
                 _native.signal(noting.number, noting)
@@ -108,7 +126,7 @@ class deferred:
         except BaseException:
             self.__exit__()
             raise
-        _Main.rules = _DEFERRING
+        _main.rules = _DEFERRING
 
     def __exit__(self, *exception: object) -> None:
         if self._replaced is None:
@@ -119,8 +137,8 @@ class deferred:
                     _native.signal(noting.number, noting.handler)
                     _sigaction(noting.number, noting.action, None)
         finally:
-            _Main.rules = self._outer
-            if _Main.pending and not self._outer.is_deferring:
+            _main.rules = self._outer
+            if _main.pending and not self._outer.is_deferring:
                 _deliver()
 
 
@@ -139,9 +157,9 @@ class allowed:
         self._rules = _Rules(False, surrounding, is_ready)
 
     def __enter__(self) -> None:
-        self._outer = _Main.rules if _is_main() else None
+        self._outer = _main.rules if _is_main() else None
         if self._outer:
-            _Main.rules = self._rules
+            _main.rules = self._rules
             try:
                 _deliver()
             except BaseException:
@@ -150,7 +168,7 @@ class allowed:
 
     def __exit__(self, *exception: object) -> None:
         if self._outer:
-            _Main.rules = self._outer
+            _main.rules = self._outer
 
 
 class postponed:
@@ -159,10 +177,24 @@ class postponed:
     __slots__ = ("_outer",)
 
     def __enter__(self) -> None:
-        self._outer = _Main.rules if _is_main() else None
+        self._outer = _main.rules if _is_main() else None
         if self._outer:
-            _Main.rules = _DEFERRING
+            _main.rules = _DEFERRING
 
     def __exit__(self, *exception: object) -> None:
         if self._outer:
-            _Main.rules = self._outer
+            _main.rules = self._outer
+
+
+def holding_back(work: Callable[[], _T]) -> _T:
+    """Do some work in which Ctrl-C may raise as usual, but no other handler runs, not even where they are `allowed`."""
+    if not _is_main() or _main.is_holding_back:
+        return work()
+    is_deferring = _main.rules.is_deferring
+    with deferred():
+        try:
+            _main.is_holding_back = True
+            with contextlib.nullcontext() if is_deferring else allowed():
+                return work()
+        finally:
+            _main.is_holding_back = False

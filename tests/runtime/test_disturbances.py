@@ -154,6 +154,37 @@ def test_a_handler_waits_for_a_trace_that_has_written(handle):
     assert seen == [[0, 0]] and state.hidden.tolist() == [1, 1]
 
 
+def test_a_handler_that_is_replaced_may_take_compiled_code_with_it():
+    run_script("""
+        import gc, signal
+
+        x, double = gk.ones(2), gk.compile(lambda x: x.mul_(2))
+        for number in range(5):
+            function = gk.compile(lambda x: x.add_(number))
+            signal.signal(signal.SIGUSR1, lambda *_, function=function: function(x))
+            function(x), double(x)
+            gc.collect()
+        assert x.tolist() == [84, 84]
+    """)
+
+
+def test_a_handler_can_make_a_compiled_call_while_the_pool_is_loaded():
+    run_script("""
+        import faulthandler, signal
+        from gradkiln.runtime.executable import Executable
+
+        def load(self, real=Executable._load_pool):
+            Executable._load_pool = real
+            signal.raise_signal(signal.SIGUSR1)
+            return real(self)
+
+        faulthandler.dump_traceback_later(50, exit=True)
+        double, seen, Executable._load_pool = gk.compile(lambda x: x * 2), [], load
+        signal.signal(signal.SIGUSR1, lambda *_: seen.append(double(gk.ones(1)).item()))
+        assert double(gk.ones(1)).item() == 2 and seen == [2]
+    """)
+
+
 @on_the_main_thread
 def test_an_interrupt_at_any_instruction_of_a_trace_changes_nothing():
     log, table, interruptions = ["step"], {"a": 1}, 0
