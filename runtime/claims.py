@@ -4,7 +4,8 @@ A trace reads the user's objects, writes to some, and undoes the writes at its e
 places: the trace claims each before it touches it, and keeps its claims until it ends.
 
 - A call that changes state announces its footprint after its guards and before its work. If that conflicts with a
-  trace's claims, the call gives up its turn, waits for the trace, and starts over.
+  trace's claims, the call gives up its turn, waits for the trace, and starts over. It also starts over if a trace has
+  undone its writes in the meantime, since the guards may have seen those.
 - A trace that comes to a place which the running call has announced waits for that call.
 - Only one trace at a time may write: it is the `writer`. Before a write it waits for the traces that have read the
   place, until they end or park. A trace parks when it has to wait for the writer. It has then written nothing, and will
@@ -15,6 +16,7 @@ Each side first publishes what it will touch and then looks at the other's, so t
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -35,6 +37,7 @@ class _Call:
         self.thread = threading.get_ident()
         self.footprint = Footprint()
         self.is_refused = False
+        self.writers_ended = board.writers_ended
 
 
 class _Claims:
@@ -44,8 +47,8 @@ class _Claims:
         self.thread = threading.get_ident()
         self.footprint = Footprint()
         self.is_parked = False
-        # Whether, while it was parked, the writer has made a real call that changed what it had read.
-        self.is_overtaken = False
+        # How many real calls the writer has made, while this thread was parked, that changed what it had read.
+        self.times_overtaken = 0
 
 
 class _Board:
@@ -135,10 +138,11 @@ def claiming(work: Callable[[], _T], *, as_writer: bool = False) -> _T:
 def _release(own: _Claims) -> None:
     _thread.claims = None
     with board.lock:
-        board.holders = tuple(claims for claims in board.holders if claims is not own)
         if board.writer is own:
+            # Counted first, so that whoever misses the claims sees the count.
             board.writers_ended += 1
             board.writer = None
+        board.holders = tuple(claims for claims in board.holders if claims is not own)
         board.changed.notify_all()
 
 
@@ -180,9 +184,9 @@ def write(obj: int, place: Place) -> None:
             _wait_until(lambda: not is_being_read())
 
 
-def is_overtaken() -> bool:
-    """Whether a call has changed what this thread has claimed, so that its trace may have seen a mixture."""
-    return _thread.claims is not None and _thread.claims.is_overtaken
+def times_overtaken() -> int:
+    """Return a count that grows when another thread's call changes what this one has claimed."""
+    return _thread.claims.times_overtaken if _thread.claims else 0
 
 
 # Calls.
@@ -192,14 +196,10 @@ def _in_the_way(footprint: Footprint) -> list[_Claims]:
     return [other for other in board.holders if other is not _thread.claims and footprint.conflicts(other.footprint)]
 
 
-def _must_wait(footprint: Footprint) -> bool:
-    """Whether a call has to wait for a trace. The writer cannot wait for those that are parked, which wait for it."""
+def _may_go_on(footprint: Footprint) -> bool:
+    """Whether a call need wait for no trace. The writer cannot wait for those that are parked, which wait for it."""
     is_writer = _thread.claims is not None
-    return any(not (is_writer and other.is_parked) for other in _in_the_way(footprint))
-
-
-def _wait_for_traces(footprint: Footprint) -> None:
-    _wait_until(lambda: not _must_wait(footprint))
+    return all(is_writer and other.is_parked for other in _in_the_way(footprint))
 
 
 def admit(footprint: Footprint) -> bool:
@@ -208,36 +208,50 @@ def admit(footprint: Footprint) -> bool:
     if call is None or call.thread != threading.get_ident():
         return True
     call.footprint = footprint
-    call.is_refused = _must_wait(footprint)
+    call.is_refused = not _may_go_on(footprint) or board.writers_ended != call.writers_ended
     if _thread.claims and not call.is_refused:
         for other in _in_the_way(footprint):
-            other.is_overtaken |= other.is_parked
+            other.times_overtaken += 1
     return not call.is_refused
+
+
+def _count_turn() -> None:
+    board.turns += 1
+    _thread.turns += 1
+
+
+def _try_turn(function: Callable[..., _T], args: tuple[Any, ...]) -> tuple[_Call, _T]:
+    """Call a function in its turn, in which it is to ask `admit`."""
+    with locks.turn():
+        _count_turn()
+        call, outer = _Call(), board.call
+        try:
+            board.call = call
+            return call, function(*args)
+        finally:
+            board.call = outer
 
 
 def in_turn(function: Callable[..., _T], *args: Any) -> _T:
     """Call a function that changes state, in its turn. If it asks and is not admitted, wait and call it again."""
-    while True:
-        if board.holders:
-            become_writer()
+    if not board.holders:
         with locks.turn():
-            if not (board.compiling or board.holders or board.call):
-                return function(*args)
-            board.turns += 1
-            _thread.turns += 1
             if not (board.holders or board.call):
+                if board.compiling:
+                    _count_turn()
                 return function(*args)
-            call, outer = _Call(), board.call
-            try:
-                board.call = call
-                result = function(*args)
-            finally:
-                board.call = outer
-                with board.lock:
-                    board.changed.notify_all()
+    become_writer()
+    attempt = functools.partial(_try_turn, function, args)
+    while True:
+        try:
+            # A signal handler within the turn might wait for the writer, while that waits for the turn.
+            call, result = attempt() if _thread.claims else signals.holding_back(attempt)
+        finally:
+            with board.lock:
+                board.changed.notify_all()
         if not call.is_refused:
             return result
-        _wait_for_traces(call.footprint)
+        _wait_until(functools.partial(_may_go_on, call.footprint))
 
 
 def turns_of_others() -> int:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import _imp
 import contextlib
+import functools
+import gc
 
 # Handlers run in reverse order, and a trace may log. So ours must be registered after that of `logging`.
 import logging  # noqa: F401
@@ -68,7 +70,16 @@ def _after_fork_in_parent() -> None:
     _forking.held.close()
 
 
+def _unlock_cached_properties() -> None:
+    """Renew the lock that a `cached_property` has on Python 3.11, which another thread's compile may have held."""
+    for obj in gc.get_referrers(functools.cached_property):
+        if type(obj) is functools.cached_property:
+            vars(obj)["lock"] = threading.RLock()
+
+
 def _after_fork_in_child() -> None:
+    if sys.version_info < (3, 12) and board.compiling:
+        _unlock_cached_properties()
     claims.forget_other_threads()
     locks.reset_line()
     _forking.held.close()

@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 _OVERTAKEN = Miss("another thread's call has changed what the trace read")
 
 
-def argument_kinds(args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
-    """Return something that is equal for calls which one trace may serve, and that differs for a new shape."""
+def argument_types(args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
+    """Return the dtype and the shape of each argument that is a tensor."""
     tensors = [arg for arg in (*args, *kwargs.values()) if issubclass(type(arg), TensorBase)]
     return tuple(tensor._impl.type for tensor in tensors)
 
@@ -104,11 +104,12 @@ class FirstCall:
 
     def _capture(self) -> Capture | None:
         """Trace the call. Until it runs, no other thread may find the optimizer state that the trace has created."""
+        overtaken = claims.times_overtaken()
         with signals.deferred():
             with signals.allowed():
                 capture = self._trace()
             capture.abandon()
-        return None if claims.is_overtaken() else capture
+        return capture if claims.times_overtaken() == overtaken else None
 
     def _compile(self, capture: Capture, cause: str) -> Plan:
         self._frozen, self._changes_state = capture.frozen, capture.changes_state

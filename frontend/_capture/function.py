@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import os
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from gradkiln._capture.cache import TraceCache, counters
-from gradkiln._capture.first_call import FirstCall, argument_kinds
+from gradkiln._capture.first_call import FirstCall, argument_types
 from gradkiln._capture.guarding.miss import Miss
 from gradkiln._core.frames import shorten_traceback
 from gradkiln._core.modes import modes
@@ -62,11 +62,8 @@ class CompiledFunction:
     def _call_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, roots = getattr(self, "__qualname__", "function"), (self.__wrapped__, args, kwargs)
         call = FirstCall(self._cache, name, roots, functools.partial(self._capture, args, kwargs))
-        return claims.compiling((id(self), self._kind_of_call(args, kwargs)), call.run)
-
-    def _kind_of_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-        """First calls of one kind take turns, so that the later ones can use the trace of the earliest."""
-        return argument_kinds(args, kwargs)
+        # First calls with the same shapes take turns, so that the later ones can use the trace of the earliest.
+        return claims.compiling((id(self), argument_types(args, kwargs)), call.run)
 
     def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Capture:
         """Trace a call without running it."""
@@ -82,7 +79,3 @@ class _Backward(CompiledFunction):
 
     __slots__ = ()
     _may_run_eagerly = False
-
-    def _kind_of_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-        # All its traces put hooks on one tape for a while.
-        return None

@@ -5,6 +5,7 @@ import functools
 import gc
 import os
 import random
+import signal
 import sys
 import threading
 import types
@@ -22,7 +23,7 @@ from threads import PATIENCE, Pause, started, together, waits
 import gradkiln as gk
 from gradkiln._capture import compiled
 from gradkiln._capture.guarding.watching import events
-from gradkiln.runtime import loader
+from gradkiln.runtime import claims, loader
 
 X = gk.ones(2)
 SUPPORT = os.path.dirname(sys.modules[Pause.__module__].__file__)
@@ -176,6 +177,18 @@ def test_a_step_never_sees_a_mode_that_a_trace_has_set(pause, is_known):
     assert call.result(PATIENCE).item() == 2 and traces() == before + 1
 
 
+def test_a_step_does_not_act_on_a_mode_that_a_trace_restores_during_its_guards(pause, monkeypatch):
+    model, total, in_guards, in_passes = gk.nn.Dropout(), gk.zeros(()), Pause(), threading.Event()
+    step = gk.compile(lambda: (total.add_(1 if model.training else 100), in_guards.in_trace()))
+    model.eval(), step(), model.train(), step(), total.zero_()
+    evaluate = gk.compile(lambda: (model.eval(), pause.in_trace(), model.train(), None)[-1])
+    monkeypatch.setattr(compiled, "graph_listeners", [lambda *_: in_passes.set()])
+    with pause.during(evaluate), in_guards.during(step):
+        pause.resume()
+        assert in_passes.wait(PATIENCE)
+    assert total.item() == 1
+
+
 def test_a_step_waits_for_an_object_that_only_resembles_the_one_it_was_traced_with(pause):
     log = []
     step = gk.compile(lambda log: log.append("step"))
@@ -253,6 +266,57 @@ def test_two_traces_that_take_one_lock_do_not_deadlock(pause):
         assert waits(call)
     call.result(PATIENCE)
     assert first == [1] and second == [1, 2]
+
+
+def test_two_traces_of_one_backward_keep_their_own_hooks(pause):
+    @gk.compile
+    def forward(x, scale):
+        first = x * 2
+        first.register_hook(lambda grad: grad * scale)
+        second = first * 1
+        second.register_hook(lambda grad: pause.in_trace())
+        return second.square().sum(), second.sum()
+
+    x, y = gk.ones(1, requires_grad=True), gk.ones(1, requires_grad=True)
+    squares, total = forward(x, gk.tensor(2.0))[0], forward(y, gk.tensor(5.0))[1]
+    # Within a trace, a first call does not wait for the others of its kind.
+    backward = functools.cache(lambda: total.backward())
+    with pause.during(squares.backward):
+        waits(call := started(gk.compile(lambda: backward())))
+    call.result(PATIENCE)
+    assert x.grad.item() == 16 and y.grad.item() == 10
+
+
+def test_a_trace_that_was_overtaken_can_still_make_first_calls(pause):
+    state, log = types.SimpleNamespace(hidden=gk.zeros(2)), []
+    step = gk.compile(lambda: setattr(state, "hidden", state.hidden + 1))
+    step()
+    stepping, table = functools.cache(lambda: step()), functools.cache(lambda: gk.compile(lambda: X * 2)())
+    reading = Pause()
+    overtaken = gk.compile(lambda: (state.hidden * 1, reading.in_trace(), log.append(1), table()))
+    writing = gk.compile(lambda: (log.append(0), pause.in_trace(), stepping()))
+    with pause.during(writing), reading.during(overtaken) as call:
+        reading.resume()
+        assert waits(call)
+        pause.resume()
+    assert [tensor.tolist() for tensor in call.result()[::3]] == [[2, 2], [2, 2]]
+
+
+@pytest.mark.skipif(threading.current_thread() is not threading.main_thread(), reason="needs the main thread")
+def test_a_handler_within_a_step_does_not_wait_for_a_trace_that_waits_for_the_step(pause):
+    log, total, count, signals = [], gk.zeros(()), gk.zeros(()), []
+    in_guards = functools.lru_cache(maxsize=0)(lambda: signals.pop()() if signals else None)
+    step, counting = gk.compile(lambda: (total.add_(1), in_guards())), gk.compile(lambda: count.add_(1))
+    step(), counting()
+    count_once = functools.cache(lambda: counting())
+    signals.append(lambda: (pause.resume(), signal.raise_signal(signal.SIGUSR1))[-1])
+    before = signal.signal(signal.SIGUSR1, lambda *_: gk.compile(lambda: log.append("handler"))())
+    try:
+        with pause.during(gk.compile(lambda: (log.append("trace"), pause.in_trace(), count_once()))):
+            step()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert sorted(log) == ["handler", "trace"] and total.item() == count.item() == 2
 
 
 def test_a_step_that_another_overtakes_is_traced_again(in_passes):
@@ -433,6 +497,26 @@ def test_a_finaliser_that_runs_during_a_trace_is_no_part_of_the_call():
     assert seen == [1] and state.finalised == total.item() == 1 and gk.debug.retrace_reasons(function) == []
 
 
+def test_a_trace_goes_on_after_a_collection_during_which_another_has_ended(pause, monkeypatch):
+    has_traced, own = threading.Event(), threading.get_ident()
+    monkeypatch.setattr(compiled, "graph_listeners", [lambda *_: has_traced.set()])
+
+    def callback(phase, info):
+        if phase == "stop" and threading.get_ident() == own and len(claims.board.holders) == 2:
+            pause.resume()
+            assert has_traced.wait(PATIENCE)
+
+    count = gc.get_threshold()[0] + 10
+    listen = functools.cache(lambda: (gc.collect(), gc.callbacks.append(callback))[-1])
+    function = gk.compile(lambda x: (listen(), len([[] for _ in range(count)]), x * 2)[-1])
+    try:
+        with pause.during(gk.compile(lambda: pause.in_trace())):
+            assert function(X).tolist() == [2, 2] and has_traced.is_set()
+    finally:
+        gc.callbacks.remove(callback)
+    assert function(X * 3).tolist() == [6, 6]
+
+
 def test_ctrl_c_during_a_collection_within_a_trace_is_not_lost():
     run_script("""
         import functools, gc, signal, weakref
@@ -481,21 +565,25 @@ def test_a_compile_leaves_no_object_of_llvms_for_another_thread_to_collect():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize("where", ["trace", "passes"])
+@pytest.mark.parametrize("where", ["trace", "passes", "cached_property"])
 def test_fork_does_not_wait_for_a_compile(where):
     run_script(f"""
-        import signal, sys
+        import functools, signal, sys
         sys.path.insert(0, {SUPPORT!r})
         from threads import Pause, started
         from gradkiln._capture.compiled import graph_listeners
 
+        class Pass:
+            result = functools.cached_property(lambda self: pause.here())
+
         pause, log = Pause(), []
-        graph_listeners.append(pause.here)
+        graph_listeners.append((lambda *_: Pass().result) if {where!r} == "cached_property" else pause.here)
         stop = pause.in_trace if {where!r} == "trace" else int
         function = gk.compile(lambda x: (stop(), log.append(1), x + 1)[-1])
         with pause.during(lambda: function(gk.ones(1))):
             if not (child := os.fork()):
                 signal.alarm(50)
+                Pass().result
                 os._exit(0 if started(lambda: function(gk.ones(1))).result().item() == 2 and log == [1] else 1)
             assert os.waitpid(child, 0)[1] == 0
     """)

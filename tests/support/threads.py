@@ -67,6 +67,9 @@ class Pause:
         assert self._reached.wait(PATIENCE) and not self._future.done(), self._future.exception(0)
         return self._future
 
-    def __exit__(self, *exception):
+    def resume(self):
         self._resumed.set()
+
+    def __exit__(self, *exception):
+        self.resume()
         self._future.result(PATIENCE)

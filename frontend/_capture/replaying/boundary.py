@@ -24,6 +24,7 @@ from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Node, Value
 from gradkiln.ir.layout import dense
 from gradkiln.ir.op import VJP, Backward, opaque_op
+from gradkiln.runtime import claims
 from gradkiln.runtime.storage import Snapshot
 
 # Makes a compiled function.
@@ -217,6 +218,9 @@ class Boundary:
         tape = _InnerTape(self, residuals, released)
         wanted = [edge for edge, need in zip(self.sources.values(), needed, strict=True) if need]
         arriving = [(edge, read(seed)) for edge, seed in zip(self.outputs, seeds, strict=True) if seed is not None]
+        if self.calling:
+            # All traces of this backward share the tape, and only the writer may change what others can see.
+            claims.become_writer()
         try:
             for node, own in zip(self.calling, callbacks, strict=True):
                 Callbacks(*own).install(node)

@@ -27,13 +27,15 @@ def _on_start(phases: object, info: object) -> None:
     if _thread.surrounding and not _thread.entered:
         _thread.entered = _thread.surrounding()
         _thread.entered.__enter__()
-        # It comes last, so that the other callbacks are surrounded too.
-        gc.callbacks.append(_on_stop)
+        # It comes last, so that the other callbacks are surrounded too. The collector goes through the list by index,
+        # and skips one whenever another thread removes its `_CALLBACK`, so there is one for each of those.
+        gc.callbacks.extend([_on_stop] * gc.callbacks.count(_CALLBACK))
 
 
 def _on_stop(phase: str, info: object) -> None:
     if phase == "stop":
-        gc.callbacks.remove(_on_stop)
+        while _on_stop in gc.callbacks:
+            gc.callbacks.remove(_on_stop)
         entered, _thread.entered = _thread.entered, None
         if entered:
             entered.__exit__(None, None, None)
@@ -59,8 +61,8 @@ class around_collections:
         self._surrounding = surrounding
 
     def __enter__(self) -> None:
-        self._outer, _thread.surrounding = _thread.surrounding, self._surrounding
         gc.callbacks.insert(0, _CALLBACK)
+        self._outer, _thread.surrounding = _thread.surrounding, self._surrounding
 
     def __exit__(self, *exception: object) -> None:
         _thread.surrounding = self._outer
