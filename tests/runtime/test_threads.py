@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import gc
+import io
+import logging
 import os
 import random
 import signal
@@ -266,6 +268,44 @@ def test_two_traces_that_take_one_lock_do_not_deadlock(pause):
         assert waits(call)
     call.result(PATIENCE)
     assert first == [1] and second == [1, 2]
+
+
+def test_two_traces_that_log_to_one_handler_do_not_deadlock(pause):
+    class Shown:
+        scale = 1
+
+        def __str__(self):
+            return f"scale {self.scale}"
+
+    shown, stream, logger = Shown(), io.StringIO(), logging.Logger("steps")
+    logger.addHandler(logging.StreamHandler(stream))
+
+    @gk.compile
+    def rescale():
+        shown.scale = 2
+        pause.in_trace()
+        logger.info("rescaled")
+
+    @gk.compile
+    def show():
+        # The handler formats this while it holds its lock.
+        logger.info("%s", shown)
+
+    with pause.during(rescale):
+        assert waits(call := started(show))
+    call.result(PATIENCE)
+    assert stream.getvalue().startswith("rescaled\nscale ")
+
+
+def test_two_traces_that_fill_one_cached_property_do_not_deadlock(pause):
+    class Table:
+        rows = functools.cached_property(lambda self: log.append("filled"))
+
+    first, second, log = Table(), Table(), []
+    with pause.during(gk.compile(lambda: (log.append("started"), pause.in_trace(), first.rows))):
+        assert waits(call := started(gk.compile(lambda: second.rows)))
+    call.result(PATIENCE)
+    assert log.count("filled") == 2
 
 
 def test_two_traces_of_one_backward_keep_their_own_hooks(pause):

@@ -178,7 +178,7 @@ class State:
         self._count += 1
         if self._count > MAX_OBJECTS:
             self.refuse(f"the function reads over {MAX_OBJECTS} objects, such as {path}; keep the data in tensors")
-        if issubclass(cls, _LOCKS) and not is_private:
+        if issubclass(cls, _LOCKS):
             # It must not come to wait for the writer while it holds a lock that the writer needs.
             claims.become_writer()
         is_namespace = issubclass(cls, type | types.ModuleType)

@@ -27,7 +27,7 @@ from gradkiln._capture.guarding.watching.state import State
 from gradkiln._capture.guarding.watching.trust import Author, author_of
 from gradkiln._core.modes import modes, switched
 from gradkiln._core.modules import ModuleBase
-from gradkiln.runtime import signals
+from gradkiln.runtime import claims, signals
 
 _THREAD_STARTS = ("Thread.start", "ThreadPoolExecutor.submit")
 _UNWATCHED = (Author.OPS, Author.PURE, Author.IMPURE, Author.BOOKKEEPING)
@@ -126,6 +126,9 @@ class Watcher:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         author = author_of(code, module)
         is_muted = self._top is not None and self._top.is_muted
+        if author is Author.OUTPUT:
+            # It takes locks unseen, and may run the user's code while it holds them. See `State.reach`.
+            claims.become_writer()
         if author in (Author.OUTPUT, Author.LIBRARY) and code.co_qualname in _THREAD_STARTS:
             if not is_muted:
                 self.state.refuse("work on another thread cannot be compiled; start it outside")
