@@ -1,7 +1,9 @@
 """Lets one thread trace while others trace or make compiled calls. A thread waits only for what it shares.
 
 A trace reads the user's objects, writes to some, and undoes the writes at its end. This is two-phase locking of those
-places: the trace claims each before it touches it, and keeps its claims until it ends.
+places: the trace claims each before it touches it, and keeps its claims until it ends. A *place* is one attribute,
+entry or `.grad`, and a *footprint* is a read set and a write set of them (`footprints.py`). Compiled calls that change
+state run one at a time, and the one that runs has the *turn* (`locks.py`).
 
 - A call that changes state announces its footprint after its guards and before its work. If that conflicts with a
   trace's claims, the call gives up its turn, waits for the trace, and starts over. It also starts over if a trace has
@@ -10,8 +12,11 @@ places: the trace claims each before it touches it, and keeps its claims until i
 - Only one trace at a time may write: it is the `writer`. Before a write it waits for the traces that have read the
   place, until they end or park. A trace parks when it has to wait for the writer. It has then written nothing, and will
   wake to find all as it was, so there is no deadlock and no trace has to be aborted.
+- The writer may make a real call, which is not undone. A parked trace that has read what this changes is *overtaken*,
+  and is made again.
 
 Each side first publishes what it will touch and then looks at the other's, so the usual case needs no lock but the GIL.
+A trace becomes the writer before it takes the turn, or any lock of the user's or a library's.
 """
 
 from __future__ import annotations
@@ -167,7 +172,7 @@ def read(obj: int, place: Place) -> None:
 
 
 def write(obj: int, place: Place) -> None:
-    """Claim a place that this thread's trace is about to write. Undoing that relies on all of the object."""
+    """Claim a place that this thread's trace is about to write. All of the object counts as read, for the undoing."""
     own = _thread.claims
     if own is None:
         return
@@ -221,7 +226,7 @@ def _count_turn() -> None:
 
 
 def _try_turn(function: Callable[..., _T], args: tuple[Any, ...]) -> tuple[_Call, _T]:
-    """Call a function in its turn, in which it is to ask `admit`."""
+    """Call a function in its turn, where traces can see it. Its guards call `admit`."""
     with locks.turn():
         _count_turn()
         call, outer = _Call(), board.call
@@ -233,7 +238,7 @@ def _try_turn(function: Callable[..., _T], args: tuple[Any, ...]) -> tuple[_Call
 
 
 def in_turn(function: Callable[..., _T], *args: Any) -> _T:
-    """Call a function that changes state, in its turn. If it asks and is not admitted, wait and call it again."""
+    """Call a function that changes state, in its turn. If `admit` refuses it, wait for the traces and try again."""
     if not board.holders:
         with locks.turn():
             if not (board.holders or board.call):

@@ -46,7 +46,11 @@ class Plan(NamedTuple):
 
 
 def once_undone(attempt: Callable[[], Any], plans: Iterable[Plan]) -> Any:
-    """Repeat an attempt at a call for as long as it may miss only for what another thread's trace has yet to undo."""
+    """Return the result of an attempt at a call, or a `Miss` that no other thread's trace has caused.
+
+    A trace's writes to Python objects can fail the guards of `plans` until it undoes them. Then the call waits for that
+    and tries again, which is far cheaper than a new trace.
+    """
     while True:
         ended = claims.board.writers_ended
         result = attempt()
@@ -97,7 +101,7 @@ class TraceCache:
         return nearest
 
     def run_patiently(self, roots: Roots) -> Any:
-        """As `run`, but without missing for what another thread's trace has changed for a while."""
+        """As `run`, but wait and try again if a guard may have failed on a write of another thread's trace."""
         return once_undone(functools.partial(self.run, *roots), self.plans)
 
     def _update(self, change: Callable[[tuple[Plan, ...]], Iterable[Plan]]) -> None:

@@ -129,7 +129,11 @@ class FirstCall:
         return Plan(call, capture.changes_state, compiled, reads, number, cause, frozen)
 
     def _run(self, plan: Plan, capture: Capture, is_undisturbed: Callable[[], bool]) -> Any:
-        """Make the traced call. A trace whose reads do not hold even now may have seen a mixture, and is not kept."""
+        """Make the traced call, and keep its plan.
+
+        If the guards fail even now, the trace may rest on values from before and after another thread's change. Then
+        it serves this call alone.
+        """
 
         def as_traced() -> Any:
             # Two calls that change state must not both start from what was there before either.

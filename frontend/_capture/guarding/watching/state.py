@@ -150,7 +150,7 @@ class State:
             claims.read(number, place)
 
     def claim_to_write(self, obj: object, key: object = None) -> None:
-        """Keep them from seeing a place that is about to be written, too."""
+        """Keep other threads' calls and traces from reading or changing a place that is about to be written."""
         self.claim(obj, key)
         claims.write(identity(obj), place_for(key))
 
