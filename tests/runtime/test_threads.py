@@ -292,7 +292,8 @@ def test_two_traces_that_log_to_one_handler_do_not_deadlock(pause):
         logger.info("%s", shown)
 
     with pause.during(rescale):
-        assert waits(call := started(show))
+        call = started(show)
+        assert waits(call)
     call.result(PATIENCE)
     assert stream.getvalue().startswith("rescaled\nscale ")
 
@@ -303,7 +304,8 @@ def test_two_traces_that_fill_one_cached_property_do_not_deadlock(pause):
 
     first, second, log = Table(), Table(), []
     with pause.during(gk.compile(lambda: (log.append("started"), pause.in_trace(), first.rows))):
-        assert waits(call := started(gk.compile(lambda: second.rows)))
+        call = started(gk.compile(lambda: second.rows))
+        assert waits(call)
     call.result(PATIENCE)
     assert log.count("filled") == 2
 
@@ -322,7 +324,8 @@ def test_two_traces_of_one_backward_keep_their_own_hooks(pause):
     # Within a trace, a first call does not wait for the others of its kind.
     backward = functools.cache(lambda: total.backward())
     with pause.during(squares.backward):
-        waits(call := started(gk.compile(lambda: backward())))
+        call = started(gk.compile(lambda: backward()))
+        assert waits(call)
     call.result(PATIENCE)
     assert x.grad.item() == 16 and y.grad.item() == 10
 
