@@ -6,23 +6,32 @@ thread pool gives each thread one range.
 
 from __future__ import annotations
 
+from fractions import Fraction
 from typing import NamedTuple
 
 from gradkiln.codegen.cpu.emitter import Function, Module, Vec
 from gradkiln.codegen.cpu.pointer import Pointer
 from gradkiln.codegen.loops.kernel import Apply, Instruction, Kernel
 from gradkiln.ir.ops import OPS
+from gradkiln.ir.sizes import Dim
 from gradkiln.ir.types import I64, U8
 from gradkiln.runtime.pool import pool_header
 
 _INSTRUCTIONS_PER_CYCLE = 2
+_COST_RESOLUTION = 1024
 
 
 class Work(NamedTuple):
     """How many tasks a kernel has, and about how many cycles they take together. That decides how many threads help."""
 
-    tasks: int
-    cycles: float
+    tasks: Dim
+    cycles: Dim
+
+
+def scaled(count: Dim, factor: float) -> Dim:
+    """Return about `count * factor`, such as the cycles of so many points. Sizes have only integer arithmetic."""
+    ratio = Fraction(round(factor * _COST_RESOLUTION), _COST_RESOLUTION)
+    return count * ratio.numerator // ratio.denominator
 
 
 def instruction_cost(value: Instruction) -> int:
@@ -30,12 +39,26 @@ def instruction_cost(value: Instruction) -> int:
     return OPS[value.op].cost if isinstance(value, Apply) else 1
 
 
-def _member_of_reference(references: Pointer, number: int, name: str) -> Vec:
-    """Load a member from an array of the `struct reference` of `runtime/pool.h`, whose members are all `int64_t`."""
+def _member_of_reference(number: int, name: str) -> int:
+    """Return the position of a member in an array of `runtime/pool.h`'s `struct reference`, seen as of `int64_t`."""
     struct = pool_header().structs["reference"]
     assert struct.fields is not None
-    offset = number * struct.itemsize + struct.fields[name][1]
-    return (references + offset // I64.itemsize).load()
+    return int(number * struct.itemsize + struct.fields[name][1]) // I64.itemsize
+
+
+class _KernelFunction(Function):
+    """A `kernel_function` of `runtime/pool.h`. Among its references, the sizes follow so many `pointers`."""
+
+    def __init__(self, module: Module, name: str, pointers: int) -> None:
+        super().__init__(module, "i32", name, ("ptr", "ptr", "i64", "i64", "ptr"))
+        self._pointers = pointers
+
+    def _receive_size(self, register: Vec) -> None:
+        position = _member_of_reference(self._pointers + len(self.sizes), "offset")
+        self._entry += [
+            f"  {register.ref}.address = getelementptr i64, ptr %a1, i64 {position}",
+            f"  {register.ref} = load i64, ptr {register.ref}.address",
+        ]
 
 
 class KernelContext:
@@ -49,7 +72,8 @@ class KernelContext:
         self.kernel = kernel
         self.target = module.target
         self.varying_axes = kernel.varying_axes()
-        self.fn = fn = Function(module, "i32", name, ("ptr", "ptr", "i64", "i64", "ptr"))
+        fn: Function = _KernelFunction(module, name, len(kernel.params))
+        self.fn = fn
         bases = Pointer(fn, "%a0", I64)
         references = Pointer(fn, "%a1", I64)
         self.first_task = Vec(fn, "%a2", I64)
@@ -57,9 +81,14 @@ class KernelContext:
         self.scratch = Pointer(fn, "%a4", U8)
         self.params: list[Pointer] = []
         for number, dtype in enumerate(kernel.params):
-            base = (bases + _member_of_reference(references, number, "base")).load()
-            offset = _member_of_reference(references, number, "offset")
+            base = (bases + (references + _member_of_reference(number, "base")).load()).load()
+            offset = (references + _member_of_reference(number, "offset")).load()
             self.params.append(Pointer(fn, fn.assign(f"inttoptr {base + offset} to ptr"), dtype))
+
+    @property
+    def sizes(self) -> list[Dim]:
+        """The symbolic sizes that the code so far uses. Each is the `offset` of a reference, after the pointers'."""
+        return list(self.fn.sizes)
 
     def instructions(self) -> int:
         """Estimate the instructions that evaluate and store one vector of points."""

@@ -12,6 +12,7 @@ import numpy as np
 from gradkiln.codegen.cpu.target import Target
 from gradkiln.codegen.loops.builder import FunctionBuilder, Mutable
 from gradkiln.codegen.loops.registers import Register
+from gradkiln.ir.sizes import Dim, SymInt
 from gradkiln.ir.types import BOOL, F32, F64, I32, I64, DType, Scalar, convert_scalar
 
 # A narrow float is held as its bits, since not every target can convert it.
@@ -51,17 +52,17 @@ class Module:
         self.target = target
         self.functions: list[Function] = []
         self.declarations: dict[str, None] = {}
-        self._helpers: dict[Hashable, str] = {}
+        self._helpers: dict[Hashable, Function] = {}
 
-    def helper(self, name: str, params: Sequence[str], write: Callable[..., None], *config: Hashable) -> str:
-        """Return the name of an internal function, which `write(function, *config)` fills on first use.
+    def helper(self, name: str, params: Sequence[str], write: Callable[..., None], *config: Hashable) -> Function:
+        """Return an internal function, which `write(function, *config)` fills on first use.
 
-        Kernels that ask for the same `name` and `config` share one function.
+        Kernels that ask for the same `name` and `config` share one function. `config` may hold symbolic sizes, and
+        `Function.call` passes those that the helper uses.
         """
         key = (name, *config)
         if key not in self._helpers:
-            self._helpers[key] = f"{name}{len(self._helpers)}"
-            function = Function(self, "internal void", self._helpers[key], params)
+            function = self._helpers[key] = Function(self, "internal void", f"{name}{len(self._helpers)}", params)
             write(function, *config)
             function.emit("ret void")
         return self._helpers[key]
@@ -75,18 +76,36 @@ class Module:
 
 
 class Function(FunctionBuilder["Vec"]):
-    """A function under construction. Its parameters are `%a0`, `%a1` and so on."""
+    """A function under construction. Its parameters are `%a0`, `%a1` and so on.
+
+    A symbolic size can be an operand wherever an index can. The function then receives its value from its caller, and
+    `sizes` has the register of each, in the order of their first use.
+    """
 
     def __init__(self, module: Module, returns: str, name: str, params: Sequence[str]) -> None:
         self.module = module
-        declared = ", ".join(f"{param} %a{number}" for number, param in enumerate(params))
-        self._header = f"define {returns} @{name}({declared}) #0 {{"
-        self._slots: list[str] = []
+        self.name = name
+        self.sizes: dict[Dim, Vec] = {}
+        self._returns = returns
+        self._params = [f"{param} %a{number}" for number, param in enumerate(params)]
+        self._entry: list[str] = []
         self._lines: list[str] = []
         module.functions.append(self)
 
     def __str__(self) -> str:
-        return "\n".join([self._header, *self._slots, *self._lines, "}", ""])
+        header = f"define {self._returns} @{self.name}({', '.join(self._params)}) #0 {{"
+        return "\n".join([header, *self._entry, *self._lines, "}", ""])
+
+    def _receive_size(self, register: Vec) -> None:
+        """Define the register of a new size, for the whole function: as one more parameter."""
+        self._params.append(str(register))
+
+    def _size(self, size: Dim) -> Vec:
+        if size not in self.sizes:
+            register = Vec(self, f"%n{len(self.sizes)}", I64)
+            self._receive_size(register)
+            self.sizes[size] = register
+        return self.sizes[size]
 
     def emit(self, line: str) -> None:
         """Append an instruction that has no result."""
@@ -103,7 +122,10 @@ class Function(FunctionBuilder["Vec"]):
         return Vec(self, self.assign(instruction), dtype, lanes)
 
     def constant(self, value: Scalar, dtype: DType = I64, lanes: int = 1) -> Vec:
-        """Return one number in every lane."""
+        """Return one number, or one symbolic size, in every lane."""
+        if isinstance(value, SymInt):
+            assert dtype is I64, "a symbolic size may need 64 bits"
+            return self._size(value).splat(lanes)
         text = _literal(value, dtype)
         return Vec(self, text if lanes == 1 else f"splat ({type_name(dtype)} {text})", dtype, lanes)
 
@@ -115,9 +137,17 @@ class Function(FunctionBuilder["Vec"]):
         elements = ", ".join(f"{element} {_literal(value, dtype)}" for value in values)
         return Vec(self, f"<{elements}>", dtype, len(values))
 
-    def first_lanes(self, count: int, lanes: int) -> Vec:
-        """Return a mask that is true in the first `count` lanes."""
-        return self.vector([lane < count for lane in range(lanes)], BOOL)
+    def first_lanes(self, count: Vec | Dim, lanes: int) -> Vec:
+        """Return a mask that is true in the first `count` lanes. A count that is not a number must fit in 32 bits."""
+        if isinstance(count, int):
+            return self.vector([lane < count for lane in range(lanes)], BOOL)
+        return self.vector(range(lanes), I32) < self.integer(count).convert("trunc", I32)
+
+    def lane_offsets(self, stride: Dim, lanes: int) -> Vec:
+        """Return the number of each lane times `stride`."""
+        if isinstance(stride, SymInt):
+            return self.vector(range(lanes), I64) * stride
+        return self.vector([lane * stride for lane in range(lanes)], I64)
 
     def external(self, name: str, returns: str, arguments: Sequence[str]) -> str:
         """Declare an intrinsic or a libm function, and return the text of a call with typed `arguments`."""
@@ -125,14 +155,15 @@ class Function(FunctionBuilder["Vec"]):
         self.module.declarations[f"declare {returns} @{name}({types})"] = None
         return f"call {returns} @{name}({', '.join(arguments)})"
 
-    def call(self, name: str, *arguments: object) -> None:
-        """Call a helper of this module with registers and pointers."""
-        self.emit(f"call void @{name}({', '.join(map(str, arguments))})")
+    def call(self, helper: Function, *arguments: object) -> None:
+        """Call a helper of this module with registers and pointers, and after them the sizes that it uses."""
+        passed = [*arguments, *map(self._size, helper.sizes)]
+        self.emit(f"call void @{helper.name}({', '.join(map(str, passed))})")
 
     def variable(self, initial: Vec) -> Variable:
         """Return a mutable register."""
-        slot = f"%s{len(self._slots)}"
-        self._slots.append(f"  {slot} = alloca {initial.type}")
+        slot = f"%s{len(self._entry)}"
+        self._entry.append(f"  {slot} = alloca {initial.type}")
         variable = Variable(slot, initial)
         variable.set(initial)
         return variable

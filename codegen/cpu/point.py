@@ -10,8 +10,8 @@ from gradkiln.codegen.cpu import maths
 from gradkiln.codegen.cpu.context import KernelContext
 from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.pointer import Pointer
-from gradkiln.codegen.loops.kernel import Access, Apply, Constant, Instruction, Iota, Load, Store, arguments
-from gradkiln.ir.types import BOOL, I64
+from gradkiln.codegen.loops.kernel import Access, Apply, Constant, Instruction, Iota, Load, Store, arguments, moves
+from gradkiln.ir.types import BOOL
 
 
 class _Elements(NamedTuple):
@@ -75,7 +75,7 @@ class Point:
 
     def offset(self, strides: Sequence[int]) -> Vec:
         """Return the dot product of the first lane's indices and `strides`."""
-        terms = [index * strides[axis] for axis, index in self.indices.items() if strides[axis]]
+        terms = [index * strides[axis] for axis, index in self.indices.items() if moves(strides[axis])]
         return sum(terms[1:], terms[0]) if terms else self.ctx.fn.constant(0)
 
     def address(self, access: Access) -> Pointer:
@@ -87,9 +87,7 @@ class Point:
 
     def _plus_lane_offsets(self, offset: Vec, strides: Sequence[int]) -> Vec:
         stride = self._lane_stride(strides)
-        if not stride:
-            return offset
-        return offset + self.ctx.fn.vector([lane * stride for lane in range(self.lanes)], I64)
+        return offset + self.ctx.fn.lane_offsets(stride, self.lanes) if moves(stride) else offset
 
     def _elements(self, access: Access) -> _Elements:
         start = self.address(access)
@@ -99,7 +97,7 @@ class Point:
                 return _Elements(start, self.lanes, self.mask, self._plus_lane_offsets(offset, access.strides))
             start += offset
         stride = self._lane_stride(access.strides)
-        if self.lanes == 1 or not stride:
+        if self.lanes == 1 or not moves(stride):
             return _Elements(start, lanes=1, mask=None, spacing=1)
         return _Elements(start, self.lanes, self.mask, stride)
 

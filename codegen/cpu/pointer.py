@@ -7,11 +7,17 @@ from typing import NamedTuple
 
 from gradkiln.codegen.cpu.emitter import Function, Vec, type_name
 from gradkiln.codegen.loops.tiling import next_power_of_two
-from gradkiln.ir.types import BOOL, F32, F64, I64, U8, DType
+from gradkiln.ir.sizes import Dim
+from gradkiln.ir.types import BOOL, F32, F64, U8, DType
 
 CACHE_LINE = 64
 # Up to this stride, shuffling whole vectors beats a gather or a scatter.
 SHORT_STRIDE = 4
+
+
+def is_short(stride: Dim) -> bool:
+    """Whether elements so far apart are reached by shuffles. A symbolic stride never is."""
+    return isinstance(stride, int) and 1 < stride <= SHORT_STRIDE
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Pointer:
     def _stored(self) -> DType:
         return U8 if self.dtype is BOOL else self.dtype
 
-    def __add__(self, elements: Vec | int) -> Pointer:
+    def __add__(self, elements: Vec | Dim) -> Pointer:
         if elements == 0:
             return self
         address = f"getelementptr {type_name(self._stored)}, {self}, {self.fn.integer(elements)}"
@@ -90,20 +96,20 @@ class Pointer:
         mask = mask or self.fn.constant(True, BOOL, lanes)
         return owners, mask.shuffle(mask.like(False), owners)
 
-    def _lane_offsets(self, lanes: int, stride: int) -> Vec | None:
-        return None if stride == 1 else self.fn.vector([lane * stride for lane in range(lanes)], I64)
+    def _lane_offsets(self, lanes: int, stride: Dim) -> Vec | None:
+        return None if stride == 1 else self.fn.lane_offsets(stride, lanes)
 
-    def load_strided(self, stride: int, lanes: int, mask: Vec | None) -> Vec:
+    def load_strided(self, stride: Dim, lanes: int, mask: Vec | None) -> Vec:
         """Read elements that are `stride` apart."""
-        if 1 < stride <= SHORT_STRIDE:
+        if is_short(stride):
             owners, span_mask = self._span(lanes, stride, mask)
             span = self.load(len(owners), span_mask)
             return span.shuffle(span, range(0, lanes * stride, stride))
         return self.load(lanes, mask, self._lane_offsets(lanes, stride))
 
-    def store_strided(self, stride: int, value: Vec, mask: Vec | None) -> None:
+    def store_strided(self, stride: Dim, value: Vec, mask: Vec | None) -> None:
         """Write elements that are `stride` apart."""
-        if 1 < stride <= SHORT_STRIDE:
+        if is_short(stride):
             owners, span_mask = self._span(value.lanes, stride, mask)
             self.store(value.shuffle(value, owners), span_mask)
         else:
@@ -114,8 +120,8 @@ class StridedMatrix(NamedTuple):
     """A matrix in memory. The strides count elements."""
 
     start: Pointer
-    row_stride: int
-    column_stride: int = 1
+    row_stride: Dim
+    column_stride: Dim = 1
 
     def from_row(self, index: Vec) -> StridedMatrix:
         """Return the matrix without the rows before `index`."""

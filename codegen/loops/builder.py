@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Generic, Protocol, TypeVar
 
 from gradkiln.codegen.loops.registers import Register
+from gradkiln.ir.sizes import Dim
 from gradkiln.ir.types import Scalar
 
 R = TypeVar("R", bound=Register)
@@ -53,14 +54,14 @@ class FunctionBuilder(ABC, Generic[R]):
     def _while_below(self, index: Mutable[R], stop: R | int) -> AbstractContextManager[None]:
         """Run the enclosed code for as long as `index < stop`."""
 
-    def integer(self, value: R | int) -> R:
+    def integer(self, value: R | Dim) -> R:
         """Return an index as a register."""
-        return self.constant(value) if isinstance(value, int) else value
+        return value if isinstance(value, Register) else self.constant(value)
 
     @contextmanager
-    def loop(self, start: R | int, stop: R | int, step: int = 1) -> Iterator[R]:
+    def loop(self, start: R | Dim, stop: R | Dim, step: R | Dim = 1) -> Iterator[R]:
         """Run the enclosed code for each index of a range. A range known to have one index needs no loop."""
-        if isinstance(start, int) and isinstance(stop, int) and len(range(start, stop, step)) == 1:
+        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and start < stop <= start + step:
             yield self.constant(start)
             return
         index = self.variable(self.integer(start))
@@ -70,7 +71,7 @@ class FunctionBuilder(ABC, Generic[R]):
             index.set(current + step)
 
 
-def unravel(number: R, axes: Mapping[int, int]) -> dict[int, R]:
+def unravel(number: R, axes: Mapping[int, Dim]) -> dict[int, R]:
     """Turn a flat index into an index for each of `axes`, of which the last runs fastest."""
     if not axes:
         return {}

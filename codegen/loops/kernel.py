@@ -24,10 +24,16 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from gradkiln.ir.domain import Domain
+from gradkiln.ir.sizes import Dim
 from gradkiln.ir.types import DType, Scalar, Shape
 
 # Some axes, outermost first: the size of each by its number.
-Axes: TypeAlias = dict[int, int]
+Axes: TypeAlias = dict[int, Dim]
+
+
+def moves(stride: Dim) -> bool:
+    """Whether an address may change along an axis with this stride. A symbolic one is taken not to be 0."""
+    return not isinstance(stride, int) or stride != 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +41,8 @@ class IndirectIndex:
     """The part of an address that comes from data: `stride` times value `index`, clamped to `0 .. size - 1`."""
 
     index: int
-    stride: int
-    size: int
+    stride: Dim
+    size: Dim
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,8 +75,8 @@ class Iota:
     """The dot product of the point and `strides`, plus `offset`."""
 
     dtype: DType
-    strides: tuple[int, ...]
-    offset: int
+    strides: tuple[Dim, ...]
+    offset: Dim
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,9 +135,9 @@ class Gemm:
         """Sort the axes of the domain into batch, M and N."""
         axes = GemmAxes({}, {}, {})
         for axis, size in enumerate(sizes):
-            if self.a.strides[axis] and self.b.strides[axis]:
+            if moves(self.a.strides[axis]) and moves(self.b.strides[axis]):
                 axes.batch[axis] = size
-            elif self.b.strides[axis] or axis == len(sizes) - 1:
+            elif moves(self.b.strides[axis]) or axis == len(sizes) - 1:
                 axes.n[axis] = size
             else:
                 axes.m[axis] = size
@@ -303,7 +309,7 @@ class Kernel:
         return [store for store in self.stores if not self._moves_along_row(store.access)]
 
     def _moves_along_row(self, access: Access) -> bool:
-        return any(access.indirect or access.strides[axis] for axis in self.reduction_axes)
+        return any(access.indirect or moves(access.strides[axis]) for axis in self.reduction_axes)
 
     def reductions_by_sweep(self) -> list[dict[int, Reduction]]:
         """Return, by position, the reductions that each sweep computes. Each takes the first sweep that can."""
@@ -327,7 +333,7 @@ class Kernel:
             axes = frozenset[int]().union(*(varying[arg] for arg in arguments(value)))
             if isinstance(value, Iota | Load):
                 strides = value.strides if isinstance(value, Iota) else value.access.strides
-                axes |= {axis for axis in every_axis if strides[axis]}
+                axes |= {axis for axis in every_axis if moves(strides[axis])}
             elif isinstance(value, Reduction):
                 axes = every_axis if value.is_scan else frozenset(self.parallel_axes)
             elif isinstance(value, Anchor):

@@ -28,8 +28,9 @@ from gradkiln.ir.graph import Buffer, Graph, Node, Value
 from gradkiln.ir.layout import Layout
 from gradkiln.ir.op import IRError
 from gradkiln.ir.ops import OPS
+from gradkiln.ir.sizes import Dim, hint, provable
 from gradkiln.ir.traits import Kind
-from gradkiln.ir.types import I64, DType, convert_scalar
+from gradkiln.ir.types import F32, I64, DType, convert_scalar
 from gradkiln.runtime.program import Collective
 
 
@@ -59,11 +60,11 @@ def _domain(nodes: list[Node]) -> Domain:
     domains = [node_domain(node, _layouts(node)) for node in nodes]
     for node in nodes:
         for root, layout in map(Value.source, node.inputs):
-            if root.node and root.node.kernel == node.kernel and root.type.numel < layout.numel:
+            if root.node and root.node.kernel == node.kernel and not provable(root.type.numel >= layout.numel):
                 # A value of this kernel is broadcast only along reduction axes, so its reader shows which those are.
-                domains.append(Domain.of(layout.shape, [axis for axis, step in enumerate(layout.strides) if not step]))
+                domains.append(Domain.of(layout.shape, [axis for axis, step in enumerate(layout.strides) if step == 0]))
     # The largest first, since a smaller domain merges only as the parallel axes of one that is already there.
-    domains.sort(key=lambda domain: (-domain.numel, not any(domain.reduced)))
+    domains.sort(key=lambda domain: (-hint(domain.numel), not any(domain.reduced)))
     domain = domains[0]
     for other in domains[1:]:
         merged = domain.merge(other)
@@ -95,6 +96,13 @@ class _Lowering:
         self.params[key] = dtype
         return Access(list(self.params).index(key), self.domain.strides(layout), lookup)
 
+    def size(self, size: Dim, dtype: DType) -> int:
+        """Return a symbolic size as a value: an iota that stands still. A narrow float comes only from float32."""
+        value = self.add(Iota(I64, (0,) * len(self.domain.sizes), size))
+        if dtype.is_narrow:
+            value = self.add(Apply(F32, "cast", (value,)))
+        return value if dtype is I64 else self.add(Apply(dtype, "cast", (value,)))
+
     def read(self, operand: Value) -> int:
         """Return an operand's element at the current point: from this kernel, generated, or loaded."""
         root, layout = operand.source()
@@ -103,6 +111,8 @@ class _Lowering:
             return self.computed[root]
         if root.node and root.node.op.is_fill:
             return self.add(Constant(dtype, repr(convert_scalar(root.node.attrs.get("value", 0), dtype))))
+        if root.node and root.node.op is OPS["full_symbolic"]:
+            return self.size(root.node.attrs["value"], dtype)
         if root.traits.is_generated:
             return self.add(Iota(I64, self.domain.strides(layout), layout.offset))
         return self.add(Load(dtype, self.access(root, layout)))

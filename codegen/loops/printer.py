@@ -17,13 +17,22 @@ from gradkiln.codegen.loops.kernel import (
     Load,
     Matrix,
     Reduction,
+    moves,
 )
 from gradkiln.codegen.loops.lowering import Launch
+from gradkiln.ir.sizes import Dim
+
+
+def _term(index: str, stride: Dim) -> str:
+    if stride == 1:
+        return index
+    is_product = isinstance(stride, int) or str(stride).replace("*", "").isalnum()
+    return f"{stride}*{index}" if is_product else f"({stride})*{index}"
 
 
 def _sum(strides: Sequence[int], *extra: tuple[str, int]) -> str:
     terms = [*((f"i{axis}", stride) for axis, stride in enumerate(strides)), *extra]
-    return " + ".join(name if stride == 1 else f"{stride}*{name}" for name, stride in terms if stride) or "0"
+    return " + ".join(_term(name, stride) for name, stride in terms if moves(stride)) or "0"
 
 
 def _access(access: Access, *extra: tuple[str, int]) -> str:
@@ -54,7 +63,7 @@ def _instruction(value: Instruction) -> str:
     if isinstance(value, Constant):
         return value.literal
     if isinstance(value, Iota):
-        return f"{_sum(value.strides)} + {value.offset}"
+        return f"{_sum(value.strides)} + {value.offset}" if any(map(moves, value.strides)) else str(value.offset)
     if isinstance(value, Load):
         return _access(value.access)
     if isinstance(value, Apply):

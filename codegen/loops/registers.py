@@ -78,6 +78,9 @@ class Register(ABC):
     def __add__(self, other: Self | Scalar) -> Self:
         return self.binary(self.by_kind("fadd", "add"), other)
 
+    def __radd__(self, other: Scalar) -> Self:
+        return self + other
+
     def __sub__(self, other: Self | Scalar) -> Self:
         return self.binary(self.by_kind("fsub", "sub"), other)
 
@@ -86,6 +89,9 @@ class Register(ABC):
 
     def __mul__(self, other: Self | Scalar) -> Self:
         return self.binary(self.by_kind("fmul", "mul"), other)
+
+    def __rmul__(self, other: Scalar) -> Self:
+        return self * other
 
     def __truediv__(self, other: Self | Scalar) -> Self:
         return self.binary(self.by_kind("fdiv", "sdiv", "udiv"), other)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 
+from gradkiln.ir.sizes import Dim
 
-def ceil_div(size: int, block: int) -> int:
+
+def ceil_div(size: Dim, block: Dim) -> Dim:
     """Return how many blocks cover a size."""
     return (size + block - 1) // block
 
 
-def round_up(size: int, block: int) -> int:
+def round_up(size: Dim, block: Dim) -> Dim:
     """Return the least multiple of `block` that is not below a size."""
     return ceil_div(size, block) * block
 

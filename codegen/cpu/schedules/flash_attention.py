@@ -43,7 +43,7 @@ def emit_attention(ctx: KernelContext, attention: Attention) -> Work:
     if attention.is_backward:
         product_cycles *= _BACKWARD_PRODUCTS_RATIO
     score_vectors = heads * attention.queries * attention.keys / head.register_lanes
-    return Work(heads * tasks_per_head, score_vectors * (product_cycles + _SOFTMAX_CYCLES_PER_VECTOR))
+    return Work(heads * tasks_per_head, int(score_vectors * (product_cycles + _SOFTMAX_CYCLES_PER_VECTOR)))
 
 
 def _alternating(number: Vec, count: int) -> Vec:

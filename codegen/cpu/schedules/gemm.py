@@ -100,7 +100,7 @@ class _GemmEmitter:
         one_tiling = plan.tile.cycles(plan.m.length, plan.n.length) * math.prod(self.gemm.k_sizes)
         multiplying = matrices * plan.m.repeats * plan.n.repeats * one_tiling
         epilogue = self.ctx.kernel.domain.numel / plan.tile.lanes * self.ctx.cycles_per_vector()
-        return Work(matrices * plan.m_tiles * plan.n_panels, multiplying + epilogue)
+        return Work(matrices * plan.m_tiles * plan.n_panels, int(multiplying + epilogue))
 
     def task_loop(self) -> None:
         """Emit the three outer loops as one, which cuts the thread's tasks into runs of tiles that share a panel."""

@@ -125,7 +125,7 @@ class _LoopNestEmitter:
         else:
             tasks = self.task_for_each_chunk(outside, axis, hoistable)
         # A check reports its first failure, so it claims to be too short to share among threads.
-        return Work(tasks, 0 if self.kernel.check else self.cycles())
+        return Work(tasks, 0 if self.kernel.check else int(self.cycles()))
 
     def cycles(self) -> float:
         vectors = self.kernel.domain.numel / min(self.vectors.lanes, self.vectors.register_lanes)

@@ -80,4 +80,4 @@ def emit_sort(ctx: KernelContext, argsort: Argsort) -> Work:
             heap.put(end, heap.get(top))
             heap.sift_down(displaced, top, end)
     comparisons = kernel.domain.numel * math.log2(length)
-    return Work(kernel.domain.rows, comparisons * _CYCLES_PER_COMPARISON)
+    return Work(kernel.domain.rows, int(comparisons * _CYCLES_PER_COMPARISON))

@@ -103,7 +103,7 @@ class _TransposeEmitter:
             self.block(outside.at(indices), first_row, first_column)
         vectors = ctx.kernel.domain.numel / self.lanes
         cycles = vectors * (_TRANSPOSE_CYCLES_PER_VECTOR + ctx.cycles_per_vector())
-        return Work(math.prod(self.task_axes.values()), cycles)
+        return Work(math.prod(self.task_axes.values()), int(cycles))
 
     def block(self, outer: Point, first_row: Vec, first_column: Vec) -> None:
         """Compute one block. Its rows are indices of the load axis, and its columns of the store axis."""
