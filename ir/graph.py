@@ -12,7 +12,7 @@ from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, dense, is_reshape
 from gradkiln.ir.op import Op
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.sizes import Bindings, Dim, SizeSymbol, symbols_of
+from gradkiln.ir.sizes import Bindings, Dim, SizeSymbol
 from gradkiln.ir.traits import Traits
 from gradkiln.ir.types import TensorType
 
@@ -160,6 +160,8 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     writes: dict[Value, Value] = field(default_factory=dict)
+    # What the sizes may depend on, in the order in which a call gives their values. A subgraph uses its owner's.
+    symbols: tuple[SizeSymbol, ...] = ()
     # Where the nodes added next come from.
     location: Location | None = None
 
@@ -183,13 +185,9 @@ class Graph:
         value.node.serial, value.node.outputs = _previous_serial(), (value,)
         self.nodes.insert(0, value.node)
 
-    def size_symbols(self) -> list[SizeSymbol]:
-        """Return the symbols on which the sizes of the inputs depend, by name. The nodes may use no others."""
-        return sorted(symbols_of(tuple(value.type.shape for value in self.inputs)), key=str)
-
     def hints(self) -> Bindings:
         """Return the value that each symbol is expected to have."""
-        return {symbol: symbol.hint for symbol in self.size_symbols()}
+        return {symbol: symbol.hint for symbol in self.symbols}
 
     def walk(self) -> Iterator[Node]:
         """Yield every node, each followed by those of its subgraphs."""
@@ -219,7 +217,7 @@ class Graph:
             if not used.isdisjoint(node.outputs) or node.has_effect:
                 used.update(node.inputs)
                 nodes.append(node)
-        return Graph(self.inputs, nodes[::-1], self.outputs, self.writes)
+        return Graph(self.inputs, nodes[::-1], self.outputs, self.writes, self.symbols)
 
 
 class Symbol(Expr):
@@ -248,7 +246,7 @@ class Builder:
 
     def __init__(self, old: Graph) -> None:
         self.old = old
-        self.graph = Graph()
+        self.graph = Graph(symbols=old.symbols)
         self.symbols = {value: Symbol(self, self.graph.add_input(value.type, value.name)) for value in old.inputs}
 
     def emit(self, op: Op, operands: Sequence[Symbol], attrs: Mapping[str, Any]) -> tuple[Symbol, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradkiln.ir.graph import Graph, Node
 from gradkiln.ir.op import IRError, Op
-from gradkiln.ir.specialisation import bind_symbols, specialise
+from gradkiln.ir.specialisation import bind_symbols, bindings_of, specialise
 from gradkiln.ir.types import Array
 
 Evaluator = Callable[[Node, Sequence[Array]], Sequence[Array]]
@@ -31,21 +31,24 @@ def _evaluate_owner(node: Node, operands: Sequence[Array], apply: Evaluator) -> 
     """Apply an op that owns subgraphs. `apply` sees the nodes within them, and not this one."""
 
     def as_function(graph: Graph) -> Callable[..., tuple[Array, ...]]:
-        return lambda *inputs: tuple(interpret(graph, inputs, apply))
+        return lambda *inputs: tuple(interpret(graph, inputs, apply=apply))
 
     functions = {name: as_function(graph) for name, graph in node.subgraphs.items()}
     return evaluate(node.op, operands, {**node.attrs, **functions})
 
 
-def interpret(graph: Graph, inputs: Sequence[Array], apply: Evaluator = evaluate_node) -> list[Array]:
+def interpret(
+    graph: Graph, inputs: Sequence[Array], sizes: Sequence[int] | None = None, *, apply: Evaluator = evaluate_node
+) -> list[Array]:
     """Run `graph`: change the written inputs in place, and return the outputs. A failed check changes nothing.
 
-    The shapes of the inputs give any symbols their values.
+    `sizes` are the values of the graph's symbols. Without them, the shapes of the inputs must give each its value.
     """
     if len(inputs) != len(graph.inputs):
         raise IRError(f"the graph takes {len(graph.inputs)} inputs, but got {len(inputs)}")
-    if graph.size_symbols():
-        graph = specialise(graph, bind_symbols(graph, [array.shape for array in inputs]))
+    if graph.symbols:
+        shapes = [array.shape for array in inputs]
+        graph = specialise(graph, bind_symbols(graph, shapes) if sizes is None else bindings_of(graph, sizes))
     arrays = dict(zip(graph.inputs, inputs, strict=True))
     for value, array in arrays.items():
         if array.shape != value.type.shape or array.dtype != value.type.dtype.numpy:

@@ -1,7 +1,7 @@
 """Reads the text that `printer` writes. `#` starts a comment.
 
 After `symbol n(min=1, max=64, hint=8)`, a size may be an expression in `n`, with Python's `+`, `-`, `*`, `//`, `min`
-and `max`. Some axis of an input must have a size such as `n` or `2*n+1`, which gives the symbol its value.
+and `max`. A call gives the symbols' values in the order of their declarations.
 """
 
 from __future__ import annotations
@@ -22,16 +22,15 @@ from gradkiln.ir.printer import PLAIN_NAME
 from gradkiln.ir.sizes import (
     Dim,
     SizeSymbol,
+    hint,
     is_symbolic,
     maximum,
     minimum,
     possible,
     size_of,
     symbols_of,
-    upper_bound,
     value_at,
 )
-from gradkiln.ir.specialisation import defining_axis
 from gradkiln.ir.types import DTYPES, MAX_BYTES, MAX_RANK, Array, DType, TensorType
 from gradkiln.ir.verifier import verify
 
@@ -209,7 +208,7 @@ class _Line:
         self.expect("*")
         strides = self.bracketed(self.sum)
         self.expect("+")
-        if len(shape) != len(strides) or any(upper_bound(abs(stride)) > MAX_BYTES for stride in strides):
+        if len(shape) != len(strides) or any(abs(hint(stride)) > MAX_BYTES for stride in strides):
             raise IRError("a layout needs a stride of a possible length for each size")
         layout = Layout(shape, strides, self.sum())
         self.expect(">")
@@ -381,7 +380,6 @@ def parse_graph(text: str) -> Graph:
             raise IRError(f"line {number}: {error}") from None
     if not parser.closed:
         raise IRError("the text ends before the graph does")
-    for symbol in symbols.values():
-        defining_axis(parser.graph, symbol)
+    parser.graph.symbols = tuple(symbols.values())
     verify(parser.graph)
     return parser.graph

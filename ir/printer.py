@@ -131,7 +131,7 @@ class Printer:
     def format(self, graph: Graph, *, locations: bool = True, remark: Remark | None = None) -> str:
         """Return the text of `graph`. What `remark` says of a node, if anything, goes in a comment above it."""
         statements = self._statements(graph, locations, remark)
-        symbols = [f"symbol {s}(min={s.lowest}, max={s.highest}, hint={s.hint})" for s in graph.size_symbols()]
+        symbols = [f"symbol {s}(min={s.lowest}, max={s.highest}, hint={s.hint})" for s in graph.symbols]
         buffers = [_buffer(name, buffer) for buffer, name in self.buffers.items()]
         return "\n".join(["graph {", *_indented([*symbols, *buffers, *statements]), "}", ""])
 

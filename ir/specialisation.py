@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gradkiln.ir.graph import Buffer, Graph, Node, Value
 from gradkiln.ir.op import IRError
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.sizes import Bindings, SizeSymbol, is_symbolic, long_division, size_of, value_at
+from gradkiln.ir.sizes import Bindings, SizeError, SizeSymbol, is_symbolic, long_division, size_of, value_at
 from gradkiln.ir.types import Shape, convert_scalar
 
 
@@ -39,7 +39,7 @@ def bind_symbols(graph: Graph, shapes: Sequence[Shape]) -> Bindings:
         if len(shape) != len(type.shape):
             raise IRError(f"expected an input of type {type}, but got one of shape {list(shape)}")
     bindings = {}
-    for symbol in graph.size_symbols():
+    for symbol in graph.symbols:
         position, axis, factor, constant = defining_axis(graph, symbol)
         bindings[symbol] = number = (shapes[position][axis] - constant) // factor
         if not symbol.lowest <= number <= symbol.highest:
@@ -48,6 +48,17 @@ def bind_symbols(graph: Graph, shapes: Sequence[Shape]) -> Bindings:
         if value_at(type.shape, bindings) != shape:
             where = format_bindings(bindings)
             raise IRError(f"expected an input of type {type} with {where}, but got one of shape {list(shape)}")
+    return bindings
+
+
+def bindings_of(graph: Graph, sizes: Sequence[int]) -> Bindings:
+    """Return the symbols of a graph with these values, or raise `SizeError` if one is out of its range."""
+    if len(sizes) != len(graph.symbols):
+        raise SizeError(f"expected a size for each of {len(graph.symbols)} symbols, but got {len(sizes)}")
+    bindings = dict(zip(graph.symbols, sizes, strict=True))
+    for symbol, number in bindings.items():
+        if not symbol.lowest <= number <= symbol.highest:
+            raise SizeError(f"expected {symbol} to be from {symbol.lowest} to {symbol.highest}, but it is {number}")
     return bindings
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from gradkiln.ir.sizes import Dim, upper_bound
+from gradkiln.ir.sizes import Dim, hint
 
 Shape: TypeAlias = tuple[Dim, ...]
 Array: TypeAlias = NDArray[Any]
@@ -142,8 +142,11 @@ class TensorType(NamedTuple):
 
     @property
     def is_possible(self) -> bool:
-        """Whether the type is within the limits at its largest, and would be even without its empty axes."""
-        most = math.prod(max(upper_bound(size), 1) for size in self.shape)
+        """Whether the type is within the limits, and would be even without its empty axes.
+
+        Symbols count as their hints. Other values are checked when a call brings them.
+        """
+        most = math.prod(max(hint(size), 1) for size in self.shape)
         return len(self.shape) <= MAX_RANK and most * self.dtype.itemsize <= MAX_BYTES
 
     def __str__(self) -> str:

@@ -4,20 +4,34 @@ from __future__ import annotations
 
 from gradkiln.ir.graph import Graph, Value
 from gradkiln.ir.op import IRError
-from gradkiln.ir.sizes import possible
+from gradkiln.ir.sizes import possible, symbols_of
+
+
+def _verify_symbols(graph: Graph) -> None:
+    if len({symbol.name for symbol in graph.symbols}) < len(graph.symbols):
+        raise IRError("two symbols have one name")
+    used = symbols_of(tuple(value.type for value in graph.inputs))
+    used = used.union(*(symbols_of((*node.types, *node.attrs.values())) for node in graph.walk()))
+    if missing := used.difference(graph.symbols):
+        raise IRError(f"a size depends on {min(map(repr, missing))}, which the graph does not list")
 
 
 def _verify_subgraph(graph: Graph, what: str) -> None:
     if graph.writes:
         raise IRError(f"{what} writes to an input, and must return the new value instead")
     try:
-        verify(graph)
+        _verify_nodes(graph)
     except IRError as error:
         raise IRError(f"in {what}: {error}") from None
 
 
 def verify(graph: Graph) -> None:
     """Raise `IRError` unless values are defined once and before use, types agree, and kernels are in one piece."""
+    _verify_symbols(graph)
+    _verify_nodes(graph)
+
+
+def _verify_nodes(graph: Graph) -> None:
     defined: set[Value] = set()
 
     def define(value: Value) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from gradkiln._backend.devices import BACKENDS, HOST, on_host, storage_of
+from gradkiln._backend.interface import Runner
 from gradkiln.ir.graph import Graph, Value
 from gradkiln.runtime.storage import CPU, Storage
 
@@ -17,8 +18,8 @@ def device_for(placement: Placement) -> str:
     return next(iter(placement.values()), CPU)
 
 
-def compile_graph(graph: Graph, placement: Placement | None = None) -> Callable[[Sequence[int]], list[Storage]]:
-    """Return the function that runs `graph` on the inputs at some addresses, and gives its outputs.
+def compile_graph(graph: Graph, placement: Placement | None = None) -> Runner:
+    """Return the function that runs `graph` on the inputs at some addresses and at some sizes, and gives its outputs.
 
     If any value has a `placement`, the graph runs on that device, and the other inputs and outputs are copied.
     """
@@ -28,8 +29,8 @@ def compile_graph(graph: Graph, placement: Placement | None = None) -> Callable[
     host_inputs = frozenset(number for number, value in enumerate(graph.inputs) if value not in placement)
     host_outputs = [number for number, value in enumerate(graph.outputs) if value not in placement]
 
-    def run_and_fetch(addresses: Sequence[int]) -> list[Storage]:
-        results = run(addresses, host_inputs)
+    def run_and_fetch(addresses: Sequence[int], sizes: Sequence[int] = (), _: Container[int] = ()) -> list[Storage]:
+        results = run(addresses, sizes, host_inputs)
         for number in host_outputs:
             results[number] = storage_of(on_host(results[number].array), results[number].dtype)
         return results

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln._backend.interface import Backend, Runner
+from gradkiln._backend.specialising import for_each_size
 from gradkiln.ir.graph import Graph
 from gradkiln.ir.interpreter import evaluate
 from gradkiln.ir.op import Op
@@ -34,7 +35,11 @@ class CpuBackend(Backend):
         from gradkiln.runtime.executable import Executable
 
         run = Executable(program).run
-        return lambda addresses, on_host=(): run(addresses)
+        return lambda addresses, sizes=(), on_host=(): run(addresses)
+
+    def compile(self, graph: Graph) -> Runner:
+        """Compile a graph with symbols anew for each tuple of sizes."""
+        return for_each_size(graph, super().compile) if graph.symbols else super().compile(graph)
 
     def evaluate(self, op: Op, operands: Sequence[Array], attrs: Mapping[str, Any]) -> Sequence[Array]:
         """Apply an op's NumPy meaning."""

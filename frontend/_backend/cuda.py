@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln._backend.interface import Backend, Runner
+from gradkiln._backend.specialising import for_each_size
 from gradkiln.ir.graph import Graph, Value
 from gradkiln.ir.layout import Layout, compose, dense, is_contiguous
 from gradkiln.ir.op import Op
@@ -115,7 +116,7 @@ def _run(op: Op | None, attrs: Mapping[str, Any], operands: Sequence[CudaArray |
     settings = tuple((key, value, repr(value) if isinstance(value, float) else "") for key, value in attrs.items())
     run = _program(op, settings, tuple(map(_signature, operands)))
     on_host = [number for number, operand in enumerate(operands) if not isinstance(operand, CudaArray)]
-    return [storage.array for storage in run([_span(operand)[0] for operand in operands], on_host)]
+    return [storage.array for storage in run([_span(operand)[0] for operand in operands], (), on_host)]
 
 
 class CudaBackend(Backend):
@@ -134,11 +135,15 @@ class CudaBackend(Backend):
         """Load the program's kernels, and upload its constants."""
         executable, types = DeviceExecutable(program), program.results
 
-        def run(addresses: Sequence[int], on_host: Container[int] = ()) -> list[Storage]:
+        def run(addresses: Sequence[int], sizes: Sequence[int] = (), on_host: Container[int] = ()) -> list[Storage]:
             arrays = map(CudaArray.filling, executable.run(addresses, on_host), types)
             return [CudaStorage(array) for array in arrays]
 
         return run
+
+    def compile(self, graph: Graph) -> Runner:
+        """Compile a graph with symbols anew for each tuple of sizes."""
+        return for_each_size(graph, super().compile) if graph.symbols else super().compile(graph)
 
     def evaluate(self, op: Op, operands: Sequence[Any], attrs: Mapping[str, Any]) -> list[CudaArray]:
         """Apply an op. Operands on the host go with the call."""

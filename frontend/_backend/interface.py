@@ -15,8 +15,13 @@ from gradkiln.runtime.storage import Storage
 class Runner(Protocol):
     """A program that is loaded on a device."""
 
-    def __call__(self, addresses: Sequence[int], on_host: Container[int] = (), /) -> list[Storage]:
-        """Run on the inputs at these addresses. Those whose numbers are `on_host` lie in the host's memory."""
+    def __call__(
+        self, addresses: Sequence[int], sizes: Sequence[int] = (), on_host: Container[int] = (), /
+    ) -> list[Storage]:
+        """Run on the inputs at these addresses. Those whose numbers are `on_host` lie in the host's memory.
+
+        `sizes` are the values of the graph's symbols. If it cannot take them, `SizeError` is raised and nothing runs.
+        """
 
 
 class Backend(abc.ABC):

@@ -96,7 +96,13 @@ class Capture:
         nodes = graph.nodes[:end]
         used = {value for node in nodes for value in (*node.inputs, *node.outputs)}
         writes = {target: value for target, value in graph.writes.items() if value in used and target in used}
-        return Graph([v for v in graph.inputs if v in used], nodes, [v for v in graph.outputs if v in used], writes)
+        return Graph(
+            [v for v in graph.inputs if v in used],
+            nodes,
+            [v for v in graph.outputs if v in used],
+            writes,
+            graph.symbols,
+        )
 
     def link(self, run: Run) -> Callable[..., Any]:
         """Return the function that checks a call and, unless it returns a `Miss`, has `run` do the work."""

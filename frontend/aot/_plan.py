@@ -67,7 +67,7 @@ def refuse_collectives(name: str, graph: Graph) -> None:
 def plan_of_graph(graph: Graph) -> Plan:
     """Return the program whose arguments are the inputs of a graph."""
     refuse_collectives("main", graph)
-    if graph.size_symbols():
+    if graph.symbols:
         raise CompileError("an artifact has fixed sizes; compile the text that `dump --after memory` prints instead")
     inputs = tuple(
         Port(printable(v.name or f"args[{i}]"), v.type.dtype.short, v.type.shape, v in graph.writes)

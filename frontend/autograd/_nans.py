@@ -181,7 +181,7 @@ class Watch:
                     finals[value] = _Marks(infinities=self._marks_of(result).infinities)
             return results
 
-        expected = [*interpret(graph, list(inputs.values()), apply), *(inputs[value] for value in graph.writes)]
+        expected = [*interpret(graph, list(inputs.values()), apply=apply), *(inputs[value] for value in graph.writes)]
         storages = compiled.native(addresses)
         found = [*(storage.array for storage in storages), *(real[value] for value in graph.writes)]
         for value, wanted, array in zip(graph.results(), expected, found, strict=True):

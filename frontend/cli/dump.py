@@ -69,7 +69,7 @@ def _formatted(stages: Stages, stage: str, format: str, diff: bool) -> str:
         return difference(stages.text(before), stages.text(stage), before, stage)
     if format == "dot" and stage not in stages.graph_stages:
         raise CommandError(f"{stage} is no graph; --format dot takes --after {', '.join(stages.graph_stages)}")
-    if format == "html" and stages.graph(stages.names[0]).size_symbols():
+    if format == "html" and stages.graph(stages.names[0]).symbols:
         raise CommandError("the viewer shows only fixed sizes; a graph with symbols takes --format text, json or dot")
     if format in ("json", "dot"):
         data = stage_data(stages, stage)

@@ -48,14 +48,14 @@ def _made_at(location: Location | None) -> str:
 
 def _interpreted(graph: Graph, inputs: Sequence[Array], apply: Evaluator = evaluate_node) -> list[Array]:
     copies = {value: x.copy() if value in graph.writes else x for value, x in zip(graph.inputs, inputs, strict=True)}
-    return [*interpret(graph, list(copies.values()), apply), *(copies[value] for value in graph.writes)]
+    return [*interpret(graph, list(copies.values()), apply=apply), *(copies[value] for value in graph.writes)]
 
 
 def _against_eager(capture: Capture, inputs: Sequence[Array]) -> Comparison | None:
     values, eager = traced_values(capture), eager_arrays(capture)
     if path := min(eager.keys() ^ values.keys(), default=None):
         return Comparison(f"the trace departs from eager mode: {path} is a tensor in only one of them", "trace")
-    graph = Graph(capture.graph.inputs, capture.graph.nodes, list(values.values()))
+    graph = Graph(capture.graph.inputs, capture.graph.nodes, list(values.values()), symbols=capture.graph.symbols)
     # A tensor that the call only passes on has become an input just now.
     starts = capture.trace.memory.addresses()
     inputs = [*inputs, *(array_at(starts[value], value.type) for value in graph.inputs[len(inputs) :])]

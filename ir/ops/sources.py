@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gradkiln.ir.op import Op, require
-from gradkiln.ir.sizes import Dim, SymInt, upper_bound
+from gradkiln.ir.sizes import Dim, SymInt, hint
 from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import I64, Array, Scalar, TensorType, convert_scalar
 
@@ -24,7 +24,8 @@ def _full_type(*, type: TensorType, value: Scalar) -> TensorType:
 
 def _symbolic_type(*, type: TensorType, value: Dim) -> TensorType:
     require(isinstance(value, SymInt), "expected a size that depends on a symbol")
-    require(upper_bound(abs(value)) < 2**63, "the size may not fit in an i64")
+    # Other values of the symbols are checked when a call brings them.
+    require(abs(hint(value)) < 2**63, "the size may not fit in an i64")
     return type
 
 

@@ -27,7 +27,7 @@ def file(tmp_path):
 def test_symbols_stay_until_memory_is_planned(run, file, stage):
     status, text, _ = run("dump", file, "--backward", "--after", stage)
     assert not status and "symbol n(min=1, max=64, hint=8)" in text and "f32[n,32]" in text
-    assert [symbol.name for symbol in parse_graph(text).size_symbols()] == ["n"]
+    assert [symbol.name for symbol in parse_graph(text).symbols] == ["n"]
 
 
 def test_the_stage_that_fixes_them_says_so(run, file):

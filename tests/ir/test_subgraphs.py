@@ -49,7 +49,7 @@ def test_the_interpreter_shows_its_evaluator_the_nodes_within():
         seen.append(node.op.name)
         return evaluate_node(node, operands)
 
-    np.testing.assert_allclose(interpret(parse_graph(NESTED), [X], apply)[0], np.exp(X) * X + X)
+    np.testing.assert_allclose(interpret(parse_graph(NESTED), [X], apply=apply)[0], np.exp(X) * X + X)
     assert seen == ["exp", "mul", "add"]
 
 

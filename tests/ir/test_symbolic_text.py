@@ -76,7 +76,7 @@ def test_an_expression_has_pythons_meaning_and_so_has_its_printed_form(source):
     def parsed(text):
         return with_line(f"%y: i64[] = full_symbolic(value={text})").nodes[0].attrs["value"]
 
-    size, symbols = parsed(source), with_line("").size_symbols()
+    size, symbols = parsed(source), with_line("").symbols
     assert parsed(str(size)) == size
     for m, n in np.ndindex(9, 10):
         numbers = {"m": m + 1, "n": n}
@@ -96,7 +96,6 @@ def test_an_expression_has_pythons_meaning_and_so_has_its_printed_form(source):
         ("symbol n(min=1, max=2, hint=1)", "the name n is taken"),
         ("symbol f32(min=1, max=2, hint=1)", "the name f32 is taken"),
         ("symbol k(min=1, max=2, hint=3)", "min <= hint <= max"),
-        ("symbol k(min=1, max=9, hint=3)\ninput %y: f32[k*k]", "no input gives k its value"),
         ("%y: f32[1,n] = sum(%x, axes=[n])", "axes cannot depend on a symbol"),
         ("%y: f32[m] = full(value=n)", "line 5: full.*needs full_symbolic"),
         (f"%y: f32[m] = full_symbolic(value=n*{10**400})", "may not fit in an i64"),

@@ -16,7 +16,7 @@ from gradkiln import nn
 from gradkiln.ir.graph import Builder, Graph
 from gradkiln.ir.layout import Layout
 from gradkiln.ir.op import IRError
-from gradkiln.ir.sizes import SizeSymbol, minimum, size_of
+from gradkiln.ir.sizes import SizeSymbol, minimum, size_of, symbols_of
 from gradkiln.ir.specialisation import specialise
 from gradkiln.ir.types import F32, F64, TensorType
 from gradkiln.passes.backward import backward
@@ -28,7 +28,7 @@ CORNERS = [(1, 1), (1, 70), (9, 1), (9, 70), (3, 37)]
 
 def built(function, *shapes, dtype=F64):
     """Return the graph of a function that is written in the IR's own notation."""
-    signature = Graph()
+    signature = Graph(symbols=tuple(sorted(symbols_of(shapes), key=str)))
     for shape in shapes:
         signature.add_input(TensorType(dtype, shape))
     builder = Builder(signature)

@@ -60,7 +60,7 @@ def program(rng):
     symbols = [SizeSymbol(name, least := rng.choice([0, 1, 1, 2]), 9, rng.randint(least, 9)) for name in "mn"]
     m, n = map(size_of, symbols)
     shape = [m, n, *rng.choice([(), (4,), (1,), (n + 1,)])]
-    signature = Graph()
+    signature = Graph(symbols=tuple(symbols))
     for _ in range(2):
         signature.add_input(TensorType(F64, tuple(shape)))
         shape = rng.choice([shape, shape[::-1]])
@@ -81,7 +81,7 @@ def program(rng):
 def test_a_random_graph_means_the_same_after_each_pass(seed):
     rng = random.Random(seed)
     graph = program(rng)
-    m, n = graph.size_symbols()
+    m, n = graph.symbols
     points = [(m.lowest, n.lowest), (m.lowest, 9), (9, n.lowest), (9, 9), (2, 3), (7, 6)]
     with hardened(as_if_large=seed % 2):
         check_passes(backward(graph), points, lambda bindings: backward(specialise(graph, bindings)))

@@ -17,6 +17,7 @@ from plan_checker import check_plan
 
 import gradkiln as gk
 from gradkiln._backend.devices import HOST
+from gradkiln._backend.specialising import for_each_size
 from gradkiln.codegen.cpu import backend
 from gradkiln.codegen.cpu.schedules import loop_nest, row_cache
 from gradkiln.codegen.cpu.target import host_target
@@ -103,6 +104,9 @@ def _effects(run, inputs):
 
 def checked_build(graph):
     """Stand in for the CPU back end's `compile`."""
+    if graph.symbols:
+        verify(graph)
+        return for_each_size(graph, checked_build)
     stages = {"backward": graph}
     for name, run_pass in PASSES.items():
         stages[name] = graph = run_pass(graph)
@@ -114,7 +118,7 @@ def checked_build(graph):
     runs["guarded native code"] = GuardedProgram(graph)
     real = executable.Executable(backend.build_program(graph, host_target()))
 
-    def run(addresses):
+    def run(addresses, sizes=(), on_host=()):
         inputs = [_copy_at(address, value.type) for address, value in zip(addresses, graph.inputs, strict=True)]
         effects = {name: _effects(function, inputs) for name, function in runs.items()}
         for name, effect in effects.items():

@@ -101,7 +101,7 @@ def check_passes(graph, points, reference=None):
         assert format_graph(parse_graph(text := format_graph(stage))) == text
     hints = tuple(graph.hints().values())
     for point in (hints, *points):
-        bindings = dict(zip(graph.size_symbols(), point, strict=True))
+        bindings = dict(zip(graph.symbols, point, strict=True))
         fixed = reference(bindings) if reference else specialise(graph, bindings)
         expected = _effects(lambda arrays, fixed=fixed: interpret(fixed, arrays), fixed)
         for name, stage in stages.items():
