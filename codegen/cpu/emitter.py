@@ -192,9 +192,9 @@ class Function(FunctionBuilder["Vec"]):
     def _while_below(self, index: Mutable[Vec], stop: Vec | int) -> AbstractContextManager[None]:
         return self.repeat(lambda: index.get() < stop)
 
-    def leave(self, status: int) -> None:
-        """Return from a kernel early."""
-        self.emit(f"ret i32 {status}")
+    def leave(self, status: int | None = None) -> None:
+        """Return early: from a kernel with a status, or from a helper."""
+        self.emit("ret void" if status is None else f"ret i32 {status}")
         # Whatever is emitted next needs a block, though nothing reaches it.
         self._lines.append(f"dead{len(self._lines)}:")
 

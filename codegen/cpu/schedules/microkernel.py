@@ -10,19 +10,24 @@
 This is the sequence of rank-1 updates of BLIS (Van Zee and van de Geijn, "BLIS: A Framework for Rapidly Instantiating
 BLAS Functionality", 2015). Unlike there, it is generated for each tile and set of strides, and A may have any strides.
 GEMM and FlashAttention both call it. In LLVM text its functions are named `multiply`.
+
+A stride or a length that is not a number is a parameter of the function, so callers that differ only there share one.
+Where the number of rows is not known either, the function has the loops above once for each height up to MR.
 """
 
 from __future__ import annotations
 
 import contextlib
-import math
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 from gradkiln.codegen.cpu.emitter import Function, Variable, Vec
 from gradkiln.codegen.cpu.pointer import CACHE_LINE, Pointer
 from gradkiln.codegen.cpu.target import Target
 from gradkiln.codegen.loops.tiling import ceil_div
-from gradkiln.ir.types import BOOL, I64, DType, Shape
+from gradkiln.ir.sizes import Dim, is_symbolic, upper_bound
+from gradkiln.ir.types import BOOL, I64, DType
 
 # The model of a core: it starts two FMAs and two loads a cycle, and an FMA takes four cycles.
 FMAS_PER_CYCLE = 2
@@ -38,6 +43,11 @@ _CACHE_WAYS = 8
 # The hardware does not prefetch a transposed A whose stride along K is this long. We do, so many iterations ahead.
 _LONG_K_STRIDE_BYTES = 256
 _A_PREFETCH_DISTANCE = 12
+# If the distance between the rows of A is a parameter, each row takes a general register, of which there are few.
+MOST_ROWS_APART = 8
+
+# A stride or a length: a number, or else a parameter of the microkernel.
+Operand: TypeAlias = Vec | Dim
 
 
 class RegisterTile(NamedTuple):
@@ -80,46 +90,74 @@ def _fits_registers(tile: RegisterTile, target: Target) -> bool:
     return accumulators + row_of_b + broadcast_of_a + spare <= target.registers
 
 
-def choose_tile(target: Target, dtype: DType, m: int, n: int, a_row_stride: int) -> RegisterTile:
+def fitting_tiles(target: Target, dtype: DType, m: int, a_row_stride: Dim) -> list[RegisterTile]:
+    """Return the tiles of at most `m` rows that fit the registers, and whose rows of A fit the L1 cache together."""
+    if is_symbolic(a_row_stride):
+        max_mr = min(_CACHE_WAYS, MOST_ROWS_APART)
+    else:
+        max_mr = _MAX_MR if a_row_stride * dtype.itemsize % _CACHE_WAY_BYTES else _CACHE_WAYS
+    heights, lanes = range(1, min(m, max_mr) + 1), target.lanes(dtype)
+    tiles = (RegisterTile(dtype, mr, vectors, lanes) for vectors in range(1, _MAX_VECTORS + 1) for mr in heights)
+    return [tile for tile in tiles if _fits_registers(tile, target)]
+
+
+def choose_tile(target: Target, dtype: DType, m: int, n: int, a_row_stride: Dim) -> RegisterTile:
     """Return the tile that covers an `m` x `n` result in the fewest cycles, of all that fit the registers.
 
     For a large float32 result, MR x NR is often 6 x 16 with AVX2, and 6 x 64 with AVX-512.
     """
-    rows_conflict = a_row_stride * dtype.itemsize % _CACHE_WAY_BYTES == 0
-    max_mr = min(m, _CACHE_WAYS if rows_conflict else _MAX_MR)
-    lanes = target.lanes(dtype)
-    candidates = [
-        RegisterTile(dtype, mr, vectors, lanes) for vectors in range(1, _MAX_VECTORS + 1) for mr in range(1, max_mr + 1)
-    ]
-    return min((tile for tile in candidates if _fits_registers(tile, target)), key=lambda tile: tile.cycles(m, n))
+    return min(fitting_tiles(target, dtype, m, a_row_stride), key=lambda tile: tile.cycles(m, n))
 
 
 class Microkernel(NamedTuple):
-    """All that is fixed in one generated microkernel. Strides count elements, and rows of B and C are contiguous.
+    """The shape of a microkernel and of its operands. Strides count elements, and rows of B and C are contiguous.
 
-    K may have several axes. The first gets its length at run time, and the others have `inner_k_sizes`. Only the first
-    `columns` of the tile's NR are read from B and written to C.
+    K may have several axes. The first gets its length with each call, and the others have `inner_k_sizes`. Only the
+    first `columns` of the tile's NR are read from B and written to C.
     """
 
     tile: RegisterTile
     columns: int
-    a_row_stride: int
-    c_row_stride: int
-    a_k_strides: Shape
-    b_k_strides: Shape
-    inner_k_sizes: Shape = ()
+    a_row_stride: Operand
+    c_row_stride: Operand
+    a_k_strides: tuple[Operand, ...]
+    b_k_strides: tuple[Operand, ...]
+    inner_k_sizes: tuple[Operand, ...] = ()
 
     def with_rows(self, mr: int) -> Microkernel:
         """Return the microkernel for a tile of fewer rows, at the lower edge of C."""
         return self._replace(tile=self.tile._replace(mr=mr))
 
 
+def _with_parameters(kernel: Microkernel, replace: Callable[[Any], Any]) -> Microkernel:
+    """Replace each stride and length that is not a number, in the order of the function's parameters."""
+
+    def replaced(operand: Any) -> Any:
+        if isinstance(operand, tuple):
+            return tuple(map(replaced, operand))
+        return operand if isinstance(operand, int) else replace(operand)
+
+    return Microkernel(kernel.tile, *map(replaced, kernel[1:]))
+
+
 class Prefetch(NamedTuple):
     """Memory that a microkernel prefetches for later: each step along K asks for some `lines`, and moves by `step`."""
 
     start: Pointer
-    step: Vec | int
-    lines: int
+    step: Operand
+    lines: Dim
+
+
+class _Variant(NamedTuple):
+    """What a microkernel's function must be ready for. It prefetches one line a step at least, if `lines_vary`."""
+
+    may_accumulate: bool
+    has_every_height: bool
+    most_lines: int
+    lines_vary: bool
+
+
+_PARAMS = ("ptr", "ptr", "ptr", "ptr", "i64", "i64", "i1")
 
 
 def call_microkernel(
@@ -130,14 +168,23 @@ def call_microkernel(
     k_length: Vec,
     accumulate: Vec | None = None,
     prefetch: Prefetch | None = None,
+    rows: Vec | None = None,
 ) -> None:
-    """Emit C = A B for one tile, or C += A B if the flag `accumulate` is true at run time."""
+    """Emit C = A B for one tile, or C += A B if the flag `accumulate` is true at run time.
+
+    With `rows`, which is from 1 to MR, the tile has only so many.
+    """
     fn = c.fn
-    may_accumulate = accumulate is not None
     prefetch = prefetch or Prefetch(c, step=0, lines=0)
-    params = ("ptr", "ptr", "ptr", "ptr", "i64", "i64", "i1")
-    name = fn.module.helper("multiply", params, _write_microkernel, kernel, may_accumulate, prefetch.lines)
-    fn.call(name, a, b, c, prefetch.start, k_length, fn.integer(prefetch.step), accumulate or fn.constant(False, BOOL))
+    most_lines = upper_bound(prefetch.lines)
+    variant = _Variant(accumulate is not None, rows is not None, most_lines, is_symbolic(prefetch.lines))
+    extra = [] if rows is None else [rows]
+    if variant.lines_vary:
+        extra.append(fn.integer(prefetch.lines))
+    fixed = _with_parameters(kernel, lambda operand: extra.append(fn.integer(operand)))
+    helper = fn.module.helper("multiply", (*_PARAMS, *["i64"] * len(extra)), _write_microkernel, fixed, variant)
+    accumulate = accumulate or fn.constant(False, BOOL)
+    fn.call(helper, a, b, c, prefetch.start, k_length, fn.integer(prefetch.step), accumulate, *extra)
 
 
 # The mask, if it needs one, of each vector in a row of the tile, by the vector's first column.
@@ -146,7 +193,21 @@ _Masks = dict[int, Vec | None]
 _Accumulators = dict[tuple[int, int], Variable]
 
 
-def _write_microkernel(fn: Function, kernel: Microkernel, may_accumulate: bool, prefetch_lines: int) -> None:
+def _write_microkernel(fn: Function, fixed: Microkernel, variant: _Variant) -> None:
+    extra = (Vec(fn, f"%a{number}", I64) for number in itertools.count(len(_PARAMS)))
+    rows = next(extra) if variant.has_every_height else None
+    needs_every_line = next(extra) > 1 if variant.lines_vary else None
+    kernel = _with_parameters(fixed, lambda _: next(extra))
+    if rows is None:
+        _write_tile(fn, kernel, variant, needs_every_line)
+        return
+    for height in range(kernel.tile.mr, 0, -1):
+        with fn.when(rows.eq(height)):
+            _write_tile(fn, kernel.with_rows(height), variant, needs_every_line)
+            fn.leave()
+
+
+def _write_tile(fn: Function, kernel: Microkernel, variant: _Variant, needs_every_line: Vec | None) -> None:
     tile = kernel.tile
     a, b, c, upcoming = (Pointer(fn, f"%a{number}", tile.dtype) for number in range(4))
     k_length = Vec(fn, "%a4", I64)
@@ -160,22 +221,27 @@ def _write_microkernel(fn: Function, kernel: Microkernel, may_accumulate: bool, 
     zeros = fn.constant(0, tile.dtype, tile.lanes)
     sums = {(row, column): fn.variable(zeros) for row in range(tile.mr) for column in masks}
 
-    k_sizes: tuple[Vec | int, ...] = (k_length, *kernel.inner_k_sizes)
+    prefetch_steps = [prefetch_step]
+    for size in reversed(kernel.inner_k_sizes):
+        prefetch_steps.insert(0, prefetch_steps[0] * size)
     with contextlib.ExitStack() as k_loops:
-        for axis, size in enumerate(k_sizes):
+        for axis, size in enumerate((k_length, *kernel.inner_k_sizes)):
             k = k_loops.enter_context(fn.loop(0, size))
             a += k * kernel.a_k_strides[axis]
             b += k * kernel.b_k_strides[axis]
-            if prefetch_lines:
-                upcoming += k * (prefetch_step * math.prod(kernel.inner_k_sizes[axis:]))
-        for line in range(prefetch_lines):
-            (upcoming + line * CACHE_LINE // tile.dtype.itemsize).prefetch()
+            if variant.most_lines:
+                upcoming += k * prefetch_steps[axis]
+        if variant.most_lines:
+            upcoming.prefetch()
+        with contextlib.nullcontext() if needs_every_line is None else fn.when(needs_every_line):
+            for line in range(1, variant.most_lines):
+                (upcoming + line * CACHE_LINE // tile.dtype.itemsize).prefetch()
         _rank_one_update(kernel, a, b, sums, masks)
 
     def address_in_c(row: int, column: int) -> Pointer:
-        return c + (row * kernel.c_row_stride + column)
+        return c + (kernel.c_row_stride * row + column)
 
-    if may_accumulate:
+    if variant.may_accumulate:
         # Adding the earlier sum last, instead of starting from it, keeps each chain of roundings short.
         with fn.when(accumulate):
             for (row, column), total in sums.items():
@@ -184,15 +250,20 @@ def _write_microkernel(fn: Function, kernel: Microkernel, may_accumulate: bool, 
         address_in_c(row, column).store(total.get(), masks[column])
 
 
+def is_long_k_stride(stride: Operand, dtype: DType) -> bool:
+    """Whether a microkernel prefetches an A whose terms lie so far apart. It must, for all it knows of a parameter."""
+    return not isinstance(stride, int) or stride * dtype.itemsize >= _LONG_K_STRIDE_BYTES
+
+
 def _rank_one_update(kernel: Microkernel, a: Pointer, b: Pointer, sums: _Accumulators, masks: _Masks) -> None:
     """Add the outer product of the column of A at `a` and the row of B at `b` to the tile."""
     tile = kernel.tile
     a_k_stride = kernel.a_k_strides[-1]
-    if a_k_stride * tile.dtype.itemsize >= _LONG_K_STRIDE_BYTES:
-        (a + (_A_PREFETCH_DISTANCE * a_k_stride + tile.mr - 1)).prefetch(near=True)
+    if is_long_k_stride(a_k_stride, tile.dtype):
+        (a + (a_k_stride * _A_PREFETCH_DISTANCE + (tile.mr - 1))).prefetch(near=True)
     b_vectors = {column: (b + column).load(tile.lanes, mask) for column, mask in masks.items()}
     for row in range(tile.mr):
-        a_element = (a + row * kernel.a_row_stride).load().splat(tile.lanes)
+        a_element = (a + kernel.a_row_stride * row).load().splat(tile.lanes)
         for column, b_vector in b_vectors.items():
             total = sums[row, column]
             total.set(a_element.fma(b_vector, total.get()))

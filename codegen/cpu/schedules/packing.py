@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 from gradkiln.codegen.cpu.emitter import Function, Vec
 from gradkiln.codegen.cpu.pointer import Pointer, StridedMatrix
+from gradkiln.ir.sizes import possible, provable
 from gradkiln.ir.types import I64, DType
 
 _PARAMS = ("ptr", "ptr", "i64", "i64", "i64", "i64")
@@ -46,10 +47,10 @@ def pack(
     """
     fn = panel.start.fn
     shape = panel.start.dtype, panel.width, panel.lanes
-    if source.row_stride == 1 and source.column_stride != 1:
+    if source.row_stride == 1 and possible(source.column_stride != 1):
         name = fn.module.helper("pack_columns", _PARAMS, _write_pack_columns, *shape, has_tail, prefetches)
     else:
-        name = fn.module.helper("pack_rows", _PARAMS, _write_pack_rows, *shape, source.column_stride == 1)
+        name = fn.module.helper("pack_rows", _PARAMS, _write_pack_rows, *shape, provable(source.column_stride == 1))
     strides = fn.constant(source.row_stride), fn.constant(source.column_stride)
     fn.call(name, source.start, panel.start, rows, columns, *strides)
 
