@@ -12,7 +12,8 @@ from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, dense, is_reshape
 from gradkiln.ir.op import Op
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.sizes import Bindings, Dim, SizeSymbol
+from gradkiln.ir.requirements import Requirement, bounds_of
+from gradkiln.ir.sizes import Bindings, Dim, SizeSymbol, hint
 from gradkiln.ir.traits import Traits
 from gradkiln.ir.types import TensorType
 
@@ -64,7 +65,7 @@ class Role(enum.Enum):
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory that the values of one alias set occupy, one after another."""
+    """Memory that the values of one alias set occupy, one after another. `offset` is that at the hints."""
 
     role: Role
     nbytes: Dim
@@ -162,6 +163,8 @@ class Graph:
     writes: dict[Value, Value] = field(default_factory=dict)
     # What the sizes may depend on, in the order in which a call gives their values. A subgraph uses its owner's.
     symbols: tuple[SizeSymbol, ...] = ()
+    # What a call's values of the symbols must satisfy, beyond their bounds.
+    requirements: tuple[Requirement, ...] = ()
     # Where the nodes added next come from.
     location: Location | None = None
 
@@ -189,6 +192,10 @@ class Graph:
         """Return the value that each symbol is expected to have."""
         return {symbol: symbol.hint for symbol in self.symbols}
 
+    def all_requirements(self) -> list[Requirement]:
+        """Return all that a call's sizes must satisfy, in the order of checking: first the bounds of the symbols."""
+        return [*(bound for symbol in self.symbols for bound in bounds_of(symbol)), *self.requirements]
+
     def walk(self) -> Iterator[Node]:
         """Yield every node, each followed by those of its subgraphs."""
         for node in self.nodes:
@@ -206,9 +213,9 @@ class Graph:
         return [list(nodes) for _, nodes in itertools.groupby(working, lambda node: node.kernel)]
 
     def arena_bytes(self) -> int:
-        """Return the room that the temporaries of a planned graph take."""
+        """Return the room that the temporaries of a planned graph take at the hints."""
         buffers = (value.buffer for node in self.nodes for value in node.outputs)
-        return max((b.offset + b.nbytes for b in buffers if b and b.offset is not None), default=0)
+        return max((b.offset + hint(b.nbytes) for b in buffers if b and b.offset is not None), default=0)
 
     def without_dead_code(self) -> Graph:
         """Return a graph of the same nodes, less those that no result or effect depends on."""
@@ -217,7 +224,7 @@ class Graph:
             if not used.isdisjoint(node.outputs) or node.has_effect:
                 used.update(node.inputs)
                 nodes.append(node)
-        return Graph(self.inputs, nodes[::-1], self.outputs, self.writes, self.symbols)
+        return Graph(self.inputs, nodes[::-1], self.outputs, self.writes, self.symbols, self.requirements)
 
 
 class Symbol(Expr):
@@ -246,7 +253,7 @@ class Builder:
 
     def __init__(self, old: Graph) -> None:
         self.old = old
-        self.graph = Graph(symbols=old.symbols)
+        self.graph = Graph(symbols=old.symbols, requirements=old.requirements)
         self.symbols = {value: Symbol(self, self.graph.add_input(value.type, value.name)) for value in old.inputs}
 
     def emit(self, op: Op, operands: Sequence[Symbol], attrs: Mapping[str, Any]) -> tuple[Symbol, ...]:

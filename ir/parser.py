@@ -2,6 +2,7 @@
 
 After `symbol n(min=1, max=64, hint=8)`, a size may be an expression in `n`, with Python's `+`, `-`, `*`, `//`, `min`
 and `max`. A call gives the symbols' values in the order of their declarations.
+`require n != 3 else "why"` makes a call fail with that message unless the comparison holds.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from gradkiln.ir.layout import Layout
 from gradkiln.ir.op import IRError
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.printer import PLAIN_NAME
+from gradkiln.ir.requirements import RELATIONS, Requirement
 from gradkiln.ir.sizes import (
     Dim,
     SizeSymbol,
@@ -31,13 +33,13 @@ from gradkiln.ir.sizes import (
     symbols_of,
     value_at,
 )
-from gradkiln.ir.types import DTYPES, MAX_BYTES, MAX_RANK, Array, DType, TensorType
+from gradkiln.ir.types import DTYPES, MAX_BYTES, MAX_RANK, TOO_LARGE, Array, DType, TensorType
 from gradkiln.ir.verifier import verify
 
 _T = TypeVar("_T")
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _NUMBER = r"-?(?:inf\b|nan\b|\d+(?:\.\d*)?(?:e[-+]?\d+)?)"
-_TOKEN = re.compile(rf"#.*|%(?:{PLAIN_NAME}|{_STRING})|{_STRING}|{_NUMBER}|\w+|//|\S")
+_TOKEN = re.compile(rf"#.*|%(?:{PLAIN_NAME}|{_STRING})|{_STRING}|{_NUMBER}|\w+|//|[<>=!]=|\S")
 _WORDS = {"true": True, "false": False, **DTYPES}
 # How deep subgraphs may lie within each other.
 _MAX_NESTING = 100
@@ -168,6 +170,11 @@ class _Line:
         self.expect(")")
         self.symbols[name] = SizeSymbol(name, *numbers)
 
+    def requirement(self) -> Requirement:
+        left, relation, right = self.sum(), self.take("|".join(RELATIONS), "a comparison"), self.sum()
+        self.expect("else")
+        return Requirement(left, relation, right, json.loads(self.take(_STRING, "a message")))
+
     def bracketed(self, item: Callable[[], _T]) -> tuple[_T, ...]:
         self.expect("[")
         return tuple(self.separated(item, "]"))
@@ -175,7 +182,7 @@ class _Line:
     def type(self) -> TensorType:
         dtype = DTYPES[self.take("|".join(DTYPES), f"an element type ({', '.join(DTYPES)})")]
         if not (type := TensorType(dtype, self.bracketed(self.size))).is_possible:
-            raise IRError(f"a tensor may have at most {MAX_BYTES >> 40} TiB and {MAX_RANK} axes")
+            raise IRError(f"{TOO_LARGE} and {MAX_RANK} axes")
         return type
 
     def location(self) -> Location | None:
@@ -349,6 +356,8 @@ class _Parser:
             self.buffers[name] = Buffer(role, nbytes, line.count() if line.accept("+") else None)
         elif not self.nesting and line.accept("symbol"):
             line.declare_symbol()
+        elif not self.nesting and line.accept("require"):
+            self.graph.requirements += (line.requirement(),)
         elif line.accept("input"):
             token, type, buffer = self.declaration(line)
             self.define(self.graph.add_input(type), token, buffer)

@@ -132,6 +132,7 @@ class Printer:
         """Return the text of `graph`. What `remark` says of a node, if anything, goes in a comment above it."""
         statements = self._statements(graph, locations, remark)
         symbols = [f"symbol {s}(min={s.lowest}, max={s.highest}, hint={s.hint})" for s in graph.symbols]
+        symbols += [f"require {a} {relation} {b} else {json.dumps(why)}" for a, relation, b, why in graph.requirements]
         buffers = [_buffer(name, buffer) for buffer, name in self.buffers.items()]
         return "\n".join(["graph {", *_indented([*symbols, *buffers, *statements]), "}", ""])
 

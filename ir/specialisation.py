@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from gradkiln.ir.arena import offsets_of, stacking_of
 from gradkiln.ir.graph import Buffer, Graph, Node, Value
 from gradkiln.ir.op import IRError
 from gradkiln.ir.ops import OPS
@@ -38,12 +39,11 @@ def bind_symbols(graph: Graph, shapes: Sequence[Shape]) -> Bindings:
     for type, shape in zip(types, shapes, strict=True):
         if len(shape) != len(type.shape):
             raise IRError(f"expected an input of type {type}, but got one of shape {list(shape)}")
-    bindings = {}
-    for symbol in graph.symbols:
-        position, axis, factor, constant = defining_axis(graph, symbol)
-        bindings[symbol] = number = (shapes[position][axis] - constant) // factor
-        if not symbol.lowest <= number <= symbol.highest:
-            raise IRError(f"expected {symbol} to be from {symbol.lowest} to {symbol.highest}, but it is {number}")
+    axes = [defining_axis(graph, symbol) for symbol in graph.symbols]
+    try:
+        bindings = bindings_of(graph, [(shapes[a.input][a.axis] - a.constant) // a.factor for a in axes])
+    except SizeError as error:
+        raise IRError(str(error)) from None
     for type, shape in zip(types, shapes, strict=True):
         if value_at(type.shape, bindings) != shape:
             where = format_bindings(bindings)
@@ -52,13 +52,15 @@ def bind_symbols(graph: Graph, shapes: Sequence[Shape]) -> Bindings:
 
 
 def bindings_of(graph: Graph, sizes: Sequence[int]) -> Bindings:
-    """Return the symbols of a graph with these values, or raise `SizeError` if one is out of its range."""
+    """Return the symbols of a graph with these values, or raise `SizeError` if they miss a requirement."""
     if len(sizes) != len(graph.symbols):
-        raise SizeError(f"expected a size for each of {len(graph.symbols)} symbols, but got {len(sizes)}")
+        raise SizeError(f"expected an integer for each of {len(graph.symbols)} symbols, but got {list(sizes)}")
     bindings = dict(zip(graph.symbols, sizes, strict=True))
-    for symbol, number in bindings.items():
-        if not symbol.lowest <= number <= symbol.highest:
-            raise SizeError(f"expected {symbol} to be from {symbol.lowest} to {symbol.highest}, but it is {number}")
+    for requirement in graph.all_requirements():
+        if not requirement.is_met(bindings):
+            if "{}" in (message := requirement.message):
+                raise SizeError(message.replace("{}", str(value_at(requirement.left, bindings))))
+            raise SizeError(f"{message}, with {format_bindings(bindings)}")
     return bindings
 
 
@@ -98,4 +100,7 @@ def specialise(graph: Graph, bindings: Bindings) -> Graph:
             carry_over(old, new)
     result.outputs = [values[value] for value in graph.outputs]
     result.writes = {values[target]: values[value] for target, value in graph.writes.items()}
+    if graph.symbols and any(buffer.offset is not None for buffer in buffers):
+        for buffer, offset in offsets_of(stacking_of(graph), lambda buffer: buffers[buffer].nbytes).items():
+            buffers[buffer].offset = offset
     return result

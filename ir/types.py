@@ -16,6 +16,7 @@ Scalar: TypeAlias = bool | int | float
 
 # Files may describe no larger tensor. NumPy allows no more axes.
 MAX_BYTES, MAX_RANK = 1 << 40, 64
+TOO_LARGE = f"a tensor may have at most {MAX_BYTES >> 40} TiB"
 
 
 class DType:

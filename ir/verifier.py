@@ -10,7 +10,9 @@ from gradkiln.ir.sizes import possible, symbols_of
 def _verify_symbols(graph: Graph) -> None:
     if len({symbol.name for symbol in graph.symbols}) < len(graph.symbols):
         raise IRError("two symbols have one name")
-    used = symbols_of(tuple(value.type for value in graph.inputs))
+    if graph.requirements and not graph.symbols:
+        raise IRError("a graph without symbols can have no requirements")
+    used = symbols_of((*(value.type for value in graph.inputs), *graph.requirements))
     used = used.union(*(symbols_of((*node.types, *node.attrs.values())) for node in graph.walk()))
     if missing := used.difference(graph.symbols):
         raise IRError(f"a size depends on {min(map(repr, missing))}, which the graph does not list")

@@ -6,25 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradkiln.ir.graph import Buffer, Builder, Graph, Role
-from gradkiln.ir.types import Array
+from gradkiln.ir.arena import ALIGNMENT, Lifetimes, aligned, lifetimes, offsets_of, stack
+from gradkiln.ir.graph import Buffer, Builder, Graph
+from gradkiln.ir.sizes import hint
+from gradkiln.ir.sizes.estimates import typical
+from gradkiln.ir.types import MAX_BYTES, Array
 
-# A cache line, so that vector accesses do not straddle lines and threads do not share them.
-ALIGNMENT = 64
 # An arena this close to the most bytes that are alive at once ends the search.
 _GOOD_ENOUGH = 1.03
 _ATTEMPTS = 8
-
-
-def lifetimes(graph: Graph) -> dict[Buffer, tuple[int, int]]:
-    """Return the first and the last kernel that uses each temporary."""
-    spans: dict[Buffer, tuple[int, int]] = {}
-    for index, nodes in enumerate(graph.kernels()):
-        for value in (value for node in nodes for value in (*node.inputs, *node.outputs)):
-            buffer = value.source()[0].buffer
-            if buffer and buffer.role is Role.TEMPORARY:
-                spans[buffer] = spans.get(buffer, (index,))[0], index
-    return spans
 
 
 def _first_fit(first: Array, last: Array, sizes: Array) -> Array:
@@ -41,13 +31,10 @@ def _first_fit(first: Array, last: Array, sizes: Array) -> Array:
     return offsets
 
 
-def _offsets(graph: Graph) -> dict[Buffer, int]:
+def _pack(spans: Lifetimes, nbytes: list[int]) -> dict[Buffer, int]:
     """Place the largest buffers first. While that wastes room, try again with those that stuck out in front."""
-    spans = lifetimes(graph)
-    if not spans:
-        return {}
     first, last = np.array(list(spans.values())).T
-    sizes = np.array([buffer.nbytes + -buffer.nbytes % ALIGNMENT for buffer in spans])
+    sizes = np.array(list(map(aligned, nbytes)))
     # How the number of live bytes changes at each kernel. No plan can do better than their peak.
     alive = np.zeros(last.max() + 2, np.int64)
     np.add.at(alive, np.append(first, last + 1), np.append(sizes, -sizes))
@@ -62,6 +49,19 @@ def _offsets(graph: Graph) -> dict[Buffer, int]:
             break
         order = order[np.argsort(ends[order] <= goal, kind="stable")]
     return dict(zip(spans, (min(plans, key=np.max) - sizes).tolist(), strict=True))
+
+
+def _offsets(graph: Graph) -> dict[Buffer, int]:
+    """Return the offset of each temporary at the hints."""
+    spans = lifetimes(graph)
+    if not spans:
+        return {}
+    if not graph.symbols:
+        return _pack(spans, [buffer.nbytes for buffer in spans])
+    # Waste matters most where sizes are large, so a tiny hint does not decide the order.
+    packed = _pack(spans, [min(typical(buffer.nbytes) or 1, MAX_BYTES) for buffer in spans])
+    # A buffer that is empty at the hints still takes room, or the offsets would not show the order.
+    return offsets_of(stack(sorted(spans, key=packed.__getitem__), spans), lambda b: max(hint(b.nbytes), ALIGNMENT))
 
 
 def memory(graph: Graph) -> Graph:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from gradkiln.ir.graph import Graph
 from gradkiln.passes.alias import alias
-from gradkiln.passes.fix_sizes import fix_sizes
 from gradkiln.passes.fuse import fuse
 from gradkiln.passes.inline import inline
 from gradkiln.passes.memory import memory
@@ -21,8 +20,7 @@ PASSES: dict[str, Callable[[Graph], Graph]] = {
     "simplify": simplify,
     "fuse": fuse,
     "alias": alias,
-    # Up to here sizes may be symbolic. From here on each symbol is its hint.
-    "memory": lambda graph: memory(fix_sizes(graph, graph.hints())),
+    "memory": memory,
 }
 
 

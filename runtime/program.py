@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.ops.indexing import failure
 from gradkiln.ir.types import Array, TensorType
+from gradkiln.runtime.size_program import NO_SIZES, Size, SizeProgram
 
 # Each thread has this much memory for a kernel's private use, such as packed panels.
 SCRATCH_BYTES = 1 << 20
@@ -47,13 +48,13 @@ class Step(NamedTuple):
     """One launch of the function `symbol`, whose `tasks` are worth dividing among at most `parts` threads.
 
     A reference is the number of a base and a byte offset from it. The bases are the program's inputs, then its
-    results, then its constants, and last the arena.
+    results, then its constants, and last the arena. After a kernel's pointers come its size arguments, as offsets.
     """
 
     symbol: str
-    references: tuple[tuple[int, int], ...]
-    tasks: int
-    parts: int
+    references: tuple[tuple[int, Size], ...]
+    tasks: Size
+    parts: Size
     failure: Failure | None
 
 
@@ -64,7 +65,10 @@ def checked_steps(steps: Sequence[Step]) -> int:
 
 @dataclass(frozen=True)
 class Program:
-    """Steps over buffers, with the object files of their kernels and of the thread pool."""
+    """Steps over buffers, with the object files of their kernels and of the thread pool.
+
+    The shapes of its results and of its collectives' operands hold a `Size` for each axis.
+    """
 
     code: bytes
     pool_code: bytes
@@ -72,10 +76,13 @@ class Program:
     inputs: int
     results: tuple[TensorType, ...]
     constants: tuple[Array, ...]
-    arena_bytes: int
+    arena_bytes: Size
     # The line that makes the largest buffer, to blame if memory runs out.
     largest: str
     # How many steps come before the first that writes to an input.
     harmless: int
     # The steps that Python performs, by their numbers. The first reference is the operand, and the last the result.
     collectives: tuple[tuple[int, Collective], ...] = ()
+    sizes: SizeProgram = NO_SIZES
+    # A number that grows as the time of a call does.
+    work: Size = 0

@@ -85,7 +85,7 @@ def _object_file(contents: Contents, graphs: Sequence[Graph], weights: Sealed, n
     for number, target in enumerate(targets):
         source, steps[target] = emit_steps(graphs, named_target(target), prefix=f"t{number}k")
         kernels.append(source)
-    contents = contents._replace(manifest=with_steps(contents.manifest, graphs, steps))
+    contents = contents._replace(manifest=with_steps(contents.manifest, steps))
     architecture, baseline = architecture_of(targets[0]), named_target(targets[0])
     # The runtime must run on any processor of the architecture, if only to refuse it.
     if architecture == "x86_64":

@@ -7,6 +7,7 @@ text, and LLVM compiles them all into one object file.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from gradkiln.codegen.cpu.context import KernelContext, Work
 from gradkiln.codegen.cpu.emitter import Module
@@ -18,15 +19,24 @@ from gradkiln.codegen.cpu.schedules.sort import emit_sort
 from gradkiln.codegen.cpu.schedules.transpose import emit_transpose, find_transpose
 from gradkiln.codegen.cpu.target import Target, emit_object
 from gradkiln.codegen.loops.kernel import Argsort, Attention, Gemm, HostCollective, Kernel
-from gradkiln.codegen.loops.lowering import Launch, collective_of, lower
-from gradkiln.codegen.loops.steps import constants_of, steps_of
+from gradkiln.codegen.loops.lowering import Launch, lower
+from gradkiln.codegen.loops.sizes import SizeBuilder
+from gradkiln.codegen.loops.steps import Call, Steps, constants_of, steps_of
 from gradkiln.ir.graph import Graph
-from gradkiln.runtime.program import Program, Step
+from gradkiln.ir.sizes import Dim, hint
+from gradkiln.runtime.program import Program
+from gradkiln.runtime.size_program import Operation
 
 # A part is the range of tasks that one thread does. Handing one to another core pays from about this many cycles.
 _CYCLES_PER_PART = 4000
 
-_Functions = dict[Kernel, tuple[str, Work]]
+
+class KernelFunction(NamedTuple):
+    """The function of a kernel, and the sizes that it takes after its pointers."""
+
+    name: str
+    work: Work
+    sizes: Sequence[Dim]
 
 
 def _schedule(ctx: KernelContext) -> Work:
@@ -43,35 +53,40 @@ def _schedule(ctx: KernelContext) -> Work:
     return emit_loop_nest(ctx)
 
 
-def _emit_kernel(module: Module, name: str, kernel: Kernel) -> Work:
+def _emit_kernel(module: Module, name: str, kernel: Kernel) -> KernelFunction:
     if isinstance(kernel.anchor, HostCollective):
-        return Work(tasks=0, cycles=0)
+        return KernelFunction(name, Work(tasks=0, cycles=0), ())
     ctx = KernelContext(module, name, kernel)
     work = _schedule(ctx)
     ctx.fn.emit("ret i32 0")
-    return work
+    return KernelFunction(name, work, ctx.sizes)
 
 
-def emit_module(launches: Sequence[Launch], target: Target, prefix: str = "k") -> tuple[str, _Functions]:
-    """Return LLVM text with one function for each distinct kernel, and each kernel's name and work."""
+def emit_module(
+    launches: Sequence[Launch], target: Target, prefix: str = "k"
+) -> tuple[str, dict[Kernel, KernelFunction]]:
+    """Return LLVM text with one function for each distinct kernel, and each kernel's function."""
     module = Module(target)
-    functions: _Functions = {}
+    functions: dict[Kernel, KernelFunction] = {}
     for launch in launches:
         if launch.kernel not in functions:
             name = f"{prefix}{len(functions)}"
-            functions[launch.kernel] = name, _emit_kernel(module, name, launch.kernel)
+            functions[launch.kernel] = _emit_kernel(module, name, launch.kernel)
     return str(module), functions
 
 
-def emit_steps(graphs: Sequence[Graph], target: Target, prefix: str = "k") -> tuple[str, list[tuple[Step, ...]]]:
+def emit_steps(graphs: Sequence[Graph], target: Target, prefix: str = "k") -> tuple[str, list[Steps]]:
     """Return LLVM text with the kernels of graphs that have been through every pass, and each graph's steps."""
     launches = [lower(graph) for graph in graphs]
     source, functions = emit_module([launch for own in launches for launch in own], target, prefix)
 
-    def launched(launch: Launch) -> tuple[str, int, int]:
-        name, work = functions[launch.kernel]
-        parts = min(work.tasks, int(work.cycles / _CYCLES_PER_PART))
-        return name, work.tasks, max(parts, 1)
+    def launched(launch: Launch, sizes: SizeBuilder) -> Call:
+        name, work, arguments = functions[launch.kernel]
+        tasks = sizes.limited(work.tasks)
+        cycles = sizes.size(int(work.cycles) if isinstance(work.cycles, float) else work.cycles)
+        worthwhile = sizes.apply(Operation.DIVIDE, cycles, _CYCLES_PER_PART)
+        parts = sizes.apply(Operation.MAXIMUM, sizes.apply(Operation.MINIMUM, tasks, worthwhile), 1)
+        return Call(name, tasks, parts, list(map(sizes.size, arguments)), worthwhile)
 
     return source, [steps_of(graph, own, launched) for graph, own in zip(graphs, launches, strict=True)]
 
@@ -89,7 +104,7 @@ def _steps_before_first_write(graph: Graph) -> int:
 def _location_of_largest_buffer(graph: Graph) -> str:
     """Return the user's line to name if memory runs out."""
     stored = [value for node in graph.nodes for value in node.outputs if value.buffer and value.location]
-    return str(max(stored, key=lambda value: value.type.nbytes).location) if stored else ""
+    return str(max(stored, key=lambda value: hint(value.type.nbytes)).location) if stored else ""
 
 
 def build_program(graph: Graph, target: Target) -> Program:
@@ -98,14 +113,14 @@ def build_program(graph: Graph, target: Target) -> Program:
     return Program(
         code=emit_object(source, target),
         pool_code=pool_object(target),
-        steps=steps,
+        steps=steps.steps,
         inputs=len(graph.inputs),
-        results=tuple(value.type for value in graph.outputs),
+        results=steps.results,
         constants=constants_of(graph),
-        arena_bytes=graph.arena_bytes(),
+        arena_bytes=steps.arena_bytes,
         largest=_location_of_largest_buffer(graph),
         harmless=_steps_before_first_write(graph),
-        collectives=tuple(
-            (number, collective_of(node)) for number, (node, *_) in enumerate(graph.kernels()) if node.op.is_collective
-        ),
+        collectives=steps.collectives,
+        sizes=steps.sizes,
+        work=steps.work,
     )

@@ -1,4 +1,4 @@
-"""Compiles the thread pool, `pool.c`, which is an object file of its own."""
+"""Compiles the thread pool, `pool.c`, and the evaluator of size programs, `sizes.c`, into one object file."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ from importlib import resources
 from gradkiln.codegen.cpu.target import Target, emit_object
 from gradkiln.runtime.cache import cached
 from gradkiln.runtime.pool import pool_header
+from gradkiln.runtime.size_program import sizes_header
 
 
 def pool_sources() -> dict[str, str]:
     """Return the text of the pool's C files by their names."""
-    source = resources.files(__package__).joinpath("pool.c").read_text(encoding="utf-8")
-    return {"pool.h": pool_header().text, "pool.c": source}
+    folder = resources.files(__package__)
+    sources = {name: folder.joinpath(name).read_text(encoding="utf-8") for name in ("pool.c", "sizes.c")}
+    return {"pool.h": pool_header().text, "sizes.h": sizes_header().text, **sources}
 
 
 def _compiler_files() -> list[bytes]:
@@ -25,7 +27,7 @@ def _compile(architecture: str) -> bytes:
     # Loading the C compiler would add a tenth to every process's first call.
     from gradkiln.codegen.cc.driver import compile_c
 
-    exports = {name: name for name in pool_header().functions}
+    exports = {name: name for name in (*pool_header().functions, *sizes_header().functions)}
     return compile_c(pool_sources(), architecture, exports).encode()
 
 

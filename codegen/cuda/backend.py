@@ -17,10 +17,10 @@ from gradkiln.codegen.cuda.schedules.reduction import emit_reduction
 from gradkiln.codegen.cuda.schedules.sort import emit_sort
 from gradkiln.codegen.loops.kernel import Argsort, Attention, Gemm, HostCollective, Kernel
 from gradkiln.codegen.loops.lowering import Launch, lower
-from gradkiln.codegen.loops.steps import constants_of, steps_of
+from gradkiln.codegen.loops.sizes import SizeBuilder
+from gradkiln.codegen.loops.steps import Call, Steps, constants_of, steps_of
 from gradkiln.ir.graph import Graph
 from gradkiln.runtime.cuda.program import SIMULATOR, DeviceProgram, with_source
-from gradkiln.runtime.program import Step
 
 # Indices below this fit 32 bits, with room for a last step beyond the end.
 _INT32_ELEMENTS = 1 << 30
@@ -56,21 +56,21 @@ def _is_large(launch: Launch) -> bool:
     return max(max(value.type.numel, value.source()[0].type.numel) for value in values) >= _INT32_ELEMENTS
 
 
-def emit_steps(graphs: Sequence[Graph], arch: str) -> tuple[dict[str, str], list[tuple[Step, ...]]]:
+def emit_steps(graphs: Sequence[Graph], arch: str) -> tuple[dict[str, str], list[Steps]]:
     """Return the module of each distinct kernel of planned graphs by its name, and each graph's steps."""
     modules: dict[str, str] = {}
-    compiled: dict[Kernel, tuple[str, int, int]] = {}
+    compiled: dict[Kernel, Call] = {}
     launches = [lower(graph) for graph in graphs]
     large = {launch.kernel for own in launches for launch in own if _is_large(launch)}
 
-    def launched(launch: Launch) -> tuple[str, int, int]:
+    def launched(launch: Launch, _: SizeBuilder) -> Call:
         kernel = launch.kernel
         if kernel not in compiled:
             name = f"k{len(compiled)}"
             source, grid = emit_source(kernel, kernel in large)
             ptx = "" if arch == SIMULATOR else to_ptx(source, grid.threads, arch)
             modules[name] = with_source(ptx, source)
-            compiled[kernel] = name, grid.blocks, grid.threads
+            compiled[kernel] = Call(name, grid.blocks, grid.threads)
         return compiled[kernel]
 
     return modules, [steps_of(graph, own, launched) for graph, own in zip(graphs, launches, strict=True)]
@@ -81,4 +81,4 @@ def build_program(graph: Graph, arch: str) -> DeviceProgram:
     modules, (steps,) = emit_steps([graph], arch)
     inputs = tuple((value.type.nbytes, value in graph.writes) for value in graph.inputs)
     results = tuple(value.type for value in graph.outputs)
-    return DeviceProgram(modules, steps, inputs, results, constants_of(graph), graph.arena_bytes())
+    return DeviceProgram(modules, steps.steps, inputs, results, constants_of(graph), graph.arena_bytes())

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gradkiln.codegen.loops.lowering import Launch
+from gradkiln.codegen.loops.lowering import Launch, collective_of
+from gradkiln.codegen.loops.sizes import SizeBuilder, lay_out_arena
 from gradkiln.ir.graph import Buffer, Graph, Node
-from gradkiln.ir.types import Array
+from gradkiln.ir.sizes import Dim
+from gradkiln.ir.types import Array, TensorType
 from gradkiln.runtime.artifact.manifest import Manifest
-from gradkiln.runtime.program import Failure, Step
+from gradkiln.runtime.program import Collective, Failure, Step
+from gradkiln.runtime.size_program import Operation, Size, SizeProgram
 
 
 def _failure(nodes: Sequence[Node]) -> Failure | None:
@@ -29,32 +34,70 @@ def constants_of(graph: Graph) -> tuple[Array, ...]:
     return tuple(node.attrs["value"] for node in _constants(graph))
 
 
-def steps_of(
-    graph: Graph, launches: Sequence[Launch], launched: Callable[[Launch], tuple[str, int, int]]
-) -> tuple[Step, ...]:
-    """Return a step for each launch, with the symbol, tasks and parts that `launched` gives it."""
+class Call(NamedTuple):
+    """What a back end makes of a launch: a step's `symbol`, `tasks` and `parts`, and the kernel's size arguments.
+
+    `work` grows as the step's time does. Only a graph with symbols needs it.
+    """
+
+    symbol: str
+    tasks: Size
+    parts: Size
+    arguments: Sequence[Size] = ()
+    work: Size = 0
+
+
+class Steps(NamedTuple):
+    """The steps of one graph for one target, with the size program to which every `Size` here refers.
+
+    That includes the shapes in the types. All but `steps`, `sizes` and `work` is the same for every target.
+    """
+
+    steps: tuple[Step, ...]
+    sizes: SizeProgram
+    inputs: tuple[TensorType, ...]
+    results: tuple[TensorType, ...]
+    arena_bytes: Size
+    work: Size
+    collectives: tuple[tuple[int, Collective], ...]
+
+
+def steps_of(graph: Graph, launches: Sequence[Launch], launched: Callable[[Launch, SizeBuilder], Call]) -> Steps:
+    """Return a step for each launch, which makes the call that `launched` gives it."""
+    sizes = SizeBuilder(graph)
+    inputs, results = (tuple(sizes.type(value.type) for value in values) for values in (graph.inputs, graph.outputs))
+    if graph.symbols:
+        for value in (*graph.inputs, *(value for node in graph.nodes for value in node.outputs)):
+            if value.buffer:
+                sizes.limited(value.buffer.nbytes)
+    offsets, arena_bytes = lay_out_arena(graph, sizes)
+    collectives = []
+    for number, (node, *_) in enumerate(launch.nodes for launch in launches):
+        if node.op.is_collective:
+            collectives.append((number, collective_of(node)._replace(operand=sizes.type(node.inputs[0].type))))
     # A step numbers the memory that it addresses: the inputs, the results, the constants, and last the arena.
     outside = [*graph.inputs, *(v.source()[0] for v in graph.outputs), *(n.outputs[0] for n in _constants(graph))]
     bases = {value.buffer: number for number, value in enumerate(outside)}
 
-    def reference(buffer: Buffer, offset: int) -> tuple[int, int]:
+    def reference(buffer: Buffer, offset: Dim) -> tuple[int, Size]:
         if buffer.offset is None:
-            return bases[buffer], offset
-        return len(outside), buffer.offset + offset
+            return bases[buffer], sizes.size(offset)
+        return len(outside), sizes.apply(Operation.ADD, offsets[buffer], sizes.size(offset))
 
-    steps = []
-    for launch in launches:
-        symbol, tasks, parts = launched(launch)
-        steps.append(Step(symbol, tuple(reference(*a) for a in launch.arguments), tasks, parts, _failure(launch.nodes)))
-    return tuple(steps)
+    steps, calls = [], [launched(launch, sizes) for launch in launches]
+    for launch, call in zip(launches, calls, strict=True):
+        references = (*(reference(*a) for a in launch.arguments), *((0, size) for size in call.arguments))
+        steps.append(Step(call.symbol, references, call.tasks, call.parts, _failure(launch.nodes)))
+    repeats = Counter(call.work for call in calls)
+    work = sizes.reduce(Operation.ADD, (sizes.apply(Operation.MULTIPLY, *pair) for pair in repeats.items()))
+    return Steps(tuple(steps), sizes.finish(), inputs, results, arena_bytes, work, tuple(collectives))
 
 
-def with_steps(
-    manifest: Manifest, graphs: Sequence[Graph], steps: Mapping[str, Sequence[tuple[Step, ...]]]
-) -> Manifest:
-    """Return a manifest whose entries have the steps of their planned graphs, for each target."""
-    entries = tuple(
-        replace(entry, arena_bytes=graph.arena_bytes(), steps={target: own[number] for target, own in steps.items()})
-        for number, (entry, graph) in enumerate(zip(manifest.entries, graphs, strict=True))
-    )
-    return replace(manifest, entries=entries)
+def with_steps(manifest: Manifest, steps: Mapping[str, Sequence[Steps]]) -> Manifest:
+    """Return a manifest whose entries have these steps, for each target."""
+    entries = []
+    for number, entry in enumerate(manifest.entries):
+        own = {target: each[number] for target, each in steps.items()}
+        arena_bytes = next(iter(own.values())).arena_bytes
+        entries.append(replace(entry, arena_bytes=arena_bytes, steps={target: own[target].steps for target in own}))
+    return replace(manifest, entries=tuple(entries))

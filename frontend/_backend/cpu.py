@@ -12,6 +12,7 @@ from gradkiln._backend.specialising import for_each_size
 from gradkiln.ir.graph import Graph
 from gradkiln.ir.interpreter import evaluate
 from gradkiln.ir.op import Op
+from gradkiln.ir.sizes import SizeError
 from gradkiln.ir.types import Array, DType
 from gradkiln.runtime.program import Program
 from gradkiln.runtime.storage import CPU, Storage, address_of
@@ -35,11 +36,16 @@ class CpuBackend(Backend):
         from gradkiln.runtime.executable import Executable
 
         run = Executable(program).run
-        return lambda addresses, sizes=(), on_host=(): run(addresses)
+        return lambda addresses, sizes=(), on_host=(): run(addresses, sizes)
 
     def compile(self, graph: Graph) -> Runner:
-        """Compile a graph with symbols anew for each tuple of sizes."""
-        return for_each_size(graph, super().compile) if graph.symbols else super().compile(graph)
+        """Compile one program for all sizes, or one for each tuple of sizes if a schedule needs numbers."""
+        try:
+            return super().compile(graph)
+        except SizeError:
+            if not graph.symbols:
+                raise
+            return for_each_size(graph, super().compile)
 
     def evaluate(self, op: Op, operands: Sequence[Array], attrs: Mapping[str, Any]) -> Sequence[Array]:
         """Apply an op's NumPy meaning."""

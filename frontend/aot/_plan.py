@@ -68,7 +68,7 @@ def plan_of_graph(graph: Graph) -> Plan:
     """Return the program whose arguments are the inputs of a graph."""
     refuse_collectives("main", graph)
     if graph.symbols:
-        raise CompileError("an artifact has fixed sizes; compile the text that `dump --after memory` prints instead")
+        raise CompileError("an artifact has fixed sizes; this graph has symbols")
     inputs = tuple(
         Port(printable(v.name or f"args[{i}]"), v.type.dtype.short, v.type.shape, v in graph.writes)
         for i, v in enumerate(graph.inputs)
@@ -190,7 +190,7 @@ def save_artifact(plan: Plan, targets: Sequence[str], path: Path) -> None:
             target = named_target(name)
             source, steps[name] = emit_steps(graphs, target)
             code[name] = emit_object(source, target), pool_object(target)
-    write_artifact(contents._replace(manifest=with_steps(contents.manifest, graphs, steps), code=code), path)
+    write_artifact(contents._replace(manifest=with_steps(contents.manifest, steps), code=code), path)
 
 
 def save_library(plan: Plan, targets: Sequence[str], folder: Path, name: str) -> list[Path]:

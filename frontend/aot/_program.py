@@ -129,7 +129,7 @@ class EntryPoint:
                 host_inputs.append(place)
         turn, whole = (locks.turn(), signals.deferred()) if self._takes_turns else (_FREELY, _FREELY)
         with turn, whole:
-            storages = self._run(addresses, host_inputs)
+            storages = self._run(addresses, (), host_inputs)
             for number in self._written:
                 if arrays[number] is not given[number]:
                     backends[number].assign(given[number], arrays[number])

@@ -17,4 +17,4 @@ def recompiled(contents: Contents, name: str) -> Contents:
     target = named_target(name)
     source, steps = emit_steps(graphs, target)
     code = emit_object(source, target), pool_object(target)
-    return contents._replace(manifest=with_steps(contents.manifest, graphs, {name: steps}), code={name: code})
+    return contents._replace(manifest=with_steps(contents.manifest, {name: steps}), code={name: code})

@@ -23,18 +23,11 @@ def file(tmp_path):
     return str(tmp_path / "symbols.ir")
 
 
-@pytest.mark.parametrize("stage", ["backward", "zero-init", "recognise", "simplify", "fuse", "alias"])
-def test_symbols_stay_until_memory_is_planned(run, file, stage):
+@pytest.mark.parametrize("stage", ["backward", "zero-init", "recognise", "simplify", "fuse", "alias", "memory"])
+def test_symbols_stay_through_every_pass(run, file, stage):
     status, text, _ = run("dump", file, "--backward", "--after", stage)
     assert not status and "symbol n(min=1, max=64, hint=8)" in text and "f32[n,32]" in text
     assert [symbol.name for symbol in parse_graph(text).symbols] == ["n"]
-
-
-def test_the_stage_that_fixes_them_says_so(run, file):
-    text = run("dump", file, "--after", "memory")[1]
-    assert text.startswith("# From this stage on, each symbol is fixed at its hint: n = 8\n")
-    assert str(parse_graph(text).inputs[0].type) == "f32[8,16]"
-    assert "< 8" in run("dump", file, "--after", "loops")[1]
 
 
 def test_json_and_dot_show_symbols_and_the_viewer_says_that_it_cannot(run, file):
@@ -44,8 +37,6 @@ def test_json_and_dot_show_symbols_and_the_viewer_says_that_it_cannot(run, file)
     assert status == 1 and "the viewer shows only fixed sizes" in error
 
 
-def test_compile_refuses_symbols_and_its_advice_works(run, file):
+def test_compile_refuses_symbols(run, file):
     status, _, error = run("compile", file, "-o", "model.gk")
-    assert status == 1 and "dump --after memory" in error
-    assert run("dump", file, "--after", "memory", "-o", "fixed.ir")[0] == 0
-    assert run("compile", "fixed.ir", "-o", "model.gk")[0] == 0
+    assert status == 1 and "an artifact has fixed sizes" in error

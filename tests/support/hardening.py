@@ -1,8 +1,8 @@
 """Runs compiled functions under every check at once.
 
-Each graph is verified, printed and parsed back after each pass, and its plan is proved. Each call is repeated by the
-interpreter after each pass, and natively between guard bytes. The real run has its arena filled with NaN. Even the
-smallest kernels are shared among three threads.
+Each graph is verified, printed and parsed back after each pass. Each call is repeated by the interpreter after each
+pass, and natively between guard bytes. The real run has its plan proved at that call's sizes and offsets, and its arena
+filled with NaN. Even the smallest kernels are shared among three threads.
 """
 
 import contextlib
@@ -21,17 +21,23 @@ from gradkiln._backend.specialising import for_each_size
 from gradkiln.codegen.cpu import backend
 from gradkiln.codegen.cpu.schedules import loop_nest, row_cache
 from gradkiln.codegen.cpu.target import host_target
-from gradkiln.ir.graph import Role
+from gradkiln.codegen.loops import steps
+from gradkiln.codegen.loops.sizes import lay_out_arena
+from gradkiln.ir.arena import lifetimes
 from gradkiln.ir.interpreter import interpret
 from gradkiln.ir.ops import attention
 from gradkiln.ir.parser import parse_graph
 from gradkiln.ir.printer import format_graph
+from gradkiln.ir.sizes import SizeError, value_at
+from gradkiln.ir.specialisation import bindings_of
 from gradkiln.ir.verifier import verify
 from gradkiln.passes.fuse import grouping
 from gradkiln.passes.pipeline import PASSES
 from gradkiln.passes.simplify import layouts, movement, rewriter, split_k
-from gradkiln.runtime import executable
+from gradkiln.runtime import recycling
+from gradkiln.runtime.executable import Executable
 from gradkiln.runtime.program import SCRATCH_BYTES
+from gradkiln.runtime.size_program import Operation, value_of
 from gradkiln.runtime.storage import address_of
 
 GUARD = 256
@@ -48,44 +54,90 @@ def _fenced(nbytes):
     return memory[size - nbytes - GUARD : size]
 
 
-def _spread_out(graph):
-    """Give each temporary a place of its own, between guards, and return a mask of the arena's guard bytes."""
-    values = [value for node in graph.nodes for value in node.outputs]
-    guards = [np.ones(GUARD, bool)]
-    for buffer in dict.fromkeys(v.buffer for v in values if v.buffer and v.buffer.role is Role.TEMPORARY):
-        buffer.offset = sum(map(len, guards))
-        guards += [np.zeros(buffer.nbytes, bool), np.ones(GUARD + -buffer.nbytes % 64, bool)]
-    return np.concatenate(guards)
+class _WatchedProgram:
+    """A loaded program that can tell where its temporaries lie at any sizes. `lay_out` chooses their places."""
+
+    def __init__(self, graph, lay_out=lay_out_arena):
+        def recorded(graph, sizes):
+            self._offsets, arena_bytes = lay_out(graph, sizes)
+            return self._offsets, arena_bytes
+
+        self.graph = graph
+        with mock.patch.object(steps, "lay_out_arena", recorded):
+            self.executable = Executable(backend.build_program(graph, host_target()))
+
+    def layout(self, sizes):
+        """Return the offset and the bytes of each temporary, and the bytes of the arena, by the native size program."""
+        values, bindings = self.executable.values(sizes), bindings_of(self.graph, sizes)
+        places = {b: (value_of(offset, values), value_at(b.nbytes, bindings)) for b, offset in self._offsets.items()}
+        return places, value_of(self.executable.program.arena_bytes, values)
 
 
-class GuardedProgram:
+def _spread_out(graph, sizes):
+    """Stand in for `lay_out_arena`: give each temporary a place of its own, between guards."""
+    offsets, end = {}, GUARD
+    for buffer in lifetimes(graph):
+        offsets[buffer] = end
+        lines = sizes.apply(Operation.DIVIDE, sizes.size(buffer.nbytes + GUARD + 63), 64)
+        end = sizes.apply(Operation.ADD, end, sizes.apply(Operation.MULTIPLY, lines, 64))
+    return offsets, end
+
+
+class GuardedProgram(_WatchedProgram):
     """A planned graph whose inputs, results and temporaries all lie between guards."""
 
     def __init__(self, graph):
-        self.graph = parse_graph(format_graph(graph))
-        self.guards = _spread_out(self.graph)
-        self.executable = executable.Executable(backend.build_program(self.graph, host_target()))
+        super().__init__(parse_graph(format_graph(graph)), _spread_out)
 
-    def __call__(self, arrays):
+    def __call__(self, arrays, sizes=()):
         """Change `arrays` as the graph does, and return its outputs."""
         blocks = []
 
-        def allocate(type):
-            blocks.append(_fenced(type.nbytes))
-            return blocks[-1][GUARD:].view(type.dtype.numpy), address_of(blocks[-1]) + GUARD
+        def allocate(nbytes):
+            blocks.append(_fenced(nbytes))
+            return blocks[-1][GUARD:], address_of(blocks[-1]) + GUARD
 
-        inputs = [allocate(value.type) for value in self.graph.inputs]
+        places, arena_bytes = self.layout(sizes)
+        guards = np.ones(arena_bytes, bool)
+        for offset, nbytes in places.values():
+            guards[offset : offset + nbytes] = False
+        inputs = [allocate(array.nbytes) for array in arrays]
         for (copy, _), array in zip(inputs, arrays, strict=True):
-            copy[:] = array.ravel()
-        scratch = np.full(SCRATCH_BYTES + len(self.guards), POISON, np.uint8)
+            copy.view(array.dtype)[:] = array.ravel()
+        scratch = np.full(SCRATCH_BYTES + arena_bytes, POISON, np.uint8)
         self.executable._idle.clear()
-        with mock.patch.multiple(executable, _allocate=allocate, aligned_bytes=lambda count: scratch, _idle_arenas=[]):
-            results = self.executable.run([address for _, address in inputs])
+        with mock.patch.multiple(recycling, _allocate=allocate, aligned_bytes=lambda count: scratch, idle_arenas=[]):
+            results = self.executable.run([address for _, address in inputs], sizes)
         assert all((block[:GUARD] == POISON).all() for block in blocks), "a kernel wrote before a buffer"
-        assert (scratch[SCRATCH_BYTES:][self.guards] == POISON).all(), "a kernel wrote outside a temporary"
+        assert (scratch[SCRATCH_BYTES:][guards] == POISON).all(), "a kernel wrote outside a temporary"
         for (copy, _), array in zip(inputs, arrays, strict=True):
-            array[...] = copy.reshape(array.shape)
-        return [r.array.reshape(v.type.shape).copy() for r, v in zip(results, self.graph.outputs, strict=True)]
+            array[...] = copy.view(array.dtype).reshape(array.shape)
+        shapes = value_at(tuple(value.type.shape for value in self.graph.outputs), bindings_of(self.graph, sizes))
+        return [result.array.reshape(shape).copy() for result, shape in zip(results, shapes, strict=True)]
+
+
+class PoisonedProgram(_WatchedProgram):
+    """A planned graph as it really runs, with its plan proved at each call's sizes and its arena filled with NaN."""
+
+    def __init__(self, graph):
+        super().__init__(graph)
+        self._proved = functools.cache(self._prove)
+
+    def _prove(self, sizes):
+        places, arena_bytes = self.layout(sizes)
+        assert all(0 <= at <= at + nbytes <= arena_bytes and at % 64 == 0 for at, nbytes in places.values())
+        check_plan(self.graph, places)
+        return arena_bytes
+
+    def __call__(self, addresses, sizes=()):
+        arena_bytes = self._proved(tuple(sizes))
+        recycling.idle_arenas.append(arena := recycling.take_arena(arena_bytes))
+        arena.memory[: SCRATCH_BYTES + arena_bytes] = POISON
+        return self.executable.run(addresses, sizes)
+
+    def on_arrays(self, arrays, sizes=()):
+        """Change contiguous `arrays` as the graph does, and return its outputs, flat."""
+        return [result.array for result in self(list(map(address_of, arrays)), sizes)]
 
 
 def _copy_at(address, type):
@@ -93,10 +145,10 @@ def _copy_at(address, type):
     return np.frombuffer(data, type.dtype.numpy).reshape(type.shape).copy()
 
 
-def _effects(run, inputs):
+def _effects(run, inputs, sizes):
     arrays = [array.copy() for array in inputs]
     try:
-        outputs = [output.ravel() for output in run(arrays)]
+        outputs = [output.ravel() for output in run(arrays, sizes)]
     except (IndexError, RuntimeError) as error:
         outputs = type(error)
     return {"outputs": outputs, "inputs": arrays}
@@ -104,28 +156,29 @@ def _effects(run, inputs):
 
 def checked_build(graph):
     """Stand in for the CPU back end's `compile`."""
-    if graph.symbols:
-        verify(graph)
-        return for_each_size(graph, checked_build)
     stages = {"backward": graph}
     for name, run_pass in PASSES.items():
         stages[name] = graph = run_pass(graph)
     for stage in stages.values():
         verify(stage)
         assert format_graph(parse_graph(text := format_graph(stage))) == text
-    check_plan(graph)
     runs = {name: functools.partial(interpret, stage) for name, stage in stages.items()}
-    runs["guarded native code"] = GuardedProgram(graph)
-    real = executable.Executable(backend.build_program(graph, host_target()))
+    try:
+        runs["guarded native code"] = GuardedProgram(graph)
+    except SizeError:
+        if not graph.symbols:
+            raise
+        return for_each_size(stages["backward"], checked_build)
+    real = PoisonedProgram(graph)
 
     def run(addresses, sizes=(), on_host=()):
-        inputs = [_copy_at(address, value.type) for address, value in zip(addresses, graph.inputs, strict=True)]
-        effects = {name: _effects(function, inputs) for name, function in runs.items()}
+        real.executable.values(sizes)
+        types = value_at(tuple(value.type for value in graph.inputs), bindings_of(graph, sizes))
+        inputs = [_copy_at(address, type) for address, type in zip(addresses, types, strict=True)]
+        effects = {name: _effects(function, inputs, sizes) for name, function in runs.items()}
         for name, effect in effects.items():
-            assert_same(effect, effects["backward"], where=f"after {name}")
-        executable._idle_arenas.append(arena := executable._take_arena(real.program.arena_bytes))
-        arena.memory[: SCRATCH_BYTES + real.program.arena_bytes] = POISON
-        return real.run(addresses)
+            assert_same(effect, effects["backward"], where=f"after {name}" + (f" at {sizes}" if sizes else ""))
+        return real(addresses, sizes)
 
     return run
 
@@ -136,7 +189,7 @@ def hardened(as_if_large=False):
     threads = gk.get_num_threads()
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(HOST, "compile", checked_build))
-        stack.enter_context(mock.patch.object(backend, "_CYCLES_PER_PART", 1e-3))
+        stack.enter_context(mock.patch.object(backend, "_CYCLES_PER_PART", 1))
         if as_if_large:
             stack.enter_context(mock.patch.object(grouping, "_SMALL", 0))
             stack.enter_context(mock.patch.multiple(split_k, _LONG_REDUCTION=16, _LONG_CONTRACTION=16, _ENOUGH_ROWS=2))

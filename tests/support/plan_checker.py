@@ -1,6 +1,9 @@
 """Proves a memory plan sound from the planned graph alone, with none of the passes' own analyses."""
 
 import itertools
+import operator
+
+from gradkiln.ir.sizes import hint
 
 
 def _root(value):
@@ -28,13 +31,19 @@ def lifetimes(graph):
     return spans
 
 
-def check_plan(graph):
-    """Require that values which are alive together share no byte, unless a kernel replaces one by the other."""
-    for (a, (a_born, a_dead)), (b, (b_born, b_dead)) in itertools.combinations(lifetimes(graph).items(), 2):
+def check_plan(graph, places=None):
+    """Require that values which are alive together share no byte, unless a kernel replaces one by the other.
+
+    `places` has the offset and the bytes of each temporary at some sizes. The default is those in the graph.
+    """
+    spans = lifetimes(graph)
+    buffers = {value.buffer for value in spans if value.buffer.offset is not None}
+    places = {buffer: (buffer.offset, hint(buffer.nbytes)) for buffer in buffers} if places is None else places
+    for (a, (a_born, a_dead)), (b, (b_born, b_dead)) in itertools.combinations(spans.items(), 2):
         if a.buffer is b.buffer:
             assert a_born < b_born and a_dead <= b_born, "a value is overwritten while it is still needed"
-        elif None not in (a.buffer.offset, b.buffer.offset) and a_born <= b_dead and b_born <= a_dead:
-            ends = a.buffer.offset + a.buffer.nbytes, b.buffer.offset + b.buffer.nbytes
-            assert max(a.buffer.offset, b.buffer.offset) >= min(ends), "buffers that are alive together overlap"
+        elif a.buffer in buffers and b.buffer in buffers and a_born <= b_dead and b_born <= a_dead:
+            starts, lengths = zip(places[a.buffer], places[b.buffer], strict=True)
+            assert max(starts) >= min(map(operator.add, starts, lengths)), "buffers that are alive together overlap"
     for target, value in graph.writes.items():
         assert _root(value).buffer is target.buffer, "a write does not end in its input's memory"

@@ -4,23 +4,21 @@ A function is traced on a grid of sizes. Where the texts differ only in their nu
 polynomial in the sizes, and one more trace confirms the result.
 """
 
+import functools
 import itertools
 import math
 import re
 
 import numpy as np
 from comparing import assert_same, outcome
-from hardening import GuardedProgram
-from plan_checker import check_plan
+from hardening import GuardedProgram, PoisonedProgram
 
 from gradkiln._capture.entry import capture_call
 from gradkiln.ir.interpreter import interpret
 from gradkiln.ir.parser import parse_graph
 from gradkiln.ir.printer import format_graph
-from gradkiln.ir.sizes import size_of, value_at
-from gradkiln.ir.specialisation import specialise
-from gradkiln.passes.fix_sizes import fix_sizes
-from gradkiln.passes.memory import memory
+from gradkiln.ir.sizes import SizeError, size_of, value_at
+from gradkiln.ir.specialisation import bindings_of, specialise
 from gradkiln.passes.pipeline import PASSES
 
 _NUMBER = re.compile(r"(?<=[\[,= ])(-?\d+(?:\.0)?)(?=[\],)>])")
@@ -92,24 +90,26 @@ def check_passes(graph, points, reference=None):
     """Require the same results after each pass at each of `points`, and return the graph after each.
 
     `reference` gives the graph of fixed sizes that a point must agree with. The interpreter ignores kernels and
-    buffers, so they are tried natively, at the hints and at the last point.
+    buffers, so one native program is tried at every point too.
     """
     stages = {"backward": graph}
     for name, run_pass in PASSES.items():
         stages[name] = run_pass(stages[next(reversed(stages))])
     for stage in stages.values():
         assert format_graph(parse_graph(text := format_graph(stage))) == text
-    hints = tuple(graph.hints().values())
-    for point in (hints, *points):
-        bindings = dict(zip(graph.symbols, point, strict=True))
+    try:
+        guarded, real = GuardedProgram(stages["memory"]), PoisonedProgram(stages["memory"])
+    except SizeError:
+        guarded = real = None
+    for point in (tuple(graph.hints().values()), *points):
+        bindings = bindings_of(graph, point)
         fixed = reference(bindings) if reference else specialise(graph, bindings)
-        expected = _effects(lambda arrays, fixed=fixed: interpret(fixed, arrays), fixed)
-        for name, stage in stages.items():
-            if name != "memory":
-                got = _effects(lambda arrays, stage=stage: interpret(stage, arrays), fixed)
-                assert_same(got, expected, where=f"after {name} at {point}")
-        if point in (hints, points[-1]):
-            planned = stages["memory"] if point == hints else memory(fix_sizes(stages["alias"], bindings))
-            check_plan(planned)
-            assert_same(_effects(GuardedProgram(planned), fixed), expected, where=f"native code at {point}")
+        expected = _effects(functools.partial(interpret, fixed), fixed)
+        runs = {name: functools.partial(interpret, stage) for name, stage in stages.items()}
+        if guarded:
+            runs.update({"guarded native code": guarded, "native code": real.on_arrays})
+        for name, run in runs.items():
+            assert_same(
+                _effects(functools.partial(run, sizes=point), fixed), expected, where=f"after {name} at {point}"
+            )
     return stages

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from gradkiln.debug._dump.stages import Stages
+from gradkiln.ir.arena import lifetimes
 from gradkiln.ir.graph import Node, Value
 from gradkiln.ir.printer import format_attribute
 from gradkiln.passes.inline import inline
-from gradkiln.passes.memory import lifetimes
 
 
 def _is_shown(key: str, value: Any) -> bool:

@@ -12,8 +12,8 @@ from gradkiln.codegen.loops.lowering import Launch, lower
 from gradkiln.codegen.loops.printer import format_launches
 from gradkiln.ir.graph import Graph, Location, Node
 from gradkiln.ir.printer import Printer, printable
-from gradkiln.ir.specialisation import format_bindings
-from gradkiln.passes.pipeline import PASSES
+from gradkiln.ir.specialisation import specialise
+from gradkiln.passes.pipeline import PASSES, run_passes
 
 # Frozen weights would make a dump larger than the model.
 _LONGEST_CONSTANT = 1 << 18
@@ -61,8 +61,16 @@ class Stages:
         return printer.format(graph, remark=remark), printer
 
     @functools.cached_property
+    def _planned(self) -> Graph:
+        """The graph from which code is made. CUDA compiles for each tuple of sizes, and the hints stand for those."""
+        first = self.graph(self.names[0])
+        if self._arch and first.symbols:
+            return run_passes(specialise(self.graph(self.graph_stages[-1]), first.hints()), first="simplify")
+        return self.graph("memory")
+
+    @functools.cached_property
     def _launches(self) -> list[Launch]:
-        return lower(self.graph("memory"))
+        return lower(self._planned)
 
     @functools.cached_property
     def _llvm(self) -> str:
@@ -72,7 +80,7 @@ class Stages:
     def modules(self) -> dict[str, str]:
         """The PTX of each distinct kernel, by its name."""
         assert self._arch is not None
-        return emit_steps([self.graph("memory")], self._arch)[0]
+        return emit_steps([self._planned], self._arch)[0]
 
     @property
     def symbols(self) -> list[str]:
@@ -80,15 +88,10 @@ class Stages:
         numbers = {kernel: n for n, kernel in enumerate(dict.fromkeys(launch.kernel for launch in self._launches))}
         return [f"k{numbers[launch.kernel]}" for launch in self._launches]
 
-    def _note(self, stage: str) -> str:
-        """Return a comment on the symbols that a stage has fixed, if there are any."""
-        hints = self.graph("alias").hints() if stage == "memory" else {}
-        return f"# From this stage on, each symbol is fixed at its hint: {format_bindings(hints)}\n" if hints else ""
-
     def text(self, stage: str) -> str:
         """Return the text of any stage."""
         if stage in self.graph_stages:
-            return self._note(stage) + self.printed(self.graph(stage))[0]
+            return self.printed(self.graph(stage))[0]
         if stage == "loops":
             return format_launches(self._launches)
         if stage == "ptx":

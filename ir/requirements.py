@@ -1,0 +1,37 @@
+"""What the values of a graph's symbols must satisfy before it may run."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gradkiln.ir.sizes import Bindings, Dim, SizeSymbol, size_of, value_at
+
+RELATIONS: dict[str, Callable[[int, int], bool]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<=": operator.le,
+    ">=": operator.ge,
+    "<": operator.lt,
+    ">": operator.gt,
+}
+
+
+class Requirement(NamedTuple):
+    """A comparison by one of `RELATIONS`, and what to say if it fails. A `{}` there stands for the value of `left`."""
+
+    left: Dim
+    relation: str
+    right: Dim
+    message: str
+
+    def is_met(self, bindings: Bindings) -> bool:
+        """Whether the comparison holds when the symbols have these values."""
+        return RELATIONS[self.relation](value_at(self.left, bindings), value_at(self.right, bindings))
+
+
+def bounds_of(symbol: SizeSymbol) -> list[Requirement]:
+    """Return the requirements that a symbol is within its bounds."""
+    size, message = size_of(symbol), f"expected {symbol} to be from {symbol.lowest} to {symbol.highest}, but it is {{}}"
+    return [Requirement(size, ">=", symbol.lowest, message), Requirement(size, "<=", symbol.highest, message)]
