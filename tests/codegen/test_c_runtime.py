@@ -12,6 +12,7 @@ from toolchains import ARCHITECTURES, built_and_run, gcc
 from gradkiln.codegen.c.runtime import MACROS, runtime_sources
 from gradkiln.runtime.header import Header
 from gradkiln.runtime.pool import pool_header
+from gradkiln.runtime.size_program import sizes_header
 from gradkiln.runtime.targets import host_architecture
 
 WARNINGS = "-Wall", "-Wextra", "-pedantic", "-Wconversion", "-Wshadow", "-Wcast-qual", "-Wmissing-prototypes", "-Werror"
@@ -41,8 +42,8 @@ def layouts(header):
 
 
 def test_python_lays_the_structs_out_as_gcc_does():
-    lines, expected = ["#include <stddef.h>", "#include <stdio.h>", '#include "pool.h"', "int main(void) {"], []
-    for tag, layout in layouts(pool_header()).items():
+    lines, expected = ["#include <stddef.h>", "#include <stdio.h>", '#include "sizes.h"', "int main(void) {"], []
+    for tag, layout in (layouts(pool_header()) | layouts(sizes_header())).items():
         for name, number in layout.items():
             query = f"sizeof(struct {tag})" if name == "sizeof" else f"offsetof(struct {tag}, {name})"
             lines.append(f'printf("{tag}.{name} %zu\\n", {query});')
