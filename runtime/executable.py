@@ -114,7 +114,8 @@ class Executable:
     def _run_steps(self, frame: _Frame, first: int, end: int, bases: bytes, scratch: int) -> int:
         """Run the steps from `first` up to `end`. Return 0, or 1 + the number of the step whose check failed."""
         pool, stride = current_pool(self._load_pool), self._table.stride
-        for stop in (*(number for number in self._collectives if first <= number < end), end):
+        stops = [number for number in self._collectives if first <= number < end] if self._collectives else ()
+        for stop in (*stops, end):
             if failed := pool.run(pool.address, frame.steps + first * stride, stop - first, bases, scratch):
                 return first + int(failed)
             if stop < end:

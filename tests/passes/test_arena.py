@@ -1,4 +1,4 @@
-"""Temporaries that are stacked in any order never overlap at any sizes, and the plan stays tight away from the hints."""
+"""Temporaries that are stacked in any order never overlap, and the plan stays tight away from the hints."""
 
 import itertools
 import random
