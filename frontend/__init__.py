@@ -15,6 +15,7 @@ from gradkiln import onnx as onnx
 from gradkiln import optim as optim
 from gradkiln import utils as utils
 from gradkiln._capture.entry import compile as compile
+from gradkiln._capture.marking import mark_dynamic as mark_dynamic
 from gradkiln._capture.notices import RetraceWarning as RetraceWarning
 from gradkiln._capture.notices import UncheckedWarning as UncheckedWarning
 from gradkiln._core.grad_mode import *

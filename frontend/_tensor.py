@@ -12,7 +12,7 @@ import numpy as np
 
 from gradkiln._core.frames import at_users_line
 from gradkiln._core.modes import modes
-from gradkiln._core.tensors import TensorBase, detached, grad_of, impl_of
+from gradkiln._core.tensors import TensorBase, detached, for_user, grad_of, impl_of
 from gradkiln._methods import Methods
 from gradkiln._ops import (
     creation,
@@ -99,7 +99,8 @@ class Tensor(Methods):
     @property
     def shape(self) -> Size:
         """The size of each dimension."""
-        return Size(impl_of(self).layout.shape)
+        impl = impl_of(self)
+        return Size(for_user(impl, impl.layout.shape))
 
     @property
     def ndim(self) -> builtins.int:
@@ -196,7 +197,8 @@ class Tensor(Methods):
 
     def stride(self, dim: builtins.int | None = None) -> Any:
         """Return the distance in elements between neighbours along each dimension, or along one."""
-        strides = impl_of(self).layout.strides
+        impl = impl_of(self)
+        strides = for_user(impl, impl.layout.strides)
         return strides if dim is None else strides[wrap_dim(dim, self.ndim)]
 
     def dim(self) -> builtins.int:
@@ -205,7 +207,8 @@ class Tensor(Methods):
 
     def numel(self) -> builtins.int:
         """Return the number of elements."""
-        return impl_of(self).layout.numel
+        impl = impl_of(self)
+        return for_user(impl, (impl.layout.numel,))[0]
 
     def is_contiguous(self) -> builtins.bool:
         """Whether the elements lie in row-major order without gaps."""

@@ -168,7 +168,7 @@ class _Line:
             self.expect(separator, key, "=")
             numbers.append(self.count())
         self.expect(")")
-        self.symbols[name] = SizeSymbol(name, *numbers)
+        self.symbols[name] = SizeSymbol(name, numbers[0], numbers[1], numbers[2])
 
     def requirement(self) -> Requirement:
         left, relation, right = self.sum(), self.take("|".join(RELATIONS), "a comparison"), self.sum()

@@ -77,7 +77,7 @@ def specialise(graph: Graph, bindings: Bindings) -> Graph:
 
     def carry_over(old: Value, new: Value) -> None:
         values[old] = new
-        new.name = old.name
+        new.name, new.is_stored, new.is_gradient = old.name, old.is_stored, old.is_gradient
         if old.buffer:
             new.buffer = buffers.setdefault(old.buffer, replace(old.buffer, nbytes=new.type.nbytes))
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from gradkiln._capture.compiled import CompiledGraph
 from gradkiln._capture.guarding.miss import Miss, Roots
 from gradkiln._capture.notices import warn_of_retracing
+from gradkiln._capture.recording.dynamism import SizeReport
 from gradkiln.runtime import claims
 from gradkiln.runtime.footprints import Region
 
@@ -43,6 +44,7 @@ class Plan(NamedTuple):
     number: int
     cause: str
     frozen: list[weakref.ref[Any]]
+    sizes: SizeReport
 
 
 def once_undone(attempt: Callable[[], Any], plans: Iterable[Plan]) -> Any:

@@ -9,22 +9,26 @@ from gradkiln._capture.guarding.finding import find_guards, guard_answers
 from gradkiln._capture.guarding.guards import IsFrozen
 from gradkiln._capture.guarding.inputs import bind_inputs
 from gradkiln._capture.guarding.merging import merge
-from gradkiln._capture.guarding.miss import Miss
+from gradkiln._capture.guarding.miss import Miss, Roots
 from gradkiln._capture.guarding.script import Script
 from gradkiln._capture.guarding.sharing import guard_admission
+from gradkiln._capture.guarding.sizes import labels_of, spelled
 from gradkiln._capture.guarding.watched import WatchedTrace
 from gradkiln._capture.guarding.watching.changes import can_repeat, displaced
 from gradkiln._capture.guarding.writing import guarded_function
 from gradkiln._capture.naming import name_values
+from gradkiln._capture.recording.dynamism import Dynamism, SizeReport
 from gradkiln._capture.recording.trace import Shadow
 from gradkiln._capture.replaying.boundary import Compile
 from gradkiln._capture.replaying.replay import Replay
+from gradkiln._core.modules import named_arguments
 from gradkiln.ir.graph import Graph
+from gradkiln.ir.sizes import value_at
 from gradkiln.ir.types import Array
 from gradkiln.runtime.storage import Storage, array_at
 
-# Runs a compiled graph on the addresses of its inputs.
-Run = Callable[[Sequence[int]], list[Storage]]
+# Runs a compiled graph on the addresses of its inputs, at some values of its symbols.
+Run = Callable[[Sequence[int], Sequence[int]], list[Storage]]
 
 
 def _fixed_state(trace: WatchedTrace) -> set[Shadow]:
@@ -34,9 +38,19 @@ def _fixed_state(trace: WatchedTrace) -> set[Shadow]:
     for key, shadow in trace.shadows.items():
         is_replaced = key in replaced or shadow.impl.storage is not shadow.window
         is_only_read = shadow.window.initial and not shadow.window.root()[0].final
-        if trace.state.refs[key].is_state and is_only_read and not is_replaced:
+        if trace.state.refs[key].is_state and is_only_read and not is_replaced and not shadow.is_symbolic:
             fixed.add(shadow)
     return fixed
+
+
+def _with_symbolic_numbers(trace: WatchedTrace, call: Roots) -> Roots:
+    function, args, kwargs = call
+    symbolic = trace.scalars.argument
+    return (
+        function,
+        tuple(symbolic(arg, name) for arg, name in named_arguments(function, args)),
+        {name: symbolic(arg, name) for name, arg in kwargs.items()},
+    )
 
 
 class Capture:
@@ -46,17 +60,17 @@ class Capture:
     to anything. `compile` is what compiles the backward of history that leaves the call.
     """
 
-    def __init__(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], freeze: bool, compile: Compile
-    ) -> None:
-        self.call = function, tuple(args), kwargs
-        self.trace = trace = WatchedTrace()
+    def __init__(self, call: Roots, freeze: bool, compile: Compile, dynamism: Dynamism | None = None) -> None:
+        self.call = call
+        self.trace = trace = WatchedTrace(dynamism)
         self._script = Script()
         try:
             # Record the call, guard what it has read, and plan how to replay what it has done in Python.
-            self.result = trace.run(function, args, kwargs)
-            self.guards = find_guards(trace, self.call)
-            self._replay = Replay(self.guards, self._script, self.result, compile)
+            traced = _with_symbolic_numbers(trace, call)
+            self.result = trace.run(*traced)
+            with trace.sizes.scope:
+                self.guards = find_guards(trace, traced)
+                self._replay = Replay(self.guards, self._script, self.result, compile)
         except BaseException:
             self.abandon()
             raise
@@ -70,7 +84,8 @@ class Capture:
         self.frozen = [shadow.tensor for shadow in frozen]
         self._frozen_values = [shadow.window.initial for shadow in frozen]
         self._has_copies = False
-        self._addresses = bind_inputs(self.guards, frozen)
+        with trace.sizes.scope:
+            self._addresses = bind_inputs(self.guards, frozen)
         if self.changes_state:
             guard_admission(self.guards)
         guard_answers(self.guards)
@@ -104,6 +119,14 @@ class Capture:
             graph.symbols,
         )
 
+    def sizes_report(self, failure: str) -> SizeReport:
+        """Say, in the user's terms, what is symbolic and what the trace has learnt of it."""
+        sizes, labels = self.trace.sizes, labels_of(self.trace.sizes)
+        symbols = [f"{symbol} is {labels[symbol.name]}" for symbol in sizes.scope.symbols]
+        symbols += [f"{path} is an input" for path in sizes.numbers if {path, f"-{path}"}.isdisjoint(labels.values())]
+        facts = tuple((spelled(fact, labels), fact.where) for fact in sizes.scope.facts)
+        return SizeReport(tuple(symbols), facts, failure)
+
     def link(self, run: Run) -> Callable[..., Any]:
         """Return the function that checks a call and, unless it returns a `Miss`, has `run` do the work."""
         body = self._replay.statements(self._addresses)
@@ -120,9 +143,8 @@ class Capture:
         if self.trace.placement:
             raise NotImplementedError("this tool works only on the CPU; move the model there")
         addresses = self._as_traced([f"return {self._script.expression(self._addresses)}"])
-        return [
-            array_at(address, value.type).copy() for address, value in zip(addresses, self.graph.inputs, strict=True)
-        ]
+        types = value_at(tuple(value.type for value in self.graph.inputs), self.graph.hints())
+        return [array_at(address, type).copy() for address, type in zip(addresses, types, strict=True)]
 
     def _as_traced(self, body: Sequence[str], **names: object) -> Any:
         """Run some statements once, with the objects that the trace saw in the variables that guards would fill."""

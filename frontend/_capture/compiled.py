@@ -33,9 +33,9 @@ class CompiledGraph:
         self.called_at = user_location()
         self.written_at = written_at
 
-    def run(self, addresses: Sequence[int]) -> Any:
+    def run(self, addresses: Sequence[int], sizes: Sequence[int]) -> Any:
         """Run the program, under the search for NaNs if there is one."""
         if modes.nans is None:
-            return self.native(addresses)
+            return self.native(addresses, sizes)
         refuse_nan_search(self.device)
-        return modes.nans.run(self, addresses)
+        return modes.nans.run(self, addresses, sizes)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 from gradkiln._capture.function import CompiledFunction
 from gradkiln._capture.modules import compile_module, compiled_functions
+from gradkiln._capture.recording.dynamism import Dynamism
 from gradkiln._core.modules import ModuleBase
 from gradkiln.runtime import claims
 from gradkiln.runtime.distributed.world import alone
@@ -30,30 +31,43 @@ def capture_call(
         target, args = functions[0], (target, *args)
     elif isinstance(getattr(target, "__func__", None), CompiledFunction):
         target, args = target.__func__, (target.__self__, *args)
-    function, freeze = (target.__wrapped__, target._freeze) if isinstance(target, CompiledFunction) else (target, False)
-    compiled = CompiledFunction(around(function) if around else function, freeze)
+    original = target if isinstance(target, CompiledFunction) else CompiledFunction(target)
+    function = original.__wrapped__
+    compiled = CompiledFunction(around(function) if around else function, original._freeze)
+    # The trace is the one that the function would now make, and leaves no mark on it.
+    dynamism = original._dynamism.copy()
+
+    def attempt(own: Dynamism | None, _: str) -> Capture:
+        return claims.claiming(lambda: compiled._capture(args, kwargs or {}, own), as_writer=True)
+
     with alone():
-        return claims.claiming(lambda: compiled._capture(args, kwargs or {}), as_writer=True)
+        return dynamism.with_fallback(attempt)
 
 
 @overload
-def compile(model: _F, *, freeze: bool = False, **hints: Any) -> _F: ...
+def compile(model: _F, *, freeze: bool = False, dynamic: bool | None = None, **hints: Any) -> _F: ...
 @overload
-def compile(model: None = None, *, freeze: bool = False, **hints: Any) -> Callable[[_F], _F]: ...
-def compile(model: Any = None, *, freeze: bool = False, **hints: Any) -> Any:
+def compile(
+    model: None = None, *, freeze: bool = False, dynamic: bool | None = None, **hints: Any
+) -> Callable[[_F], _F]: ...
+def compile(model: Any = None, *, freeze: bool = False, dynamic: bool | None = None, **hints: Any) -> Any:
     """Compile a function or a module, so that each call is one native call. Also a decorator.
 
     The forward pass, `backward()`, `.grad` and optimizer steps are all captured. A compiled module shares its
     parameters and attributes with the original. `freeze=True` promises that the state which the function does not
-    write stays fixed, so that it may be treated as constant. PyTorch's hints `mode`, `dynamic` and `fullgraph` are
-    ignored.
+    write stays fixed, so that it may be treated as constant.
+
+    By default a size, or a number among the arguments, becomes symbolic once it has changed, so that one program serves
+    all its values. `dynamic=True` makes those of the arguments symbolic from the start, and `False` never does.
+    PyTorch's hints `mode` and `fullgraph` are ignored.
     """
-    if unknown := hints.keys() - {"mode", "dynamic", "fullgraph"}:
+    if unknown := hints.keys() - {"mode", "fullgraph"}:
         raise TypeError(f"compile has no option {', '.join(sorted(unknown))}")
+    dynamic = None if dynamic is None else bool(dynamic)
     if model is None:
-        return functools.partial(compile, freeze=freeze)
+        return functools.partial(compile, freeze=freeze, dynamic=dynamic)
     if isinstance(model, ModuleBase):
-        return compile_module(model, freeze)
+        return compile_module(model, freeze, dynamic)
     if not callable(model):
         raise TypeError(f"compile takes a function or a Module, but got {type(model).__name__}")
-    return CompiledFunction(cast("Callable[..., Any]", model), freeze)
+    return CompiledFunction(cast("Callable[..., Any]", model), freeze, dynamic)

@@ -15,6 +15,7 @@ from gradkiln._capture.cache import NO_TRACE, Plan, TraceCache, counters, once_u
 from gradkiln._capture.compiled import CompiledGraph, announce
 from gradkiln._capture.guarding.miss import Miss, Roots
 from gradkiln._capture.notices import warn_of
+from gradkiln._capture.recording.dynamism import Dynamism
 from gradkiln._core.modes import CompileError
 from gradkiln._core.tensors import TensorBase
 from gradkiln.runtime import claims, collector, locks, signals
@@ -35,7 +36,15 @@ def argument_types(args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
 class FirstCall:
     """One call of the function of this `name`. `trace` traces it without running it."""
 
-    def __init__(self, cache: TraceCache, name: str, roots: Roots, trace: Callable[[], Capture]) -> None:
+    def __init__(
+        self,
+        cache: TraceCache,
+        name: str,
+        roots: Roots,
+        dynamism: Dynamism,
+        trace: Callable[[Dynamism | None], Capture],
+    ) -> None:
+        self._dynamism = dynamism
         self._cache = cache
         self._name = name
         self._roots = roots
@@ -93,25 +102,31 @@ class FirstCall:
 
     def _attempt(self, cause: str, is_undisturbed: Callable[[], bool]) -> Any:
         """Trace, compile and run. `is_undisturbed` tells that no other thread's call has changed what was read."""
-        capture = claims.claiming(self._capture)
-        if capture is None:
+        prepared = self._dynamism.with_fallback(functools.partial(self._prepare, cause))
+        if prepared is None:
             return _OVERTAKEN
-        warn_of(capture.trace.state.doubts, self._cache.doubts)
-        with signals.deferred(), collector.paused_if_alone(), signals.allowed():
-            plan = self._compile(capture, cause)
+        capture, plan = prepared
         run = functools.partial(self._run, plan, capture, is_undisturbed)
         return claims.claiming(lambda: _with_new_state(capture, run)) if capture.trace.installed else run()
 
-    def _capture(self) -> Capture | None:
+    def _prepare(self, cause: str, dynamism: Dynamism | None, failure: str) -> tuple[Capture, Plan] | None:
+        capture = claims.claiming(functools.partial(self._capture, dynamism))
+        if capture is None:
+            return None
+        warn_of(capture.trace.state.doubts, self._cache.doubts)
+        with signals.deferred(), collector.paused_if_alone(), signals.allowed():
+            return capture, self._compile(capture, cause, failure)
+
+    def _capture(self, dynamism: Dynamism | None) -> Capture | None:
         """Trace the call. Until it runs, no other thread may find the optimizer state that the trace has created."""
         overtaken = claims.times_overtaken()
         with signals.deferred():
             with signals.allowed():
-                capture = self._trace()
+                capture = self._trace(dynamism)
             capture.abandon()
         return capture if claims.times_overtaken() == overtaken else None
 
-    def _compile(self, capture: Capture, cause: str) -> Plan:
+    def _compile(self, capture: Capture, cause: str, failure: str) -> Plan:
         self._frozen, self._changes_state = capture.frozen, capture.changes_state
         if capture.frozen:
             # A call counts its writes before it makes them, so it must have ended. The guards notice any later one.
@@ -126,7 +141,7 @@ class FirstCall:
         # A trace holds the memory of what it froze, and is of no use once any of that is gone.
         frozen = self._cache.dropping(number, capture.frozen)
         call, reads = capture.link(compiled.run), trace.state.reads
-        return Plan(call, capture.changes_state, compiled, reads, number, cause, frozen)
+        return Plan(call, capture.changes_state, compiled, reads, number, cause, frozen, capture.sizes_report(failure))
 
     def _run(self, plan: Plan, capture: Capture, is_undisturbed: Callable[[], bool]) -> Any:
         """Make the traced call, and keep its plan.

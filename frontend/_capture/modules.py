@@ -10,7 +10,7 @@ from gradkiln._capture.function import CompiledFunction
 from gradkiln._core.modules import ModuleBase
 
 
-def compile_module(module: ModuleBase, freeze: bool) -> ModuleBase:
+def compile_module(module: ModuleBase, freeze: bool, dynamic: bool | None = None) -> ModuleBase:
     """Return a module of a subclass that shares every attribute, and whose calls are compiled."""
     base = vars(type(module)).get("_uncompiled", type(module))
 
@@ -23,9 +23,9 @@ def compile_module(module: ModuleBase, freeze: bool) -> ModuleBase:
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
-        "__call__": CompiledFunction(_looked_up(base, "__call__"), freeze),
-        "forward": CompiledFunction(_looked_up(base, "forward"), freeze),
-        "__reduce_ex__": lambda self, protocol: (compile_module, (plain(self), freeze)),
+        "__call__": CompiledFunction(_looked_up(base, "__call__"), freeze, dynamic),
+        "forward": CompiledFunction(_looked_up(base, "forward"), freeze, dynamic),
+        "__reduce_ex__": lambda self, protocol: (compile_module, (plain(self), freeze, dynamic)),
         "_uncompiled": base,
     }
     compiled: ModuleBase = object.__new__(type(base)(base.__name__, (base,), entries))

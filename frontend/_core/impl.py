@@ -76,13 +76,14 @@ class ViewBase:
 class TensorImpl:
     """`layout` places the tensor in its storage, and `place` in its view base. `trace` is the trace that made it.
 
-    `name` is the tensor's name until the user sets one.
+    `name` is the tensor's name until the user sets one. `dynamic_axes` is unset until `mark_dynamic` sets it.
     """
 
     __slots__ = (
         "_edge",
         "_edge_version",
         "binding",
+        "dynamic_axes",
         "grad",
         "is_view",
         "layout",
@@ -93,6 +94,7 @@ class TensorImpl:
         "trace",
         "view_base",
     )
+    dynamic_axes: dict[int, tuple[int, int]]
 
     def __init__(
         self, storage: Any, layout: Layout, view_base: ViewBase, place: Layout, is_view: bool, trace: RootTracer | None

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 from gradkiln._core.frames import Locator
 from gradkiln.ir.graph import Graph, Location, Node, Value
 from gradkiln.ir.op import Op
-from gradkiln.ir.types import Array
+from gradkiln.ir.sizes import Dim, SizeScope
+from gradkiln.ir.types import Array, Shape
 from gradkiln.runtime.storage import CPU
 
 _T = TypeVar("_T")
@@ -40,8 +41,23 @@ class Scalars(Protocol):
     def pin(self, value: Any) -> Any:
         """Return a plain value, on which the trace then depends."""
 
+    def for_user(self, sizes: Shape) -> Shape:
+        """Return sizes as users get them: a symbolic one behaves as an `int` does, and guards what is learnt of it."""
+
+    def size_of(self, number: Any) -> Dim | None:
+        """Return the size that a symbolic scalar or a `SymInt` is, or None for any other number."""
+
     def input_for(self, number: Any) -> Value | None:
         """Return the input that each call fills with a symbolic scalar, or None for any other number."""
+
+
+class Sizes(Protocol):
+    """The symbolic sizes of a trace."""
+
+    scope: SizeScope
+
+    def expect(self, tensor: object, shape: Shape) -> None:
+        """Give a contiguous tensor that the trace has yet to use a shape in symbols that exist."""
 
 
 class Checkpointing(Protocol):
@@ -80,6 +96,10 @@ class RootTracer(Tracer, Protocol):
     @property
     def scalars(self) -> Scalars:
         """The numbers that stay run-time inputs."""
+
+    @property
+    def sizes(self) -> Sizes:
+        """The sizes that stay symbolic."""
 
     @property
     def checkpoints(self) -> Checkpointing:
@@ -140,7 +160,7 @@ class NanWatch(Protocol):
     def delivered(self, gradient: Array) -> None:
         """Note that a backward pass hands these elements to the user."""
 
-    def run(self, compiled: Any, addresses: Sequence[int]) -> Any:
+    def run(self, compiled: Any, addresses: Sequence[int], sizes: Sequence[int]) -> Any:
         """Run a compiled program."""
 
 

@@ -16,6 +16,7 @@ from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import dense
 from gradkiln.ir.op import VJP, Op, opaque_op
 from gradkiln.ir.ops import OPS
+from gradkiln.ir.sizes import is_symbolic
 from gradkiln.ir.types import F32, DType, Scalar, TensorType, convert_scalar
 from gradkiln.runtime.distributed.world import world
 from gradkiln.runtime.program import Collective
@@ -202,8 +203,15 @@ def create(op: str, type: TensorType, **attrs: Any) -> Operand:
 
 def repeated(value: Scalar, type: TensorType) -> Operand:
     """Return a number repeated, as arithmetic converts it: floats round, and integers wrap."""
-    if modes.trace and type.dtype.is_floating_point and (number := modes.trace.root.scalars.input_for(value)):
-        return Operand(Operand(number, number.type).cast(_widened(type).dtype).broadcast(type.shape).data, type)
+    if modes.trace:
+        scalars = modes.trace.root.scalars
+        size = scalars.size_of(value)
+        if size is not None and is_symbolic(size):
+            return create("full_symbolic", type, value=size)
+        if size is not None:
+            value = size
+        elif type.dtype.is_floating_point and (number := scalars.input_for(value)):
+            return Operand(Operand(number, number.type).cast(_widened(type).dtype).broadcast(type.shape).data, type)
     value = convert_scalar(value, _widened(type).dtype)
     if modes.trace is None and value:
         return Operand(_filling(value, type), type)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -12,7 +13,8 @@ from gradkiln._core.recorder import Operand, converted
 from gradkiln._core.tape import link, tape_node
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import Layout, dense, may_repeat, memory_order
-from gradkiln.ir.types import F32, Array, TensorType
+from gradkiln.ir.sizes import Dim
+from gradkiln.ir.types import F32, Array, Shape, TensorType
 from gradkiln.runtime.storage import CPU
 
 if TYPE_CHECKING:
@@ -47,6 +49,23 @@ def impl_of(tensor: TensorBase) -> TensorImpl:
         raise escaped_error()
     inside: TensorImpl = trace.root.inside(tensor)
     return inside
+
+
+def shape_of(tensor: TensorBase) -> Shape:
+    """Return the tensor's sizes as the IR has them. `Tensor.shape` gives them as users do."""
+    return impl_of(tensor).layout.shape
+
+
+def for_user(impl: TensorImpl, sizes: Shape) -> Shape:
+    """Return some sizes of a tensor as numbers that a user's code can be given."""
+    return sizes if impl.trace is None else impl.trace.scalars.for_user(sizes)
+
+
+def as_dim(number: Any) -> Dim:
+    """Return an integer argument as a size of the IR. Unlike `operator.index`, this keeps a symbolic one symbolic."""
+    if type(number) is not int and modes.trace and (size := modes.trace.root.scalars.size_of(number)) is not None:
+        return size
+    return operator.index(number)
 
 
 def read(tensor: TensorBase) -> Operand:

@@ -20,6 +20,7 @@ from gradkiln._core.source_lines import source_of
 from gradkiln.ir.graph import Location, Node, described
 from gradkiln.ir.interpreter import evaluate, interpret
 from gradkiln.ir.op import Op
+from gradkiln.ir.specialisation import bindings_of, specialise
 from gradkiln.ir.types import Array, TensorType, dtype_of
 from gradkiln.passes.inline import inline
 from gradkiln.runtime.storage import Storage, array_at
@@ -157,9 +158,10 @@ class Watch:
             )
             raise NanError(self._marks_of(gradient).nan or unmade)
 
-    def run(self, compiled: CompiledGraph, addresses: Sequence[int]) -> list[Storage]:
+    def run(self, compiled: CompiledGraph, addresses: Sequence[int], sizes: Sequence[int]) -> list[Storage]:
         """Interpret a program on copies, so that a NaN changes no state, and then run it."""
         graph, finals = inline(compiled.graph), dict[Any, _Marks]()
+        graph = specialise(graph, bindings_of(graph, sizes)) if sizes else graph
         real = {value: array_at(address, value.type) for value, address in zip(graph.inputs, addresses, strict=True)}
         inputs = {value: array.copy() if value in graph.writes else array for value, array in real.items()}
         for value in graph.writes:
@@ -182,7 +184,7 @@ class Watch:
             return results
 
         expected = [*interpret(graph, list(inputs.values()), apply=apply), *(inputs[value] for value in graph.writes)]
-        storages = compiled.native(addresses)
+        storages = compiled.native(addresses, sizes)
         found = [*(storage.array for storage in storages), *(real[value] for value in graph.writes)]
         for value, wanted, array in zip(graph.results(), expected, found, strict=True):
             if not _is_finite(array):

@@ -34,11 +34,22 @@ class TraceReport:
     kernels: int
     arena_bytes: int
     copies: tuple[Copy, ...]
+    # What is symbolic, and each condition on that with the line that asked. `failure` is why nothing could be.
+    symbols: tuple[str, ...] = ()
+    facts: tuple[tuple[str, Location | None], ...] = ()
+    failure: str = ""
 
     def __str__(self) -> str:
         where = f", called at {self.called_at}" if self.called_at else ""
         lines = [f"trace {self.number}{where}: {self.cause or 'the first call'}"]
         lines.append(f"  {counted(self.kernels, 'kernel')}, an arena of {self.arena_bytes:,} bytes")
+        if self.symbols:
+            lines.append(f"  varies: {', '.join(self.symbols)}")
+        if self.failure:
+            lines.append(f"  has fixed sizes, since with symbols it raised {self.failure}")
+        for fact, location in self.facts:
+            lines.append(f"  needs {fact}, because of {location}" if location else f"  needs {fact}")
+            lines += [f"    {line}" for line in [location and source_of(location)] if line]
         for copy in self.copies:
             where = " and ".join(map(str, copy.written_at)) or "an unknown line"
             lines.append(f"  copies {copy.what} ({copy.nbytes:,} bytes) for the write at {where}")
@@ -89,7 +100,9 @@ def _report(plan: Plan) -> TraceReport:
     planned = run_passes(fused, first="alias")
     copies = tuple(_copies(plan.compiled, fused, planned))
     kernels = len(planned.kernels())
-    return TraceReport(plan.number, plan.cause, plan.compiled.called_at, kernels, planned.arena_bytes(), copies)
+    return TraceReport(
+        plan.number, plan.cause, plan.compiled.called_at, kernels, planned.arena_bytes(), copies, *plan.sizes
+    )
 
 
 def explain(functions: Sequence[CompiledFunction]) -> Explanation:

@@ -14,6 +14,9 @@ class Parameter(Tensor):
 
     __slots__ = ()
 
+    # A trace takes its sizes as fixed.
+    _is_parameter = True
+
     def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
         self._impl = detached(empty(0) if data is None else data)._impl
         self.requires_grad_(requires_grad)

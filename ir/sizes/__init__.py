@@ -7,29 +7,33 @@ Both kinds take `+`, `-`, `*`, `//` and `%`, so most code need not know which it
 - `hint(n)` where any answer is right and one is faster, as in a cost model.
 
 Nothing becomes a number or a truth value in silence. `range(n)` raises `SizeError`, and so do `if n > 1`, `if n != 1`
-and `if n` unless the bounds decide them.
+and `if n` unless the bounds decide them. Within a trace its `SizeScope` answers them instead, and notes a fact.
 
 The exception is `==`, on which tuples and dicts rely. `if a == b` means "provably equal": the normal forms are the
 same, and so are the hashes. Its `else` does not mean "different", nor does `!=` between shapes, nor `not in`.
+Where meaning rests on the answer, ask `holds(a == b)`.
 
 To the type checker a `Dim` is an `int`, as a size in a `torch.Size` is. A `SymInt` does what an `int` does or raises,
 so the same annotations serve the front-end and the back ends, which see only numbers, without a cast. What a union
 would have caught when checking is caught by `SizeError` when running.
 """
 
-from gradkiln.ir.sizes.polynomials import Bindings, SizeSymbol
+from gradkiln.ir.sizes.polynomials import UNBOUNDED, Bindings, SizeSymbol
+from gradkiln.ir.sizes.scope import Fact, SizeScope
 from gradkiln.ir.sizes.symbolic import (
     Dim,
     SizeError,
     SymInt,
     exact_quotient,
     hint,
+    holds,
     is_symbolic,
     long_division,
     maximum,
     minimum,
     possible,
     provable,
+    refined,
     size_of,
     symbols_of,
     upper_bound,
@@ -37,19 +41,24 @@ from gradkiln.ir.sizes.symbolic import (
 )
 
 __all__ = [
+    "UNBOUNDED",
     "Bindings",
     "Dim",
+    "Fact",
     "SizeError",
+    "SizeScope",
     "SizeSymbol",
     "SymInt",
     "exact_quotient",
     "hint",
+    "holds",
     "is_symbolic",
     "long_division",
     "maximum",
     "minimum",
     "possible",
     "provable",
+    "refined",
     "size_of",
     "symbols_of",
     "upper_bound",

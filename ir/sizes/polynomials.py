@@ -15,16 +15,25 @@ from typing import Literal, TypeAlias
 Interval: TypeAlias = tuple[int, int]
 # A quotient can have exponentially more terms than its dividend. Long division gives up at so many more.
 _MOST_EXTRA_TERMS = 64
+# The highest value of a symbol that has no bound of its own. No tensor has more bytes.
+UNBOUNDED = 1 << 40
 
 
 @dataclass(frozen=True)
 class SizeSymbol:
-    """A size that may be anything from `lowest` to `highest`, both included, and is expected to be near `hint`."""
+    """A size that may be anything from `lowest` to `highest`, both included, and is expected to be near `hint`.
+
+    `at_least` and `at_most` are further bounds, in earlier symbols. `scope` is the number of the `SizeScope` that
+    declared it, if one did.
+    """
 
     name: str
     lowest: int
     highest: int
     hint: int
+    at_least: tuple[Polynomial, ...] = ()
+    at_most: tuple[Polynomial, ...] = ()
+    scope: int = 0
 
     def __post_init__(self) -> None:
         if not 0 <= self.lowest <= self.hint <= self.highest or self.lowest == self.highest:
@@ -32,6 +41,21 @@ class SizeSymbol:
 
     def __str__(self) -> str:
         return self.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @property
+    def depends_on(self) -> frozenset[SizeSymbol]:
+        """The symbols in its bounds, and in theirs."""
+        direct = [symbol for bound in (*self.at_least, *self.at_most) for symbol in bound.symbols]
+        return frozenset(direct).union(*(symbol.depends_on for symbol in direct))
+
+    def admits(self, bindings: Bindings) -> bool:
+        """Whether its value is within all its bounds."""
+        lowest = max((self.lowest, *(bound.evaluate(bindings) for bound in self.at_least)))
+        highest = min((self.highest, *(bound.evaluate(bindings) for bound in self.at_most)))
+        return lowest <= bindings[self] <= highest
 
 
 @dataclass(frozen=True)
@@ -137,6 +161,16 @@ class Polynomial:
         for atom in self.atoms:
             found |= {atom} if isinstance(atom, SizeSymbol) else atom.left.symbols | atom.right.symbols
         return frozenset(found)
+
+    @functools.cached_property
+    def scope(self) -> int:
+        """The `scope` of its symbols."""
+        return max((symbol.scope for symbol in self.symbols), default=0)
+
+    @functools.cached_property
+    def hint(self) -> int:
+        """The value when each symbol is its hint."""
+        return self.evaluate({symbol: symbol.hint for symbol in self.symbols})
 
     @functools.cached_property
     def interval(self) -> Interval:

@@ -48,15 +48,15 @@ class _Search:
 
 def _has_counterexample(polynomial: Polynomial) -> bool:
     """Try the two far corners, which spares the search for a proof of most false claims."""
-    lowest = {symbol: symbol.lowest for symbol in polynomial.symbols}
-    highest = {symbol: symbol.highest for symbol in polynomial.symbols}
-    return polynomial.evaluate(lowest) <= 0 or polynomial.evaluate(highest) <= 0
+    symbols = polynomial.symbols.union(*(symbol.depends_on for symbol in polynomial.symbols))
+    corners = {symbol: symbol.lowest for symbol in symbols}, {symbol: symbol.highest for symbol in symbols}
+    possible = (corner for corner in corners if all(symbol.admits(corner) for symbol in symbols))
+    return not polynomial.symbols or any(polynomial.evaluate(corner) <= 0 for corner in possible)
 
 
 def _depth(atom: Atom) -> int:
-    if isinstance(atom, SizeSymbol):
-        return 0
-    return 1 + max(map(_depth, atom.left.atoms | atom.right.atoms))
+    parts = [*atom.at_least, *atom.at_most] if isinstance(atom, SizeSymbol) else [atom.left, atom.right]
+    return max((1 + _depth(inner) for part in parts for inner in part.atoms), default=0)
 
 
 def _ranges(atom: Atom) -> tuple[Polynomial, list[tuple[Polynomial, Polynomial]]]:
@@ -68,7 +68,7 @@ def _ranges(atom: Atom) -> tuple[Polynomial, list[tuple[Polynomial, Polynomial]]
     if isinstance(atom, Extreme):
         sides = atom.left, atom.right
         return scale, [sides, *((side, high if atom.function == "max" else low) for side in sides), (low, high)]
-    return scale, [(low, high)]
+    return scale, list(itertools.product([*atom.at_least, low], [*atom.at_most, high]))
 
 
 def _bernstein(coefficients: list[Polynomial], a: Polynomial, b: Polynomial, scale: Polynomial) -> list[Polynomial]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import math
+import threading
 from collections.abc import Callable
-from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, cast
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
-from gradkiln.ir.sizes.polynomials import ONE, Bindings, Extreme, FloorDiv, Polynomial, SizeSymbol
+from gradkiln.ir.sizes.arithmetic import extreme, floor_divide
+from gradkiln.ir.sizes.polynomials import ONE, ZERO, Bindings, Polynomial, SizeSymbol
 from gradkiln.ir.sizes.prover import is_positive
 
 # An `int` or a `SymInt`. The package's docstring says why the type checker is told of the first only.
@@ -16,6 +17,28 @@ _T = TypeVar("_T")
 
 class SizeError(ValueError):
     """Code needs a number or an answer that depends on the value of a symbol."""
+
+
+class Scope(Protocol):
+    """What sizes ask of the trace that is refining their symbols (`scope.py`)."""
+
+    number: int
+
+    def owns(self, polynomial: Polynomial) -> bool:
+        """Whether a polynomial is in the symbols of this scope."""
+
+    def current(self, polynomial: Polynomial) -> Polynomial:
+        """Return a polynomial in the symbols as they now are."""
+
+    def answer(self, left: Polynomial, relation: str, right: Polynomial) -> bool:
+        """Return whether a comparison holds in the traced call, and see to it that it does in every call."""
+
+
+class _Active(threading.local):
+    scope: Scope | None = None
+
+
+active = _Active()
 
 
 class Condition:
@@ -40,7 +63,13 @@ class Condition:
         if self._relation == "==":
             # Tuples and dicts compare their items with `==`, so it must not raise.
             return self._left == self._right
-        answer = self.decide()
+        return self.holds()
+
+    def holds(self) -> bool:
+        """Return the answer. If the bounds do not decide it, the active scope does, or else this raises."""
+        answer, scope = self.decide(), active.scope
+        if answer is None and scope and (scope.owns(self._left) or scope.owns(self._right)):
+            return scope.answer(self._left, self._relation, self._right)
         if answer is None:
             symbols = sorted(self._left.symbols | self._right.symbols, key=str)
             ranges = ", ".join(f"{symbol} from {symbol.lowest} to {symbol.highest}" for symbol in symbols)
@@ -48,11 +77,13 @@ class Condition:
         return answer
 
 
-def _polynomial(size: Dim | SymInt) -> Polynomial:
+def as_polynomial(size: Dim | SymInt) -> Polynomial:
+    """Return the polynomial of a size, symbolic or not."""
     return size.polynomial if isinstance(size, SymInt) else Polynomial.of(size)
 
 
-def _size(polynomial: Polynomial) -> Dim:
+def as_size(polynomial: Polynomial) -> Dim:
+    """Return the size that a polynomial is: an `int`, unless it has symbols."""
     constant = polynomial.constant
     return cast(Dim, SymInt(polynomial)) if constant is None else constant
 
@@ -61,44 +92,52 @@ def _operator(function: Callable[[Polynomial, Polynomial], Any]) -> Callable[[Sy
     """Make a method that applies `function` to two sizes, and leaves any other operand to its own class."""
 
     def method(self: SymInt, other: object) -> Any:
-        if not isinstance(other, int | SymInt):
+        # Not `isinstance`, which a user's symbolic scalar passes. That has its own methods for this.
+        if not issubclass(type(other), int | SymInt):
             return NotImplemented
-        result = function(self.polynomial, _polynomial(other))
-        return _size(result) if isinstance(result, Polynomial) else result
+        result = function(self.polynomial, as_polynomial(cast(Dim, other)))
+        return as_size(result) if isinstance(result, Polynomial) else result
 
     return method
 
 
 def _floor_divide(dividend: Polynomial, divisor: Polynomial) -> Polynomial:
-    """Divide, and leave as little as can be within an atom, so that equal quotients tend to look alike."""
-    if not is_positive(divisor):
+    if is_positive(divisor):
+        return floor_divide(dividend, divisor)
+    scope = active.scope
+    if scope is None or not (scope.owns(divisor) or scope.owns(dividend)):
         raise SizeError(f"cannot divide {dividend} by {divisor}, which may not be positive")
-    if dividend.constant is None and dividend.leading_term()[1] < 0:
-        whole, rest = (divisor - ONE - dividend).divide(divisor)
-        return -(whole + _proper_quotient(rest, divisor))
-    whole, rest = dividend.divide(divisor)
-    return whole + _proper_quotient(rest, divisor)
+    if scope.answer(divisor, ">", ZERO):
+        return floor_divide(scope.current(dividend), scope.current(divisor))
+    if scope.answer(divisor, "<", ZERO):
+        return floor_divide(-scope.current(dividend), -scope.current(divisor))
+    raise ZeroDivisionError("integer division or modulo by zero")
 
 
-def _proper_quotient(rest: Polynomial, divisor: Polynomial) -> Polynomial:
-    """Return `rest // divisor` for what long division left."""
-    for quotient in (0, -1):
-        remainder = rest - Polynomial.of(quotient) * divisor
-        if is_positive(remainder + ONE) and is_positive(divisor - remainder):
-            return Polynomial.of(quotient)
-    # A constant term that the common factor does not divide cannot carry the sum over a multiple of the divisor.
-    factors = [coefficient for monomial, coefficient in rest.terms.items() if monomial]
-    common = Polynomial.of(math.gcd(*factors, *divisor.terms.values()))
-    return Polynomial.of(FloorDiv(rest.divide(common)[0], divisor.divide(common)[0]))
+def _modulo(dividend: Polynomial, divisor: Polynomial) -> Polynomial:
+    quotient = _floor_divide(dividend, divisor)
+    # Dividing may have refined the symbols.
+    return _current(dividend) - quotient * _current(divisor)
+
+
+def _current(polynomial: Polynomial) -> Polynomial:
+    scope = active.scope
+    return polynomial if scope is None else scope.current(polynomial)
 
 
 class SymInt:
     """A size that depends on symbols. A result of arithmetic that no longer does is a plain `int`."""
 
-    __slots__ = ("polynomial",)
+    __slots__ = ("_polynomial",)
 
     def __init__(self, polynomial: Polynomial) -> None:
-        self.polynomial = polynomial
+        self._polynomial = polynomial
+
+    @property
+    def polynomial(self) -> Polynomial:
+        """Its value. Within a scope that is in the symbols as they now are, and may have become a constant."""
+        scope = active.scope
+        return self._polynomial if scope is None else scope.current(self._polynomial)
 
     __add__ = __radd__ = _operator(lambda a, b: a + b)
     __sub__ = _operator(lambda a, b: a - b)
@@ -106,8 +145,8 @@ class SymInt:
     __mul__ = __rmul__ = _operator(lambda a, b: a * b)
     __floordiv__ = _operator(_floor_divide)
     __rfloordiv__ = _operator(lambda a, b: _floor_divide(b, a))
-    __mod__ = _operator(lambda a, b: a - _floor_divide(a, b) * b)
-    __rmod__ = _operator(lambda a, b: b - _floor_divide(b, a) * a)
+    __mod__ = _operator(_modulo)
+    __rmod__ = _operator(lambda a, b: _modulo(b, a))
     __eq__ = _operator(lambda a, b: Condition(a, "==", b))
     __ne__ = _operator(lambda a, b: Condition(a, "!=", b))
     __lt__ = _operator(lambda a, b: Condition(a, "<", b))
@@ -116,19 +155,27 @@ class SymInt:
     __ge__ = _operator(lambda a, b: Condition(a, ">=", b))
 
     def __neg__(self) -> Dim:
-        return _size(-self.polynomial)
+        return as_size(-self.polynomial)
 
     def __abs__(self) -> Dim:
-        return maximum(_size(self.polynomial), -self)
+        return maximum(as_size(self.polynomial), -self)
 
     def __hash__(self) -> int:
-        return hash(self.polynomial)
+        scope = active.scope
+        # What a cache has kept from within a scope has meaning only there. So a size that has become a constant
+        # equals that `int`, but does not find it in a set: use `refined` first.
+        return hash((self.polynomial, scope.number) if scope and scope.owns(self._polynomial) else self._polynomial)
 
     def __bool__(self) -> bool:
         return bool(self != 0)
 
-    def __index__(self) -> NoReturn:
-        raise SizeError(f"the size {self} varies, but a fixed number is needed")
+    def __index__(self) -> int:
+        scope = active.scope
+        if scope is None or not scope.owns(self._polynomial):
+            raise SizeError(f"the size {self} varies, but a fixed number is needed")
+        value = self.polynomial.hint
+        scope.answer(self._polynomial, "==", Polynomial.of(value))
+        return value
 
     def __repr__(self) -> str:
         return str(self.polynomial)
@@ -136,7 +183,7 @@ class SymInt:
 
 def size_of(symbol: SizeSymbol) -> Dim:
     """Return the size that is just this symbol."""
-    return _size(Polynomial.of(symbol))
+    return as_size(Polynomial.of(symbol))
 
 
 def symbols_of(value: object) -> frozenset[SizeSymbol]:
@@ -148,15 +195,31 @@ def symbols_of(value: object) -> frozenset[SizeSymbol]:
 
 def is_symbolic(value: object) -> bool:
     """Whether a size, or anything in nested tuples, depends on symbols."""
-    return any(map(is_symbolic, value)) if isinstance(value, tuple) else isinstance(value, SymInt)
+    if isinstance(value, tuple):
+        return any(map(is_symbolic, value))
+    return isinstance(value, SymInt) and bool(value.polynomial.symbols)
+
+
+def _map_sizes(value: _T, function: Callable[[Polynomial], Dim]) -> _T:
+    if isinstance(value, tuple):
+        rebuild = getattr(value, "_make", tuple)
+        return cast(_T, rebuild(_map_sizes(item, function) for item in value))
+    return cast(_T, function(value.polynomial)) if isinstance(value, SymInt) else value
 
 
 def value_at(value: _T, bindings: Bindings) -> _T:
     """Return a size, or nested tuples, with a number in the place of each symbolic size."""
-    if isinstance(value, tuple):
-        rebuild = getattr(value, "_make", tuple)
-        return cast(_T, rebuild(value_at(item, bindings) for item in value))
-    return cast(_T, value.polynomial.evaluate(bindings)) if isinstance(value, SymInt) else value
+    return _map_sizes(value, lambda polynomial: polynomial.evaluate(bindings))
+
+
+def refined(value: _T) -> _T:
+    """Return a size, or nested tuples, as the active scope now reads it, and as it will still read after that."""
+    return _map_sizes(value, as_size)
+
+
+def holds(condition: bool) -> bool:
+    """Whether a comparison of sizes holds, `==` included. While tracing, what the bounds do not decide is a fact."""
+    return condition.holds() if isinstance(condition, Condition) else condition
 
 
 def provable(condition: bool) -> bool:
@@ -171,9 +234,7 @@ def possible(condition: bool) -> bool:
 
 def hint(size: Dim) -> int:
     """Return the number that a size is expected to be. It may guide a choice, but only among those that are right."""
-    if not isinstance(size, SymInt):
-        return size
-    return size.polynomial.evaluate({symbol: symbol.hint for symbol in size.polynomial.symbols})
+    return size.polynomial.hint if isinstance(size, SymInt) else size
 
 
 def upper_bound(size: Dim) -> int:
@@ -181,22 +242,18 @@ def upper_bound(size: Dim) -> int:
     return size.polynomial.interval[1] if isinstance(size, SymInt) else size
 
 
-def _extreme(function: Literal["min", "max"], a: Dim, b: Dim) -> Dim:
-    for smaller, larger in ((a, b), (b, a)):
-        if provable(smaller <= larger):
-            return smaller if function == "min" else larger
-    left, right = sorted((_polynomial(a), _polynomial(b)), key=str)
-    return _size(Polynomial.of(Extreme(function, left, right)))
-
-
 def minimum(a: Dim, b: Dim) -> Dim:
     """Return the smaller of two sizes. Unlike `min`, it need not know which that is."""
-    return _extreme("min", a, b)
+    if isinstance(a, SymInt) or isinstance(b, SymInt):
+        return as_size(extreme("min", as_polynomial(a), as_polynomial(b)))
+    return min(a, b)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
     """Return the larger of two sizes. Unlike `max`, it need not know which that is."""
-    return _extreme("max", a, b)
+    if isinstance(a, SymInt) or isinstance(b, SymInt):
+        return as_size(extreme("max", as_polynomial(a), as_polynomial(b)))
+    return max(a, b)
 
 
 def long_division(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
@@ -206,7 +263,7 @@ def long_division(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     """
     if not isinstance(dividend, SymInt) and not isinstance(divisor, SymInt):
         return divmod(dividend, divisor)
-    quotient, remainder = map(_size, _polynomial(dividend).divide(_polynomial(divisor)))
+    quotient, remainder = map(as_size, as_polynomial(dividend).divide(as_polynomial(divisor)))
     if possible(remainder < 0) and provable(remainder <= 0):
         return quotient - 1, remainder + divisor
     return quotient, remainder

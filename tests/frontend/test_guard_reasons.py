@@ -266,7 +266,7 @@ def test_a_question_is_not_asked_again_to_explain_a_miss():
     capture = capture_call(one, ())
     capture.trace.ask(question, "the answer has changed")
     guard_answers(capture.guards)
-    call = capture.link(lambda addresses: [])
+    call = capture.link(lambda addresses, sizes: [])
     assert call(*capture.call) == 1
     assert call(*capture.call).cause(capture.call) == "the answer has changed" and len(asked) == 3
 

@@ -35,32 +35,35 @@ def recall(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, 
 
 
 class Spans:
-    """The sizes in bytes of the spans of memory that a program writes, and of those that it only reads."""
+    """Checks the spans of memory that a program writes against each other, and against those that it only reads."""
 
-    def __init__(self, written_sizes: Sequence[int], read_sizes: Sequence[int]) -> None:
-        self._written_sizes = written_sizes
-        self._read_sizes = read_sizes
+    def __init__(self) -> None:
         # State seldom moves, so the last answer is kept. Calls that write take turns, so there is no race.
         self._written: tuple[int, ...] = ()
+        self._written_sizes: tuple[int, ...] = ()
         self._read: tuple[int, ...] = ()
+        self._read_sizes: tuple[int, ...] = ()
         # The start and the end of each written span, in ascending order.
         self._edges: list[int] = []
 
-    def are_apart(self, written: tuple[int, ...], read: tuple[int, ...]) -> bool:
-        """Whether, at these addresses, no span that is written overlaps any other."""
-        if written != self._written:
-            spans = sorted(zip(written, self._written_sizes, strict=True))
-            edges = [edge for start, size in spans for edge in (start, start + size)]
+    def are_apart(
+        self, written: tuple[int, ...], written_sizes: tuple[int, ...], read: tuple[int, ...], sizes: tuple[int, ...]
+    ) -> bool:
+        """Whether, at these addresses and with these sizes in bytes, no span that is written overlaps any other."""
+        if written != self._written or (
+            written_sizes is not self._written_sizes and written_sizes != self._written_sizes
+        ):
+            spans = sorted(zip(written, written_sizes, strict=True))
+            edges = [edge for start, size in spans if size for edge in (start, start + size)]
             if any(a > b for a, b in itertools.pairwise(edges)):
                 return False
-            self._written = written
-            self._edges = edges
-            self._read = (0,) * len(read)
-        if read != self._read:
-            for start, known, size in zip(read, self._read, self._read_sizes, strict=True):
-                if start != known and self._meets_written(start, size):
+            self._written, self._written_sizes, self._edges = written, written_sizes, edges
+            self._read = self._read_sizes = (0,) * len(read)
+        if read != self._read or (sizes is not self._read_sizes and sizes != self._read_sizes):
+            for start, size, known, known_size in zip(read, sizes, self._read, self._read_sizes, strict=True):
+                if size and (start != known or size > known_size) and self._meets_written(start, size):
                     return False
-            self._read = read
+            self._read, self._read_sizes = read, sizes
         return True
 
     def _meets_written(self, start: int, size: int) -> bool:

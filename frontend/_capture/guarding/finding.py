@@ -11,6 +11,7 @@ from gradkiln._capture.guarding import guards
 from gradkiln._capture.guarding.guards import Guard
 from gradkiln._capture.guarding.miss import Roots
 from gradkiln._capture.guarding.reads import Reads, guards_in_bulk
+from gradkiln._capture.guarding.sizes import SizeGuards
 from gradkiln._capture.guarding.sources import (
     ARGS,
     FUNCTION,
@@ -23,6 +24,7 @@ from gradkiln._capture.guarding.sources import (
     Element,
     Item,
     Root,
+    Signature,
     Source,
     Tuple,
 )
@@ -68,9 +70,12 @@ class CallGuards:
         self.seen: dict[Source, object] = {}
         # The sources and paths of each string that was only passed around, and so far has only its type checked.
         self.unread_strings: dict[int, list[tuple[Source, str]]] = {}
+        self.sizes = SizeGuards(trace.sizes, trace.scalars.settled)
 
     def source_of(self, obj: object) -> Source:
         """Return the way to what stands for an object in each call. One that no guard reads stands for itself."""
+        if id(obj) not in self.sources and (size := self.trace.scalars.size_of(obj)) is not None:
+            return self.sizes.source(size)
         return self.sources.get(id(obj)) or Constant(obj)
 
     def require_value(self, value: object) -> None:
@@ -142,7 +147,12 @@ class _Walk(Reads):
 
     def match(self, source: Source, obj: Any, path: str) -> None:
         ref = self._refs.get(id(obj))
-        if type(obj) is str and not self._is_read_string(obj):
+        if type(obj) is SymbolicScalar and obj.scalars is self._trace.scalars:
+            self._read_once(source, obj.value, path)
+            self.found.append(guards.HasType(source, path, self.line, type(obj.value)))
+            self._sources[id(obj)] = source
+            self._result.sizes.add_number(obj, source)
+        elif type(obj) is str and not self._is_read_string(obj):
             self._read_once(source, obj, path)
             self.found.append(guards.HasType(source, path, self.line, str))
             self._result.unread_strings.setdefault(id(obj), []).append((source, path))
@@ -263,9 +273,13 @@ class _Walk(Reads):
         self._result.tensors[shadow] = TensorSources(source, impl, address)
         signature, _ = real.binding or real.bind()
         uses_device = bool(self._trace.placement)
-        self.found.append(
-            guards.HasSignature(impl, path, self.line, signature, address, real.layout.strides, uses_device)
-        )
+        fields = impl, path, self.line, signature, address, real.layout.strides, uses_device
+        if shadow.is_symbolic:
+            found = Signature(impl)
+            self.found.append(guards.HasVaryingSignature(*fields, found))
+            self._result.sizes.add_tensor(shadow.tensor, found, path, shadow.layout)
+        else:
+            self.found.append(guards.HasSignature(*fields))
         self.found.append(guards.HasRole(impl, path, self.line, real.view_base.role))
         if shadow.reads_grad:
             self.match(Attribute(impl, "grad"), real.grad, f"{path}.grad")
@@ -314,6 +328,7 @@ def find_guards(trace: WatchedTrace, roots: Roots) -> CallGuards:
     for name, path in _MODES.items():
         result.on_state.append(guards.HasMode(Attribute(Constant(modes), name), path, None, getattr(modes, name)))
     _Walk(result).run(roots)
+    result.derived += result.sizes.guards()
     _guard_scalars(result)
     for tensor, outside in trace.unrelated:
         others = Tuple(tuple(result.sources[id(other)] for other in outside))

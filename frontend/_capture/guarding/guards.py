@@ -19,7 +19,7 @@ import numpy as np
 from gradkiln._capture.guarding.checks import Touched
 from gradkiln._capture.guarding.miss import Roots
 from gradkiln._capture.guarding.showing import class_name, show, show_change
-from gradkiln._capture.guarding.sources import Address, Element, Source, Tuple, record
+from gradkiln._capture.guarding.sources import Address, Element, Signature, Source, Tuple, record
 from gradkiln._capture.guarding.watching.holders import base_of, item
 from gradkiln._capture.guarding.watching.objects import MISSING, is_same
 from gradkiln._core.impl import CUT_OFF, DERIVED, LEAF, PLAIN
@@ -415,6 +415,17 @@ class HasSignature(Guard):
 
 
 @record
+class HasVaryingSignature(HasSignature):
+    """The same, but for the shape and the strides, of which only the rank is checked. Checking also reads `found`."""
+
+    found: Signature
+
+    def reason(self) -> str:
+        dtype, shape = self.signature[:2]
+        return f"{self.path} is no longer {dtype.short} of {len(shape)} dimensions, or a view has replaced a base"
+
+
+@record
 class HasRole(Guard):
     """The tensor's view base has this role in autograd."""
 
@@ -496,8 +507,8 @@ class AreApart(Guard):
 
     source: Tuple
     read: Tuple
-    written_sizes: tuple[int, ...]
-    read_sizes: tuple[int, ...]
+    written_sizes: Source
+    read_sizes: Source
 
     def reason(self) -> str:
         return "a tensor that is written now shares memory with another"

@@ -45,12 +45,13 @@ def _window_starts(guards: CallGuards, frozen: Container[Shadow]) -> dict[Window
 
 
 def _guard_overlap(guards: CallGuards, starts: dict[Window, Source]) -> None:
-    used = [root for root in starts if root.initial and root.nbytes]
+    used = [root for root in starts if root.initial and root.has_bytes]
     written = [root for root in used if root.final]
     read = [root for root in used if not root.final]
     if written and len(used) > 1:
         written_at, read_at = (Tuple(tuple(starts[root] for root in roots)) for roots in (written, read))
-        written_sizes, read_sizes = (tuple(root.nbytes for root in roots) for roots in (written, read))
+        sizes = (tuple(root.nbytes for root in roots) for roots in (written, read))
+        written_sizes, read_sizes = map(guards.sizes.source, sizes)
         guards.derived.append(AreApart(written_at, "", None, read_at, written_sizes, read_sizes))
 
 

@@ -5,9 +5,10 @@ No text of the user's becomes code: their objects and their names alike are pass
 
 from __future__ import annotations
 
+import re
 import types
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from gradkiln._capture.guarding import sources
@@ -15,6 +16,8 @@ from gradkiln._capture.guarding.checks import recall
 from gradkiln._capture.guarding.sources import Source
 from gradkiln._capture.guarding.watching.holders import item, member
 from gradkiln._capture.guarding.watching.objects import MEMBERS, MISSING
+from gradkiln.ir.layout import Layout, dense
+from gradkiln.ir.sizes import SymInt, symbols_of
 
 # The attributes that are spelled out, because Python or gradkiln has named them.
 _KNOWN_NAMES = {
@@ -25,6 +28,7 @@ _KNOWN_NAMES = {
 # Constants that are used this often are passed as the defaults of parameters, up to so many.
 _COMMON = 16
 _MOST_PARAMETERS = 100
+_SYMBOL = r"\bs\d\w*"
 
 
 def tuple_of(expressions: Iterable[str]) -> str:
@@ -111,13 +115,15 @@ class Script:
                 return f"{expression(base)}.{_KNOWN_NAMES[name]}"
             case sources.Attribute(base, name, is_plain):
                 return self.call(getattr if is_plain else member, expression(base), self.constant(name))
-            case sources.Element() | sources.Address():
+            case sources.Element() | sources.Address() | sources.Signature():
                 # Only the guard that is about them reads these.
                 return self.variable(source)
             case sources.Call(function, operands):
                 return self.call(function, *map(expression, operands))
             case sources.Tuple(elements):
                 return tuple_of(map(expression, elements))
+            case sources.Sized(value, symbols):
+                return self._sized(value, symbols)
             case sources.Before(address, nbytes):
                 return f"{expression(address)} - {nbytes}"
             case sources.CachedCall(function, args, kwargs, grad_enabled):
@@ -126,6 +132,19 @@ class Script:
             case sources.Root(name):
                 return name
         raise TypeError(f"no code reads a {type(source).__name__}")
+
+    def _sized(self, value: Any, symbols: Mapping[str, Source]) -> str:
+        if type(value) is int:
+            return str(value)
+        if not symbols_of(value):
+            return self.constant(value)
+        if isinstance(value, SymInt):
+            # The text of a size is Python, and gradkiln has named its symbols.
+            return f"({re.sub(_SYMBOL, lambda name: self.variable(symbols[name[0]]), str(value))})"
+        if isinstance(value, Layout) and value == dense(value.shape):
+            return self.call(dense, self._sized(value.shape, symbols))
+        items = tuple_of(self._sized(item, symbols) for item in value)
+        return items if type(value) is tuple else self.call(tuple.__new__, self.constant(type(value)), items)
 
     def compile(self, body: Sequence[str], **names: object) -> Callable[..., Any]:
         """Return a function of a call's roots, whose `body` starts on line 2. `names` are further globals."""

@@ -9,13 +9,14 @@ SSA values: one record is one read, whose result all its users share.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, dataclass_transform
 
 from gradkiln._capture.guarding.miss import Roots
 from gradkiln._capture.guarding.watching.holders import item, member
 from gradkiln._capture.guarding.watching.objects import MISSING
+from gradkiln.ir.sizes import symbols_of, value_at
 
 _T = TypeVar("_T")
 
@@ -163,6 +164,28 @@ class Address(Source):
 
     def follow(self, reader: Reader) -> Any:
         return reader.read(self.impl).bind()[1]
+
+
+@record
+class Signature(Source):
+    """What `TensorImpl.bind` says of a tensor's memory, given its impl. A `HasVaryingSignature` guard reads it."""
+
+    impl: Source
+
+    def follow(self, reader: Reader) -> Any:
+        return reader.read(self.impl).bind()[0]
+
+
+@record
+class Sized(Source):
+    """A size, or nested tuples such as a layout, at each call's values of the `symbols`, which are found by name."""
+
+    value: Any
+    symbols: Mapping[str, Source]
+
+    def follow(self, reader: Reader) -> Any:
+        bindings = {symbol: reader.read(self.symbols[symbol.name]) for symbol in symbols_of(self.value)}
+        return value_at(self.value, bindings)
 
 
 @record

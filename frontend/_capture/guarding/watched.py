@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from gradkiln._capture.guarding.watching.changes import Change
 from gradkiln._capture.guarding.watching.watcher import Watcher, aside
+from gradkiln._capture.recording.dynamism import Dynamism
 from gradkiln._capture.recording.trace import Trace
 from gradkiln._core.modules import named_arguments
 from gradkiln._ops.random import default_generators
@@ -25,8 +26,8 @@ def _put_if_missing(mapping: MutableMapping[Any, Any], key: Any, entry: Any) -> 
 class WatchedTrace(Trace):
     """After `run`, `state` has all that the call read, and `changes` what it wrote, which has been undone."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, dynamism: Dynamism | None = None) -> None:
+        super().__init__(dynamism)
         self.watcher = Watcher(lambda: self.ops)
         self.state = self.watcher.state
         self.changes: list[Change] = []
@@ -61,6 +62,10 @@ class WatchedTrace(Trace):
     def path(self, tensor: Tensor) -> str:
         """Describe where a tensor from outside was found."""
         return self.state.refs[id(tensor)].path
+
+    def is_argument(self, tensor: Tensor) -> bool:
+        """Whether a tensor from outside came with the call, and is no part of the state."""
+        return not self.state.refs[id(tensor)].is_state
 
     def module_path(self, module: object) -> str:
         """Name a module by where it was found."""

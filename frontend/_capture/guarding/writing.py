@@ -21,7 +21,7 @@ import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-from gradkiln._capture.guarding import guards
+from gradkiln._capture.guarding import guards, sizes
 from gradkiln._capture.guarding.checks import Spans, same_elements
 from gradkiln._capture.guarding.guards import Guard
 from gradkiln._capture.guarding.miss import Miss
@@ -49,6 +49,16 @@ def _lacks_keys(script: Script, mapping: str, guard: guards.LacksKeys) -> str:
     else:
         search = f"{mapping}.keys().isdisjoint({script.keys(guard.keys)})"
     return f"not {mapping} or {search}" if guard.was_empty else search
+
+
+def _has_layout(script: Script, signature: str, guard: sizes.HasLayout) -> str:
+    """A signature has 0 for the stride of a unit axis. Those of an empty tensor mean nothing."""
+    strides = tuple_of(
+        f"{script.expression(stride)} if {script.expression(size)} > 1 else 0" for size, stride in guard.axes
+    )
+    return (
+        f"{signature}[1] == {script.expression(guard.shape)} and ({signature}[2] == {strides} or 0 in {signature}[1])"
+    )
 
 
 def _condition(script: Script, guard: Guard) -> str:
@@ -107,7 +117,11 @@ def _condition(script: Script, guard: Guard) -> str:
         case guards.IsSameAddress(other=other):
             return f"{it} == {expression(other)}"
         case guards.AreApart(read=read, written_sizes=written_sizes, read_sizes=read_sizes):
-            return call(Spans(written_sizes, read_sizes).are_apart, it, expression(read))
+            return call(Spans().are_apart, it, *map(expression, (written_sizes, read, read_sizes)))
+        case sizes.HasFact(relation=relation, other=other):
+            return f"{it} {relation} {expression(other)}"
+        case sizes.HasLayout():
+            return _has_layout(script, it, guard)
         case guards.IsAdmitted(touched=touched):
             return f"{constant(claims.board)}.call is None or {call(touched.admit, it)}"
         case guards.HasAnswer(answer=answer):
@@ -157,6 +171,12 @@ def _statements(script: Script, guard: Guard) -> Iterator[str]:
     match guard:
         case guards.IsReadable(source):
             yield f"{script.variable(source)} = {script.reading(source)}"
+        case guards.HasVaryingSignature(source, signature=(dtype, shape, _, *rest), address=address, found=found):
+            impl, name = script.variable(source), script.variable(found)
+            yield f"{impl} = {script.reading(source)}"
+            yield f"{name}, {script.variable(address)} = {impl}.binding or {impl}.bind()"
+            is_alike = f"{name}[0] is {script.constant(dtype)} and {name}[3:] == {script.keys(tuple(rest))}"
+            yield _require(f"{is_alike} and len({name}[1]) == {len(shape)}")
         case guards.HasSignature(source, signature=signature, address=address):
             impl, known = script.variable(source), script.constant(signature)
             yield f"{impl} = {script.reading(source)}"
@@ -178,6 +198,8 @@ def _read_by(guard: Guard) -> Sequence[Source]:
     match guard:
         case guards.IsReadable(source):
             return [source]
+        case guards.HasVaryingSignature(source, address=address, found=found):
+            return [source, address, found]
         case guards.HasSignature(source, address=address):
             return [source, address]
         case guards.HasElements(elements=elements):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import array
 import math
+import operator
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from gradkiln._core.modes import RootTracer, Tracer, modes
 from gradkiln.ir.graph import Graph, Location, Value
 from gradkiln.ir.layout import Layout, dense, is_permutation, is_reshape, memory_order
 from gradkiln.ir.ops import OPS
+from gradkiln.ir.sizes import hint
 from gradkiln.ir.types import DType, Shape, TensorType
 from gradkiln.runtime.storage import CPU, Storage
 
@@ -71,6 +73,9 @@ class Window:
         self.shape = shape
         self.writable = writable
         self.nbytes = math.prod(shape) * dtype.itemsize
+        self.has_bytes = 0 not in shape
+        # In the traced call.
+        self.end = start + hint(self.nbytes)
         self.parent: Window | None = None
         self.offset = 0
         self.is_written = False
@@ -120,13 +125,13 @@ class OuterMemory:
 
     def _add(self, window: Window) -> Window:
         self._windows.append(window)
-        self._spans.extend((window.start, window.start + window.nbytes))
+        self._spans.extend((window.start, window.end))
         return window
 
     def _overlapping(self, window: Window) -> list[Window]:
         """Return the roots that share an address with `window`."""
         starts, ends = np.frombuffer(self._spans, np.int64).reshape(-1, 2).T
-        shared = np.maximum(starts, window.start) < np.minimum(ends, window.start + window.nbytes)
+        shared = np.maximum(starts, window.start) < np.minimum(ends, window.end)
         return [root for index in np.flatnonzero(shared) if not (root := self._windows[index]).parent]
 
     def addresses(self) -> dict[Value, int]:
@@ -157,7 +162,8 @@ class OuterMemory:
         dtype, start = window.dtype, min(member.start for member in group)
         if any(member.dtype is not dtype or (member.start - start) % dtype.itemsize for member in group):
             self.trace.refuse("a tensor is written that shares memory with one of another dtype; clone() one of them")
-        end = max(member.start + member.nbytes for member in group)
+        # How they overlap is fixed, and so are their sizes.
+        end = max(member.start + operator.index(member.nbytes) for member in group)
         parent = self._add(Window(self, dtype, start, ((end - start) // dtype.itemsize,), window.device))
         initial = parent.contents()
         for member in group:

@@ -11,13 +11,16 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from gradkiln._capture.recording.dynamism import Part
+from gradkiln._capture.recording.sizes import Origin, SymbolicSizes
 from gradkiln._core.modes import modes
 from gradkiln.ir.graph import Graph, Value
-from gradkiln.ir.types import F64, TensorType
+from gradkiln.ir.sizes import UNBOUNDED, Dim, SymInt, hint, holds, is_symbolic, refined
+from gradkiln.ir.types import F64, Shape, TensorType
 
 
 def can_be_symbolic(value: object) -> bool:
@@ -35,11 +38,15 @@ class Step(NamedTuple):
 
 
 class SymbolicScalar:
-    """Stands for `value` during a trace. It is no subclass of float, which C code would read unseen."""
+    """Stands for `value` during a trace. It is no subclass of float, which C code would read unseen.
 
-    __slots__ = ("scalars", "subject", "value")
+    An integer that is a symbolic size has that as its `dim`.
+    """
 
-    def __init__(self, scalars: SymbolicScalars, value: Any, subject: str) -> None:
+    __slots__ = ("dim", "scalars", "subject", "value")
+
+    def __init__(self, scalars: SymbolicScalars, value: Any, subject: str, dim: Dim | None = None) -> None:
+        self.dim = dim
         self.scalars = scalars
         self.value = value
         self.subject = subject
@@ -60,7 +67,7 @@ def _is_number(operand: object) -> bool:
 
 
 def _is_plain(operand: object) -> bool:
-    return type(operand) is SymbolicScalar or _is_number(operand)
+    return type(operand) in (SymbolicScalar, SymInt) or _is_number(operand)
 
 
 def _applying(function: Callable[..., Any], *, swapped: bool = False) -> Callable[..., Any]:
@@ -120,6 +127,10 @@ def with_stand_ins(function: object, args: Sequence[Any]) -> list[Any] | None:
     return None
 
 
+_ON_SIZES = {getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg", "abs")}
+_COMPARISONS = {getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")} | {bool}
+
+
 def _identity(value: Any) -> Any:
     return value
 
@@ -127,7 +138,10 @@ def _identity(value: Any) -> Any:
 class SymbolicScalars:
     """The steps by which one trace came to its symbolic scalars, and to what it knows of them."""
 
-    def __init__(self, graph: Graph, setting_path: Callable[[dict[str, Any], str, Any], str | None]) -> None:
+    def __init__(
+        self, graph: Graph, sizes: SymbolicSizes, setting_path: Callable[[dict[str, Any], str, Any], str | None]
+    ) -> None:
+        self._sizes = sizes
         self._setting_path = setting_path
         self._graph = graph
         self.steps: dict[Hashable, Step] = {}
@@ -152,13 +166,54 @@ class SymbolicScalars:
             return tuple(self._step(_element, (group, key, i), item, f"{subject}[{i}]") for i, item in enumerate(value))
         return self._step(dict.__getitem__, (group, key), value, subject) if can_be_symbolic(value) else value
 
+    def argument(self, value: Any, path: str) -> Any:
+        """Return an argument of the call, as a symbolic scalar if it is a number that varies."""
+        if not (can_be_symbolic(value) and self._sizes.number_varies(path, value)):
+            return value
+        scalar = SymbolicScalar(self, value, path)
+        if type(value) is int and abs(value) <= UNBOUNDED:
+            origin = Origin(f"-{path}" if value < 0 else path, scalar, Part.NUMBER, is_negated=value < 0)
+            size = self._sizes.declare(origin, abs(value))
+            scalar.dim = -size if value < 0 else size
+        return scalar
+
+    def for_user(self, sizes: Shape) -> Shape:
+        """Return sizes as users get them: a symbolic one behaves as an `int` does, and guards what is learnt of it."""
+        return tuple(map(self._of_size, sizes)) if self._sizes.scope.has_symbols else sizes
+
+    def _of_size(self, size: Dim) -> Any:
+        size = refined(size)
+        return SymbolicScalar(self, hint(size), "a size", size) if is_symbolic(size) else size
+
+    def size_of(self, number: Any) -> Dim | None:
+        """Return the size that a symbolic scalar or a `SymInt` is, or None for any other number."""
+        if type(number) is SymbolicScalar and number.scalars is self:
+            return refined(number.dim)
+        return cast(Dim, refined(number)) if type(number) is SymInt else None
+
     def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Return the result of a function: symbolic if it is a number, and otherwise guarded."""
-        symbolic = [operand for operand in operands if type(operand) is SymbolicScalar]
-        result = function(*(operand.value if type(operand) is SymbolicScalar else operand for operand in operands))
         if modes.trace is None or modes.trace.root.scalars is not self:
-            return result
-        return self._step(function, operands, result, symbolic[0].subject)
+            return function(*map(_value_of, operands))
+        sizes = [operand if type(operand) is int else self.size_of(operand) for operand in operands]
+        if not any(size is None for size in sizes):
+            if function in _ON_SIZES:
+                return self._of_size(function(*sizes))
+            if function in _COMPARISONS:
+                return holds(function(*sizes))
+            if function is _identity:
+                return operator.index(sizes[0])  # type: ignore[arg-type]
+        operands = tuple(self._of_size(x) if type(x) is SymInt else x for x in operands)  # type: ignore[arg-type]
+        symbolic = [operand for operand in operands if type(operand) is SymbolicScalar]
+        return self._step(function, operands, function(*map(_value_of, operands)), symbolic[0].subject)
+
+    def settled(self, value: Any) -> Any:
+        """Return a size, or nested tuples, in the symbols as they now are, with no symbolic scalar left in it."""
+        if issubclass(type(value), tuple):
+            return getattr(value, "_make", tuple)(map(self.settled, value))
+        if type(value) is SymbolicScalar and self.size_of(value) is None:
+            return self.pin(value)
+        return self.size_of(value) if type(value) in (SymbolicScalar, SymInt) else value
 
     def pin(self, value: Any) -> Any:
         """Return a plain value, on which the trace then depends."""
@@ -174,6 +229,10 @@ class SymbolicScalars:
             name = number.subject.rpartition("['")[2].partition("'")[0]
             self.inputs[id(number)] = self._graph.add_input(TensorType(F64, ()), name)
         return self.inputs[id(number)]
+
+
+def _value_of(operand: Any) -> Any:
+    return operand.value if type(operand) is SymbolicScalar else operand
 
 
 def _length(group: dict[str, Any], key: str) -> str:

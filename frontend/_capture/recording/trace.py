@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from gradkiln._capture.recording.checkpoints import Checkpoints
+from gradkiln._capture.recording.dynamism import Dynamism
 from gradkiln._capture.recording.history import depends_on, history, hooks_of
 from gradkiln._capture.recording.memory import OuterMemory, TracedStorage, Window
 from gradkiln._capture.recording.scalars import SymbolicScalars
+from gradkiln._capture.recording.settling import settle
+from gradkiln._capture.recording.sizes import SymbolicSizes
 from gradkiln._capture.recording.subtrace import drop_unused_results
 from gradkiln._core.engine import OUTER_HISTORY
 from gradkiln._core.frames import Locator, user_location
@@ -21,6 +24,7 @@ from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Graph, Location, Node, Value
 from gradkiln.ir.layout import Layout
 from gradkiln.ir.op import Op
+from gradkiln.ir.sizes import SymInt, refined
 from gradkiln.runtime import signals
 from gradkiln.runtime.storage import CPU
 
@@ -37,6 +41,8 @@ class Shadow:
     window: Window
     layout: Layout
     view_base: ViewBase
+    # Whether it began with symbols in its layout, which may since have been fixed.
+    is_symbolic: bool
     reads_grad: bool = False
     # Whether it could tell a `.grad` of None from one of zeros, which adding to it cannot.
     looks_at_grad: bool = False
@@ -45,7 +51,7 @@ class Shadow:
     @property
     def has_moved(self) -> bool:
         """Whether the trace gave the tensor another shape, other strides or another offset."""
-        return self.impl.layout != self.layout
+        return self.impl.layout is not self.layout and self.impl.layout != self.layout
 
     @property
     def has_new_grad(self) -> bool:
@@ -61,13 +67,14 @@ class Trace:
     are where a subclass can follow that too.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, dynamism: Dynamism | None = None) -> None:
         self.graph = Graph()
         self.memory = OuterMemory(self, self.graph)
-        self.scalars = SymbolicScalars(self.graph, self.setting_path)
+        self.locator = Locator(self.module_path, Trace.run.__code__)
+        self.sizes = SymbolicSizes(dynamism, self.locator.locate)
+        self.scalars = SymbolicScalars(self.graph, self.sizes, self.setting_path)
         self.placement: dict[Value, str] = {}
         self.checkpoints = Checkpoints(self.placement, self._is_parameter)
-        self.locator = Locator(self.module_path, Trace.run.__code__)
         # By the `id` of their tensors.
         self.shadows: dict[int, Shadow] = {}
         self._by_impl: dict[int, Shadow] = {}
@@ -101,6 +108,10 @@ class Trace:
     def path(self, tensor: Tensor) -> str:
         """Describe where a tensor from outside was found."""
         return f"a tensor {tensor._impl.type}"
+
+    def is_argument(self, tensor: Tensor) -> bool:
+        """Whether a tensor from outside came with the call, and is no part of the state."""
+        return True
 
     def module_path(self, module: object) -> str:
         """Name a module that is called, and that no other contains."""
@@ -140,7 +151,8 @@ class Trace:
         with signals.deferred():
             try:
                 # What surrounds this call may not surround the next, so `after_backward` applies to it as a whole.
-                with switched(trace=self, locator=self.locator, after_backward=(), grad_enabled=modes.grad_enabled):
+                traced = switched(trace=self, locator=self.locator, after_backward=(), grad_enabled=modes.grad_enabled)
+                with traced, self.sizes.scope:
                     result = self.call(function, args, kwargs)
                     self.final_grad_mode = modes.grad_enabled
             finally:
@@ -153,8 +165,15 @@ class Trace:
         """Give the graph its outputs, and its writes to tensors from outside."""
         self.graph.outputs = list(outputs)
         roots = (shadow.window.root()[0] for shadow in self.shadows.values())
-        self.graph.writes = {root.initial: root.final for root in roots if root.initial and root.final and root.nbytes}
+        self.graph.writes = {
+            root.initial: root.final for root in roots if root.initial and root.final and root.has_bytes
+        }
         drop_unused_results(self.graph)
+        if self.sizes.scope.has_symbols:
+            with self.sizes.scope:
+                settle(self.graph, refined)
+            self.graph.symbols = self.sizes.scope.symbols
+        self.sizes.scope.close()
         return self.graph
 
     def emit(self, op: Op, operands: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
@@ -169,6 +188,10 @@ class Trace:
                 f"the call has over {MAX_OPS:,} ops; compile the body of a long loop, and keep the loop outside"
             )
         graph.location = self.locator.locate()
+        if self.sizes.scope.has_symbols:
+            attrs = {name: self.scalars.settled(value) for name, value in attrs.items()}
+            for operand in operands:
+                operand.type = refined(operand.type)
         results = graph.add(op, operands, attrs).outputs
         for operand in operands if self.placement else ():
             if operand in self.placement:
@@ -220,18 +243,21 @@ class Trace:
     def _add_shadow(self, tensor: Tensor) -> None:
         self.note_tensor(tensor)
         real = tensor._impl
-        layout = real.layout._replace(offset=0)
+        is_argument, is_parameter = self.is_argument(tensor), getattr(type(tensor), "_is_parameter", False)
+        layout = self.sizes.layout_of(tensor, self.path(tensor), is_argument=is_argument, is_parameter=is_parameter)
         window = self.memory.window(real.storage, real.bind()[1], layout)
         impl = TensorImpl.new_base(window, layout, self, real.view_base.role)
         impl.grad, impl.is_view = UNREAD, real.is_view
         if real.view_base.edge is not None and real.is_leaf:
             impl.view_base.begin(impl.leaf_edge(tensor), LEAF)
         elif real.view_base.edge is not None:
-            node = TapeNode(OUTER_HISTORY, (), {}, (real.type,))
+            node = TapeNode(OUTER_HISTORY, (), {}, (impl.type,))
             self._outer_history[node] = tensor
             impl.view_base.begin(node.edge(), real.view_base.role)
             impl.set_edge(node.edge())
-        self.shadows[id(tensor)] = self._by_impl[id(impl)] = Shadow(tensor, impl, window, layout, impl.view_base)
+        is_symbolic = SymInt in map(type, (*layout.shape, *layout.strides))
+        shadow = Shadow(tensor, impl, window, layout, impl.view_base, is_symbolic)
+        self.shadows[id(tensor)] = self._by_impl[id(impl)] = shadow
 
     def _is_parameter(self, value: Value) -> bool:
         shadows = self.shadows.values()

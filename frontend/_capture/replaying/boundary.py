@@ -7,8 +7,9 @@ on the tape that the trace left, and so is specialised on which gradients arrive
 
 from __future__ import annotations
 
+import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from gradkiln._backend.devices import storage_of
@@ -19,11 +20,13 @@ from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import AfterBackward, CompileError, modes
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tape import Saved, TapeNode, released_error
-from gradkiln._core.tensors import clone_of, impl_of, new_tensor, read
+from gradkiln._core.tensors import as_dim, clone_of, impl_of, new_tensor, read
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Node, Value
 from gradkiln.ir.layout import dense
 from gradkiln.ir.op import VJP, Backward, opaque_op
+from gradkiln.ir.sizes import SizeScope
+from gradkiln.ir.types import Shape, TensorType
 from gradkiln.runtime import claims
 from gradkiln.runtime.storage import Snapshot
 
@@ -31,20 +34,31 @@ from gradkiln.runtime.storage import Snapshot
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-def _as_tensor(snapshot: Snapshot | None, value: Value) -> Tensor | None:
+def _as_tensor(snapshot: Snapshot | None, value: Value, shape: Shape) -> Tensor | None:
     """Return a tensor over the data that a call has kept for a value, unless it has let go of that."""
     if snapshot is None:
         return None
-    dtype, shape = value.type
-    return new_tensor(TensorImpl.new_base(storage_of(snapshot.array, dtype), dense(shape), None))
+    return new_tensor(TensorImpl.new_base(storage_of(snapshot.array, value.type.dtype), dense(shape), None))
 
 
 class _Call:
-    """What one call keeps for backward. `released` has a bit for each inner node that has let go of its values."""
+    """What one call keeps for backward. `released` has a bit for each inner node that has let go of its values.
 
-    __slots__ = ("boundary", "callbacks", "released", "residuals", "retain")
+    `sizes` are the values that the call gave its trace's symbols, and `shapes` those of the residuals.
+    """
 
-    def __init__(self, boundary: Boundary, residuals: Sequence[Snapshot | None], callbacks: tuple[Any, ...]) -> None:
+    __slots__ = ("boundary", "callbacks", "released", "residuals", "retain", "shapes", "sizes")
+
+    def __init__(
+        self,
+        boundary: Boundary,
+        residuals: Sequence[Snapshot | None],
+        callbacks: tuple[Any, ...],
+        sizes: Sequence[int],
+        shapes: Sequence[Shape],
+    ) -> None:
+        self.sizes = sizes
+        self.shapes = shapes
         self.boundary = boundary
         self.residuals = residuals
         self.callbacks = callbacks
@@ -55,9 +69,10 @@ class _Call:
         if modes.grad_enabled:
             raise CompileError("create_graph=True cannot reach into a compiled call; differentiate inside the function")
         boundary = self.boundary
-        residuals = tuple(map(_as_tensor, self.residuals, boundary.residuals))
+        residuals = tuple(map(_as_tensor, self.residuals, boundary.residuals, self.shapes))
         seeds = tuple(None if grad is None else clone_of(grad) for grad in step.grads)
-        grads, used = boundary.differentiate(seeds, tuple(step.needed), self.released, residuals, self.callbacks)
+        progress = tuple(step.needed), self.released
+        grads, used = boundary.differentiate(seeds, progress, residuals, self.callbacks, *self.sizes)
         if not self.retain:
             self.released |= used
             kept = zip(self.residuals, boundary.users, strict=True)
@@ -144,10 +159,16 @@ class Boundary:
     """The history behind the edges that leave one trace, and what each call must keep so that backward can run."""
 
     def __init__(
-        self, outputs: Sequence[Value], sources: Sequence[TapeNode], checkpoints: Checkpoints, compile: Compile
+        self,
+        outputs: Sequence[Value],
+        sources: Sequence[TapeNode],
+        checkpoints: Checkpoints,
+        scope: SizeScope,
+        compile: Compile,
     ) -> None:
         """`sources` are the nodes at which the history of the `outputs` goes on outside the trace."""
         self.outputs = outputs
+        self._scope = scope
         self.types = tuple(edge.type for edge in outputs)
         self.sources: dict[Node | None, Value] = {node: node.edge() for node in sources}
         nodes = history(outputs)
@@ -200,22 +221,36 @@ class Boundary:
         residuals: Sequence[Snapshot],
         callbacks: tuple[Any, ...],
         after: Sequence[AfterBackward],
+        sizes: Sequence[int],
+        types: Sequence[TensorType],
+        shapes: Sequence[Shape],
     ) -> TapeNode:
-        """Return the node of one call."""
-        node = _CallNode(_CALL, sources, {"call": _Call(self, residuals, callbacks)}, self.types)
+        """Return the node of one call, whose outputs have these `types` and whose residuals have these `shapes`."""
+        node = _CallNode(_CALL, sources, {"call": _Call(self, residuals, callbacks, sizes, shapes)}, types)
         node.interior, node.inner_after = self.interior, after
         return node
+
+    def _continue_sizes(self, sizes: Sequence[int], tensors: Iterable[tuple[Tensor | None, Value]]) -> None:
+        """Have the running trace read the tape's sizes as its own, and give each tensor the shape of its value."""
+        assert modes.trace is not None
+        own = modes.trace.root.sizes
+        own.scope.adopt(self._scope, [as_dim(size) for size in sizes])
+        for tensor, value in tensors:
+            if tensor is not None:
+                own.expect(tensor, value.type.shape)
 
     def _differentiate(
         self,
         seeds: Sequence[Tensor | None],
-        needed: Sequence[bool],
-        released: int,
+        progress: tuple[Sequence[bool], int],
         residuals: Sequence[Tensor | None],
         callbacks: Sequence[Any],
+        *sizes: int,
     ) -> tuple[tuple[Tensor | None, ...], int]:
-        """Return the gradient of each source, and the nodes used."""
-        tape = _InnerTape(self, residuals, released)
+        """Return each source's gradient, and the nodes used. `progress` is what is needed, and what is released."""
+        needed, released = progress
+        self._continue_sizes(sizes, zip((*seeds, *residuals), (*self.outputs, *self.residuals), strict=True))
+        tape = _InnerTape(self, residuals, operator.index(released))
         wanted = [edge for edge, need in zip(self.sources.values(), needed, strict=True) if need]
         arriving = [(edge, read(seed)) for edge, seed in zip(self.outputs, seeds, strict=True) if seed is not None]
         if self.calling:

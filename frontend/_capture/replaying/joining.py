@@ -87,10 +87,12 @@ def join_tape(body: Rebuilder, compile: Compile) -> None:
     outputs = [edge for _, edge in body.edges.values()]
     nodes = history(outputs)
     sources = _sources(body, nodes)
-    boundary = Boundary(outputs, list(sources), body.trace.checkpoints, compile)
+    boundary = Boundary(outputs, list(sources), body.trace.checkpoints, body.trace.sizes.scope, compile)
     inner = [node for node in nodes if node not in sources]
     callbacks = _callbacks(body, boundary, inner)
     after = _after_backward(body, boundary, inner)
     residuals = _residuals(body, boundary)
     arguments = map(tuple_of, (sources.values(), residuals, callbacks, after))
-    body.building.append(f"joint = {body.script.call(boundary.join, *arguments)}")
+    shapes = tuple(value.type.shape for value in boundary.residuals)
+    sizes = body.script.expression(body.guards.sizes.values()), body.sized(boundary.types), body.sized(shapes)
+    body.building.append(f"joint = {body.script.call(boundary.join, *arguments, *sizes)}")

@@ -105,6 +105,10 @@ class Rebuilder:
         statements.append(f"{name} = {expression}")
         return name
 
+    def sized(self, value: Any) -> str:
+        """Return an expression for a size, or for nested tuples such as a layout, as it is in each call."""
+        return self.script.expression(self.guards.sizes.source(value))
+
     def output(self, value: Value) -> str:
         """Make `value` a result of the program, and return an expression for its storage."""
         self.outputs.append(value)
@@ -121,7 +125,7 @@ class Rebuilder:
 
     def memory(self, storage: TracedStorage | Window, layout: Layout) -> tuple[str, str]:
         """Return expressions for the real storage and layout that a traced view stands for."""
-        known = self.script.constant(layout)
+        known = self.sized(layout)
         if isinstance(storage, Window):
             impl = self.real_impl(self._windows[storage])
             placed = self.assign(self.preparing, f"{known}.shifted({impl}.layout.offset)")
@@ -151,7 +155,7 @@ class Rebuilder:
     def view_base(self, impl: TensorImpl) -> tuple[str, str]:
         """Return expressions for a traced tensor's real view base, and its place in that."""
         script, view_base = self.script, impl.view_base
-        place = script.constant(impl.place)
+        place = self.sized(impl.place)
         if shadow := self._view_bases.get(view_base):
             parent = self.real_impl(shadow)
             if shadow.tensor._impl.is_view:
@@ -159,7 +163,7 @@ class Rebuilder:
             return self.assign(self.preparing, f"{parent}.view_base"), place
         if id(view_base) not in self.made:
             role = script.constant(CUT_OFF if view_base.role == CUT_OFF else PLAIN)
-            name = self._remember(view_base, script.call(ViewBase, script.constant(view_base.layout), role))
+            name = self._remember(view_base, script.call(ViewBase, self.sized(view_base.layout), role))
             self._begin(view_base, name)
         return self.made[id(view_base)][0], place
 
@@ -238,6 +242,8 @@ class Rebuilder:
             return script.variable(self.guards.sources[id(obj)])
         if id(obj) in self.made:
             return self.made[id(obj)][0]
+        if (size := self.trace.scalars.size_of(obj)) is not None:
+            return self.sized(size)
         if isinstance(obj, BUFFERS):
             return self._remember(obj, script.call(copy.copy, script.constant(copy.copy(obj))))
         if obj is MISSING or is_value(obj) or (isinstance(obj, Tensor) and obj._impl.trace is None):

@@ -113,12 +113,13 @@ class Replay:
         if trace.final_grad_mode != modes.grad_enabled:
             body.effects.append(f"{script.constant(modes)}.grad_enabled = {trace.final_grad_mode}")
         self.outputs = body.outputs
+        self._sizes = guards.sizes.values()
         self.changes_state = bool(trace.changes or trace.scalars.inputs or any(changed))
 
     def statements(self, addresses: Source) -> list[str]:
-        """Return the code. It calls the global `run` with the `addresses` of the program's inputs."""
+        """Return the code. It calls the global `run` with the `addresses` of the program's inputs, and its sizes."""
         body, script = self._body, self._body.script
-        run = f"results = run({script.expression(addresses)})"
+        run = f"results = run({script.expression(addresses)}, {script.expression(self._sizes)})"
         statements = [*body.preparing, run, *body.building, *body.linking, *body.effects]
         # Many new tensors replace as many old ones, but would first set off one collection after another.
         pauses = [collector.paused] if len(self.outputs) > _MANY_RESULTS else []

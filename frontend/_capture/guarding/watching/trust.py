@@ -25,7 +25,8 @@ _LAYERS = (
 # The tracer's own code, whose arguments do not count as read.
 _BOOKKEEPING = (
     "gradkiln._capture.recording.trace.", "gradkiln._capture.recording.scalars.SymbolicScalars.",
-    "gradkiln._capture.recording.checkpoints.", "gradkiln._capture.recording.subtrace.",
+    "gradkiln._capture.recording.sizes.", "gradkiln._capture.recording.checkpoints.",
+    "gradkiln._capture.recording.subtrace.",
     "gradkiln._capture.guarding.watched.", "gradkiln._core.frames.Locator.",
     "gradkiln._core.frames.shorten_traceback", "gradkiln._core.frames.positional_names",
     "gradkiln._capture.guarding.watching.garbage.", "gradkiln._capture.guarding.watching.watcher._Collecting.",

@@ -1,0 +1,45 @@
+"""Rewrites a finished graph in the symbols that its trace has ended with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from gradkiln.ir.graph import Graph, Node, Value
+from gradkiln.ir.ops import OPS
+from gradkiln.ir.sizes import is_symbolic
+from gradkiln.ir.types import convert_scalar
+
+
+def settle(graph: Graph, settled: Callable[[Any], Any]) -> None:
+    """Put what `settled` makes of each type and attribute in its place. The values stay, since tables refer to them."""
+    for value in graph.inputs:
+        value.type = settled(value.type)
+    for node in graph.nodes:
+        attrs = {name: settled(value) for name, value in node.attrs.items()}
+        for name, subgraph in node.subgraphs.items():
+            # A checkpoint's body may serve other traces too.
+            attrs[name] = _copy(subgraph)
+            settle(attrs[name], settled)
+        node.attrs, node.types = attrs, settled(node.types)
+        if node.op is OPS["full_symbolic"] and not is_symbolic(attrs["value"]):
+            node.op, attrs["value"] = OPS["full"], convert_scalar(attrs["value"], node.types[0].dtype)
+        for value in node.outputs:
+            value.type = node.types[value.index]
+
+
+def _copy(graph: Graph) -> Graph:
+    twins: dict[Value, Value] = {}
+
+    def twin(value: Value, node: Node | None = None) -> Value:
+        new = twins[value] = Value(value.type, node, value.index, value.name)
+        new.is_stored, new.is_gradient = value.is_stored, value.is_gradient
+        return new
+
+    copy = Graph([twin(value) for value in graph.inputs])
+    for old in graph.nodes:
+        node = Node(old.op, tuple(twins[value] for value in old.inputs), old.attrs, old.types, old.location)
+        node.serial, node.outputs = old.serial, tuple(twin(value, node) for value in old.outputs)
+        copy.nodes.append(node)
+    copy.outputs = [twins[value] for value in graph.outputs]
+    return copy

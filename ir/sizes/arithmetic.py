@@ -1,0 +1,66 @@
+"""The operations on polynomials that make atoms, and so ask the prover whether one is needed."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Literal
+
+from gradkiln.ir.sizes.polynomials import ONE, ZERO, Atom, Extreme, FloorDiv, Polynomial, SizeSymbol, interval_of
+from gradkiln.ir.sizes.prover import is_positive
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def floor_divide(dividend: Polynomial, divisor: Polynomial) -> Polynomial:
+    """Divide by what is positive, and leave as little as can be within an atom, so that equal quotients look alike."""
+    if dividend.constant is None and dividend.leading_term()[1] < 0:
+        whole, rest = (divisor - ONE - dividend).divide(divisor)
+        return -(whole + _proper_quotient(rest, divisor))
+    whole, rest = dividend.divide(divisor)
+    return whole + _proper_quotient(rest, divisor)
+
+
+def _proper_quotient(rest: Polynomial, divisor: Polynomial) -> Polynomial:
+    """Return `rest // divisor` for what long division left."""
+    for quotient in (0, -1):
+        remainder = rest - Polynomial.of(quotient) * divisor
+        if is_positive(remainder + ONE) and is_positive(divisor - remainder):
+            return Polynomial.of(quotient)
+    # `(a // b + c) // d` is `(a + b c) // (b d)`, so a stack of strided layers makes one atom.
+    for atom in sorted(rest.atoms, key=str):
+        if isinstance(atom, FloorDiv) and atom.right.constant and (rest - Polynomial.of(atom)).constant is not None:
+            return floor_divide(atom.left + (rest - Polynomial.of(atom)) * atom.right, atom.right * divisor)
+    # A constant term that the common factor does not divide cannot carry the sum over a multiple of the divisor.
+    factors = [coefficient for monomial, coefficient in rest.terms.items() if monomial]
+    common = Polynomial.of(math.gcd(*factors, *divisor.terms.values()))
+    atom = FloorDiv(rest.divide(common)[0], divisor.divide(common)[0])
+    lowest, highest = interval_of(atom)
+    return Polynomial.of(lowest if lowest == highest else atom)
+
+
+def extreme(function: Literal["min", "max"], a: Polynomial, b: Polynomial) -> Polynomial:
+    """Return the minimum or the maximum."""
+    for smaller, larger in ((a, b), (b, a)):
+        if is_positive(larger - smaller + ONE):
+            return smaller if function == "min" else larger
+    left, right = sorted((a, b), key=str)
+    return Polynomial.of(Extreme(function, left, right))
+
+
+def substitute(polynomial: Polynomial, meaning: Callable[[SizeSymbol], Polynomial]) -> Polynomial:
+    """Put its `meaning` in the place of each symbol."""
+
+    def of_atom(atom: Atom) -> Polynomial:
+        if isinstance(atom, SizeSymbol):
+            return meaning(atom)
+        left, right = substitute(atom.left, meaning), substitute(atom.right, meaning)
+        if (left, right) == (atom.left, atom.right):
+            return Polynomial.of(atom)
+        return extreme(atom.function, left, right) if isinstance(atom, Extreme) else floor_divide(left, right)
+
+    meanings = {atom: of_atom(atom) for atom in polynomial.atoms}
+    total = ZERO
+    for monomial, coefficient in polynomial.terms.items():
+        total += math.prod((meanings[atom] for atom in monomial), start=Polynomial.of(coefficient))
+    return total
