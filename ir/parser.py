@@ -2,6 +2,7 @@
 
 After `symbol n(min=1, max=64, hint=8)`, a size may be an expression in `n`, with Python's `+`, `-`, `*`, `//`, `min`
 and `max`. A call gives the symbols' values in the order of their declarations.
+Further bounds may depend on earlier symbols, as in `symbol m(min=0, max=64, hint=8, at_least=[n], at_most=[2*n,70-n])`.
 `require n != 3 else "why"` makes a call fail with that message unless the comparison holds.
 """
 
@@ -9,43 +10,26 @@ from __future__ import annotations
 
 import base64
 import json
-import re
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradkiln.ir.graph import Buffer, Graph, Location, Role, Value
 from gradkiln.ir.layout import Layout
+from gradkiln.ir.line_reader import LineReader
 from gradkiln.ir.op import IRError
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.printer import PLAIN_NAME
-from gradkiln.ir.requirements import RELATIONS, Requirement
 from gradkiln.ir.sizes import (
-    Dim,
     SizeSymbol,
-    hint,
     is_symbolic,
-    maximum,
-    minimum,
-    possible,
-    size_of,
     symbols_of,
     value_at,
 )
-from gradkiln.ir.types import DTYPES, MAX_BYTES, MAX_RANK, TOO_LARGE, Array, DType, TensorType
+from gradkiln.ir.types import Array, DType, TensorType
 from gradkiln.ir.verifier import verify
 
-_T = TypeVar("_T")
-_STRING = r'"(?:[^"\\]|\\.)*"'
-_NUMBER = r"-?(?:inf\b|nan\b|\d+(?:\.\d*)?(?:e[-+]?\d+)?)"
-_TOKEN = re.compile(rf"#.*|%(?:{PLAIN_NAME}|{_STRING})|{_STRING}|{_NUMBER}|\w+|//|[<>=!]=|\S")
-_WORDS = {"true": True, "false": False, **DTYPES}
 # How deep subgraphs may lie within each other.
 _MAX_NESTING = 100
-# A product of sums is multiplied out, and may grow to this many characters.
-_LONGEST_SIZE = 2000
-_EXTREMES = {"min": minimum, "max": maximum}
 # What each attribute holds. A pair is a list of the second.
 _ATTRIBUTES: dict[str, Any] = {
     **dict.fromkeys(("axis", "depth", "groups", "ranks", "root"), int),
@@ -79,149 +63,6 @@ def _checked(key: str, value: Any) -> Any:
     return value
 
 
-class _Line:
-    """The tokens of one line, and the symbols that the text has declared so far."""
-
-    def __init__(self, text: str, symbols: dict[str, SizeSymbol]) -> None:
-        self.symbols = symbols
-        self.tokens: list[str] = [token for token in reversed(_TOKEN.findall(text)) if not token.startswith("#")]
-
-    def peek(self) -> str:
-        return self.tokens[-1] if self.tokens else ""
-
-    def accept(self, token: str) -> bool:
-        return self.peek() == token and bool(self.tokens.pop())
-
-    def expect(self, *tokens: str) -> None:
-        for token in tokens:
-            self.take(re.escape(token), repr(token))
-
-    def take(self, pattern: str, what: str) -> str:
-        if not re.fullmatch(pattern, self.peek()):
-            raise IRError(f"expected {what}, found {repr(self.peek()[:40]) if self.tokens else 'the end of the line'}")
-        return self.tokens.pop()
-
-    def separated(self, item: Callable[[], _T], end: str) -> list[_T]:
-        items = [item()] if self.peek() != end else []
-        while self.accept(","):
-            items.append(item())
-        if end:
-            self.expect(end)
-        return items
-
-    def count(self) -> int:
-        return int(self.take(r"\d+", "a size"))
-
-    def size(self) -> Dim:
-        size = self.sum("a size")
-        if possible(size < 0):
-            raise IRError(f"expected a size, found '{size}'" + (", which may be negative" if is_symbolic(size) else ""))
-        return size
-
-    def sum(self, what: str = "an integer") -> Dim:
-        total = self.product(what)
-        while self.peek().startswith(("+", "-")):
-            sign = self.tokens.pop()
-            if len(sign) > 1:
-                # The minus of `n-1` was read as part of the number.
-                self.tokens.append(sign[1:])
-            term = self.product(what)
-            total = total + term if sign == "+" else total - term
-        return total
-
-    def product(self, what: str) -> Dim:
-        total = self.factor(what)
-        while self.peek() in ("*", "//"):
-            operator, factor = self.tokens.pop(), self.factor(what)
-            if operator == "//" and possible(factor < 1):
-                raise IRError(f"expected a positive divisor, found '{factor}'")
-            total = total * factor if operator == "*" else total // factor
-            if len(str(total)) > _LONGEST_SIZE:
-                raise IRError("a size has too many terms")
-        return total
-
-    def factor(self, what: str) -> Dim:
-        if self.peek() in self.symbols:
-            return size_of(self.symbols[self.tokens.pop()])
-        if self.accept("-"):
-            return -self.factor(what)
-        if self.accept("("):
-            inner = self.sum(what)
-            self.expect(")")
-            return inner
-        if self.peek() in _EXTREMES:
-            extreme = _EXTREMES[self.tokens.pop()]
-            self.expect("(")
-            first = self.sum(what)
-            self.expect(",")
-            second = self.sum(what)
-            self.expect(")")
-            return extreme(first, second)
-        return int(self.take(r"-?\d+", what))
-
-    def declare_symbol(self) -> None:
-        name = self.take(r"[A-Za-z_][A-Za-z0-9_]*", "the name of a symbol")
-        if name in (*self.symbols, *_WORDS, *_EXTREMES, "inf", "nan"):
-            raise IRError(f"the name {name} is taken")
-        numbers = []
-        for separator, key in (("(", "min"), (",", "max"), (",", "hint")):
-            self.expect(separator, key, "=")
-            numbers.append(self.count())
-        self.expect(")")
-        self.symbols[name] = SizeSymbol(name, numbers[0], numbers[1], numbers[2])
-
-    def requirement(self) -> Requirement:
-        left, relation, right = self.sum(), self.take("|".join(RELATIONS), "a comparison"), self.sum()
-        self.expect("else")
-        return Requirement(left, relation, right, json.loads(self.take(_STRING, "a message")))
-
-    def bracketed(self, item: Callable[[], _T]) -> tuple[_T, ...]:
-        self.expect("[")
-        return tuple(self.separated(item, "]"))
-
-    def type(self) -> TensorType:
-        dtype = DTYPES[self.take("|".join(DTYPES), f"an element type ({', '.join(DTYPES)})")]
-        if not (type := TensorType(dtype, self.bracketed(self.size))).is_possible:
-            raise IRError(f"{TOO_LARGE} and {MAX_RANK} axes")
-        return type
-
-    def location(self) -> Location | None:
-        file, number = "", 0
-        if self.accept("at"):
-            file = json.loads(self.take(_STRING, "a file name"))
-            self.expect(":")
-            number = self.count()
-        names = [
-            json.loads(self.take(_STRING, "a name")) if self.accept(word) else "" for word in ("in", "gradient_of")
-        ]
-        return Location(file, number, *names) if file or any(names) else None
-
-    def scalar(self) -> Any:
-        if self.peek() in _WORDS:
-            return _WORDS[self.tokens.pop()]
-        if re.fullmatch(_STRING, self.peek()):
-            return json.loads(self.tokens.pop())
-        if re.fullmatch(_NUMBER, self.peek()) and not self.peek().lstrip("-").isdigit():
-            return float(self.tokens.pop())
-        return self.sum("an attribute value")
-
-    def attribute(self) -> Any:
-        return self.bracketed(self.element) if self.peek() == "[" else self.element()
-
-    def element(self) -> Any:
-        if not self.accept("<"):
-            return self.scalar()
-        shape = self.bracketed(self.size)
-        self.expect("*")
-        strides = self.bracketed(self.sum)
-        self.expect("+")
-        if len(shape) != len(strides) or any(abs(hint(stride)) > MAX_BYTES for stride in strides):
-            raise IRError("a layout needs a stride of a possible length for each size")
-        layout = Layout(shape, strides, self.sum())
-        self.expect(">")
-        return layout
-
-
 def _constant(data: str | tuple[Any, ...], type: TensorType) -> Array:
     if isinstance(data, str):
         stored = np.frombuffer(base64.b64decode(data, validate=True), f"<u{type.dtype.itemsize}")
@@ -252,13 +93,13 @@ class _Parser:
         self.depth = 1 if nesting else 0
         self.closed = False
 
-    def use(self, line: _Line) -> Value:
+    def use(self, line: LineReader) -> Value:
         token = line.take("%.+", "a value")
         if token not in self.values:
             raise IRError(f"{token} is not defined")
         return self.values[token]
 
-    def declaration(self, line: _Line) -> tuple[str, TensorType, Buffer | None]:
+    def declaration(self, line: LineReader) -> tuple[str, TensorType, Buffer | None]:
         token = line.take("%.+", "a value")
         line.expect(":")
         type = line.type()
@@ -276,7 +117,7 @@ class _Parser:
         value.name, value.buffer = None if name.isdigit() else name, buffer
         self.values[token] = value
 
-    def node(self, line: _Line) -> None:
+    def node(self, line: LineReader) -> None:
         declared = line.separated(lambda: self.declaration(line), "=") if line.peek().startswith("%") else []
         name = line.take(r"\w+", "an op")
         if name not in OPS:
@@ -296,7 +137,7 @@ class _Parser:
         line.separated(argument, ")")
         self.open_or_add(line, _Application(name, declared, operands, attrs, line.location()))
 
-    def open_or_add(self, line: _Line, application: _Application) -> None:
+    def open_or_add(self, line: LineReader, application: _Application) -> None:
         """Open the subgraph that the rest of the line names, or else add the node."""
         if line.tokens[:1] == ["{"] and len(line.tokens) == 2:
             name = line.take(r"\w+", "the name of a subgraph")
@@ -333,7 +174,7 @@ class _Parser:
         for value, (token, _, buffer) in zip(node.outputs, declared, strict=True):
             self.define(value, token, buffer)
 
-    def statement(self, line: _Line) -> None:
+    def statement(self, line: LineReader) -> None:
         if self.closed:
             raise IRError("text follows the end of the graph")
         if self.inner:
@@ -379,7 +220,7 @@ def parse_graph(text: str) -> Graph:
     parser = _Parser()
     symbols: dict[str, SizeSymbol] = {}
     for number, source in enumerate(text.split("\n"), 1):
-        line = _Line(source, symbols)
+        line = LineReader(source, symbols)
         try:
             if line.tokens:
                 parser.statement(line)

@@ -13,7 +13,7 @@ import numpy as np
 
 from gradkiln.ir.graph import Buffer, Graph, Location, Node, Value
 from gradkiln.ir.layout import Layout
-from gradkiln.ir.sizes import is_symbolic
+from gradkiln.ir.sizes import SizeSymbol, is_symbolic
 from gradkiln.ir.types import DType
 
 PLAIN_NAME = r"[A-Za-z0-9_.@]+"
@@ -43,6 +43,12 @@ def _location(location: Location) -> str:
     text = f" at {json.dumps(location.file)}:{location.line}" if location.file else ""
     names = ("in", location.module), ("gradient_of", location.gradient_of)
     return text + "".join(f" {word} {json.dumps(name)}" for word, name in names if name)
+
+
+def _symbol(symbol: SizeSymbol) -> str:
+    bounds = ("at_least", symbol.at_least), ("at_most", symbol.at_most)
+    further = "".join(f", {key}=[{','.join(map(str, sizes))}]" for key, sizes in bounds if sizes)
+    return f"symbol {symbol}(min={symbol.lowest}, max={symbol.highest}, hint={symbol.hint}{further})"
 
 
 def _buffer(name: str, buffer: Buffer) -> str:
@@ -131,7 +137,7 @@ class Printer:
     def format(self, graph: Graph, *, locations: bool = True, remark: Remark | None = None) -> str:
         """Return the text of `graph`. What `remark` says of a node, if anything, goes in a comment above it."""
         statements = self._statements(graph, locations, remark)
-        symbols = [f"symbol {s}(min={s.lowest}, max={s.highest}, hint={s.hint})" for s in graph.symbols]
+        symbols = list(map(_symbol, graph.symbols))
         symbols += [f"require {a} {relation} {b} else {json.dumps(why)}" for a, relation, b, why in graph.requirements]
         buffers = [_buffer(name, buffer) for buffer, name in self.buffers.items()]
         return "\n".join(["graph {", *_indented([*symbols, *buffers, *statements]), "}", ""])

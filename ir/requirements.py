@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gradkiln.ir.sizes import Bindings, Dim, SizeSymbol, size_of, value_at
+from gradkiln.ir.sizes.symbolic import as_size
 
 RELATIONS: dict[str, Callable[[int, int], bool]] = {
     "==": operator.eq,
@@ -34,4 +35,7 @@ class Requirement(NamedTuple):
 def bounds_of(symbol: SizeSymbol) -> list[Requirement]:
     """Return the requirements that a symbol is within its bounds."""
     size, message = size_of(symbol), f"expected {symbol} to be from {symbol.lowest} to {symbol.highest}, but it is {{}}"
-    return [Requirement(size, ">=", symbol.lowest, message), Requirement(size, "<=", symbol.highest, message)]
+    bounds = [Requirement(size, ">=", symbol.lowest, message), Requirement(size, "<=", symbol.highest, message)]
+    for relation, words, others in ((">=", "at least", symbol.at_least), ("<=", "at most", symbol.at_most)):
+        bounds += [Requirement(size, relation, as_size(b), f"expected {symbol} to be {words} {b}") for b in others]
+    return bounds

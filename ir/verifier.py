@@ -10,6 +10,9 @@ from gradkiln.ir.sizes import possible, symbols_of
 def _verify_symbols(graph: Graph) -> None:
     if len({symbol.name for symbol in graph.symbols}) < len(graph.symbols):
         raise IRError("two symbols have one name")
+    for number, symbol in enumerate(graph.symbols):
+        if not symbol.depends_on.issubset(graph.symbols[:number]):
+            raise IRError(f"a bound of {symbol} depends on a symbol that is not listed before it")
     if graph.requirements and not graph.symbols:
         raise IRError("a graph without symbols can have no requirements")
     used = symbols_of((*(value.type for value in graph.inputs), *graph.requirements))

@@ -116,6 +116,11 @@ class SizeBuilder:
             self._emit(Operation.REQUIRE_AT_MOST, result, MAX_BYTES, TOO_LARGE)
         return result
 
+    def check_buffer(self, buffer: Buffer) -> None:
+        """Require that a buffer has a possible size."""
+        if (nbytes := self.limited(buffer.nbytes)) < 0:
+            self._emit(Operation.REQUIRE_AT_LEAST, nbytes, 0, "a tensor has a negative size")
+
 
 def _room(sizes: SizeBuilder, buffer: Buffer) -> Size:
     """Return the bytes that a temporary takes in the arena."""

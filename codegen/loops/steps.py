@@ -69,7 +69,7 @@ def steps_of(graph: Graph, launches: Sequence[Launch], launched: Callable[[Launc
     if graph.symbols:
         for value in (*graph.inputs, *(value for node in graph.nodes for value in node.outputs)):
             if value.buffer:
-                sizes.limited(value.buffer.nbytes)
+                sizes.check_buffer(value.buffer)
     offsets, arena_bytes = lay_out_arena(graph, sizes)
     collectives = []
     for number, (node, *_) in enumerate(launch.nodes for launch in launches):

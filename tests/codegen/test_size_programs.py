@@ -14,7 +14,7 @@ from gradkiln.codegen.cpu.backend import build_program
 from gradkiln.codegen.cpu.pool import pool_sources
 from gradkiln.codegen.cpu.target import host_target
 from gradkiln.codegen.loops.sizes import SizeBuilder
-from gradkiln.ir.graph import Graph
+from gradkiln.ir.graph import Buffer, Graph, Role
 from gradkiln.ir.requirements import RELATIONS, Requirement
 from gradkiln.ir.sizes import SizeError, SizeSymbol, maximum, minimum, size_of, value_at
 from gradkiln.ir.specialisation import bindings_of
@@ -123,3 +123,11 @@ def test_the_native_code_and_the_interpreter_refuse_the_same_sizes_in_the_same_w
         said = outcome(program.values, (a, b))
         assert said == outcome(bindings_of, graph, (a, b))
         assert (said is None) == (0 <= min(a, b) <= max(a, b) <= 2**40 and RELATIONS[relation](a - 2, b - 3))
+
+
+def test_a_buffer_cannot_have_a_negative_size():
+    builder = SizeBuilder(Graph(symbols=SYMBOLS))
+    builder.check_buffer(Buffer(Role.TEMPORARY, A - B))
+    program = loaded(builder.finish())
+    assert outcome(program.values, (2, 2, 0)) is None
+    assert outcome(program.values, (1, 2, 0)) == "a tensor has a negative size, with a = 1, b = 2, c = 0"

@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 from ir_text import assert_text, graph_of
 
+from gradkiln._backend.compiling import compile_graph
 from gradkiln.ir.interpreter import interpret
 from gradkiln.ir.op import IRError
-from gradkiln.ir.sizes import value_at
+from gradkiln.ir.sizes import SizeError, value_at
+from gradkiln.ir.verifier import verify
+from gradkiln.runtime.storage import address_of
 
 MEAN_OF_PAIRS = """
     symbol batch(min=0, max=64, hint=8)
@@ -95,6 +98,10 @@ def test_an_expression_has_pythons_meaning_and_so_has_its_printed_form(source):
         (f"input %y: f32[{'(' * 5000}]", "line 5"),
         ("symbol n(min=1, max=2, hint=1)", "the name n is taken"),
         ("symbol f32(min=1, max=2, hint=1)", "the name f32 is taken"),
+        ("symbol k(min=1, max=99, hint=99, at_most=[m])", "the hint of k is not within its bounds"),
+        ("symbol k(min=1, max=9, hint=1, at_most=[k])", "expected an integer, found 'k'"),
+        ("symbol k(min=1, max=9, hint=1, below=[m])", "expected at_least or at_most"),
+        ('require m = n else "why"', "expected a comparison"),
         ("symbol k(min=1, max=2, hint=3)", "min <= hint <= max"),
         ("%y: f32[1,n] = sum(%x, axes=[n])", "axes cannot depend on a symbol"),
         ("%y: f32[m] = full(value=n)", "line 5: full.*needs full_symbolic"),
@@ -126,3 +133,43 @@ def test_a_size_that_takes_exponential_work_is_given_up_on(size):
     symbols = "".join(f"symbol s{i}(min=0, max=3, hint=1)\ninput %x{i}: f32[s{i}]\n" for i in range(30))
     with pytest.raises(IRError, match="may be negative"):
         with_line(f"{symbols}input %y: f32[{size}]")
+
+
+WINDOW = """
+    symbol past(min=0, max=15, hint=3)
+    symbol new(min=1, max=16, hint=2, at_least=[past//4], at_most=[16-past])
+    require new != 5 else "not \\"5\\""
+    input %table: f32[16]
+    %window: f32[new] = view(%table, layout=<[new] * [1] + past>)
+    return %window
+"""
+
+
+def test_dependent_bounds_and_requirements_are_printed_as_they_were_written():
+    assert_text(graph_of(WINDOW), WINDOW)
+    with pytest.raises(IRError, match="cannot tell whether"):
+        graph_of(WINDOW.replace(", at_most=[16-past]", ""))
+
+
+def test_symbols_that_are_no_axis_are_given_with_the_call_and_checked():
+    graph, table = graph_of(WINDOW), np.arange(16, dtype=np.float32)
+    native = compile_graph(graph)
+    for run in (lambda *sizes: interpret(graph, [table], sizes)[0], lambda *s: native([address_of(table)], s)[0].array):
+        assert run(13, 3).tolist() == [13, 14, 15]
+        with pytest.raises(SizeError, match="expected new to be at most 16-past, with past = 13, new = 4"):
+            run(13, 4)
+        with pytest.raises(SizeError, match="expected new to be at least past//4, with past = 13, new = 2"):
+            run(13, 2)
+        with pytest.raises(SizeError, match='not "5", with past = 0, new = 5'):
+            run(0, 5)
+    with pytest.raises(IRError, match="no input gives past its value"):
+        interpret(graph, [table])
+
+
+def test_a_graph_must_list_its_symbols_and_in_order():
+    graph = graph_of(WINDOW)
+    past, new = graph.symbols
+    for symbols, message in (((past,), "does not list"), ((new, past), "not listed before it"), ((past, past), "name")):
+        graph.symbols = symbols
+        with pytest.raises(IRError, match=message):
+            verify(graph)
