@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from gradkiln.ir.layout import Layout, coalesce, dense, reshape
-from gradkiln.ir.sizes import Dim, exact_quotient, possible
+from gradkiln.ir.sizes import Dim, exact_quotient, is_symbolic, possible
 from gradkiln.ir.types import Shape
 
 
@@ -93,8 +93,14 @@ class Domain(NamedTuple):
         return self.split(other.sizes) if other.numel in (self.numel, self.rows) else None
 
     def strides(self, layout: Layout) -> tuple[Dim, ...]:
-        """Return how far a layout that fits moves along each axis."""
+        """Return how far a layout that fits moves along each axis.
+
+        A layout that spans a reduction axis of size 0 or 1 moves along it, so that an empty row touches no memory.
+        """
         shape = self.sizes if layout.numel == self.numel else self.row_shape
         fitted = reshape(layout, shape)
         assert fitted is not None, f"{layout} does not fit {self}"
-        return tuple(stride if possible(size > 1) else 0 for size, stride in zip(shape, fitted.strides, strict=True))
+        return tuple(
+            stride if possible(size > 1) else int(reduced and is_symbolic(size))
+            for size, stride, reduced in zip(shape, fitted.strides, self.reduced, strict=True)
+        )

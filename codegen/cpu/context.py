@@ -6,14 +6,17 @@ thread pool gives each thread one range.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from fractions import Fraction
 from typing import NamedTuple
 
 from gradkiln.codegen.cpu.emitter import Function, Module, Vec
 from gradkiln.codegen.cpu.pointer import Pointer
-from gradkiln.codegen.loops.kernel import Apply, Instruction, Kernel
+from gradkiln.codegen.loops.builder import unravel
+from gradkiln.codegen.loops.kernel import Apply, Axes, Instruction, Kernel
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.sizes import Dim
+from gradkiln.ir.sizes import Dim, is_symbolic
 from gradkiln.ir.types import I64, U8
 from gradkiln.runtime.pool import pool_header
 
@@ -89,6 +92,34 @@ class KernelContext:
     def sizes(self) -> list[Dim]:
         """The symbolic sizes that the code so far uses. Each is the `offset` of a reference, after the pointers'."""
         return list(self.fn.sizes)
+
+    @contextmanager
+    def task_loop(self, axes: Axes) -> Iterator[dict[int, Vec]]:
+        """Run the enclosed code for each task of the range, with its index along each of `axes`. The last runs fastest.
+
+        To divide by a symbolic size takes longer than a short task, so such indices are counted up from the first.
+        """
+        fn = self.fn
+        if not any(is_symbolic(size) for size in list(axes.values())[1:]):
+            with fn.loop(self.first_task, self.end_task) as task:
+                yield unravel(task, axes)
+            return
+        # An empty axis leaves no task, but must not be divided by.
+        divisors = {axis: fn.integer(size).at_least(1) for axis, size in axes.items()}
+        counters = {axis: fn.variable(index) for axis, index in unravel(self.first_task, divisors).items()}
+        with fn.loop(self.first_task, self.end_task):
+            indices = {axis: counter.get() for axis, counter in counters.items()}
+            yield dict(indices)
+            carry = fn.constant(1)
+            for axis in reversed(axes):
+                following = indices[axis] + carry
+                wraps = following.eq(axes[axis])
+                counters[axis].set(wraps.select(0, following))
+                carry = wraps.convert("zext", I64)
+
+    def unless_empty(self) -> AbstractContextManager[None]:
+        """Run the enclosed code only if the kernel has a row. Without one, its operands may have no memory."""
+        return self.fn.when_at_most(1, self.kernel.domain.rows)
 
     def instructions(self) -> int:
         """Estimate the instructions that evaluate and store one vector of points."""

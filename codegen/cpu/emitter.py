@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from gradkiln.codegen.cpu.target import Target
 from gradkiln.codegen.loops.builder import FunctionBuilder, Mutable
 from gradkiln.codegen.loops.registers import Register
-from gradkiln.ir.sizes import Dim, SymInt
+from gradkiln.ir.sizes import Dim, SymInt, provable
 from gradkiln.ir.types import BOOL, F32, F64, I32, I64, DType, Scalar, convert_scalar
 
 # A narrow float is held as its bits, since not every target can convert it.
@@ -179,6 +179,10 @@ class Function(FunctionBuilder["Vec"]):
         self._lines += [f"  br {condition}, label %{name}, label %{name}.end", f"{name}:"]
         yield
         self._lines += [f"  br label %{name}.end", f"{name}.end:"]
+
+    def when_at_most(self, size: Dim, limit: Dim) -> AbstractContextManager[None]:
+        """Run the enclosed code only if `size <= limit`, with no test if that is provable."""
+        return nullcontext() if provable(size <= limit) else self.when(self.integer(size) <= limit)
 
     @contextmanager
     def repeat(self, condition: Callable[[], Vec]) -> Iterator[None]:

@@ -11,27 +11,42 @@ from gradkiln.codegen.cpu.context import KernelContext
 from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.pointer import Pointer
 from gradkiln.codegen.loops.kernel import Access, Apply, Constant, Instruction, Iota, Load, Store, arguments, moves
+from gradkiln.ir.sizes import Dim, is_symbolic, minimum, possible, provable
 from gradkiln.ir.types import BOOL
 
 
 class _Elements(NamedTuple):
-    """What an access touches at a point. `spacing` is the stride between lanes, or an offset for each lane."""
+    """What an access touches at a point. `spacing` is the stride between lanes, or an offset for each lane.
+
+    An indirect access chooses among so many `places`. If there are none, a load gives 0 and a store does nothing.
+    """
 
     start: Pointer
     lanes: int
     mask: Vec | None
-    spacing: Vec | int
+    spacing: Vec | Dim
+    places: Dim
 
     def load(self) -> Vec:
+        if provable(self.places > 0):
+            return self._load()
+        fn = self.start.fn
+        loaded = fn.variable(fn.constant(0, self.start.dtype, self.lanes))
+        with fn.when_at_most(1, self.places):
+            loaded.set(self._load())
+        return loaded.get()
+
+    def _load(self) -> Vec:
         if isinstance(self.spacing, Vec):
             return self.start.load(self.lanes, self.mask, self.spacing)
         return self.start.load_strided(self.spacing, self.lanes, self.mask)
 
     def store(self, value: Vec) -> None:
-        if isinstance(self.spacing, Vec):
-            self.start.store(value.splat(self.lanes), self.mask, self.spacing)
-        else:
-            self.start.store_strided(self.spacing, value.splat(self.lanes), self.mask)
+        with self.start.fn.when_at_most(1, self.places):
+            if isinstance(self.spacing, Vec):
+                self.start.store(value.splat(self.lanes), self.mask, self.spacing)
+            else:
+                self.start.store_strided(self.spacing, value.splat(self.lanes), self.mask)
 
 
 @dataclass
@@ -53,21 +68,31 @@ class Point:
         """Return a point for an inner loop, which sees the values known here."""
         return replace(self, indices={**self.indices, **indices}, known=dict(self.known))
 
-    def vector_loop(self, start: Vec | int, stop: Vec | int, body: Callable[[Point], None]) -> None:
+    def vector_loop(
+        self, start: Vec | Dim, stop: Vec | Dim, body: Callable[[Point], None], tail_lanes: int = 0
+    ) -> None:
         """Emit `body` in a loop over whole vectors along the vector axis, and again, masked, for the axis's tail.
 
-        `start` must be a multiple of the lanes. So must `stop`, unless it is the end of the axis.
+        `start` must be a multiple of the lanes. So must `stop`, unless it is the end of the axis. A tail of symbolic
+        length is taken `tail_lanes` at a time, if they are given, so that a short one leaves few lanes idle.
         """
         assert self.vector_axis is not None
         fn = self.ctx.fn
         size = self.ctx.kernel.domain.sizes[self.vector_axis]
         tail = size % self.lanes
         tail_start = size - tail
-        if tail_start:
-            end = min(stop, tail_start) if isinstance(stop, int) else stop.at_most(tail_start)
+        if possible(tail_start > 0):
+            end = stop.at_most(tail_start) if isinstance(stop, Vec) else minimum(stop, tail_start)
             with fn.loop(start, end, self.lanes) as index:
                 body(self.at({self.vector_axis: index}))
-        if tail:
+        if is_symbolic(tail):
+            lanes = tail_lanes or self.lanes
+            # Only the last range of the axis ends beyond the start of its tail.
+            with fn.loop(tail_start, stop, lanes) as index:
+                last = replace(self.at({self.vector_axis: index}), lanes=lanes)
+                last.mask = None if size % lanes == 0 else fn.first_lanes(size - index, lanes)
+                body(last)
+        elif tail:
             with fn.when(fn.integer(stop).eq(size)):
                 last = self.at({self.vector_axis: fn.constant(tail_start)})
                 last.mask = fn.first_lanes(tail, self.lanes)
@@ -90,16 +115,17 @@ class Point:
         return offset + self.ctx.fn.lane_offsets(stride, self.lanes) if moves(stride) else offset
 
     def _elements(self, access: Access) -> _Elements:
-        start = self.address(access)
+        start, places = self.address(access), 1
         if indirect := access.indirect:
+            places = indirect.size
             offset = self.value(indirect.index).at_least(0).at_most(indirect.size - 1) * indirect.stride
             if offset.lanes > 1:
-                return _Elements(start, self.lanes, self.mask, self._plus_lane_offsets(offset, access.strides))
+                return _Elements(start, self.lanes, self.mask, self._plus_lane_offsets(offset, access.strides), places)
             start += offset
         stride = self._lane_stride(access.strides)
         if self.lanes == 1 or not moves(stride):
-            return _Elements(start, lanes=1, mask=None, spacing=1)
-        return _Elements(start, self.lanes, self.mask, stride)
+            return _Elements(start, lanes=1, mask=None, spacing=1, places=places)
+        return _Elements(start, self.lanes, self.mask, stride, places)
 
     def value(self, number: int) -> Vec:
         """Return a value, computing it first if need be. The schedule must put reductions and GEMMs into `known`."""

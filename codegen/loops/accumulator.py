@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gradkiln.codegen.loops.kernel import Reduction
 from gradkiln.ir.ops import OPS
+from gradkiln.ir.sizes import Dim, possible
 from gradkiln.ir.types import F32, F64, DType, Scalar
 
 # A float32 sum of more terms than this drifts visibly.
@@ -15,12 +16,12 @@ def combining_op(reduction: Reduction) -> str:
     return OPS[reduction.op].combine
 
 
-def initial_value(reduction: Reduction, terms: int) -> tuple[Scalar, DType]:
+def initial_value(reduction: Reduction, terms: Dim) -> tuple[Scalar, DType]:
     """Return the identity that an accumulator starts from, and its type, if it is to take so many terms.
 
-    Scans and long sums of float32 accumulate in float64.
+    Scans of float32, and sums that may be long, accumulate in float64.
     """
-    is_long_sum = combining_op(reduction) == "add" and terms > _MAX_FLOAT32_TERMS
+    is_long_sum = combining_op(reduction) == "add" and possible(terms > _MAX_FLOAT32_TERMS)
     widens = reduction.dtype is F32 and (reduction.is_scan or is_long_sum)
     dtype = F64 if widens else reduction.dtype
     identity = OPS[reduction.op].identity

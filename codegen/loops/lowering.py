@@ -28,7 +28,7 @@ from gradkiln.ir.graph import Buffer, Graph, Node, Value
 from gradkiln.ir.layout import Layout
 from gradkiln.ir.op import IRError
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.sizes import Dim, hint, provable
+from gradkiln.ir.sizes import Dim, possible
 from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import F32, I64, DType, convert_scalar
 from gradkiln.runtime.program import Collective
@@ -60,11 +60,11 @@ def _domain(nodes: list[Node]) -> Domain:
     domains = [node_domain(node, _layouts(node)) for node in nodes]
     for node in nodes:
         for root, layout in map(Value.source, node.inputs):
-            if root.node and root.node.kernel == node.kernel and not provable(root.type.numel >= layout.numel):
+            if root.node and root.node.kernel == node.kernel and possible(root.type.numel != layout.numel):
                 # A value of this kernel is broadcast only along reduction axes, so its reader shows which those are.
                 domains.append(Domain.of(layout.shape, [axis for axis, step in enumerate(layout.strides) if step == 0]))
-    # The largest first, since a smaller domain merges only as the parallel axes of one that is already there.
-    domains.sort(key=lambda domain: (-hint(domain.numel), not any(domain.reduced)))
+    # Reductions first, since a domain of rows merges only as the parallel axes of one that is already there.
+    domains.sort(key=lambda domain: not any(domain.reduced))
     domain = domains[0]
     for other in domains[1:]:
         merged = domain.merge(other)

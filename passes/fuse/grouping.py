@@ -16,7 +16,8 @@ from gradkiln.ir.access import iteration_shape, node_domain
 from gradkiln.ir.domain import Domain
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import Layout, coalesce, dense, is_reshape
-from gradkiln.ir.sizes import hint, possible
+from gradkiln.ir.sizes import possible
+from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.traits import Fusion
 from gradkiln.passes.fuse.items import Edge, Item
 
@@ -122,7 +123,7 @@ class _Grouper:
             if not is_reshape(operand.layout, operand.type.numel):
                 rows = self.row_domains.get(item)
                 # Working row by row must leave the threads rows to share, each of them close together.
-                if not rows or not (hint(rows.numel) <= _SMALL or (rows.reduced[-1] and hint(rows.rows) > 1)):
+                if not rows or not (typical(rows.numel) <= _SMALL or (rows.reduced[-1] and typical(rows.rows) > 1)):
                     return None
                 if not _spreads_rows(operand.layout, rows):
                     return None
@@ -136,7 +137,7 @@ class _Grouper:
     def work_to_recompute(self, operand: Edge, group: _Group, budget: int) -> float:
         """Return the instructions that give `group` this operand with no further traffic, or infinity."""
         source = operand.source
-        repeats = hint(operand.type.numel) * 8 <= hint(operand.layout.numel)
+        repeats = typical(operand.type.numel) * 8 <= typical(operand.layout.numel)
         if not operand.needs_memory or repeats or (source, coalesce(operand.layout)) in group.form.streams:
             return 0
         if not isinstance(source, Item) or not is_reshape(operand.layout, operand.type.numel):
@@ -156,7 +157,7 @@ class _Grouper:
         if not isinstance(source, Item) or not is_reshape(layout, missing[0].type.numel):
             return False
         is_shared = len(source.uses) > 1 or self.is_cheap(source, group)
-        return is_shared and hint(missing[0].type.nbytes) <= hint(item.node.types[0].nbytes)
+        return is_shared and typical(missing[0].type.nbytes) <= typical(item.node.types[0].nbytes)
 
     def work_of(self, item: Item, group: _Group, budget: int) -> float:
         """Return the instructions with which `group` can compute the item itself, or infinity if over `budget`."""
@@ -171,7 +172,7 @@ class _Grouper:
 
     def recompute(self, item: Item, users: dict[_Group, list[tuple[Item, int]]]) -> None:
         """Give later kernels their own copy of the item where that is cheaper than storing it for them."""
-        if hint(item.node.types[0].numel) <= _SMALL or any(i < user.node.op.addressed for user, i in item.uses):
+        if typical(item.node.types[0].numel) <= _SMALL or any(i < user.node.op.addressed for user, i in item.uses):
             return
         for group in sorted(users, key=lambda group: group.level)[:-1]:
             form = self.streamed_form(item, group, users[group])
@@ -195,7 +196,9 @@ class _Grouper:
 
     def join_reductions(self, users: dict[_Group, list[tuple[Item, int]]]) -> None:
         """Let reductions down the columns of one value share a pass over it."""
-        columns = [g for g in users if g.form.is_exclusive and not g.form.anchor and hint(g.form.domain.numel) > _SMALL]
+        columns = [
+            g for g in users if g.form.is_exclusive and not g.form.anchor and typical(g.form.domain.numel) > _SMALL
+        ]
         for home, other in itertools.combinations(columns[: 2 * _MAX_SIBLINGS], 2):
             level = max(home.level, other.level)
             if home not in users or other not in users or level >= min(self.ceiling(home), self.ceiling(other)):

@@ -3,10 +3,13 @@
 A block of scores is held transposed, in scratch memory, with a row for each key and a lane for each query. Softmax
 reduces over keys, so it never has to combine the lanes of a vector. As the microkernel's A may have any strides, K
 needs no packing: the block is K[keys] @ Q[queries]^T, and only Q is packed, once for all the blocks of keys.
+
+If the number of queries is symbolic, a kernel has code for each width of a block, and takes the narrowest that will do.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,48 +20,55 @@ from gradkiln.codegen.cpu.context import KernelContext
 from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.point import Point
 from gradkiln.codegen.cpu.pointer import Pointer, StridedMatrix
-from gradkiln.codegen.cpu.schedules.microkernel import Microkernel, call_microkernel, choose_tile
+from gradkiln.codegen.cpu.schedules.microkernel import Microkernel, RegisterTile, call_microkernel, fitting_tiles
 from gradkiln.codegen.cpu.schedules.packing import Panel, pack
-from gradkiln.codegen.loops.builder import unravel
-from gradkiln.codegen.loops.kernel import Attention
+from gradkiln.codegen.loops.kernel import Attention, moves
 from gradkiln.codegen.loops.tiling import block_lengths, ceil_div, round_up
-from gradkiln.ir.types import I32
+from gradkiln.ir.sizes import Dim, is_symbolic, maximum, minimum, possible, upper_bound
+from gradkiln.ir.sizes.estimates import typical
 
 _QUERY_BLOCK_SIZES = (16, 32, 64)
 _KEY_BLOCK_SIZE = 128
-# Up to this length, halving the blocks skips enough of a causal mask to make up for their smaller tiles.
-_SHORT_SEQUENCE = 128
+# A microkernel with code for every height grows with the square of its rows.
+_MOST_VARYING_ROWS = 8
 
 
-def query_block_size(attention: Attention) -> int:
-    """Return how many queries a block of scores has."""
-    wanted = attention.queries
-    if attention.causal and attention.queries <= _SHORT_SEQUENCE:
-        wanted = ceil_div(wanted, 2)
-    return next((size for size in _QUERY_BLOCK_SIZES if size >= wanted), _QUERY_BLOCK_SIZES[-1])
+def query_block_size(attention: Attention) -> Dim:
+    """Return how many queries a block of scores has: the least size that holds them all, or else the largest."""
+    # Halving a short sequence skips enough of a causal mask to make up for the smaller tiles.
+    wanted = ceil_div(attention.queries, 2) if attention.causal else attention.queries
+    size = _QUERY_BLOCK_SIZES[0]
+    for smaller, larger in itertools.pairwise(_QUERY_BLOCK_SIZES):
+        size += (larger - smaller) * minimum(maximum(wanted - smaller, 0), 1)
+    return size
 
 
 class Block(NamedTuple):
-    """Some consecutive queries or keys. `length` is known only at run time, and is one of `possible_lengths`."""
+    """Some consecutive queries or keys. `length` is known only at run time, and is at most `width`.
+
+    It is one of `possible_lengths`, or anything if there are none.
+    """
 
     first: Vec
     length: Vec
+    width: int
     possible_lengths: list[int]
 
     @staticmethod
-    def starting_at(first: Vec, size: int, total: int) -> Block:
+    def starting_at(first: Vec, size: Dim, total: Dim) -> Block:
         """Return the block of `size`, or of what remains of `total`."""
-        return Block(first, (total - first).at_most(size), block_lengths(total, size))
+        lengths = [] if is_symbolic((total, size)) else block_lengths(total, size)
+        return Block(first, (total - first).at_most(size), upper_bound(size), lengths)
 
 
 class Head:
-    """The matrices of the head of that `number`, and the scratch memory for its scores."""
+    """The matrices of the head at these `indices`, and the scratch memory for its scores."""
 
-    def __init__(self, ctx: KernelContext, attention: Attention, number: Vec) -> None:
+    def __init__(self, ctx: KernelContext, attention: Attention, indices: dict[int, Vec]) -> None:
         self.ctx = ctx
         self.fn = ctx.fn
         self.attention = attention
-        point = Point(ctx, indices=unravel(number, ctx.kernel.parallel_axes))
+        point = Point(ctx, indices=indices)
         self.operands = [StridedMatrix(point.address(m.access), *m.strides) for m in attention.operands]
         self.results = [StridedMatrix(point.address(m.access), *m.strides) for m in attention.results]
         self.q, self.k, self.v = self.operands[:3]
@@ -67,30 +77,40 @@ class Head:
         # Square blocks meet a causal mask only on the diagonal.
         self.key_block_size = self.query_block_size if attention.causal else _KEY_BLOCK_SIZE
         self.register_lanes = ctx.target.lanes(attention.dtype)
-        # The queries that softmax takes at a time.
-        self.lanes = min(self.query_block_size, self.register_lanes * ctx.target.interleave)
         self._scratch_used = 0
         self.scores = self.allocate(self.key_block_size)
         self._packed_bias = self.allocate(self.key_block_size)
+        self._packed_q = self.allocate(attention.head_dim)
 
-    def allocate(self, rows: int) -> StridedMatrix:
+    def allocate(self, rows: Dim) -> StridedMatrix:
         """Return scratch memory with a column for each query of a block, and the spare rows that packing needs."""
         start = self.ctx.scratch.as_type(self.attention.dtype) + self._scratch_used
-        self._scratch_used += round_up(rows, self.register_lanes) * self.query_block_size
-        return StridedMatrix(start, self.query_block_size)
+        width = upper_bound(self.query_block_size)
+        self._scratch_used += round_up(upper_bound(rows), self.register_lanes) * width
+        return StridedMatrix(start, width)
 
-    def query_block(self, first: Vec) -> Block:
-        """Return the block of queries that starts at `first`."""
-        return Block.starting_at(first, self.query_block_size, self.attention.queries)
+    def query_blocks(self, first: Vec) -> Iterator[Block]:
+        """Yield the block of queries that starts at `first`: once for each width, under a test that it suits."""
+        block = Block.starting_at(first, self.query_block_size, self.attention.queries)
+        if block.possible_lengths:
+            yield block
+            return
+        for narrower, width in itertools.pairwise((0, *_QUERY_BLOCK_SIZES)):
+            if width <= block.width:
+                with self.fn.when((block.length > narrower) & (block.length <= width)):
+                    yield block._replace(width=width)
 
-    def pack_transposed(self, source: StridedMatrix, queries: Block, columns: int) -> StridedMatrix:
-        """Return the transpose of the rows `queries` of a matrix of so many columns, in new scratch memory."""
-        packed = self.allocate(columns)
-        self._pack(source, queries, self.fn.constant(columns), packed, has_tail=columns % self.register_lanes != 0)
-        return packed
+    def lanes(self, queries: Block) -> int:
+        """Return how many queries softmax takes at a time."""
+        return min(queries.width, self.register_lanes * self.ctx.target.interleave)
 
-    def _pack(self, source: StridedMatrix, queries: Block, columns: Vec, into: StridedMatrix, has_tail: bool) -> None:
-        panel = Panel(into.start, self.query_block_size, self.register_lanes)
+    def pack_transposed(self, source: StridedMatrix, queries: Block, columns: Dim, into: Pointer) -> StridedMatrix:
+        """Return the transpose of the rows `queries` of a matrix of so many columns, in the memory `into`."""
+        self._pack(source, queries, self.fn.integer(columns), into, possible(columns % self.register_lanes != 0))
+        return StridedMatrix(into, queries.width)
+
+    def _pack(self, source: StridedMatrix, queries: Block, columns: Vec, into: Pointer, has_tail: bool) -> None:
+        panel = Panel(into, queries.width, self.register_lanes)
         pack(source.from_row(queries.first).transposed(), panel, columns, queries.length, has_tail=has_tail)
 
     def matmul(
@@ -100,59 +120,62 @@ class Head:
         c: StridedMatrix,
         *,
         m: Block,
-        n: int,
-        k: Vec | int,
+        n: Dim,
+        k: Vec | Dim,
         accumulate: Vec | None = None,
     ) -> None:
         """Emit C = A B, or C += A B if the flag `accumulate` is true, as microkernels with no further blocking."""
         fn = self.fn
-        tile = choose_tile(self.ctx.target, self.attention.dtype, max(m.possible_lengths), n, a.row_stride)
+        tile = self._tile(m, n, a.row_stride)
         heights = sorted({height for length in m.possible_lengths for height in block_lengths(length, tile.mr)})
         with fn.loop(0, n, tile.nr) as column, fn.loop(0, m.length, tile.mr) as row:
             rows = (m.length - row).at_most(tile.mr)
             columns = (n - column).at_most(tile.nr)
             pointers = a.row(row), b.start + column, c.row(row) + column
             # Each shape that a tile at an edge can have gets a microkernel of its own.
-            for height in heights:
-                for width in block_lengths(n, tile.nr):
-                    microkernel = Microkernel(
-                        tile._replace(mr=height),
-                        columns=width,
-                        a_row_stride=a.row_stride,
-                        c_row_stride=c.row_stride,
-                        a_k_strides=(a.column_stride,),
-                        b_k_strides=(b.row_stride,),
-                    )
-                    with fn.when(rows.eq(height) & columns.eq(width)):
-                        call_microkernel(microkernel, *pointers, fn.integer(k), accumulate)
+            for width, has_width in _widths(n, tile.nr, columns):
+                microkernel = Microkernel(tile, width, a.row_stride, c.row_stride, (a.column_stride,), (b.row_stride,))
+                for height in heights:
+                    with fn.when(rows.eq(height) & has_width):
+                        call_microkernel(microkernel.with_rows(height), *pointers, fn.integer(k), accumulate)
+                if not heights:
+                    with fn.when(has_width):
+                        call_microkernel(microkernel, *pointers, fn.integer(k), accumulate, rows=rows)
+
+    def _tile(self, m: Block, n: Dim, a_row_stride: Dim) -> RegisterTile:
+        rows = max(m.possible_lengths, default=m.width)
+        most_rows = rows if m.possible_lengths else min(rows, _MOST_VARYING_ROWS)
+        tiles = fitting_tiles(self.ctx.target, self.attention.dtype, most_rows, a_row_stride)
+        return min(tiles, key=lambda tile: tile.cycles(rows, typical(n)))
 
     @contextmanager
     def key_blocks(self, queries: Block) -> Iterator[Block]:
         """Loop over the blocks of keys that the queries can see. Within it, `scores` holds K Q^T for the two blocks."""
         attention = self.attention
-        q_transposed = self.pack_transposed(self.q, queries, attention.head_dim)
+        q_transposed = self.pack_transposed(self.q, queries, attention.head_dim, self._packed_q.start)
         end = (queries.first + self.query_block_size).at_most(attention.keys) if attention.causal else attention.keys
         with self.fn.loop(0, end, self.key_block_size) as first:
             keys = Block.starting_at(first, self.key_block_size, attention.keys)
             k = self.k.from_row(first)
-            self.matmul(k, q_transposed, self.scores, m=keys, n=self.query_block_size, k=attention.head_dim)
-            if self.bias and self.bias.row_stride:
+            self.matmul(k, q_transposed, self.scores, m=keys, n=queries.width, k=attention.head_dim)
+            if self.bias and moves(self.bias.row_stride):
                 bias = self.bias.transposed().from_row(first).transposed()
-                has_tail = attention.keys % self.register_lanes != 0
-                self._pack(bias, queries, keys.length, self._packed_bias, has_tail)
+                has_tail = possible(attention.keys % self.register_lanes != 0)
+                self._pack(bias, queries, keys.length, self._packed_bias.start, has_tail)
             yield keys
 
     def score(self, queries: Block, keys: Block, key: Vec, query: Vec) -> Vec:
         """Return the scaled, biased and masked scores of a key, for a vector of queries. Both count within blocks."""
-        score = (self.scores.row(key) + query).load(self.lanes) * self.attention.scale
-        if self.bias and self.bias.row_stride:
-            score += (self._packed_bias.row(key) + query).load(self.lanes)
+        lanes = self.lanes(queries)
+        score = (self.scores.row(key) + query).load(lanes) * self.attention.scale
+        if self.bias and moves(self.bias.row_stride):
+            score += (self._packed_bias.start + key * queries.width + query).load(lanes)
         elif self.bias:
             # All queries have the same bias, as with a mask for padding.
             score += self.bias.transposed().row(keys.first + key).load()
         if self.attention.causal:
-            lanes_before_key = (keys.first + key - queries.first - query).at_least(0).convert("trunc", I32)
-            score = (self.fn.vector(range(self.lanes), I32) < lanes_before_key).select(-math.inf, score)
+            lanes_before_key = (keys.first + key - queries.first - query).at_least(0)
+            score = self.fn.first_lanes(lanes_before_key, lanes).select(-math.inf, score)
         return score
 
     def exp(self, x: Vec) -> Vec:
@@ -161,15 +184,28 @@ class Head:
 
     def query_mask(self, queries: Block, query: Vec) -> Vec | None:
         """Return which lanes of the vector from `query` on lie within the block, unless every block is whole."""
-        if self.attention.queries % self.query_block_size == 0:
+        if self.attention.queries % queries.width == 0:
             return None
-        return self.fn.vector(range(self.lanes), I32) < (queries.length - query).convert("trunc", I32)
+        return self.fn.first_lanes(queries.length - query, self.lanes(queries))
 
-    def row_vectors(self, row: Pointer, width: int) -> Iterator[tuple[Pointer, Vec | None]]:
-        """Yield the address and mask of a row's vectors: once in a loop over the whole ones, and once for the tail."""
+    def row_vectors(self, width: Dim) -> Iterator[tuple[Vec | Dim, Vec | None]]:
+        """Yield the first column and the mask of a row's vectors: once in a loop over whole ones, once for the tail."""
         tail = width % self.register_lanes
-        if width > tail:
+        if possible(width > tail):
             with self.fn.loop(0, width - tail, self.register_lanes) as column:
-                yield row + column, None
-        if tail:
-            yield row + (width - tail), self.fn.first_lanes(tail, self.register_lanes)
+                yield column, None
+        if possible(tail > 0):
+            yield width - tail, self.fn.first_lanes(tail, self.register_lanes)
+
+    def zero_rows(self, matrix: StridedMatrix, rows: Vec | Dim, width: Dim) -> None:
+        """Fill the first rows of a matrix with zeros."""
+        zeros = self.fn.constant(0, self.attention.dtype, self.register_lanes)
+        with self.fn.loop(0, rows) as row:
+            for column, mask in self.row_vectors(width):
+                (matrix.row(row) + column).store(zeros, mask)
+
+
+def _widths(n: Dim, nr: int, columns: Vec) -> list[tuple[Dim, Vec]]:
+    """Return the widths of the tiles that cover `n` columns, each with whether a tile of so many `columns` has it."""
+    widths = [n % nr, nr] if is_symbolic(n) else block_lengths(n, nr)
+    return [(width, columns.eq(width)) for width in widths if possible(width > 0)]

@@ -10,15 +10,19 @@ Blocks that a causal mask hides are skipped.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
-from gradkiln.codegen.cpu.context import KernelContext, Work
+from gradkiln.codegen.cpu.context import KernelContext, Work, scaled
 from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.pointer import Pointer, StridedMatrix
 from gradkiln.codegen.cpu.schedules.attention_head import Block, Head, query_block_size
 from gradkiln.codegen.cpu.schedules.microkernel import FMAS_PER_CYCLE
 from gradkiln.codegen.loops.kernel import Attention
 from gradkiln.codegen.loops.tiling import ceil_div
+from gradkiln.ir.sizes import Dim, possible
+from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.types import BOOL
 
 _SOFTMAX_CYCLES_PER_VECTOR = 16
@@ -30,26 +34,36 @@ def emit_attention(ctx: KernelContext, attention: Attention) -> Work:
     """Write the body of a kernel of attention or of its gradient."""
     heads = ctx.kernel.domain.numel
     tasks_per_head = 1 if attention.is_backward else ceil_div(attention.queries, query_block_size(attention))
-    with ctx.fn.loop(ctx.first_task, ctx.end_task) as task:
-        head_number, task_in_head = divmod(task, tasks_per_head)
-        head = Head(ctx, attention, head_number)
+    block_axis = len(ctx.kernel.domain.sizes)
+    with ctx.task_loop({**ctx.kernel.parallel_axes, block_axis: tasks_per_head}) as indices:
+        task_in_head = indices.pop(block_axis)
+        head = Head(ctx, attention, indices)
         if attention.is_backward:
             _Backward(head).emit()
         else:
-            block = _alternating(task_in_head, tasks_per_head)
-            _Forward(head, head.query_block(block * head.query_block_size)).emit()
+            softmax = _SoftmaxState(*(head.allocate(1).start for _ in _SoftmaxState._fields))
+            for queries in head.query_blocks(_alternating(task_in_head, tasks_per_head) * head.query_block_size):
+                _Forward(head, queries, softmax).emit()
 
-    product_cycles = (attention.head_dim + attention.value_dim) / FMAS_PER_CYCLE
+    product_cycles = typical(attention.head_dim + attention.value_dim) / FMAS_PER_CYCLE
     if attention.is_backward:
         product_cycles *= _BACKWARD_PRODUCTS_RATIO
-    score_vectors = heads * attention.queries * attention.keys / head.register_lanes
-    return Work(heads * tasks_per_head, int(score_vectors * (product_cycles + _SOFTMAX_CYCLES_PER_VECTOR)))
+    score_cycles = (product_cycles + _SOFTMAX_CYCLES_PER_VECTOR) / head.register_lanes
+    return Work(heads * tasks_per_head, scaled(heads * attention.queries * attention.keys, score_cycles))
 
 
-def _alternating(number: Vec, count: int) -> Vec:
+def _alternating(number: Vec, count: Dim) -> Vec:
     """Take blocks as first, last, second, ..., so that a causal mask leaves each range of tasks equal work."""
     half, parity = divmod(number, 2)
     return parity.eq(1).select(count - 1 - half, half)
+
+
+class _SoftmaxState(NamedTuple):
+    """For each query of a block: m, l, and what its row of the output is to be multiplied by next."""
+
+    maxima: Pointer
+    sums: Pointer
+    factors: Pointer
 
 
 class _Forward:
@@ -69,23 +83,21 @@ class _Forward:
     m starts finite, so that a block of masked scores gives exp(-inf) and not NaN.
     """
 
-    def __init__(self, head: Head, queries: Block) -> None:
+    def __init__(self, head: Head, queries: Block, softmax: _SoftmaxState) -> None:
         self.head = head
         self.queries = queries
+        self.lanes = head.lanes(queries)
         output, self.statistics = head.results
         self.output = output.from_row(queries.first)
-        self.maxima = head.allocate(1).start
-        self.sums = head.allocate(1).start
-        # What each row of the output is to be multiplied by next.
-        self.factors = head.allocate(1).start
+        self.maxima, self.sums, self.factors = softmax
 
     def emit(self) -> None:
         head, fn, dtype = self.head, self.head.fn, self.head.attention.dtype
-        with fn.loop(0, head.query_block_size, head.lanes) as query:
-            (self.maxima + query).store(fn.constant(float(np.finfo(dtype.numpy).min), dtype, head.lanes))
-            (self.sums + query).store(fn.constant(0, dtype, head.lanes))
+        with fn.loop(0, self.queries.width, self.lanes) as query:
+            (self.maxima + query).store(fn.constant(float(np.finfo(dtype.numpy).min), dtype, self.lanes))
+            (self.sums + query).store(fn.constant(0, dtype, self.lanes))
         with head.key_blocks(self.queries) as keys:
-            with fn.loop(0, head.query_block_size, head.lanes) as query:
+            with fn.loop(0, self.queries.width, self.lanes) as query:
                 self.online_softmax(keys, query)
             with fn.when(keys.first > 0):
                 self.rescale_output()
@@ -98,13 +110,16 @@ class _Forward:
                 k=keys.length,
                 accumulate=keys.first > 0,
             )
-        with fn.loop(0, head.query_block_size, head.lanes) as query:
+        with fn.loop(0, self.queries.width, self.lanes) as query:
             self.finish_softmax(query)
         self.rescale_output()
+        if possible(head.attention.keys == 0):
+            with fn.when_at_most(head.attention.keys, 0):
+                head.zero_rows(self.output, self.queries.length, head.attention.value_dim)
 
     def online_softmax(self, keys: Block, query: Vec) -> None:
         """Turn a block's scores into P for one vector of queries, and bring their m, l and factor up to date."""
-        head, fn, lanes = self.head, self.head.fn, self.head.lanes
+        head, fn, lanes = self.head, self.head.fn, self.lanes
         old_max = (self.maxima + query).load(lanes)
         # Holds the maximum in the first loop, and the sum in the second.
         running = fn.variable(old_max)
@@ -132,20 +147,21 @@ class _Forward:
     def finish_softmax(self, query: Vec) -> None:
         """Make 1 / l the factor of one vector of queries, and store their statistics for the backward pass."""
         head, first, statistics = self.head, self.queries.first, self.statistics
-        total = (self.sums + query).load(head.lanes)
+        total = (self.sums + query).load(self.lanes)
         mask = head.query_mask(self.queries, query)
         one = total.like(1)
         # A bias may hide every key from a query, whose output is then 0.
         reciprocal = total.eq(0).select(0, one / total) if head.bias else one / total
         (self.factors + query).store(reciprocal)
-        (statistics.start + (first + query)).store((self.maxima + query).load(head.lanes), mask)
+        (statistics.start + (first + query)).store((self.maxima + query).load(self.lanes), mask)
         (statistics.start + (first + query + statistics.row_stride)).store(reciprocal, mask)
 
     def rescale_output(self) -> None:
         head = self.head
         with head.fn.loop(0, self.queries.length) as query:
             factor = (self.factors + query).load()
-            for pointer, mask in head.row_vectors(self.output.row(query), head.attention.value_dim):
+            for column, mask in head.row_vectors(head.attention.value_dim):
+                pointer = self.output.row(query) + column
                 pointer.store(pointer.load(head.register_lanes, mask) * factor, mask)
 
 
@@ -172,32 +188,29 @@ class _Backward:
 
     def emit(self) -> None:
         head, attention = self.head, self.head.attention
-        self.zero_key_gradients()
+        head.zero_rows(self.d_k, attention.keys, attention.head_dim)
+        head.zero_rows(self.d_v, attention.keys, attention.value_dim)
+        if possible(attention.keys == 0):
+            with head.fn.when_at_most(attention.keys, 0):
+                head.zero_rows(self.d_q, attention.queries, attention.head_dim)
         d_scores = head.allocate(head.key_block_size)
+        packed = head.allocate(attention.value_dim).start
         with head.fn.loop(0, attention.queries, head.query_block_size) as first:
-            queries = head.query_block(first)
-            d_output_transposed = head.pack_transposed(self.d_output, queries, attention.value_dim)
-            with head.key_blocks(queries) as keys:
-                v = head.v.from_row(keys.first)
-                head.matmul(v, d_output_transposed, d_scores, m=keys, n=head.query_block_size, k=attention.value_dim)
-                with head.fn.loop(0, head.query_block_size, head.lanes) as query:
-                    self.softmax_vjp(queries, keys, query, d_scores)
-                self.add_to_gradients(queries, keys, d_scores)
-
-    def zero_key_gradients(self) -> None:
-        head, attention = self.head, self.head.attention
-        zeros = head.fn.constant(0, attention.dtype, head.register_lanes)
-        with head.fn.loop(0, attention.keys) as key:
-            for matrix, width in ((self.d_k, attention.head_dim), (self.d_v, attention.value_dim)):
-                for pointer, mask in head.row_vectors(matrix.row(key), width):
-                    pointer.store(zeros, mask)
+            for queries in head.query_blocks(first):
+                d_output_transposed = head.pack_transposed(self.d_output, queries, attention.value_dim, packed)
+                with head.key_blocks(queries) as keys:
+                    v = head.v.from_row(keys.first)
+                    head.matmul(v, d_output_transposed, d_scores, m=keys, n=queries.width, k=attention.value_dim)
+                    with head.fn.loop(0, queries.width, head.lanes(queries)) as query:
+                        self.softmax_vjp(queries, keys, query, d_scores)
+                    self.add_to_gradients(queries, keys, d_scores)
 
     def softmax_vjp(self, queries: Block, keys: Block, query: Vec, d_scores: StridedMatrix) -> None:
         """Turn S into P, and dP into dS, for one vector of queries."""
-        head = self.head
+        head, lanes = self.head, self.head.lanes(queries)
 
         def for_these_queries(row: Pointer) -> Vec:
-            return (row + (queries.first + query)).load(head.lanes, head.query_mask(queries, query))
+            return (row + (queries.first + query)).load(lanes, head.query_mask(queries, query))
 
         reciprocals = self.statistics.start + self.statistics.row_stride
         maximum = for_these_queries(self.statistics.start)
@@ -207,7 +220,7 @@ class _Backward:
             weight = head.exp(head.score(queries, keys, key, query) - maximum) * reciprocal
             (head.scores.row(key) + query).store(weight)
             slot = d_scores.row(key) + query
-            slot.store((slot.load(head.lanes) - delta) * head.attention.scale * weight)
+            slot.store((slot.load(lanes) - delta) * head.attention.scale * weight)
 
     def add_to_gradients(self, queries: Block, keys: Block, d_scores: StridedMatrix) -> None:
         """Emit the last three products. Blocks are held transposed, so `head.scores` is P^T and `d_scores` is dS^T."""

@@ -16,6 +16,8 @@ An elementwise kernel has no reduction axes, so each point is a row, and only th
 lanes are combined after the sweep, and a task is one row. If it is a parallel axis, each lane has a row of its own, and
 a task is a chunk of that axis. Either way the order of a sum is fixed here, whatever the number of threads.
 
+Along a symbolic axis, the tail is a loop of its own with a mask that is made at run time.
+
 A later sweep computes its values again from the operands, except for the expensive ones that `row_cache.py` keeps.
 """
 
@@ -25,7 +27,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from gradkiln.codegen.cpu import maths
-from gradkiln.codegen.cpu.context import KernelContext, Work
+from gradkiln.codegen.cpu.context import KernelContext, Work, scaled
 from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.point import Point
 from gradkiln.codegen.cpu.pointer import CACHE_LINE
@@ -33,10 +35,11 @@ from gradkiln.codegen.cpu.schedules.row_cache import RowCache
 from gradkiln.codegen.cpu.schedules.vectorising import vectorise
 from gradkiln.codegen.loops import scalar
 from gradkiln.codegen.loops.accumulator import combining_op, initial_value
-from gradkiln.codegen.loops.builder import unravel
 from gradkiln.codegen.loops.kernel import Check, Kernel, Load, Reduction, Store, arguments
 from gradkiln.codegen.loops.tiling import ceil_div
 from gradkiln.ir.layout import Layout, may_repeat
+from gradkiln.ir.sizes import Dim, is_symbolic, possible, provable
+from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.types import I64
 
 # The points in a task that has a chunk of rows: enough to hide the task's index arithmetic.
@@ -54,15 +57,23 @@ def emit_loop_nest(ctx: KernelContext) -> Work:
 
 
 class _Accumulator:
-    """The running result of a reduction or a scan, in a vector. If `lanes_share_row`, each lane has a part of it."""
+    """The running result of a reduction or a scan, in a vector. If `lanes_share_row`, each lane has a part of it.
 
-    def __init__(self, ctx: KernelContext, reduction: Reduction, lanes: int, lanes_share_row: bool) -> None:
+    The narrower vectors of a symbolic tail have a running result of their own.
+    """
+
+    def __init__(
+        self, ctx: KernelContext, reduction: Reduction, lanes: int, tail_lanes: int, lanes_share_row: bool
+    ) -> None:
+        self._fn = ctx.fn
         self._reduction = reduction
         self._lanes_share_row = lanes_share_row
         terms = ctx.kernel.row_length // lanes if lanes_share_row else ctx.kernel.row_length
-        identity, self._dtype = initial_value(reduction, terms)
-        self._identity = ctx.fn.constant(identity, self._dtype, lanes)
-        self._total = ctx.fn.variable(self._identity)
+        self._initial, self._dtype = initial_value(reduction, terms)
+        self._totals = {width: ctx.fn.variable(self._identity(width)) for width in (lanes, tail_lanes)}
+
+    def _identity(self, lanes: int) -> Vec:
+        return self._fn.constant(self._initial, self._dtype, lanes)
 
     def _combine(self, a: Vec, b: Vec) -> Vec:
         return maths.apply(combining_op(self._reduction), [a, b], self._dtype)
@@ -70,15 +81,18 @@ class _Accumulator:
     def add(self, point: Point) -> None:
         term = scalar.cast(point.value(self._reduction.arg), self._dtype)
         if point.mask and self._lanes_share_row:
-            term = point.mask.select(term, self._identity)
-        self._total.set(self._combine(self._total.get(), term))
+            term = point.mask.select(term, self._identity(point.lanes))
+        total = self._totals[point.lanes]
+        total.set(self._combine(total.get(), term))
 
     def result(self) -> Vec:
-        total = self._total.get()
+        total = self._totals[max(self._totals)].get()
         # A horizontal reduction, by halves.
         while self._lanes_share_row and total.lanes > 1:
             half = total.lanes // 2
             total = self._combine(total.shuffle(total, range(half)), total.shuffle(total, range(half, 2 * half)))
+            if half in self._totals:
+                total = self._combine(total, self._totals[half].get())
         return scalar.cast(total, self._reduction.dtype)
 
 
@@ -114,44 +128,49 @@ class _LoopNestEmitter:
         self.sweep_roots = [[reduction.arg for reduction in group.values()] for group in self.reductions_by_sweep]
         self.sweep_roots.append(_values_read_by(kernel.point_stores))
         self.cache = RowCache(ctx, self.vectors, self.sweep_axes, self.sweep_roots)
+        # The loads that may be worth prefetching, by the bytes that they read.
+        self.streams: dict[Dim, list[Load]] = {}
+        for load in kernel.loads:
+            if possible((nbytes := self.streamed_bytes(load)) >= _STREAMING_BYTES):
+                self.streams.setdefault(nbytes, []).append(load)
 
     def emit(self) -> Work:
         axis = self.vectors.axis
         hoistable = _independent_of_reductions(self.kernel)
         outside = Point(self.ctx, axis, self.vectors.lanes)
-        outside.hoist(hoistable)
-        if axis is None or self.lanes_share_row:
-            tasks = self.task_for_each_row(outside)
-        else:
-            tasks = self.task_for_each_chunk(outside, axis, hoistable)
+        with self.ctx.unless_empty():
+            outside.hoist(hoistable)
+            if axis is None or self.lanes_share_row:
+                tasks = self.task_for_each_row(outside)
+            else:
+                tasks = self.task_for_each_chunk(outside, axis, hoistable)
         # A check reports its first failure, so it claims to be too short to share among threads.
-        return Work(tasks, 0 if self.kernel.check else int(self.cycles()))
+        return Work(tasks, 0 if self.kernel.check else self.cycles())
 
-    def cycles(self) -> float:
-        vectors = self.kernel.domain.numel / min(self.vectors.lanes, self.vectors.register_lanes)
-        return vectors * (self.ctx.cycles_per_vector() + _CYCLES_PER_PARAM * len(self.kernel.params))
+    def cycles(self) -> Dim:
+        per_vector = self.ctx.cycles_per_vector() + _CYCLES_PER_PARAM * len(self.kernel.params)
+        return scaled(self.kernel.domain.numel, per_vector / min(self.vectors.lanes, self.vectors.register_lanes))
 
-    def task_for_each_row(self, outside: Point) -> int:
+    def task_for_each_row(self, outside: Point) -> Dim:
         """Emit the loop over tasks that are single rows, and return their number."""
-        with self.fn.loop(self.ctx.first_task, self.ctx.end_task) as task:
-            self.row(outside.at(unravel(task, self.kernel.parallel_axes)))
+        with self.ctx.task_loop(self.kernel.parallel_axes) as indices:
+            self.row(outside.at(indices))
         return self.kernel.domain.rows
 
-    def task_for_each_chunk(self, outside: Point, axis: int, hoistable: Sequence[int]) -> int:
+    def task_for_each_chunk(self, outside: Point, axis: int, hoistable: Sequence[int]) -> Dim:
         """Emit the loop over tasks that are chunks of the parallel, vectorised `axis`, and return their number."""
         lanes, size = self.vectors.lanes, self.sizes[axis]
-        chunk = max(_TASK_POINTS // self.kernel.row_length // lanes, 1) * lanes
+        chunk = max(_TASK_POINTS // typical(self.kernel.row_length) // lanes, 1) * lanes
         task_axes = {other: count for other, count in self.kernel.parallel_axes.items() if other != axis}
         task_axes[axis] = ceil_div(size, chunk)
-        with self.fn.loop(self.ctx.first_task, self.ctx.end_task) as task:
-            indices = unravel(task, task_axes)
+        with self.ctx.task_loop(task_axes) as indices:
             start = indices.pop(axis) * chunk
             point = outside.at(indices)
             point.hoist(hoistable)
-            if size <= chunk:
-                point.vector_loop(0, size, self.row)
+            if provable(size <= chunk):
+                point.vector_loop(0, size, self.row, self.vectors.tail_lanes)
             else:
-                point.vector_loop(start, (start + chunk).at_most(size), self.row)
+                point.vector_loop(start, (start + chunk).at_most(size), self.row, self.vectors.tail_lanes)
         return math.prod(task_axes.values())
 
     def row(self, row: Point) -> None:
@@ -166,15 +185,17 @@ class _LoopNestEmitter:
         if self.kernel.check:
             self.check(row, self.kernel.check)
 
-    def accumulators(self, reductions: Mapping[int, Reduction]) -> dict[int, _Accumulator]:
+    def accumulators(self, row: Point, reductions: Mapping[int, Reduction]) -> dict[int, _Accumulator]:
+        has_symbolic_tail = self.lanes_share_row and is_symbolic(self.sizes[self.sweep_axes[-1]] % row.lanes)
+        tail_lanes = self.vectors.tail_lanes if has_symbolic_tail else row.lanes
         return {
-            number: _Accumulator(self.ctx, reduction, self.vectors.lanes, self.lanes_share_row)
+            number: _Accumulator(self.ctx, reduction, row.lanes, tail_lanes, self.lanes_share_row)
             for number, reduction in reductions.items()
         }
 
     def reducing_sweep(self, row: Point, sweep: int, reductions: Mapping[int, Reduction]) -> None:
         """Compute some reductions, and make them known to the rest of the row."""
-        accumulators = self.accumulators(reductions)
+        accumulators = self.accumulators(row, reductions)
 
         def accumulate(point: Point) -> None:
             for accumulator in accumulators.values():
@@ -185,7 +206,7 @@ class _LoopNestEmitter:
             row.known[number] = accumulator.result()
 
     def storing_sweep(self, row: Point) -> None:
-        scans = self.accumulators(self.kernel.scans)
+        scans = self.accumulators(row, self.kernel.scans)
 
         def store(point: Point) -> None:
             for number, scan in scans.items():
@@ -211,7 +232,7 @@ class _LoopNestEmitter:
             point.hoist(self.sweep_roots[sweep])
             axis, *inner = axes
             if axis == self.vectors.axis:
-                point.vector_loop(0, self.sizes[axis], visit)
+                point.vector_loop(0, self.sizes[axis], visit, self.vectors.tail_lanes)
             elif self.vectors.unrolls_rows:
                 for constant in range(self.sizes[axis]):
                     open_loops(point.at({axis: self.fn.constant(constant)}), inner)
@@ -221,15 +242,16 @@ class _LoopNestEmitter:
 
         open_loops(row, self.sweep_axes)
 
-    def is_streamed(self, load: Load) -> bool:
-        """Whether a load reads a large operand once, in contiguous vectors."""
+    def streamed_bytes(self, load: Load) -> Dim:
+        """Return the bytes of an operand that a load reads once, in contiguous vectors. For any other, return 0."""
         axis = self.vectors.axis
-        if axis is None or load.access.indirect or load.access.strides[axis] != 1:
-            return False
+        if axis is None or load.access.indirect or not provable(load.access.strides[axis] == 1):
+            return 0
         visited = Layout(self.sizes, load.access.strides).without_repeats()
-        return visited.numel * load.dtype.itemsize >= _STREAMING_BYTES and not may_repeat(visited)
+        typical_layout = Layout(tuple(map(typical, visited.shape)), tuple(map(typical, visited.strides)))
+        return 0 if may_repeat(typical_layout) else visited.numel * load.dtype.itemsize
 
-    def prefetch_distance(self, load: Load) -> int:
+    def prefetch_distance(self, load: Load) -> Dim:
         """Return how many elements ahead the innermost loop will find a streamed operand."""
         lanes = self.vectors.lanes
         elements = _PREFETCH_BYTES // load.dtype.itemsize
@@ -238,15 +260,17 @@ class _LoopNestEmitter:
         # The innermost loop goes down columns. If they are short, fetch the columns of the next vector but one.
         innermost = self.sweep_axes[-1]
         iterations = elements // lanes
-        if self.sizes[innermost] > 2 * iterations:
+        if typical(self.sizes[innermost]) > 2 * iterations:
             return iterations * load.access.strides[innermost]
         return 2 * lanes
 
     def prefetch(self, point: Point) -> None:
-        for load in filter(self.is_streamed, self.kernel.loads):
-            distance = self.prefetch_distance(load)
-            for lane in range(0, self.vectors.lanes, CACHE_LINE // load.dtype.itemsize):
-                (point.address(load.access) + (distance + lane)).prefetch(near=True)
+        for nbytes, loads in self.streams.items():
+            with self.fn.when_at_most(_STREAMING_BYTES, nbytes):
+                for load in loads:
+                    ahead = point.address(load.access) + self.prefetch_distance(load)
+                    for lane in range(0, point.lanes, CACHE_LINE // load.dtype.itemsize):
+                        (ahead + lane).prefetch(near=True)
 
     def check(self, point: Point, check: Check) -> None:
         """At the first lane that fails, leave its value at the start of scratch memory, and return 1."""

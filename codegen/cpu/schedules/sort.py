@@ -13,12 +13,12 @@ from __future__ import annotations
 
 import math
 
-from gradkiln.codegen.cpu.context import KernelContext, Work
+from gradkiln.codegen.cpu.context import KernelContext, Work, scaled
 from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.point import Point
 from gradkiln.codegen.loops import scalar
-from gradkiln.codegen.loops.builder import unravel
 from gradkiln.codegen.loops.kernel import Argsort
+from gradkiln.ir.sizes.estimates import typical
 
 _CYCLES_PER_COMPARISON = 16
 
@@ -68,8 +68,8 @@ def emit_sort(ctx: KernelContext, argsort: Argsort) -> Work:
     """Write the body of a sorting kernel."""
     fn, kernel = ctx.fn, ctx.kernel
     ((axis, length),) = kernel.reduction_axes.items()
-    with fn.loop(ctx.first_task, ctx.end_task) as task:
-        heap = _Heap(Point(ctx, indices=unravel(task, kernel.parallel_axes)), argsort, axis)
+    with ctx.task_loop(kernel.parallel_axes) as indices:
+        heap = _Heap(Point(ctx, indices=indices), argsort, axis)
         with fn.loop(0, length) as count:
             root = length - 1 - count
             heap.sift_down(root, root, fn.constant(length))
@@ -79,5 +79,4 @@ def emit_sort(ctx: KernelContext, argsort: Argsort) -> Work:
             displaced = heap.get(end)
             heap.put(end, heap.get(top))
             heap.sift_down(displaced, top, end)
-    comparisons = kernel.domain.numel * math.log2(length)
-    return Work(kernel.domain.rows, int(comparisons * _CYCLES_PER_COMPARISON))
+    return Work(kernel.domain.rows, scaled(kernel.domain.numel, math.log2(typical(length)) * _CYCLES_PER_COMPARISON))

@@ -18,14 +18,15 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from gradkiln.codegen.cpu.context import KernelContext, Work
+from gradkiln.codegen.cpu.context import KernelContext, Work, scaled
 from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.point import Point
 from gradkiln.codegen.cpu.pointer import SHORT_STRIDE, StridedMatrix
 from gradkiln.codegen.cpu.schedules.packing import Panel, pack
-from gradkiln.codegen.loops.builder import unravel
-from gradkiln.codegen.loops.kernel import Access, Axes, Kernel, Load
+from gradkiln.codegen.loops.kernel import Access, Axes, Kernel, Load, moves
 from gradkiln.codegen.loops.tiling import ceil_div, round_up
+from gradkiln.ir.sizes import Dim, is_symbolic, possible, upper_bound
+from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.types import BOOL, F64
 
 _BLOCK = 64
@@ -47,22 +48,27 @@ class Transpose(NamedTuple):
 
 def find_transpose(kernel: Kernel) -> Transpose | None:
     """Return what to transpose, if this schedule suits a kernel."""
-    if kernel.domain.numel < _MIN_POINTS or kernel.reduction_axes or kernel.check or kernel.stores[0].access.indirect:
+    is_small = typical(kernel.domain.numel) < _MIN_POINTS
+    if is_small or kernel.reduction_axes or kernel.check or kernel.stores[0].access.indirect:
         return None
-    long_axes = [axis for axis, size in enumerate(kernel.domain.sizes) if size >= _MIN_AXIS]
+    long_axes = [axis for axis, size in enumerate(kernel.domain.sizes) if typical(size) >= _MIN_AXIS]
     store_axis = next((axis for axis in long_axes if all(s.access.strides[axis] == 1 for s in kernel.stores)), None)
     if store_axis is None:
         return None
     gathered = {
         number: value
         for number, value in enumerate(kernel.values)
-        if isinstance(value, Load) and _can_pack(value) and abs(value.access.strides[store_axis]) > SHORT_STRIDE
+        if isinstance(value, Load) and _can_pack(value) and _is_long(value.access.strides[store_axis])
     }
     for load_axis in long_axes:
         loads = {number: load for number, load in gathered.items() if load.access.strides[load_axis] == 1}
         if loads:
             return Transpose(store_axis, load_axis, loads)
     return None
+
+
+def _is_long(stride: Dim) -> bool:
+    return is_symbolic(stride) or abs(stride) > SHORT_STRIDE
 
 
 def _can_pack(load: Load) -> bool:
@@ -80,13 +86,13 @@ class _TransposeEmitter:
         self.store_axis, self.load_axis, self.loads = transpose
         self.sizes = ctx.kernel.domain.sizes
         self.lanes = min(ctx.target.lanes(load.dtype) for load in self.loads.values())
-        self.width = min(_BLOCK, round_up(self.sizes[self.store_axis], self.lanes))
+        self.width = min(_BLOCK, round_up(upper_bound(self.sizes[self.store_axis]), self.lanes))
         self.panels = {
             number: Panel((ctx.scratch + slot * _BLOCK_BYTES).as_type(load.dtype), self.width, self.lanes)
             for slot, (number, load) in enumerate(self.loads.items())
         }
         # The number of tasks along each axis. Consecutive tasks step along the shorter of the two blocked axes.
-        blocked = sorted((self.store_axis, self.load_axis), key=lambda axis: -self.sizes[axis])
+        blocked = sorted((self.store_axis, self.load_axis), key=lambda axis: -typical(self.sizes[axis]))
         self.task_axes: Axes = {axis: size for axis, size in enumerate(self.sizes) if axis not in blocked}
         self.task_axes |= {axis: ceil_div(self.sizes[axis], _BLOCK) for axis in blocked}
         self.next_block_axis = blocked[-1]
@@ -95,15 +101,14 @@ class _TransposeEmitter:
     def emit(self) -> Work:
         ctx = self.ctx
         outside = Point(ctx, self.store_axis, self.lanes)
-        outside.hoist(self.stored_values)
-        with ctx.fn.loop(ctx.first_task, ctx.end_task) as task:
-            indices = unravel(task, self.task_axes)
-            first_column = indices.pop(self.store_axis) * _BLOCK
-            first_row = indices.pop(self.load_axis) * _BLOCK
-            self.block(outside.at(indices), first_row, first_column)
-        vectors = ctx.kernel.domain.numel / self.lanes
-        cycles = vectors * (_TRANSPOSE_CYCLES_PER_VECTOR + ctx.cycles_per_vector())
-        return Work(math.prod(self.task_axes.values()), int(cycles))
+        with ctx.unless_empty():
+            outside.hoist(self.stored_values)
+            with ctx.task_loop(self.task_axes) as indices:
+                first_column = indices.pop(self.store_axis) * _BLOCK
+                first_row = indices.pop(self.load_axis) * _BLOCK
+                self.block(outside.at(indices), first_row, first_column)
+        cycles = scaled(ctx.kernel.domain.numel, (_TRANSPOSE_CYCLES_PER_VECTOR + ctx.cycles_per_vector()) / self.lanes)
+        return Work(math.prod(self.task_axes.values()), cycles)
 
     def block(self, outer: Point, first_row: Vec, first_column: Vec) -> None:
         """Compute one block. Its rows are indices of the load axis, and its columns of the store axis."""
@@ -111,7 +116,7 @@ class _TransposeEmitter:
         end_column = (first_column + _BLOCK).at_most(self.sizes[store_axis])
         rows = (self.sizes[load_axis] - first_row).at_most(_BLOCK)
         corner = outer.at({store_axis: first_column, load_axis: first_row})
-        has_tail = self.sizes[load_axis] % self.lanes != 0
+        has_tail = possible(self.sizes[load_axis] % self.lanes != 0)
         for number, load in self.loads.items():
             source = StridedMatrix(corner.address(load.access), 1, load.access.strides[store_axis])
             pack(source, self.panels[number], rows, end_column - first_column, has_tail=has_tail)
@@ -135,7 +140,7 @@ class _TransposeEmitter:
 
     def untransposed_accesses(self) -> list[Access]:
         distinct = dict.fromkeys(self.ctx.kernel.accesses)
-        return [a for a in distinct if a.strides[self.store_axis] == 1 and a.strides[self.load_axis]]
+        return [a for a in distinct if a.strides[self.store_axis] == 1 and moves(a.strides[self.load_axis])]
 
     def prefetch_next_block(self, point: Point, accesses: list[Access]) -> None:
         """A block's rows are too short for the hardware's prefetcher."""

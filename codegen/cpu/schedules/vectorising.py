@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gradkiln.codegen.cpu.context import KernelContext
-from gradkiln.codegen.cpu.pointer import SHORT_STRIDE
+from gradkiln.codegen.cpu.pointer import is_short
 from gradkiln.codegen.loops.kernel import Kernel
 from gradkiln.codegen.loops.tiling import next_power_of_two, round_up
+from gradkiln.ir.sizes import Dim, is_symbolic, upper_bound
+from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.types import F32
 
 # A kernel of this many points is worth more code: wider vectors, and unrolled rows.
@@ -24,11 +26,15 @@ _GATHER_COST = 2
 
 
 class Vectorisation(NamedTuple):
-    """A loop takes `lanes` points at a time along `axis`. That may be several registers of `register_lanes` each."""
+    """A loop takes `lanes` points at a time along `axis`. That may be several registers of `register_lanes` each.
+
+    A tail whose length is known only at run time takes `tail_lanes` at a time.
+    """
 
     axis: int | None
     lanes: int
     register_lanes: int
+    tail_lanes: int
     unrolls_rows: bool
 
 
@@ -38,23 +44,32 @@ def vectorise(ctx: KernelContext) -> Vectorisation:
     float_lanes = [ctx.target.lanes(value.dtype) for value in kernel.values if value.dtype.is_floating_point]
     register_lanes = max(float_lanes, default=ctx.target.lanes(F32))
     axis = _choose_axis(kernel, register_lanes)
-    lanes = 1 if axis is None else _choose_lanes(ctx, kernel.domain.sizes[axis], register_lanes)
-    is_row_short = kernel.row_length <= _MAX_UNROLLED_ROW and kernel.row_length * ctx.instructions() <= 2 * _LONG_BODY
-    return Vectorisation(axis, lanes, register_lanes, is_row_short and kernel.domain.numel >= _LARGE_POINTS)
+    row = kernel.row_length
+    is_row_short = not is_symbolic(row) and row <= _MAX_UNROLLED_ROW and row * ctx.instructions() <= 2 * _LONG_BODY
+    # Each step of the tail would go down whole columns by itself, and wait for the sum before at every point.
+    sweeps_columns = axis in kernel.parallel_axes and not is_row_short
+    size = 1 if axis is None else kernel.domain.sizes[axis]
+    lanes = _choose_lanes(ctx, size, register_lanes)
+    tail_lanes = lanes if sweeps_columns else min(lanes, register_lanes)
+    return Vectorisation(axis, lanes, register_lanes, tail_lanes, is_row_short and _is_large(kernel))
+
+
+def _is_large(kernel: Kernel) -> bool:
+    return typical(kernel.domain.numel) >= _LARGE_POINTS
 
 
 def _choose_axis(kernel: Kernel, lanes: int) -> int | None:
     """Choose the axis along which the fewest accesses are strided and the fewest lanes idle. Later axes win ties."""
     sizes, accesses = kernel.domain.sizes, kernel.accesses
 
-    def extra_cost(stride: int) -> int:
+    def extra_cost(stride: Dim) -> int:
         if stride in (0, 1):
             return 0
-        return _SHUFFLE_COST * stride if 0 < stride <= SHORT_STRIDE else _GATHER_COST * lanes
+        return _SHUFFLE_COST * stride if is_short(stride) else _GATHER_COST * lanes
 
     def cost_per_point(axis: int) -> float:
         instructions = len(kernel.values) + sum(extra_cost(access.strides[axis]) for access in accesses)
-        return instructions / min(sizes[axis], lanes)
+        return instructions / min(typical(sizes[axis]), lanes)
 
     # Scans and scatters must go along a row one point at a time.
     keeps_order = kernel.scans or any(store.access.indirect for store in kernel.stores)
@@ -62,7 +77,7 @@ def _choose_axis(kernel: Kernel, lanes: int) -> int | None:
     return min(reversed(allowed), key=cost_per_point, default=None)
 
 
-def _choose_lanes(ctx: KernelContext, size: int, register_lanes: int) -> int:
+def _choose_lanes(ctx: KernelContext, size: Dim, register_lanes: int) -> int:
     """Interleave several registers where latency would bound the loop, unless an axis of `size` leaves them idle."""
     instructions = ctx.instructions()
     if ctx.kernel.reduction_axes and instructions <= _TINY_BODY:
@@ -71,11 +86,12 @@ def _choose_lanes(ctx: KernelContext, size: int, register_lanes: int) -> int:
         registers = 2
     else:
         registers = 1
-    if ctx.kernel.domain.numel >= _LARGE_POINTS and instructions <= _LONG_BODY:
+    if _is_large(ctx.kernel) and instructions <= _LONG_BODY:
         # Long chains of arithmetic overlap only if they are interleaved.
         registers = max(registers, ctx.target.interleave)
-    # The tail may not idle both a whole register and an eighth of the axis.
-    too_many_idle_lanes = max(register_lanes, size // 8)
-    while registers > 1 and round_up(size, registers * register_lanes) - size >= too_many_idle_lanes:
-        registers //= 2
-    return min(registers * register_lanes, next_power_of_two(size))
+    if not is_symbolic(size):
+        # The tail may not idle both a whole register and an eighth of the axis.
+        too_many_idle_lanes = max(register_lanes, size // 8)
+        while registers > 1 and round_up(size, registers * register_lanes) - size >= too_many_idle_lanes:
+            registers //= 2
+    return min(registers * register_lanes, next_power_of_two(min(upper_bound(size), _LARGE_POINTS)))
