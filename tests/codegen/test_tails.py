@@ -9,7 +9,7 @@ import random
 import pytest
 from comparing import assert_same
 from fenced import Runner
-from kernel_cases import SCHEDULES, elementwise
+from kernel_cases import ALL_SCHEDULES, SCHEDULES, Length, elementwise
 
 import gradkiln as gk
 from gradkiln.codegen.cpu.target import host_target, named_target
@@ -20,9 +20,16 @@ IS_WHOLE = os.environ.get("GRADKILN_TEST_SWEEP") == "all"
 KERNELS_PER_MODULE = 250
 # The share of each schedule on each target: so many cases of each sort, or one if there are only a few pairs.
 SHARE = 6
+TARGETS = list(dict.fromkeys(["host", *runnable_targets(), "aarch64"]))
+# With a symbolic length, the targets take turns with the schedules.
+SYMBOLIC = [
+    (target, name)
+    for place, target in enumerate(TARGETS)
+    for name in (ALL_SCHEDULES if IS_WHOLE else list(ALL_SCHEDULES)[place :: len(TARGETS)])
+]
 
 
-@pytest.fixture(scope="module", params=dict.fromkeys(["host", *runnable_targets(), "aarch64"]))
+@pytest.fixture(scope="module", params=TARGETS)
 def runner(request, tmp_path_factory):
     target = host_target() if request.param == "host" else named_target(request.param)
     return Runner(target, tmp_path_factory.mktemp("fenced"))
@@ -34,22 +41,34 @@ def share_of(points, lanes, rng):
     return rng.sample(points, SHARE) + rng.sample(delicate, SHARE) if delicate else [rng.choice(points)]
 
 
-@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("name", ALL_SCHEDULES if IS_WHOLE else SCHEDULES)
 def test_a_kernel_writes_its_elements_and_touches_no_others(runner, name, request, record_property):
-    schedule, lanes, wrong = SCHEDULES[name], runner.target.vector_bytes // 4, []
+    schedule, lanes, wrong = ALL_SCHEDULES[name], runner.target.vector_bytes // 4, []
     points = [(*pair, n) for pair in schedule.pairs for n in schedule.lengths(lanes)]
     if not IS_WHOLE:
         points = share_of(points, lanes, random.Random(request.node.name))
     for first in range(0, len(points), KERNELS_PER_MODULE):
         batch = points[first : first + KERNELS_PER_MODULE]
-        problems = zip(batch, runner.problems([schedule.make(*point) for point in batch]), strict=True)
+        problems = zip(batch, runner.problems([schedule.make(a, b, Length.fixed(n)) for a, b, n in batch]), strict=True)
         wrong += [f"{a.short} to {b.short}, length {n}: {problem}" for (a, b, n), problem in problems if problem]
     record_property("kernels", len(points))
     assert not wrong, f"{len(wrong)} of {len(points)} kernels are wrong:\n" + "\n".join(wrong)
 
 
+@pytest.mark.parametrize(("runner", "name"), SYMBOLIC, indirect=["runner"])
+def test_one_kernel_serves_every_length(runner, name, request):
+    schedule, rng, wrong = ALL_SCHEDULES[name], random.Random(request.node.name), []
+    lengths = sorted({0, 1, *schedule.lengths(runner.target.vector_bytes // 4)})
+    for a, b in schedule.pairs if IS_WHOLE else [rng.choice(schedule.pairs)]:
+        cases = [schedule.make(a, b, Length.symbolic(n)) for n in lengths]
+        assert len({case.kernel for case in cases}) == 1
+        problems = zip(lengths, runner.problems(cases), strict=True)
+        wrong += [f"{a.short} to {b.short}, length {n}: {problem}" for n, problem in problems if problem]
+    assert not wrong, "\n".join(wrong)
+
+
 def test_the_sweep_sees_each_kind_of_fault(runner):
-    overwrites, overreads, miscopies, _ = cases = [elementwise(F32, F32, 5) for _ in range(4)]
+    overwrites, overreads, miscopies, _ = cases = [elementwise(F32, F32, Length.fixed(5)) for _ in range(4)]
     result = overwrites.buffers[1]
     result.after[result.start + 4] = result.before[0]
     operand = overreads.buffers[0]

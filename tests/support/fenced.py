@@ -50,20 +50,21 @@ class Runner:
         subprocess.run([*self.cc, "-c", Path(__file__).with_suffix(".c"), "-o", "fenced.o"], cwd=folder, check=True)
 
     def _link(self, cases):
-        """Build the program, and return the number of tasks of each case."""
+        """Build the program, and return the function of each case."""
         kernels = [case.kernel for case in cases]
         source, functions = emit_module([Launch(kernel, [], []) for kernel in kernels], self.target)
-        table = [*(f"ptr @{functions[kernel][0]}" for kernel in kernels), "ptr null"]
+        table = [*(f"ptr @{functions[kernel].name}" for kernel in kernels), "ptr null"]
         source += f"@kernels = constant [{len(table)} x ptr] [{', '.join(table)}]\n"
         (self.folder / "kernels.o").write_bytes(emit_object(source, self.target))
         subprocess.run([*self.cc, "fenced.o", "kernels.o", "-lm", "-o", "fenced"], cwd=self.folder, check=True)
-        return [functions[kernel][1].tasks for kernel in kernels]
+        return [functions[kernel] for kernel in kernels]
 
     def problems(self, cases):
         """Return what is wrong with each case, or None."""
         given = []
-        for case, tasks in zip(cases, self._link(cases), strict=True):
-            given.append(struct.pack("qq", tasks, len(case.buffers)))
+        for case, (_, work, sizes) in zip(cases, self._link(cases), strict=True):
+            counts = case.fixed((work.tasks, len(case.buffers), len(sizes), *sizes))
+            given.append(struct.pack(f"{len(counts)}q", *counts))
             for before, _, start in case.buffers:
                 given += struct.pack("qq", before.nbytes, start * before.itemsize), before.tobytes()
         command = [*self.emulator, self.folder / "fenced"]

@@ -2,6 +2,8 @@
 
 A case reads one element type and writes another along an axis of a given length. Every byte of a result's buffer that
 the kernel has no business with is a guard: those before it, after it, between its rows and between its elements.
+
+The length is either a number or a symbol. The cases of a symbol share one kernel, whatever its value.
 """
 
 import functools
@@ -11,10 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradkiln.codegen.cpu.schedules import vectorising
+from gradkiln.codegen.cpu.schedules import row_cache, vectorising
 from gradkiln.codegen.loops import kernel as loops
 from gradkiln.ir.domain import Domain
-from gradkiln.ir.types import BOOL, DTYPES, F32, F64, I64, dtype_of
+from gradkiln.ir.sizes import SizeSymbol, is_symbolic, maximum, minimum, size_of, value_at
+from gradkiln.ir.types import BOOL, DTYPES, F32, F64, I32, I64, dtype_of
 
 # No result has this byte in every place, and neither has the upper half of a wider result.
 POISON = 0xA5
@@ -22,6 +25,23 @@ GUARD_BYTES = 64
 # Elements between the rows of a result, which a later row would otherwise mend.
 GAP = 9
 ROWS = 2
+SYMBOL = SizeSymbol("n", 0, 2**40, 2)
+MANY_ROWS = SizeSymbol("rows", 0, 2**40, vectorising._LARGE_POINTS)
+
+
+class Length(NamedTuple):
+    """A `number` of elements, and the `size` that the kernel is given for it."""
+
+    number: int
+    size: int
+
+    @staticmethod
+    def fixed(number):
+        return Length(number, number)
+
+    @staticmethod
+    def symbolic(number):
+        return Length(number, size_of(SYMBOL))
 
 
 class Buffer(NamedTuple):
@@ -34,6 +54,8 @@ class Buffer(NamedTuple):
 
 def _placed(values, strides, guard):
     """Return poisoned memory with the values at these strides, and the place of the first."""
+    if not values.size:
+        return np.full(2 * guard * values.itemsize, POISON, np.uint8).view(values.dtype), guard
     reach = [(size - 1) * stride for size, stride in zip(values.shape, strides, strict=True)]
     start = guard - sum(min(step, 0) for step in reach)
     count = sum(map(abs, reach)) + 1 + 2 * guard
@@ -50,23 +72,28 @@ def _as(values, dtype):
 class Case:
     """A kernel under construction. Sums of products may differ from NumPy's by `tolerance`."""
 
-    def __init__(self, sizes, reduction_axes=()):
+    def __init__(self, length, sizes, reduction_axes=()):
+        self.bindings = {SYMBOL: length.number, MANY_ROWS: ROWS}
         self.domain = Domain(tuple(sizes), tuple(axis in reduction_axes for axis in range(len(sizes))))
         self.values = []
         self.stores = []
         self.buffers = []
         self.check = None
         self.tolerance = 0
-        self.rng = np.random.default_rng(sizes)
+        self.rng = np.random.default_rng(self.fixed(sizes))
 
     @property
     def kernel(self):
         params = tuple(dtype_of(buffer.before.dtype) for buffer in self.buffers)
         return loops.Kernel(self.domain, params, tuple(self.values), tuple(self.stores), self.check)
 
+    def fixed(self, sizes):
+        """Return the values of sizes in this case."""
+        return value_at(sizes, self.bindings)
+
     def numbers(self, dtype, *shape, below=100):
         """Return small whole numbers, which every type holds exactly."""
-        return self.rng.integers(0, 2 if dtype is BOOL else below, shape).astype(dtype.numpy)
+        return self.rng.integers(0, 2 if dtype is BOOL else below, self.fixed(shape)).astype(dtype.numpy)
 
     def add(self, value):
         self.values.append(value)
@@ -74,12 +101,12 @@ class Case:
 
     def operand(self, values, strides):
         """Add a parameter that ends with its last element, so that reading further faults."""
-        memory, start = _placed(values, strides, 0)
+        memory, start = _placed(values, self.fixed(strides), 0)
         self.buffers.append(Buffer(memory, memory, start))
         return len(self.buffers) - 1
 
     def result(self, values, strides, before=None):
-        guard = GUARD_BYTES // values.itemsize
+        guard, strides = GUARD_BYTES // values.itemsize, self.fixed(strides)
         after, start = _placed(values, strides, guard)
         blank = np.full(after.nbytes, POISON, np.uint8).view(after.dtype)
         self.buffers.append(Buffer(blank if before is None else _placed(before, strides, guard)[0], after, start))
@@ -105,53 +132,75 @@ def _widened(dtype):
     return F32 if dtype.is_narrow else dtype
 
 
-def elementwise(source, target, n, rows=ROWS):
-    case = Case((rows, n))
+def elementwise(source, target, length, rows=ROWS):
+    case, n = Case(length, (rows, length.size)), length.size
     x = case.numbers(source, rows, n)
     return case.store(case.load(x, (n, 1)), target, x, (n + GAP, 1))
 
 
-def large(source, target, n):
+def large(source, target, length):
     """A kernel of so many points gets wider vectors."""
-    return elementwise(source, target, n, rows=vectorising._LARGE_POINTS // n + 1)
+    rows = size_of(MANY_ROWS) if is_symbolic(length.size) else vectorising._LARGE_POINTS // length.size + 1
+    return elementwise(source, target, length, rows)
 
 
-def arithmetic(source, target, n):
+def boxes(source, target, length):
+    """The tasks have three indices, of which the second has a range that varies."""
+    n, few = length.size, _places(length)
+    case = Case(length, (3, few, n))
+    x = case.numbers(source, 3, few, n)
+    return case.store(case.load(x, (n, 3 * n, 1)), target, x, (few * (n + GAP), n + GAP, 1))
+
+
+def arithmetic(source, target, length):
     """Narrow integers are multiplied in wider lanes, so LLVM makes truncations of its own."""
-    case, dtype = Case((n,)), _widened(source)
+    case, dtype, n = Case(length, (length.size,)), _widened(source), length.size
     x, y = case.numbers(source, n, below=11), case.numbers(source, n, below=11)
     operands = tuple(case.cast(case.load(values, (1,)), dtype) for values in (x, y))
     return case.store(case.add(loops.Apply(dtype, "and" if dtype is BOOL else "mul", operands)), target, x * y, (1,))
 
 
-def broadcast(source, target, n):
-    case = Case((n,))
-    x = case.numbers(source, 1)
-    return case.store(case.load(x, (0,)), target, x.repeat(n), (1,))
+def broadcast(source, target, length):
+    """Without a point there is no element to repeat."""
+    case = Case(length, (length.size,))
+    x = case.numbers(source, minimum(length.size, 1))
+    return case.store(case.load(x, (0,)), target, x.repeat(length.number), (1,))
 
 
-def strided(stride, source, target, n):
-    case = Case((n,))
-    x = case.numbers(source, n)
+def strided(stride, source, target, length):
+    case = Case(length, (length.size,))
+    x = case.numbers(source, length.size)
     return case.store(case.load(x, (stride,)), target, x, (stride,))
 
 
-def gather(source, target, n):
-    case = Case((n,))
-    table, index = case.numbers(source, 5), case.numbers(I64, n, below=5)
-    access = loops.Access(case.operand(table, (1,)), (0,), loops.IndirectIndex(case.load(index, (1,)), 1, 5))
-    return case.store(case.add(loops.Load(source, access)), target, table[index], (1,))
+def stride_of_length(source, target, length):
+    return strided(length.size % 7 + 1, source, target, length)
 
 
-def scatter(by_lane, source, target, n):
+def _places(length):
+    """Return the size of a short second axis. Only a symbolic one reaches a kernel empty."""
+    return length.size % 6 if is_symbolic(length.size) else 5
+
+
+def gather(source, target, length):
+    """Indices are clamped, and an empty table gives zeros."""
+    case, places = Case(length, (length.size,)), _places(length)
+    table, index = case.numbers(source, places), case.numbers(I64, length.size, below=7) - 1
+    access = loops.Access(case.operand(table, (1,)), (0,), loops.IndirectIndex(case.load(index, (1,)), 1, places))
+    expected = table.take(index, mode="clip") if table.size else np.zeros_like(index)
+    return case.store(case.add(loops.Load(source, access)), target, expected, (1,))
+
+
+def scatter(by_lane, source, target, length):
     """Adds to whole rows, or else to a row of each lane's own. Narrow floats cannot be added, and are replaced."""
-    case = Case((ROWS, n), reduction_axes=[0])
-    x, before = case.numbers(source, ROWS, n, below=40), case.numbers(target, 3, n, below=40)
+    n, places = length.size, _places(length)
+    case = Case(length, (ROWS, n), reduction_axes=[0])
+    x, before = case.numbers(source, ROWS, n, below=40), case.numbers(target, places, n, below=40)
     index, after = case.numbers(I64, ROWS, n if by_lane else 1, below=3), before.copy()
-    for row in range(ROWS):
-        place = index[row], np.arange(n)
+    for row in range(ROWS if after.size else 0):
+        place = index[row].clip(0, len(after) - 1), np.arange(length.number)
         after[place] = _as(x[row], target) if target.is_narrow else after[place] + _as(x[row], target)
-    indirect = loops.IndirectIndex(case.load(index, (n, 1) if by_lane else (1, 0)), n + GAP, 3)
+    indirect = loops.IndirectIndex(case.load(index, (n, 1) if by_lane else (1, 0)), n + GAP, places)
     access = loops.Access(case.result(after, (n + GAP, 1), before), (0, 1), indirect)
     case.stores.append(loops.Store(access, case.cast(case.load(x, (n, 1)), target), not target.is_narrow))
     return case
@@ -159,44 +208,73 @@ def scatter(by_lane, source, target, n):
 
 def _reduced(case, op, x):
     dtype = _widened(dtype_of(x.dtype))
-    return case.add(loops.Reduction(dtype, op, case.cast(case.load(x, (x.shape[1], 1)), dtype), is_scan=False))
+    terms = case.cast(case.load(x, (case.domain.sizes[1], 1)), dtype)
+    return case.add(loops.Reduction(dtype, op, terms, is_scan=False))
 
 
-def column_reduction(source, target, n):
-    case = Case((ROWS, n), reduction_axes=[0])
-    x = case.numbers(source, ROWS, n)
+def column_reduction(source, target, length):
+    case = Case(length, (ROWS, length.size), reduction_axes=[0])
+    x = case.numbers(source, ROWS, length.size)
     return case.store(_reduced(case, "max", x), target, x.max(0, keepdims=True), (0, 1))
 
 
-def row_reduction(source, target, n):
+def row_reduction(source, target, length):
     """Stores each row's least element all along it. A lane beyond the end would make that 0."""
-    case = Case((ROWS, n), reduction_axes=[1])
+    case, n = Case(length, (ROWS, length.size), reduction_axes=[1]), length.size
     x = np.maximum(case.numbers(source, ROWS, n), source.numpy.type(1))
     least = _reduced(case, "min", x)
     along = case.add(loops.Apply(_widened(source), "minimum", (case.values[least].arg, least)))
-    return case.store(along, target, x.min(1, keepdims=True).repeat(n, 1), (n + GAP, 1))
+    expected = x.astype(np.float64).min(1, keepdims=True, initial=100).repeat(length.number, 1)
+    return case.store(along, target, expected, (n + GAP, 1))
 
 
-def scan(source, target, n):
-    case = Case((ROWS, n), reduction_axes=[0])
-    x = case.numbers(source, ROWS, n, below=50)
+def sums(by_column, source, target, length):
+    """Sums `length` terms, which may be none, into each of some results."""
+    shape = (length.size, 37) if by_column else (ROWS, length.size)
+    axis = 0 if by_column else 1
+    case = Case(length, shape, reduction_axes=[axis])
+    x = case.numbers(source, *shape, below=2)
+    total = x.astype(np.float64).sum(axis, keepdims=True)
+    return case.store(_reduced(case, "sum", x), target, total, (0, 1) if by_column else (1, 0))
+
+
+def softmax(dtype, _, length):
+    """The exponentials go from one sweep to the next through scratch memory, if they fit."""
+    case, n = Case(length, (1 + 1, length.size), reduction_axes=[1]), length.size
+    case.tolerance = 1e-5 if dtype is F32 else 1e-12
+    x = case.numbers(dtype, 2, n, below=5)
+    power = case.add(loops.Apply(dtype, "exp", (case.load(x, (n, 1)),)))
+    total = case.add(loops.Reduction(dtype, "sum", power, is_scan=False))
+    count = case.cast(case.add(loops.Iota(I64, (0, 0), n)), dtype)
+    mean = case.add(loops.Apply(dtype, "div", (total, count)))
+    powers = np.exp(x.astype(np.float64))
+    expected = (powers * length.number / powers.sum(1, keepdims=True)).astype(dtype.numpy)
+    access = loops.Access(case.result(expected, (n + GAP, 1)), (n + GAP, 1))
+    case.stores.append(loops.Store(access, case.add(loops.Apply(dtype, "div", (power, mean)))))
+    return case
+
+
+def scan(along_length, source, target, length):
+    axis, n = int(along_length), length.size
+    case = Case(length, (ROWS, n), reduction_axes=[axis])
+    x = case.numbers(source, ROWS, n, below=2 if along_length else 50)
     term = case.cast(case.load(x, (n, 1)), I64 if source is BOOL else _widened(source))
     total = case.add(loops.Reduction(case.values[term].dtype, "cumsum", term, is_scan=True))
-    return case.store(total, target, x.astype(np.float64).cumsum(0), (n + GAP, 1))
+    return case.store(total, target, x.astype(np.float64).cumsum(axis), (n + GAP, 1))
 
 
-def transpose(source, target, n):
-    """Both axes end in a tail. Only a kernel of many points, and with no short axis, works in blocks."""
-    n += 64
-    rows = 64 + n * 7 % 16
-    case = Case((rows, n))
+def transpose(source, target, length):
+    """Both axes end in a tail. Only a kernel that may have many points, and no short axis, works in blocks."""
+    n = 5 * length.size if is_symbolic(length.size) else length.size + 64
+    rows = 7 * length.size if is_symbolic(length.size) else 64 + n * 7 % 16
+    case = Case(length, (rows, n))
     x = case.numbers(source, rows, n)
     return case.store(case.load(x, (1, rows)), target, x, (n + GAP, 1))
 
 
-def gemm(is_transposed, source, target, n):
+def gemm(is_transposed, source, target, length):
     """A type that no GEMM has is read by the epilogue instead."""
-    case = Case((ROWS, n))
+    case, n = Case(length, (ROWS, length.size)), length.size
     depth = 3
     dtype = F32 if source.is_narrow or source is BOOL else source
     a, b = case.numbers(dtype, ROWS, depth, below=6), case.numbers(dtype, depth, n, below=6)
@@ -212,41 +290,66 @@ def gemm(is_transposed, source, target, n):
     return case.store(value, target, expected, (n + GAP, 1))
 
 
-def attention(is_gradient, dtype, _, n):
-    """There are `n` queries and keys, and heads are `n` wide."""
-    case = Case((1,))
+def _attention_sizes(form, n):
+    """Return the queries, the keys, the width of a head, and the strides of any bias."""
+    return {
+        "square": (n, n, minimum(n, 512), None),
+        "causal": (2 * n, maximum(3 * n - 4, 0) if is_symbolic(n) else 3 * n, 16, None),
+        "padded": (n, 3 * n, 24, (0, 1)),
+        "decoding": (n % 6 if is_symbolic(n) else 9, maximum(5 * n - 5, 0) if is_symbolic(n) else n, 20, (5 * n, 1)),
+    }[form]
+
+
+def attention(form, is_gradient, dtype, _, length):
+    """One head, whose sizes and mask depend on `form`."""
+    case, scale = Case(length, (1,)), 0.25
     case.tolerance = 1e-4 if dtype is F32 else 1e-12
-    scale = n**-0.5
-    q, k, v, g = case.rng.uniform(-1, 1, (4, n, n)).astype(dtype.numpy).astype(np.float64)
-    scores = q @ k.T * scale
-    powers = np.exp(scores - scores.max(1, keepdims=True))
-    weights, statistics = powers / powers.sum(1, keepdims=True), np.stack([scores.max(1), 1 / powers.sum(1)])
-    operands, results = [q, k, v], [weights @ v, statistics]
+    queries, keys, width, bias_strides = _attention_sizes(form, length.size)
+
+    def uniform(*shape):
+        return case.rng.uniform(-1, 1, case.fixed(shape)).astype(dtype.numpy).astype(np.float64)
+
+    q, k, v, g = (uniform(rows, width) for rows in (queries, keys, keys, queries))
+    scores, biases = q @ k.T * scale, []
+    if bias_strides:
+        biases = [np.broadcast_to(uniform(1 if bias_strides[0] == 0 else queries, keys), scores.shape)]
+        scores += biases[0]
+    if form == "causal":
+        scores[~np.tri(*scores.shape, dtype=bool)] = -np.inf
+    top = scores.max(1, initial=np.finfo(dtype.numpy).min)
+    powers = np.exp(scores - top[:, None])
+    factors = 1 / powers.sum(1) if len(k) else np.full(len(q), 0 if biases else np.inf)
+    weights = powers * factors[:, None]
+    rows_of_q, rows_of_k, statistics = (queries, width), (keys, width), (np.stack([top, factors]), (2, queries))
+    operands, results = [(q, rows_of_q), (k, rows_of_k), (v, rows_of_k)], [(weights @ v, rows_of_q), statistics]
     if is_gradient:
         delta = (g * (weights @ v)).sum(1, keepdims=True)
         g_scores = (g @ v.T - delta) * weights * scale
-        operands, results = [q, k, v, g, statistics, delta.T], [g_scores @ k, g_scores.T @ q, weights.T @ g]
+        operands += [(g, rows_of_q), statistics, (delta.T, (1, queries))]
+        results = [(g_scores @ k, rows_of_q), (g_scores.T @ q, rows_of_k), (weights.T @ g, rows_of_k)]
 
-    def matrix(add, values, strides):
-        return loops.Matrix(loops.Access(add(values.astype(dtype.numpy), strides), (0,)), values.shape, strides)
+    def matrix(add, values, shape, strides):
+        return loops.Matrix(loops.Access(add(values.astype(dtype.numpy), strides), (0,)), shape, strides)
 
-    operands = tuple(matrix(case.operand, values, (n, 1)) for values in operands)
-    results = tuple(matrix(case.result, values, (n + GAP, 1)) for values in results)
-    case.add(loops.Attention(dtype, "attend_gradient" if is_gradient else "attend", operands, results, scale, False))
+    operands = [matrix(case.operand, values, shape, (shape[1], 1)) for values, shape in operands]
+    operands += [matrix(case.operand, bias, (queries, keys), bias_strides) for bias in biases]
+    results = tuple(matrix(case.result, values, shape, (shape[1] + GAP, 1)) for values, shape in results)
+    op = "attend_gradient" if is_gradient else "attend"
+    case.add(loops.Attention(dtype, op, tuple(operands), results, scale, form == "causal"))
     return case
 
 
-def sort(source, target, n):
-    case = Case((ROWS, n), reduction_axes=[1])
+def sort(source, target, length):
+    case, n = Case(length, (ROWS, length.size), reduction_axes=[1]), length.size
     x = case.numbers(source, ROWS, n)
     order = case.add(loops.Argsort(target, loops.Access(case.operand(x, (n, 1)), (n, 1)), descending=False))
     return case.store(order, target, x.argsort(1, kind="stable"), (n + GAP, 1))
 
 
-def check(source, target, n):
+def check(source, target, length):
     """Passes unless it heeds a lane beyond the end, which loads as 0."""
-    case = Case((n,))
-    x = case.load(np.ones(n, source.numpy), (1,))
+    case = Case(length, (length.size,))
+    x = case.load(np.ones(length.number, source.numpy), (1,))
     case.check = loops.Check(case.cast(x, BOOL), case.cast(x, target))
     return case
 
@@ -266,15 +369,33 @@ def _tails(lanes):
 
 
 class Schedule(NamedTuple):
-    """Makes a case of two types and a length. `lengths` gives every tail, for so many float32 lanes in a register."""
+    """Makes a case of two types and a length. `lengths` gives every tail, for so many float32 lanes in a register.
+
+    A symbolic length also takes the values 0 and 1.
+    """
 
     make: Callable
     lengths: Callable = _short
     pairs: tuple = tuple(itertools.product(DTYPES.values(), repeat=2))
 
 
-def _attention(is_gradient):
-    return Schedule(functools.partial(attention, is_gradient), lambda _: range(1, 67), ((F32, F32), (F64, F64)))
+def _beyond_the_row_cache(lanes):
+    most = row_cache._MAX_BYTES
+    return [*_short(lanes), *_long(4 * lanes), *(most // itemsize + more for itemsize in (8, 4) for more in (0, 1))]
+
+
+_FLOATS = ((F32, F32), (F64, F64))
+_SUMS = (*_FLOATS, (I32, I64))
+
+
+def _attention(*forms):
+    return {
+        f"{form}_attention{'_gradient' if is_gradient else ''}": Schedule(
+            functools.partial(attention, form, is_gradient), lambda _: range(1, 67), _FLOATS
+        )
+        for form in forms
+        for is_gradient in (False, True)
+    }
 
 
 SCHEDULES = {
@@ -288,12 +409,21 @@ SCHEDULES = {
     "scatter_lanes": Schedule(functools.partial(scatter, True)),
     "column_reduction": Schedule(column_reduction, lambda lanes: [*_short(lanes), *_long(4 * lanes)]),
     "row_reduction": Schedule(row_reduction, lambda lanes: [*_short(lanes), *_long(4 * lanes)]),
-    "scan": Schedule(scan),
+    "scan": Schedule(functools.partial(scan, False)),
     "transpose": Schedule(transpose, _tails),
     "gemm": Schedule(functools.partial(gemm, False), lambda lanes: range(2, 2 * lanes + 1)),
     "transposed_gemm": Schedule(functools.partial(gemm, True), _tails),
-    "attention": _attention(False),
-    "attention_gradient": _attention(True),
+    **_attention("square"),
     "sort": Schedule(sort, _tails, tuple((dtype, I64) for dtype in DTYPES.values() if not dtype.is_narrow)),
     "check": Schedule(check, _short, tuple((dtype, I64) for dtype in DTYPES.values())),
+}
+# These add most where a size is symbolic.
+ALL_SCHEDULES = SCHEDULES | {
+    "boxes": Schedule(boxes, _tails),
+    "stride_of_length": Schedule(stride_of_length),
+    "row_sums": Schedule(functools.partial(sums, False), lambda lanes: [*_short(lanes), *_long(4 * lanes)], _SUMS),
+    "column_sums": Schedule(functools.partial(sums, True), _short, _SUMS),
+    "softmax": Schedule(softmax, _beyond_the_row_cache, _FLOATS),
+    "long_scan": Schedule(functools.partial(scan, True), _tails),
+    **_attention("causal", "padded", "decoding"),
 }

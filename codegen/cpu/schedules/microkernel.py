@@ -117,7 +117,7 @@ class Microkernel(NamedTuple):
     """
 
     tile: RegisterTile
-    columns: int
+    columns: Operand
     a_row_stride: Operand
     c_row_stride: Operand
     a_k_strides: tuple[Operand, ...]
@@ -215,9 +215,10 @@ def _write_tile(fn: Function, kernel: Microkernel, variant: _Variant, needs_ever
     accumulate = Vec(fn, "%a6", BOOL)
 
     masks: _Masks = {}
-    for column in range(0, kernel.columns, tile.lanes):
+    for column in range(0, kernel.columns if isinstance(kernel.columns, int) else tile.nr, tile.lanes):
         remaining = kernel.columns - column
-        masks[column] = fn.first_lanes(remaining, tile.lanes) if remaining < tile.lanes else None
+        is_whole = isinstance(remaining, int) and remaining >= tile.lanes
+        masks[column] = None if is_whole else fn.first_lanes(remaining, tile.lanes)
     zeros = fn.constant(0, tile.dtype, tile.lanes)
     sums = {(row, column): fn.variable(zeros) for row in range(tile.mr) for column in masks}
 
