@@ -1,13 +1,13 @@
 """What every CPU schedule is given, and what it gives back.
 
 A schedule divides a kernel into independent, numbered *tasks*, and emits a function that does a range of them. The
-thread pool gives each thread one range.
+thread pool gives each thread one range, and never enters a kernel that has no tasks.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -104,9 +104,7 @@ class KernelContext:
             with fn.loop(self.first_task, self.end_task) as task:
                 yield unravel(task, axes)
             return
-        # An empty axis leaves no task, but must not be divided by.
-        divisors = {axis: fn.integer(size).at_least(1) for axis, size in axes.items()}
-        counters = {axis: fn.variable(index) for axis, index in unravel(self.first_task, divisors).items()}
+        counters = {axis: fn.variable(index) for axis, index in unravel(self.first_task, axes).items()}
         with fn.loop(self.first_task, self.end_task):
             indices = {axis: counter.get() for axis, counter in counters.items()}
             yield dict(indices)
@@ -116,10 +114,6 @@ class KernelContext:
                 wraps = following.eq(axes[axis])
                 counters[axis].set(wraps.select(0, following))
                 carry = wraps.convert("zext", I64)
-
-    def unless_empty(self) -> AbstractContextManager[None]:
-        """Run the enclosed code only if the kernel has a row. Without one, its operands may have no memory."""
-        return self.fn.when_at_most(1, self.kernel.domain.rows)
 
     def instructions(self) -> int:
         """Estimate the instructions that evaluate and store one vector of points."""

@@ -71,7 +71,7 @@ class FunctionBuilder(ABC, Generic[R]):
             index.set(current + step)
 
 
-def unravel(number: R, axes: Mapping[int, R | Dim]) -> dict[int, R]:
+def unravel(number: R, axes: Mapping[int, Dim]) -> dict[int, R]:
     """Turn a flat index into an index for each of `axes`, of which the last runs fastest."""
     if not axes:
         return {}

@@ -38,6 +38,7 @@ static int64_t read_count(void) {
 }
 
 static int64_t status_of(kernel *run, int64_t middle, int64_t tasks) {
+    if (tasks <= 0) return 0;
     if (sigsetjmp(escape, 1)) return -1;
     return run(bases, references, middle, tasks, scratch) | run(bases, references, 0, middle, scratch);
 }

@@ -138,12 +138,11 @@ class _LoopNestEmitter:
         axis = self.vectors.axis
         hoistable = _independent_of_reductions(self.kernel)
         outside = Point(self.ctx, axis, self.vectors.lanes)
-        with self.ctx.unless_empty():
-            outside.hoist(hoistable)
-            if axis is None or self.lanes_share_row:
-                tasks = self.task_for_each_row(outside)
-            else:
-                tasks = self.task_for_each_chunk(outside, axis, hoistable)
+        outside.hoist(hoistable)
+        if axis is None or self.lanes_share_row:
+            tasks = self.task_for_each_row(outside)
+        else:
+            tasks = self.task_for_each_chunk(outside, axis, hoistable)
         # A check reports its first failure, so it claims to be too short to share among threads.
         return Work(tasks, 0 if self.kernel.check else self.cycles())
 

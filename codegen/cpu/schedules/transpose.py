@@ -101,12 +101,11 @@ class _TransposeEmitter:
     def emit(self) -> Work:
         ctx = self.ctx
         outside = Point(ctx, self.store_axis, self.lanes)
-        with ctx.unless_empty():
-            outside.hoist(self.stored_values)
-            with ctx.task_loop(self.task_axes) as indices:
-                first_column = indices.pop(self.store_axis) * _BLOCK
-                first_row = indices.pop(self.load_axis) * _BLOCK
-                self.block(outside.at(indices), first_row, first_column)
+        outside.hoist(self.stored_values)
+        with ctx.task_loop(self.task_axes) as indices:
+            first_column = indices.pop(self.store_axis) * _BLOCK
+            first_row = indices.pop(self.load_axis) * _BLOCK
+            self.block(outside.at(indices), first_row, first_column)
         cycles = scaled(ctx.kernel.domain.numel, (_TRANSPOSE_CYCLES_PER_VECTOR + ctx.cycles_per_vector()) / self.lanes)
         return Work(math.prod(self.task_axes.values()), cycles)
 
