@@ -22,7 +22,7 @@ from gradkiln.ir.layout import Layout, are_disjoint, dense, inverse_order
 from gradkiln.ir.op import VJP, Backward, Op, require
 from gradkiln.ir.ops.movement import region_type, strided
 from gradkiln.ir.ops.neural import softmax_gradient
-from gradkiln.ir.sizes import Dim, possible, provable
+from gradkiln.ir.sizes import possible, provable
 from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import Array, Shape, TensorType
 
@@ -146,13 +146,9 @@ def _gradient_rule(step: Backward) -> Sequence[Expr | None]:
     return [on_q, on_k, on_v, on_g, None, None, *(on_scores for _ in bias)]
 
 
-def _fits(width: Dim) -> bool:
-    return possible(width > 0) and provable(width <= _WIDEST_HEAD)
-
-
 def is_tiled(queries: Shape, values: Shape) -> bool:
     """Whether attention of such shapes works through blocks, instead of storing its scores."""
-    heads_fit = _fits(queries[-1]) and _fits(values[-1])
+    heads_fit = all(provable(width <= _WIDEST_HEAD) for width in (queries[-1], values[-1]))
     return heads_fit and possible(queries[-2] >= _FEWEST_QUERIES) and 0 not in (*queries, *values)
 
 
@@ -210,7 +206,7 @@ def _tiled(
     def infer(*operands: TensorType, layouts: Sequence[Layout], **attrs: Any) -> TensorType:
         types = whole_type(*operands, **attrs)
         flat = TensorType(types[0].dtype, (sum(type.numel for type in types),))
-        require(all(_fits(x.shape[-1]) for x in operands[:3]), "the heads are too wide")
+        require(all(provable(x.shape[-1] <= _WIDEST_HEAD) for x in operands[:3]), "the heads are too wide")
         require([region_type(flat, layout) for layout in layouts] == list(types), "the layouts do not fit the results")
         require(all(layout.strides[-1] == 1 for layout in layouts), "the rows of a result must be contiguous")
         require(all(are_disjoint(*pair) for pair in itertools.combinations(layouts, 2)), "the results overlap")
