@@ -261,7 +261,7 @@ def test_an_op_that_needs_a_fixed_size_says_so():
 
 
 @pytest.mark.parametrize("hint", [1, 2])
-def test_work_that_is_needless_only_at_the_hints_goes_when_they_are_fixed(hint):
+def test_work_that_is_needless_only_at_the_hints_stays(hint):
     n = size_of(SizeSymbol("n", 1, 20, hint))
-    stages = check_passes(built(lambda x: x.narrow(0, 1, n - 1).apply("cumsum", axis=0), (n,)), [(20,)])
-    assert "cumsum" in ops(stages["alias"]) and "cumsum" not in ops(stages["memory"])
+    stages = check_passes(built(lambda x: x.narrow(0, 1, n - 1).apply("cumsum", axis=0), (n,)), [(1,), (2,), (20,)])
+    assert "cumsum" in ops(stages["memory"])
