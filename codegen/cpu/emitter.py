@@ -263,6 +263,11 @@ class Vec(Register):
             return self.lane(lanes[0])
         return self.fn.value(f"shufflevector {self}, {other}, {self.fn.vector(lanes, I32)}", self.dtype, len(lanes))
 
+    def halves(self) -> tuple[Vec, Vec]:
+        """Return the lower lanes and the upper ones."""
+        half = self.lanes // 2
+        return self.shuffle(self, range(half)), self.shuffle(self, range(half, self.lanes))
+
     def lane(self, index: Vec | int) -> Vec:
         """Return one lane."""
         if self.lanes == 1:

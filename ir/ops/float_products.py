@@ -17,7 +17,7 @@ from gradkiln.ir.layout import inverse_order, replaced
 from gradkiln.ir.op import VJP, Backward, Op, partials, require
 from gradkiln.ir.ops.reductions import reduced_type, reduction
 from gradkiln.ir.ops.running_products import second_derivatives
-from gradkiln.ir.sizes import exact_quotient, is_symbolic, long_division, upper_bound
+from gradkiln.ir.sizes import Dim, exact_quotient, is_symbolic, maximum, minimum, upper_bound
 from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import F64, I64, Array, TensorType
 
@@ -64,6 +64,14 @@ def _fewer_factors(x: Expr, axis: int, skip_zeros: bool) -> Expr:
     return functools.reduce(operator.mul, parts)
 
 
+def _padded_with_ones(x: Expr, axis: int, length: Dim) -> Expr:
+    """Lengthen an axis. Unlike a concatenation, a gather needs no proof that it does not get shorter."""
+    if length == x.shape[axis]:
+        return x
+    index = x.full(1, TensorType(x.dtype, replaced(x.shape, axis, length))).indices(axis)
+    return (index < x.shape[axis]).where(x.apply("gather", index, axis=axis), 1)
+
+
 def _scaled_product(x: Expr, axes: tuple[int, ...], skip_zeros: bool = False) -> tuple[Expr, Expr]:
     """Return a float64 and the power of two by which it falls short of the product."""
     if _most_factors(x, axes) <= _BLOCK:
@@ -71,12 +79,12 @@ def _scaled_product(x: Expr, axes: tuple[int, ...], skip_zeros: bool = False) ->
         x = _fewer_factors(x, axes[-1], skip_zeros)
         return x.apply("mantissa").cast(F64).reduce("prod", axes), x.apply("exponent").sum(axes).cast(I64)
     axis = max(reversed(axes), key=lambda axis: upper_bound(x.shape[axis]))
-    length = min(upper_bound(x.shape[axis]), _BLOCK)
+    length = minimum(x.shape[axis], _BLOCK)
     if is_symbolic(x.shape[axis]):
-        # Ones fill up the last block, whose length would vary.
-        ones = x.full(1, TensorType(x.dtype, replaced(x.shape, axis, -x.shape[axis] % length)))
-        x = x.apply("concat", ones, axis=axis)
-    count, rest = long_division(x.shape[axis], length)
+        count, rest = maximum(-(-x.shape[axis] // _BLOCK), 1), 0
+        x = _padded_with_ones(x, axis, count * length)
+    else:
+        count, rest = divmod(x.shape[axis], length)
     blocks = x.narrow(axis, 0, count * length).reshape((*x.shape[:axis], count, length, *x.shape[axis + 1 :]))
     shape = replaced(x.shape, axis, count)
     products, exponents = (part.reshape(shape) for part in _scaled_product(blocks, (axis + 1,), skip_zeros))
@@ -130,10 +138,10 @@ def _gradient_rule(step: Backward) -> list[Expr | None]:
     order = [*(axis for axis in range(len(x.shape)) if axis not in axes), *axes]
     count, length = g.type.numel, math.prod(x.shape[axis] for axis in axes)
     h, rows = (value.permute(order).reshape((count, length)) for value in (h, x))
-    at_the_end = rows.indices(1).eq(length - 1).where(g.reshape((count, 1)), 0)
-    on_g, on_x = second_derivatives(h, at_the_end, rows, axis=1)
+    is_last = rows.indices(1).eq(length - 1)
+    on_g, on_x = second_derivatives(h, is_last.where(g.reshape((count, 1)), 0), rows, axis=1)
     on_x = on_x.reshape(tuple(x.shape[axis] for axis in order)).permute(inverse_order(order))
-    return [on_g.narrow(1, length - 1, 1).reshape(g.shape), on_x]
+    return [is_last.where(on_g, 0).sum([1]).reshape(g.shape), on_x]
 
 
 def _rule(g: Expr, x: Expr, axes: tuple[int, ...]) -> Expr:

@@ -82,16 +82,19 @@ class Head:
         self._packed_bias = self.allocate(self.key_block_size)
         self._packed_q = self.allocate(attention.head_dim)
 
-    def allocate(self, rows: Dim) -> StridedMatrix:
-        """Return scratch memory with a column for each query of a block, and the spare rows that packing needs."""
+    def allocate(self, rows: Dim, width: int = 0) -> StridedMatrix:
+        """Return scratch memory, by default with a column for each query of a block. It has spare rows for packing."""
         start = self.ctx.scratch.as_type(self.attention.dtype) + self._scratch_used
-        width = upper_bound(self.query_block_size)
+        width = width or upper_bound(self.query_block_size)
         self._scratch_used += round_up(upper_bound(rows), self.register_lanes) * width
         return StridedMatrix(start, width)
 
-    def query_blocks(self, first: Vec) -> Iterator[Block]:
-        """Yield the block of queries that starts at `first`: once for each width, under a test that it suits."""
-        block = Block.starting_at(first, self.query_block_size, self.attention.queries)
+    def query_block(self, first: Vec) -> Block:
+        """Return the block of queries that starts at `first`."""
+        return Block.starting_at(first, self.query_block_size, self.attention.queries)
+
+    def narrowed(self, block: Block) -> Iterator[Block]:
+        """Yield a block of queries once for each width that it may need, under a test that it does."""
         if block.possible_lengths:
             yield block
             return
@@ -100,18 +103,18 @@ class Head:
                 with self.fn.when((block.length > narrower) & (block.length <= width)):
                     yield block._replace(width=width)
 
-    def lanes(self, queries: Block) -> int:
-        """Return how many queries softmax takes at a time."""
-        return min(queries.width, self.register_lanes * self.ctx.target.interleave)
+    def lanes(self, block: Block) -> int:
+        """Return how many of a block softmax takes at a time."""
+        return min(block.width, self.register_lanes * self.ctx.target.interleave)
 
-    def pack_transposed(self, source: StridedMatrix, queries: Block, columns: Dim, into: Pointer) -> StridedMatrix:
-        """Return the transpose of the rows `queries` of a matrix of so many columns, in the memory `into`."""
-        self._pack(source, queries, self.fn.integer(columns), into, possible(columns % self.register_lanes != 0))
-        return StridedMatrix(into, queries.width)
+    def pack_transposed(self, source: StridedMatrix, rows: Block, columns: Dim, into: Pointer) -> StridedMatrix:
+        """Return the transpose of some rows of a matrix of so many columns, in the memory `into`."""
+        self._pack(source, rows, self.fn.integer(columns), into, possible(columns % self.register_lanes != 0))
+        return StridedMatrix(into, rows.width)
 
-    def _pack(self, source: StridedMatrix, queries: Block, columns: Vec, into: Pointer, has_tail: bool) -> None:
-        panel = Panel(into, queries.width, self.register_lanes)
-        pack(source.from_row(queries.first).transposed(), panel, columns, queries.length, has_tail=has_tail)
+    def _pack(self, source: StridedMatrix, rows: Block, columns: Vec, into: Pointer, has_tail: bool) -> None:
+        panel = Panel(into, rows.width, self.register_lanes)
+        pack(source.from_row(rows.first).transposed(), panel, columns, rows.length, has_tail=has_tail)
 
     def matmul(
         self,

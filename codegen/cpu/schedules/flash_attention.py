@@ -5,11 +5,13 @@ order of the forward loops and the single division at their end, Dao, "FlashAtte
 `_Backward` sketch their loop nests.
 
 Every product runs on the GEMM microkernel. Softmax is vectorised along the queries, as `attention_head.py` explains.
-Blocks that a causal mask hides are skipped.
+Blocks that a causal mask hides are skipped. `_Decoding` serves a symbolic number of queries that turns out tiny.
 """
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,13 +23,15 @@ from gradkiln.codegen.cpu.schedules.attention_head import Block, Head, query_blo
 from gradkiln.codegen.cpu.schedules.microkernel import FMAS_PER_CYCLE
 from gradkiln.codegen.loops.kernel import Attention
 from gradkiln.codegen.loops.tiling import ceil_div
-from gradkiln.ir.sizes import Dim, possible
+from gradkiln.ir.sizes import Dim, is_symbolic, possible
 from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.types import BOOL
 
 _SOFTMAX_CYCLES_PER_VECTOR = 16
 # The backward pass has five products where the forward pass has two.
 _BACKWARD_PRODUCTS_RATIO = 2.5
+# So few queries against so many keys are quicker with a lane for each key, of which a block then has this many.
+_FEW_QUERIES, _MANY_KEYS, _DECODING_BLOCK_SIZE = 4, 32, 64
 
 
 def emit_attention(ctx: KernelContext, attention: Attention) -> Work:
@@ -41,15 +45,27 @@ def emit_attention(ctx: KernelContext, attention: Attention) -> Work:
         if attention.is_backward:
             _Backward(head).emit()
         else:
-            softmax = _SoftmaxState(*(head.allocate(1).start for _ in _SoftmaxState._fields))
-            for queries in head.query_blocks(_alternating(task_in_head, tasks_per_head) * head.query_block_size):
-                _Forward(head, queries, softmax).emit()
+            _emit_forward(head, head.query_block(_alternating(task_in_head, tasks_per_head) * head.query_block_size))
 
     product_cycles = typical(attention.head_dim + attention.value_dim) / FMAS_PER_CYCLE
     if attention.is_backward:
         product_cycles *= _BACKWARD_PRODUCTS_RATIO
     score_cycles = (product_cycles + _SOFTMAX_CYCLES_PER_VECTOR) / head.register_lanes
     return Work(heads * tasks_per_head, scaled(heads * attention.queries * attention.keys, score_cycles))
+
+
+def _emit_forward(head: Head, block: Block) -> None:
+    attention, fn = head.attention, head.fn
+    softmax = _SoftmaxState(*(head.allocate(1).start for _ in _SoftmaxState._fields))
+    is_usual = fn.constant(True, BOOL)
+    # Few queries see many keys only where the two vary apart, and no causal mask hides the later keys.
+    if is_symbolic(attention.queries) and possible(attention.keys > attention.queries) and not attention.causal:
+        is_usual = (block.length > _FEW_QUERIES) | (fn.integer(attention.keys) < _MANY_KEYS)
+        with fn.when(~is_usual):
+            _Decoding(head, block._replace(width=_FEW_QUERIES), softmax).emit()
+    with fn.when(is_usual):
+        for queries in head.narrowed(block):
+            _Forward(head, queries, softmax).emit()
 
 
 def _alternating(number: Vec, count: Dim) -> Vec:
@@ -96,26 +112,28 @@ class _Forward:
         with fn.loop(0, self.queries.width, self.lanes) as query:
             (self.maxima + query).store(fn.constant(float(np.finfo(dtype.numpy).min), dtype, self.lanes))
             (self.sums + query).store(fn.constant(0, dtype, self.lanes))
-        with head.key_blocks(self.queries) as keys:
-            with fn.loop(0, self.queries.width, self.lanes) as query:
-                self.online_softmax(keys, query)
-            with fn.when(keys.first > 0):
-                self.rescale_output()
-            head.matmul(
-                head.scores.transposed(),
-                head.v.from_row(keys.first),
-                self.output,
-                m=self.queries,
-                n=head.attention.value_dim,
-                k=keys.length,
-                accumulate=keys.first > 0,
-            )
+        self.visit_keys()
         with fn.loop(0, self.queries.width, self.lanes) as query:
             self.finish_softmax(query)
         self.rescale_output()
         if possible(head.attention.keys == 0):
             with fn.when_at_most(head.attention.keys, 0):
                 head.zero_rows(self.output, self.queries.length, head.attention.value_dim)
+
+    def visit_keys(self) -> None:
+        """Emit the loop over the blocks of keys."""
+        with self.head.key_blocks(self.queries) as keys:
+            with self.head.fn.loop(0, self.queries.width, self.lanes) as query:
+                self.online_softmax(keys, query)
+            self.add_values(self.head.scores.transposed(), keys)
+
+    def add_values(self, weights: StridedMatrix, keys: Block) -> None:
+        """Bring O up to date with a block's P."""
+        head, is_later = self.head, keys.first > 0
+        with head.fn.when(is_later):
+            self.rescale_output()
+        v, width = head.v.from_row(keys.first), head.attention.value_dim
+        head.matmul(weights, v, self.output, m=self.queries, n=width, k=keys.length, accumulate=is_later)
 
     def online_softmax(self, keys: Block, query: Vec) -> None:
         """Turn a block's scores into P for one vector of queries, and bring their m, l and factor up to date."""
@@ -165,6 +183,58 @@ class _Forward:
                 pointer.store(pointer.load(head.register_lanes, mask) * factor, mask)
 
 
+class _Decoding(_Forward):
+    """The same task for a few queries, which would leave most lanes idle. Here K is packed, and a lane is a key.
+
+    Each score has the same terms in the same order, and so the same bits as the backward pass will find.
+    """
+
+    def visit_keys(self) -> None:
+        head, attention = self.head, self.head.attention
+        packed = head.allocate(attention.head_dim, _DECODING_BLOCK_SIZE).start
+        scores = head.allocate(_FEW_QUERIES, _DECODING_BLOCK_SIZE)
+        q = head.q.from_row(self.queries.first)
+        with head.fn.loop(0, attention.keys, _DECODING_BLOCK_SIZE) as first:
+            keys = Block.starting_at(first, _DECODING_BLOCK_SIZE, attention.keys)
+            k_transposed = head.pack_transposed(head.k, keys, attention.head_dim, packed)
+            head.matmul(q, k_transposed, scores, m=self.queries, n=keys.width, k=attention.head_dim)
+            with head.fn.loop(0, self.queries.length) as query:
+                self.softmax_of_row(scores.row(query), keys, query)
+            self.add_values(scores, keys)
+
+    def softmax_of_row(self, row: Pointer, keys: Block, query: Vec) -> None:
+        """Turn one query's scores into P, and bring its m, l and factor up to date."""
+        head, fn, lanes = self.head, self.head.fn, self.head.lanes(keys)
+        old_max = (self.maxima + query).load()
+        running = fn.variable(old_max.splat(lanes))
+        with fn.loop(0, keys.length, lanes) as key:
+            exists = fn.first_lanes(keys.length - key, lanes)
+            score = (row + key).load(lanes) * head.attention.scale
+            if bias := head.bias:
+                start = bias.row(self.queries.first + query) + (keys.first + key) * bias.column_stride
+                score += start.load_strided(bias.column_stride, lanes, exists)
+            score = exists.select(score, -math.inf)
+            (row + key).store(score)
+            running.set(running.get().at_least(score))
+        new_max = _across_lanes(running.get(), Vec.at_least)
+        correction = head.exp(old_max - new_max)
+        (self.maxima + query).store(new_max)
+        (self.factors + query).store(correction)
+
+        running.set(old_max.like(0))
+        with fn.loop(0, keys.length, lanes) as key:
+            power = head.exp((row + key).load(lanes) - new_max)
+            (row + key).store(power)
+            running.set(running.get() + power)
+        (self.sums + query).store((self.sums + query).load().fma(correction, _across_lanes(running.get(), Vec.__add__)))
+
+
+def _across_lanes(vector: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
+    while vector.lanes > 1:
+        vector = combine(*vector.halves())
+    return vector
+
+
 class _Backward:
     """One task of the backward pass.
 
@@ -196,7 +266,7 @@ class _Backward:
         d_scores = head.allocate(head.key_block_size)
         packed = head.allocate(attention.value_dim).start
         with head.fn.loop(0, attention.queries, head.query_block_size) as first:
-            for queries in head.query_blocks(first):
+            for queries in head.narrowed(head.query_block(first)):
                 d_output_transposed = head.pack_transposed(self.d_output, queries, attention.value_dim, packed)
                 with head.key_blocks(queries) as keys:
                     v = head.v.from_row(keys.first)

@@ -89,10 +89,9 @@ class _Accumulator:
         total = self._totals[max(self._totals)].get()
         # A horizontal reduction, by halves.
         while self._lanes_share_row and total.lanes > 1:
-            half = total.lanes // 2
-            total = self._combine(total.shuffle(total, range(half)), total.shuffle(total, range(half, 2 * half)))
-            if half in self._totals:
-                total = self._combine(total, self._totals[half].get())
+            total = self._combine(*total.halves())
+            if total.lanes in self._totals:
+                total = self._combine(total, self._totals[total.lanes].get())
         return scalar.cast(total, self._reduction.dtype)
 
 

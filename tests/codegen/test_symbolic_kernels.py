@@ -1,0 +1,151 @@
+"""Kernels whose sizes are symbolic and as good as unbounded, far from their hints."""
+
+import numpy as np
+import pytest
+from comparing import assert_same
+from hardening import GuardedProgram, PoisonedProgram, hardened
+from ir_text import kernels, ops
+
+import gradkiln as gk
+from gradkiln.ir.graph import Builder, Graph
+from gradkiln.ir.interpreter import interpret
+from gradkiln.ir.layout import Layout
+from gradkiln.ir.sizes import SizeSymbol, minimum, size_of, symbols_of, value_at
+from gradkiln.ir.types import F32, F64, I64, U8, TensorType
+from gradkiln.passes.pipeline import run_passes
+
+
+def sizes(names, hint=1):
+    return [size_of(SizeSymbol(name, 0, 2**40, hint)) for name in names]
+
+
+def built(function, *types):
+    """Return the graph of a function in the IR's own notation. Its symbols are in the order of their names."""
+    signature = Graph(symbols=tuple(sorted(symbols_of(types), key=str)))
+    for dtype, shape in types:
+        signature.add_input(TensorType(dtype, shape))
+    builder = Builder(signature)
+    builder.graph.outputs = [function(*builder.symbols.values()).value]
+    return builder.graph
+
+
+def random_inputs(graph, point):
+    rng = np.random.default_rng(point)
+    types = value_at(tuple(value.type for value in graph.inputs), dict(zip(graph.symbols, point, strict=True)))
+    return [
+        (rng.standard_normal(shape) if dtype.is_floating_point else rng.integers(-1, 5, shape)).astype(dtype.numpy)
+        for dtype, shape in types
+    ]
+
+
+def check_against_the_interpreter(graph, points):
+    """Compile once, and return the planned graph."""
+    program = GuardedProgram(planned := run_passes(graph))
+    for point in points:
+        arrays = random_inputs(graph, point)
+        assert_same(program(arrays, point), interpret(graph, arrays, point), where=f"at {point}")
+    return planned
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_float32_sum_is_accurate_at_any_length(axis):
+    (n,) = sizes("n")
+    shape = (3, n) if axis else (n, 3)
+    program = PoisonedProgram(run_passes(built(lambda x: x.sum([axis]), (F32, shape))))
+    length = 2_000_003
+    terms = np.full((3, length) if axis else (length, 3), 0.1, np.float32)
+    (totals,) = program.on_arrays([terms], (length,))
+    assert totals.tolist() == [np.float32(length * float(np.float32(0.1)))] * 3
+
+
+def test_indices_and_strides_beyond_32_bits():
+    n = size_of(SizeSymbol("n", 1, 2**40, 1))
+
+    def sparse(x, index):
+        column = x.view(Layout((3,), (n,), n - 1)).cast(I64)
+        flat = x.reshape((3 * n,))
+        last = flat.indices(0).narrow(0, 3 * n - 3, 3).sum([0])
+        return column + flat.apply("gather", index, axis=0).cast(I64) * 10 + last * 100
+
+    program = PoisonedProgram(run_passes(built(sparse, (U8, (3, n)), (I64, (3,)))))
+    length = 2**31 + 5
+    # Only the pages that are touched take memory.
+    x = np.zeros((3, length), np.uint8)
+    x[:, -1] = 1, 2, 3
+    (result,) = program.on_arrays([x, np.array([2**40, 2 * length - 1, 0])], (length,))
+    assert (result - 100 * (9 * length - 6)).tolist() == [31, 22, 3]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.apply("softmax", axis=1),
+        lambda x: x.apply("softmax", axis=0),
+        lambda x: x.apply("cumsum", axis=1),
+        lambda x: x.apply("argsort", axis=1, descending=False),
+        lambda x: x.reduce("max", [1]) + x.shape[1],
+        lambda x: x.apply("gather", x.indices(1) - 1, axis=0),
+        lambda x: x.scatter(x.indices(0), x, axis=1, accumulate=True),
+    ],
+    ids=["softmax", "softmax_down", "cumsum", "argsort", "max", "gather", "scatter"],
+)
+def test_an_axis_that_is_empty_or_has_one_element(function):
+    m, n = sizes("mn")
+    check_against_the_interpreter(built(function, (F32, (m, minimum(n, 1)))), [(3, 0), (3, 1), (0, 1), (70, 2)])
+
+
+@pytest.mark.parametrize("axes", [(1,), (0,), (0, 1)], ids=str)
+def test_a_product_takes_no_memory_for_factors_that_it_might_have(axes):
+    graph = built(lambda x: (x * 0.01 + 1).apply("float_prod", axes=axes), (F64, tuple(sizes("mn"))))
+    planned = check_against_the_interpreter(graph, [(0, 2), (2, 0), (1, 1), (3, 513), (1100, 2)])
+    assert PoisonedProgram(planned).layout((1000, 3))[1] < 20 * 8 * 3000
+
+
+def attention_step(causal, has_bias, width=8):
+    b, h, k, q = sizes("bhkq")
+
+    def attend(*operands):
+        *matrices, bias = operands
+        biases = [bias.broadcast((b, h, q, k))] if has_bias else []
+        y, statistics = matrices[0].emit("attention", [*matrices, *biases], attrs := {"scale": 0.3, "causal": causal})
+        overlap = (y * y).sum([-1]).transposed()
+        gradients = y.emit("attention_gradient", [*matrices, y, statistics, overlap, *biases], attrs)
+        return y.apply("concat", *gradients, axis=2)
+
+    return built(attend, *((F32, (b, h, rows, width)) for rows in (q, k, k)), (F32, (b, 1, 1, k)))
+
+
+@pytest.mark.parametrize(("causal", "has_bias"), [(True, False), (False, True)])
+def test_attention_is_tiled_though_it_was_traced_on_one_query(causal, has_bias):
+    points = [(2, 3, 0, 5), (2, 3, 5, 0), (0, 2, 3, 3), (2, 0, 3, 3), (1, 1, 1, 1), (2, 3, 200, 1), (2, 2, 131, 67)]
+    planned = check_against_the_interpreter(attention_step(causal, has_bias), points)
+    assert {"attend", "attend_gradient"} <= set(ops(planned))
+
+
+def test_the_gradient_of_few_queries_finds_the_same_huge_scores():
+    graph, point = attention_step(causal=False, has_bias=False, width=64), (1, 2, 100, 2)
+    q, k, v, bias = random_inputs(graph, point)
+    (result,) = GuardedProgram(run_passes(graph))([q * 1e5, k * 1e5, v, bias], point)
+    y, g_v = result[:, :, :2], result[:, :, -100:]
+    assert_same(g_v.sum(2), y.sum(2))
+
+
+@pytest.mark.parametrize("hint", [0, 1, 500])
+def test_a_tiny_hint_loses_no_fusion(hint):
+    def layer(x):
+        return (x - x.mean([1])).apply("tanh").apply("softmax", axis=1)
+
+    graph = built(layer, (F32, (*sizes("m", hint), 20_000)))
+    assert len(kernels(check_against_the_interpreter(graph, [(0,), (3,)]))) == 1
+
+
+def test_results_do_not_depend_on_the_threads():
+    m, n = sizes("mn", 2)
+    graph = built(lambda x: x.apply("softmax", axis=2) + x.sum([0, 1]) + x.sum([0, 1, 2]), (F32, (3, m, n)))
+    arrays, results = random_inputs(graph, point := (67, 301)), []
+    with hardened():
+        program = PoisonedProgram(run_passes(graph))
+        for threads in (1, 2, 3):
+            gk.set_num_threads(threads)
+            results.append(program.on_arrays(arrays, point)[0].tobytes())
+    assert results[0] == results[1] == results[2]
