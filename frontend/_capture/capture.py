@@ -23,7 +23,7 @@ from gradkiln._capture.replaying.boundary import Compile
 from gradkiln._capture.replaying.replay import Replay
 from gradkiln._core.modules import named_arguments
 from gradkiln.ir.graph import Graph
-from gradkiln.ir.sizes import value_at
+from gradkiln.ir.sizes import at_hints
 from gradkiln.ir.types import Array
 from gradkiln.runtime.storage import Storage, array_at
 
@@ -143,7 +143,7 @@ class Capture:
         if self.trace.placement:
             raise NotImplementedError("this tool works only on the CPU; move the model there")
         addresses = self._as_traced([f"return {self._script.expression(self._addresses)}"])
-        types = value_at(tuple(value.type for value in self.graph.inputs), self.graph.hints())
+        types = at_hints(tuple(value.type for value in self.graph.inputs))
         return [array_at(address, type).copy() for address, type in zip(addresses, types, strict=True)]
 
     def _as_traced(self, body: Sequence[str], **names: object) -> Any:

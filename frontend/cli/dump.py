@@ -69,12 +69,9 @@ def _formatted(stages: Stages, stage: str, format: str, diff: bool) -> str:
         return difference(stages.text(before), stages.text(stage), before, stage)
     if format == "dot" and stage not in stages.graph_stages:
         raise CommandError(f"{stage} is no graph; --format dot takes --after {', '.join(stages.graph_stages)}")
-    if format == "html" and stages.graph(stages.names[0]).symbols:
-        raise CommandError("the viewer shows only fixed sizes; a graph with symbols takes --format text, json or dot")
     if format in ("json", "dot"):
         data = stage_data(stages, stage)
-        # The bytes of a buffer may be symbolic, and are then given as text.
-        return format_dot(data) if format == "dot" else json.dumps(data, indent=1, default=str) + "\n"
+        return format_dot(data) if format == "dot" else json.dumps(data, indent=1) + "\n"
     return format_page(stages, stage) if format == "html" else stages.text(stage)
 
 

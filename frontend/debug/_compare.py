@@ -20,6 +20,7 @@ from gradkiln.ir.graph import Graph, Location
 from gradkiln.ir.interpreter import Evaluator, evaluate_node, interpret
 from gradkiln.ir.parser import parse_graph
 from gradkiln.ir.printer import format_graph, printable
+from gradkiln.ir.sizes import at_hints
 from gradkiln.ir.types import BF16, Array
 from gradkiln.ir.verifier import verify
 from gradkiln.passes.pipeline import PASSES
@@ -48,7 +49,8 @@ def _made_at(location: Location | None) -> str:
 
 def _interpreted(graph: Graph, inputs: Sequence[Array], apply: Evaluator = evaluate_node) -> list[Array]:
     copies = {value: x.copy() if value in graph.writes else x for value, x in zip(graph.inputs, inputs, strict=True)}
-    return [*interpret(graph, list(copies.values()), apply=apply), *(copies[value] for value in graph.writes)]
+    sizes = [symbol.hint for symbol in graph.symbols]
+    return [*interpret(graph, list(copies.values()), sizes, apply=apply), *(copies[value] for value in graph.writes)]
 
 
 def _against_eager(capture: Capture, inputs: Sequence[Array]) -> Comparison | None:
@@ -58,7 +60,7 @@ def _against_eager(capture: Capture, inputs: Sequence[Array]) -> Comparison | No
     graph = Graph(capture.graph.inputs, capture.graph.nodes, list(values.values()), symbols=capture.graph.symbols)
     # A tensor that the call only passes on has become an input just now.
     starts = capture.trace.memory.addresses()
-    inputs = [*inputs, *(array_at(starts[value], value.type) for value in graph.inputs[len(inputs) :])]
+    inputs = [*inputs, *(array_at(starts[value], at_hints(value.type)) for value in graph.inputs[len(inputs) :])]
     expected = Expected(lambda apply: _interpreted(graph, inputs, apply))
     for index, (path, value) in enumerate(values.items()):
         if difference := expected.departure(index, eager[path]):
@@ -102,7 +104,7 @@ def _through_kernels(graph: Graph, inputs: Sequence[Array]) -> Comparison | None
     """Check each kernel against the interpreter on the same operands, so that earlier rounding plays no part."""
     memory = Memory(graph, inputs)
     run = memory.native()
-    for number, nodes in enumerate(graph.kernels()):
+    for number, nodes in enumerate(memory.graph.kernels()):
         summary = Summary.of(number, nodes)
         expected = Expected(functools.partial(memory.snapshot(nodes).evaluate, nodes))
         try:

@@ -11,6 +11,7 @@ from gradkiln._capture.function import CompiledFunction
 from gradkiln._core.source_lines import source_of
 from gradkiln.ir.graph import Graph, Location, Role
 from gradkiln.ir.printer import counted, printable
+from gradkiln.ir.sizes import hint
 from gradkiln.passes.pipeline import run_passes
 
 
@@ -92,7 +93,7 @@ def _copies(compiled: CompiledGraph, fused: Graph, planned: Graph) -> Iterator[C
             name, lines = source.name, [node.location] if node.location else []
         what = f"{name}: {value.type}" if name else str(value.type)
         reason = node.attrs["why"].removeprefix("the write could not be made in place: ")
-        yield Copy(what, value.type.nbytes, tuple(lines), reason)
+        yield Copy(what, hint(value.type.nbytes), tuple(lines), reason)
 
 
 def _report(plan: Plan) -> TraceReport:

@@ -13,6 +13,7 @@ from gradkiln.codegen.cpu.target import host_target
 from gradkiln.ir.access import flops, iteration_shape
 from gradkiln.ir.graph import Buffer, Graph, Location, Node, Role, Value
 from gradkiln.ir.interpreter import Evaluator, evaluate_node
+from gradkiln.ir.specialisation import specialise
 from gradkiln.ir.types import Array
 from gradkiln.runtime.artifact.container import bytes_of
 from gradkiln.runtime.executable import Executable
@@ -62,10 +63,14 @@ class Summary(NamedTuple):
 
 
 class Memory:
-    """The buffers of a graph that has been through `alias`, with copies of the inputs in them."""
+    """The buffers of a graph that has been through `alias`, with copies of the inputs in them.
 
-    def __init__(self, graph: Graph, inputs: Sequence[Array]) -> None:
-        self.graph = graph
+    `graph` is that graph at its hints, which are the sizes of the inputs. Native code is made from the symbolic one.
+    """
+
+    def __init__(self, planned: Graph, inputs: Sequence[Array]) -> None:
+        self._planned = planned
+        self.graph = graph = specialise(planned, planned.hints()) if planned.symbols else planned
         self._arena = aligned_bytes(graph.arena_bytes())
         self._arena[:] = 0
         self._buffers: dict[Buffer, Array] = {}
@@ -124,4 +129,5 @@ class Memory:
     def native(self) -> Callable[[int, int], None]:
         """Compile a fully planned graph, and return `run(first, count)`, which runs a range of its kernels."""
         buffers = [self.array(value.source()[0]) for value in (*self.graph.inputs, *self.graph.outputs)]
-        return Executable(build_program(self.graph, host_target())).stepper(buffers, self._arena)
+        sizes = [symbol.hint for symbol in self._planned.symbols]
+        return Executable(build_program(self._planned, host_target())).stepper(buffers, self._arena, sizes)

@@ -102,8 +102,8 @@ def profile(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pro
         inputs = capture.inputs()
     finally:
         capture.abandon()
-    graph = run_passes(capture.graph)
-    memory, kernels = Memory(graph, inputs), graph.kernels()
+    memory = Memory(run_passes(capture.graph), inputs)
+    graph, kernels = memory.graph, memory.graph.kernels()
     run = memory.native()
     # The last call of a round runs no kernel, and so shows what a call from Python costs.
     calls = [(number, 1) for number in range(len(kernels))] + [(0, 0)]

@@ -21,6 +21,7 @@ from gradkiln._core.modules import named_arguments
 from gradkiln._core.tape import TapeNode
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Value
+from gradkiln.ir.sizes import at_hints
 from gradkiln.ir.types import Array, TensorType
 from gradkiln.runtime import signals
 from gradkiln.runtime.storage import Storage, array_at
@@ -37,9 +38,10 @@ def _copied(trace: WatchedTrace) -> Iterator[None]:
             real = tensor._impl
             root, offset = shadow.window.root()
             if root.final and root not in storages:
-                storages[root] = Storage(array_at(root.start, TensorType(root.dtype, root.shape)).copy(), root.dtype)
+                type = TensorType(root.dtype, at_hints(root.shape))
+                storages[root] = Storage(array_at(root.start, type).copy(), root.dtype)
             if root.final:
-                storage, layout = storages[root], shadow.layout.shifted(offset)
+                storage, layout = storages[root], at_hints(shadow.layout).shifted(offset)
             else:
                 storage, layout = real.storage, real.layout
             impl = tensor._impl = TensorImpl.new_base(storage, layout, None, real.view_base.role)
@@ -95,8 +97,11 @@ def _observable(
 def traced_values(capture: Capture) -> dict[str, Value]:
     """Return the value of each tensor that the trace leaves."""
     trace = capture.trace
-    impls = _observable(trace, capture.result, capture.changes, trace.inside)
-    return {path: impl.storage.read(impl.layout) for path, impl in impls.items()}
+    with trace.sizes.scope:
+        impls = _observable(trace, capture.result, capture.changes, trace.inside)
+        values = {path: impl.storage.read(impl.layout) for path, impl in impls.items()}
+    trace.settle()
+    return values
 
 
 def eager_arrays(capture: Capture) -> dict[str, Array]:

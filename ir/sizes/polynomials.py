@@ -8,15 +8,21 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 Interval: TypeAlias = tuple[int, int]
 # A quotient can have exponentially more terms than its dividend. Long division gives up at so many more.
 _MOST_EXTRA_TERMS = 64
 # The highest value of a symbol that has no bound of its own. No tensor has more bytes.
 UNBOUNDED = 1 << 40
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def _remembered(function: _F) -> _F:
+    """The layers of a model ask for the same few sums and products again and again."""
+    return cast(_F, functools.lru_cache(maxsize=1 << 13, typed=True)(function))
 
 
 @dataclass(frozen=True)
@@ -104,25 +110,30 @@ class Polynomial:
         self._hash = hash(frozenset(self.terms.items()))
 
     @staticmethod
+    @_remembered
     def of(value: Atom | int) -> Polynomial:
         """Return the polynomial of one atom or one number."""
         return Polynomial([((), value)] if isinstance(value, int) else [((value,), 1)])
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Polynomial) and self.terms == other.terms
+        return self is other or (isinstance(other, Polynomial) and self.terms == other.terms)
 
     def __hash__(self) -> int:
         return self._hash
 
+    @_remembered
     def __add__(self, other: Polynomial) -> Polynomial:
         return Polynomial([*self.terms.items(), *other.terms.items()])
 
+    @_remembered
     def __neg__(self) -> Polynomial:
         return Polynomial((monomial, -coefficient) for monomial, coefficient in self.terms.items())
 
+    @_remembered
     def __sub__(self, other: Polynomial) -> Polynomial:
         return self + -other
 
+    @_remembered
     def __mul__(self, other: Polynomial) -> Polynomial:
         return Polynomial(
             (tuple(sorted(a + b, key=str)), x * y) for a, x in self.terms.items() for b, y in other.terms.items()
@@ -144,7 +155,7 @@ class Polynomial:
             text += ("-" if coefficient < 0 else "+") + "*".join(factors)
         return text.removeprefix("+") or "0"
 
-    @property
+    @functools.cached_property
     def constant(self) -> int | None:
         """The number that this is, if it has no atom."""
         return None if any(self.terms) else self.terms.get((), 0)
@@ -197,6 +208,7 @@ class Polynomial:
         monomial = max(self.terms, key=_order)
         return monomial, self.terms[monomial]
 
+    @_remembered
     def divide(self, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
         """Return `q` and `r` with `self == q * divisor + r`, by long division. `r` is zero if a short `q` allows."""
         lead, lead_coefficient = divisor.leading_term()

@@ -212,6 +212,11 @@ def value_at(value: _T, bindings: Bindings) -> _T:
     return _map_sizes(value, lambda polynomial: polynomial.evaluate(bindings))
 
 
+def at_hints(value: _T) -> _T:
+    """Return a size, or nested tuples, as it was in the traced call."""
+    return _map_sizes(value, lambda polynomial: polynomial.hint)
+
+
 def refined(value: _T) -> _T:
     """Return a size, or nested tuples, as the active scope now reads it, and as it will still read after that."""
     return _map_sizes(value, as_size)

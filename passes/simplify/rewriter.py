@@ -17,6 +17,7 @@ from gradkiln.ir.ops import OPS
 from gradkiln.ir.sizes import is_symbolic, possible
 from gradkiln.ir.traits import Fusion
 from gradkiln.ir.types import Array, TensorType
+from gradkiln.passes.simplify.interning import interned
 from gradkiln.passes.simplify.movement import fill_of, simpler_update, simpler_view, source_of
 from gradkiln.passes.simplify.products import simpler_contraction
 
@@ -124,10 +125,14 @@ class Rewriter(Builder):
         growth = _FOLD_GROWTH if op.fusion is Fusion.GEMM else 1
         if not self._can_fold(operands, type, growth) or is_symbolic(tuple(attrs.values())):
             return None
-        (folded,) = evaluate(op, [_static_array(operand.value) for operand in operands], attrs)
+        arrays = [_static_array(operand.value) for operand in operands]
+        (folded,) = evaluate(op, arrays, attrs)
         if folded.size == 1:
             return first.full(folded.item(), type)
-        return first.create("constant", type, value=np.ascontiguousarray(folded))
+        folded = np.ascontiguousarray(folded)
+        # An operand may be the user's own memory, which can change once this program is gone.
+        is_new = not any(np.may_share_memory(folded, array) for array in arrays)
+        return first.create("constant", type, value=interned(folded) if is_new else folded)
 
     def _can_fold(self, operands: Sequence[Symbol], type: TensorType, growth: int = 1) -> bool:
         limit = _FOLD_LIMIT

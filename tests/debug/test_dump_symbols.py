@@ -30,11 +30,11 @@ def test_symbols_stay_through_every_pass(run, file, stage):
     assert [symbol.name for symbol in parse_graph(text).symbols] == ["n"]
 
 
-def test_json_and_dot_show_symbols_and_the_viewer_says_that_it_cannot(run, file):
-    assert json.loads(run("dump", file, "--after", "alias", "--format", "json")[1])["buffers"][0]["bytes"] == "64*n"
+def test_json_and_dot_show_symbols(run, file):
+    data = json.loads(run("dump", file, "--after", "alias", "--format", "json")[1])
+    assert data["symbols"] == [{"name": "n", "min": 1, "max": 64, "hint": 8}]
+    assert (data["buffers"][0]["symbolic_bytes"], data["buffers"][0]["bytes"]) == ("64*n", 512)
     assert "f32[n,32]" in run("dump", file, "--after", "alias", "--format", "dot")[1]
-    status, _, error = run("dump", file, "--format", "html")
-    assert status == 1 and "the viewer shows only fixed sizes" in error
 
 
 def test_compile_refuses_symbols(run, file):

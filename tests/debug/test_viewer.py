@@ -89,3 +89,14 @@ def test_users_text_stays_text(page, tmp_path):
     assert page.text_content("h1") == HOSTILE and 'len("</script><b>")' in page.text_content("#details")
     page.fill("#search", "onerror"), page.press("#search", "Enter")
     assert page.text_content("#details h2").startswith(HOSTILE) and page.locator("img, b").count() == 0
+
+
+def test_symbolic_sizes_are_shown(page, tmp_path):
+    x = gk.randn(8, 16)
+    gk.mark_dynamic(x, 0, min=1, max=64)
+    weight = gk.randn(16, 32)
+    show(page, tmp_path, "symbols", lambda x: (x @ weight).softmax(0) @ weight.T, x)
+    assert "s0: from 1 to 64, traced at 8" in page.locator("#details").text_content()
+    assert "f32[s0,32]" in page.locator("#scene").text_content()
+    assert "The arena at s0 = 8" in page.locator("#arena-title").text_content()
+    assert "128*s0 bytes" in page.locator("#arena").text_content()

@@ -169,12 +169,16 @@ class Trace:
             root.initial: root.final for root in roots if root.initial and root.final and root.has_bytes
         }
         drop_unused_results(self.graph)
+        self.settle()
+        self.sizes.scope.close()
+        return self.graph
+
+    def settle(self) -> None:
+        """Rewrite the graph in the symbols as they now are."""
         if self.sizes.scope.has_symbols:
             with self.sizes.scope:
                 settle(self.graph, refined)
             self.graph.symbols = self.sizes.scope.symbols
-        self.sizes.scope.close()
-        return self.graph
 
     def emit(self, op: Op, operands: Sequence[Value], attrs: Mapping[str, Any]) -> Sequence[Value]:
         """Record an op."""

@@ -6,8 +6,9 @@ from typing import Any
 
 from gradkiln.debug._dump.stages import Stages
 from gradkiln.ir.arena import lifetimes
-from gradkiln.ir.graph import Node, Value
+from gradkiln.ir.graph import Buffer, Node, Value
 from gradkiln.ir.printer import format_attribute
+from gradkiln.ir.sizes import hint, is_symbolic
 from gradkiln.passes.inline import inline
 
 
@@ -33,6 +34,16 @@ def stage_data(stages: Stages, stage: str) -> dict[str, Any]:
             "buffer": printer.buffers[value.buffer] if value.buffer else None,
         }
 
+    def placed(buffer: Buffer, name: str) -> dict[str, Any]:
+        return {
+            "id": name,
+            "role": buffer.role.value,
+            "bytes": hint(buffer.nbytes),
+            "symbolic_bytes": str(buffer.nbytes) if is_symbolic(buffer.nbytes) else None,
+            "offset": buffer.offset,
+            "kernels": spans.get(buffer),
+        }
+
     def described(node: Node) -> dict[str, Any]:
         location = node.location
         return {
@@ -46,12 +57,10 @@ def stage_data(stages: Stages, stage: str) -> dict[str, Any]:
 
     return {
         "stage": stage,
+        "symbols": [{"name": s.name, "min": s.lowest, "max": s.highest, "hint": s.hint} for s in graph.symbols],
         "inputs": list(map(defined, graph.inputs)),
         "nodes": list(map(described, graph.nodes)),
         "writes": {names[target]: names[value] for target, value in graph.writes.items()},
         "outputs": [names[value] for value in graph.outputs],
-        "buffers": [
-            {"id": name, "role": b.role.value, "bytes": b.nbytes, "offset": b.offset, "kernels": spans.get(b)}
-            for b, name in printer.buffers.items()
-        ],
+        "buffers": [placed(buffer, name) for buffer, name in printer.buffers.items()],
     }

@@ -8,10 +8,12 @@ from typing import Any
 
 from gradkiln._core.grad_mode import enable_grad
 from gradkiln._core.modes import CompileError, modes, switched
+from gradkiln._core.tensors import impl_of
 from gradkiln._ops.creation import zeros
 from gradkiln._tensor import Tensor
 from gradkiln.aot._trees import flatten, with_tensors
 from gradkiln.autograd import backward
+from gradkiln.ir.sizes import at_hints
 
 
 def _tensors_in(obj: Any, path: str) -> list[tuple[str, Tensor]]:
@@ -22,10 +24,12 @@ def _tensors_in(obj: Any, path: str) -> list[tuple[str, Tensor]]:
 
 def _seed(path: str, output: Tensor) -> Tensor:
     """Return the gradient of an output. It is made outside the trace, so that it becomes an input of the graph."""
-    shape, dtype = output.shape, output.dtype
+    trace, (dtype, shape) = modes.trace, impl_of(output).type
+    assert trace is not None
     with switched(trace=None):
-        seed = zeros(shape, dtype=dtype)
+        seed = zeros(at_hints(shape), dtype=dtype)
         seed.name = f"{path}@GRAD"
+    trace.root.sizes.expect(seed, shape)
     return seed
 
 

@@ -15,9 +15,9 @@ _KINDS = (
     (r'#.*| (?:at|in|gradient_of) ".*', 2),
     (r'"(?:[^"\\]|\\.)*"', 32),
     (r"%[\w.@]+", 36),
-    (r"\b\w+\[[\d,]*\]", 33),
+    (r"\b\w+\[[\w,+*/()-]*\]", 33),
     (r"\b\w+(?=\()", 1),
-    (r"\b(?:graph|buffer|input|kernel|write|return)\b", 35),
+    (r"\b(?:graph|symbol|require|buffer|input|kernel|write|return)\b", 35),
 )
 _TOKENS = re.compile("|".join(f"({pattern})" for pattern, _ in _KINDS), re.MULTILINE)
 

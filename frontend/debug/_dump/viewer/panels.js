@@ -3,6 +3,7 @@
 const program = JSON.parse($("data").textContent);
 const stages = new Map(program.stages.map((stage) => [stage.stage, stage]));
 const MOST_NEIGHBOURS = 24;
+const UNBOUNDED = 2 ** 40;
 
 function added(parent, tag, text) {
   const element = parent.appendChild(document.createElement(tag));
@@ -13,6 +14,11 @@ function added(parent, tag, text) {
 function bytes(count) {
   if (count < 1024) return `${count} B`;
   return count < 2 ** 20 ? `${(count / 1024).toFixed(1)} KiB` : `${(count / 2 ** 20).toFixed(1)} MiB`;
+}
+
+function rangeOf(symbol) {
+  const range = symbol.max < UNBOUNDED ? `from ${symbol.min} to ${symbol.max}` : `${symbol.min} or more`;
+  return `${symbol.name}: ${range}, traced at ${symbol.hint}`;
 }
 
 function functionText(stage, symbol) {
@@ -60,6 +66,7 @@ function showDetails(stage, leaf, select) {
   if (!leaf) {
     added(panel, "h2", stage.stage);
     if (stage.nodes) added(panel, "p", `${stage.inputs.length} inputs and ${stage.nodes.length} nodes.`);
+    if (stage.symbols?.length) section("Symbolic sizes", stage.symbols.map(rangeOf).join("\n"));
     if (stage.nodes) added(panel, "p", "Click a box to open or close it, and a node for its source and code. Drag to pan, and scroll to zoom.");
     return;
   }
@@ -96,13 +103,14 @@ function drawArena(select) {
   const count = program.symbols.length;
   const makers = new Map();
   for (const node of [...stage.nodes].reverse()) for (const value of node.outputs) makers.set(value.buffer, node);
-  $("arena-title").textContent = `The arena: ${bytes(size)} upward, over ${count} kernels from left to right. Orange is made by the backward pass.`;
+  const hints = stage.symbols.map((symbol) => `${symbol.name} = ${symbol.hint}`).join(", ");
+  $("arena-title").textContent = `The arena${hints && ` at ${hints}`}: ${bytes(size)} upward, over ${count} kernels from left to right. Orange is made by the backward pass.`;
   $("arena").setAttribute("viewBox", `0 0 ${Math.max(count, 1)} 1000`);
   for (const buffer of temporaries) {
     const [node, [first, last]] = [makers.get(buffer.id), buffer.kernels];
     const [y, height] = [1000 - (1000 * (buffer.offset + buffer.bytes)) / size, (1000 * buffer.bytes) / size];
     const bar = drawn($("arena"), "rect", { x: first, width: last - first + 1, y, height, class: node.location?.gradient_of ? "backward" : "" });
-    drawn(bar, "title", {}, `${node.op} ${node.outputs[0].type}, ${bytes(buffer.bytes)}, kernels ${first} to ${last}\n${lineOf(node.location)} ${node.location?.module ?? ""}`);
+    drawn(bar, "title", {}, `${node.op} ${node.outputs[0].type}, ${buffer.symbolic_bytes ? `${buffer.symbolic_bytes} bytes` : bytes(buffer.bytes)}, kernels ${first} to ${last}\n${lineOf(node.location)} ${node.location?.module ?? ""}`);
     bar.onclick = () => select(node);
   }
 }

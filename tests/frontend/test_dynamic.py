@@ -1,0 +1,313 @@
+"""`compile(dynamic=)` and `mark_dynamic`: when sizes become symbols, and that each call still equals eager mode."""
+
+import copy
+import gc
+import pickle
+import threading
+import weakref
+
+import numpy as np
+import pytest
+from comparing import assert_same
+
+import gradkiln as gk
+import gradkiln.nn as nn
+import gradkiln.nn.functional as F
+from gradkiln._backend.devices import HOST
+from gradkiln.ir.sizes import SizeError
+from gradkiln.passes import pipeline
+
+
+def traces_of(compiled):
+    traces = gk.debug.explain(compiled).traces
+    assert not [trace.failure for trace in traces if trace.failure]
+    return traces
+
+
+def checked(function, calls, **options):
+    """Compare each call with eager mode, and return the traces."""
+    compiled = gk.compile(function, **options)
+    for args in calls:
+        assert_same(compiled(*args), function(*args))
+    return traces_of(compiled)
+
+
+def rows(*counts, columns=4):
+    return [(gk.randn(count, columns),) for count in counts]
+
+
+def centred(x):
+    return x - x.sum(0) / 3
+
+
+@pytest.mark.parametrize(("dynamic", "traces"), [(None, 2), (True, 1), (False, 5)])
+def test_the_option_has_pytorchs_meaning(dynamic, traces):
+    assert len(checked(centred, rows(3, 5, 17, 1, 0), dynamic=dynamic)) == traces
+
+
+def test_only_the_size_that_changed_becomes_symbolic():
+    first, second, third = checked(centred, [*rows(3, 5), *rows(6, 7, columns=9), *rows(2, columns=1)])
+    assert (first.symbols, second.symbols) == ((), ("s0 is x.shape[0]",))
+    assert third.symbols == ("s0 is x.shape[0]", "s1 is x.shape[1]")
+
+
+def test_sizes_that_happen_to_be_equal_are_not_tied():
+    calls = [(gk.randn(a, b), gk.randn(c)) for a, b, c in [(4, 4, 4), (2, 3, 5), (7, 1, 2)]]
+    assert len(checked(lambda x, y: (x.T * 2, y + 1), calls, dynamic=True)) == 1
+
+
+def test_sizes_that_must_agree_are_tied_and_a_bad_call_gets_eager_modes_error():
+    compiled = gk.compile(lambda x, y: x + y, dynamic=True)
+    for count in (3, 8):
+        assert compiled(gk.ones(count), gk.ones(count)).tolist() == [2.0] * count
+    with pytest.raises(RuntimeError, match=r"shapes \[3\] and \[4\] do not broadcast"):
+        compiled(gk.ones(3), gk.ones(4))
+    assert compiled(gk.ones(3), gk.ones(1)).tolist() == [2.0] * 3
+    assert [fact for fact, _ in traces_of(compiled)[0].facts] == ["y.shape[0] == x.shape[0]"]
+
+
+def test_parameters_stay_static():
+    compiled = gk.compile(lambda x, weight: x * weight.sum(), dynamic=True)
+    compiled(gk.ones(3), nn.Parameter(gk.ones(3)))
+    assert traces_of(compiled)[0].symbols == ("s0 is x.shape[0]",)
+
+
+def test_a_marked_size_is_symbolic_at_once_within_its_range():
+    (x,), *others = rows(3, 2, 8, 9)
+    gk.mark_dynamic(x, 0, min=2, max=8)
+    first, second = checked(centred, [(x,), *others])
+    assert first.symbols == ("s0 is x.shape[0]",)
+    assert second.cause == "x.shape[0] <= 8 no longer holds; x.shape[0] was 3 and is now 9"
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"dim": 2}, IndexError, "out of range"),
+        ({"dim": 0, "min": 4}, ValueError, "dimension 0 has size 3, which is below min=4"),
+        ({"dim": -1, "max": 3}, ValueError, "dimension 1 has size 4, which is above max=3"),
+        ({"dim": 0, "min": 3, "max": 2}, ValueError, "0 <= min <= max"),
+        ({"dim": 0, "max": 2.5}, TypeError, "integer"),
+    ],
+)
+def test_bad_marks_are_refused(options, error, message):
+    with pytest.raises(error, match=message):
+        gk.mark_dynamic(gk.zeros(3, 4), **options)
+
+
+def test_a_branch_is_a_guard_and_explain_names_its_line():
+    def function(x):
+        if x.shape[0] > 4:
+            return x * 2
+        return x + 1
+
+    first, second = checked(function, rows(5, 9, 4, 0, 100), dynamic=True)
+    line = function.__code__.co_firstlineno + 1
+    assert [(fact, where.line) for fact, where in first.facts] == [("x.shape[0] > 4", line)]
+    assert second.cause == f"x.shape[0] > 4 no longer holds (see {__file__}:{line}); x.shape[0] was 5 and is now 4"
+    assert "if x.shape[0] > 4:" in str(first)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda n: len(range(n)),
+        lambda n: {3: 10, 4: 20}.get(n, 30),
+        lambda n: 1 if n in (3, 5) else 2,
+        lambda n: 1 if (n, 4) == (4, 4) else 2,
+        lambda n: len(f"{n * 3}"),
+        lambda n: [7, 8, 9, 10, 11, 12][n],
+        lambda n: int(np.prod([n, 2])),
+    ],
+)
+def test_python_that_looks_at_a_size_is_never_stale(use):
+    checked(lambda x: x * use(x.shape[0]), rows(3, 4, 5, 3), dynamic=True)
+
+
+def test_sizes_leave_a_call_as_plain_numbers():
+    seen = {}
+
+    def function(x):
+        seen["rows"] = x.shape[0] + 1
+        return x.shape, x.numel() // 2, x.T.stride()
+
+    compiled = gk.compile(function, dynamic=True)
+    for (x,) in rows(3, 8):
+        shape, half, strides = compiled(x)
+        assert (type(shape), shape, half, strides) == (gk.Size, x.shape, 2 * len(x), (1, 4))
+        assert {type(number) for number in (*shape, half, *strides, seen["rows"])} == {int}
+        assert seen["rows"] == len(x) + 1
+    assert len(traces_of(compiled)) == 1
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: gk.randn(4, n).T,
+        lambda n: gk.randn(3, 40)[:, :n],
+        lambda n: gk.randn(3, n + 9)[:, -6:],
+        lambda n: gk.randn(2 * n, 4)[::2],
+        lambda n: gk.randn(4).expand(n, 4),
+        lambda n: gk.randn(2, n, n + 1, 3).permute(0, 3, 1, 2),
+    ],
+)
+def test_strided_arguments_stay_symbolic(make):
+    assert len(checked(lambda x: (x * 2, x.sum(0)), [(make(n),) for n in (2, 3, 5, 17, 33)])) == 2
+
+
+def test_other_strides_are_noticed():
+    calls = [(gk.randn(3, 3),), (gk.randn(3, 3).T,), (gk.randn(3, 6)[:, :3],), (gk.randn(3).expand(3, 3),)]
+    calls += [(gk.randn(7).unfold(0, 3, 2),), (gk.randn(3, 7)[:, :1],), (gk.randn(3, 7)[:0, :2],)]
+    checked(lambda x: x * 2, calls + calls, dynamic=True)
+
+
+def test_overlap_is_checked_at_each_calls_sizes():
+    def function(a, b):
+        a.add_(1)
+        return b * 2
+
+    compiled = gk.compile(function, dynamic=True)
+    # The addresses never change.
+    memory, twin = gk.zeros(20), gk.zeros(20)
+    for size in (4, 8, 9, 0, 12, 3):
+        assert_same(compiled(memory[:size], memory[8:12]), function(twin[:size], twin[8:12]))
+        assert_same(memory, twin)
+
+
+def test_a_cache_in_an_attribute_grows_without_retracing():
+    class Cache(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.keys = gk.zeros(0, 4)
+
+        def forward(self, key):
+            self.keys = gk.cat([self.keys, key])
+            return self.keys.sum(0)
+
+    eager, compiled = Cache(), gk.compile(Cache())
+    for (key,) in rows(*[1] * 20):
+        assert_same(compiled(key), eager(key))
+    assert len(traces_of(compiled)) == 2
+
+
+class Scaled(gk.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return grad * x * (2 if x.shape[0] < 6 else 3)
+
+
+@pytest.mark.parametrize(
+    ("body", "traces"),
+    [
+        (lambda layer, x: layer(x).tanh().mean(0), 2),
+        (lambda layer, x: gk.utils.checkpoint.checkpoint(lambda x: layer(x).sin(), x, use_reentrant=False), 2),
+        (lambda layer, x: Scaled.apply(layer(x)), 3),
+    ],
+)
+def test_gradients_that_leave_a_call_follow_its_sizes(body, traces):
+    layer = nn.Linear(4, 3)
+    compiled = gk.compile(lambda x: body(layer, x), dynamic=True)
+    inputs = [x.requires_grad_() for (x,) in rows(3, 5, 1, 17, 8)]
+    before = gk.debug.counters()["traces"]
+    # All calls come first, so each backward runs at other sizes than the latest call had.
+    results = [compiled(x) for x in inputs]
+    for x, result in zip(reversed(inputs), reversed(results), strict=True):
+        wanted = [x, layer.weight]
+        assert_same(gk.autograd.grad(result.sum(), wanted), gk.autograd.grad(body(layer, x).sum(), wanted))
+    assert gk.debug.counters()["traces"] - before == traces
+
+
+def test_a_trace_that_fails_with_symbols_is_made_without(monkeypatch):
+    fuse = pipeline.PASSES["fuse"]
+
+    def only_static(graph):
+        if graph.symbols:
+            raise SizeError("no symbols here")
+        return fuse(graph)
+
+    monkeypatch.setitem(pipeline.PASSES, "fuse", only_static)
+    compiled = gk.compile(centred, dynamic=True)
+    before = gk.debug.counters()["traces"]
+    for (x,) in rows(2, 3, 4, 5, 6):
+        assert_same(compiled(x), centred(x))
+    assert gk.debug.counters()["traces"] - before == 5 + 3
+    assert all("no symbols here" in str(trace) for trace in gk.debug.explain(compiled).traces)
+
+
+def test_copies_keep_the_option():
+    module = gk.compile(nn.Linear(4, 2), dynamic=True)
+    for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        with gk.no_grad():
+            for (x,) in rows(2, 3):
+                assert_same(twin(x), F.linear(x, module.weight, module.bias))
+        assert len(traces_of(twin)) == 1
+
+
+def test_a_symbolic_trace_keeps_no_argument_alive():
+    layer = nn.Linear(4, 2)
+    compiled, x = gk.compile(layer, dynamic=True), gk.randn(3, 4)
+    compiled(x).sum().backward()
+    reference = weakref.ref(x)
+    del x
+    gc.collect()
+    assert reference() is None
+
+
+def test_threads_trace_and_call_at_their_own_sizes():
+    results = {}
+    shared = gk.compile(centred, dynamic=True)
+
+    def work(count):
+        own = gk.compile(lambda x: x.view(count, -1).sum(1), dynamic=True)
+        calls = [gk.ones(count * times, 4) for times in range(1, 30)]
+        results[count] = [(shared(x).shape[0], own(x)[0].item()) for x in calls]
+
+    threads = [threading.Thread(target=work, args=(count,)) for count in (2, 3, 5)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == {count: [(count * times, 4.0 * times) for times in range(1, 30)] for count in (2, 3, 5)}
+
+
+@pytest.mark.parametrize("dynamic", [None, False])
+def test_traces_share_their_packed_weights(dynamic, monkeypatch):
+    packed = []
+    load = HOST.load
+    monkeypatch.setattr(HOST, "load", lambda program: packed.append(max(program.constants, key=np.size)) or load(program))
+    model = gk.compile(nn.Linear(128, 192), freeze=True, dynamic=dynamic)
+    with gk.no_grad():
+        for (x,) in rows(8, 40, columns=128):
+            assert_same(model(x), F.linear(x, model.weight, model.bias))
+        model.weight[5, 7] += 1
+        assert_same(model(x), F.linear(x, model.weight, model.bias))
+    first, second, rewritten = packed
+    assert not np.shares_memory(first, model.weight.detach().numpy())
+    assert np.shares_memory(first, second) and not np.shares_memory(first, rewritten)
+
+
+def test_the_debugging_tools_work_on_symbolic_traces():
+    layer = nn.Linear(4, 3)
+
+    @gk.compile(dynamic=True)
+    def step(x, y):
+        layer.zero_grad()
+        loss = (layer(x) - y).log().mean()
+        loss.backward()
+        x.mul_(2)
+        return loss, x[1:]
+
+    x, y = gk.rand(5, 4), gk.full((5, 3), -9.0)
+    assert gk.debug.compare(step, x, y)
+    assert any("[5, 3]" in kernel.ops for kernel in gk.debug.profile(step, x, y).kernels)
+    with gk.debug.find_nans():
+        step(x, y)
+        with pytest.raises(FloatingPointError, match="log"):
+            step(gk.rand(7, 4), gk.full((7, 3), 9.0))
+    assert len(traces_of(step)) == 1
