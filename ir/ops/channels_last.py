@@ -11,7 +11,8 @@ from typing import NamedTuple
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, dense
 from gradkiln.ir.op import require_fixed
-from gradkiln.ir.sizes import Dim, hint, maximum, minimum, possible, provable
+from gradkiln.ir.sizes import Dim, maximum, minimum, possible, provable
+from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.types import Shape, TensorType
 
 # So many channels fill a register tile by themselves.
@@ -149,7 +150,7 @@ def _phases(geometry: Shape, channels: Dim) -> list[_Phases]:
 
     def kind(tap: int) -> tuple[int, int]:
         # Residues that go together share one range of points, and so some of their work lands in the padding.
-        apart = dilation > 1 or (padding and stride == 2 and hint(channels) >= _WIDE)
+        apart = dilation > 1 or (padding and stride == 2 and typical(channels) >= _WIDE)
         return len(range(tap, kernel, period)), tap if apart else 0
 
     for (taps, _), group in itertools.groupby(range(min(period, kernel)), kind):

@@ -8,21 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradkiln.ir.graph import Symbol, Value
-from gradkiln.ir.interpreter import evaluate
+from gradkiln.ir.graph import Symbol
 from gradkiln.ir.layout import compose, dense
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.ops.attention import is_tiled
-from gradkiln.ir.sizes import is_symbolic
-from gradkiln.ir.types import Array, Shape, TensorType
+from gradkiln.ir.types import Shape, TensorType
 from gradkiln.passes.recognise.formulas import softmax_operand
+from gradkiln.passes.recognise.masks import mask_elements
 from gradkiln.passes.recognise.terms import Match, Term, scaled
 
 # A score that is replaced by this or less has no weight beside any other.
 _HIDING = -1e9
 _MOST_STEPS = 8
-# A mask is evaluated, to see whether it is causal, through so many ops and up to so many elements.
-_DEEPEST_MASK, _LARGEST_MASK = 12, 1 << 24
 _New = Callable[[Term], Symbol]
 
 
@@ -81,34 +78,12 @@ def _unguarded(term: Term) -> Term | None:
     return choice[2] if sides and choice[1].number() == 0 and all(map(choice[2].is_like, sides)) else None
 
 
-def _static(value: Value, known: dict[Value, Array | None], depth: int = _DEEPEST_MASK) -> Array | None:
-    """Return the elements of a mask, if they follow cheaply from constants."""
-    node = value.node
-    if value not in known:
-        known[value] = None
-        operands = []
-        if node is None or is_symbolic((value.type, *node.attrs.values())):
-            return None
-        is_small = value.type.numel <= _LARGEST_MASK or value.traits.is_view or value.traits.is_fill
-        if depth and is_small and (node.op.is_free or node.op.is_elementwise):
-            for operand in node.inputs:
-                if (array := _static(operand, known, depth - 1)) is None:
-                    return None
-                operands.append(array)
-            known[value] = evaluate(node.op, operands, node.attrs)[0]
-    return known[value]
-
-
 def _is_causal(change: _Bias | _Mask) -> bool:
     """Whether a change is known to hide from each query just the keys that come after it."""
-    layout = change.term.layout.without_repeats()
-    if is_symbolic(layout) or layout.shape[-2:] != change.term.shape[-2:]:
+    array = mask_elements(change.term)
+    if array is None:
         return False
-    whole = _static(change.term.root, {})
-    if whole is None:
-        return False
-    (array,) = evaluate(OPS["view"], [whole], {"layout": layout})
-    visible = np.tri(*layout.shape[-2:], dtype=np.bool_)
+    visible = np.tri(*array.shape[-2:], dtype=np.bool_)
     if isinstance(change, _Mask):
         return bool(((array != change.hides) == visible).all())
     return change.factor == 1 and bool(np.where(visible, array == 0, array <= _HIDING).all())

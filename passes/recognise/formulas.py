@@ -16,12 +16,14 @@ def _applied(op: str, x: Term, **attrs: int) -> Match:
 
 
 def _mean(term: Term) -> tuple[Term, tuple[int, ...]] | None:
-    coefficient, total = scaled(term)
-    found = total.reduced("sum")
+    coefficient, above, below = Product.of(term)
+    found = above[0].reduced("sum") if len(above) == 1 else None
     if not found:
         return None
     count = math.prod(term.shape[axis] for axis in found[1])
-    return found if not is_symbolic(count) and is_near(coefficient, 1 / count, term) else None
+    if is_symbolic(count):
+        return found if coefficient == len(below) == 1 and below[0].is_size(count) else None
+    return found if not below and is_near(coefficient, 1 / count, term) else None
 
 
 def _centred(term: Term) -> tuple[Term, tuple[int, ...]] | None:
@@ -103,7 +105,7 @@ def _first_largest(term: Term) -> tuple[Term, tuple[int, ...]] | None:
         return None
     steps = tuple(int(a == axis) for a in range(len(x.shape)))
     counts = choice[1].is_like(Term(choice[1].root, x.layout._replace(strides=steps, offset=0)))
-    is_index = counts and choice[1].is_made_by("iota") and choice[2].number() == x.shape[axis]
+    is_index = counts and choice[1].is_made_by("iota") and choice[2].is_size(x.shape[axis])
     is_nan = [side for same in wins[1].operands("not") for side in same.operands("eq")]
     found = equal[1].reduced("max")
     if is_index and is_nan and found and found[1] == index.attrs["axes"] == (axis,):

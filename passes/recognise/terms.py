@@ -12,8 +12,8 @@ from gradkiln.ir.graph import Node, Symbol, Value
 from gradkiln.ir.interpreter import evaluate
 from gradkiln.ir.layout import Layout, coalesce, compose, dense, is_reshape
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.sizes import is_symbolic
-from gradkiln.ir.types import Shape
+from gradkiln.ir.sizes import Dim, is_symbolic
+from gradkiln.ir.types import I64, Shape
 
 # No formula nests deeper than this, and a search that went on would be slow.
 _DEEPEST = 6
@@ -93,6 +93,14 @@ class Term(NamedTuple):
             numbers.append(np.array([number], term.root.type.dtype.numpy))
         return float(evaluate(node.op, numbers[::-1], node.attrs)[0][0])
 
+    def is_size(self, size: Dim) -> bool:
+        """Whether every element is known to be this size."""
+        if not is_symbolic(size):
+            return self.number() == size
+        # A size may be made as an integer and then converted.
+        (source,) = [term for term in self.operands("cast") if term.root.type.dtype is I64] or [self]
+        return bool(source.node and source.is_made_by("full_symbolic") and source.node.attrs["value"] == size)
+
     def is_like(self, other: Term, depth: int = _DEEPEST) -> bool:
         """Whether both have the same elements."""
         is_placed_alike = self.shape == other.shape and coalesce(self.layout) == coalesce(other.layout)
@@ -104,7 +112,8 @@ def _same(a: Value, b: Value, depth: int) -> bool:
     if a is b or not (depth and a.node and b.node and a.node.op is b.node.op and a.type == b.type):
         return a is b
     op = a.node.op
-    if not (op.is_fill or op.is_view or op.is_elementwise or op.is_reduction) or a.node.attrs != b.node.attrs:
+    is_source = op.is_fill or op is OPS["full_symbolic"]
+    if not (is_source or op.is_view or op.is_elementwise or op.is_reduction) or a.node.attrs != b.node.attrs:
         return False
     pairs = zip(map(Term.of, a.node.inputs), map(Term.of, b.node.inputs), strict=True)
     return all(x.is_like(y, depth - 1) for x, y in pairs)

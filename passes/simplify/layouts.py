@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 
 from gradkiln.ir.graph import Graph, Node, Symbol, Value
 from gradkiln.ir.layout import Layout, compose, dense, inverse_order, memory_order
-from gradkiln.ir.sizes import hint, possible
+from gradkiln.ir.sizes import possible
+from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.types import Shape
 from gradkiln.passes.simplify import split_k
 from gradkiln.passes.simplify.movement import source_of
@@ -57,7 +58,7 @@ class _Class:
             other = other.root()
             if (theirs := other.natural if other.is_fixed else other.fastest) in axes and other is not self:
                 votes[axes[theirs]] += weight
-        if votes and not self.is_fixed and hint(math.prod(self.shape)) >= _LARGE:
+        if votes and not self.is_fixed and typical(math.prod(self.shape)) >= _LARGE:
             self.fastest = max(votes, key=lambda axis: (votes[axis], axis))
 
     def order(self) -> list[int]:
@@ -128,12 +129,12 @@ class Layouts:
             self._pending.append((self._iterated[node], result, region))
 
     def _link(self, reader: _Class, root: Value, layout: Layout) -> None:
-        weight, stored = hint(layout.without_repeats().numel), self._class_of(root)
-        if weight * _REPEATED <= hint(layout.numel) or not root.traits.has_layout:
+        weight, stored = typical(layout.without_repeats().numel), self._class_of(root)
+        if weight * _REPEATED <= typical(layout.numel) or not root.traits.has_layout:
             return
         strides = dense(root.type.shape).strides
         units = {strides[axis]: axis for axis in _long_axes(root.type.shape)}
-        moving = sorted(_long_axes(layout.shape), key=lambda axis: hint(layout.shape[axis]))
+        moving = sorted(_long_axes(layout.shape), key=lambda axis: typical(layout.shape[axis]))
         pairs = [(axis, units[abs(layout.strides[axis])]) for axis in moving if abs(layout.strides[axis]) in units]
         reader.links.append((stored, {theirs: ours for ours, theirs in pairs}, weight))
         stored.links.append((reader, dict(pairs), weight))
@@ -162,12 +163,12 @@ class Layouts:
 
 def _compact(x: Symbol) -> Symbol:
     """Copy a small operand that is read many times with a stride, such as the filters of a depthwise convolution."""
-    if not x.value.traits.is_view or hint(x.type.numel) < _LARGE:
+    if not x.value.traits.is_view or typical(x.type.numel) < _LARGE:
         return x
     root, layout = source_of(x)
     distinct = layout.without_repeats()
     stride = layout.strides[_long_axes(layout.shape)[-1]]
-    is_read_often = hint(distinct.numel) * _REPEATED <= hint(layout.numel)
+    is_read_often = typical(distinct.numel) * _REPEATED <= typical(layout.numel)
     if stride in (0, 1) or not is_read_often or not root.value.traits.has_layout:
         return x
     return root.view(distinct).apply("copy", why="it is read many times along another axis").broadcast(x.shape)

@@ -20,6 +20,8 @@ from typing import NamedTuple
 from gradkiln.ir.access import iteration_shape
 from gradkiln.ir.graph import Graph, Node, Symbol, Value
 from gradkiln.ir.layout import dense, is_reshape, replaced
+from gradkiln.ir.sizes import Dim
+from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.types import Shape
 from gradkiln.passes.simplify import split_k
 from gradkiln.passes.simplify.rewriter import Rewriter
@@ -28,14 +30,14 @@ from gradkiln.passes.simplify.rewriter import Rewriter
 class _Loop(NamedTuple):
     """The loop that is cut. Its size and its row-major stride find it in any reshape of a value."""
 
-    size: int
-    stride: int
+    size: Dim
+    stride: Dim
 
     @staticmethod
     def of(node: Node) -> _Loop:
         """Return the one reduction axis of a reduction, or the columns of a GEMM."""
         shape = iteration_shape(node)
-        axis = max(node.attrs["axes"], key=shape.__getitem__) if node.op.is_reduction else -1
+        axis = max(node.attrs["axes"], key=lambda a: typical(shape[a])) if node.op.is_reduction else -1
         return _Loop(shape[axis], dense(shape).strides[axis])
 
     def axis_in(self, shape: Shape) -> int | None:
@@ -48,7 +50,7 @@ class _Region(NamedTuple):
 
     nodes: list[Node]
     loop: _Loop
-    remainder: int
+    remainder: Dim
 
 
 def _whole_source(value: Value) -> Value | None:
@@ -64,7 +66,7 @@ def _can_be_cut(node: Node, loop: _Loop) -> bool:
 class _Regions:
     """Finds the region around each node that is to be cut."""
 
-    def __init__(self, graph: Graph, remainders: Mapping[Node, int]) -> None:
+    def __init__(self, graph: Graph, remainders: Mapping[Node, Dim]) -> None:
         self.nodes = graph.nodes
         self.remainders = remainders
         self.positions = {node: position for position, node in enumerate(graph.nodes)}
@@ -122,7 +124,7 @@ class _Regions:
         return _Region(nodes, loop, self.remainders[node])
 
 
-def _emit_part(rewriter: Rewriter, region: _Region, start: int, length: int) -> Symbol:
+def _emit_part(rewriter: Rewriter, region: _Region, start: Dim, length: Dim) -> Symbol:
     """Emit the region for a range of its loop, and return that part of its exit."""
     parts: dict[Value, Symbol] = {}
 
@@ -147,7 +149,7 @@ def _emit_part(rewriter: Rewriter, region: _Region, start: int, length: int) -> 
     return result
 
 
-def peel(graph: Graph, remainders: Mapping[Node, int]) -> Graph:
+def peel(graph: Graph, remainders: Mapping[Node, Dim]) -> Graph:
     """Peel so many last columns off each of some GEMMs, and so many last terms off each of some reductions."""
     if not remainders:
         return graph

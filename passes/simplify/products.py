@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from gradkiln.ir.graph import Graph, Node, Symbol, Value
 from gradkiln.ir.layout import broadcast_shapes, coalesce, inverse_order
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.sizes import Dim, exact_quotient, hint, is_symbolic, possible
+from gradkiln.ir.sizes import Dim, exact_quotient, is_symbolic, possible, provable, upper_bound
+from gradkiln.ir.sizes.estimates import typical
 from gradkiln.passes.simplify import split_k
 from gradkiln.passes.simplify.movement import source_of
 
@@ -31,20 +32,23 @@ _CONFLICTING_STEP, _WORTH_A_COPY = 2048, 256
 
 
 def simpler_contraction(a: Symbol, b: Symbol, *, depth: int) -> Symbol | None:
-    """Return a simpler form, unless there are rows, terms, and columns that belong to `b` and come last."""
+    """Return a simpler form, unless there are rows, terms, and columns that belong to `b` and come last.
+
+    A symbolic size counts as the largest that it can be. If it turns out small, the GEMM's kernel sees to that.
+    """
     sizes = [(x, y) for x, y in zip(a.shape[:-depth], b.shape[:-depth], strict=True) if possible(x * y > 1)]
-    rows = hint(math.prod(x for x, y in sizes if y == 1))
-    columns = hint(math.prod(y for x, y in sizes if x == 1))
-    terms = hint(math.prod(a.shape[-depth:]))
+    rows = upper_bound(math.prod(x for x, y in sizes if y == 1))
+    columns = upper_bound(math.prod(y for x, y in sizes if x == 1))
+    terms = upper_bound(math.prod(a.shape[-depth:]))
     last_of_a, last_of_b = sizes[-1] if sizes else (1, 1)
     if last_of_b == 1 and columns > 1:
         return b.contract(a, depth)
-    if rows > 1 and terms > 1 and columns >= _FEWEST_COLUMNS and last_of_a == 1 and hint(last_of_b) > 1:
+    if rows > 1 and terms > 1 and columns >= _FEWEST_COLUMNS and last_of_a == 1 and possible(last_of_b > 1):
         return None
     # Little or nothing is reused, and a reduction reads each operand once.
     shape = broadcast_shapes(a.shape[:-depth], b.shape[:-depth])
     rank = len(shape)
-    if hint(math.prod(a.shape[rank + 1 :])) >= _LONG_SUM:
+    if typical(math.prod(a.shape[rank + 1 :])) >= _LONG_SUM:
         # One sample at a time, whose operands stay in the cache for all the results.
         order = (rank, *range(rank), *range(rank + 1, rank + depth))
         return (a.permute(order) * b.permute(order)).sum(range(1 - depth, 0)).sum([0]).reshape(shape)
@@ -88,10 +92,12 @@ class Panels:
         self._room = _CONSTANT_PANEL_BYTES
 
     def _is_reused(self, b: Symbol, readers: int) -> bool:
-        nbytes = hint(b.type.nbytes)
-        if source_of(b)[0].value.traits.is_constant and b.value not in self._constants and nbytes <= self._room:
+        root, layout = source_of(b)
+        # A part of a constant that varies would be copied on each call.
+        can_fold = root.value.traits.is_constant and not is_symbolic(layout)
+        if can_fold and b.value not in self._constants and b.type.nbytes <= self._room:
             self._constants.add(b.value)
-            self._room -= nbytes
+            self._room -= b.type.nbytes
         return b.value in self._constants or readers >= _WORTH_SHARING
 
     def _right(self, a: Symbol, b: Symbol, rank: int, readers: int) -> tuple[Symbol, Symbol]:
@@ -99,12 +105,12 @@ class Panels:
         while first and a.shape[first - 1] == 1:
             first -= 1
         across, along = (coalesce(layout.permuted(axes)) for axes in (range(first, rank), range(rank, len(b.shape))))
-        has_long_runs = len(along.shape) <= 1 or hint(along.shape[-1]) >= _CONTIGUOUS_TERMS
+        has_long_runs = len(along.shape) <= 1 or typical(along.shape[-1]) >= _CONTIGUOUS_TERMS
         transposable = along.strides[-1:] == (1,) and has_long_runs
         is_awkward = len(across.shape) > 1 or not (across.strides == (1,) or transposable)
         width = _panel_width(across.numel) if len(across.shape) == 1 else across.numel
-        gains = hint(width) <= _PANEL_WIDTHS[0] and (hint(width) < hint(across.numel) or across.strides != (1,))
-        is_window = hint(b.type.numel) > hint(root.type.numel)
+        gains = provable(width <= _PANEL_WIDTHS[0]) and (possible(width < across.numel) or across.strides != (1,))
+        is_window = typical(b.type.numel) > typical(root.type.numel)
         if is_window or not ((gains and self._is_reused(b, readers)) or is_awkward):
             return a, b
         return _in_panels(b, a, range(first, rank), width)[::-1]
@@ -116,8 +122,8 @@ class Panels:
         return deep_product(a, b, node.attrs["depth"]).reshape(shape)
 
 
-def ragged_columns(graph: Graph) -> dict[Node, int]:
-    """Return the GEMMs of few rows whose constant weights fit no panel width, and how many columns are left over.
+def ragged_columns(graph: Graph) -> dict[Node, Dim]:
+    """Return the GEMMs that may have few rows, whose constant weights fit no panel, and the columns left over.
 
     Few rows cannot repay packing the weights on each call. With those columns peeled off, `Panels` packs the rest once.
     """
@@ -125,7 +131,7 @@ def ragged_columns(graph: Graph) -> dict[Node, int]:
     packed: set[Value] = set()
     room = _CONSTANT_PANEL_BYTES
     for node in graph.nodes:
-        if node.op is not OPS["contract"] or is_symbolic(node.inputs[1].type):
+        if node.op is not OPS["contract"] or is_symbolic(node.inputs[1].source()[1]):
             continue
         a, b = node.inputs
         if b not in packed and b.source()[0].traits.is_constant and b.type.nbytes <= room:
@@ -134,7 +140,7 @@ def ragged_columns(graph: Graph) -> dict[Node, int]:
         rank = len(node.types[0].shape)
         columns = b.type.shape[rank - 1]
         is_ragged = _panel_width(columns) > _PANEL_WIDTHS[0] and math.prod(b.type.shape[:rank]) == columns
-        if b in packed and is_ragged and hint(math.prod(a.type.shape[:rank])) <= _FEW_ROWS:
+        if b in packed and is_ragged and possible(math.prod(a.type.shape[:rank]) <= _FEW_ROWS):
             remainders[node] = columns % _PANEL_WIDTHS[0]
     return remainders
 
@@ -145,9 +151,9 @@ def deep_product(a: Symbol, b: Symbol, depth: int) -> Symbol:
     shape = broadcast_shapes(a.shape[:rank], b.shape[:rank])
     row_axes = [axis for axis in range(rank) if b.shape[axis] == 1 and possible(a.shape[axis] > 1)]
     axis = next((axis for axis in row_axes if layout.strides[axis] == 1), None)
-    terms = hint(math.prod(a.shape[rank:]))
-    columns = hint(math.prod(size for axis, size in enumerate(shape) if a.shape[axis] == 1))
-    conflicts = hint(layout.strides[-1]) * a.dtype.itemsize % _CONFLICTING_STEP == 0
+    terms = typical(math.prod(a.shape[rank:]))
+    columns = typical(math.prod(size for axis, size in enumerate(shape) if a.shape[axis] == 1))
+    conflicts = exact_quotient(layout.strides[-1] * a.dtype.itemsize, _CONFLICTING_STEP) is not None
     if axis is not None and min(terms, columns) >= _WORTH_A_COPY and conflicts:
         a, b = _in_panels(a, b, range(axis, axis + 1), _panel_width(a.shape[axis]))
     return split_k.contract(a, b, depth).reshape(shape)

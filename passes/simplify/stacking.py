@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from gradkiln.ir.graph import Graph, Node, Symbol, Value
 from gradkiln.ir.layout import dense, inverse_order, memory_order
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.sizes import hint
+from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.types import TensorType
 from gradkiln.passes.simplify.products import deep_product
 
@@ -20,7 +20,7 @@ _FEWEST_PRODUCTS = 3
 
 def _is_shallow(product: Node) -> bool:
     """Whether copying the operands costs less than storing the result and adding it."""
-    return sum(hint(value.type.numel) for value in product.inputs) <= 2 * hint(product.types[0].numel)
+    return sum(typical(value.type.numel) for value in product.inputs) <= 2 * typical(product.types[0].numel)
 
 
 @dataclass

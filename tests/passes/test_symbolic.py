@@ -8,32 +8,21 @@ from hardening import hardened
 from ir_text import copies, graph_of, kernels, ops
 from op_table import CASES
 from samples import Variant, sample
-from symbolic_graphs import check_passes, symbolic_trace
+from symbolic_graphs import built, check_passes, symbolic_trace
 
 import gradkiln as gk
 import gradkiln.nn.functional as F
 from gradkiln import nn
-from gradkiln.ir.graph import Builder, Graph
 from gradkiln.ir.layout import Layout
 from gradkiln.ir.op import IRError
-from gradkiln.ir.sizes import SizeSymbol, minimum, size_of, symbols_of
+from gradkiln.ir.sizes import SizeSymbol, minimum, size_of
 from gradkiln.ir.specialisation import specialise
-from gradkiln.ir.types import F32, F64, TensorType
+from gradkiln.ir.types import F32
 from gradkiln.passes.backward import backward
 from gradkiln.passes.pipeline import run_passes
 
 BATCH, LENGTH = SizeSymbol("b", 1, 9, 4), SizeSymbol("n", 1, 70, 16)
 CORNERS = [(1, 1), (1, 70), (9, 1), (9, 70), (3, 37)]
-
-
-def built(function, *shapes, dtype=F64):
-    """Return the graph of a function that is written in the IR's own notation."""
-    signature = Graph(symbols=tuple(sorted(symbols_of(shapes), key=str)))
-    for shape in shapes:
-        signature.add_input(TensorType(dtype, shape))
-    builder = Builder(signature)
-    builder.graph.outputs = [function(*builder.symbols.values()).value]
-    return builder.graph
 
 
 def check_with_gradients(graph, points, order=1):
@@ -152,8 +141,8 @@ def test_the_weight_gradients_of_an_unrolled_loop_are_stacked_for_every_batch():
     assert ops(stages["simplify"]).count("contract") == 2 * 5 + 1
 
 
-@pytest.mark.parametrize(("factor", "sums"), [(1, 1), (64, 2)])
-def test_a_long_sum_is_split_only_by_a_provable_factor(factor, sums):
+@pytest.mark.parametrize(("factor", "sums"), [(1, 3), (64, 2)])
+def test_a_long_sum_is_split_by_a_provable_factor_or_else_peeled(factor, sums):
     n = size_of(SizeSymbol("n", 1, 1 << 16, (1 << 16) // factor))
     stages = check_passes(built(lambda x: x.sum([0]), (factor * n,)), [(1,), (1001,)])
     assert ops(stages["simplify"]).count("sum") == sums

@@ -14,14 +14,26 @@ from comparing import assert_same, outcome
 from hardening import GuardedProgram, PoisonedProgram
 
 from gradkiln._capture.entry import capture_call
+from gradkiln.ir.graph import Builder, Graph
 from gradkiln.ir.interpreter import interpret
 from gradkiln.ir.parser import parse_graph
 from gradkiln.ir.printer import format_graph
-from gradkiln.ir.sizes import SizeError, size_of, value_at
+from gradkiln.ir.sizes import SizeError, size_of, symbols_of, value_at
 from gradkiln.ir.specialisation import bindings_of, specialise
+from gradkiln.ir.types import F64, TensorType
 from gradkiln.passes.pipeline import PASSES
 
 _NUMBER = re.compile(r"(?<=[\[,= ])(-?\d+(?:\.0)?)(?=[\],)>])")
+
+
+def built(function, *shapes, dtype=F64):
+    """Return the graph of a function that is written in the IR's own notation."""
+    signature = Graph(symbols=tuple(sorted(symbols_of(shapes), key=str)))
+    for shape in shapes:
+        signature.add_input(TensorType(dtype, shape))
+    builder = Builder(signature)
+    builder.graph.outputs = [function(*builder.symbols.values()).value]
+    return builder.graph
 
 
 def _traced(function, make_arguments, sizes):

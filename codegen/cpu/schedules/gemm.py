@@ -8,7 +8,7 @@
 | A cost model picks the MR x NR register tile | `choose_tile` in `microkernel.py` |
 | MC and KC are chosen, and whether to pack B | `gemm_plan.py` |
 | The loops below are emitted | here |
-| The FMAs are emitted | `microkernel.py` |
+| The FMAs are emitted | `microkernel.py`, or `dots.py` for few rows |
 
     for each matrix of the batch:                          parallel
       for each block of MC rows:                           parallel
@@ -30,6 +30,14 @@ block, KC = 768. M is 100 tiles, in blocks of 50. N is 192 panels, which are pac
 The blocking follows Goto and van de Geijn, "Anatomy of High-Performance Matrix Multiplication" (2008), in BLIS's
 words, with three differences. A is read in place, never packed. B is packed one panel at a time. The loop over K lies
 within the loop over N, so partial sums stay in scratch memory, and only the epilogue's results are written out.
+
+Any size may be symbolic. The blocks then follow the sizes of each call, and the kernel makes these choices as it runs:
+
+| If | It |
+| --- | --- |
+| M is symbolic | has a microkernel for every height, and skips packing when there are few rows |
+| N is symbolic | packs the last panel, and multiplies it a vector at a time if it is narrow |
+| K is 0 | runs the epilogue on zeros |
 """
 
 from __future__ import annotations
@@ -38,16 +46,17 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gradkiln.codegen.cpu.context import KernelContext, Work
+from gradkiln.codegen.cpu.context import KernelContext, Work, scaled
 from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.point import Point
-from gradkiln.codegen.cpu.pointer import CACHE_LINE, Pointer, StridedMatrix
-from gradkiln.codegen.cpu.schedules.gemm_plan import MAX_KC, Dimension, plan_gemm
-from gradkiln.codegen.cpu.schedules.microkernel import Prefetch, call_microkernel
-from gradkiln.codegen.cpu.schedules.packing import Panel, pack
+from gradkiln.codegen.cpu.pointer import CACHE_LINE, Pointer
+from gradkiln.codegen.cpu.schedules.gemm_panel import KBlock, PanelProduct, packed_elements
+from gradkiln.codegen.cpu.schedules.gemm_plan import Dimension, Reading, has_tail, plan_gemm
+from gradkiln.codegen.cpu.schedules.microkernel import Prefetch
 from gradkiln.codegen.loops.builder import unravel
-from gradkiln.codegen.loops.kernel import Gemm
-from gradkiln.codegen.loops.tiling import block_lengths, ceil_div
+from gradkiln.codegen.loops.kernel import Gemm, moves
+from gradkiln.codegen.loops.tiling import ceil_div
+from gradkiln.ir.sizes import Dim, is_symbolic, minimum, possible, provable
 
 # A matrix of fewer bytes is probably in the L2 cache already, and is not prefetched.
 _LARGE_BYTES = 1 << 17
@@ -60,14 +69,6 @@ def emit_gemm(ctx: KernelContext, gemm: Gemm) -> Work:
     emitter = _GemmEmitter(ctx, gemm)
     emitter.task_loop()
     return emitter.work()
-
-
-class _KBlock(NamedTuple):
-    """How far a block of K lies into A and into B, and its length along the axis that is cut."""
-
-    a_offset: Vec
-    b_offset: Vec
-    length: Vec
 
 
 class _Tile(NamedTuple):
@@ -88,19 +89,19 @@ class _GemmEmitter:
         self.plan = plan_gemm(gemm, ctx.kernel.domain.sizes, ctx.target)
         self.vector_axis = len(ctx.kernel.domain.sizes) - 1
         self.line_elements = CACHE_LINE // gemm.dtype.itemsize
-        self.is_c_large = ctx.kernel.domain.numel * gemm.dtype.itemsize >= _LARGE_BYTES
-        # Scratch memory holds the packed panel, with rows to spare since packing writes whole vectors, then the sums.
-        tile = self.plan.tile
-        self.packed_b = Panel(ctx.scratch.as_type(gemm.dtype), tile.nr, tile.lanes)
-        self.sums = self.packed_b.start + (MAX_KC + 2 * tile.lanes) * tile.nr
+        self.c_bytes = ctx.kernel.domain.numel * gemm.dtype.itemsize
+        # Scratch memory holds the packed panel, and then the sums.
+        self.sums = ctx.scratch.as_type(gemm.dtype) + packed_elements(self.plan.tile)
 
     def work(self) -> Work:
-        plan = self.plan
-        matrices = math.prod(plan.batch.values())
-        one_tiling = plan.tile.cycles(plan.m.length, plan.n.length) * math.prod(self.gemm.k_sizes)
-        multiplying = matrices * plan.m.repeats * plan.n.repeats * one_tiling
-        epilogue = self.ctx.kernel.domain.numel / plan.tile.lanes * self.ctx.cycles_per_vector()
-        return Work(matrices * plan.m_tiles * plan.n_panels, int(multiplying + epilogue))
+        plan, tile = self.plan, self.plan.tile
+        # A symbolic size counts whole tiles. With few rows, that is about what reading B from memory takes.
+        rows, down = (tile.mr, ceil_div(plan.m.length, tile.mr)) if is_symbolic(plan.m.length) else (plan.m.length, 1)
+        columns_of_tiles = math.prod(plan.batch.values()) * plan.n_panels
+        steps = columns_of_tiles * plan.m.repeats * down * math.prod(self.gemm.k_sizes)
+        multiplying = scaled(steps, tile.cycles(rows, tile.nr))
+        epilogue = scaled(self.ctx.kernel.domain.numel, self.ctx.cycles_per_vector() / tile.lanes)
+        return Work(columns_of_tiles * plan.m_tiles, multiplying + epilogue)
 
     def task_loop(self) -> None:
         """Emit the three outer loops as one, which cuts the thread's tasks into runs of tiles that share a panel."""
@@ -123,74 +124,64 @@ class _GemmEmitter:
         """Emit the two inner loops, which compute `count` consecutive tiles of one panel."""
         fn, plan = self.fn, self.plan
         mr, nr = plan.tile.mr, plan.tile.nr
-        panel_point, first_column = self.locate(matrix, plan.n, panel, nr)
+        panel_point, first_column = self.locate(matrix, plan.n, panel, nr, nr)
         end_column = (first_column + nr).at_most(plan.n.length)
         with fn.loop(0, plan.k.blocks) as k_number:
             k_block = self.k_block(k_number)
-            b = self.address_in_b(matrix, panel, k_number)
             prefetch_for = self.next_panel_prefetches(matrix, panel, k_number)
-            if plan.packs_b:
-                self.pack_b(b, k_block.length, end_column - first_column)
-                b = self.packed_b.start
+            b = self.address_in_b(matrix, panel, k_number)
+            product = PanelProduct(self.ctx, self.gemm, plan, b, k_block, end_column - first_column)
+            # With one block of K, each tile is finished at once, and all can use the same memory.
+            sums_per_tile: Vec | Dim = minimum(plan.k.blocks - 1, 1) * (mr * nr)
+            if Reading.DOTS in plan.readings:
+                # These take the whole run at once, so that B streams from memory without a pause.
+                start = first_tile * plan.height
+                a = panel_point.address(self.gemm.a) + (start * plan.m.stride + k_block.a_offset)
+                product.dot_products(a, (plan.m.length - start).at_most(count * plan.height), self.sums, k_number > 0)
+                sums_per_tile = product.if_packed(sums_per_tile, plan.height * nr)
             with fn.loop(0, count) as index:
-                point, first_row = self.locate(panel_point, plan.m, first_tile + index, mr)
-                rows = (plan.m.length - first_row).at_most(mr)
+                point, first_row = self.locate(panel_point, plan.m, first_tile + index, mr, plan.height)
+                rows = (plan.m.length - first_row).at_most(plan.height)
                 tile = _Tile(point, first_row, rows, first_column, end_column)
                 a = point.address(self.gemm.a) + (first_row * plan.m.stride + k_block.a_offset)
-                # With one block of K, each tile is finished at once, and all can use the same memory.
-                sums = self.sums + index * (mr * nr) if plan.k.blocks > 1 else self.sums
+                sums = self.sums + index * sums_per_tile
                 is_last_k = k_number.eq(plan.k.blocks - 1)
                 self.prefetch_for_epilogue(tile, is_last_k)
-                prefetch = prefetch_for(index) if prefetch_for else None
-                # A last tile of fewer rows has a microkernel of its own.
-                for height in block_lengths(plan.m.length, mr):
-                    with fn.when(rows.eq(height)):
-                        accumulate = k_number > 0 if plan.k.blocks > 1 else None
-                        microkernel = plan.microkernel.with_rows(height)
-                        call_microkernel(microkernel, a, b, sums, k_block.length, accumulate, prefetch)
+                product.multiply(a, rows, sums, k_number > 0, prefetch_for(index) if prefetch_for else None)
                 with fn.when(is_last_k):
                     self.epilogue(tile, sums)
 
-    def locate(self, point: Point, dimension: Dimension, number: Vec, size: int) -> tuple[Point, Vec]:
-        """Find tile or panel `number` of this `size`. Return its outer indices, and its first row or column."""
+    def locate(self, point: Point, dimension: Dimension, number: Vec, most: int, size: Dim) -> tuple[Point, Vec]:
+        """Find tile or panel `number`, of as many as it takes with `most` rows or columns each. They have `size`.
+
+        Return its outer indices, and its first row or column.
+        """
         along_tiled = -1  # stands for the tiled axes together
-        indices = unravel(number, {**dimension.outer, along_tiled: ceil_div(dimension.length, size)})
+        indices = unravel(number, {**dimension.outer, along_tiled: ceil_div(dimension.length, most)})
         first = indices.pop(along_tiled) * size
         return point.at(indices), first
 
-    def k_block(self, number: Vec) -> _KBlock:
+    def k_block(self, number: Vec) -> KBlock:
         gemm, k = self.gemm, self.plan.k
         indices = unravel(number, k.counts)
-        indices[k.axis] *= k.length
+        lengths: list[Vec | Dim] = list(gemm.k_sizes[k.axis :])
+        for axis, length in enumerate(k.lengths, k.axis):
+            if axis in indices:
+                indices[axis] *= length
+                lengths[axis - k.axis] = (gemm.k_sizes[axis] - indices[axis]).at_most(length)
         zero = self.fn.constant(0)
         a_offset = sum((index * gemm.a_k_strides[axis] for axis, index in indices.items()), zero)
         b_offset = sum((index * gemm.b_k_strides[axis] for axis, index in indices.items()), zero)
-        length = (gemm.k_sizes[k.axis] - indices[k.axis]).at_most(k.length)
-        return _KBlock(a_offset, b_offset, length)
+        first_length, outer_terms = self.fn.integer(lengths[0]), math.prod(gemm.k_sizes[: k.axis])
+        if possible(outer_terms == 0):
+            first_length = (self.fn.integer(outer_terms) > 0).select(first_length, 0)
+        return KBlock(a_offset, b_offset, first_length, tuple(lengths[1:]))
 
     def address_in_b(self, matrix: Point, panel: Vec, k_number: Vec) -> Pointer:
         """Return where a panel's block of K starts in B itself."""
-        n = self.plan.n
-        point, first_column = self.locate(matrix, n, panel, self.plan.tile.nr)
+        n, nr = self.plan.n, self.plan.tile.nr
+        point, first_column = self.locate(matrix, n, panel, nr, nr)
         return point.address(self.gemm.b) + (first_column * n.stride + self.k_block(k_number).b_offset)
-
-    def pack_b(self, b: Pointer, k_length: Vec, columns: Vec) -> None:
-        """Pack one block of K of one panel, which starts at `b`."""
-        k, panel = self.plan.k, self.packed_b
-        k_strides = self.gemm.b_k_strides[k.axis :]
-        has_tail = self.gemm.k_sizes[-1] % panel.lanes != 0
-        if not k.inner:
-            source = StridedMatrix(b, k_strides[-1], self.plan.n.stride)
-            pack(source, panel, k_length, columns, has_tail=has_tail, prefetches=k.blocks > 1)
-            return
-        # K has several axes. Pack along the last, once for each index of the others.
-        *outer_sizes, last_size = k.length, *k.inner
-        with self.fn.loop(0, k_length * math.prod(outer_sizes[1:])) as number:
-            for axis, index in unravel(number, dict(enumerate(outer_sizes))).items():
-                b += index * k_strides[axis]
-            source = StridedMatrix(b, k_strides[-1], self.plan.n.stride)
-            part = panel._replace(start=panel.start + number * (last_size * panel.width))
-            pack(source, part, self.fn.constant(last_size), columns, has_tail=has_tail)
 
     def next_panel_prefetches(self, matrix: Point, panel: Vec, k_number: Vec) -> Callable[[Vec], Prefetch] | None:
         """Divide the prefetching of the next KC x NR block of B among the tiles that use this one.
@@ -199,13 +190,14 @@ class _GemmEmitter:
         """
         plan, k_strides = self.plan, self.gemm.b_k_strides
         nr, kc = plan.tile.nr, plan.k.kc
-        if plan.n_panels * plan.k.blocks * kc * nr * self.gemm.dtype.itemsize < _LARGE_BYTES:
+        b_bytes = plan.n_panels * math.prod(self.gemm.k_sizes) * nr * self.gemm.dtype.itemsize
+        if provable(b_bytes < _LARGE_BYTES) or plan.readings == {Reading.DOTS}:
             return None
         carry, next_k_number = divmod(k_number + 1, plan.k.blocks)
         start = self.address_in_b(matrix, panel + carry, next_k_number)
         # What each tile asks for in each step along K, in elements and in cache lines.
-        share = ceil_div(nr, plan.tiles_per_block)
-        lines = ceil_div(share, self.line_elements)
+        share = (nr - 1) // plan.tiles_per_block + 1
+        lines = (share - 1) // self.line_elements + 1
 
         def part_of_range(index: Vec) -> Prefetch:
             return Prefetch(start + index * (share * kc), share, lines)
@@ -221,22 +213,24 @@ class _GemmEmitter:
         has_adjacent_rows = plan.n.stride == 1 and k_strides[-1] == nr
         if has_adjacent_columns or has_adjacent_rows:
             return part_of_range
-        if plan.n.stride == 1 and not plan.k.inner:
+        if plan.n.stride == 1 and len(plan.k.lengths) == 1:
             return strip_of_columns
         return None
 
     def prefetch_for_epilogue(self, tile: _Tile, is_last_k: Vec) -> None:
         """Prefetch what a tile's epilogue will load and store, so that it arrives during the last microkernel."""
-        if not self.is_c_large or math.prod(self.gemm.k_sizes) < _K_THAT_HIDES_PREFETCHES:
-            return
         fn, m, n = self.fn, self.plan.m, self.plan.n
+        margin = minimum(self.c_bytes - _LARGE_BYTES, math.prod(self.gemm.k_sizes) - _K_THAT_HIDES_PREFETCHES)
+        if provable(margin < 0):
+            return
+        is_due = is_last_k if provable(margin >= 0) else is_last_k & (fn.integer(margin) >= 0)
         accesses = [
             access
             for access in dict.fromkeys(self.ctx.kernel.accesses)
-            if access.strides[-1] == 1 and any(access.strides[axis] for axis in m.tiled)
+            if access.strides[-1] == 1 and any(moves(access.strides[axis]) for axis in m.tiled)
         ]
         with (
-            fn.when(is_last_k),
+            fn.when(is_due),
             fn.loop(0, tile.rows) as row,
             fn.loop(tile.first_column, tile.end_column, self.line_elements) as column,
         ):
@@ -268,9 +262,9 @@ class _GemmEmitter:
                     finish(row_point.at(unravel(column, plan.n.tiled)), column)
 
     def epilogue_lanes(self) -> int:
-        """Interleave several vectors, to overlap their chains of arithmetic, if C is large and every tile is whole."""
+        """Interleave several vectors, to overlap their chains of arithmetic, if C may be large and tiles are whole."""
         tile, n = self.plan.tile, self.plan.n
-        if not self.is_c_large or n.length % tile.nr or len(n.tiled) > 1:
+        if provable(self.c_bytes < _LARGE_BYTES) or has_tail(n.length, tile.nr) or len(n.tiled) > 1:
             return tile.lanes
         vectors = max(count for count in range(1, self.ctx.target.interleave + 1) if tile.vectors % count == 0)
         return vectors * tile.lanes

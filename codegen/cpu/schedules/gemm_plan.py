@@ -1,19 +1,33 @@
 """The decisions of the GEMM schedule: the register tile, the cache blocks, and whether to pack. It emits no code.
 
 `gemm.py` sketches the loop nest that these numbers go into.
+
+No choice here rests on a hint. The tile is one that suits every size, and the blocks are expressions in the sizes.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
-from gradkiln.codegen.cpu.schedules.microkernel import Microkernel, RegisterTile, choose_tile
+from gradkiln.codegen.cpu.schedules.microkernel import RegisterTile, choose_tile
 from gradkiln.codegen.cpu.target import Target
 from gradkiln.codegen.loops.kernel import Axes, Gemm
 from gradkiln.codegen.loops.tiling import ceil_div, round_up
-from gradkiln.ir.layout import dense
+from gradkiln.ir.sizes import (
+    Dim,
+    exact_quotient,
+    is_symbolic,
+    maximum,
+    minimum,
+    possible,
+    provable,
+    symbols_of,
+    upper_bound,
+    value_at,
+)
 from gradkiln.ir.types import F32, Shape
 
 # A KC x NR panel of B and the MC x NR partial sums of C share the L2 cache, and fit a thread's scratch memory.
@@ -24,6 +38,12 @@ _SINGLE_BLOCK_M = 256
 # A panel of B that so few tiles read, or whose rows are at most so many bytes apart, is not worth packing.
 _FEW_TILES = 2
 _COMPACT_ROW_BYTES = 256
+# Dot products beat packing for up to so many rows, if each row has so many terms to repay adding up the lanes.
+_MOST_ROWS_OF_DOTS, _TERMS_PER_ROW_OF_DOTS = 16, 16
+# The tile for a symbolic M or N is chosen for these, which most tiles divide.
+_MANY_ROWS, _MANY_COLUMNS = 840, 1024
+# A symbolic axis is not trusted to have more rows than this, if a fixed one can be tiled instead.
+_TRUSTED_ROWS = 3
 
 
 class Dimension(NamedTuple):
@@ -35,10 +55,10 @@ class Dimension(NamedTuple):
 
     outer: Axes
     tiled: Axes
-    stride: int
+    stride: Dim
 
     @staticmethod
-    def ending_at(last: int, axes: Axes, strides: Sequence[int]) -> Dimension:
+    def ending_at(last: int, axes: Axes, strides: Sequence[Dim]) -> Dimension:
         """Tile the axis `last`, merged with as many of the `axes` just before it as an operand's `strides` allow."""
         first = last
         while first - 1 in axes and strides[first - 1] == strides[first] * axes[first]:
@@ -48,38 +68,45 @@ class Dimension(NamedTuple):
         return Dimension(outer, tiled, strides[last])
 
     @property
-    def length(self) -> int:
+    def length(self) -> Dim:
         """The rows or columns that the tiled axes make."""
         return math.prod(self.tiled.values())
 
     @property
-    def repeats(self) -> int:
+    def repeats(self) -> Dim:
         """The number of indices of the outer axes."""
         return math.prod(self.outer.values())
 
 
 class KBlocking(NamedTuple):
-    """How K is cut into blocks of KC terms.
+    """How K is cut into blocks of at most `MAX_KC` terms.
 
-    A block has one index of each axis of K before `axis`, up to `length` indices of that, and all of the later axes,
-    whose sizes are `inner`. `counts` has the number of blocks along `axis` and the axes before it. For a plain matrix
-    product K has one axis, `inner` is empty, and `length` is KC.
+    A block has one index of each axis of K before `axis`, and up to `lengths` indices of that and the later ones.
+    `counts` has the number of blocks along each axis where there may be several, and along `axis`. For a plain matrix
+    product K has one axis, and the one length is KC. An empty K has blocks too, which have no terms.
     """
 
     axis: int
-    length: int
-    inner: Shape
+    lengths: Shape
     counts: Axes
 
     @property
-    def kc(self) -> int:
+    def kc(self) -> Dim:
         """The terms in a whole block."""
-        return self.length * math.prod(self.inner)
+        return math.prod(self.lengths)
 
     @property
-    def blocks(self) -> int:
+    def blocks(self) -> Dim:
         """The number of blocks."""
         return math.prod(self.counts.values())
+
+
+class Reading(Enum):
+    """How a panel of B is read: from a packed copy, or where it lies, by the microkernel or in dot products."""
+
+    PACKED = auto()
+    IN_PLACE = auto()
+    DOTS = auto()
 
 
 class GemmPlan(NamedTuple):
@@ -90,12 +117,21 @@ class GemmPlan(NamedTuple):
     n: Dimension
     k: KBlocking
     tile: RegisterTile
-    m_tiles: int
-    n_panels: int
+    # The rows of every tile but the last, which are at most MR.
+    height: Dim
+    m_tiles: Dim
+    n_panels: Dim
     # MC / MR: the tiles in a block of rows.
-    tiles_per_block: int
-    packs_b: bool
-    microkernel: Microkernel
+    tiles_per_block: Dim
+    # The ways to read B that some sizes call for. The kernel chooses if there are two, and one of them is then packing.
+    readings: frozenset[Reading]
+    # The rows beyond those that are too few to repay packing. It is not positive if all are.
+    spare_rows: Dim
+
+    @property
+    def packs_b(self) -> bool:
+        """Whether B is packed at some sizes."""
+        return Reading.PACKED in self.readings
 
 
 def plan_gemm(gemm: Gemm, sizes: Shape, target: Target) -> GemmPlan:
@@ -103,72 +139,111 @@ def plan_gemm(gemm: Gemm, sizes: Shape, target: Target) -> GemmPlan:
     axes = gemm.classify_axes(sizes)
     n = _choose_n(gemm, axes.n, target)
     m, tile = _choose_m_and_tile(gemm, axes.m, n, target)
-    k = _block_k(gemm.k_sizes, tile)
     m_tiles = m.repeats * ceil_div(m.length, tile.mr)
     n_panels = n.repeats * ceil_div(n.length, tile.nr)
-    tiles_per_block = ceil_div(m_tiles, _row_blocks(m_tiles, tile))
-    packs_b = _should_pack_b(gemm, n, tile, m_tiles)
-    microkernel = Microkernel(
-        tile,
-        columns=tile.nr if packs_b else min(tile.nr, n.length),
-        a_row_stride=m.stride,
-        c_row_stride=tile.nr,
-        a_k_strides=gemm.a_k_strides[k.axis :],
-        b_k_strides=dense((k.length, *k.inner, tile.nr)).strides[:-1] if packs_b else gemm.b_k_strides[k.axis :],
-        inner_k_sizes=k.inner,
-    )
-    return GemmPlan(axes.batch, m, n, k, tile, m_tiles, n_panels, tiles_per_block, packs_b, microkernel)
+    # A tile chosen for no particular M shares the rows evenly, so that the last is not too short to be efficient.
+    height = _even_length(m.length, tile.mr) if is_symbolic(m.length) else tile.mr
+    k = _block_k(gemm.k_sizes, tile)
+    readings, spare_rows = _choose_readings(gemm, m, n, tile, m_tiles)
+    return GemmPlan(axes.batch, m, n, k, tile, height, m_tiles, n_panels, _block_m(m_tiles, tile), readings, spare_rows)
 
 
 def _choose_n(gemm: Gemm, axes: Axes, target: Target) -> Dimension:
     """Vectors run along the last axis of the domain, so N is tiled there."""
     *earlier, last = axes
     n = Dimension.ending_at(last, axes, gemm.b.strides)
-    if axes[last] % target.lanes(F32):
+    if has_tail(axes[last], target.lanes(F32)):
         # If axes were merged, one vector of the epilogue would straddle two indices of the axis before.
         return Dimension({axis: axes[axis] for axis in earlier}, {last: axes[last]}, n.stride)
     return n
+
+
+def has_tail(size: Dim, block: int) -> bool:
+    """Whether a size may not be a multiple of `block`."""
+    return exact_quotient(size, block) is None
+
+
+def _least(size: Dim) -> int:
+    """Return about the smallest that a size gets while there is work to do."""
+    return value_at(size, {symbol: max(symbol.lowest, 1) for symbol in symbols_of(size)})
 
 
 def _choose_m_and_tile(gemm: Gemm, axes: Axes, n: Dimension, target: Target) -> tuple[Dimension, RegisterTile]:
     """Try tiling M at each of its axes, with the best register tile for that, and take what needs the fewest cycles."""
     single_row = Dimension({}, {}, 0)
     options = [Dimension.ending_at(axis, axes, gemm.a.strides) for axis in reversed(axes)] or [single_row]
-    tiled = [(m, choose_tile(target, gemm.dtype, m.length, n.length, m.stride)) for m in options]
+    columns = min(upper_bound(n.length), _MANY_COLUMNS) if is_symbolic(n.length) else n.length
 
-    def cycles(option: tuple[Dimension, RegisterTile]) -> float:
+    def best_tile(m: Dimension) -> RegisterTile:
+        rows = min(upper_bound(m.length), _MANY_ROWS) if is_symbolic(m.length) else m.length
+        return choose_tile(target, gemm.dtype, rows, columns, m.stride)
+
+    def cycles_per_row(option: tuple[Dimension, RegisterTile]) -> float:
         m, tile = option
-        return tile.cycles(m.length, n.length) * m.repeats
+        rows = max(_least(m.length), _TRUSTED_ROWS) if is_symbolic(m.length) else m.length
+        return tile.cycles(rows, columns) / rows
 
-    return min(tiled, key=cycles)
+    return min(((m, best_tile(m)) for m in options), key=cycles_per_row)
+
+
+def _fewest_blocks(size: Dim, most: Dim) -> Dim:
+    """Return how many blocks of up to `most` indices cover a size, and 1 if that is empty."""
+    return 1 if provable(size <= most) else maximum(size - 1, 0) // most + 1
+
+
+def _even_length(size: Dim, most: Dim) -> Dim:
+    """Return the length, from 1 to `most`, that cuts a size into the fewest blocks of about equal length."""
+    return maximum(size - 1, 0) // _fewest_blocks(size, most) + 1
 
 
 def _block_k(k_sizes: Shape, tile: RegisterTile) -> KBlocking:
     """Cut the outermost axis of K whose later axes fit a panel, into blocks of about equal length."""
-    axis = next(axis for axis in range(len(k_sizes)) if math.prod(k_sizes[axis + 1 :]) <= MAX_KC)
-    inner = k_sizes[axis + 1 :]
-    fewest_blocks = ceil_div(k_sizes[axis], MAX_KC // math.prod(inner))
-    length = ceil_div(k_sizes[axis], fewest_blocks)
-    if not inner:
-        # Packing transposes whole vectors along the last axis.
-        length = round_up(length, tile.lanes)
-    counts = (*k_sizes[:axis], ceil_div(k_sizes[axis], length))
-    return KBlocking(axis, length, inner, dict(enumerate(counts)))
+    later = [math.prod(k_sizes[axis + 1 :]) for axis in range(len(k_sizes))]
+    first = next(axis for axis, terms in enumerate(later) if possible(terms <= MAX_KC))
+    counts = {axis: maximum(k_sizes[axis], 1) for axis in range(first)}
+    lengths = []
+    # With symbolic sizes, which axis that is shows only at run time. The others then get 1 index, or all.
+    for axis in range(first, len(k_sizes)):
+        size, most = k_sizes[axis], maximum(MAX_KC // maximum(later[axis], 1), 1)
+        length, count = _even_length(size, most), _fewest_blocks(size, most)
+        if first == len(k_sizes) - 1:
+            # Packing transposes whole vectors along the last axis. `MAX_KC` is whole vectors, so no block goes empty.
+            length = round_up(length, tile.lanes)
+        lengths.append(length)
+        if axis == first or possible(count > 1):
+            counts[axis] = count
+    return KBlocking(first, tuple(lengths), counts)
 
 
-def _row_blocks(m_tiles: int, tile: RegisterTile) -> int:
-    """Return into how many blocks of MC rows M is cut."""
-    rows = m_tiles * tile.mr
-    if rows <= _SINGLE_BLOCK_M + tile.mr:
-        return 1
+def _block_m(m_tiles: Dim, tile: RegisterTile) -> Dim:
+    """Return the tiles in each block of MC rows, which are at least 1."""
+    last_tile = maximum(m_tiles - 1, 0)
     # An even number of blocks gives each of two threads the rows that it wrote in the kernel before.
-    return round_up(ceil_div(rows, _MAX_MC), 2)
+    pairs = (last_tile * tile.mr + tile.mr - 1) // (2 * _MAX_MC)
+    further_blocks = minimum(2 * pairs + 1, last_tile // (_SINGLE_BLOCK_M // tile.mr + 1))
+    return last_tile // (further_blocks + 1) + 1
 
 
-def _should_pack_b(gemm: Gemm, n: Dimension, tile: RegisterTile, m_tiles: int) -> bool:
-    """The microkernel can read B in place if its rows are contiguous and all its panels are equally wide."""
-    has_equal_panels = n.length % tile.nr == 0 or n.length < tile.nr
-    if n.stride != 1 or not has_equal_panels:
-        return True
-    is_compact = abs(gemm.b_k_strides[-1]) * gemm.dtype.itemsize <= _COMPACT_ROW_BYTES
-    return m_tiles > _FEW_TILES and not is_compact
+def _choose_readings(
+    gemm: Gemm, m: Dimension, n: Dimension, tile: RegisterTile, m_tiles: Dim
+) -> tuple[frozenset[Reading], Dim]:
+    """Return the ways in which B may be read, and by how much M is too large for the one that does not pack."""
+    terms = min(upper_bound(gemm.k_sizes[-1]), MAX_KC)
+    if n.stride == 1:
+        # The microkernel can read B in place if its rows are contiguous and the panel has the width that it expects.
+        is_compact = provable(abs(gemm.b_k_strides[-1]) * gemm.dtype.itemsize <= _COMPACT_ROW_BYTES)
+        direct, spare = Reading.IN_PLACE, 0 if is_compact else m_tiles - _FEW_TILES
+        if is_symbolic(n.length):
+            return frozenset([Reading.PACKED, direct] if possible(spare <= 0) else [Reading.PACKED]), spare
+        if n.length % tile.nr and n.length > tile.nr:
+            spare = 1
+    elif gemm.a_k_strides == gemm.b_k_strides == (1,) and not m.outer and terms >= _TERMS_PER_ROW_OF_DOTS:
+        direct, spare = Reading.DOTS, m.length - min(terms // _TERMS_PER_ROW_OF_DOTS, _MOST_ROWS_OF_DOTS)
+        if is_symbolic(n.length) and possible(spare > 0):
+            # Few columns call for dot products too.
+            return frozenset([Reading.PACKED, direct]), spare
+    else:
+        return frozenset([Reading.PACKED]), 1
+    if provable(spare <= 0):
+        return frozenset([direct]), spare
+    return frozenset([Reading.PACKED, direct] if possible(spare <= 0) else [Reading.PACKED]), spare
