@@ -71,6 +71,8 @@ class Capture:
             with trace.sizes.scope:
                 self.guards = find_guards(trace, traced)
                 self._replay = Replay(self.guards, self._script, self.result, compile)
+                # Only now are all the facts known.
+                self.guards.derived[:0] = self.guards.sizes.guards()
         except BaseException:
             self.abandon()
             raise

@@ -27,7 +27,9 @@ def warn_of_retracing(name: str, reason: str) -> None:
     """Warn at the line that has called the function."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     ours = list(itertools.takewhile(lambda frame: frame_origin(frame) is Origin.GRADKILN, frames))
-    advice = "Keep values that change in tensors, and pad inputs to a few contiguous shapes"
+    advice = (
+        "Keep values that change in tensors or pass them as arguments; gradkiln.debug.explain shows what fixes each"
+    )
     message = f"{name} keeps being compiled anew, because {reason}. {advice}."
     warnings.warn(message, RetraceWarning, stacklevel=len(ours) + 1)
 

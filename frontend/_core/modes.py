@@ -56,6 +56,10 @@ class Sizes(Protocol):
 
     scope: SizeScope
 
+    @property
+    def decides_views(self) -> bool:
+        """Whether an op that copies at some sizes and not at others asks which at once."""
+
     def expect(self, tensor: object, shape: Shape) -> None:
         """Give a contiguous tensor that the trace has yet to use a shape in symbols that exist."""
 
@@ -116,6 +120,9 @@ class RootTracer(Tracer, Protocol):
 
     def storage(self, value: Value) -> Any:
         """Return a new storage that holds `value`."""
+
+    def note_possible_view(self, source: Any, copy: Any, question: Callable[[], bool]) -> None:
+        """Note that eager mode would not have made the storage `copy` if the question says so."""
 
     def inside(self, tensor: Any) -> Any:
         """Return the inside that any tensor has within the trace. For one from outside, that is a stand-in."""

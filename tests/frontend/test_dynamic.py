@@ -280,7 +280,9 @@ def test_threads_trace_and_call_at_their_own_sizes():
 def test_traces_share_their_packed_weights(dynamic, monkeypatch):
     packed = []
     load = HOST.load
-    monkeypatch.setattr(HOST, "load", lambda program: packed.append(max(program.constants, key=np.size)) or load(program))
+    monkeypatch.setattr(
+        HOST, "load", lambda program: packed.append(max(program.constants, key=np.size)) or load(program)
+    )
     model = gk.compile(nn.Linear(128, 192), freeze=True, dynamic=dynamic)
     with gk.no_grad():
         for (x,) in rows(8, 40, columns=128):

@@ -49,6 +49,7 @@ class Dynamism:
         # How many symbols its traces have been given, and how many traces have failed for having some.
         self.symbols = 0
         self._failures = 0
+        self.decides_views = False
         self._last_failure = ""
         self._seen: dict[tuple[str, Part, int], tuple[Any, ...]] = {}
 
@@ -65,13 +66,15 @@ class Dynamism:
         """
         if self._failures >= _MOST_FAILURES:
             return attempt(None, self._last_failure)
-        symbols = self.symbols
+        symbols, decided_views = self.symbols, self.decides_views
         try:
             return attempt(self, "")
         except Exception as error:
             if self.symbols == symbols:
                 raise
             failure = _describe_failure(error)
+        if self.decides_views != decided_views:
+            return self.with_fallback(attempt)
         result = attempt(None, failure)
         self._failures, self._last_failure = self._failures + 1, failure
         return result

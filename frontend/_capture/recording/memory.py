@@ -12,6 +12,7 @@ import operator
 
 import numpy as np
 
+from gradkiln._capture.recording.possible_views import PossibleViews
 from gradkiln._core.modes import RootTracer, Tracer, modes
 from gradkiln.ir.graph import Graph, Location, Value
 from gradkiln.ir.layout import Layout, dense, is_permutation, is_reshape, memory_order
@@ -47,15 +48,20 @@ class TracedStorage:
         self.dtype = value.type.dtype
         self.device = trace.placement.get(value, CPU)
         self.writable = True
+        self.possible_views: PossibleViews | None = None
 
     def read(self, layout: Layout) -> Value:
         """Return the present elements of `layout`."""
+        if self.possible_views:
+            self.possible_views.note_read(self)
         return _read(self.trace, self.value, layout)
 
     def write(self, layout: Layout, data: Value) -> None:
         """Replace the elements of `layout`."""
         if not self.writable:
             self.trace.refuse("a write cannot reach a NumPy array from in here; call from_numpy() outside")
+        if self.possible_views:
+            self.possible_views.note_write(self)
         self.trace.note_write(data)
         self.value = _written(self.trace, self.value, layout, data)
 
@@ -82,6 +88,7 @@ class Window:
         self.written_at: dict[Location | None, None] = {}
         self.initial: Value | None = None
         self.final: Value | None = None
+        self.possible_views: PossibleViews | None = None
 
     def root(self) -> tuple[Window, int]:
         """Return the window that holds this one's contents, and where they start in it."""
@@ -110,6 +117,9 @@ class Window:
         root, offset = self.root()
         root.final = _written(self.memory.trace, root.contents(), layout.shifted(offset), data)
         self.is_written = True
+        for window in self.memory.with_possible_views:
+            if window.possible_views and window.root()[0] is root:
+                window.possible_views.note_write(window)
         root.written_at[self.memory.trace.note_write(data)] = None
 
 
@@ -122,6 +132,7 @@ class OuterMemory:
         # Every window, and its start and end side by side. A model has thousands, so NumPy compares them.
         self._windows: list[Window] = []
         self._spans = array.array("q")
+        self.with_possible_views: list[Window] = []
 
     def _add(self, window: Window) -> Window:
         self._windows.append(window)

@@ -38,6 +38,16 @@ class SymbolicSizes:
         self._expected: dict[int, Shape] = {}
         self._namesakes: Counter[str] = Counter()
 
+    @property
+    def decides_views(self) -> bool:
+        """Whether an op that copies at some sizes and not at others asks which at once (see `possible_views.py`)."""
+        return self._dynamism is not None and self._dynamism.decides_views
+
+    def decide_views_next_time(self) -> None:
+        """Note that this trace has copied where it should not have."""
+        if self._dynamism:
+            self._dynamism.decides_views = True
+
     def declare(self, origin: Origin, value: int, lowest: int = 0, highest: int = UNBOUNDED) -> Dim:
         """Return a new size, which each call finds at `origin`."""
         if lowest == highest or value > highest:

@@ -11,6 +11,7 @@ from gradkiln._capture.recording.checkpoints import Checkpoints
 from gradkiln._capture.recording.dynamism import Dynamism
 from gradkiln._capture.recording.history import depends_on, history, hooks_of
 from gradkiln._capture.recording.memory import OuterMemory, TracedStorage, Window
+from gradkiln._capture.recording.possible_views import PossibleViews
 from gradkiln._capture.recording.scalars import SymbolicScalars
 from gradkiln._capture.recording.settling import settle
 from gradkiln._capture.recording.sizes import SymbolicSizes
@@ -226,6 +227,27 @@ class Trace:
         """Note that a tensor takes `value`, and return the line that writes it."""
         value.is_stored = True
         return self.locator.locate()
+
+    def note_possible_view(
+        self, source: TracedStorage | Window, copy: TracedStorage, question: Callable[[], bool]
+    ) -> None:
+        """Note that eager mode would not have made `copy` if the question says so."""
+        if source.possible_views is None:
+            source.possible_views = PossibleViews(self._give_up_copy)
+            source.possible_views.members.append(source)
+            if isinstance(source, Window):
+                source.possible_views.note_outliving(source)
+                self.memory.with_possible_views.append(source)
+        copy.possible_views = source.possible_views
+        copy.possible_views.members.append(copy)
+        copy.possible_views.questions.append(question)
+
+    def _give_up_copy(self) -> NoReturn:
+        self.sizes.decide_views_next_time()
+        self.refuse(
+            "an earlier reshape() or contiguous() shares memory at these sizes and copies at others, and the function "
+            "can tell; write clone() there, or use an example whose sizes are above 1"
+        )
 
     def inside(self, tensor: Tensor) -> TensorImpl:
         """Return the inside that any tensor has within this trace. For one from outside, that is its shadow's."""

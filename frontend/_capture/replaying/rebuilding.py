@@ -125,6 +125,8 @@ class Rebuilder:
 
     def memory(self, storage: TracedStorage | Window, layout: Layout) -> tuple[str, str]:
         """Return expressions for the real storage and layout that a traced view stands for."""
+        if storage.possible_views:
+            storage.possible_views.note_outliving(storage)
         known = self.sized(layout)
         if isinstance(storage, Window):
             impl = self.real_impl(self._windows[storage])
