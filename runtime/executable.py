@@ -37,14 +37,17 @@ class _Pauses(NamedTuple):
 class _Frame:
     """What a running call has to itself: its steps and numbers at its `sizes`, and the sources of its results."""
 
-    __slots__ = ("_program", "_sized", "arena_bytes", "results", "sizes", "steps", "values", "work")
+    __slots__ = ("_program", "_sized", "_varying", "arena_bytes", "results", "sizes", "steps", "values", "work")
 
     def __init__(self, program: Program, table: StepTable, sizes: LoadedSizes | None) -> None:
         self._program = program
         self._sized = sized = SizedTable(sizes) if sizes else None
         self.steps = (sized or table).address
         self.values: Sequence[int] = sized.values if sized else ()
-        self.results = [recycling.Results(type.dtype) for type in program.results]
+        self.results = [recycling.Results(type.dtype, type.numel) for type in program.results]
+        # The results whose counts `fit` replaces.
+        shapes = (type.shape for type in program.results)
+        self._varying = [pair for pair in zip(self.results, shapes, strict=True) if min(pair[1], default=0) < 0]
         self.sizes: tuple[int, ...] | None = None
         self.arena_bytes = self.work = 0
 
@@ -56,8 +59,8 @@ class _Frame:
             self._sized.fit(sizes)
         elif sizes:
             raise SizeError(f"the program has no symbols, but got the sizes {list(sizes)}")
-        for source, type in zip(self.results, program.results, strict=True):
-            source.count = math.prod([values[~size] if size < 0 else size for size in type.shape])
+        for source, shape in self._varying:
+            source.count = math.prod([values[~size] if size < 0 else size for size in shape])
         self.arena_bytes, self.work = value_of(program.arena_bytes, values), value_of(program.work, values)
         self.sizes = tuple(sizes)
 

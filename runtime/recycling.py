@@ -44,9 +44,9 @@ class _Block:
 class Results:
     """Memory for one result of a program, of `count` elements. It is used again once nothing refers to it."""
 
-    def __init__(self, dtype: DType) -> None:
+    def __init__(self, dtype: DType, count: int) -> None:
         self.dtype = dtype
-        self.count = 0
+        self.count = count
         self._blocks: list[_Block] = []
 
     def take(self) -> Storage:

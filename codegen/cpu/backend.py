@@ -83,8 +83,7 @@ def emit_steps(graphs: Sequence[Graph], target: Target, prefix: str = "k") -> tu
     def launched(launch: Launch, sizes: SizeBuilder) -> Call:
         name, work, arguments = functions[launch.kernel]
         tasks = sizes.limited(work.tasks)
-        cycles = sizes.size(int(work.cycles) if isinstance(work.cycles, float) else work.cycles)
-        worthwhile = sizes.apply(Operation.DIVIDE, cycles, _CYCLES_PER_PART)
+        worthwhile = sizes.apply(Operation.DIVIDE, sizes.size(work.cycles), _CYCLES_PER_PART)
         parts = sizes.apply(Operation.MAXIMUM, sizes.apply(Operation.MINIMUM, tasks, worthwhile), 1)
         return Call(name, tasks, parts, list(map(sizes.size, arguments)), worthwhile)
 

@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 
 from gradkiln._backend.interface import Backend, Runner
-from gradkiln._backend.specialising import for_each_size
 from gradkiln.ir.graph import Graph
 from gradkiln.ir.interpreter import evaluate
 from gradkiln.ir.op import Op
-from gradkiln.ir.sizes import SizeError
 from gradkiln.ir.types import Array, DType
 from gradkiln.runtime.program import Program
 from gradkiln.runtime.storage import CPU, Storage, address_of
@@ -37,15 +35,6 @@ class CpuBackend(Backend):
 
         run = Executable(program).run
         return lambda addresses, sizes=(), on_host=(): run(addresses, sizes)
-
-    def compile(self, graph: Graph) -> Runner:
-        """Compile one program for all sizes, or one for each tuple of sizes if a schedule needs numbers."""
-        try:
-            return super().compile(graph)
-        except SizeError:
-            if not graph.symbols:
-                raise
-            return for_each_size(graph, super().compile)
 
     def evaluate(self, op: Op, operands: Sequence[Array], attrs: Mapping[str, Any]) -> Sequence[Array]:
         """Apply an op's NumPy meaning."""

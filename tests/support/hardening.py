@@ -17,7 +17,6 @@ from plan_checker import check_plan
 
 import gradkiln as gk
 from gradkiln._backend.devices import HOST
-from gradkiln._backend.specialising import for_each_size
 from gradkiln.codegen.cpu import backend
 from gradkiln.codegen.cpu.schedules import loop_nest, row_cache
 from gradkiln.codegen.cpu.target import host_target
@@ -28,7 +27,7 @@ from gradkiln.ir.interpreter import interpret
 from gradkiln.ir.ops import attention
 from gradkiln.ir.parser import parse_graph
 from gradkiln.ir.printer import format_graph
-from gradkiln.ir.sizes import SizeError, value_at
+from gradkiln.ir.sizes import value_at
 from gradkiln.ir.specialisation import bindings_of
 from gradkiln.ir.verifier import verify
 from gradkiln.passes.fuse import grouping
@@ -163,12 +162,7 @@ def checked_build(graph):
         verify(stage)
         assert format_graph(parse_graph(text := format_graph(stage))) == text
     runs = {name: functools.partial(interpret, stage) for name, stage in stages.items()}
-    try:
-        runs["guarded native code"] = GuardedProgram(graph)
-    except SizeError:
-        if not graph.symbols:
-            raise
-        return for_each_size(stages["backward"], checked_build)
+    runs["guarded native code"] = GuardedProgram(graph)
     real = PoisonedProgram(graph)
 
     def run(addresses, sizes=(), on_host=()):

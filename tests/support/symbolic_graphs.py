@@ -18,7 +18,7 @@ from gradkiln.ir.graph import Builder, Graph
 from gradkiln.ir.interpreter import interpret
 from gradkiln.ir.parser import parse_graph
 from gradkiln.ir.printer import format_graph
-from gradkiln.ir.sizes import SizeError, size_of, symbols_of, value_at
+from gradkiln.ir.sizes import size_of, symbols_of, value_at
 from gradkiln.ir.specialisation import bindings_of, specialise
 from gradkiln.ir.types import F64, TensorType
 from gradkiln.passes.pipeline import PASSES
@@ -109,17 +109,13 @@ def check_passes(graph, points, reference=None):
         stages[name] = run_pass(stages[next(reversed(stages))])
     for stage in stages.values():
         assert format_graph(parse_graph(text := format_graph(stage))) == text
-    try:
-        guarded, real = GuardedProgram(stages["memory"]), PoisonedProgram(stages["memory"])
-    except SizeError:
-        guarded = real = None
+    runs = {name: functools.partial(interpret, stage) for name, stage in stages.items()}
+    runs["guarded native code"] = GuardedProgram(stages["memory"])
+    runs["native code"] = PoisonedProgram(stages["memory"]).on_arrays
     for point in (tuple(graph.hints().values()), *points):
         bindings = bindings_of(graph, point)
         fixed = reference(bindings) if reference else specialise(graph, bindings)
         expected = _effects(functools.partial(interpret, fixed), fixed)
-        runs = {name: functools.partial(interpret, stage) for name, stage in stages.items()}
-        if guarded:
-            runs.update({"guarded native code": guarded, "native code": real.on_arrays})
         for name, run in runs.items():
             assert_same(
                 _effects(functools.partial(run, sizes=point), fixed), expected, where=f"after {name} at {point}"
