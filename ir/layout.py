@@ -2,6 +2,7 @@
 
 Sizes, strides and offsets may be symbolic. An answer then holds for all values of the symbols, and what cannot be
 proved gets the cautious one: not contiguous, not disjoint, may repeat, no composition.
+The functions that match shapes, at the end, are exact instead: while tracing, their answers are facts.
 """
 
 from __future__ import annotations
@@ -11,8 +12,19 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from gradkiln.ir.sizes import Dim, exact_quotient, long_division, maximum, minimum, possible, provable, upper_bound
-from gradkiln.ir.types import Shape
+from gradkiln.ir.sizes import (
+    Dim,
+    exact_quotient,
+    hint,
+    holds,
+    long_division,
+    maximum,
+    minimum,
+    possible,
+    provable,
+    upper_bound,
+)
+from gradkiln.ir.types import Shape, TensorType
 
 
 class Layout(NamedTuple):
@@ -229,20 +241,41 @@ def reshape(layout: Layout, shape: Shape) -> Layout | None:
     return dense(shape).shifted(layout.offset) if is_contiguous(layout) else compose(dense(shape), layout)
 
 
+def same_shape(a: Shape, b: Shape) -> bool:
+    """Whether two shapes are equal. Sizes that are so in the traced call are tied."""
+    return a == b or (len(a) == len(b) and all(holds(x == y) for x, y in zip(a, b, strict=True)))
+
+
+def same_type(a: TensorType, b: TensorType) -> bool:
+    """Whether two types have one element type and the `same_shape`."""
+    return a.dtype is b.dtype and same_shape(a.shape, b.shape)
+
+
+def _any_equal(*pairs: tuple[Dim, Dim]) -> bool:
+    """Whether the sizes of some pair are equal. If so, the only fact is that the first such pair stays equal."""
+    if any(a == b for a, b in pairs):
+        return True
+    return any(holds(a == b) for a, b in sorted(pairs, key=lambda pair: hint(pair[0]) != hint(pair[1])))
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    """Whether `shape` broadcasts to `target`, which does not grow."""
+    added = len(target) - len(shape)
+    sizes = zip(shape, target[added:], strict=True)
+    return added >= 0 and all(old == new or old == 1 or _any_equal((old, new), (old, 1)) for old, new in sizes)
+
+
 @lru_cache(maxsize=4096)
 def broadcast_shapes(a: Shape, b: Shape) -> Shape:
-    """Return the shape to which both broadcast."""
+    """Return the shape to which both broadcast. Sizes that are equal in the traced call are tied."""
     if a == b:
         return a
     rank = max(len(a), len(b))
     shape = []
     for axis, (x, y) in enumerate(zip((1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b, strict=True)):
-        if x == y or y == 1:
-            shape.append(x)
-        elif x == 1:
-            shape.append(y)
-        else:
+        if not _any_equal((x, y), (x, 1), (y, 1)):
             raise RuntimeError(
                 f"shapes {list(a)} and {list(b)} do not broadcast: sizes {x} and {y} at dimension {axis}"
             )
+        shape.append(y if x == 1 else x)
     return tuple(shape)

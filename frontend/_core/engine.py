@@ -12,6 +12,7 @@ from gradkiln._core.recorder import Operand, create
 from gradkiln._core.tape import Saved, TapeNode, tape_node
 from gradkiln._core.tensors import TensorBase, clone_of, grad_of, impl_of, read, wrap, write
 from gradkiln.ir.graph import Location, Node, Value
+from gradkiln.ir.layout import same_shape, same_type
 from gradkiln.ir.op import opaque_op
 from gradkiln.runtime.storage import CPU, Snapshot
 
@@ -52,7 +53,7 @@ class Tape:
             _attribute_to(node)
             replacement = hook(argument := clone_of(grad))
             grad = read(argument if replacement is None else replacement)
-            if grad.type != value.type:
+            if not same_type(grad.type, value.type):
                 raise RuntimeError(f"a hook turned a gradient of type {value.type} into one of type {grad.type}")
         # A retained gradient is collected by any pass that goes by.
         if not is_end or self.delivers(value):
@@ -112,7 +113,7 @@ def _accumulate(tensor: TensorBase, grad: Operand) -> bool:
         impl.grad = wrap(read(old) + grad)
     else:
         total, shape = read(old) + grad, impl_of(old).layout.shape
-        if total.shape != shape:
+        if not same_shape(total.shape, shape):
             raise RuntimeError(f"a gradient of shape {list(grad.shape)} does not fit a .grad of shape {list(shape)}")
         write(old, total)
     return impl.grad is not old
@@ -173,7 +174,7 @@ def run_backward(
             raise RuntimeError(f"grad can be implicitly created only for scalar outputs, not for {edge.type}")
         with GradMode(create_graph):
             seed = create("full", edge.type, value=1.0) if grad is None else read(clone_of(read(grad)))
-            if seed.shape != edge.type.shape:
+            if not same_shape(seed.shape, edge.type.shape):
                 raise RuntimeError(f"the gradient has shape {list(seed.shape)}, but its output {list(edge.type.shape)}")
             seeds.append((edge, seed.cast(edge.type.dtype).moved(impl_of(output).storage.device)))
     wanted = None if inputs is None else [watched_edge(tensor, "differentiating") for tensor in inputs]

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numpy as np
 
 from gradkiln._core.recorder import Operand, repeated
-from gradkiln._core.tensors import TensorBase, impl_of, read
+from gradkiln._core.tensors import TensorBase, as_dim, impl_of, read
 from gradkiln.ir.types import BF16, BOOL, F16, F32, F64, I8, I16, I64, U8, DType, Scalar, Shape, TensorType
 
 __all__ = ["Size", "promote_types", "result_type"]
@@ -90,15 +90,16 @@ def wrap_dims(dims: Dims, rank: int) -> list[int]:
 
 
 def integers(values: Sequence[Any]) -> Shape:
-    """Return the integers of `f(2, 3)` or of `f((2, 3))`."""
-    return tuple(map(operator.index, values[0] if len(values) == 1 and isinstance(values[0], Sequence) else values))
+    """Return the integers of `f(2, 3)` or of `f((2, 3))`. Sizes among them stay symbolic."""
+    return tuple(map(as_dim, values[0] if len(values) == 1 and isinstance(values[0], Sequence) else values))
 
 
 def as_shape(sizes: Sequence[Any]) -> Shape:
     """Return the sizes of a new tensor."""
     shape = integers(sizes)
-    if min(shape, default=0) < 0:
-        raise RuntimeError(f"trying to create a tensor with a negative dimension: {list(shape)}")
+    for size in shape:
+        if size < 0:
+            raise RuntimeError(f"trying to create a tensor with a negative dimension: {list(shape)}")
     return shape
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import modes
 from gradkiln._core.recorder import Operand, create
-from gradkiln._core.tensors import TensorBase, impl_of, new_tensor, read, wrap
+from gradkiln._core.tensors import TensorBase, as_dim, impl_of, new_tensor, read, shape_of, wrap
 from gradkiln._ops.arguments import (
     as_dtype,
     as_number,
@@ -28,6 +28,7 @@ from gradkiln._ops.devices import get_default_device, memory_format, ordered_lik
 from gradkiln._ops.foreign import from_cuda_interface
 from gradkiln._ops.rearranging import stack
 from gradkiln.ir.layout import Layout
+from gradkiln.ir.sizes import Dim, is_symbolic, maximum, possible
 from gradkiln.ir.types import BF16, F32, F64, I64, Array, DType, Scalar, TensorType, dtype_of
 from gradkiln.runtime.storage import Storage
 
@@ -38,6 +39,9 @@ __all__ = [
     "arange", "as_tensor", "empty", "empty_like", "eye", "from_numpy", "full", "full_like", "linspace", "ones",
     "ones_like", "tensor", "zeros", "zeros_like",
 ]  # fmt: skip
+
+# The length of a range stays symbolic if its floats are whole numbers of so many parts of 1.
+_FRACTIONS = 1024
 
 
 def finish(value: Operand, device: Any, requires_grad: bool, like: Layout | None = None) -> Tensor:
@@ -173,7 +177,7 @@ def full_like(
     memory_format: memory_format = preserve_format,
 ) -> Tensor:
     """Return a tensor like `input`, filled with one value."""
-    value = _full(TensorType(dtype or input.dtype, tuple(input.shape)), fill_value)
+    value = _full(TensorType(dtype or input.dtype, shape_of(input)), fill_value)
     return finish(value, input.device if device is None else device, requires_grad, ordered_like(input, memory_format))
 
 
@@ -221,16 +225,33 @@ def linspace(
     requires_grad: bool = False,
 ) -> Tensor:
     """Return `steps` evenly spaced numbers from `start` to `end`."""
-    index = create("iota", TensorType(I64, as_shape([steps])))
+    (steps,) = as_shape([steps])
+    index = create("iota", TensorType(I64, (steps,)))
     dtype = as_dtype(dtype or F32)
-    for number in (start, end)[: index.type.numel]:
-        check_fits(number, dtype)
+    for place, number in enumerate((start, end)):
+        if possible(steps > place):
+            check_fits(number, dtype)
     first, last = (_end_of_range(x, dtype) for x in (start, end))
     # Counting from the nearer end hits both ends exactly.
     position = index.cast(F64)
-    step = (last - first) / max(steps - 1, 1)
-    value = (index < max(steps // 2, 1)).where(position * step + first, (position - (steps - 1)) * step + last)
+    step = (last - first) / maximum(steps - 1, 1)
+    value = (index < maximum(steps // 2, 1)).where(position * step + first, (position - (steps - 1)) * step + last)
     return finish(value.cast(dtype), device, requires_grad)
+
+
+def _count(start: Scalar, end: Scalar, step: Scalar) -> Dim | None:
+    """Return the length of a range, or None if it never gets to its end."""
+    bounds: Sequence[Any] = [n if isinstance(n, float) else as_dim(n) for n in (start, end, step)]
+    if any(map(is_symbolic, bounds)) and all(n * _FRACTIONS % 1 == 0 for n in bounds if isinstance(n, float)):
+        # Sizes and such fractions add up without rounding, so counting in integers gives the same.
+        bounds = [int(n * _FRACTIONS) if isinstance(n, float) else n * _FRACTIONS for n in bounds]
+    if any(isinstance(n, float) for n in bounds):
+        is_endless = not step or not math.isfinite(end - start) or (end - start) * step < 0
+        return None if is_endless else math.ceil((end - start) / step)
+    distance, stride = bounds[1] - bounds[0], bounds[2]
+    if stride < 0:
+        distance, stride = -distance, -stride
+    return None if not stride or distance < 0 else -(-distance // stride)
 
 
 def arange(
@@ -245,12 +266,12 @@ def arange(
     """Return the numbers from `start` up to, but not including, `end`. One number alone is the end."""
     bounds: tuple[Any, ...] = (0, start, step) if end is None else (start, end, step)
     start, end, step = (as_number(n if is_number(n) else n.item()) for n in bounds)
-    if not step or not math.isfinite(end - start) or (end - start) * step < 0:
+    count = _count(start, end, step)
+    if count is None:
         raise RuntimeError(f"arange cannot go from {start} to {end} in steps of {step}")
     exact = not any(isinstance(n, float) for n in (start, end, step))
     if not exact and dtype and not as_dtype(dtype).is_floating_point and any(n % 1 for n in (start, end, step)):
         raise NotImplementedError(f"arange of {as_dtype(dtype).name} needs whole numbers, but got {bounds}")
-    count = int(-((start - end) // step)) if exact else math.ceil((end - start) / step)
     steps = create("iota", TensorType(I64, (count,))).cast(I64 if exact else F64)
     return finish((steps * step + start).cast(as_dtype(dtype or (I64 if exact else F32))), device, requires_grad)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import read, wrap
-from gradkiln.ir.layout import Layout, dense
+from gradkiln.ir.layout import Layout, broadcast_shapes, dense
 from gradkiln.ir.types import BOOL, I64
 
 if TYPE_CHECKING:
@@ -46,9 +46,9 @@ def _term(value: Operand, labels: list[str], sizes: dict[str, int]) -> _Term:
     """Broadcast, and take the diagonal where a label repeats."""
     strides: dict[str, int] = {}
     for label, size, stride in zip(labels, value.shape, dense(value.shape).strides, strict=True):
-        if size != value.shape[labels.index(label)] or size not in (1, sizes[label]):
-            raise RuntimeError(f"einsum: label {label!r} has sizes {size} and {sizes[label]}")
-        strides[label] = strides.get(label, 0) + (stride if size > 1 else 0)
+        if size != (first := value.shape[labels.index(label)]):
+            raise RuntimeError(f"einsum: label {label!r} has sizes {size} and {first}")
+        strides[label] = strides.get(label, 0) + (0 if size == 1 else stride)
     return _Term(value.view(Layout(tuple(sizes[label] for label in strides), tuple(strides.values()))), list(strides))
 
 
@@ -64,7 +64,11 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     for labels, value in zip(inputs, values, strict=True):
         if len(labels) != len(value.shape) or value.dtype is not dtype:
             raise RuntimeError(f"einsum: {equation!r} does not fit {', '.join(str(value.type) for value in values)}")
-        sizes |= {label: n for label, n in zip(labels, value.shape, strict=True) if sizes.get(label, 1) == 1}
+        for label, size in zip(labels, value.shape, strict=True):
+            try:
+                (sizes[label],) = broadcast_shapes((sizes.get(label, 1),), (size,))
+            except RuntimeError:
+                raise RuntimeError(f"einsum: label {label!r} has sizes {size} and {sizes[label]}") from None
     lone = sorted(label for label in sizes if match[1].count(label) == 1 and label.isalpha())
     text = "..." + "".join(lone) if match[2] is None else match[2]
     elided = [label for label in sizes if not label.isalpha()]

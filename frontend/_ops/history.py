@@ -12,6 +12,7 @@ from gradkiln._core.impl import DERIVED, LEAF
 from gradkiln._core.modes import modes
 from gradkiln._core.tape import tape_node
 from gradkiln._core.tensors import TensorBase, impl_of
+from gradkiln.ir.layout import same_type
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
@@ -94,7 +95,7 @@ def set_grad(input: Tensor, grad: Tensor | None) -> None:
             raise TypeError(f"the grad of a {impl.type} tensor must be a Tensor or None, not {type(grad).__name__}")
         if grad is input:
             raise RuntimeError("a tensor cannot be assigned as its own grad")
-        if impl_of(grad).type != impl.type:
+        if not same_type(impl_of(grad).type, impl.type):
             raise RuntimeError(f"cannot assign a grad of type {impl_of(grad).type} to a tensor of type {impl.type}")
         if grad.is_cuda != input.is_cuda:
             raise RuntimeError(f"cannot assign a grad on {grad.device} to a tensor on {input.device}")
@@ -106,7 +107,9 @@ def set_data(input: Tensor, data: Tensor) -> None:
     impl, new = impl_of(input), impl_of(data)
     edge = impl.edge()
     role = LEAF if impl.is_leaf else DERIVED
-    if edge is not None and not (new.type == impl.type if role == DERIVED else new.type.dtype.is_floating_point):
+    if edge is not None and not (
+        same_type(new.type, impl.type) if role == DERIVED else new.type.dtype.is_floating_point
+    ):
         raise RuntimeError(f"cannot set the data of a {impl.type} tensor that requires grad to one of type {new.type}")
     impl.storage, impl.layout = new.storage, new.layout
     impl.restart(input, edge is not None and role == LEAF)

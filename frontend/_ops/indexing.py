@@ -8,9 +8,10 @@ import numpy as np
 
 from gradkiln._core.frames import at_users_line
 from gradkiln._core.recorder import Operand, create
-from gradkiln._core.tensors import TensorBase, impl_of, read, wrap
+from gradkiln._core.tensors import TensorBase, impl_of, read, shape_of, wrap
 from gradkiln._ops.arguments import check_fits, check_no_wrap, operand_as, with_numpy_keywords, wrap_dim
-from gradkiln.ir.layout import dense, replaced
+from gradkiln.ir.layout import dense, replaced, same_shape
+from gradkiln.ir.sizes import Dim, hint, holds
 from gradkiln.ir.types import BOOL, I32, I64, Array, Scalar, Shape, TensorType
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ def index_operand(index: Tensor) -> Operand:
     return operand.cast(I64)
 
 
-def checked(index: Operand, size: int, axis: int, error: str = "IndexError", *, wraps: bool = False) -> Operand:
+def checked(index: Operand, size: Dim, axis: int, error: str = "IndexError", *, wraps: bool = False) -> Operand:
     """Return `index` after a check that it is in range. If it `wraps`, negative values count from the end."""
     message = f"index {{}} is out of bounds for dimension {axis} with size {size}"
     lowest = -size if wraps else 0
@@ -77,12 +78,12 @@ def _pointwise_index(name: str, input: Tensor, dim: int, index: Tensor) -> tuple
 @at_users_line
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """For each element of `index`, take the element of `input` that has that index along `dim`."""
-    if not impl_of(index).type.numel:
-        # PyTorch then looks at neither its dtype nor its shape.
+    if any(hint(size) == 0 and holds(size == 0) for size in shape_of(index)):
+        # PyTorch then looks at neither its dtype nor its shape. A size that only later is 0 needs no fact.
         wrap_dim(dim, input.ndim)
         return input.flatten()[:0].reshape(index.shape).clone()
     _, part, positions, axis = _pointwise_index("gather", input, dim, index)
-    return wrap(part.apply("gather", positions, axis=axis).reshape(tuple(index.shape)))
+    return wrap(part.apply("gather", positions, axis=axis).reshape(shape_of(index)))
 
 
 def _same_dtype(name: str, input: Tensor, source: Tensor) -> Operand:
@@ -99,7 +100,7 @@ def _scatter(name: str, input: Tensor, dim: int, index: Tensor, src: Tensor | Sc
         check_fits(src, x.dtype)
         values = operand_as(src, TensorType(x.dtype, positions.shape))
     result = x.scatter(positions, values, axis, accumulate, dense(x.shape)._replace(shape=part.shape))
-    return wrap(result.reshape(tuple(input.shape)), impl_of(input).layout)
+    return wrap(result.reshape(shape_of(input)), impl_of(input).layout)
 
 
 class _MissingReductionError(NotImplementedError, TypeError):
@@ -152,9 +153,9 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
 def _index_write(name: str, input: Tensor, dim: int, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     x, positions, axis = _list_index(name, input, dim, index)
     values = _same_dtype(name, input, source)
-    if values.shape != positions.shape:
+    if not same_shape(values.shape, positions.shape):
         raise RuntimeError(f"{name}: expected a source of shape {list(positions.shape)}, but got {list(source.shape)}")
-    return wrap(x.scatter(positions, values, axis, accumulate).reshape(tuple(input.shape)))
+    return wrap(x.scatter(positions, values, axis, accumulate).reshape(shape_of(input)))
 
 
 @with_numpy_keywords
@@ -167,11 +168,11 @@ def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor | Scalar) -> Tensor:
     """Write one value to the listed indices of `dim`."""
     x, axis = _at_least_1d(read(input)), wrap_dim(dim, input.ndim)
-    listed = checked(index_operand(index), x.shape[axis], axis, wraps=True).reshape((index.numel(),))
+    listed = checked(index_operand(index), x.shape[axis], axis, wraps=True).reshape((impl_of(index).layout.numel,))
     chosen = listed.full(False, TensorType(BOOL, (x.shape[axis],)))
     chosen = chosen.scatter(listed, listed.full(True, TensorType(BOOL, listed.shape)), 0, accumulate=False)
     check_fits(value, x.dtype)
-    return wrap(along(chosen, x.shape, axis).where(operand_as(value, x.type), x).reshape(tuple(input.shape)))
+    return wrap(along(chosen, x.shape, axis).where(operand_as(value, x.type), x).reshape(shape_of(input)))
 
 
 @with_numpy_keywords

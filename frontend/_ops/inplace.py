@@ -9,11 +9,12 @@ from gradkiln._core.frames import at_users_line
 from gradkiln._core.grad_mode import GradMode
 from gradkiln._core.impl import CUT_OFF, LEAF
 from gradkiln._core.modes import modes
-from gradkiln._core.tensors import TensorBase, check_writable, detached, impl_of, read, write
+from gradkiln._core.tensors import TensorBase, check_writable, detached, impl_of, read, shape_of, write
 from gradkiln._ops.arguments import as_number, category, check_fill
 from gradkiln._ops.history import set_data
 from gradkiln._ops.subscripts import assigned
 from gradkiln._ops.views import without_repeats
+from gradkiln.ir.layout import same_shape
 from gradkiln.ir.types import U8, Scalar
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def in_place(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callable[Co
 
     def method(self: Tensor, /, *args: _P.args, **kwargs: _P.kwargs) -> Tensor:
         result, type = read(function(self, *args, **kwargs)), impl_of(self).type
-        if result.shape != type.shape:
+        if not same_shape(result.shape, type.shape):
             raise RuntimeError(f"{name}: a result of shape {list(result.shape)} does not fit shape {list(type.shape)}")
         if category(result.dtype) > category(type.dtype):
             raise RuntimeError(f"{name}: a result of dtype {result.dtype.name} cannot be cast to {type.dtype.name}")
@@ -78,7 +79,7 @@ def copy_(input: Tensor, src: Tensor | Scalar, non_blocking: bool = False) -> Te
     if input.dtype is U8 and not isinstance(src, TensorBase) and -256 < as_number(src) < 0:
         # As in PyTorch, a negative float wraps around here, though it cannot be assigned.
         src = int(src)
-    write(input, assigned(src, input.dtype, tuple(input.shape)), from_old=False)
+    write(input, assigned(src, input.dtype, shape_of(input)), from_old=False)
     return input
 
 
@@ -86,7 +87,7 @@ def fill_(input: Tensor, value: Tensor | Scalar) -> Tensor:
     """Set every element to a number or a 0-d tensor."""
     if isinstance(value, TensorBase) and value.ndim:
         raise RuntimeError(f"fill_ takes a number or a 0-d tensor, but got shape {list(value.shape)}")
-    check_fill(value, input.dtype, input.numel())
+    check_fill(value, input.dtype, impl_of(input).layout.numel)
     # One value can fill even elements that share memory.
     copy_(without_repeats(input), value)
     return input

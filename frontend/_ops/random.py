@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradkiln._core.modes import switched
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import read, wrap, write
+from gradkiln._core.tensors import as_dim, read, shape_of, wrap, write
 from gradkiln._ops.arguments import as_dtype, as_shape, check_fits, operand_as, with_numpy_keywords
 from gradkiln._ops.creation import as_tensor, empty, empty_like, finish, tensor
 from gradkiln._ops.devices import resolve_device
@@ -205,11 +205,12 @@ def randint(
     """Return integers from `low` up to, but not including, `high`. `randint(high, size)` starts from 0."""
     if size is None:
         high, size = None, high
-    low, high = map(operator.index, (0, low) if high is None else (low, high))
+    bounds = (0, low) if high is None else (low, high)
+    low, high = (bound if isinstance(bound, int) else operator.index(bound) for bound in bounds)
     if not 0 < high - low < 2**63:
         raise RuntimeError(f"randint expects low < high, less than 2**63 apart, but got {low} and {high}")
     dtype = as_dtype(dtype or I64)
-    if low < extreme(dtype, highest=False) or high - 1 > extreme(dtype, highest=True):
+    if not dtype.is_floating_point and (low < extreme(dtype, highest=False) or high - 1 > extreme(dtype, highest=True)):
         raise RuntimeError(f"{dtype.name} cannot hold the integers from {low} to {high - 1}")
     for bound in (low, high - 1):
         check_fits(bound, dtype)
@@ -232,7 +233,7 @@ def multinomial(
             f"multinomial expects a float vector or matrix, but got {input.dtype.name}{list(input.shape)}"
         )
     weights = read(input.detach()).cast(F64)
-    count = input.shape[-1]
+    count, num_samples = weights.shape[-1], as_dim(num_samples)
     axis = input.ndim - 1
     if num_samples <= 0 or not count or (num_samples > count and not replacement):
         raise RuntimeError(f"cannot draw {num_samples} samples from {count} categories")
@@ -259,7 +260,7 @@ def uniform_(input: Tensor, low: float = 0.0, /, to: float = 1.0, *, generator: 
     for bound in (low, to):
         check_fits(bound, input.dtype)
     check_fits(to - low, F64 if input.dtype is F64 else F32)
-    draws = uniform(TensorType(input.dtype, tuple(input.shape)), generator_for(generator, input.device))
+    draws = uniform(TensorType(input.dtype, shape_of(input)), generator_for(generator, input.device))
     write(input, draws * (to - low) + low, from_old=False)
     return input
 
@@ -268,7 +269,7 @@ def normal_(input: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Ge
     """Fill with numbers drawn from a normal distribution."""
     if std < 0:
         raise RuntimeError(f"normal_ expects std >= 0, but got {std}")
-    draws = _normal(TensorType(input.dtype, tuple(input.shape)), generator_for(generator, input.device))
+    draws = _normal(TensorType(input.dtype, shape_of(input)), generator_for(generator, input.device))
     write(input, draws * std + mean, from_old=False)
     return input
 
@@ -276,7 +277,7 @@ def normal_(input: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Ge
 def bernoulli_(input: Tensor, p: Tensor | float = 0.5, *, generator: Generator | None = None) -> Tensor:
     """Fill with 1 with probability `p`, and otherwise with 0."""
     require((as_tensor(p) >= 0) & (as_tensor(p) <= 1), "bernoulli expects probabilities from 0 to 1")
-    chance = operand_as(p, TensorType(F64, tuple(input.shape)))
+    chance = operand_as(p, TensorType(F64, shape_of(input)))
     draws = uniform(chance.type, generator_for(generator, input.device))
     write(input, (draws < chance).cast(input.dtype), from_old=False)
     return input
@@ -286,7 +287,7 @@ def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Generator | No
     """Fill with numbers drawn from the exponential distribution of rate `lambd`."""
     if not lambd > 0 or not input.dtype.is_floating_point:
         raise RuntimeError(f"exponential_ needs floats and a positive rate, but got {input.dtype.name} and {lambd}")
-    draws = uniform(TensorType(F64, tuple(input.shape)), generator_for(generator, input.device))
+    draws = uniform(TensorType(F64, shape_of(input)), generator_for(generator, input.device))
     waits = (-draws).apply("log1p") / -lambd
     write(input, waits.cast(input.dtype), from_old=False)
     return input

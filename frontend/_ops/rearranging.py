@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import TensorBase, impl_of, read, wrap
+from gradkiln._core.tensors import TensorBase, impl_of, read, shape_of, wrap
 from gradkiln._ops.arguments import (
     Dims,
     as_shape,
@@ -22,9 +19,9 @@ from gradkiln._ops.arguments import (
     wrap_dim,
     wrap_dims,
 )
-from gradkiln._ops.indexing import taken
-from gradkiln.ir.layout import dense, replaced
-from gradkiln.ir.types import Array, Scalar, TensorType
+from gradkiln.ir.layout import dense, replaced, same_shape
+from gradkiln.ir.sizes import Dim, maximum, minimum
+from gradkiln.ir.types import Scalar, Shape, TensorType
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
@@ -46,13 +43,16 @@ def _operands(name: str, tensors: Sequence[Tensor]) -> list[Operand]:
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along an existing dimension."""
     parts = _operands("cat", tensors)
-    first, *rest = [part for part in parts if part.shape != (0,)] or parts[:1]
+    joined = parts
+    if dim not in (0, -1) or any(len(part.shape) != 1 for part in parts):
+        # As in PyTorch, an empty vector goes with any shape and any `dim`.
+        joined = [part for part in parts if len(part.shape) != 1 or part.shape[0]]
+    first, *rest = joined or parts[:1]
     if not first.shape:
         raise RuntimeError("0-d tensors cannot be concatenated; use stack()")
-    axis = 0 if first.shape == (0,) else wrap_dim(dim, len(first.shape))
-    if any(
-        len(p.shape) != len(first.shape) or replaced(p.shape, axis, 0) != replaced(first.shape, axis, 0) for p in rest
-    ):
+    axis = wrap_dim(dim, len(first.shape)) if joined else 0
+    others = replaced(first.shape, axis, 0)
+    if not all(len(p.shape) == len(others) and same_shape(replaced(p.shape, axis, 0), others) for p in rest):
         raise RuntimeError(f"cat: shapes {[list(part.shape) for part in parts]} must match except in dimension {axis}")
     return wrap(first.apply("concat", *rest, axis=axis))
 
@@ -62,7 +62,7 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new dimension."""
     parts = _operands("stack", tensors)
     shape = parts[0].shape
-    if any(part.shape != shape for part in parts):
+    if not all(same_shape(part.shape, shape) for part in parts):
         raise RuntimeError(f"stack expects tensors of one shape, but got {[list(part.shape) for part in parts]}")
     axis = wrap_dim(dim, len(shape) + 1)
     first, *rest = (part.reshape((*shape[:axis], 1, *shape[axis:])) for part in parts)
@@ -92,9 +92,10 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tenso
     for dim, distance in zip(axes, distances, strict=True):
         axis = wrap_dim(dim, len(x.shape))
         size = x.shape[axis]
-        cut = -distance % max(size, 1)
+        # Clipping changes no remainder, but proves that a symbolic one lies within the dimension.
+        cut = minimum(maximum(-distance % maximum(size, 1), 0), size)
         x = x.narrow(axis, cut, size - cut).apply("concat", x.narrow(axis, 0, cut), axis=axis)
-    return wrap(x.reshape(tuple(input.shape)))
+    return wrap(x.reshape(shape_of(input)))
 
 
 @with_numpy_keywords
@@ -105,7 +106,7 @@ def repeat(input: Tensor, *repeats: int | Sequence[int]) -> Tensor:
         raise RuntimeError(
             f"repeat needs a count for each of the tensor's {input.ndim} dimensions, but got {len(counts)}"
         )
-    pairs = list(zip(counts, (1,) * (len(counts) - input.ndim) + tuple(input.shape), strict=True))
+    pairs = list(zip(counts, (1,) * (len(counts) - input.ndim) + shape_of(input), strict=True))
     spread = read(input).reshape(tuple(n for _, size in pairs for n in (1, size)))
     tiled = spread.broadcast(tuple(n for pair in pairs for n in pair))
     return wrap(tiled.reshape(tuple(count * size for count, size in pairs)))
@@ -130,45 +131,63 @@ def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     return wrap((height >= diagonal).where(x, 0))
 
 
-# For each mode, the index that fills position `i` of a dimension of size `n`, and how far out that may lie.
-_SOURCES: dict[str, tuple[Callable[[Array, int], Any], Callable[[int], float]]] = {
-    "reflect": (lambda i, n: n - 1 - abs(n - 1 - abs(i)), lambda n: n - 1),
-    "replicate": (lambda i, n: i.clip(0, n - 1), lambda n: math.inf if n else 0),
-    "circular": (lambda i, n: i % n, lambda n: n),
-}
+def _added_and_cropped(amount: Dim) -> tuple[Dim, Dim]:
+    return (amount, 0) if amount >= 0 else (0, -amount)
 
 
-def _extended(x: Operand, pad: Sequence[int], mode: str) -> Operand:
-    source, reach = _SOURCES[mode]
-    for axis, before, after in zip(reversed(range(len(x.shape))), pad[::2], pad[1::2], strict=False):
+def _margins(x: Operand, axis: int, before: Dim, after: Dim, mode: str) -> tuple[Operand, Operand] | None:
+    """Return what a mode adds on the two sides of an axis, or None if that is too short to give it."""
+    size = x.shape[axis]
+    if mode == "replicate":
+        if size == 0 == before == after:
+            return x, x
+        if not size:
+            return None
+        first, last = x.narrow(axis, 0, 1), x.narrow(axis, size - 1, 1)
+        return first.broadcast(replaced(x.shape, axis, before)), last.broadcast(replaced(x.shape, axis, after))
+    if mode == "circular":
+        if before > size or after > size:
+            return None
+        return x.narrow(axis, size - before, before), x.narrow(axis, 0, after)
+    if before >= size or after >= size:
+        return None
+    whole = dense(x.shape)
+    return x.view(whole.sliced(axis, before, before, -1)), x.view(whole.sliced(axis, size - 2, after, -1))
+
+
+def _extended(x: Operand, pad: Shape, mode: str) -> Operand:
+    for axis, *amounts in zip(reversed(range(len(x.shape))), pad[::2], pad[1::2], strict=False):
+        (before, skipped), (after, _) = map(_added_and_cropped, amounts)
         size = x.shape[axis]
-        if max(before, after) > reach(size) or size + before + after < 0:
+        margins = _margins(x, axis, before, after, mode)
+        if margins is None or size + sum(amounts) < 0:
             raise RuntimeError(f"pad {list(pad)} in mode {mode!r} does not fit a dimension of size {size}")
-        if mode == "circular" and min(before, after) < 0:
+        if mode == "circular" and any(amount < 0 for amount in amounts):
             raise NotImplementedError("pad mode 'circular' does not crop")
-        x = taken(x, axis, source(np.arange(-before, size + after), size))
+        x = margins[0].apply("concat", x, margins[1], axis=axis).narrow(axis, skipped, size + sum(amounts))
     return x
 
 
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Scalar | None = None) -> Tensor:
     """Add elements before and after each dimension, from the last; a negative amount crops."""
-    if mode not in ("constant", *_SOURCES):
+    if mode not in ("constant", "reflect", "replicate", "circular"):
         raise NotImplementedError(f"pad has no mode {mode!r}")
     if len(pad) % 2 or len(pad) > 2 * input.ndim:
         raise RuntimeError(f"pad needs two amounts for each of at most {input.ndim} dimensions, but got {list(pad)}")
+    pad = integers([tuple(pad)])
     if mode != "constant":
         if value:
             raise RuntimeError(f"pad mode {mode!r} takes no value")
         return wrap(_extended(read(input), pad, mode))
     x = read(input)
-    shape = tuple(input.shape)
+    shape = shape_of(input)
     starts = [0] * input.ndim
     for axis, before, after in zip(reversed(range(input.ndim)), pad[::2], pad[1::2], strict=False):
-        kept = shape[axis] + min(before, 0) + min(after, 0)
+        (starts[axis], skipped), (_, dropped) = _added_and_cropped(before), _added_and_cropped(after)
+        kept = shape[axis] - skipped - dropped
         if kept < 0:
             raise RuntimeError(f"pad {list(pad)} crops more than shape {list(input.shape)} has")
-        x = x.narrow(axis, max(-before, 0), kept)
-        starts[axis] = max(before, 0)
+        x = x.narrow(axis, skipped, kept)
         shape = replaced(shape, axis, shape[axis] + before + after)
     region = dense(shape)
     for axis, start in enumerate(starts):

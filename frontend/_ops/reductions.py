@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import TensorBase, impl_of, read, wrap
+from gradkiln._core.tensors import TensorBase, as_dim, impl_of, read, shape_of, wrap
 from gradkiln._ops import pointwise
 from gradkiln._ops.arguments import Dims, as_dtype, with_numpy_keywords, wrap_dim, wrap_dims
+from gradkiln.ir.sizes import is_symbolic, maximum
 from gradkiln.ir.types import BOOL, F32, I64, U8, DType
 
 if TYPE_CHECKING:
@@ -81,10 +82,16 @@ def _variance(input: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, co
     count = math.prod(x.shape[axis] for axis in axes)
     if correction is None:
         correction = 0 if unbiased is False else 1
-    freedom = count - correction
     # A narrow gradient is to be rounded once, at the end.
     x = x.cast(F32) if x.dtype.is_narrow else x
-    result = x.apply("variance", axes=tuple(sorted(axes)), freedom=float(builtins.max(freedom, 0)))
+    if float(correction).is_integer():
+        freedom = maximum(count - int(correction), 0)
+        result = x.apply(
+            "variance", axes=tuple(sorted(axes)), freedom=freedom if is_symbolic(freedom) else float(freedom)
+        )
+    else:
+        squares = x.apply("variance", axes=tuple(sorted(axes)), freedom=1.0)
+        result = squares / (squares.full(count) - correction).zip("maximum", 0)
     return _without(result, () if keepdim else axes)
 
 
@@ -132,7 +139,7 @@ def norm(
     if p is None or isinstance(p, str) or p == 2:
         result = _root((x * x).sum(axes))
     elif math.isinf(p):
-        if builtins.any(x.shape[axis] == 0 for axis in axes):
+        if not builtins.all(x.shape[axis] for axis in axes):
             raise RuntimeError(f"the {p} norm of no elements: a reduced dimension of shape {list(x.shape)} has size 0")
         result = _extremum("max" if p > 0 else "min", x.apply("abs"), axes)
     elif p == 0:
@@ -146,7 +153,7 @@ def norm(
 
 
 def _extremum(op: str, x: Operand, axes: Sequence[int]) -> Operand:
-    if builtins.any(x.shape[axis] == 0 for axis in axes):
+    if not builtins.all(x.shape[axis] for axis in axes):
         error = RuntimeError if len(axes) == len(x.shape) > 1 else IndexError
         raise error(f"{op} of no elements: a reduced dimension of shape {list(x.shape)} has size 0")
     return x.reduce(op, axes)
@@ -180,7 +187,7 @@ def _first_extremum(op: str, x: Operand, axis: int) -> Operand:
 
 def _arg(op: str, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     if dim is None:
-        index = _first_extremum(op, read(input).reshape((input.numel(),)), 0)
+        index = _first_extremum(op, read(input).reshape((impl_of(input).layout.numel,)), 0)
         return wrap(index.reshape((1,) * input.ndim if keepdim else ()))
     x, axis = _along(input, dim)
     return _finish(_first_extremum(op, x, axis), [axis], keepdim and input.ndim > 0)
@@ -202,7 +209,7 @@ def _select(op: str, input: Tensor, dim: Any, keepdim: bool) -> Any:
     if isinstance(dim, TensorBase):
         return (pointwise.maximum if op == "max" else pointwise.minimum)(input, dim)
     if dim is None:
-        if not input.numel():
+        if not builtins.all(shape_of(input)):
             raise RuntimeError(f"{op} of no elements: give a dimension to reduce")
         return (amax if op == "max" else amin)(input)
     x, axis = _along(input, dim)
@@ -330,4 +337,4 @@ def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: b
 @with_numpy_keywords
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> ValuesAndIndices:
     """Return the `k` largest or smallest elements along `dim`, in order."""
-    return _sorted(input, dim, largest, k)
+    return _sorted(input, dim, largest, as_dim(k))

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from gradkiln._core.tensors import TensorBase
+from gradkiln._core.modes import modes
+from gradkiln._core.tensors import TensorBase, shape_of
 from gradkiln._ops import creation, indexing, rearranging, views
 from gradkiln._ops.arguments import Size, as_shape, integers, with_numpy_keywords, wrap_dim, wrap_dims
 from gradkiln.ir import layout
@@ -43,10 +43,9 @@ def reshape_as(input: Tensor, other: Tensor) -> Tensor:
 @with_numpy_keywords
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     """Cut one dimension into several; one size may be -1."""
-    axis, shape = wrap_dim(dim, input.ndim), input.shape
-    known = math.prod(size for size in sizes if size != -1)
-    parts = [shape[axis] // known if size == -1 and known and list(sizes).count(-1) == 1 else size for size in sizes]
-    if not parts or math.prod(parts) != shape[axis] or min(parts) < 0:
+    axis, shape = wrap_dim(dim, input.ndim), shape_of(input)
+    parts = views.inferred(integers([sizes]), shape[axis])
+    if not parts:
         raise RuntimeError(f"unflatten: the sizes {list(sizes)} do not multiply up to {shape[axis]}")
     return views.view(input, *shape[:axis], *parts, *shape[axis + 1 :])
 
@@ -77,7 +76,7 @@ def broadcast_shapes(*shapes: int | Sequence[int]) -> Size:
     common: tuple[int, ...] = ()
     for shape in shapes:
         common = layout.broadcast_shapes(common, as_shape([shape]))
-    return Size(common)
+    return Size(modes.trace.root.scalars.for_user(common) if modes.trace else common)
 
 
 def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -113,9 +112,9 @@ def repeat_interleave(
     x, axis = (input.flatten(), 0) if dim is None or not input.ndim else (input, wrap_dim(dim, input.ndim))
     if isinstance(repeats, int):
         spread = x.unsqueeze(axis + 1)
-        shape = layout.replaced(tuple(spread.shape), axis + 1, *as_shape([repeats]))
+        shape = layout.replaced(shape_of(spread), axis + 1, *as_shape([repeats]))
         return spread.expand(shape).flatten(axis, axis + 1).clone()
-    if repeats.ndim > 1 or repeats.numel() not in (1, x.shape[axis]):
+    if not layout.broadcasts_to(shape_of(repeats), (shape_of(x)[axis],)):
         raise RuntimeError(f"repeat_interleave: {list(repeats.shape)} counts do not fit size {x.shape[axis]}")
     counts = repeats.expand(x.shape[axis])
     total = int(counts.sum()) if output_size is None else output_size
@@ -146,7 +145,7 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
         raise RuntimeError(f"diag expects a vector or a matrix, but got shape {list(input.shape)}")
     if input.ndim == 2:
         return input.diagonal(diagonal).clone()
-    matrix = creation.zeros([len(input) + abs(diagonal)] * 2, dtype=input.dtype, device=input.device)
+    matrix = creation.zeros([input.shape[0] + abs(diagonal)] * 2, dtype=input.dtype, device=input.device)
     matrix.diagonal(diagonal).copy_(input)
     return matrix
 

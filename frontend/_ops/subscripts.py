@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,12 +11,13 @@ import numpy as np
 
 from gradkiln._core.frames import at_users_line
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import TensorBase, array_of, read, wrap, write
+from gradkiln._core.tensors import TensorBase, array_of, as_dim, read, shape_of, wrap, write
 from gradkiln._ops import creation
 from gradkiln._ops.arguments import check_fill, is_number, operand_as
 from gradkiln._ops.indexing import along, checked
-from gradkiln._ops.views import insert_axis, strided_view, take_index
-from gradkiln.ir.layout import Layout, broadcast_shapes, inverse_order
+from gradkiln._ops.views import insert_axis, strided_view, take_index, take_slice
+from gradkiln.ir.layout import Layout, broadcast_shapes, broadcasts_to, inverse_order, same_shape
+from gradkiln.ir.sizes import holds
 from gradkiln.ir.types import BOOL, I32, I64, U8, DType, Shape, TensorType
 
 if TYPE_CHECKING:
@@ -68,19 +68,16 @@ def _basic(input: Tensor, items: Sequence[Any]) -> tuple[Tensor, dict[int, Tenso
                 layout = insert_axis(layout, axis)
                 axis += 1
             elif isinstance(item, slice):
-                if item.step is not None and item.step <= 0:
-                    raise ValueError("step must be greater than zero")
-                kept = range(*item.indices(layout.shape[axis]))
-                layout = layout.sliced(axis, kept.start, len(kept), kept.step)
+                layout = take_slice(layout, axis, item)
                 axis += 1
             elif not isinstance(item, TensorBase):
-                layout = take_index(layout, axis, operator.index(item))
+                layout = take_index(layout, axis, as_dim(item))
             else:
                 index: Any = item
                 if _is_mask(index):
                     if not index.ndim:
                         layout, index = insert_axis(layout, axis), index[None]
-                    if index.shape != layout.shape[axis : axis + index.ndim]:
+                    if not same_shape(shape_of(index), layout.shape[axis : axis + index.ndim]):
                         raise IndexError(f"a mask of shape {list(index.shape)} does not fit shape {list(input.shape)}")
                 tensors[axis] = index
                 axis += index.ndim if _is_mask(index) else 1
@@ -145,9 +142,9 @@ def assigned(value: Any, dtype: DType, shape: Shape) -> Operand:
         return operand_as(value, TensorType(dtype, shape))
     x = read(value)
     sizes = x.shape
-    while len(sizes) > len(shape) and sizes[0] == 1:
+    while len(sizes) > len(shape) and holds(sizes[0] == 1):
         sizes = sizes[1:]
-    if broadcast_shapes(sizes, shape) != shape:
+    if sizes != shape and not broadcasts_to(sizes, shape):
         raise RuntimeError(f"a value of shape {list(x.shape)} cannot be assigned to elements of shape {list(shape)}")
     return x.reshape(sizes).cast(dtype).broadcast(shape)
 
@@ -157,7 +154,7 @@ def _put(view: Tensor, tensors: dict[int, Tensor], value: Any, accumulate: bool)
     (first, mask), *others = tensors.items()
     if not others and _is_mask(mask) and (is_number(value) or value.numel() == 1):
         # One value needs no count of the selected elements, so this form compiles.
-        chosen = read(mask).cast(BOOL).reshape((*mask.shape, *(1,) * (view.ndim - first - mask.ndim)))
+        chosen = read(mask).cast(BOOL).reshape((*shape_of(mask), *(1,) * (view.ndim - first - mask.ndim)))
         new = assigned(value, x.dtype, ()).broadcast(x.shape)
         return chosen.where(x.zip("or" if x.dtype is BOOL else "add", new) if accumulate else new, x)
     order, merged, axis, positions, shape = _Selection.of(x.shape, tensors)
@@ -174,7 +171,7 @@ def setitem(input: Tensor, key: Any, value: Any) -> None:
     if tensors:
         write(view, _put(view, tensors, value, accumulate=False))
     else:
-        write(view, assigned(value, view.dtype, tuple(view.shape)), from_old=False)
+        write(view, assigned(value, view.dtype, shape_of(view)), from_old=False)
 
 
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
@@ -189,11 +186,11 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     """Return the elements where `mask` is true, as a vector. It cannot be compiled."""
     if mask.dtype is not BOOL:
         raise RuntimeError(f"masked_select expects a bool mask, but got {mask.dtype.name}")
-    shape = broadcast_shapes(tuple(input.shape), tuple(mask.shape))
+    shape = broadcast_shapes(shape_of(input), shape_of(mask))
     return getitem(input.expand(shape), mask.expand(shape))
 
 
 def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
     """Return a copy in which `values` are assigned, or added, at `indices`."""
     view, tensors = _basic(input, _parse(input, tuple(indices)))
-    return wrap(_put(view, tensors, values, accumulate).reshape(tuple(input.shape)))
+    return wrap(_put(view, tensors, values, accumulate).reshape(shape_of(input)))

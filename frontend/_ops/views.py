@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from gradkiln._core.modes import modes
 from gradkiln._core.tape import TapeNode
-from gradkiln._core.tensors import TensorBase, detached, impl_of, read, view_of, wrap
+from gradkiln._core.tensors import TensorBase, as_dim, detached, impl_of, read, shape_of, view_of, wrap
 from gradkiln._ops.arguments import Dims, as_dtype, integers, with_numpy_keywords, wrap_dim, wrap_dims
 from gradkiln._ops.devices import contiguous_format, memory_format, ordered_like, preserve_format, resolve_device
 from gradkiln.ir import layout as layouts
 from gradkiln.ir.graph import Value
-from gradkiln.ir.layout import Layout, is_contiguous
+from gradkiln.ir.layout import Layout, broadcasts_to, is_contiguous
 from gradkiln.ir.ops import OPS
+from gradkiln.ir.sizes import Dim, exact_quotient, hint, holds, minimum, provable
 from gradkiln.ir.types import DType, Shape
 
 if TYPE_CHECKING:
@@ -35,12 +36,26 @@ def strided_view(input: Tensor, transform: Callable[[Layout], Layout], edge: Val
     return result
 
 
+def inferred(sizes: Shape, numel: Dim) -> Shape | None:
+    """Return `sizes` as a shape of `numel` elements, with one -1 worked out, or None if there is no such shape."""
+    unknown = [axis for axis, size in enumerate(sizes) if size < 0]
+    if unknown:
+        axis = unknown[0]
+        known = sizes[:axis] + sizes[axis + 1 :]
+        if len(unknown) > 1 or sizes[axis] != -1 or not all(known):
+            return None
+        # Factors that cancel are kept out of the division, so that a fact about a remainder does not involve them.
+        dividend, divisor = numel, 1
+        for size in known:
+            quotient = exact_quotient(dividend, size)
+            dividend, divisor = (dividend, divisor * size) if quotient is None else (quotient, divisor)
+        sizes = layouts.replaced(sizes, axis, dividend // divisor)
+    return sizes if holds(math.prod(sizes) == numel) else None
+
+
 def _resolve(input: Tensor, sizes: Sequence[Any]) -> Shape:
-    shape, numel = integers(sizes), input.numel()
-    known = math.prod(size for size in shape if size != -1)
-    if shape.count(-1) == 1 and known:
-        shape = tuple(numel // known if size == -1 else size for size in shape)
-    if math.prod(shape) != numel or min(shape, default=0) < 0:
+    shape = inferred(integers(sizes), impl_of(input).layout.numel)
+    if shape is None:
         raise RuntimeError(f"shape {list(integers(sizes))} is invalid for an input of shape {list(input.shape)}")
     return shape
 
@@ -70,12 +85,12 @@ def reshape(input: Tensor, *shape: int | Sequence[int]) -> Tensor:
 
 def view_as(input: Tensor, other: Tensor) -> Tensor:
     """Return a view in the shape of `other`."""
-    return view(input, other.shape)
+    return view(input, shape_of(other))
 
 
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Merge a range of dimensions into one."""
-    shape = input.shape
+    shape = shape_of(input)
     start, end = wrap_dim(start_dim, len(shape)), wrap_dim(end_dim, len(shape)) + 1
     if start >= end:
         raise RuntimeError("flatten: start_dim cannot come after end_dim")
@@ -88,7 +103,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 def squeeze(input: Tensor, dim: Dims = None) -> Tensor:
     """Remove the dimensions of size 1, or those of them in `dim`."""
     axes = [] if dim in ((), []) else wrap_dims(dim, input.ndim)
-    kept = [axis for axis, size in enumerate(input.shape) if size != 1 or axis not in axes]
+    kept = [axis for axis, size in enumerate(shape_of(input)) if axis not in axes or size != 1]
     return strided_view(input, lambda layout: layout.permuted(kept))
 
 
@@ -99,12 +114,36 @@ def insert_axis(layout: Layout, axis: int) -> Layout:
     return Layout((*shape[:axis], 1, *shape[axis:]), (*strides[:axis], stride, *strides[axis:]), offset)
 
 
-def take_index(layout: Layout, axis: int, index: int) -> Layout:
+def take_index(layout: Layout, axis: int, index: Dim) -> Layout:
     """Return `layout` at one index of `axis`, without that axis."""
     size = layout.shape[axis]
     if not -size <= index < size:
         raise IndexError(f"index {index} is out of bounds for dimension {axis} with size {size}")
-    return layout.sliced(axis, index % size, 1).permuted([a for a in range(len(layout.shape)) if a != axis])
+    first = index + size if index < 0 else index
+    return layout.sliced(axis, first, 1).permuted([a for a in range(len(layout.shape)) if a != axis])
+
+
+def _at_most(bound: Dim, limit: Dim) -> Dim:
+    """Clip a slice's bound. A fixed one needs no fact, so `x[1:]` and `x[-8:]` serve every size."""
+    if type(bound) is not int and hint(bound) <= hint(limit):
+        # One that varies is meant to fit, as in `cache[start : start + t]`. With that as a fact, the length is `t`.
+        holds(bound <= limit)
+    return minimum(bound, limit)
+
+
+def take_slice(layout: Layout, axis: int, key: slice) -> Layout:
+    """Return `layout` at a slice of `axis`."""
+    step = 1 if key.step is None else operator.index(key.step)
+    if step <= 0:
+        raise ValueError("step must be greater than zero")
+    start, stop = 0, (size := layout.shape[axis])
+    if key.stop is not None:
+        stop = as_dim(key.stop)
+        stop = size - _at_most(-stop, size) if stop < 0 else _at_most(stop, size)
+    if key.start is not None:
+        start = as_dim(key.start)
+        start = minimum(size - _at_most(-start, size), stop) if start < 0 else _at_most(start, stop)
+    return layout.sliced(axis, start, (stop - start + step - 1) // step, step)
 
 
 @with_numpy_keywords
@@ -141,17 +180,17 @@ def t(input: Tensor) -> Tensor:
 @with_numpy_keywords
 def expand(input: Tensor, *size: int | Sequence[int]) -> Tensor:
     """Repeat dimensions of size 1 without copying; -1 keeps a size."""
-    wanted, old = integers(size), input.shape
+    wanted, old = integers(size), shape_of(input)
     added = len(wanted) - len(old)
-    shape = tuple(old[i - added] if n == -1 and i >= added >= 0 else n for i, n in enumerate(wanted))
-    if added < 0 or min(shape, default=0) < 0 or any(a not in (1, b) for a, b in zip(old, shape[added:], strict=True)):
+    shape = tuple(old[i - added] if i >= added >= 0 and holds(n == -1) else n for i, n in enumerate(wanted))
+    if any(n < 0 for n in shape) or not broadcasts_to(old, shape):
         raise RuntimeError(f"cannot expand a tensor of shape {list(old)} to {list(wanted)}")
     return strided_view(input, lambda layout: layout.broadcast(shape))
 
 
 def expand_as(input: Tensor, other: Tensor) -> Tensor:
     """Expand to the shape of `other`."""
-    return expand(input, other.shape)
+    return expand(input, shape_of(other))
 
 
 def _existing_dim(name: str, input: Tensor, dim: int) -> int:
@@ -164,8 +203,7 @@ def _existing_dim(name: str, input: Tensor, dim: int) -> int:
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     """Keep `length` indices of a dimension, from `start`."""
     axis = _existing_dim("narrow", input, dim)
-    size = input.shape[axis]
-    start, length = operator.index(start), operator.index(length)
+    size, start, length = shape_of(input)[axis], as_dim(start), as_dim(length)
     if not -size <= start <= size:
         raise IndexError(f"start out of range (expected to be in range of [{-size}, {size}], but got {start})")
     first = start + size if start < 0 else start
@@ -178,14 +216,15 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
 def select(input: Tensor, dim: int, index: int) -> Tensor:
     """Keep one index of a dimension, and drop the dimension."""
     axis = _existing_dim("select", input, dim)
-    return strided_view(input, lambda layout: take_index(layout, axis, operator.index(index)))
+    return strided_view(input, lambda layout: take_index(layout, axis, as_dim(index)))
 
 
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """Return a diagonal of two dimensions, as the last dimension."""
     a, b = wrap_dims((dim1, dim2), input.ndim)
-    rows, columns = max(-offset, 0), max(offset, 0)
-    length = max(min(input.shape[a] - rows, input.shape[b] - columns), 0)
+    shape, offset = shape_of(input), as_dim(offset)
+    rows, columns = (minimum(-offset, shape[a]), 0) if offset < 0 else (0, minimum(offset, shape[b]))
+    length = minimum(shape[a] - rows, shape[b] - columns)
 
     def transform(layout: Layout) -> Layout:
         rest = layout.permuted([axis for axis in range(input.ndim) if axis not in (a, b)])
@@ -201,7 +240,9 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     if not input.ndim:
         return unfold(unsqueeze(input, 0), dimension, size, step)[0]
     axis = wrap_dim(dimension, input.ndim)
-    if step <= 0 or not 0 <= size <= input.shape[axis]:
+    # The gradient of windows that overlap takes a node for each place within them.
+    size, step = operator.index(size), operator.index(step)
+    if step <= 0 or not 0 <= size <= shape_of(input)[axis]:
         raise RuntimeError(f"unfold: windows of size {size} and step {step} do not fit size {input.shape[axis]}")
 
     def transform(layout: Layout) -> Layout:
@@ -211,18 +252,27 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return strided_view(input, transform)
 
 
+def _pieces(total: Dim, size: Dim) -> Shape:
+    """Cut `total` into pieces of `size`, the last perhaps smaller. Their number is fixed, and their sizes are not."""
+    if size <= 0 and (total or size):
+        raise RuntimeError(f"split expects a positive size, but got {size}")
+    if hint(total) <= hint(size) and total <= size:
+        return (total,)
+    whole = (hint(total) - 1) // hint(size)
+    last = total - whole * size
+    if not (0 < last <= size and provable(last >= 0)):
+        # The facts say more than bounds on the symbols can.
+        size, last = operator.index(size), operator.index(last)
+    return (size,) * whole + (last,)
+
+
 @with_numpy_keywords
 def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     """Cut a dimension into views of one size, the last perhaps smaller, or of the sizes listed."""
     axis = _existing_dim("split", tensor, dim)
-    total, wanted = tensor.shape[axis], split_size_or_sections
-    if isinstance(wanted, Sequence):
-        sizes = integers([wanted])
-    elif wanted <= 0 and (total or wanted):
-        raise RuntimeError(f"split expects a positive size, but got {wanted}")
-    else:
-        sizes = tuple(min(wanted, total - start) for start in range(0, total, operator.index(wanted) or 1)) or (0,)
-    if sum(sizes) != total or min(sizes, default=0) < 0:
+    total, wanted = shape_of(tensor)[axis], split_size_or_sections
+    sizes = integers([wanted]) if isinstance(wanted, Sequence) else _pieces(total, as_dim(wanted))
+    if sum(sizes) != total or any(size < 0 for size in sizes):
         raise RuntimeError(f"the sizes {list(sizes)} do not add up to {total}, the size of dimension {axis}")
     # One node for all pieces lets backward join their gradients at once.
     edge = impl_of(tensor).edge()
@@ -241,15 +291,20 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """Cut a dimension into at most `chunks` views."""
     if chunks <= 0:
         raise RuntimeError(f"chunk expects a positive number of chunks, but got {chunks}")
-    total = input.shape[_existing_dim("chunk", input, dim)]
-    return split(input, -(-total // chunks) if total else [0] * chunks, dim)
+    total, chunks = shape_of(input)[_existing_dim("chunk", input, dim)], operator.index(chunks)
+    if total % chunks == 0:
+        return split(input, [total // chunks] * chunks, dim)
+    if total <= (chunks - 1) ** 2:
+        # Below this, whether there are fewer views changes from one size to the next.
+        total = operator.index(total)
+    return split(input, -(-total // chunks) or [0] * chunks, dim)
 
 
 @with_numpy_keywords
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """Return a view for each index of a dimension."""
     axis = _existing_dim("unbind", input, dim)
-    return tuple(squeeze(piece, axis) for piece in split(input, [1] * input.shape[axis], axis))
+    return tuple(squeeze(piece, axis) for piece in split(input, [1] * operator.index(shape_of(input)[axis]), axis))
 
 
 def detach(input: Tensor) -> Tensor:
@@ -297,5 +352,6 @@ def to(
 def without_repeats(input: Tensor) -> Tensor:
     """Return the view that has size 1 along each expanded dimension, or the tensor itself if there is none."""
     layout = impl_of(input).layout
-    shape = layout.without_repeats().shape
+    # An expanded dimension that is empty stays so.
+    shape = tuple(minimum(n, 1) if stride == 0 else n for n, stride in zip(layout.shape, layout.strides, strict=True))
     return input if shape == layout.shape else strided_view(input, lambda old: old._replace(shape=shape))

@@ -12,6 +12,7 @@ from gradkiln._core.tape import TapeNode
 from gradkiln._core.tensors import check_writable, clone_of, detached, impl_of, read, record_write
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Value
+from gradkiln.ir.layout import broadcasts_to
 from gradkiln.ir.op import VJP, Backward, opaque_op
 from gradkiln.ir.types import TensorType
 
@@ -55,9 +56,9 @@ def _fitted(name: str, position: int, grad: Any, type: TensorType) -> Operand:
     """Return a gradient in its input's type, summed over any dimensions along which that was broadcast."""
     value = read(grad)
     added = len(value.shape) - len(type.shape)
-    if added < 0 or any(size not in (1, other) for size, other in zip(type.shape, value.shape[added:], strict=True)):
+    if not broadcasts_to(type.shape, value.shape):
         raise RuntimeError(f"{name}.backward returned {value.type} at index {position}, for an input of type {type}")
-    axes = [axis for axis, size in enumerate(value.shape) if axis < added or type.shape[axis - added] != size]
+    axes = [axis for axis in range(len(value.shape)) if axis < added or type.shape[axis - added] == 1]
     return value.sum(axes).reshape(type.shape).cast(type.dtype)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, compose, dense, is_permutation, may_repeat, memory_order, replaced
 from gradkiln.ir.op import VJP, Backward, Op, partials, require, require_fixed
-from gradkiln.ir.sizes import Dim, is_symbolic, possible
+from gradkiln.ir.sizes import Dim, is_symbolic
 from gradkiln.ir.traits import Kind, no_flops
 from gradkiln.ir.types import Array, TensorType
 
@@ -74,7 +74,7 @@ def _added_at(base: Expr, value: Expr, layout: Layout) -> Expr:
 
 def _view_gradient(g: Expr, type: TensorType, layout: Layout) -> Expr:
     broadcast_axes = [
-        axis for axis, size in enumerate(layout.shape) if possible(size > 1) and layout.strides[axis] == 0
+        axis for axis, size in enumerate(layout.shape) if size not in (0, 1) and layout.strides[axis] == 0
     ]
     g = g.sum(broadcast_axes)
     layout = layout._replace(shape=g.shape)
