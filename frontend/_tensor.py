@@ -13,6 +13,7 @@ import numpy as np
 from gradkiln._core.frames import at_users_line
 from gradkiln._core.modes import modes
 from gradkiln._core.tensors import TensorBase, detached, for_user, grad_of, impl_of
+from gradkiln._core.viewability import decide_contiguous
 from gradkiln._methods import Methods
 from gradkiln._ops import (
     creation,
@@ -212,7 +213,8 @@ class Tensor(Methods):
 
     def is_contiguous(self) -> builtins.bool:
         """Whether the elements lie in row-major order without gaps."""
-        return is_contiguous(impl_of(self).layout)
+        layout = impl_of(self).layout
+        return decide_contiguous(layout) if modes.trace else is_contiguous(layout)
 
     def is_floating_point(self) -> builtins.bool:
         """Whether the elements are floats."""

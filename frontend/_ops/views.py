@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 from gradkiln._core.modes import modes
 from gradkiln._core.tape import TapeNode
 from gradkiln._core.tensors import TensorBase, as_dim, detached, impl_of, read, shape_of, view_of, wrap
+from gradkiln._core.viewability import decide_contiguous, decide_viewable, may_put_off, put_off
 from gradkiln._ops.arguments import Dims, as_dtype, integers, with_numpy_keywords, wrap_dim, wrap_dims
 from gradkiln._ops.devices import contiguous_format, memory_format, ordered_like, preserve_format, resolve_device
 from gradkiln.ir import layout as layouts
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import Layout, broadcasts_to, is_contiguous
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.sizes import Dim, exact_quotient, hint, holds, minimum, provable
+from gradkiln.ir.sizes import Dim, exact_quotient, hint, holds, minimum, provable, refined
 from gradkiln.ir.types import DType, Shape
 
 if TYPE_CHECKING:
@@ -60,13 +61,24 @@ def _resolve(input: Tensor, sizes: Sequence[Any]) -> Shape:
     return shape
 
 
+def _reshaped(input: Tensor, shape: Shape, *, decide: bool) -> Tensor | None:
+    """Return the view of that shape, if there provably is one. Where that depends on sizes, facts may `decide` it."""
+    result = view_of(input, lambda layout: layouts.reshape(layout, shape))
+    if result is not None or not decide:
+        return result
+    impl = impl_of(input)
+    if not (decide_viewable(impl.layout, shape) and decide_viewable(impl.place, shape)):
+        return None
+    return view_of(input, lambda layout: layouts.reshape(refined(layout), refined(shape)))
+
+
 @with_numpy_keywords
 def view(input: Tensor, *size: int | Sequence[int]) -> Tensor:
     """Return the same memory in another shape; one size may be -1."""
     if size and isinstance(size[0], DType):
         raise NotImplementedError("view(dtype) is not supported")
     resolved = _resolve(input, size)
-    result = view_of(input, lambda layout: layouts.reshape(layout, resolved))
+    result = _reshaped(input, resolved, decide=True)
     if result is None:
         raise RuntimeError(
             f"cannot view a tensor of shape {list(input.shape)} and strides {list(input.stride())} "
@@ -79,7 +91,14 @@ def view(input: Tensor, *size: int | Sequence[int]) -> Tensor:
 def reshape(input: Tensor, *shape: int | Sequence[int]) -> Tensor:
     """Return the same elements in another shape: a view if the strides allow, and otherwise a copy."""
     resolved = _resolve(input, shape)
-    result = view_of(input, lambda layout: layouts.reshape(layout, resolved))
+    result = _reshaped(input, resolved, decide=False)
+    if result is not None:
+        return result
+    if may_put_off(input, resolved):
+        layout, copy = impl_of(input).layout, wrap(read(input).reshape(resolved))
+        put_off(input, copy, lambda: decide_viewable(layout, resolved))
+        return copy
+    result = _reshaped(input, resolved, decide=True) if modes.trace else None
     return wrap(read(input).reshape(resolved)) if result is None else result
 
 
@@ -319,7 +338,14 @@ def clone(input: Tensor, *, memory_format: memory_format = preserve_format) -> T
 
 def contiguous(input: Tensor, memory_format: memory_format = contiguous_format) -> Tensor:
     """Return the tensor itself if it lies in row-major order, and otherwise such a copy."""
-    return input if is_contiguous(impl_of(input).layout) else clone(input, memory_format=memory_format)
+    layout = impl_of(input).layout
+    if is_contiguous(layout):
+        return input
+    if may_put_off(input):
+        copy = clone(input, memory_format=memory_format)
+        put_off(input, copy, lambda: decide_contiguous(layout))
+        return copy
+    return input if modes.trace and decide_contiguous(layout) else clone(input, memory_format=memory_format)
 
 
 def to(
