@@ -328,6 +328,7 @@ def find_guards(trace: WatchedTrace, roots: Roots) -> CallGuards:
     for name, path in _MODES.items():
         result.on_state.append(guards.HasMode(Attribute(Constant(modes), name), path, None, getattr(modes, name)))
     _Walk(result).run(roots)
+    result.sizes.find_symbols()
     _guard_scalars(result)
     for tensor, outside in trace.unrelated:
         others = Tuple(tuple(result.sources[id(other)] for other in outside))

@@ -115,11 +115,17 @@ class SizeGuards:
             return Call(operator.neg if origin.is_negated else operator.pos, (holder,))
         return Item(Item(holder, Constant(_PLACES[origin.part])), Constant(origin.axis))
 
+    def find_symbols(self) -> None:
+        """Work out where each call finds the symbols, once all their tensors and numbers have been added."""
+        for name, origin in self._sizes.origins.items():
+            self._symbols.setdefault(name, self._origin(origin))
+        for name, size in self._sizes.scope.derived.items():
+            self._symbols.setdefault(name, self._as_declared(as_size(size)))
+
     def guards(self) -> list[Guard]:
         """Return the guards, which must come before any other that uses a size."""
         scope, labels = self._sizes.scope, labels_of(self._sizes)
-        self._symbols.update({name: self._origin(origin) for name, origin in self._sizes.origins.items()})
-        self._symbols.update({name: self._as_declared(as_size(size)) for name, size in scope.derived.items()})
+        self.find_symbols()
         found: list[Guard] = [IsReadable(source, labels[name], None) for name, source in self._symbols.items()]
         bounds = [fact for symbol in scope.declared for fact in self._bounds(symbol)]
         return found + self._layouts + [self._fact(fact, labels) for fact in (*bounds, *scope.facts)]
