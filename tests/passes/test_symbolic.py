@@ -16,6 +16,7 @@ from gradkiln import nn
 from gradkiln.ir.layout import Layout
 from gradkiln.ir.op import IRError
 from gradkiln.ir.sizes import SizeSymbol, minimum, size_of
+from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.specialisation import specialise
 from gradkiln.ir.types import F32
 from gradkiln.passes.backward import backward
@@ -113,7 +114,8 @@ def test_a_training_step_serves_every_batch_and_length(make, as_if_large):
 def test_symbols_cost_hardly_a_kernel_and_no_copy(make, extra):
     model, arguments = make()
     graph = symbolic_trace(training_step(model), arguments, [BATCH, LENGTH])
-    symbolic, fixed = run_passes(graph), run_passes(specialise(graph, graph.hints()))
+    planned_for = {symbol: typical(size_of(symbol)) for symbol in graph.symbols}
+    symbolic, fixed = run_passes(graph), run_passes(specialise(graph, planned_for))
     assert len(kernels(symbolic)) <= len(kernels(fixed)) + extra and len(copies(symbolic)) <= len(copies(fixed))
 
 

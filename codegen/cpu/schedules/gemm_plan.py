@@ -39,7 +39,7 @@ _SINGLE_BLOCK_M = 256
 _FEW_TILES = 2
 _COMPACT_ROW_BYTES = 256
 # Dot products beat packing for up to so many rows, if each row has so many terms to repay adding up the lanes.
-_MOST_ROWS_OF_DOTS, _TERMS_PER_ROW_OF_DOTS = 16, 16
+_MOST_ROWS_OF_DOTS, _TERMS_PER_ROW_OF_DOTS = 24, 16
 # The tile for a symbolic M or N is chosen for these, which most tiles divide.
 _MANY_ROWS, _MANY_COLUMNS = 840, 1024
 # A symbolic axis is not trusted to have more rows than this, if a fixed one can be tiled instead.
