@@ -8,7 +8,7 @@ from gradkiln.ir.sizes import Dim, possible
 from gradkiln.ir.types import F32, F64, DType, Scalar
 
 # A float32 sum of more terms than this drifts visibly.
-_MAX_FLOAT32_TERMS = 256
+MAX_FLOAT32_TERMS = 256
 
 
 def combining_op(reduction: Reduction) -> str:
@@ -21,7 +21,7 @@ def initial_value(reduction: Reduction, terms: Dim) -> tuple[Scalar, DType]:
 
     Scans of float32, and sums that may be long, accumulate in float64.
     """
-    is_long_sum = combining_op(reduction) == "add" and possible(terms > _MAX_FLOAT32_TERMS)
+    is_long_sum = combining_op(reduction) == "add" and possible(terms > MAX_FLOAT32_TERMS)
     widens = reduction.dtype is F32 and (reduction.is_scan or is_long_sum)
     dtype = F64 if widens else reduction.dtype
     identity = OPS[reduction.op].identity

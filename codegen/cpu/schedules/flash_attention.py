@@ -31,7 +31,7 @@ _SOFTMAX_CYCLES_PER_VECTOR = 16
 # The backward pass has five products where the forward pass has two.
 _BACKWARD_PRODUCTS_RATIO = 2.5
 # So few queries against so many keys are quicker with a lane for each key, of which a block then has this many.
-_FEW_QUERIES, _MANY_KEYS, _DECODING_BLOCK_SIZE = 4, 32, 64
+_FEW_QUERIES, _MANY_KEYS, _DECODING_BLOCK_SIZE = 4, 16, 64
 
 
 def emit_attention(ctx: KernelContext, attention: Attention) -> Work:

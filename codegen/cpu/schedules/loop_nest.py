@@ -24,17 +24,17 @@ A later sweep computes its values again from the operands, except for the expens
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from gradkiln.codegen.cpu import maths
 from gradkiln.codegen.cpu.context import KernelContext, Work, scaled
-from gradkiln.codegen.cpu.emitter import Vec
+from gradkiln.codegen.cpu.emitter import Function, Vec
 from gradkiln.codegen.cpu.point import Point
 from gradkiln.codegen.cpu.pointer import CACHE_LINE
 from gradkiln.codegen.cpu.schedules.row_cache import RowCache
 from gradkiln.codegen.cpu.schedules.vectorising import vectorise
 from gradkiln.codegen.loops import scalar
-from gradkiln.codegen.loops.accumulator import combining_op, initial_value
+from gradkiln.codegen.loops.accumulator import MAX_FLOAT32_TERMS, combining_op, initial_value
 from gradkiln.codegen.loops.kernel import Check, Kernel, Load, Reduction, Store, arguments
 from gradkiln.codegen.loops.tiling import ceil_div
 from gradkiln.ir.layout import Layout, may_repeat
@@ -59,18 +59,17 @@ def emit_loop_nest(ctx: KernelContext) -> Work:
 class _Accumulator:
     """The running result of a reduction or a scan, in a vector. If `lanes_share_row`, each lane has a part of it.
 
-    The narrower vectors of a symbolic tail have a running result of their own.
+    There is one for each of the `widths` of a vector, since a symbolic tail has narrower ones.
     """
 
     def __init__(
-        self, ctx: KernelContext, reduction: Reduction, lanes: int, tail_lanes: int, lanes_share_row: bool
+        self, fn: Function, reduction: Reduction, terms: Dim, widths: Collection[int], lanes_share_row: bool
     ) -> None:
-        self._fn = ctx.fn
+        self._fn = fn
         self._reduction = reduction
         self._lanes_share_row = lanes_share_row
-        terms = ctx.kernel.row_length // lanes if lanes_share_row else ctx.kernel.row_length
         self._initial, self._dtype = initial_value(reduction, terms)
-        self._totals = {width: ctx.fn.variable(self._identity(width)) for width in (lanes, tail_lanes)}
+        self._totals = {width: fn.variable(self._identity(width)) for width in widths}
 
     def _identity(self, lanes: int) -> Vec:
         return self._fn.constant(self._initial, self._dtype, lanes)
@@ -183,28 +182,44 @@ class _LoopNestEmitter:
         if self.kernel.check:
             self.check(row, self.kernel.check)
 
-    def accumulators(self, row: Point, reductions: Mapping[int, Reduction]) -> dict[int, _Accumulator]:
-        has_symbolic_tail = self.lanes_share_row and is_symbolic(self.sizes[self.sweep_axes[-1]] % row.lanes)
-        tail_lanes = self.vectors.tail_lanes if has_symbolic_tail else row.lanes
+    def accumulators(self, row: Point, reductions: Mapping[int, Reduction], terms: Dim) -> dict[int, _Accumulator]:
+        widths = [row.lanes]
+        if self.lanes_share_row and is_symbolic(self.sizes[self.sweep_axes[-1]] % row.lanes):
+            widths.append(self.vectors.tail_lanes)
         return {
-            number: _Accumulator(self.ctx, reduction, row.lanes, tail_lanes, self.lanes_share_row)
+            number: _Accumulator(self.fn, reduction, terms, widths, self.lanes_share_row)
             for number, reduction in reductions.items()
         }
 
     def reducing_sweep(self, row: Point, sweep: int, reductions: Mapping[int, Reduction]) -> None:
         """Compute some reductions, and make them known to the rest of the row."""
-        accumulators = self.accumulators(row, reductions)
+        terms = self.kernel.row_length // row.lanes if self.lanes_share_row else self.kernel.row_length
+        few = MAX_FLOAT32_TERMS
+        if provable(terms > few) or all(initial_value(r, terms) == initial_value(r, few) for r in reductions.values()):
+            row.known |= self.reduced(row, sweep, reductions, terms)
+            return
+        # Only a long sum takes the time to be wider, so there is a sweep for either length.
+        lanes = 1 if self.lanes_share_row else row.lanes
+        results = {n: self.fn.variable(self.fn.constant(0, r.dtype, lanes)) for n, r in reductions.items()}
+        for most_terms, bounds in ((few, (terms, few)), (terms, (few + 1, terms))):
+            with self.fn.when_at_most(*bounds):
+                for number, result in self.reduced(row.at({}), sweep, reductions, most_terms).items():
+                    results[number].set(result)
+        row.known |= {number: result.get() for number, result in results.items()}
+
+    def reduced(self, row: Point, sweep: int, reductions: Mapping[int, Reduction], terms: Dim) -> dict[int, Vec]:
+        """Emit a sweep in which each accumulator takes at most so many `terms`, and return the results."""
+        accumulators = self.accumulators(row, reductions, terms)
 
         def accumulate(point: Point) -> None:
             for accumulator in accumulators.values():
                 accumulator.add(point)
 
         self.sweep(row, sweep, accumulate)
-        for number, accumulator in accumulators.items():
-            row.known[number] = accumulator.result()
+        return {number: accumulator.result() for number, accumulator in accumulators.items()}
 
     def storing_sweep(self, row: Point) -> None:
-        scans = self.accumulators(row, self.kernel.scans)
+        scans = self.accumulators(row, self.kernel.scans, self.kernel.row_length)
 
         def store(point: Point) -> None:
             for number, scan in scans.items():

@@ -25,7 +25,7 @@ from gradkiln.codegen.cpu.pointer import SHORT_STRIDE, StridedMatrix
 from gradkiln.codegen.cpu.schedules.packing import Panel, pack
 from gradkiln.codegen.loops.kernel import Access, Axes, Kernel, Load, moves
 from gradkiln.codegen.loops.tiling import ceil_div, round_up
-from gradkiln.ir.sizes import Dim, is_symbolic, possible, upper_bound
+from gradkiln.ir.sizes import Dim, is_symbolic, possible, provable, upper_bound
 from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.types import BOOL, F64
 
@@ -48,7 +48,7 @@ class Transpose(NamedTuple):
 
 def find_transpose(kernel: Kernel) -> Transpose | None:
     """Return what to transpose, if this schedule suits a kernel."""
-    is_small = typical(kernel.domain.numel) < _MIN_POINTS
+    is_small = provable(kernel.domain.numel < _MIN_POINTS)
     if is_small or kernel.reduction_axes or kernel.check or kernel.stores[0].access.indirect:
         return None
     long_axes = [axis for axis, size in enumerate(kernel.domain.sizes) if typical(size) >= _MIN_AXIS]

@@ -26,16 +26,17 @@ _GATHER_COST = 2
 
 
 class Vectorisation(NamedTuple):
-    """A loop takes `lanes` points at a time along `axis`. That may be several registers of `register_lanes` each.
-
-    A tail whose length is known only at run time takes `tail_lanes` at a time.
-    """
+    """A loop takes `lanes` points at a time along `axis`. That may be several registers of `register_lanes` each."""
 
     axis: int | None
     lanes: int
     register_lanes: int
-    tail_lanes: int
     unrolls_rows: bool
+
+    @property
+    def tail_lanes(self) -> int:
+        """The points of one register, in which a loop takes a tail whose length is known only at run time."""
+        return min(self.lanes, self.register_lanes)
 
 
 def vectorise(ctx: KernelContext) -> Vectorisation:
@@ -44,14 +45,10 @@ def vectorise(ctx: KernelContext) -> Vectorisation:
     float_lanes = [ctx.target.lanes(value.dtype) for value in kernel.values if value.dtype.is_floating_point]
     register_lanes = max(float_lanes, default=ctx.target.lanes(F32))
     axis = _choose_axis(kernel, register_lanes)
+    lanes = 1 if axis is None else _choose_lanes(ctx, kernel.domain.sizes[axis], register_lanes)
     row = kernel.row_length
     is_row_short = not is_symbolic(row) and row <= _MAX_UNROLLED_ROW and row * ctx.instructions() <= 2 * _LONG_BODY
-    # Each step of the tail would go down whole columns by itself, and wait for the sum before at every point.
-    sweeps_columns = axis in kernel.parallel_axes and not is_row_short
-    size = 1 if axis is None else kernel.domain.sizes[axis]
-    lanes = _choose_lanes(ctx, size, register_lanes)
-    tail_lanes = lanes if sweeps_columns else min(lanes, register_lanes)
-    return Vectorisation(axis, lanes, register_lanes, tail_lanes, is_row_short and _is_large(kernel))
+    return Vectorisation(axis, lanes, register_lanes, is_row_short and _is_large(kernel))
 
 
 def _is_large(kernel: Kernel) -> bool:
