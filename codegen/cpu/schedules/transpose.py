@@ -24,8 +24,8 @@ from gradkiln.codegen.cpu.point import Point
 from gradkiln.codegen.cpu.pointer import SHORT_STRIDE, StridedMatrix
 from gradkiln.codegen.cpu.schedules.packing import Panel, pack
 from gradkiln.codegen.loops.kernel import Access, Axes, Kernel, Load, moves
-from gradkiln.codegen.loops.tiling import ceil_div, round_up
-from gradkiln.ir.sizes import Dim, is_symbolic, possible, provable, upper_bound
+from gradkiln.codegen.loops.tiling import ceil_div
+from gradkiln.ir.sizes import Dim, is_symbolic, possible, provable
 from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.types import BOOL, F64
 
@@ -86,9 +86,9 @@ class _TransposeEmitter:
         self.store_axis, self.load_axis, self.loads = transpose
         self.sizes = ctx.kernel.domain.sizes
         self.lanes = min(ctx.target.lanes(load.dtype) for load in self.loads.values())
-        self.width = min(_BLOCK, round_up(upper_bound(self.sizes[self.store_axis]), self.lanes))
+        # A panel is one vector wide, so that a narrow block packs no more than it has.
         self.panels = {
-            number: Panel((ctx.scratch + slot * _BLOCK_BYTES).as_type(load.dtype), self.width, self.lanes)
+            number: Panel((ctx.scratch + slot * _BLOCK_BYTES).as_type(load.dtype), self.lanes, self.lanes)
             for slot, (number, load) in enumerate(self.loads.items())
         }
         # The number of tasks along each axis. Consecutive tasks step along the shorter of the two blocked axes.
@@ -113,18 +113,22 @@ class _TransposeEmitter:
         """Compute one block. Its rows are indices of the load axis, and its columns of the store axis."""
         store_axis, load_axis = self.store_axis, self.load_axis
         end_column = (first_column + _BLOCK).at_most(self.sizes[store_axis])
+        columns = end_column - first_column
         rows = (self.sizes[load_axis] - first_row).at_most(_BLOCK)
         corner = outer.at({store_axis: first_column, load_axis: first_row})
         has_tail = possible(self.sizes[load_axis] % self.lanes != 0)
         for number, load in self.loads.items():
             source = StridedMatrix(corner.address(load.access), 1, load.access.strides[store_axis])
-            pack(source, self.panels[number], rows, end_column - first_column, has_tail=has_tail)
+            with self.ctx.fn.loop(0, columns, self.lanes) as column:
+                panel = self.panels[number]._replace(start=self.panels[number].start + column * _BLOCK)
+                part = source.transposed().from_row(column).transposed()
+                pack(part, panel, rows, (columns - column).at_most(self.lanes), has_tail=has_tail)
 
         with self.ctx.fn.loop(0, rows) as row:
 
             def evaluate(point: Point) -> None:
                 column = point.indices[store_axis]
-                offset = row * self.width + (column - first_column)
+                offset = (column - first_column) * _BLOCK + row * self.lanes
                 for number, panel in self.panels.items():
                     point.known[number] = (panel.start + offset).load(self.lanes)
                 point.store(self.ctx.kernel.stores)
