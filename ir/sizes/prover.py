@@ -9,11 +9,16 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Iterator
+from typing import TypeAlias
 
 from gradkiln.ir.sizes.polynomials import ONE, ZERO, Atom, Extreme, FloorDiv, Polynomial, SizeSymbol, interval_of
 
 # The search is exponential in the number of atoms, so it says no once it has looked at so many terms.
 _BUDGET = 20_000
+
+# A positive `scale`, and pairs of polynomials between which `scale * atom` lies.
+_Ranges: TypeAlias = tuple[Polynomial, list[tuple[Polynomial, Polynomial]]]
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -40,10 +45,13 @@ class _Search:
             return True
         if self._terms_left < 0 or _has_counterexample(polynomial):
             return False
-        atom = max(polynomial.atoms, key=lambda atom: (_depth(atom), str(atom)))
+        atom = max(polynomial.atoms, key=lambda atom: (_depth(atom), _fixed_divisor(atom), str(atom)))
         coefficients = polynomial.coefficients(atom)
-        scale, ranges = _ranges(atom)
-        return any(all(map(self.is_positive, _bernstein(coefficients, low, high, scale))) for low, high in ranges)
+        return any(
+            all(map(self.is_positive, _bernstein(coefficients, low, high, scale)))
+            for scale, ranges in (*_ranges_by_siblings(atom, polynomial), _ranges(atom))
+            for low, high in ranges
+        )
 
 
 def _has_counterexample(polynomial: Polynomial) -> bool:
@@ -59,8 +67,30 @@ def _depth(atom: Atom) -> int:
     return max((1 + _depth(inner) for part in parts for inner in part.atoms), default=0)
 
 
-def _ranges(atom: Atom) -> tuple[Polynomial, list[tuple[Polynomial, Polynomial]]]:
-    """Return a positive `scale`, and pairs of polynomials in simpler atoms between which `scale * atom` lies."""
+def _fixed_divisor(atom: Atom) -> int:
+    """Return the number by which an atom divides, or else 0."""
+    return (atom.right.constant or 0) if isinstance(atom, FloorDiv) else 0
+
+
+def _ranges_by_siblings(atom: Atom, polynomial: Polynomial) -> Iterator[_Ranges]:
+    """Bound a quotient by others of nearly the same dividend, such as `(n + 3) // 4` by `(n + 1) // 2`.
+
+    Their roundings are related, and that a strided layer reads within the layer before rests on it.
+    """
+    divisor = _fixed_divisor(atom)
+    for other in sorted(polynomial.atoms - {atom}, key=lambda other: (-_fixed_divisor(other), str(other))):
+        step = _fixed_divisor(other)
+        if isinstance(atom, FloorDiv) and isinstance(other, FloorDiv) and 0 < step <= divisor and not divisor % step:
+            shift, scale = (atom.left - other.left).constant, divisor // step
+            if shift is not None:
+                # `atom.left // step` exceeds `other` by `shift / step`, rounded either way.
+                low, high = shift // step - scale + 1, -(-shift // step)
+                base = Polynomial.of(other)
+                yield Polynomial.of(scale), [(base + Polynomial.of(low), base + Polynomial.of(high))]
+
+
+def _ranges(atom: Atom) -> _Ranges:
+    """Return the bounds that an atom has by itself, in simpler atoms."""
     scale = atom.right if isinstance(atom, FloorDiv) else ONE
     low, high = (scale * Polynomial.of(bound) for bound in interval_of(atom))
     if isinstance(atom, FloorDiv):

@@ -104,10 +104,23 @@ def test_the_facts_that_views_and_convolutions_need_are_proved():
     h, w = (size_of(SizeSymbol(name, 3, 4096, 224)) for name in "hw")
     down, across = (h - 3) // 2 + 1, (w - 3) // 2 + 1
     assert provable(m * (2 * down * w + 2 * across) < m * h * w + m * w)
+    half, quarter = ((h + stride - 1) // stride for stride in (2, 4))
+    assert provable(2 * quarter * w <= (half + 1) * w) and provable(((h + 1) // 4 + 1) * w >= quarter * w)
     assert provable(n * m >= n) and provable(k * k > k) and provable(n % m < m) and provable(n // 4 * m >= 0)
     assert provable(minimum(n, 4) <= n) and provable(maximum(n, m) * k >= m * k)
     assert -(-n // 4) == (n + 3) // 4 and (2 * n + 1) // 4 == n // 2 and (n * m + m - 1) // m == n
     assert maximum(n, m) == maximum(m, n) and maximum(m, 1) == m and n // 7 == 0
+
+
+def test_quotients_of_neighbouring_dividends_are_compared_soundly():
+    size = size_of(symbol := SizeSymbol("s", 0, 40, 9))
+    quotients = [((size + shift) // step, step) for step in (2, 3, 4, 6) for shift in range(step)]
+    proved = 0
+    for (a, a_step), (b, b_step), slack in itertools.product(quotients, quotients, range(-2, 7, 2)):
+        if provable((a * a_step + slack) * m >= b * b_step * m):
+            proved += 1
+            assert all(value_at(a * a_step + slack - b * b_step, {symbol: value}) >= 0 for value in range(41))
+    assert proved > 500
 
 
 @pytest.mark.parametrize(
