@@ -58,6 +58,13 @@ def test_a_float32_sum_is_accurate_at_any_length(axis):
     assert totals.tolist() == [np.float32(length * float(np.float32(0.1)))] * 3
 
 
+def test_a_float32_sum_is_accurate_when_few_lanes_take_all_its_terms():
+    m, n = sizes("mn")
+    graph = built(lambda x: x.narrow(1, 0, n).sum([0, 1]), (F32, (m, n + 1)))
+    (total,) = PoisonedProgram(run_passes(graph)).on_arrays([np.full((2000, 2), 0.1, np.float32)], (2000, 1))
+    assert total == pytest.approx(2000 * float(np.float32(0.1)), rel=1e-6)
+
+
 def test_indices_and_strides_beyond_32_bits():
     n = size_of(SizeSymbol("n", 1, 2**40, 1))
 

@@ -191,10 +191,20 @@ class _LoopNestEmitter:
             for number, reduction in reductions.items()
         }
 
+    def terms_in_a_lane(self) -> Dim:
+        """Return about how many terms one lane of an accumulator takes in a sweep."""
+        if not self.lanes_share_row:
+            return self.kernel.row_length
+        *outer, size = (self.sizes[axis] for axis in self.sweep_axes)
+        lanes = self.vectors.lanes
+        if not is_symbolic(size):
+            return self.kernel.row_length // lanes
+        # The vectors were not narrowed to this axis, which may turn out to fill only a few lanes.
+        return math.prod(outer) * (size // lanes + ceil_div(size % lanes, self.vectors.tail_lanes))
+
     def reducing_sweep(self, row: Point, sweep: int, reductions: Mapping[int, Reduction]) -> None:
         """Compute some reductions, and make them known to the rest of the row."""
-        terms = self.kernel.row_length // row.lanes if self.lanes_share_row else self.kernel.row_length
-        few = MAX_FLOAT32_TERMS
+        terms, few = self.terms_in_a_lane(), MAX_FLOAT32_TERMS
         if provable(terms > few) or all(initial_value(r, terms) == initial_value(r, few) for r in reductions.values()):
             row.known |= self.reduced(row, sweep, reductions, terms)
             return
