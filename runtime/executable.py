@@ -171,13 +171,13 @@ class Executable:
         recycling.idle_arenas.append(arena)
         self._idle.append(frame)
         if failed:
-            raise self._failure(failed - 1, value)
+            raise self._failure(failed - 1, value, sizes)
         return results
 
-    def _failure(self, step: int, value: int) -> Exception:
+    def _failure(self, step: int, value: int, sizes: Sequence[int]) -> Exception:
         check = self.program.steps[step].failure
         assert check is not None
-        return check.exception(value)
+        return check.exception(value, self.values(sizes) if sizes else ())
 
     def stepper(self, buffers: Sequence[Array], arena: Array, sizes: Sequence[int] = ()) -> Callable[[int, int], None]:
         """Return `run(first, count)`, which runs some of the steps. `buffers` are the inputs and the results."""
@@ -187,6 +187,6 @@ class Executable:
 
         def run(first: int, count: int) -> None:
             if failed := self._run_steps(frame, first, first + count, bases, address):
-                raise self._failure(failed - 1, _failed_value(scratch))
+                raise self._failure(failed - 1, _failed_value(scratch), sizes)
 
         return run

@@ -7,24 +7,26 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.ops.indexing import failure
+from gradkiln.ir.ops.indexing import failure, with_limit
 from gradkiln.ir.types import Array, TensorType
-from gradkiln.runtime.size_program import NO_SIZES, Size, SizeProgram
+from gradkiln.runtime.size_program import NO_SIZES, Size, SizeProgram, value_of
 
 # Each thread has this much memory for a kernel's private use, such as packed panels.
 SCRATCH_BYTES = 1 << 20
 
 
 class Failure(NamedTuple):
-    """What to raise when a step's check fails."""
+    """What to raise when a step's check fails. `limit` is the size that the message names, if that varies."""
 
     error: str
     message: str
     location: str
+    limit: Size = 0
 
-    def exception(self, value: int) -> Exception:
-        """Return the exception for the value that failed."""
-        return failure(self.error, self.message, value, f" (at {self.location})" if self.location else "")
+    def exception(self, value: int, values: Sequence[int] = ()) -> Exception:
+        """Return the exception for the value that failed. `values` are those of the size program."""
+        message = with_limit(self.message, value_of(self.limit, values))
+        return failure(self.error, message, value, f" (at {self.location})" if self.location else "")
 
 
 class Collective(NamedTuple):

@@ -11,17 +11,21 @@ from msgspec.structs import replace
 from gradkiln.codegen.loops.lowering import Launch, collective_of
 from gradkiln.codegen.loops.sizes import SizeBuilder, lay_out_arena
 from gradkiln.ir.graph import Buffer, Graph, Node
-from gradkiln.ir.sizes import Dim
+from gradkiln.ir.ops.indexing import with_limit
+from gradkiln.ir.sizes import Dim, is_symbolic
 from gradkiln.ir.types import Array, TensorType
 from gradkiln.runtime.artifact.manifest import Manifest
 from gradkiln.runtime.program import Collective, Failure, Step
 from gradkiln.runtime.size_program import Operation, Size, SizeProgram
 
 
-def _failure(nodes: Sequence[Node]) -> Failure | None:
+def _failure(nodes: Sequence[Node], sizes: SizeBuilder) -> Failure | None:
     for node in nodes:
         if node.op.may_fail:
-            return Failure(node.attrs["error"], node.attrs["message"], str(node.location or ""))
+            message, limit = node.attrs["message"], node.attrs.get("limit", 0)
+            if not is_symbolic(limit):
+                message, limit = with_limit(message, limit), 0
+            return Failure(node.attrs["error"], message, str(node.location or ""), sizes.size(limit))
     return None
 
 
@@ -87,7 +91,7 @@ def steps_of(graph: Graph, launches: Sequence[Launch], launched: Callable[[Launc
     steps, calls = [], [launched(launch, sizes) for launch in launches]
     for launch, call in zip(launches, calls, strict=True):
         references = (*(reference(*a) for a in launch.arguments), *((0, size) for size in call.arguments))
-        steps.append(Step(call.symbol, references, call.tasks, call.parts, _failure(launch.nodes)))
+        steps.append(Step(call.symbol, references, call.tasks, call.parts, _failure(launch.nodes, sizes)))
     repeats = Counter(call.work for call in calls)
     work = sizes.reduce(Operation.ADD, (sizes.apply(Operation.MULTIPLY, *pair) for pair in repeats.items()))
     return Steps(tuple(steps), sizes.finish(), inputs, results, arena_bytes, work, tuple(collectives))

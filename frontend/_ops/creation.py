@@ -57,10 +57,16 @@ def _has_doubles(data: Any) -> bool:
     return type(data) is not float and np.asarray(data).dtype == np.float64
 
 
+def _varies(data: Any) -> bool:
+    """Whether `data` is a symbolic scalar, which poses as a number of another class."""
+    return type(data) is not data.__class__ and is_number(data)
+
+
 def _holds_tensors(data: Any) -> bool:
+    """Whether nested lists hold a tensor, or a number that only a tensor can keep symbolic."""
     if not isinstance(data, list | tuple) or set(map(type, data)) <= {bool, int, float}:
         return False
-    return any(isinstance(item, TensorBase) or _holds_tensors(item) for item in data)
+    return any(isinstance(item, TensorBase) or _varies(item) or _holds_tensors(item) for item in data)
 
 
 def tensor(data: Any, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Tensor:
@@ -69,6 +75,9 @@ def tensor(data: Any, *, dtype: DType | None = None, device: Any = None, require
         source = read(data)
         place = source.device if device is None else device
         return finish(source.cast(as_dtype(dtype or source.dtype)), place, requires_grad)
+    if modes.trace and _varies(data):
+        dtype = dtype or (F64 if data.__class__ is np.float64 else None)
+        return full((), data, dtype=dtype, device=device, requires_grad=requires_grad)
     if _holds_tensors(data):
         place = get_default_device() if device is None else device
         scalars = (part.reshape(()) if hasattr(part, "numel") and part.numel() == 1 else part for part in data)

@@ -30,9 +30,10 @@ def index_operand(index: Tensor) -> Operand:
 
 def checked(index: Operand, size: Dim, axis: int, error: str = "IndexError", *, wraps: bool = False) -> Operand:
     """Return `index` after a check that it is in range. If it `wraps`, negative values count from the end."""
-    message = f"index {{}} is out of bounds for dimension {axis} with size {size}"
+    message = f"index {{}} is out of bounds for dimension {axis} with size {{limit}}"
     lowest = -size if wraps else 0
-    index.emit("check", ((index >= lowest) & (index < size), index), {"error": error, "message": message})
+    is_valid = (index >= lowest) & (index < size)
+    index.emit("check", (is_valid, index), {"error": error, "message": message, "limit": size})
     return (index < 0).where(index + size, index) if wraps else index
 
 

@@ -26,12 +26,19 @@ if TYPE_CHECKING:
 __all__ = ["index_put", "masked_select", "nonzero"]
 
 
+def _is_empty(data: Any) -> bool:
+    """Whether nested lists hold no number. Unlike NumPy, this does not look at one, and so leaves a size symbolic."""
+    if isinstance(data, list | tuple | range):
+        return all(map(_is_empty, data))
+    return not is_number(data) and not np.size(data)
+
+
 def _parse(input: Tensor, key: Any) -> list[Any]:
     """Return the items of a key, with lists and arrays as tensors, and the ellipsis spelled out."""
     items: list[Any] = []
     for item in key if isinstance(key, tuple) else (key,):
         if isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
-            item = creation.tensor(item, dtype=None if np.size(item) else I64, device=input.device)
+            item = creation.tensor(item, dtype=I64 if _is_empty(item) else None, device=input.device)
         if isinstance(item, TensorBase):
             dtype = read(item).dtype
             if dtype not in (BOOL, U8, I32, I64):

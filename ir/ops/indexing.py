@@ -13,10 +13,16 @@ from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, replaced
 from gradkiln.ir.op import Op, partials, require
 from gradkiln.ir.ops.movement import region_type, strided
+from gradkiln.ir.sizes import Dim
 from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import BOOL, I64, Array, TensorType
 
 ERRORS: dict[str, type[Exception]] = {"IndexError": IndexError, "RuntimeError": RuntimeError}
+
+
+def with_limit(message: str, limit: int) -> str:
+    """Return the message of a `check` with its attribute `limit`, a size, in the place of `{limit}`."""
+    return message.replace("{limit}", str(limit))
 
 
 def failure(error: str, message: str, value: int, where: str = "") -> Exception:
@@ -82,15 +88,15 @@ def _scatter_base_gradient(g: Expr, index: Expr, layout: Layout, axis: int, accu
     return g if accumulate else g.scatter(index, g.full(0, TensorType(g.dtype, index.shape)), axis, False, layout)
 
 
-def _check_type(ok: TensorType, value: TensorType, *, error: str, message: str) -> tuple[()]:
+def _check_type(ok: TensorType, value: TensorType, *, error: str, message: str, limit: Dim = 0) -> tuple[()]:
     require(ok.dtype is BOOL and value == TensorType(I64, ok.shape), "expected a mask and i64 values of its shape")
     require(error in ERRORS and isinstance(message, str), f"expected a message and one of {', '.join(ERRORS)}")
     return ()
 
 
-def _check(ok: Array, value: Array, *, error: str, message: str) -> tuple[()]:
+def _check(ok: Array, value: Array, *, error: str, message: str, limit: Dim = 0) -> tuple[()]:
     if not ok.all():
-        raise failure(error, message, int(value[~ok][0]))
+        raise failure(error, with_limit(message, limit), int(value[~ok][0]))
     return ()
 
 
