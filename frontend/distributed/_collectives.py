@@ -12,6 +12,7 @@ from gradkiln._core.recorder import Operand, create
 from gradkiln._core.tensors import read, write
 from gradkiln._tensor import Tensor
 from gradkiln.distributed._group import joined, refuse_tracing
+from gradkiln.ir.layout import same_shape, same_type
 from gradkiln.ir.types import BOOL, U8, TensorType
 from gradkiln.runtime.storage import CPU
 
@@ -43,7 +44,7 @@ def exchanged(op: str, x: Operand, group: object = None, **attrs: Any) -> Operan
     if x.device != CPU:
         raise NotImplementedError(f"{op} takes tensors on the CPU; CUDA tensors cannot be sent")
     attrs["ranks"] = joined(group).size
-    if x.type.numel:
+    if all(x.shape):
         return x.apply(op, **attrs)
     # The ranks still meet, in case another has elements.
     barrier(group)
@@ -91,7 +92,7 @@ def all_gather(tensor_list: list[Tensor], tensor: Tensor, group: object = None, 
     if not isinstance(tensor_list, list):
         raise TypeError(f"all_gather fills a list of tensors, but got {type(tensor_list).__name__}")
     found = [read(target).type for target in tensor_list]
-    if found != [x.type] * ranks:
+    if len(found) != ranks or not all(same_type(type, x.type) for type in found):
         raise RuntimeError(f"all_gather needs a list of {ranks} of {x.type}, but got [{', '.join(map(str, found))}]")
     whole = exchanged("all_gather", x, group)
     for rank, target in enumerate(tensor_list):
@@ -110,7 +111,7 @@ def all_gather_into_tensor(
     ranks = joined(group).size
     stacked = (ranks, *x.shape)
     concatenated = (ranks * x.shape[0], *x.shape[1:]) if x.shape else stacked
-    if target.dtype is not x.dtype or target.shape not in (stacked, concatenated):
+    if target.dtype is not x.dtype or not any(same_shape(target.shape, shape) for shape in (stacked, concatenated)):
         raise RuntimeError(f"an output of type {target} does not fit {ranks} inputs of type {x.type}")
     write(output_tensor, exchanged("all_gather", x, group).reshape(target.shape))
     return Work() if async_op else None

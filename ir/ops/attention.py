@@ -29,7 +29,7 @@ from gradkiln.ir.types import Array, Shape, TensorType
 # Fewer queries would leave the lanes of a tile idle, and their scores are small anyway.
 _FEWEST_QUERIES = 8
 # A block of queries must fit a thread's scratch memory.
-_WIDEST_HEAD = 512
+WIDEST_HEAD = 512
 # NumPy takes this many queries at a time.
 _QUERY_BLOCK = 256
 
@@ -148,7 +148,7 @@ def _gradient_rule(step: Backward) -> Sequence[Expr | None]:
 
 def is_tiled(queries: Shape, values: Shape) -> bool:
     """Whether attention of such shapes works through blocks, instead of storing its scores."""
-    heads_fit = all(provable(width <= _WIDEST_HEAD) for width in (queries[-1], values[-1]))
+    heads_fit = all(provable(width <= WIDEST_HEAD) for width in (queries[-1], values[-1]))
     return heads_fit and possible(queries[-2] >= _FEWEST_QUERIES) and 0 not in (*queries, *values)
 
 
@@ -206,7 +206,7 @@ def _tiled(
     def infer(*operands: TensorType, layouts: Sequence[Layout], **attrs: Any) -> TensorType:
         types = whole_type(*operands, **attrs)
         flat = TensorType(types[0].dtype, (sum(type.numel for type in types),))
-        require(all(provable(x.shape[-1] <= _WIDEST_HEAD) for x in operands[:3]), "the heads are too wide")
+        require(all(provable(x.shape[-1] <= WIDEST_HEAD) for x in operands[:3]), "the heads are too wide")
         require([region_type(flat, layout) for layout in layouts] == list(types), "the layouts do not fit the results")
         require(all(layout.strides[-1] == 1 for layout in layouts), "the rows of a result must be contiguous")
         require(all(are_disjoint(*pair) for pair in itertools.combinations(layouts, 2)), "the results overlap")

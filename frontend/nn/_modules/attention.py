@@ -100,7 +100,7 @@ class MultiheadAttention(Module):
 
     def _extended(self, x: Tensor, learnt: Tensor | None) -> Tensor:
         """Return keys or values followed by the learnt one and the zero one, if the layer has those."""
-        x = x if learnt is None else cat([x, learnt.expand(len(x), 1, -1)], 1)
+        x = x if learnt is None else cat([x, learnt.expand(x.size(0), 1, -1)], 1)
         return functional.pad(x, (0, 0, 0, 1)) if self.add_zero_attn else x
 
     def _mask(
@@ -111,7 +111,7 @@ class MultiheadAttention(Module):
         mask = None
         if attn_mask is not None:
             shapes = (queries, keys), (batch * self.num_heads, queries, keys)
-            if attn_mask.shape not in shapes:
+            if attn_mask.shape != shapes[attn_mask.ndim == 3]:
                 raise RuntimeError(f"attn_mask must have shape {shapes[0]} or {shapes[1]}, not {list(attn_mask.shape)}")
             mask = _additive("attn_mask", attn_mask, q.dtype)
             mask = mask if mask.ndim == 2 else mask.reshape(batch, self.num_heads, queries, keys)
@@ -132,7 +132,7 @@ class MultiheadAttention(Module):
         if not fits or query.shape[-1] != self.embed_dim:
             shapes = f"query {list(query.shape)}, key {list(key.shape)} and value {list(value.shape)}"
             raise AssertionError(f"{shapes} do not fit attention over {self.embed_dim} features")
-        if len(self._batch_major(query)) != len(self._batch_major(key)):
+        if self._batch_major(query).size(0) != self._batch_major(key).size(0):
             raise RuntimeError(f"query {list(query.shape)} and key {list(key.shape)} differ in the size of the batch")
 
     def forward(

@@ -7,10 +7,11 @@ import warnings
 from collections.abc import Callable
 
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import read, write
+from gradkiln._core.tensors import read, shape_of, write
 from gradkiln._ops.arguments import check_fits
 from gradkiln._ops.pointwise import elementwise
 from gradkiln._tensor import Tensor
+from gradkiln.ir.layout import broadcasts_to
 from gradkiln.ir.types import BOOL, F32, U8, DType
 
 _SELU_ALPHA = 1.6732632423543772
@@ -57,10 +58,10 @@ def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """Scale the negative elements by `weight`: one slope in all, or one for each channel of dimension 1."""
     _require_floats("prelu", input)
-    channels = input.shape[1] if input.ndim > 1 else 1
-    if weight.ndim > 1 or weight.numel() not in (1, channels) or weight.dtype is not input.dtype:
+    channels, count = shape_of(input)[1] if input.ndim > 1 else 1, math.prod(shape_of(weight))
+    if weight.ndim > 1 or not broadcasts_to((count,), (channels,)) or weight.dtype is not input.dtype:
         raise RuntimeError(f"prelu: a weight of type {read(weight).type} does not fit an input {read(input).type}")
-    slopes = weight.reshape((-1, *(1,) * (input.ndim - 2)) if input.ndim else ())
+    slopes = weight.reshape((count, *(1,) * (input.ndim - 2)) if input.ndim else ())
     return elementwise(lambda x, slope: (x > 0).where(x, x * slope), input, slopes)
 
 

@@ -6,9 +6,11 @@ import math
 
 from gradkiln._core.frames import at_users_line
 from gradkiln._core.recorder import Operand, create
-from gradkiln._core.tensors import array_of, read, wrap
+from gradkiln._core.tensors import array_of, as_dim, for_user, impl_of, read, shape_of, wrap
 from gradkiln._ops.arguments import promote_types
 from gradkiln._tensor import Tensor
+from gradkiln.ir.layout import same_shape, same_type
+from gradkiln.ir.sizes import Dim, holds, is_symbolic, maximum
 from gradkiln.ir.types import I64, U8, Shape, TensorType
 from gradkiln.nn._options import refuse_legacy_reduction
 from gradkiln.nn.functional._losses import reduced
@@ -25,24 +27,30 @@ def _scores(name: str, input: Tensor, weight: Tensor | None) -> tuple[Operand, S
     if not input.ndim or not input.dtype.is_floating_point:
         raise RuntimeError(f"{name} needs floating-point scores with a class dimension, not {read(input).type}")
     scores, batch = _rows(input)
-    if weight is not None and (weight.shape != scores.shape[1:] or weight.dtype is not input.dtype):
+    if weight is not None and not same_type(read(weight).type, TensorType(input.dtype, scores.shape[1:])):
         raise RuntimeError(f"{name}: a weight of type {read(weight).type} does not fit {scores.shape[1]} classes")
     return scores, batch
 
 
-def _labels(name: str, target: Tensor, batch: Shape, count: int, ignore_index: int) -> Operand:
+def _out_of_bounds(count: Dim) -> str:
+    """Return the end of a check's message, which can name no size that varies."""
+    return "is out of bounds for the classes" if is_symbolic(count) else f"is out of bounds for {count} classes"
+
+
+def _labels(name: str, target: Tensor, batch: Shape, count: Dim, ignore_index: int) -> Operand:
     """Return a column of checked classes, with -1 for those to ignore."""
-    if target.shape != batch and (batch or target.shape != (1,)):
-        error = ValueError if target.shape[:1] != batch[:1] else RuntimeError
+    shape = shape_of(target)
+    if not same_shape(shape, batch) and (batch or not same_shape(shape, (1,))):
+        error = RuntimeError if same_shape(shape[:1], batch[:1]) else ValueError
         raise error(f"{name}: expected targets of shape {list(batch)}, but got {list(target.shape)}")
     if target.dtype not in (I64, U8):
         raise RuntimeError(f"{name} expects int64 classes, but got {target.dtype.name}")
-    classes = read(target).cast(I64).reshape((target.numel(),))
+    classes = read(target).cast(I64).reshape((math.prod(shape),))
     ignored = classes.eq(ignore_index)
     valid = ignored | ((classes >= 0) & (classes < count))
-    message = f"target {{}} is out of bounds for {count} classes"
+    message = f"target {{}} {_out_of_bounds(count)}"
     classes.emit("check", (valid, classes), {"error": "IndexError", "message": message})
-    return ignored.where(-1, classes).reshape((target.numel(), 1))
+    return ignored.where(-1, classes).reshape((*classes.shape, 1))
 
 
 def _picked(table: Operand, labels: Operand, axis: int) -> Operand:
@@ -55,7 +63,7 @@ def _weighted(losses: Operand, labels: Operand, weight: Tensor | None) -> tuple[
     """Return the losses times their classes' weights, and each row's share in a mean."""
     if weight is None:
         return losses, (labels >= 0).cast(losses.dtype)
-    shares = _picked(read(weight).reshape((len(weight), 1)), labels, 0)
+    shares = _picked(read(weight).reshape((*shape_of(weight), 1)), labels, 0)
     return losses * shares, shares
 
 
@@ -93,13 +101,14 @@ def cross_entropy(
     logits, batch = _scores("cross_entropy", input, weight)
     if not 0 <= label_smoothing <= 1:
         raise RuntimeError(f"label_smoothing must be between 0 and 1, but got {label_smoothing}")
-    floor = label_smoothing / max(logits.shape[1], 1)
+    (classes,) = for_user(impl_of(input), (maximum(logits.shape[1], 1),))
+    floor = label_smoothing / classes if label_smoothing else 0.0
 
     def negative_log_probabilities() -> Operand:
         unweighted = -logits.apply("log_softmax", axis=1)
         return unweighted if weight is None else unweighted * read(weight)
 
-    if target.shape == input.shape and target.dtype.is_floating_point:
+    if target.dtype.is_floating_point and same_shape(shape_of(target), shape_of(input)):
         dtype = promote_types(input.dtype, target.dtype)
         smooth = _rows(target)[0].cast(dtype) * (1 - label_smoothing) + floor
         losses = (negative_log_probabilities().cast(dtype) * smooth).sum([1])
@@ -115,12 +124,13 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """Turn int64 classes into rows of zeros with a single 1. Compiled code must give `num_classes`."""
     if tensor.dtype is not I64:
         raise RuntimeError(f"one_hot expects int64 classes, but got {tensor.dtype.name}")
-    if num_classes == -1:
+    num_classes = as_dim(num_classes)
+    if holds(num_classes == -1):
         num_classes = int(array_of(tensor, "counting the classes of one_hot", "pass num_classes").max(initial=-1)) + 1
     if num_classes <= 0:
         raise RuntimeError(f"one_hot needs at least one class, but has {num_classes}")
-    classes = read(tensor).reshape((*tensor.shape, 1))
-    message = f"one_hot: class {{}} is out of bounds for {num_classes} classes"
+    classes = read(tensor).reshape((*shape_of(tensor), 1))
+    message = f"one_hot: class {{}} {_out_of_bounds(num_classes)}"
     valid = (classes >= 0) & (classes < num_classes)
     classes.emit("check", (valid, classes), {"error": "RuntimeError", "message": message})
     return wrap(classes.eq(create("iota", TensorType(I64, (num_classes,)))).cast(I64))

@@ -9,6 +9,7 @@ from gradkiln._ops.random import default_generator, uniform
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import F32, TensorType
 from gradkiln.nn.functional._activations import activate
+from gradkiln.nn.functional._sizes import shown_shape
 
 
 def check_probability(p: float) -> None:
@@ -46,5 +47,5 @@ def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: boo
     if input.ndim < 2:
         raise RuntimeError(f"dropout2d needs a batch and channels, but got shape {list(input.shape)}")
     if input.ndim != 4:
-        warnings.warn(f"dropout2d takes dimension 1 of shape {list(input.shape)} for the channels", stacklevel=2)
+        warnings.warn(f"dropout2d takes dimension 1 of shape {shown_shape(input)} for the channels", stacklevel=2)
     return _dropout(input, p, training, inplace, input.ndim - 2)

@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Callable
 
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import wrap
+from gradkiln._core.tensors import shape_of, wrap
 from gradkiln._ops.arguments import common_dtype, operand_as
 from gradkiln._tensor import Tensor
-from gradkiln.ir.layout import broadcast_shapes
+from gradkiln.ir.layout import broadcast_shapes, broadcasts_to, same_shape
 from gradkiln.ir.types import I64, TensorType
 from gradkiln.nn._options import refuse_legacy_reduction
 from gradkiln.nn.functional._activations import log1p_exp
+from gradkiln.nn.functional._sizes import shown_shape
 
 # Binary cross-entropy stays finite at probabilities of 0 and 1 through these two floors, which are PyTorch's.
 _LEAST_LOG = -100
@@ -34,7 +35,7 @@ def _total(x: Operand) -> Operand:
 
 
 def _pair(name: str, input: Tensor, target: Tensor) -> tuple[Operand, Operand]:
-    type = TensorType(common_dtype((input, target)), broadcast_shapes(tuple(input.shape), tuple(target.shape)))
+    type = TensorType(common_dtype((input, target)), broadcast_shapes(shape_of(input), shape_of(target)))
     if not type.dtype.is_floating_point:
         raise NotImplementedError(f"{name} is not implemented for {type.dtype.name}")
     return operand_as(input, type), operand_as(target, type)
@@ -44,12 +45,12 @@ def _distances(
     name: str, cost: Callable[[Operand], Operand], input: Tensor, target: Tensor, weight: Tensor | None = None
 ) -> tuple[Operand, Operand | None]:
     """Return the weighted cost of each difference, and the weights."""
-    if input.shape != target.shape:
-        warnings.warn(f"{name} broadcasts shapes {list(input.shape)} and {list(target.shape)}", stacklevel=3)
+    if not same_shape(shape_of(input), shape_of(target)):
+        warnings.warn(f"{name} broadcasts shapes {shown_shape(input)} and {shown_shape(target)}", stacklevel=3)
     x, y = _pair(name, input, target)
     if weight is None:
         return cost(x - y), None
-    if weight.shape != input.shape:
+    if not same_shape(shape_of(weight), shape_of(input)):
         raise ValueError(f"{name}: the weight has shape {list(weight.shape)}, but the input {list(input.shape)}")
     weights = operand_as(weight, x.type)
     return cost(x - y) * weights, weights
@@ -118,7 +119,7 @@ def huber_loss(
 
 
 def _binary_pair(name: str, input: Tensor, target: Tensor) -> tuple[Operand, Operand]:
-    if input.shape != target.shape:
+    if not same_shape(shape_of(input), shape_of(target)):
         raise ValueError(f"{name}: the target has shape {list(target.shape)}, but the input {list(input.shape)}")
     return _pair(name, input, target)
 
@@ -126,7 +127,7 @@ def _binary_pair(name: str, input: Tensor, target: Tensor) -> tuple[Operand, Ope
 def _scaled(losses: Operand, weight: Tensor | None) -> Operand:
     if weight is None:
         return losses
-    if broadcast_shapes(tuple(weight.shape), losses.shape) != losses.shape:
+    if not broadcasts_to(shape_of(weight), losses.shape):
         raise RuntimeError(f"a weight of shape {list(weight.shape)} does not broadcast to {list(losses.shape)}")
     return losses * operand_as(weight, losses.type)
 
@@ -195,5 +196,5 @@ def kl_div(
     x, y = _pair("kl_div", input, target)
     losses = y.exp() * (y - x) if log_target else y * (y.eq(0).where(1, y).apply("log") - x)
     if reduction == "batchmean":
-        return wrap(_total(losses) / (len(input) if input.ndim else 1))
+        return wrap(_total(losses) / (shape_of(input)[0] if input.ndim else 1))
     return reduced(losses, reduction)

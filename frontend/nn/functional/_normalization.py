@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 from gradkiln._core.grad_mode import no_grad
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import read, wrap
+from gradkiln._core.tensors import as_dim, read, shape_of, wrap
 from gradkiln._ops.arguments import common_dtype, integers
 from gradkiln._tensor import Tensor
-from gradkiln.ir.layout import broadcast_shapes
-from gradkiln.ir.types import F64, Shape, TensorType
+from gradkiln.ir.layout import broadcast_shapes, same_shape, same_type
+from gradkiln.ir.sizes import Dim, holds, possible
+from gradkiln.ir.types import F64, I64, Shape, TensorType
 from gradkiln.nn._options import refuse_options
 from gradkiln.nn.functional._precision import widened
 
@@ -21,7 +22,7 @@ def _check(name: str, input: Tensor, shape: Shape, **others: Tensor | None) -> N
         raise NotImplementedError(f"{name} is not implemented for {input.dtype.name}")
     expected = TensorType(input.dtype, shape)
     for role, other in others.items():
-        if other is not None and read(other).type != expected:
+        if other is not None and not same_type(read(other).type, expected):
             raise RuntimeError(f"{name}: expected {role} of type {expected}, but got {read(other).type}")
 
 
@@ -33,7 +34,7 @@ def _affine(y: Operand, weight: Tensor | None, bias: Tensor | None, shape: Shape
 def _trailing(name: str, input: Tensor, sizes: Sequence[int], **others: Tensor | None) -> tuple[Shape, Shape]:
     """Return the checked sizes of the last dimensions, and their axes."""
     shape = integers([sizes])
-    if not shape or input.shape[-len(shape) :] != shape:
+    if not shape or not same_shape(shape_of(input)[-len(shape) :], shape):
         raise RuntimeError(f"{name}: an input of shape {list(input.shape)} does not end in {list(shape)}")
     _check(name, input, shape, **others)
     return shape, tuple(range(input.ndim - len(shape), input.ndim))
@@ -41,8 +42,9 @@ def _trailing(name: str, input: Tensor, sizes: Sequence[int], **others: Tensor |
 
 def _per_channel(name: str, input: Tensor, **others: Tensor | None) -> Shape:
     """Return the shape in which checked values, one for each channel, broadcast over the input."""
-    _check(name, input, (input.size(1),), **others)
-    return (input.size(1), *(1,) * (input.ndim - 2))
+    channels = as_dim(input.size(1))
+    _check(name, input, (channels,), **others)
+    return (channels, *(1,) * (input.ndim - 2))
 
 
 def layer_norm(
@@ -72,11 +74,11 @@ def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """Normalise each sample's groups of consecutive channels, and then scale and shift each channel."""
-    if input.ndim < 2 or num_groups <= 0 or input.shape[1] % num_groups:
+    x, num_groups = read(input), as_dim(num_groups)
+    if input.ndim < 2 or num_groups <= 0 or x.shape[1] % num_groups:
         raise RuntimeError(f"group_norm cannot divide dimension 1 of {list(input.shape)} into {num_groups} groups")
     shape = _per_channel("group_norm", input, weight=weight, bias=bias)
-    x = read(input)
-    groups = x.reshape((len(input), num_groups, math.prod(x.shape[1:]) // num_groups))
+    groups = x.reshape((x.shape[0], num_groups, x.shape[1] // num_groups * math.prod(x.shape[2:])))
     return _affine(groups.apply("normalize", axes=(2,), eps=float(eps)).reshape(x.shape), weight, bias, shape)
 
 
@@ -85,6 +87,15 @@ def _unbiased_variance(input: Tensor, axes: Shape) -> Tensor:
     x = read(input)
     centred = x - x.mean(axes)
     return wrap((centred * centred).sum(axes) / (math.prod(x.shape[axis] for axis in axes) - 1)).squeeze(axes)
+
+
+def _update(running: Tensor, found: Tensor, momentum: float, count: Dim) -> None:
+    """Move a running statistic toward one that was found in `count` elements, unless there were none."""
+    new = widened(running).lerp(found, momentum)
+    if possible(count == 0):
+        old = read(widened(running))
+        new = wrap(old.full(count, TensorType(I64, ())).eq(0).where(old, read(new)))
+    running.copy_(new)
 
 
 def _channel_norm(
@@ -109,14 +120,14 @@ def _channel_norm(
         scale = 1 / (variance + eps).apply("sqrt")
         scale = scale if weight is None else scale * read(weight).reshape(shape)
         return wrap(x * scale + (-mean * scale if bias is None else read(bias).reshape(shape) - mean * scale))
-    if math.prod(x.shape[axis] for axis in axes) == 1:
+    if holds(math.prod(x.shape[axis] for axis in axes) == 1):
         raise ValueError(f"expected more than 1 value per channel when training, but got shape {list(input.shape)}")
     result = _affine(x.apply("normalize", axes=axes, eps=float(eps)), weight, bias, shape)
     with no_grad():
         for running, statistic in ((running_mean, Tensor.mean), (running_var, _unbiased_variance)):
-            if running is not None and input.numel():
+            if running is not None and not x.type.is_empty:
                 found = statistic(widened(input), axes)
-                running.copy_(widened(running).lerp(found if 0 in axes else found.mean(0), momentum))
+                _update(running, found if 0 in axes else found.mean(0), momentum, x.type.numel)
     return result
 
 
@@ -131,7 +142,7 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalise each channel of dimension 1. If `training`, use the batch and update the running statistics."""
-    if input.shape == (0,):
+    if same_shape(shape_of(input), (0,)):
         # It has no channels, but PyTorch lets it pass.
         return input.clone()
     axes = (0, *range(2, input.ndim)) if training else None
@@ -164,6 +175,6 @@ def normalize(
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """Return the cosine of the angle between vectors along `dim`, after broadcasting. No length is less than `eps`."""
-    dtype, shape = common_dtype((x1, x2)), broadcast_shapes(tuple(x1.shape), tuple(x2.shape))
+    dtype, shape = common_dtype((x1, x2)), broadcast_shapes(shape_of(x1), shape_of(x2))
     a, b = (normalize(widened(x.to(dtype)).expand(shape), 2, dim, eps) for x in (x1, x2))
     return (a * b).sum(dim).to(dtype)

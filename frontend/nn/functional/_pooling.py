@@ -4,68 +4,96 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import read, wrap
-from gradkiln._ops.creation import constant
+from gradkiln._core.tensors import as_dim, read, shape_of, wrap
+from gradkiln._ops.indexing import along
 from gradkiln._ops.rearranging import cat, pad
 from gradkiln._tensor import Tensor
+from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, dense
-from gradkiln.ir.types import I64, Array, Scalar, TensorType, extreme
-from gradkiln.nn.functional._convolution import Sizes, per_axis
+from gradkiln.ir.sizes import Dim, exact_quotient, holds, is_symbolic, maximum, minimum, possible, provable
+from gradkiln.ir.types import I64, DType, Scalar, TensorType, extreme
+from gradkiln.nn.functional._convolution import Sizes, per_axis, sizes_per_axis
+from gradkiln.nn.functional._tables import tables
 
 
 class Axis(NamedTuple):
     """How windows of `kernel` elements move along one dimension of `size`, with padding `before` and `after` it."""
 
-    size: int
-    kernel: int
+    size: Dim
+    kernel: Dim
     stride: int
-    before: int
-    after: int
+    before: Dim
+    after: Dim
     dilation: int
     ceil_mode: bool
 
-    def positions(self) -> Array:
-        """Return, for each window, the indices that it covers. Some may lie in the padding."""
-        room = self.before + self.size + self.after - (self.kernel - 1) * self.dilation - 1
-        count = (-(-room // self.stride) if self.ceil_mode else room // self.stride) + 1
+    @property
+    def span(self) -> Dim:
+        """The distance over which a window extends."""
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def allowance(self) -> Dim:
+        """How far a window may reach beyond the last element."""
+        if not self.ceil_mode:
+            return self.after
         # The window that rounding up adds may not start in the padding.
-        if self.ceil_mode and (count - 1) * self.stride >= self.size + self.before:
-            count -= 1
-        if count < 1:
+        return minimum(self.after + self.stride, maximum(self.after, self.span)) - 1
+
+    def windows(self) -> Dim:
+        """Return the number of windows."""
+        room = self.before + self.size + self.allowance - self.span
+        if room < 0:
             raise RuntimeError(f"a window of {self.kernel} does not fit size {self.size} with padding {self.before}")
-        return np.arange(count)[:, None] * self.stride + np.arange(self.kernel) * self.dilation - self.before
+        return room // self.stride + 1
+
+    def overhang(self) -> Dim:
+        """Return how far the last window reaches beyond the last element, which is negative if it stops short."""
+        return (self.windows() - 1) * self.stride + self.span - self.before - self.size
 
 
 def _check_rank(input: Tensor, rank: int) -> None:
-    if input.ndim not in (rank + 1, rank + 2) or 0 in input.shape[-rank:]:
+    if input.ndim not in (rank + 1, rank + 2) or not all(shape_of(input)[-rank:]):
         raise RuntimeError(f"pooling expects channels and {rank} spatial dimension(s), but got {list(input.shape)}")
+
+
+def _axis(size: Dim, kernel: Dim, stride: Dim, padding: int, dilation: int, ceil_mode: bool) -> Axis:
+    """The only window that stays symbolic is the whole dimension, as in `max_pool1d(x, x.size(2))`."""
+    if is_symbolic(kernel) and not padding and dilation == 1 and holds(kernel == size):
+        return Axis(size, size, 1, 0, 0, 1, False)
+    return Axis(size, operator.index(kernel), operator.index(stride), padding, padding, dilation, ceil_mode)
 
 
 def _axes(
     rank: int, input: Tensor, kernel: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool
 ) -> list[Axis]:
     _check_rank(input, rank)
-    steps = per_axis("stride", kernel if stride in (None, (), []) else stride, rank)
-    sizes, pads = per_axis("kernel_size", kernel, rank), per_axis("padding", padding, rank, 0)
-    if any(amount > size // 2 for amount, size in zip(pads, sizes, strict=True)):
+    steps = sizes_per_axis("stride", kernel if stride in (None, (), []) else stride, rank)
+    sizes, pads = sizes_per_axis("kernel_size", kernel, rank), per_axis("padding", padding, rank, 0)
+    if any(2 * amount > size for amount, size in zip(pads, sizes, strict=True)):
         raise RuntimeError(f"the padding {padding} is more than half a window of {kernel}")
-    settings = sizes, steps, pads, pads, per_axis("dilation", dilation, rank)
-    return list(map(Axis, input.shape[-rank:], *settings, [bool(ceil_mode)] * rank))
+    settings = sizes, steps, pads, per_axis("dilation", dilation, rank)
+    return list(map(_axis, shape_of(input)[-rank:], *settings, [bool(ceil_mode)] * rank))
+
+
+def _margin(axis: Axis) -> Dim:
+    """Return padding that holds the last window. Where its overhang varies, the most keeps the strides simple."""
+    overhang = axis.overhang()
+    return axis.allowance if is_symbolic(overhang) else maximum(overhang, 0)
 
 
 def _windows(input: Tensor, axes: Sequence[Axis], fill: Scalar) -> Operand:
     """Return `[..., *windows, *kernel]`."""
-    amounts = [n for a in reversed(axes) for n in (a.before, max(int(a.positions()[-1, -1]) + 1 - a.size, 0))]
-    x = read(pad(input, amounts, value=fill) if any(amounts) else input)
+    amounts = [n for a in reversed(axes) for n in (a.before, _margin(a))]
+    x = read(pad(input, amounts, value=fill) if any(possible(amount > 0) for amount in amounts) else input)
     lead = len(x.shape) - len(axes)
     units = dense(x.shape).strides
-    shape = (*x.shape[:lead], *(len(a.positions()) for a in axes), *(a.kernel for a in axes))
+    shape = (*x.shape[:lead], *(a.windows() for a in axes), *(a.kernel for a in axes))
     pairs = list(zip(axes, units[lead:], strict=True))
     strides = (*units[:lead], *(a.stride * u for a, u in pairs), *(a.dilation * u for a, u in pairs))
     return x.view(Layout(shape, strides))
@@ -126,48 +154,94 @@ def avg_pool(
     return window_average(input, axes, count_include_pad, divisor_override)
 
 
+def _counted(window: Expr, axis: Axis, low: Dim, high: Dim) -> tuple[Expr]:
+    """Return how many elements of each window lie from `low` up to `high`."""
+    starts = (window * axis.stride - axis.before).reshape((*window.shape, 1))
+    positions = starts + window.create("iota", TensorType(I64, (axis.kernel,))) * axis.dilation
+    return (((positions >= low) & (positions < high)).cast(I64).sum([1]).reshape(window.shape),)
+
+
+def _divisor(axes: Sequence[Axis], count_include_pad: bool, dtype: DType) -> Operand | Dim:
+    """Return how many elements each window has, which is one number if none can be cut short."""
+    whole: Dim = 1
+    counts = []
+    for number, a in enumerate(axes, 1):
+        before, after = (a.before, a.after) if count_include_pad else (0, 0)
+        if provable(before == a.before) and provable(a.overhang() <= after):
+            whole *= a.kernel
+        else:
+            (count,) = tables(_counted, a.windows(), a, -before, a.size + after)
+            counts.append(count.reshape(count.shape + (1,) * (len(axes) - number)))
+    return functools.reduce(operator.mul, counts[1:], counts[0] * whole).unrounded(dtype) if counts else whole
+
+
 def window_average(
     input: Tensor, axes: Sequence[Axis], count_include_pad: bool, divisor_override: int | None
 ) -> Tensor:
     """Average each window along the last axes."""
     rank = len(axes)
-    counts = []
     sums = _windows(input, axes, 0).sum(range(-rank, 0))
-    for a in axes:
-        low, high = (-a.before, a.size + a.after) if count_include_pad else (0, a.size)
-        counts.append(((a.positions() >= low) & (a.positions() < high)).sum(1))
-    divisor = constant(divisor_override or functools.reduce(np.multiply.outer, counts)).unrounded(sums.dtype)
+    divisor = divisor_override or _divisor(axes, count_include_pad, sums.dtype)
     return wrap(sums.reshape(sums.shape[:-rank]) / divisor)
 
 
-def _adaptive(rank: int, input: Tensor, output_size: Any, reduce: Callable[[Tensor], Tensor]) -> Tensor:
-    """Reduce over each dimension in turn, from the last; `reduce` works on the last dimension."""
+def _adaptive_windows(window: Expr, size: Dim, width: Dim) -> tuple[Expr, Expr, Expr]:
+    """Return `width` indices for each window, of which its last fills the rest, which are its own, and their number."""
+    (count,) = window.shape
+    starts = (window * size / count).reshape((count, 1))
+    ends = (((window + 1) * size + (count - 1)) / count).reshape((count, 1))
+    positions = starts + window.create("iota", TensorType(I64, (width,)))
+    return positions.zip("minimum", ends - 1), positions < ends, (ends - starts).reshape((count,))
+
+
+def _gathered(input: Tensor, count: Dim, averages: bool) -> Tensor:
+    x = read(input)
+    *lead, size = x.shape
+    width = (size - 1) // count + 2
+    sources, is_own, lengths = tables(_adaptive_windows, count, size, width)
+    windows = x.apply("gather", along(sources, x.shape, len(lead)), axis=len(lead)).reshape((*lead, count, width))
+    if not averages:
+        return wrap(windows).max(-1).values
+    return wrap(is_own.where(windows, 0).sum([-1]).reshape((*lead, count)) / lengths.unrounded(x.dtype))
+
+
+def _adaptive(rank: int, input: Tensor, output_size: Any, *, averages: bool) -> Tensor:
+    """Reduce over each dimension in turn, from the last."""
     _check_rank(input, rank)
     counts = list(output_size) if isinstance(output_size, Sequence) else [output_size] * rank
     if len(counts) != rank or any(count is not None and count < 0 for count in counts):
         raise RuntimeError(f"output_size must be one size or {rank}, but got {output_size}")
+
+    def reduce(x: Tensor) -> Tensor:
+        return x.mean(-1) if averages else x.max(-1).values
+
     for dim in range(-1, -rank - 1, -1):
-        x, size = input.transpose(dim, -1), input.shape[dim]
-        count = size if counts[dim] is None else counts[dim]
-        if not count or size % count == 0:
-            pooled = reduce(x.unfold(-1, size // max(count, 1), size // max(count, 1)))[..., :count]
+        x, size = input.transpose(dim, -1), shape_of(input)[dim]
+        count = size if counts[dim] is None else as_dim(counts[dim])
+        if not count:
+            pooled = reduce(x.unsqueeze(-2))[..., :0]
+        elif (width := exact_quotient(size, count)) is not None:
+            pooled = reduce(x.view(*shape_of(x)[:-1], count, width))
+        elif is_symbolic(count):
+            pooled = _gathered(x, count, averages)
         else:
-            bounds = [(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
-            pooled = cat([reduce(x[..., None, start:end]) for start, end in bounds], -1)
+            # An end rounds up. Counted back from `size`, it is plainly within it.
+            bounds = [(i * size // count, size - (count - 1 - i) * size // count) for i in range(count)]
+            pooled = cat([reduce(x.unsqueeze(-2).narrow(-1, start, end - start)) for start, end in bounds], -1)
         input = pooled.transpose(dim, -1)
     return input.contiguous()
 
 
 def adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:
     """Average over as many windows as `output_size` asks for."""
-    return _adaptive(rank, input, output_size, lambda x: x.mean(-1))
+    return _adaptive(rank, input, output_size, averages=True)
 
 
 def adaptive_max_pool(rank: int, input: Tensor, output_size: Any, return_indices: bool) -> Tensor:
     """Take the largest element in each of as many windows as `output_size` asks for."""
     if return_indices:
         raise NotImplementedError("adaptive max pooling does not support return_indices")
-    return _adaptive(rank, input, output_size, lambda x: x.max(-1).values)
+    return _adaptive(rank, input, output_size, averages=False)
 
 
 def max_pool1d(

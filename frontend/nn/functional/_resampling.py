@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import read, wrap
-from gradkiln._ops.creation import constant
-from gradkiln._ops.indexing import along, taken
+from gradkiln._core.tensors import as_dim, read, shape_of, wrap
+from gradkiln._ops.indexing import along
 from gradkiln._tensor import Tensor
-from gradkiln.ir.types import F64
+from gradkiln.ir.expr import Expr
+from gradkiln.ir.sizes import Dim, maximum, possible, provable
+from gradkiln.ir.types import F32, F64, I64, DType, TensorType
+from gradkiln.nn.functional._tables import tables
 
 _LINEAR_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3}
 
@@ -25,24 +26,47 @@ def _for_each(name: str, value: Any, rank: int) -> list[Any]:
     return values
 
 
-def _resized(x: Operand, axis: int, new: int, factor: float | None, mode: str, align_corners: bool) -> Operand:
-    old = x.shape[axis]
-    # Source positions are worked out in the precision that PyTorch uses, which decides where they round.
-    real: Any = np.float64 if x.dtype is F64 and mode in _LINEAR_RANKS else np.float32
-    index = np.arange(new, dtype=real)
-    scale = real(1 / factor) if factor else real(old) / real(new)
-    if mode not in _LINEAR_RANKS:
-        position = index + real(0.5) if mode == "nearest-exact" else index
-        return taken(x, axis, np.minimum(np.floor(position * scale), old - 1))
-    if new == old:
-        return x
+def _scale(position: Expr, old: Dim, inverse: float | None) -> Expr:
+    """Return how many old elements a new one spans. Positions have PyTorch's precision, and so round as there."""
+    return position.full(inverse) if inverse else position.full(old) / position.shape[0]
+
+
+def _nearest_sources(index: Expr, old: Dim, inverse: float | None, is_exact: bool) -> tuple[Expr]:
+    position = index.cast(F32) + 0.5 if is_exact else index.cast(F32)
+    return ((position * _scale(position, old, inverse)).cast(I64).zip("minimum", old - 1),)
+
+
+def _linear_sources(
+    index: Expr, old: Dim, inverse: float | None, align_corners: bool, real: DType
+) -> tuple[Expr, Expr, Expr]:
+    """Return the old element below each new one and that above it, and the share of the second."""
+    position = index.cast(real)
     if align_corners:
-        source = index * (real(old - 1) / real(max(new - 1, 1)))
+        source = position * (position.full(old - 1) / maximum(index.shape[0] - 1, 1))
     else:
-        source = np.maximum((index + 0.5) * scale - 0.5, 0)
-    below = np.minimum(np.floor(source), old - 1)
-    share = along(constant(np.clip(source - below, 0, 1)).unrounded(x.dtype), x.shape, axis)
-    return taken(x, axis, below) * (1 - share) + taken(x, axis, np.minimum(below + 1, old - 1)) * share
+        source = ((position + 0.5) * _scale(position, old, inverse) - 0.5).zip("maximum", 0)
+    below = source.cast(I64).zip("minimum", old - 1)
+    return below, (below + 1).zip("minimum", old - 1), (source - below.cast(real)).zip("minimum", 1)
+
+
+def _resized(x: Operand, axis: int, new: Dim, factor: float | None, mode: str, align_corners: bool) -> Operand:
+    old, inverse = x.shape[axis], 1 / factor if factor else None
+
+    def taken(sources: Operand) -> Operand:
+        return x.apply("gather", along(sources, x.shape, axis), axis=axis)
+
+    if mode not in _LINEAR_RANKS:
+        return taken(*tables(_nearest_sources, new, old, inverse, mode == "nearest-exact"))
+    if provable(new == old):
+        return x
+    below, above, share = tables(_linear_sources, new, old, inverse, align_corners, F64 if x.dtype is F64 else F32)
+    share = along(share.unrounded(x.dtype), x.shape, axis)
+    blend = taken(below) * (1 - share) + taken(above) * share
+    if not possible(new == old):
+        return blend
+    # An axis that keeps its size is copied, whatever the factor and even next to an infinity.
+    is_kept = below.full(new - old, TensorType(I64, ())).eq(0)
+    return is_kept.where(taken(below.indices(0)), blend)
 
 
 def interpolate(
@@ -70,8 +94,8 @@ def interpolate(
     sizes = _for_each("size", size, rank)
     x = read(input)
     for axis, (new, factor) in enumerate(zip(sizes, factors, strict=True), 2):
-        new = math.floor(x.shape[axis] * factor) if new is None else new
-        if min(new, x.shape[axis]) < 1:
+        new = as_dim(math.floor(input.size(axis) * factor) if new is None else new)
+        if new < 1 or x.shape[axis] < 1:
             raise RuntimeError(f"cannot resize a dimension of size {x.shape[axis]} to {new}")
         x = _resized(x, axis, new, None if recompute_scale_factor else factor, mode, bool(align_corners))
     return wrap(x)
@@ -79,10 +103,10 @@ def interpolate(
 
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     """Spread each group of `upscale_factor ** 2` channels over a square of pixels."""
-    if input.ndim < 3 or upscale_factor < 1 or input.shape[-3] % upscale_factor**2:
+    factor = operator.index(upscale_factor)
+    if input.ndim < 3 or factor < 1 or shape_of(input)[-3] % factor**2:
         raise RuntimeError(f"pixel_shuffle cannot spread the channels of {list(input.shape)} by {upscale_factor}")
-    *batch, channels, height, width = input.shape
-    factor = upscale_factor
-    squares = read(input).reshape((math.prod(batch) * channels // factor**2, factor, factor, height, width))
+    *batch, channels, height, width = shape_of(input)
+    squares = read(input).reshape((math.prod(batch) * (channels // factor**2), factor, factor, height, width))
     shape = (*batch, channels // factor**2, height * factor, width * factor)
     return wrap(squares.permute((0, 3, 1, 4, 2)).reshape(shape))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 
+from gradkiln._core.tensors import as_dim
 from gradkiln._ops.rearranging import stack
 from gradkiln._tensor import Tensor
+from gradkiln.ir.sizes import maximum
 from gradkiln.nn import functional
 
 __all__ = ["pad_sequence"]
@@ -20,10 +23,11 @@ def pad_sequence(
         raise RuntimeError("pad_sequence needs at least one sequence")
     if padding_side not in ("left", "right"):
         raise RuntimeError(f"padding_side must be 'left' or 'right', but got {padding_side!r}")
-    longest = max(map(len, sequences))
+    lengths = [as_dim(sequence.size(0)) for sequence in sequences]
+    longest = functools.reduce(maximum, lengths)
     padded = []
-    for sequence in sequences:
-        gap = longest - len(sequence)
+    for sequence, length in zip(sequences, lengths, strict=True):
+        gap = longest - length
         amounts = (0, 0) * (sequence.ndim - 1) + ((gap, 0) if padding_side == "left" else (0, gap))
         padded.append(functional.pad(sequence.to(sequences[0].dtype), amounts, value=padding_value))
     return stack(padded, 0 if batch_first else 1)

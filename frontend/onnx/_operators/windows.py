@@ -141,7 +141,7 @@ def _average_pool(
     strides: _Sizes = None,
 ) -> Tensor:
     axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    if count_include_pad and any(a.dilation > 1 and a.positions()[-1, -1] >= a.size + a.after for a in axes):
+    if count_include_pad and any(a.dilation > 1 and a.overhang() > a.after for a in axes):
         # Without dilations there is PyTorch's meaning, which exported models need.
         raise UnsupportedError("runtimes disagree on count_include_pad where a dilated window hangs over the padding")
     return window_average(x, axes, bool(count_include_pad), None)
