@@ -7,12 +7,14 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hardening import checked_build
+from hardening import checked_build, hardened
 from ir_text import graph_of
 
 import gradkiln as gk
 from gradkiln._backend import specialising
 from gradkiln._backend.devices import HOST
+from gradkiln.codegen.loops import sizes as loop_sizes
+from gradkiln.ir.arena import lifetimes
 from gradkiln.ir.interpreter import interpret
 from gradkiln.ir.sizes import SizeError
 from gradkiln.passes.pipeline import run_passes
@@ -194,3 +196,15 @@ def test_a_back_end_that_needs_numbers_keeps_only_the_latest_programs(monkeypatc
     for n in (2, 0, 2, 1, 2, 0):
         checked_call(run, n, 2)
     assert [call.args[0].inputs[0].type.shape[0] for call in compile_static.call_args_list] == [2, 0, 1, 0]
+
+
+def test_hardening_sees_a_faulty_plan_and_a_failure_that_compile_falls_back_from():
+    def function(x):
+        return (x.cumsum(0) @ x.cumsum(1).T).cumsum(0)
+
+    everything_at_zero = mock.patch.object(loop_sizes, "stacking_of", lambda graph: dict.fromkeys(lifetimes(graph), ()))
+    with pytest.raises(AssertionError, match="alive together overlap"), everything_at_zero, hardened():
+        gk.compile(function, dynamic=True)(gk.ones(5, 4))
+    symbols_fail = mock.patch.object(loop_sizes, "stacking_of", side_effect=KeyError("no stacking"))
+    with pytest.raises(KeyError, match="no stacking"), symbols_fail, hardened():
+        gk.compile(function, dynamic=True)(gk.ones(5, 4))

@@ -180,9 +180,18 @@ def checked_build(graph):
 @contextlib.contextmanager
 def hardened(as_if_large=False):
     """Check everything that is compiled meanwhile. `as_if_large` makes the choices that large tensors get."""
-    threads = gk.get_num_threads()
+    threads, errors = gk.get_num_threads(), []
+
+    def build(graph):
+        try:
+            return checked_build(graph)
+        except Exception as error:
+            # `compile` would hide it, by falling back on fixed sizes.
+            errors.extend([error] if graph.symbols else [])
+            raise
+
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(HOST, "compile", checked_build))
+        stack.enter_context(mock.patch.object(HOST, "compile", build))
         stack.enter_context(mock.patch.object(backend, "_CYCLES_PER_PART", 1))
         if as_if_large:
             stack.enter_context(mock.patch.object(grouping, "_SMALL", 0))
@@ -196,3 +205,5 @@ def hardened(as_if_large=False):
         stack.callback(gk.set_num_threads, threads)
         gk.set_num_threads(3)
         yield
+    if errors:
+        raise errors[0]
