@@ -12,7 +12,7 @@ from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, dense, is_reshape
 from gradkiln.ir.op import Op
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.requirements import Requirement, bounds_of
+from gradkiln.ir.requirements import Requirement, bounds_of, dependent_bounds_of
 from gradkiln.ir.sizes import Bindings, Dim, SizeSymbol, hint
 from gradkiln.ir.traits import Traits
 from gradkiln.ir.types import TensorType
@@ -193,8 +193,12 @@ class Graph:
         return {symbol: symbol.hint for symbol in self.symbols}
 
     def all_requirements(self) -> list[Requirement]:
-        """Return all that a call's sizes must satisfy, in the order of checking: first the bounds of the symbols."""
-        return [*(bound for symbol in self.symbols for bound in bounds_of(symbol)), *self.requirements]
+        """Return all that a call's sizes must satisfy, in the order of checking.
+
+        Bounds in other symbols come last, since `requirements` may say the same with a better message.
+        """
+        first = [bound for symbol in self.symbols for bound in bounds_of(symbol)]
+        return [*first, *self.requirements, *(bound for s in self.symbols for bound in dependent_bounds_of(s))]
 
     def walk(self) -> Iterator[Node]:
         """Yield every node, each followed by those of its subgraphs."""

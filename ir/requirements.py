@@ -33,9 +33,14 @@ class Requirement(NamedTuple):
 
 
 def bounds_of(symbol: SizeSymbol) -> list[Requirement]:
-    """Return the requirements that a symbol is within its bounds."""
+    """Return the requirements that a symbol is within the bounds that are numbers."""
     size, message = size_of(symbol), f"expected {symbol} to be from {symbol.lowest} to {symbol.highest}, but it is {{}}"
-    bounds = [Requirement(size, ">=", symbol.lowest, message), Requirement(size, "<=", symbol.highest, message)]
+    return [Requirement(size, ">=", symbol.lowest, message), Requirement(size, "<=", symbol.highest, message)]
+
+
+def dependent_bounds_of(symbol: SizeSymbol) -> list[Requirement]:
+    """Return the requirements that a symbol is within its bounds in other symbols."""
+    size, bounds = size_of(symbol), []
     for relation, words, others in ((">=", "at least", symbol.at_least), ("<=", "at most", symbol.at_most)):
         bounds += [Requirement(size, relation, as_size(b), f"expected {symbol} to be {words} {b}") for b in others]
     return bounds

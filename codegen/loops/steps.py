@@ -14,7 +14,7 @@ from gradkiln.ir.graph import Buffer, Graph, Node
 from gradkiln.ir.ops.indexing import with_limit
 from gradkiln.ir.sizes import Dim, is_symbolic
 from gradkiln.ir.types import Array, TensorType
-from gradkiln.runtime.artifact.manifest import Manifest
+from gradkiln.runtime.artifact.manifest import Entry, Manifest, Port
 from gradkiln.runtime.program import Collective, Failure, Step
 from gradkiln.runtime.size_program import Operation, Size, SizeProgram
 
@@ -97,11 +97,31 @@ def steps_of(graph: Graph, launches: Sequence[Launch], launched: Callable[[Launc
     return Steps(tuple(steps), sizes.finish(), inputs, results, arena_bytes, work, tuple(collectives))
 
 
+def _with_sizes(port: Port, type: TensorType) -> Port:
+    return replace(port, axes=tuple(replace(axis, size=type.shape[axis.number]) for axis in port.axes))
+
+
+def _with_own_steps(entry: Entry, steps: Mapping[str, Steps]) -> Entry:
+    common = next(iter(steps.values()))
+    symbolic = steps if entry.symbols else {}
+    return replace(
+        entry,
+        inputs=tuple(
+            _with_sizes(port, common.inputs[entry.binding_of(number) or 0]) if port.axes else port
+            for number, port in enumerate(entry.inputs)
+        ),
+        outputs=tuple(map(_with_sizes, entry.outputs, common.results)),
+        arena_bytes=common.arena_bytes,
+        steps={target: own.steps for target, own in steps.items()},
+        sizes={target: own.sizes for target, own in symbolic.items()},
+        work={target: own.work for target, own in symbolic.items()},
+    )
+
+
 def with_steps(manifest: Manifest, steps: Mapping[str, Sequence[Steps]]) -> Manifest:
     """Return a manifest whose entries have these steps, for each target."""
-    entries = []
-    for number, entry in enumerate(manifest.entries):
-        own = {target: each[number] for target, each in steps.items()}
-        arena_bytes = next(iter(own.values())).arena_bytes
-        entries.append(replace(entry, arena_bytes=arena_bytes, steps={target: own[target].steps for target in own}))
+    entries = (
+        _with_own_steps(entry, {target: each[number] for target, each in steps.items()})
+        for number, entry in enumerate(manifest.entries)
+    )
     return replace(manifest, entries=tuple(entries))

@@ -2,11 +2,12 @@
 
 Exporting, which `_export` drives, has these steps:
 
-1. `_tracing` traces each entry point, as `compile` would.
+1. `_tracing` traces each entry point, as `compile` would, with the symbols that `_dynamic_shapes` reads from `_dims`.
 2. `_side_effects` turns the rebinding of attributes into writes, since an artifact has no Python objects.
 3. `_state` lays the tensors out in blocks, `_names` names them, and `_hyperparameters` adds the optimizers' numbers.
-4. `_modes` checks that no call changes what another would do, since an artifact has no guards.
-5. `_plan` runs the passes and generates code.
+4. `_narrowing` holds the facts about sizes against the declared ranges, and `_ports` describes the axes that vary.
+5. `_modes` checks that no call changes what another would do, since an artifact has no guards.
+6. `_plan` runs the passes and generates code.
 
 Loading needs only `_program`, which is the interface, and `_loaded`, which puts the code and the state on a device.
 """
@@ -19,10 +20,11 @@ from pathlib import Path
 from typing import Any
 
 from gradkiln._core.frames import at_users_line
+from gradkiln.aot._dims import ConstraintViolationError, Dim, dims
 from gradkiln.aot._program import EntryPoint, Program
 from gradkiln.runtime.artifact.container import ArtifactError
 
-__all__ = ["ArtifactError", "EntryPoint", "Program", "export", "load"]
+__all__ = ["ArtifactError", "ConstraintViolationError", "Dim", "EntryPoint", "Program", "dims", "export", "load"]
 
 
 @at_users_line
@@ -32,15 +34,21 @@ def export(
     path: str | os.PathLike[str] | None = None,
     freeze: bool = False,
     targets: Sequence[str] | str | None = None,
+    *,
+    dynamic_shapes: Any = None,
 ) -> None:
     """Compile a function or a module for arguments like the examples, and write it to `path` with its state.
 
     A dict `{name: (fn, example_args)}` in place of the first two arguments gives several entry points, which share the
     state. `freeze=True` turns the state that none of them writes into constants. `targets` name the processors, and are
     by default all those of this machine's architecture. Nothing is run, and none of the caller's state changes.
+
+    `dynamic_shapes` says which axes vary, as in `torch.export`: `({0: Dim("batch", max=64)},)`. With several entry
+    points it is a dict by their names, or else each may have its own as a third item.
     """
     if not isinstance(fn_or_module, dict):
         fn_or_module = {"main": (fn_or_module, example_args)}
+        dynamic_shapes = {"main": dynamic_shapes}
     elif path is None:
         path = example_args
     elif example_args is not None:
@@ -50,7 +58,7 @@ def export(
     # Imported here so that loading needs no tracer, pass or code generator.
     from gradkiln.aot._export import export as export_entry_points
 
-    export_entry_points(fn_or_module, Path(path), freeze, targets)
+    export_entry_points(fn_or_module, Path(path), freeze, targets, dynamic_shapes)
 
 
 def load(path: str | os.PathLike[str], device: Any = None) -> Program:

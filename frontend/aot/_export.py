@@ -10,21 +10,47 @@ from typing import Any
 from gradkiln._capture.compiled import announce
 from gradkiln._capture.notices import warn_of
 from gradkiln._core.modes import CompileError, modes
+from gradkiln.aot._dynamic_shapes import VaryingInt
 from gradkiln.aot._hyperparameters import ScalarLowering
 from gradkiln.aot._modes import TraceSummary, check_modes
+from gradkiln.aot._narrowing import Narrowing
 from gradkiln.aot._plan import Plan, chosen_targets, refuse_collectives, save_artifact, simplified, with_frozen
+from gradkiln.aot._ports import Leaf, Ports
 from gradkiln.aot._side_effects import SideEffects, lower_side_effects
 from gradkiln.aot._state import StateLayout
 from gradkiln.aot._tracing import EntrySpec, TracedCall, trace_all
 from gradkiln.ir.graph import Builder, Graph, Value
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.printer import format_graph
-from gradkiln.ir.types import F64
+from gradkiln.ir.sizes import hint, is_symbolic, refined
+from gradkiln.ir.types import F64, U8, TensorType
 from gradkiln.passes.inline import inline
 from gradkiln.runtime import claims, locks
-from gradkiln.runtime.artifact.manifest import Binding, Entry, Manifest, Port
+from gradkiln.runtime.artifact.manifest import Binding, Entry, Manifest
 from gradkiln.runtime.distributed.world import alone
 from gradkiln.runtime.storage import CPU
+
+
+def _input_leaves(call: TracedCall, written: set[int]) -> list[Leaf]:
+    with call.trace.sizes.scope:
+        shapes = refined(tuple(call.shapes))
+    return [
+        Leaf(name, TensorType(U8, (*shape, 0)), is_number=True)
+        if isinstance(example, VaryingInt)
+        else Leaf(name, TensorType(example.dtype, shape), number in written)
+        for number, ((name, example), shape) in enumerate(zip(call.spec.inputs, shapes, strict=True))
+    ]
+
+
+def _bind_shapes(graph: Graph, bindings: dict[Value, Binding], leaves: Sequence[Leaf]) -> None:
+    """See to it that each argument whose axes vary is an input with its very type, even if nothing reads it.
+
+    That is how the IR keeps the relations between axes, for each call to check.
+    """
+    types = {binding.number: value.type for value, binding in bindings.items() if binding.kind == "argument"}
+    for number, leaf in enumerate(leaves):
+        if is_symbolic(leaf.type) and types.get(number) != leaf.type:
+            bindings[graph.add_input(leaf.type, leaf.name)] = Binding("argument", number, 0, hint(leaf.type.nbytes))
 
 
 class _Linker:
@@ -62,9 +88,9 @@ class _Linker:
             root = shadow.window.root()[0]
             if not root.initial:
                 continue
-            if root.nbytes and key in call.arguments:
+            if root.has_bytes and key in call.arguments:
                 number = call.arguments[key]
-                yield root.initial, Binding("argument", number, 0, root.nbytes), call.spec.inputs[number][0]
+                yield root.initial, Binding("argument", number, 0, hint(root.nbytes)), call.spec.inputs[number][0]
             elif binding := self._state.bindings.get(root):
                 yield root.initial, binding, names[binding.number]
 
@@ -98,18 +124,29 @@ class _Linker:
         return graph, bindings
 
     def _link(self, call: TracedCall, effects: SideEffects) -> tuple[Entry, Graph]:
+        spec = call.spec
+        narrowing = Narrowing(call.trace.sizes.scope, spec.varying.roots)
+        narrowing.check(spec.name)
         graph, bindings = self._bound_graph(call, effects)
+        graph.requirements += tuple(narrowing.requirements)
         written = [bindings[value] for value in graph.writes]
         written_blocks = {binding.number for binding in written if binding.kind == "state"}
         written_arguments = {binding.number for binding in written if binding.kind == "argument"}
         self._written |= written_blocks
-        inputs = tuple(
-            Port(name, tensor.dtype.short, tuple(tensor.shape), number in written_arguments)
-            for number, (name, tensor) in enumerate(call.spec.inputs)
+        leaves = _input_leaves(call, written_arguments)
+        _bind_shapes(graph, bindings, leaves)
+        ports = Ports(graph, leaves, narrowing.labels, spec.varying.name_of)
+        entry = Entry(
+            spec.name,
+            spec.arguments,
+            ports.inputs,
+            call.result,
+            tuple(ports.port(Leaf(name, value.type)) for name, value in call.outputs),
+            tuple(bindings[value] for value in graph.inputs),
+            bool(written_blocks),
+            symbols=ports.symbols,
+            requirements=tuple(requirement.message for requirement in graph.requirements),
         )
-        outputs = tuple(Port(name, value.type.dtype.short, value.type.shape) for name, value in call.outputs)
-        ordered = tuple(bindings[value] for value in graph.inputs)
-        entry = Entry(call.spec.name, call.spec.arguments, inputs, call.result, outputs, ordered, bool(written_blocks))
         return entry, graph
 
     def _fingerprints(self) -> dict[str, Hashable]:
@@ -128,12 +165,12 @@ def _linked(specs: Sequence[EntrySpec]) -> _Linker:
 
 
 def traced(entries: Mapping[str, Any], freeze: bool) -> Plan:
-    """Return the simplified program of entry points, each a function and its example arguments."""
+    """Return the simplified program of entry points, each a function, its examples and perhaps their shapes."""
     if modes.trace is not None:
         modes.trace.refuse("export() would write its file only while compiling; call it outside")
     if not entries:
         raise ValueError("there is no entry point to export")
-    specs = [EntrySpec.of(name, pair) for name, pair in entries.items()]
+    specs = [EntrySpec.of(name, given) for name, given in entries.items()]
     turns = claims.turns_of_others()
     linker = claims.claiming(lambda: _linked(specs), as_writer=True)
     plan = linker.plan
@@ -147,7 +184,20 @@ def traced(entries: Mapping[str, Any], freeze: bool) -> Plan:
     return simplified(plan)
 
 
-def export(entries: Mapping[str, Any], path: Path, freeze: bool, targets: Sequence[str] | str | None) -> None:
+def _with_shapes(entries: Mapping[str, Any], dynamic_shapes: Any) -> Mapping[str, Any]:
+    if dynamic_shapes is None:
+        return entries
+    if not isinstance(dynamic_shapes, Mapping) or any(name not in entries for name in dynamic_shapes):
+        raise ValueError(f"dynamic_shapes must be a dict by the names of the entry points, which are {list(entries)}")
+    for name in dynamic_shapes:
+        if not (isinstance(entries[name], tuple | list) and len(entries[name]) == 2):
+            raise TypeError(f"with dynamic_shapes, expected only a function and its example arguments for {name!r}")
+    return {**entries, **{name: (*entries[name], spec) for name, spec in dynamic_shapes.items()}}
+
+
+def export(
+    entries: Mapping[str, Any], path: Path, freeze: bool, targets: Sequence[str] | str | None, dynamic_shapes: Any
+) -> None:
     """Write the artifact of entry points."""
     names = chosen_targets(targets)
-    save_artifact(traced(entries, freeze), names, path)
+    save_artifact(traced(_with_shapes(entries, dynamic_shapes), freeze), names, path)

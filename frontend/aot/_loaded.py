@@ -12,16 +12,20 @@ from typing import Any
 import msgspec
 
 from gradkiln._backend.devices import BACKENDS
-from gradkiln._backend.interface import Backend
+from gradkiln._backend.interface import Backend, Runner
 from gradkiln._ops.devices import resolve_device
+from gradkiln.ir.types import TensorType
 from gradkiln.runtime import locks
 from gradkiln.runtime.artifact.container import ArtifactError
 from gradkiln.runtime.artifact.contents import Contents
 from gradkiln.runtime.artifact.faults import may_be_miscompiled
 from gradkiln.runtime.artifact.manifest import Binding, Entry
+from gradkiln.runtime.artifact.shapes import Evaluator, sized_shape
 from gradkiln.runtime.cuda.driver import driver
 from gradkiln.runtime.cuda.program import DeviceProgram
+from gradkiln.runtime.executable import Executable
 from gradkiln.runtime.program import Program, Step, checked_steps
+from gradkiln.runtime.size_program import NO_SIZES
 from gradkiln.runtime.storage import CPU, CUDA
 from gradkiln.runtime.targets import GPU_TARGETS, requested_target, runnable_targets
 
@@ -88,8 +92,8 @@ class LoadedArtifact(abc.ABC):
         self.addresses = {kind: list(map(self.backend.address, blocks)) for kind, blocks in self._data.items()}
 
     @abc.abstractmethod
-    def program(self, entry: Entry) -> Any:
-        """Return an entry point's program, as the back end would have built it."""
+    def load(self, entry: Entry) -> tuple[Runner, Evaluator]:
+        """Return what runs an entry point, and what tells its sizes."""
 
     @contextlib.contextmanager
     def state(self, *, changes: bool) -> Iterator[None]:
@@ -115,12 +119,17 @@ class _OnCpu(LoadedArtifact):
         contents, target = _trusted_code(path, contents, runnable)
         super().__init__(contents, target)
 
-    def program(self, entry: Entry) -> Program:
-        types = tuple(port.type for port in entry.outputs)
+    def load(self, entry: Entry) -> tuple[Runner, Evaluator]:
+        types = tuple(TensorType(port.type.dtype, sized_shape(port)) for port in entry.outputs)
         code = self.contents.code[self.target]
         steps = entry.steps[self.target]
         harmless = _steps_before_writes(entry, steps)
-        return Program(*code, steps, len(entry.bindings), types, (), entry.arena_bytes, "", harmless)
+        sizes, work = entry.sizes.get(self.target, NO_SIZES), entry.work.get(self.target, 0)
+        program = Program(
+            *code, steps, len(entry.bindings), types, (), entry.arena_bytes, "", harmless, (), sizes, work
+        )
+        executable = Executable(program)
+        return lambda addresses, sizes=(), on_host=(): executable.run(addresses, sizes), executable.values
 
 
 class _OnCuda(LoadedArtifact):
@@ -132,11 +141,17 @@ class _OnCuda(LoadedArtifact):
         target = _widest_target(path, contents.manifest.targets, runnable or GPU_TARGETS[:1], "device")
         super().__init__(contents, target)
 
-    def program(self, entry: Entry) -> DeviceProgram:
+    def load(self, entry: Entry) -> tuple[Runner, Evaluator]:
+        if entry.symbols:
+            # Imported here so that other artifacts load without the compiler.
+            from gradkiln.aot._recompiling import compiled_for_each_size
+
+            return compiled_for_each_size(self.contents, entry, self.backend)
         modules = msgspec.json.decode(self.contents.code[self.target][0], type=dict[str, str])
         inputs = tuple((b.nbytes, b.kind == "argument" and entry.inputs[b.number].written) for b in entry.bindings)
         types = tuple(port.type for port in entry.outputs)
-        return DeviceProgram(modules, entry.steps[self.target], inputs, types, (), entry.arena_bytes)
+        program = DeviceProgram(modules, entry.steps[self.target], inputs, types, (), entry.arena_bytes)
+        return self.backend.load(program), lambda sizes: ()
 
 
 def load_on_device(path: Path, contents: Contents, device: Any) -> LoadedArtifact:

@@ -12,18 +12,20 @@ import xxhash
 from msgspec.structs import replace
 
 from gradkiln._core.modes import CompileError
+from gradkiln.aot._ports import Leaf, Ports
 from gradkiln.codegen.c.library import write_library
 from gradkiln.codegen.cpu.backend import emit_steps
 from gradkiln.codegen.cpu.pool import pool_object
 from gradkiln.codegen.cpu.target import emit_object, named_target
 from gradkiln.codegen.cuda import backend as cuda
-from gradkiln.codegen.loops.steps import with_steps
+from gradkiln.codegen.loops.steps import Call, Steps, steps_of, with_steps
 from gradkiln.ir.graph import Builder, Graph, Node, Symbol, described
 from gradkiln.ir.op import IRError
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.parser import parse_graph
 from gradkiln.ir.printer import format_graph, printable
-from gradkiln.ir.types import Array
+from gradkiln.ir.sizes import hint, is_symbolic
+from gradkiln.ir.types import Array, TensorType
 from gradkiln.passes.pipeline import run_passes
 from gradkiln.runtime.artifact.container import ArtifactError, bytes_of
 from gradkiln.runtime.artifact.contents import Contents, write_artifact
@@ -67,22 +69,38 @@ def refuse_collectives(name: str, graph: Graph) -> None:
 def plan_of_graph(graph: Graph) -> Plan:
     """Return the program whose arguments are the inputs of a graph."""
     refuse_collectives("main", graph)
-    if graph.symbols:
-        raise CompileError("an artifact has fixed sizes; this graph has symbols")
-    inputs = tuple(
-        Port(printable(v.name or f"args[{i}]"), v.type.dtype.short, v.type.shape, v in graph.writes)
-        for i, v in enumerate(graph.inputs)
-    )
+    leaves = [Leaf(printable(v.name or f"args[{i}]"), v.type, v in graph.writes) for i, v in enumerate(graph.inputs)]
+    ports = Ports(graph, leaves)
+    inputs = ports.inputs
     is_single = len(graph.outputs) == 1
     tensor = Tree("tensor")
     outputs = tuple(
-        Port("output" if is_single else f"output.{i}", v.type.dtype.short, v.type.shape)
-        for i, v in enumerate(graph.outputs)
+        ports.port(Leaf("output" if is_single else f"output.{i}", v.type)) for i, v in enumerate(graph.outputs)
     )
     bindings = tuple(Binding("argument", number, 0, port.type.nbytes) for number, port in enumerate(inputs))
     result = tensor if is_single else Tree("tuple", (tensor,) * len(outputs))
     entry = Entry("main", Tree("tuple", (tensor,) * len(inputs)), inputs, result, outputs, bindings, False)
+    requirements = tuple(f"{left} {relation} {right}: {why}" for left, relation, right, why in graph.requirements)
+    entry = replace(entry, symbols=ports.symbols, requirements=requirements)
     return Plan(Manifest("", (), (entry,), (), {}, (), (), (), 0), [graph], ())
+
+
+def _varies_like(type: TensorType, port: Port) -> bool:
+    varying = [number for number, size in enumerate(type.shape) if is_symbolic(size)]
+    is_alike = not varying or tuple(map(hint, type.shape)) == port.type.shape
+    return is_alike and varying == [axis.number for axis in port.axes]
+
+
+def _fits(graph: Graph, entry: Entry) -> bool:
+    nbytes = [[hint(value.type.nbytes) for value in values] for values in (graph.inputs, graph.outputs)]
+    if nbytes != [[binding.nbytes for binding in entry.bindings], [port.type.nbytes for port in entry.outputs]]:
+        return False
+    places = [(entry.binding_of(number), port) for number, port in enumerate(entry.inputs) if port.axes]
+    return (
+        len(graph.symbols) == len(entry.symbols)
+        and all(place is not None and _varies_like(graph.inputs[place].type, port) for place, port in places)
+        and all(_varies_like(value.type, port) for value, port in zip(graph.outputs, entry.outputs, strict=True))
+    )
 
 
 def plan_of_artifact(contents: Contents) -> Plan:
@@ -92,9 +110,7 @@ def plan_of_artifact(contents: Contents) -> Plan:
     except (IRError, UnicodeError) as error:
         raise ArtifactError(f"the artifact's IR is damaged: {error}") from None
     for entry, graph in zip(contents.manifest.entries, graphs, strict=True):
-        inputs_fit = [value.type.nbytes for value in graph.inputs] == [binding.nbytes for binding in entry.bindings]
-        outputs_fit = [value.type.nbytes for value in graph.outputs] == [port.type.nbytes for port in entry.outputs]
-        if not (inputs_fit and outputs_fit):
+        if not _fits(graph, entry):
             raise ArtifactError(f"the artifact's IR does not fit its manifest, in {entry.name!r}")
     return Plan(contents.manifest, graphs, contents.state, contents.constants)
 
@@ -178,13 +194,19 @@ def _without_code(plan: Plan, targets: Sequence[str]) -> tuple[Contents, list[Gr
     return contents, [run_passes(graph, first="fuse") for graph in plan.graphs]
 
 
+def _cuda_steps(graphs: Sequence[Graph], arch: str) -> tuple[dict[str, str], list[Steps]]:
+    """A graph with symbols gets no steps, since loading compiles its IR for each tuple of sizes."""
+    modules, steps = cuda.emit_steps([graph for graph in graphs if not graph.symbols], arch)
+    return modules, [steps_of(g, (), lambda *_: Call("", 0, 0)) if g.symbols else steps.pop(0) for g in graphs]
+
+
 def save_artifact(plan: Plan, targets: Sequence[str], path: Path) -> None:
     """Generate the code of a simplified program, and write the artifact."""
     contents, graphs = _without_code(plan, targets)
     code, steps = {}, {}
     for name in targets:
         if name in GPU_TARGETS:
-            modules, steps[name] = cuda.emit_steps(graphs, name)
+            modules, steps[name] = _cuda_steps(graphs, name)
             code[name] = json.dumps(modules).encode(), b""
         else:
             target = named_target(name)

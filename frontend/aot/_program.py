@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import reprlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -23,15 +24,18 @@ from gradkiln.aot._trees import collect, unflatten
 from gradkiln.ir.layout import Layout, dense
 from gradkiln.ir.ops.movement import strided
 from gradkiln.ir.printer import counted
-from gradkiln.ir.types import Array
+from gradkiln.ir.types import Array, Shape
 from gradkiln.runtime import locks, signals
 from gradkiln.runtime.artifact.container import ArtifactError, seal, unseal
 from gradkiln.runtime.artifact.contents import read_artifact, write_artifact
 from gradkiln.runtime.artifact.manifest import Entry, Port
+from gradkiln.runtime.artifact.shapes import Fitter, spell_sizes, spell_type
 from gradkiln.runtime.cuda.driver import OutOfMemoryError
 from gradkiln.runtime.storage import CPU
 
 _FREELY = contextlib.nullcontext()
+# The elements of an integer argument.
+_NO_ELEMENTS = np.empty(0, np.uint8)
 
 
 def _as_array(value: Any) -> Array:
@@ -42,8 +46,8 @@ def _share_memory(a: Any, b: Any) -> bool:
     return backend_of(a) is backend_of(b) and backend_of(a).overlaps(a, b)
 
 
-def _spelled(dtype: object, shape: tuple[int, ...]) -> str:
-    return f"{dtype}{list(shape)}"
+def _spelled(dtype: object, shape: Iterable[object]) -> str:
+    return f"{dtype}[{', '.join(map(str, shape))}]"
 
 
 def _type_under(arrays: Mapping[str, Array], name: str) -> str:
@@ -60,7 +64,8 @@ class EntryPoint:
 
     def __init__(self, entry: Entry, loaded: LoadedArtifact) -> None:
         self._entry, self._loaded = entry, loaded
-        self._run = loaded.backend.load(loaded.program(entry))
+        self._run, evaluate = loaded.load(entry)
+        self._fitter = Fitter(entry, evaluate)
         self._types = [port.type for port in entry.inputs]
         self._written = [number for number, port in enumerate(entry.inputs) if port.written]
         owned = loaded.addresses
@@ -70,13 +75,18 @@ class EntryPoint:
         self._takes_turns = is_shared or bool(self._written)
 
     def __repr__(self) -> str:
-        inputs = ", ".join(f"{port.name}: {port.type}" for port in self._entry.inputs)
-        return f"{self._entry.name}({inputs}) -> {', '.join(str(port.type) for port in self._entry.outputs) or 'None'}"
+        inputs = ", ".join(f"{port.name}: {spell_type(port)}" for port in self._entry.inputs)
+        return f"{self._entry.name}({inputs}) -> {', '.join(map(spell_type, self._entry.outputs)) or 'None'}"
 
-    def _checked(self, value: Any, number: int) -> Any:
-        """Check an argument against its port, and return its elements, without moving them to another device."""
+    def _checked(self, value: Any, number: int, shapes: list[Shape]) -> Any:
+        """Check an argument against its port, and add its shape. Return its elements, on the device where they are."""
         type, port = self._types[number], self._entry.inputs[number]
         name = self._entry.name
+        if port.is_number:
+            if isinstance(value, bool) or not isinstance(value, int | np.integer):
+                raise TypeError(f"{name}: expected {port.name} to be an int, but got {reprlib.repr(value)}")
+            shapes.append((operator.index(value),))
+            return _NO_ELEMENTS
         if isinstance(value, Tensor) and (device := value._impl.storage.device) != CPU:
             if device != self._loaded.backend.device:
                 raise RuntimeError(f"{name}: {port.name} is on {device}, but the program was loaded for the CPU")
@@ -90,10 +100,11 @@ class EntryPoint:
             if port.written and not (isinstance(value, Tensor | np.ndarray) and data.flags.writeable):
                 raise ValueError(f"{name} writes to {port.name}, which must be a writable array or tensor")
         is_alike = dtype == type.dtype.numpy or dtype.name == type.dtype.name
-        if not is_alike or shape != type.shape:
-            expected, got = _spelled(type.dtype.name, type.shape), _spelled(dtype.name, shape)
+        if not is_alike or (len(shape) != len(type.shape) if port.axes else shape != type.shape):
+            expected, got = _spelled(type.dtype.name, spell_sizes(port)), _spelled(dtype.name, shape)
             problem = f"expected {port.name} to be {expected}, but got {got}"
             raise (ValueError if is_alike else TypeError)(f"{name}: {problem}")
+        shapes.append(shape)
         return data
 
     def _prepare_writes(self, values: list[Any], arrays: list[Any]) -> None:
@@ -117,7 +128,9 @@ class EntryPoint:
         values: list[Any] = []
         for place, (tree, arg) in enumerate(zip(entry.arguments.items, args, strict=True)):
             collect(tree, arg, f"args[{place}]", values)
-        given = [self._checked(value, number) for number, value in enumerate(values)]
+        shapes: list[Shape] = []
+        given = [self._checked(value, number, shapes) for number, value in enumerate(values)]
+        _, sizes, shapes = self._fitter.fit(shapes)
         self._prepare_writes(values, given)
         backends = [backend_of(data) for data in given]
         arrays = [backend.contiguous(data) for backend, data in zip(backends, given, strict=True)]
@@ -129,16 +142,16 @@ class EntryPoint:
                 host_inputs.append(place)
         turn, whole = (locks.turn(), signals.deferred()) if self._takes_turns else (_FREELY, _FREELY)
         with turn, whole:
-            storages = self._run(addresses, (), host_inputs)
+            storages = self._run(addresses, sizes, host_inputs)
             for number in self._written:
                 if arrays[number] is not given[number]:
                     backends[number].assign(given[number], arrays[number])
-        outputs = zip(storages, entry.outputs, strict=True)
+        outputs = zip(storages, shapes, strict=True)
         results: list[Any]
         if any(backend is not HOST for backend in backends):
-            results = [new_tensor(TensorImpl.new_base(storage, dense(port.shape), None)) for storage, port in outputs]
+            results = [new_tensor(TensorImpl.new_base(storage, dense(shape), None)) for storage, shape in outputs]
         else:
-            results = [on_host(storage.array).reshape(port.shape) for storage, port in outputs]
+            results = [on_host(storage.array).reshape(shape) for storage, shape in outputs]
             if any(isinstance(value, Tensor) for value in values):
                 results = [from_numpy(array) for array in results]
         return unflatten(entry.result, iter(results))

@@ -110,12 +110,13 @@ class SideEffects:
         self._rebindings: dict[int, _Rebinding] = {}
         # For each object that is replaced, its path and the slots in which it is.
         self._displaced: dict[int, tuple[str, set[Hashable]]] = {}
-        for change in call.changes:
-            self._lower(change)
-        self._lower_tensor_changes()
-        self._check_unaliased()
-        self._note_aliases()
-        self._emit_writes()
+        with call.trace.sizes.scope:
+            for change in call.changes:
+                self._lower(change)
+            self._lower_tensor_changes()
+            self._check_unaliased()
+            self._note_aliases()
+            self._emit_writes()
 
     def _emit_writes(self) -> None:
         rebindings = self._rebindings.values()

@@ -9,16 +9,21 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from gradkiln._capture.guarding.watched import WatchedTrace
+from gradkiln._capture.recording.scalars import SymbolicScalar
 from gradkiln._capture.recording.trace import Shadow
 from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import CompileError, modes
 from gradkiln._core.modules import named_arguments
+from gradkiln._core.pytree import tree_map
 from gradkiln._core.tensors import new_tensor
 from gradkiln._ops.creation import tensor, zeros_like
 from gradkiln._tensor import Tensor
+from gradkiln.aot._dynamic_shapes import VaryingInputs, VaryingInt, varying_axes
 from gradkiln.aot._trees import flatten, with_tensors
+from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import dense
 from gradkiln.ir.ops import OPS
+from gradkiln.ir.types import I64, TensorType
 from gradkiln.runtime import claims
 from gradkiln.runtime.artifact.manifest import Tree
 from gradkiln.runtime.footprints import GRAD
@@ -30,38 +35,56 @@ def _copied(example: Any) -> Tensor:
     return tensor(example)
 
 
+def _is_varying_int(obj: Any) -> bool:
+    return type(obj) is VaryingInt
+
+
+def _is_symbolic_scalar(obj: Any) -> bool:
+    return type(obj) is SymbolicScalar
+
+
 class EntrySpec(NamedTuple):
-    """An entry point as the user asked for it: a name, a function and example arguments."""
+    """An entry point as the user asked for it: a name, a function, example arguments and the sizes that vary."""
 
     name: str
     function: Callable[..., Any]
     # The nesting of the arguments.
     arguments: Tree
-    # A contiguous copy of each example tensor, which aliases nothing, with its path among the arguments.
-    inputs: list[tuple[str, Tensor]]
+    # A contiguous copy of each example tensor, which aliases nothing, or a `VaryingInt`, with its path.
+    inputs: list[tuple[str, Any]]
     # The arguments to trace with, which hold those copies.
     examples: list[Any]
-    # The tensors and arrays that were copied.
+    # What the user gave for each of the inputs.
     originals: list[Any]
+    varying: VaryingInputs
 
     @staticmethod
-    def of(name: object, pair: object) -> EntrySpec:
-        """Check what the user gave."""
+    def of(name: object, given: object) -> EntrySpec:
+        """Check what the user gave: a function, its example arguments, and perhaps their `dynamic_shapes`."""
         if not (isinstance(name, str) and name and name.isprintable()):
             raise TypeError(f"the name of an entry point must be printable text, but got {name!r}")
-        if not (isinstance(pair, tuple | list) and len(pair) == 2 and callable(pair[0])):
+        if not (isinstance(given, tuple | list) and len(given) in (2, 3) and callable(given[0])):
             raise TypeError(f"expected a function or a module, and its example arguments, for {name!r}")
-        function, args = pair
+        function, args, dynamic_shapes = given if len(given) == 3 else (*given, None)
         if isinstance(args, Tensor | np.ndarray):
             args = (args,)
         if not isinstance(args, tuple | list):
             raise TypeError(f"the example arguments of {name!r} must be a tuple, but got {type(args).__name__}")
+        named = named_arguments(function, args)
+        tensors: list[tuple[str, Any]] = []
+        # This refuses what cannot be an argument, before anything else walks through it.
+        for arg, path in named:
+            flatten(arg, path, tensors)
+        args, axes = varying_axes(function, named, [x for _, x in tensors], dynamic_shapes)
         examples: list[tuple[str, Any]] = []
-        trees = tuple(flatten(arg, path, examples) for arg, path in named_arguments(function, args))
-        inputs = [(path, _copied(x)) for path, x in examples]
-        copies = iter(copy for _, copy in inputs)
+        trees = tuple(flatten(arg, path, examples, _is_varying_int) for arg, path in named_arguments(function, args))
+        inputs = [(path, x if _is_varying_int(x) else _copied(x)) for path, x in examples]
+        copies = iter(copy for _, copy in inputs if not _is_varying_int(copy))
         copied_args = [with_tensors(arg, copies) for arg in args]
-        return EntrySpec(name, function, Tree("tuple", trees), inputs, copied_args, [x for _, x in examples])
+        originals = [x for _, x in examples]
+        return EntrySpec(
+            name, function, Tree("tuple", trees), inputs, copied_args, originals, VaryingInputs(inputs, axes)
+        )
 
 
 class TracedCall:
@@ -71,15 +94,18 @@ class TracedCall:
         self.spec = spec
         self.trace = WatchedTrace()
         undo.callback(self.trace.uninstall)
-        result = self.trace.run(spec.function, spec.examples, {})
+        # The shape of each input, in the symbols as they were declared.
+        self.shapes = spec.varying.declare(self.trace.sizes.scope)
+        result = self.trace.run(spec.function, self._symbolic_arguments(), {})
         self.changes = self.trace.changes
         if self.trace.placement or any(getattr(x, "is_cuda", False) for x in spec.originals):
             self.refuse("it uses CUDA tensors; export it from the CPU, with a target such as 'sm_80'")
         if lapse := self.trace.state.lapse:
             self.trace.state.doubt(lapse)
         returned: list[tuple[str, Any]] = []
-        self.result = flatten(result, "output", returned)
-        self.outputs = [(path, self.trace.read(self._tensor(item, path))) for path, item in returned]
+        self.result = flatten(result, "output", returned, _is_symbolic_scalar)
+        with self.trace.sizes.scope:
+            self.outputs = [(path, self._output(item, path)) for path, item in returned]
         # The position of each argument tensor, by its `id`. Every other tensor from outside is state.
         self.arguments = {id(given): number for number, (_, given) in enumerate(spec.inputs)}
         if self.trace.final_grad_mode != modes.grad_enabled:
@@ -88,7 +114,18 @@ class TracedCall:
             if not recall.is_state:
                 problem = f"the cached function {recall.path} is given an argument"
                 self.refuse(f"{problem}, and would keep the example's result")
-        self._check_arguments()
+        with self.trace.sizes.scope:
+            self._check_arguments()
+
+    def _symbolic_arguments(self) -> list[Any]:
+        """Give the example tensors their symbolic shapes, and put symbolic scalars for the integers that vary."""
+        numbers = {}
+        for (_, example), shape in zip(self.spec.inputs, self.shapes, strict=True):
+            if _is_varying_int(example):
+                (numbers[id(example)],) = self.trace.scalars.for_user(shape)
+            elif shape != example.shape:
+                self.trace.sizes.expect(example, shape)
+        return [tree_map(lambda leaf: numbers.get(id(leaf), leaf), arg) for arg in self.spec.examples]
 
     def refuse(self, problem: str) -> NoReturn:
         """Raise `CompileError` for this entry point."""
@@ -102,6 +139,8 @@ class TracedCall:
         """Refuse what an artifact cannot do with an argument, which is a bare buffer that aliases no state."""
         state = [shadow.tensor for shadow in self.state_shadows().values()]
         for (path, copy), original in zip(self.spec.inputs, self.spec.originals, strict=True):
+            if _is_varying_int(original):
+                continue
             elements = original.numpy(force=True) if isinstance(original, Tensor) else original
             for other in state:
                 if np.shares_memory(elements, other.numpy(force=True)):
@@ -117,10 +156,14 @@ class TracedCall:
                 advice = f"differentiate {path}.detach().requires_grad_(), and return the gradient"
                 self.refuse(f"the argument {path} cannot have a .grad in an artifact; {advice}")
 
-    def _tensor(self, item: Any, path: str) -> Tensor:
+    def _output(self, item: Any, path: str) -> Value:
+        if _is_symbolic_scalar(item):
+            if (size := self.trace.scalars.size_of(item)) is None:
+                raise TypeError(f"{path} is a number that changes from call to call, and no size; return a tensor")
+            return self.trace.emit(OPS["full_symbolic"], (), {"type": TensorType(I64, ()), "value": size})[0]
         if not isinstance(item, Tensor):
             raise TypeError(f"{path} is NumPy's {type(item).__name__}, which cannot change from call to call")
-        return item
+        return self.trace.read(item)
 
     def zeros(self, like: Tensor) -> Tensor:
         """Return zeros as if the call had made them."""

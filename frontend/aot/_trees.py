@@ -6,7 +6,7 @@ import collections
 import functools
 import json
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ import numpy as np
 from gradkiln._core.pytree import children, is_container, tree_map
 from gradkiln._tensor import Tensor
 from gradkiln.ir.printer import printable
-from gradkiln.runtime.artifact.contents import MAX_DEPTH
 from gradkiln.runtime.artifact.manifest import Tree
+from gradkiln.runtime.artifact.validation import MAX_DEPTH
 
 _PLAIN = (type(None), bool, int, float, str)
 
@@ -39,11 +39,13 @@ def _members(obj: Any) -> tuple[Tree, dict[Any, Any]] | None:
     return None
 
 
-def flatten(obj: Any, path: str, tensors: list[tuple[str, Any]], depth: int = 1) -> Tree:
-    """Return the structure of `obj`, and add its tensors and arrays to `tensors` with their paths."""
-    if _is_tensor(obj):
+def flatten(
+    obj: Any, path: str, tensors: list[tuple[str, Any]], varies: Callable[[Any], bool] = lambda _: False, depth: int = 1
+) -> Tree:
+    """Return the structure of `obj`. Add to `tensors`, with its path, each tensor, array and number that `varies`."""
+    if varies(obj) or _is_tensor(obj):
         tensors.append((printable(path), obj))
-        return Tree("tensor")
+        return Tree("number" if varies(obj) else "tensor")
     if type(obj) in _PLAIN:
         return Tree("value", text=json.dumps(obj))
     if (members := _members(obj)) is None:
@@ -53,7 +55,7 @@ def flatten(obj: Any, path: str, tensors: list[tuple[str, Any]], depth: int = 1)
         )
     if depth >= MAX_DEPTH:
         raise TypeError(f"{path} is nested over {MAX_DEPTH} deep")
-    items = tuple(flatten(item, f"{path}.{key}", tensors, depth + 1) for key, item in members[1].items())
+    items = tuple(flatten(item, f"{path}.{key}", tensors, varies, depth + 1) for key, item in members[1].items())
     return Tree(members[0].kind, items, members[0].keys, members[0].text)
 
 
@@ -64,7 +66,7 @@ def with_tensors(obj: Any, tensors: Iterator[Any]) -> Any:
 
 def collect(tree: Tree, obj: Any, path: str, tensors: list[Any]) -> None:
     """Add what `obj` has in the places of the tree's tensors. All else must be as it was at export."""
-    if tree.kind == "tensor":
+    if tree.kind in ("tensor", "number"):
         tensors.append(obj)
     elif tree.kind == "value":
         if type(obj) not in _PLAIN or json.dumps(obj) != tree.text:
@@ -94,6 +96,8 @@ def unflatten(tree: Tree, tensors: Iterator[Any]) -> Any:
     """Return the structure with the next of `tensors` in each place of one."""
     if tree.kind == "tensor":
         return next(tensors)
+    if tree.kind == "number":
+        return next(tensors).item()
     if tree.kind == "value":
         return json.loads(tree.text)
     items = [unflatten(item, tensors) for item in tree.items]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import shlex
 import statistics
 import tempfile
@@ -15,16 +16,17 @@ from typing import Any
 import numpy as np
 
 import gradkiln as gk
-from gradkiln.aot._trees import flatten, unflatten
+from gradkiln.aot._trees import collect, unflatten
 from gradkiln.cli.errors import CommandError
 from gradkiln.cli.loading import chosen_entry, read_array, refuse_overwriting
 from gradkiln.cli.onnx import is_onnx
 from gradkiln.ir.printer import counted, printable
-from gradkiln.ir.types import BF16, Array, TensorType, dtype_of
-from gradkiln.runtime.artifact.container import VERSION
+from gradkiln.ir.types import BF16, Array, Shape, TensorType, dtype_of
+from gradkiln.runtime.artifact.container import version_of
 from gradkiln.runtime.artifact.contents import read_artifact
 from gradkiln.runtime.artifact.faults import may_be_miscompiled
-from gradkiln.runtime.artifact.manifest import Port
+from gradkiln.runtime.artifact.manifest import Entry, Port
+from gradkiln.runtime.artifact.shapes import axis_of, spell_axis, spell_range, spell_type
 from gradkiln.runtime.files import draft_folder, replace_file
 
 _FEWEST_CALLS = 5
@@ -47,13 +49,21 @@ def _loaded(options: Namespace) -> tuple[gk.aot.Program, list[str]]:
         return gk.aot.load(path, options.device), files
 
 
+def _input(file: str, port: Port) -> Array:
+    if port.is_number and re.fullmatch(r"-?[0-9]{1,18}", file):
+        return np.array(int(file))
+    array = read_array(file)
+    if port.is_number and array.shape:
+        raise CommandError(f"{port.name} is an integer, but {file} has the shape {list(array.shape)}")
+    # A .npy file cannot hold bfloat16.
+    return array.astype(BF16.numpy) if port.type.dtype is BF16 and array.dtype == np.float32 else array
+
+
 def _inputs(entry: gk.aot.EntryPoint, files: list[str]) -> list[Array]:
     ports = entry._entry.inputs
     if len(files) != len(ports):
         raise CommandError(f"{entry!r} takes {counted(len(ports), '.npy file')}, but got {len(files)}")
-    # A .npy file cannot hold bfloat16.
-    arrays = zip(map(read_array, files), ports, strict=True)
-    return [a.astype(BF16.numpy) if port.type.dtype is BF16 and a.dtype == np.float32 else a for a, port in arrays]
+    return list(map(_input, files, ports))
 
 
 @contextlib.contextmanager
@@ -74,9 +84,10 @@ def run(options: Namespace) -> None:
     program, files = _loaded(options)
     entry = program[chosen_entry(program.entries, options.entry)]
     inputs = _inputs(entry, files)
-    results: list[tuple[str, Any]] = []
+    outputs: list[Any] = []
     with _calling():
-        flatten(entry(*unflatten(entry._entry.arguments, iter(inputs))), "output", results)
+        collect(entry._entry.result, entry(*unflatten(entry._entry.arguments, iter(inputs))), "output", outputs)
+    results = [(port.name, np.asarray(x)) for port, x in zip(entry._entry.outputs, outputs, strict=True)]
     results += [(f"input.{port.name}", x) for port, x in zip(entry._entry.inputs, inputs, strict=True) if port.written]
     arrays: dict[str, Any] = {}
     for name, x in results:
@@ -96,11 +107,18 @@ def run(options: Namespace) -> None:
         print(f"{name}: {TensorType(dtype_of(array.dtype), array.shape)}{shown}")
 
 
-def _dummy_input(port: Port) -> Array:
+def _dummy_input(port: Port, shape: Shape) -> Array:
     """Return an input to time with. Integers are 0, the one index that is valid for anything."""
+    if port.is_number:
+        return np.array(shape[0])
     if port.type.dtype.is_floating_point:
-        return np.asarray(np.random.default_rng(0).random(port.shape, np.float32), port.type.dtype.numpy)
-    return np.zeros(port.shape, port.type.dtype.numpy)
+        return np.asarray(np.random.default_rng(0).random(shape, np.float32), port.type.dtype.numpy)
+    return np.zeros(shape, port.type.dtype.numpy)
+
+
+def _dummy_inputs(entry: gk.aot.EntryPoint) -> list[Array]:
+    """Return inputs of the example's shapes."""
+    return [_dummy_input(port, port.shape) for port in entry._entry.inputs]
 
 
 def bench(options: Namespace) -> None:
@@ -113,7 +131,7 @@ def bench(options: Namespace) -> None:
     times_each = options.entry is None and not options.inputs
     for name in program.entries if times_each else [chosen_entry(program.entries, options.entry)]:
         entry = program[name]
-        inputs = _inputs(entry, files) if files else list(map(_dummy_input, entry._entry.inputs))
+        inputs = _inputs(entry, files) if files else _dummy_inputs(entry)
         args = unflatten(entry._entry.arguments, iter(inputs))
         times: list[float] = []
         end = time.perf_counter() + options.seconds
@@ -126,24 +144,32 @@ def bench(options: Namespace) -> None:
         print(f"{printable(name)}: {later} over {len(times) - 1} calls, after a first of {times[0]:.4g} ms")
 
 
+def _described(entry: Entry) -> list[str]:
+    steps = max(map(len, entry.steps.values()), default=0)
+    arena = "that follows the sizes" if entry.arena_bytes < 0 else f"of {entry.arena_bytes:,} bytes"
+    effect = "writes" if entry.writes_state else "does not write"
+    lines = [f"entry point {entry.name}: {steps} kernels, an arena {arena}, {effect} state"]
+    lines += [f"  input {port.name}: {spell_type(port)}{', written' if port.written else ''}" for port in entry.inputs]
+    lines += [f"  {port.name}: {spell_type(port)}" for port in entry.outputs]
+    for source in entry.symbols:
+        port, axis = entry.inputs[source.input], axis_of(entry, source)
+        sizes = spell_range(axis.lowest, axis.highest, axis.step)
+        lines.append(f"  {spell_axis(port, axis.number)} is {sizes}, and {port.shape[axis.number]} in the example")
+    return lines + [f"  {requirement}" for requirement in entry.requirements]
+
+
 def inspect(options: Namespace) -> None:
     """Describe an artifact. Nothing in it is loaded as code."""
     contents = read_artifact(Path(options.artifact))
     manifest = contents.manifest
-    lines = [f"format {VERSION}, written by {manifest.producer}"]
+    lines = [f"format {version_of(Path(options.artifact))}, written by {manifest.producer}"]
     for name, (code, pool) in contents.code.items():
         lines.append(f"target {name}: {len(code) + len(pool):,} bytes of code")
         if may_be_miscompiled(contents, name):
             rebuild = shlex.join(["gradkiln", "compile", options.artifact, "--target", ",".join(manifest.targets)])
             lines.append(f"  may be miscompiled, so each load compiles it again; rebuild it with `{rebuild}`")
     for entry in manifest.entries:
-        steps = max(map(len, entry.steps.values()), default=0)
-        effect = "writes" if entry.writes_state else "does not write"
-        lines.append(
-            f"entry point {entry.name}: {steps} kernels, an arena of {entry.arena_bytes:,} bytes, {effect} state"
-        )
-        lines += [f"  input {port.name}: {port.type}{', written' if port.written else ''}" for port in entry.inputs]
-        lines += [f"  {port.name}: {port.type}" for port in entry.outputs]
+        lines += _described(entry)
     lines.append(f"state: {sum(block.nbytes for block in contents.state):,} bytes")
     for name, view in manifest.views.items():
         block = contents.state[view.block]

@@ -22,15 +22,17 @@ import xxhash
 from gradkiln.ir.types import DTYPES, MAX_BYTES, MAX_RANK, Array, TensorType, dtype_of
 from gradkiln.runtime.files import replace_file
 
-VERSION = 1
+# That of artifacts. Weights and saved states have not changed since the first, and so libraries of any age share them.
+VERSION, DATA_VERSION = 2, 1
 ALIGNMENT = 64
 Size = Annotated[int, msgspec.Meta(ge=0, le=MAX_BYTES)]
 Sizes = Annotated[tuple[Size, ...], msgspec.Meta(max_length=MAX_RANK)]
 
 _OPENING = b'{"__metadata__":{"gradkiln.format":"'
-_PREFIX = _OPENING + b'%d","gradkiln.xxh64":"' % VERSION
+# What precedes the checksum in each version. All have one length.
+_PREFIXES = {version: _OPENING + b'%d","gradkiln.xxh64":"' % version for version in range(1, VERSION + 1)}
 # Where in a file the checksum's hexadecimal digits lie.
-CHECKSUM = slice(8 + len(_PREFIX), 8 + len(_PREFIX) + 16)
+CHECKSUM = slice(8 + len(_PREFIXES[VERSION]), 8 + len(_PREFIXES[VERSION]) + 16)
 _MAX_HEADER = 100_000_000
 RESERVED_NAMES = "__metadata__", "__padding__"
 
@@ -82,7 +84,7 @@ def _in_order(arrays: Mapping[str, Array]) -> dict[str, Array]:
     return dict(sorted(arrays.items(), key=lambda item: (item[1].nbytes % ALIGNMENT > 0, -item[1].itemsize)))
 
 
-def seal(state: Mapping[str, Array], fixed: Mapping[str, Array] | None = None) -> Sealed:
+def seal(state: Mapping[str, Array], fixed: Mapping[str, Array] | None = None, version: int = DATA_VERSION) -> Sealed:
     """Lay contiguous arrays out. `state` comes last, with the same layout whatever precedes it."""
     arrays = _in_order(fixed or {})
     if gap := -sum(array.nbytes for array in arrays.values()) % ALIGNMENT:
@@ -102,7 +104,7 @@ def seal(state: Mapping[str, Array], fixed: Mapping[str, Array] | None = None) -
     checksum = xxhash.xxh64(seed=xxhash.xxh64_intdigest(rest))
     for array in arrays.values():
         checksum.update(bytes_of(array).data)
-    text = _PREFIX + checksum.hexdigest().encode() + rest
+    text = _PREFIXES[version] + checksum.hexdigest().encode() + rest
     header = len(text).to_bytes(8, "little") + text
     return Sealed(header, arrays, {name: len(header) + start for name, start in starts.items()}, len(header) + end)
 
@@ -119,15 +121,25 @@ def is_sealed(path: Path) -> bool:
         return file.read(8 + len(_OPENING))[8:] == _OPENING
 
 
+def _version(head: bytes) -> int | None:
+    return next((version for version, prefix in _PREFIXES.items() if head.startswith(prefix, 8)), None)
+
+
+def version_of(path: Path) -> int | None:
+    """Return the version of a file, if it is one that can be read."""
+    with path.open("rb") as file:
+        return _version(file.read(CHECKSUM.start))
+
+
 def _check_version(head: bytes) -> None:
     version = re.match(re.escape(_OPENING) + rb'(\d{1,9})"', head[8:])
     if version and int(version[1]) > VERSION:
         raise ArtifactError(
             f"it has format version {int(version[1])}, but this gradkiln reads up to {VERSION}; upgrade gradkiln"
         )
-    if len(head) < CHECKSUM.stop and _PREFIX.startswith(head[8 : CHECKSUM.start]):
+    if len(head) < CHECKSUM.stop and any(each.startswith(head[8 : CHECKSUM.start]) for each in _PREFIXES.values()):
         raise ArtifactError(f"it is truncated: it has only {len(head)} bytes")
-    if not head[8:].startswith(_PREFIX):
+    if not _version(head):
         raise ArtifactError("it does not begin as the files of gradkiln.aot do")
 
 
@@ -154,7 +166,7 @@ def _entries(header: bytes, data: Array) -> dict[str, Array]:
 def is_altered(contents: memoryview) -> bool:
     """Whether a whole file is sealed, and its checksum does not fit it."""
     header = bytes(contents[: 8 + int.from_bytes(contents[:8], "little")])
-    if not header.startswith(_PREFIX, 8):
+    if not _version(header):
         return False
     return xxhash.xxh64_hexdigest(contents[len(header) :], seed_of(header)).encode() != header[CHECKSUM]
 

@@ -71,7 +71,7 @@ def test_an_altered_byte_is_refused(folder, place, bits):
 
 
 def test_other_files_are_refused(folder):
-    assert "version 2, but this gradkiln reads up to 1" in refusal(folder, WHOLE.replace(b'format":"1', b'format":"2'))
+    assert "version 3, but this gradkiln reads up to 2" in refusal(folder, WHOLE.replace(b'format":"1', b'format":"3'))
     assert "instead of" in refusal(folder, WHOLE + b"\n")
     assert "does not begin as" in refusal(folder, safetensors.numpy.save({"x": np.zeros(99)}))
     gk.aot.load(VERSION_1).save_state(folder / "state")
