@@ -127,6 +127,8 @@ class Capture:
         symbols = [f"{symbol} is {labels[symbol.name]}" for symbol in sizes.scope.symbols]
         symbols += [f"{path} is an input" for path in sizes.numbers if {path, f"-{path}"}.isdisjoint(labels.values())]
         facts = tuple((spelled(fact, labels), fact.where) for fact in sizes.scope.facts)
+        pins = [step for step in self.trace.scalars.steps.values() if step.is_pin]
+        facts += tuple((f"a number from {step.subject} to be {step.result!r}", step.where) for step in pins)
         return SizeReport(tuple(symbols), facts, failure)
 
     def link(self, run: Run) -> Callable[..., Any]:
@@ -144,9 +146,14 @@ class Capture:
         """Return a copy of each input of the graph, as the traced call would find it."""
         if self.trace.placement:
             raise NotImplementedError("this tool works only on the CPU; move the model there")
-        addresses = self._as_traced([f"return {self._script.expression(self._addresses)}"])
         types = at_hints(tuple(value.type for value in self.graph.inputs))
-        return [array_at(address, type).copy() for address, type in zip(addresses, types, strict=True)]
+
+        def copies(addresses: Sequence[int]) -> list[Array]:
+            return [array_at(address, type).copy() for address, type in zip(addresses, types, strict=True)]
+
+        # Some inputs last only as long as the call does.
+        arrays: list[Array] = self._as_traced([f"return run({self._script.expression(self._addresses)})"], run=copies)
+        return arrays
 
     def _as_traced(self, body: Sequence[str], **names: object) -> Any:
         """Run some statements once, with the objects that the trace saw in the variables that guards would fill."""

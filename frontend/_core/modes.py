@@ -11,7 +11,7 @@ from gradkiln._core.frames import Locator
 from gradkiln.ir.graph import Graph, Location, Node, Value
 from gradkiln.ir.op import Op
 from gradkiln.ir.sizes import Dim, SizeScope
-from gradkiln.ir.types import Array, Shape
+from gradkiln.ir.types import Array, DType, Shape
 from gradkiln.runtime.storage import CPU
 
 _T = TypeVar("_T")
@@ -47,8 +47,11 @@ class Scalars(Protocol):
     def size_of(self, number: Any) -> Dim | None:
         """Return the size that a symbolic scalar or a `SymInt` is, or None for any other number."""
 
-    def input_for(self, number: Any) -> Value | None:
-        """Return the input that each call fills with a symbolic scalar, or None for any other number."""
+    def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Return the result of a pure function: symbolic if it is a number, and otherwise guarded."""
+
+    def input_for(self, number: Any, dtype: DType) -> Value | None:
+        """Return the input that each call fills with a symbolic scalar, or None if it needs none."""
 
 
 class Sizes(Protocol):

@@ -205,13 +205,12 @@ def repeated(value: Scalar, type: TensorType) -> Operand:
     """Return a number repeated, as arithmetic converts it: floats round, and integers wrap."""
     if modes.trace:
         scalars = modes.trace.root.scalars
+        if number := scalars.input_for(value, type.dtype):
+            return Operand(Operand(number, number.type).cast(_widened(type).dtype).broadcast(type.shape).data, type)
         size = scalars.size_of(value)
         if size is not None and is_symbolic(size):
             return create("full_symbolic", type, value=size)
-        if size is not None:
-            value = size
-        elif type.dtype.is_floating_point and (number := scalars.input_for(value)):
-            return Operand(Operand(number, number.type).cast(_widened(type).dtype).broadcast(type.shape).data, type)
+        value = scalars.pin(value) if size is None else size
     value = convert_scalar(value, _widened(type).dtype)
     if modes.trace is None and value:
         return Operand(_filling(value, type), type)

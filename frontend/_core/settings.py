@@ -46,6 +46,12 @@ for _name in ("items", "values", "copy", "update", "setdefault", "pop", "popitem
     setattr(Settings, _name, _pinning(_name))
 
 
+def repeatable(function: Callable[..., float], *operands: Any) -> float:
+    """Call a pure function of numbers and constants. A trace takes it as one step, and so fixes none of the numbers."""
+    number: float = modes.trace.root.scalars.apply(function, *operands) if modes.trace else function(*operands)
+    return number
+
+
 def ensure_state(mapping: MutableMapping[Any, Any], key: Any, make: Callable[[], Any]) -> Any:
     """Return an entry of an optimizer's state, creating it first if it is missing, so that one trace serves."""
     if modes.trace is not None:

@@ -112,7 +112,7 @@ def as_number(value: Any) -> Scalar:
     """Return a number as a plain Python one."""
     if not is_number(value):
         raise TypeError(f"expected a Tensor or a number, but got {type(value).__name__}")
-    number: Scalar = value.item() if issubclass(type(value), np.generic) else value
+    number: Scalar = value.item() if isinstance(value, np.generic) else value
     if isinstance(number, int) and not -(2**63) <= number < 2**64:
         raise OverflowError(f"{number} does not fit in 64 bits")
     return number

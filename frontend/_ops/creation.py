@@ -105,16 +105,20 @@ def constant(data: Any) -> Operand:
     return operand
 
 
+def read_only_copy(data: Array | Tensor) -> Tensor:
+    """Return what a trace has for a tensor on an array's memory. It is a copy, so a write could not reach the array."""
+    copy = tensor(data, device="cpu")
+    impl_of(copy).storage.writable = False
+    return copy
+
+
 def from_numpy(ndarray: Array) -> Tensor:
     """Return a tensor that shares the array's memory."""
     if not isinstance(ndarray, np.ndarray):
         raise TypeError(f"expected np.ndarray, but got {type(ndarray).__name__}")
     dtype = dtype_of(ndarray.dtype)
     if modes.trace is not None:
-        # The array's contents are a checked constant of the trace, so a write could not reach it.
-        copy = tensor(ndarray, device="cpu")
-        impl_of(copy).storage.writable = False
-        return copy
+        return read_only_copy(ndarray)
     sizes = zip(ndarray.shape, ndarray.strides, strict=True)
     if not ndarray.flags.aligned or any(size > 1 and (step < 0 or step % dtype.itemsize) for size, step in sizes):
         raise ValueError("the array has negative or unaligned strides; pass array.copy()")

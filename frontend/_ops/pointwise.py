@@ -259,7 +259,8 @@ def pow(input: Tensor | Scalar, exponent: Tensor | Scalar) -> Tensor:
         if exponent < 0 and not dtype.is_floating_point:
             raise RuntimeError("integers to negative integer powers are not allowed")
         check_no_wrap(exponent, dtype)
-        if exponent in _SIMPLE_POWERS:
+        # Hashing would fix a symbolic scalar, and comparing does not.
+        if exponent in tuple(_SIMPLE_POWERS):
             return elementwise(_SIMPLE_POWERS[exponent], input, dtype=dtype)
     return elementwise(lambda a, b: a.zip("pow", b), input, exponent)
 

@@ -1,4 +1,4 @@
-"""Lowers the arithmetic on an optimizer's hyperparameters from Python into the graph, where C can run it too.
+"""Lowers the arithmetic on an optimizer's hyperparameters and on sizes into the graph, where C can run it too.
 
 Each hyperparameter becomes a float64 of the state. Where Python branched on one, the graph gets a `check` op in the
 place of a guard.
@@ -6,27 +6,20 @@ place of a guard.
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from gradkiln._capture.recording.scalars import Step, SymbolicScalar
+from gradkiln._capture.recording.scalars import Step, SymbolicScalar, can_be_symbolic
+from gradkiln._capture.recording.scalars.formulas import GRAPH_OPS
 from gradkiln._core.settings import Settings
 from gradkiln.aot._state import StateLayout
 from gradkiln.ir.graph import Builder, Symbol
 from gradkiln.ir.ops import OPS
+from gradkiln.ir.sizes import is_symbolic
 from gradkiln.ir.types import F64, I64, TensorType
 
 _NUMBER = TensorType(F64, ())
-# The op for each function and number of operands.
-_ARITHMETIC: dict[tuple[Callable[..., Any], int], str] = {
-    **{(getattr(operator, name), 2): name for name in ("add", "sub", "mul", "pow")},
-    **{(getattr(operator, name), 1): name for name in ("neg", "abs")},
-    **{(getattr(math, name), 1): name for name in ("sqrt", "exp", "log", "sin", "cos")},
-    (operator.truediv, 2): "div",
-    (math.pow, 2): "pow",
-}
 _CONDITIONS: dict[Callable[..., Any], Callable[..., Symbol]] = {
     **{function: function for function in (operator.lt, operator.le, operator.gt, operator.ge)},
     operator.eq: Symbol.eq,
@@ -56,8 +49,12 @@ class ScalarLowering:
 
     def symbol(self, number: Any) -> Symbol:
         """Return the graph's value for a symbolic scalar or a Python number."""
-        if type(number) is SymbolicScalar:
+        if type(number) is SymbolicScalar and number.dim is None:
             return self._lowered[id(number)][0]
+        if type(number) is SymbolicScalar:
+            number = number.scalars.final_size(number)
+        if is_symbolic(number):
+            return self._builder.emit(OPS["full_symbolic"], (), {"type": _NUMBER, "value": number})[0]
         return self._builder.emit(OPS["full"], (), {"type": _NUMBER, "value": float(number)})[0]
 
     def _require(self, holds: Symbol, blocks: frozenset[int]) -> None:
@@ -70,23 +67,29 @@ class ScalarLowering:
 
     def lower(self, step: Step) -> None:
         """Emit the ops for one step of the trace's scalar arithmetic."""
-        function, operands, result, _ = step
+        function, operands, result, *_ = step
         if isinstance(operands[0], Settings):
             if type(result) is SymbolicScalar:
                 block = self._state.hyperparameter(*operands)
                 self._lowered[id(result)] = self.input(block), frozenset([block])
             return
-        symbolic = [operand for operand in operands if type(operand) is SymbolicScalar]
+        if type(result) is SymbolicScalar and result.dim is not None:
+            return
+        symbolic = [operand for operand in operands if type(operand) is SymbolicScalar and operand.dim is None]
         blocks = frozenset[int]().union(*(self._lowered[id(operand)][1] for operand in symbolic))
         first, *others = map(self.symbol, operands)
         if function in _CONDITIONS:
             holds = _CONDITIONS[function](first, *others)
             self._require(holds if result else ~holds, blocks)
-        elif type(result) is SymbolicScalar and (function, len(operands)) in _ARITHMETIC:
-            self._lowered[id(result)] = first.apply(_ARITHMETIC[function, len(operands)], *others), blocks
+        elif (
+            type(result) is SymbolicScalar and can_be_symbolic(result.value) and (function, len(operands)) in GRAPH_OPS
+        ):
+            op = GRAPH_OPS[function, len(operands)]
+            self._lowered[id(result)] = first if op == "cast" else first.apply(op, *others), blocks
         else:
             # The IR has no such op, so the graph is specialized on the operands' values.
             for operand in symbolic:
-                self._require(self.symbol(operand).eq(operand.value), self._lowered[id(operand)][1])
+                if operand.formula is None:
+                    self._require(self.symbol(operand).eq(operand.value), self._lowered[id(operand)][1])
             if type(result) is SymbolicScalar:
                 self._lowered[id(result)] = self.symbol(result.value), frozenset()

@@ -93,6 +93,7 @@ class TracedCall:
     def __init__(self, spec: EntrySpec, undo: contextlib.ExitStack) -> None:
         self.spec = spec
         self.trace = WatchedTrace()
+        self.trace.scalars.has_python = False
         undo.callback(self.trace.uninstall)
         # The shape of each input, in the symbols as they were declared.
         self.shapes = spec.varying.declare(self.trace.sizes.scope)

@@ -14,6 +14,7 @@ from gradkiln._capture.guarding.watching.changes import Change, Refilling, path_
 from gradkiln._capture.guarding.watching.holders import Items, attributes_of, base_of, member, slots_of
 from gradkiln._capture.guarding.watching.objects import is_constant, is_value
 from gradkiln._capture.guarding.watching.watcher import Watcher
+from gradkiln._capture.recording.trace import Trace
 from gradkiln._core.engine import OUTER_HISTORY
 from gradkiln._core.impl import LEAF, UNREAD, TensorImpl
 from gradkiln._core.modes import modes
@@ -109,7 +110,8 @@ def eager_arrays(capture: Capture) -> dict[str, Array]:
     trace = capture.trace
     function, args, kwargs = capture.call
     outer = modes.eager, modes.grad_enabled
-    watcher = Watcher()
+    # A trace without dynamism makes no number symbolic.
+    watcher = Watcher(Trace().scalars)
     watcher.start_from(function, named_arguments(function, args), kwargs)
     with signals.deferred(), _copied(trace):
         modes.eager = True

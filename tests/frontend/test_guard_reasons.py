@@ -196,7 +196,7 @@ def test_a_cached_function_is_not_run_to_explain_a_miss():
         (guards.HasScalarType, abs, 0.5, "group['lr'] has another type; it is now 0.5"),
         (
             guards.HasScalarValue,
-            float,
+            lambda rate: len(str(rate)),
             3,
             "Python code depends on group['lr'], which has changed; what it saw was 2 and is now 3",
         ),
@@ -214,7 +214,7 @@ def test_arithmetic_that_shares_its_operands_is_repeated_once_to_explain_a_miss(
         root = group["lr"]
         for _ in range(50):
             root = (root + group["lr"] / root) / 2
-        return X * float(root)
+        return X * float(str(root))
 
     _, text = cause(newtons_root, (), (), lambda: group.update(lr=9.0))
     assert text.endswith("what it saw was 2.0 and is now 3.0")
@@ -223,7 +223,7 @@ def test_arithmetic_that_shares_its_operands_is_repeated_once_to_explain_a_miss(
 def test_a_setting_that_outgrows_a_float():
     group = gk.optim.SGD([gk.nn.Parameter(gk.ones(1))], lr=2).param_groups[0]
     found = cause(lambda: gk.nn.functional.leaky_relu(X, group["lr"]), (), (), lambda: group.update(lr=10**400))
-    assert found == (guards.FitFloats, "a setting of an optimizer no longer fits a float")
+    assert found == (guards.FitFloats, "a number no longer fits a float")
 
 
 def test_a_hook():

@@ -11,7 +11,7 @@ from math import cos
 import pytest
 
 import gradkiln as gk
-from gradkiln._capture.recording.scalars import _STAND_INS
+from gradkiln._capture.recording.scalars.stand_ins import _STAND_INS
 
 POWER_OF_TWO = functools.partial(math.pow, 2)
 FORMULAS = {

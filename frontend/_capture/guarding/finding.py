@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gradkiln._capture.guarding import guards
@@ -33,7 +33,7 @@ from gradkiln._capture.guarding.watching.objects import is_constant, is_transpar
 from gradkiln._capture.guarding.watching.refs import Ref
 from gradkiln._capture.guarding.watching.state import LONG_RUN, Recall
 from gradkiln._capture.recording.history import hooks_of
-from gradkiln._capture.recording.scalars import SymbolicScalar
+from gradkiln._capture.recording.scalars import Step, SymbolicScalar
 from gradkiln._capture.recording.trace import Shadow
 from gradkiln._core.modes import modes
 from gradkiln._core.modules import named_arguments
@@ -63,6 +63,8 @@ class CallGuards:
         # The guards on what the watcher saw, and after them those on what is computed from that, such as addresses.
         self.on_state: list[Guard] = []
         self.derived: list[Guard] = []
+        # Between the two, those that take symbolic scalars from containers. Sizes may be among them.
+        self.on_numbers: list[Guard] = []
         # By the `id` of each object from outside, and of each symbolic scalar.
         self.sources: dict[int, Source] = {}
         self.tensors: dict[Shadow, TensorSources] = {}
@@ -87,12 +89,12 @@ class CallGuards:
 
     def all(self) -> list[Guard]:
         """Return the guards in the order in which they are checked."""
-        return self.on_state + self.derived
+        return self.on_state + self.on_numbers + self.derived
 
     def given_seen(self) -> list[Guard]:
         """Return those that remain if Python's state is taken to be what was `seen`. Memory must still fit."""
         on_tensors = [guard for guard in self.on_state if isinstance(guard, guards.HasSignature | guards.HasRole)]
-        return on_tensors + self.derived
+        return on_tensors + self.on_numbers + self.derived
 
 
 def _is_needed(ref: Ref) -> bool:
@@ -310,16 +312,17 @@ class _Walk(Reads):
             self.found.append(guards.AreNoneOf(Tuple(varying), "", None, self._in_bulk))
 
 
-def _guard_scalars(result: CallGuards) -> None:
-    """Repeat the arithmetic on an optimizer's settings, and guard what Python code has learnt from it."""
-    for function, operands, outcome, subject in result.trace.scalars.steps.values():
+def _guards_on_steps(result: CallGuards, steps: Iterable[Step]) -> Iterator[Guard]:
+    """Repeat the arithmetic on symbolic scalars, and guard what Python code has learnt from it."""
+    for function, operands, outcome, subject, where in steps:
         source = Call(function, tuple(map(result.source_of, operands)))
-        result.derived.append(guards.IsComputable(source, subject, None))
+        yield guards.IsComputable(source, subject, None)
         if type(outcome) is SymbolicScalar:
             result.sources[id(outcome)] = source
-            result.derived.append(guards.HasScalarType(source, subject, None, type(outcome.value)))
+            result.sizes.add_number(outcome, source)
+            yield guards.HasScalarType(source, subject, None, type(outcome.value))
         else:
-            result.derived.append(guards.HasScalarValue(source, subject, None, outcome))
+            yield guards.HasScalarValue(source, subject, where, outcome)
 
 
 def find_guards(trace: WatchedTrace, roots: Roots) -> CallGuards:
@@ -328,8 +331,10 @@ def find_guards(trace: WatchedTrace, roots: Roots) -> CallGuards:
     for name, path in _MODES.items():
         result.on_state.append(guards.HasMode(Attribute(Constant(modes), name), path, None, getattr(modes, name)))
     _Walk(result).run(roots)
+    steps = trace.scalars.steps.values()
+    result.on_numbers += _guards_on_steps(result, (step for step in steps if step.reads_state))
     result.sizes.find_symbols()
-    _guard_scalars(result)
+    result.derived += _guards_on_steps(result, (step for step in steps if not step.reads_state))
     for tensor, outside in trace.unrelated:
         others = Tuple(tuple(result.sources[id(other)] for other in outside))
         result.derived.append(guards.IsUnrelated(result.sources[id(tensor)], trace.path(tensor), None, others))

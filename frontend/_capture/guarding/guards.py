@@ -332,7 +332,7 @@ class IsUndrawn(Guard):
         return f"{self.path} has been drawn from"
 
 
-# An optimizer's settings, and the symbolic scalars that are computed from them. The `path` is that of the setting.
+# Symbolic scalars. The `path` is that of the setting, the argument or the size from which one is computed.
 
 
 @record
@@ -363,14 +363,11 @@ class HasScalarValue(HasValue):
 
 
 @record
-class FitFloats(Guard):
-    """Some symbolic scalars fit `float64`. Checking stores them in `memory`, where the program reads them."""
-
-    source: Tuple
-    memory: Array
+class FitFloats(IsReadable):
+    """The symbolic scalars that the program takes can be packed for it, which an integer may be too large for."""
 
     def reason(self) -> str:
-        return "a setting of an optimizer no longer fits a float"
+        return "a number no longer fits a float"
 
 
 # Tensors. Unless it says otherwise, the source of such a guard leads to a `TensorImpl`.

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Container
-
-import numpy as np
 
 from gradkiln._backend.devices import on_host
 from gradkiln._capture.guarding.finding import CallGuards
 from gradkiln._capture.guarding.guards import AreApart, FitFloats, IsFrozen, IsSameAddress
-from gradkiln._capture.guarding.sources import Before, Constant, Source, Tuple
+from gradkiln._capture.guarding.sources import Before, Call, Source, Tuple, Within
 from gradkiln._capture.recording.memory import Window
 from gradkiln._capture.recording.trace import Shadow
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import dense
 from gradkiln.ir.ops import OPS
-from gradkiln.runtime.storage import address_of
+from gradkiln.ir.types import F64
 
 
 def _freeze(guards: CallGuards, shadow: Shadow) -> None:
@@ -56,14 +55,14 @@ def _guard_overlap(guards: CallGuards, starts: dict[Window, Source]) -> None:
 
 
 def _scalar_addresses(guards: CallGuards) -> dict[Value, Source]:
-    """Have each call store the symbolic scalars that tensors use, and return where."""
+    """Have each call pack the symbolic scalars that tensors use into bytes of its own, and return where each lies."""
     inputs = guards.trace.scalars.inputs
     if not inputs:
         return {}
-    memory = np.zeros(len(inputs))
-    guards.derived.append(FitFloats(Tuple(tuple(guards.sources[scalar] for scalar in inputs)), "", None, memory))
-    start = address_of(memory)
-    return {value: Constant(start + place * memory.itemsize) for place, value in enumerate(inputs.values())}
+    layout = struct.Struct("".join("d" if value.type.dtype is F64 else "q" for value in inputs.values()))
+    packed = Call(layout.pack, tuple(guards.sources[scalar] for scalar in inputs))
+    guards.derived.append(FitFloats(packed, "", None))
+    return {value: Within(packed, place * F64.itemsize) for place, value in enumerate(inputs.values())}
 
 
 def bind_inputs(guards: CallGuards, frozen: Container[Shadow]) -> Tuple:

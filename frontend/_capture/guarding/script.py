@@ -124,6 +124,9 @@ class Script:
                 return tuple_of(map(expression, elements))
             case sources.Sized(value, symbols):
                 return self._sized(value, symbols)
+            case sources.Within(packed, nbytes):
+                # The basic size counts the zero that ends the contents.
+                return f"id({self.variable(packed)}) + {bytes.__basicsize__ - 1 + nbytes}"
             case sources.Before(address, nbytes):
                 return f"{expression(address)} - {nbytes}"
             case sources.CachedCall(function, args, kwargs, grad_enabled):

@@ -112,7 +112,8 @@ class SizeGuards:
     def _origin(self, origin: Origin) -> Source:
         holder = self._holders[id(origin.holder)]
         if origin.part is Part.NUMBER:
-            return Call(operator.neg if origin.is_negated else operator.pos, (holder,))
+            number = Call(operator.index, (holder,))
+            return Call(operator.neg, (number,)) if origin.is_negated else number
         return Item(Item(holder, Constant(_PLACES[origin.part])), Constant(origin.axis))
 
     def find_symbols(self) -> None:

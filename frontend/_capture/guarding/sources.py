@@ -189,6 +189,17 @@ class Sized(Source):
 
 
 @record
+class Within(Source):
+    """The address that lies `nbytes` into a `bytes`, which a guard has made and the call keeps until it ends."""
+
+    packed: Source
+    nbytes: int
+
+    def follow(self, reader: Reader) -> Any:
+        raise LookupError("the bytes of a call are gone once it has ended")
+
+
+@record
 class Before(Source):
     """The address that lies `nbytes` before another."""
 

@@ -28,8 +28,9 @@ class WatchedTrace(Trace):
 
     def __init__(self, dynamism: Dynamism | None = None) -> None:
         super().__init__(dynamism)
-        self.watcher = Watcher(lambda: self.ops)
+        self.watcher = Watcher(self.scalars, lambda: self.ops)
         self.state = self.watcher.state
+        self.scalars.is_muted = self.watcher.is_muted
         self.changes: list[Change] = []
         # The optimizer state that the trace has created, each with its mapping and its key.
         self.installed: list[tuple[MutableMapping[Any, Any], Any, Any]] = []

@@ -17,7 +17,6 @@ Any exception is a miss, and its line tells which guard has failed. `miss.py` sa
 from __future__ import annotations
 
 import dataclasses
-import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -184,9 +183,6 @@ def _statements(script: Script, guard: Guard) -> Iterator[str]:
             yield _require(f"signature is {known} or signature == {known}")
         case guards.HasElements(source, elements=elements):
             yield f"{tuple_of(map(script.variable, elements))} = {script.expression(source)}"
-        case guards.FitFloats(source=scalars, memory=memory):
-            store = struct.Struct(f"{len(scalars.elements)}d").pack_into
-            yield script.call(store, script.constant(memory), "0", *map(script.expression, scalars.elements))
         case guards.InBulk(guards=bulk):
             yield from _loops(script, bulk)
         case _:

@@ -32,7 +32,7 @@ class SymbolicSizes:
         self.scope = SizeScope(locate)
         # By the names of the symbols.
         self.origins: dict[str, Origin] = {}
-        # The paths of the arguments that are symbolic scalars.
+        # The paths of the numbers and the arrays that are inputs.
         self.numbers: list[str] = []
         self._dynamism = dynamism
         self._expected: dict[int, Shape] = {}
@@ -65,15 +65,31 @@ class SymbolicSizes:
         """Whether a tensor was given its shape by `expect`."""
         return id(tensor) in self._expected
 
-    def number_varies(self, path: str, value: float) -> bool:
-        """Whether a number among the arguments is to be symbolic. By its text, NaN equals itself."""
+    def number_varies(self, path: str, value: float, *, is_counter: bool = False) -> bool:
+        """Whether a number among the arguments, or a counter, is to be symbolic. By its text, NaN equals itself."""
         if self._dynamism is None:
             return False
-        (varies,) = self._dynamism.varying(f"{path}: {type(value)}", Part.NUMBER, [repr(value)], is_argument=True)
-        if varies:
+        if is_counter:
+            varies = self._dynamism.dynamic is not False
+        else:
+            (varies,) = self._dynamism.varying(f"{path}: {type(value)}", Part.NUMBER, [repr(value)], is_argument=True)
+        if varies and path not in self.numbers:
             self.numbers.append(path)
             self._count()
         return varies
+
+    def array_varies(self, path: str, shape: Shape, digest: int | None, *, is_argument: bool) -> bool:
+        """Whether a NumPy array is to be an input. One without a `digest` of its contents is, if any can be."""
+        if self._dynamism is None or self._dynamism.dynamic is False:
+            return False
+        (varies,) = self._dynamism.varying(f"{path}: array", Part.NUMBER, [(shape, digest)], is_argument=is_argument)
+        if varies or digest is None:
+            self.numbers.append(path)
+            self._count()
+            return True
+        # The tensor that stands for it in a later trace is to know what its shape has been.
+        self._dynamism.varying(f"{path} 1", Part.SHAPE, shape, is_argument=is_argument)
+        return False
 
     def _count(self) -> None:
         if self._dynamism:

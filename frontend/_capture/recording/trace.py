@@ -73,7 +73,7 @@ class Trace:
         self.memory = OuterMemory(self, self.graph)
         self.locator = Locator(self.module_path, Trace.run.__code__)
         self.sizes = SymbolicSizes(dynamism, self.locator.locate)
-        self.scalars = SymbolicScalars(self.graph, self.sizes, self.setting_path)
+        self.scalars = SymbolicScalars(self.graph, self.sizes, self.locator.locate, self.setting_path)
         self.placement: dict[Value, str] = {}
         self.checkpoints = Checkpoints(self.placement, self._is_parameter)
         # By the `id` of their tensors.

@@ -114,7 +114,7 @@ class Replay:
             body.effects.append(f"{script.constant(modes)}.grad_enabled = {trace.final_grad_mode}")
         self.outputs = body.outputs
         self._sizes = guards.sizes.values()
-        self.changes_state = bool(trace.changes or trace.scalars.inputs or any(changed))
+        self.changes_state = bool(trace.changes or any(changed))
 
     def statements(self, addresses: Source) -> list[str]:
         """Return the code. It calls the global `run` with the `addresses` of the program's inputs, and its sizes."""

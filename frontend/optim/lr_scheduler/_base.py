@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from gradkiln._tensor import Tensor
 from gradkiln.optim._optimizer import Optimizer
@@ -28,6 +28,9 @@ def per_group(optimizer: Optimizer, name: str, value: Any) -> list[Any]:
 
 class LRScheduler:
     """Sets each group's rate to what `get_lr` returns, once at the start and again at each `step`."""
+
+    # The attributes that `step` changes. A compiled step takes them as inputs, so that it is not traced again.
+    _gradkiln_counters: ClassVar[frozenset[str]] = frozenset({"last_epoch", "_step_count"})
 
     # The attributes, private ones too, have PyTorch's names: they are the keys of a saved state.
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:

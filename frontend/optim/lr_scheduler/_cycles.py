@@ -49,6 +49,8 @@ class CosineAnnealingLR(LRScheduler):
 class CosineAnnealingWarmRestarts(LRScheduler):
     """Lowers the rate to `eta_min` along a cosine in `T_0` epochs, and starts again, `T_mult` times slower."""
 
+    _gradkiln_counters = LRScheduler._gradkiln_counters | {"T_cur", "T_i"}
+
     def __init__(
         self, optimizer: Optimizer, T_0: int, T_mult: int = 1, eta_min: float = 0.0, last_epoch: int = -1
     ) -> None:
@@ -163,5 +165,8 @@ class OneCycleLR(LRScheduler):
         if self.cycle_momentum:
             for group in self.optimizer.param_groups:
                 momentum = self._annealed(group, "momentum")
-                group.update({"betas": (momentum, *group["betas"][1:])} if self.use_beta1 else {"momentum": momentum})
+                if self.use_beta1:
+                    group["betas"] = momentum, *group["betas"][1:]
+                else:
+                    group["momentum"] = momentum
         return [self._annealed(group, "lr") for group in self.optimizer.param_groups]

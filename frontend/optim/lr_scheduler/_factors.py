@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType
 from typing import Any, TypeAlias
 
+from gradkiln._core.settings import repeatable
 from gradkiln.optim._optimizer import Optimizer
 from gradkiln.optim.lr_scheduler._base import LRScheduler, per_group
 
@@ -82,6 +83,10 @@ class StepLR(_FactorLR):
         return self.gamma if epoch and not epoch % self.step_size else 1
 
 
+def _count_at(epoch: int, milestones: Iterable[tuple[int, int]]) -> int:
+    return sum(count for milestone, count in milestones if milestone == epoch)
+
+
 class MultiStepLR(_FactorLR):
     """Multiplies the rate by `gamma` at each of the `milestones`."""
 
@@ -96,7 +101,7 @@ class MultiStepLR(_FactorLR):
         return self.gamma ** sum(count for milestone, count in self.milestones.items() if milestone <= epoch)
 
     def _change(self, epoch: int) -> float:
-        return self.gamma ** self.milestones.get(epoch, 0)
+        return self.gamma ** int(repeatable(_count_at, epoch, tuple(self.milestones.items())))
 
 
 class ExponentialLR(_FactorLR):

@@ -13,6 +13,8 @@ from gradkiln.optim.lr_scheduler._base import LRScheduler, check_optimizer, per_
 class ReduceLROnPlateau(LRScheduler):
     """Multiplies the rate by `factor` once a metric has not improved for more than `patience` epochs."""
 
+    _gradkiln_counters = LRScheduler._gradkiln_counters | {"best", "num_bad_epochs", "cooldown_counter"}
+
     def __init__(
         self,
         optimizer: Optimizer,

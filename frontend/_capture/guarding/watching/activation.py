@@ -55,6 +55,11 @@ class Activation:
         # end, and its result is dropped, the library has only written output.
         self.earlier_writes: int | None = None
 
+    @property
+    def gives_one_result(self) -> bool:
+        """Whether the present instruction leaves one object in the place of its operands. Loading a method does not."""
+        return self.instruction is not None and self.instruction.result == self.instruction.start + 1
+
     def drops(self, result: object) -> bool:
         """Whether the frame ignores the result of the present instruction: it pops it, or returns it and it is None."""
         following = self.instruction.following if self.instruction else ""

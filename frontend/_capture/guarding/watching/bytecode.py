@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import sys
 from types import CodeType
 from typing import Any, NamedTuple
@@ -44,10 +45,10 @@ _ACTIONS = {
     "advance": {"FOR_ITER": 1, "SEND": 2},
     "merge": {"DICT_MERGE": 1, "DICT_UPDATE": 1, "MATCH_KEYS": 2},
     "make_entries": {"MAP_ADD": 2},
+    "compare": {"COMPARE_OP": 2},
     "inspect": {
-        "COMPARE_OP": 2, "UNARY_NEGATIVE": 1, "UNARY_POSITIVE": 1, "UNARY_INVERT": 1, "FORMAT_SIMPLE": 1,
-        "FORMAT_WITH_SPEC": 2, "CONVERT_VALUE": 1, "SET_ADD": 1, "SET_UPDATE": 1, "CHECK_EXC_MATCH": 1,
-        "CHECK_EG_MATCH": 1, "GET_AWAITABLE": 1, "CALL_INTRINSIC_1": 1, "CALL_INTRINSIC_2": 2,
+        "UNARY_NEGATIVE": 1, "UNARY_POSITIVE": 1, "UNARY_INVERT": 1, "SET_ADD": 1, "SET_UPDATE": 1,
+        "CHECK_EXC_MATCH": 1, "CHECK_EG_MATCH": 1, "GET_AWAITABLE": 1, "CALL_INTRINSIC_1": 1, "CALL_INTRINSIC_2": 2,
     },
     "match_class": {"MATCH_CLASS": 3},
     "make_function": {"MAKE_FUNCTION": 0},
@@ -55,12 +56,20 @@ _ACTIONS = {
 }  # fmt: skip
 _ACTION_OF = {name: (action, count) for action, names in _ACTIONS.items() for name, count in names.items()}
 _BLIND_INTRINSICS = ("LIST_TO_TUPLE", "STOPITERATION_ERROR", "ASYNC_GEN_WRAP", "PREP_RERAISE_STAR")
+_FORMATTING = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
+# These leave alone what is on top of the stack.
+_PUSHING = (
+    "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME", "PUSH_NULL", "KW_NAMES",
+    "PRECALL", "NOP", "EXTENDED_ARG",
+)  # fmt: skip
 _NEVER_FALL_THROUGH = (
     "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD",
     "JUMP_BACKWARD_NO_INTERRUPT",
 )  # fmt: skip
 _LEAVE_THE_FRAME = ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE")
 _RAISE_AGAIN = ("RERAISE", "RAISE_VARARGS", "CLEANUP_THROW", "END_ASYNC_FOR")
+# How many instructions are searched for what takes a formatted text.
+_LOOKAHEAD = 200
 # Stands for leaving the frame, among the offsets of instructions.
 END = -1
 # The name in the special methods of each binary operator.
@@ -74,7 +83,7 @@ class Instruction(NamedTuple):
     """One instruction. `action` names its method in `instructions.py`.
 
     Its operands are the slots from `start` to `end`, which is the top of the stack. `argument` is a name, an operator,
-    the slot of a cell, or the names of keyword arguments.
+    the slot of a cell, the names of keyword arguments, or the first slot of the call that alone gets a formatted text.
     """
 
     action: str
@@ -143,13 +152,38 @@ def _action(instruction: dis.Instruction, depth: int, keywords: tuple[str, ...])
         return "truth", 1, None
     if name == "BUILD_MAP":
         return "make_entries", 2 * count, None
-    if name in ("BUILD_SET", "FORMAT_VALUE", "BUILD_INTERPOLATION"):
+    if name in _FORMATTING:
+        return "format", 1 - _stack_effect(instruction, jump=False), None
+    if name in ("BUILD_SET", "BUILD_INTERPOLATION"):
         return "inspect", 1 - _stack_effect(instruction, jump=False), None
     if name in _ACTION_OF:
         action, operands = _ACTION_OF[name]
         return action, operands, instruction.arg if action.endswith("_cell") else instruction.argval
     # An instruction of a newer Python is taken for code that is not watched.
     return "unknown", depth, None
+
+
+def _taker_of_text(code: CodeType, rest: list[dis.Instruction], depths: dict[int, int]) -> int | None:
+    """Return the depth at which a call starts, if the text that the first instruction formats goes only to that.
+
+    A call with a `file` does not count, since that may be read again.
+    """
+    text = depths[rest[0].offset] + _stack_effect(rest[0], jump=False) - 1
+    for previous, instruction in itertools.pairwise(rest):
+        name, depth = instruction.opname, depths.get(instruction.offset)
+        if depth is None or _jumps(instruction) or name in ("COPY", "SWAP", *_NEVER_FALL_THROUGH):
+            return None
+        after = depth + _stack_effect(instruction, jump=False)
+        names = code.co_consts[instruction.arg or 0] if name == "KW_NAMES" else name == "CALL_KW" and previous.argval
+        if names and "file" in names:
+            return None
+        if after <= text + 1 and name in ("CALL", "CALL_KW"):
+            return after - 1
+        if after <= text + 1 and name in ("BUILD_STRING", *_FORMATTING):
+            text = after - 1
+        elif (after <= text + 1 or depth == text + 1) and not name.startswith(_PUSHING):
+            return None
+    return None
 
 
 def _next_seen(start: int, successors: dict[int, list[int]], met: dict[int, int]) -> frozenset[int]:
@@ -195,10 +229,13 @@ def instructions_of(code: CodeType) -> tuple[dict[int, Instruction], frozenset[i
     pairs = list(zip(instructions, [*instructions[1:], instructions[-1]], strict=True))
     handlers, by_offset = _handlers(code), {instruction.offset: instruction for instruction in instructions}
     successors = {first.offset: _successors(first, second.offset, handlers) for first, second in pairs}
-    found = {}
+    found, places = {}, {instruction.offset: place for place, instruction in enumerate(instructions)}
     for instruction, following in (pair for pair in pairs if pair[0].offset in actions):
         offset = instruction.offset
         (name, operands, argument), top = actions[offset], variables + depths[offset]
+        if name == "format":
+            start = _taker_of_text(code, instructions[places[offset] : places[offset] + _LOOKAHEAD], depths)
+            argument = None if start is None else variables + start
         result = 0 if _jumps(instruction) else top + _stack_effect(instruction, jump=False)
         later = frozenset[int]().union(*(_next_seen(start, successors, met) for start in successors[offset]))
         taker = by_offset[following.argval] if following.opname == "JUMP_FORWARD" else following

@@ -6,29 +6,52 @@ import types
 from typing import Any
 
 from gradkiln._capture.guarding.watching.activation import Activation, Depth
+from gradkiln._capture.guarding.watching.arrays import Arrays
 from gradkiln._capture.guarding.watching.bytecode import OPERATORS
 from gradkiln._capture.guarding.watching.calls import Calls
 from gradkiln._capture.guarding.watching.holders import Items, base_of
+from gradkiln._capture.guarding.watching.numbers import Numbers
 from gradkiln._capture.guarding.watching.objects import MAPPINGS, MISSING, VALUE_TYPES, inherited, is_a
 from gradkiln._capture.guarding.watching.refs import Ref
 from gradkiln._capture.guarding.watching.stack import NULL
 from gradkiln._capture.guarding.watching.state import State
-from gradkiln._capture.recording.scalars import stand_in_for, with_stand_ins
+from gradkiln._capture.recording.scalars import SymbolicScalar
+from gradkiln._capture.recording.scalars.stand_ins import stand_in_for, with_stand_ins
+from gradkiln._ops.arguments import Size
+
+_GET = dict.get
+_LOGGING = ("debug", "info", "warning", "error", "exception", "critical", "log")
+# These do nothing with a list or a dict but iterate it. They are found by `id`, which runs no code.
+_ITERATING = frozenset(map(id, (zip, enumerate, dict.items, dict.values)))
 
 
-def _substitute(activation: Activation, operands: list[Any], others: list[Any]) -> None:
-    """Give an instruction `others` for its first operands. No other frame, and so no other thread, can tell."""
+def _substitute(activation: Activation, operands: list[Any], others: list[Any] | None) -> None:
+    """Give an instruction any `others` for its first operands. No other frame, and so no other thread, can tell."""
     assert activation.instruction is not None
     # Python puts an empty slot before or after a function.
-    positions = (position for position, operand in enumerate(operands) if operand is not NULL)
-    for position, other in zip(positions, others, strict=False):
-        activation.slots.replace(activation.instruction.start + position, other)
+    positions = [position for position, operand in enumerate(operands) if operand is not NULL]
+    for position, other in zip(positions, others or (), strict=False):
+        if other is not operands[position]:
+            activation.slots.replace(activation.instruction.start + position, other)
+            operands[position] = other
+
+
+def _is_made_of_numbers(obj: Any) -> bool:
+    return all(map(_is_made_of_numbers, obj)) if type(obj) in (tuple, Size) else type(obj) in (int, SymbolicScalar)
+
+
+def _writes_output(function: Any) -> bool:
+    function = function.__func__ if type(function) is types.MethodType else function
+    is_logging = type(function) is types.FunctionType and function.__module__ == "logging"
+    return function is print or (is_logging and function.__name__ in _LOGGING)
 
 
 class Instructions:
     """One method for each action of `bytecode.Instruction`."""
 
-    def __init__(self, state: State, calls: Calls) -> None:
+    def __init__(self, state: State, calls: Calls, numbers: Numbers, arrays: Arrays) -> None:
+        self._arrays = arrays
+        self._numbers = numbers
         self._state = state
         self._calls = calls
         self._handing = calls.foreign.handing
@@ -77,7 +100,8 @@ class Instructions:
 
     def load_attribute(self, activation: Activation, operands: list[Any], name: str) -> None:
         """Read `obj.name`."""
-        self._attributes.read(operands[0], name)
+        if not (activation.gives_one_result and self._numbers.load_attribute(operands[0], name)):
+            self._attributes.read(operands[0], name)
 
     def load_super_attribute(self, activation: Activation, operands: list[Any], name: str) -> None:
         """Read `super().name`."""
@@ -92,10 +116,16 @@ class Instructions:
 
     def load_item(self, activation: Activation, operands: list[Any], argument: object) -> None:
         """Read `obj[key]` or `obj[start:stop]`."""
-        self._calls.special("__getitem__", [operands[0], slice(*operands[1:]) if operands[2:] else operands[1]])
+        if not operands[2:]:
+            _substitute(activation, operands, self._arrays.in_subscript(*operands))
+        obj, key = operands[0], slice(*operands[1:]) if operands[2:] else operands[1]
+        if not self._numbers.load_item(obj, key):
+            self._calls.special("__getitem__", [obj, key])
 
     def store_item(self, activation: Activation, operands: list[Any], argument: object) -> None:
         """Set `obj[key]` or `obj[start:stop]`."""
+        if not operands[3:] and (others := self._arrays.in_subscript(*operands[1:])):
+            _substitute(activation, operands, [operands[0], *others])
         value, obj, *key = operands
         self._calls.special("__setitem__", [obj, slice(*key) if key[1:] else key[0], value])
 
@@ -113,6 +143,7 @@ class Instructions:
 
     def binary(self, activation: Activation, operands: list[Any], symbol: str) -> None:
         """Apply an operator, perhaps in place."""
+        _substitute(activation, operands, self._arrays.in_operator(*operands, is_in_place=symbol.endswith("=")))
         left, right = operands
         if type(left) in VALUE_TYPES and type(right) in VALUE_TYPES:
             self.inspect(activation, operands, None)
@@ -142,6 +173,17 @@ class Instructions:
 
     def iterate(self, activation: Activation, operands: list[Any], argument: object) -> None:
         """Start a loop, or unpack."""
+        if type(operands[0]) is list:
+            operands = self._iterated(activation, operands, operands)
+        self._start(activation, operands)
+
+    def _iterated(self, activation: Activation, operands: list[Any], given: list[Any]) -> list[Any]:
+        """Have an instruction that only iterates the operands that are `given` find symbolic scalars in them."""
+        others = [self._numbers.for_iteration(operand) for operand in given]
+        _substitute(activation, operands, others)
+        return others
+
+    def _start(self, activation: Activation, operands: list[Any]) -> None:
         self._calls.special("__iter__", operands)
         self.advance(activation, operands, None)
 
@@ -154,7 +196,7 @@ class Instructions:
 
     def merge(self, activation: Activation, operands: list[Any], argument: object) -> None:
         """Take all the entries of a mapping."""
-        self._handing.hand(operands[0], Depth.ELEMENTS)
+        self._handing.hand(self._iterated(activation, operands, operands[:1])[0], Depth.ELEMENTS)
 
     def make_entries(self, activation: Activation, operands: list[Any], argument: object) -> None:
         """Put keys and values, which alternate, in a new dict."""
@@ -165,6 +207,18 @@ class Instructions:
         for operand in operands:
             self._handing.hand(operand, Depth.CONTENTS)
         activation.depth = Depth.CONTENTS
+
+    def compare(self, activation: Activation, operands: list[Any], argument: object) -> None:
+        """Compare two objects."""
+        _substitute(activation, operands, self._arrays.in_operator(*operands))
+        self.inspect(activation, operands, None)
+
+    def format(self, activation: Activation, operands: list[Any], taker: int | None) -> None:
+        """Format an object. Numbers in a text that is only printed or logged are output too, and so are not fixed."""
+        self.inspect(activation, operands, None)
+        if taker is not None and _is_made_of_numbers(operands[0]):
+            function = next(slot for slot in activation.slots.between(taker, taker + 2) if slot is not NULL)
+            activation.is_muted = _writes_output(function)
 
     def unknown(self, activation: Activation, operands: list[Any], argument: object) -> None:
         """Do anything."""
@@ -187,30 +241,47 @@ class Instructions:
         """Import a module."""
         self._state.afterwards(self._calls.imported)
 
+    def _with_numbers(self, function: Any, args: list[Any]) -> list[Any] | None:
+        """Return a function and its arguments, changed for the sake of symbolic scalars. None means no need."""
+        if call := with_stand_ins(function, args):
+            return call
+        plain = self._numbers.for_callee(function, args)
+        return None if plain is None else [function, *plain]
+
     def call(self, activation: Activation, operands: list[Any], keywords: tuple[str, ...] | None) -> None:
         """Call with arguments on the stack. The last have `keywords`, which may lie on top."""
         names = operands.pop() if keywords is None else keywords
         function, *args = (operand for operand in operands if operand is not NULL)
+        if len(args) > len(names) and (conversion := self._arrays.in_call(function, args[0])):
+            _substitute(activation, operands, conversion)
+            return
+        if function is _GET and len(args) > 1 and self._numbers.load_item(*args[:2]):
+            return
+        if id(function) in _ITERATING:
+            function, *args = self._iterated(activation, operands, [function, *args])
+        if call := self._with_numbers(function, args):
+            _substitute(activation, operands, call)
         if type(function) is not types.FunctionType:
             count = len(args) - len(names)
             self._calls.call(function, args[:count], dict(zip(names, args[count:], strict=True)))
-            if call := with_stand_ins(function, args):
-                _substitute(activation, operands, call)
         elif function.__code__.co_name == "<genexpr>":
             # From Python 3.15 a generator expression starts its loop itself, before its frame has any events.
-            self.iterate(activation, args, None)
+            self._start(activation, args)
 
     def call_unpacking(self, activation: Activation, operands: list[Any], argument: object) -> None:
         """Call with `*args` and perhaps `**kwargs`."""
         function, args, *rest = (operand for operand in operands if operand is not NULL)
+        if type(args) is list:
+            function, args = self._iterated(activation, operands, [function, args])
         kwargs = dict(rest[0]) if rest and base_of(rest[0]) in MAPPINGS else {}
-        self.iterate(activation, [args], None)
+        self._start(activation, [args])
         if base_of(args) in (list, tuple):
-            self._calls.call(function, list(Items.of(args).values), kwargs)
+            values = list(Items.of(args).values)
+            self._calls.call(function, values, kwargs)
+            is_plain = type(args) in (list, tuple, Size)
+            if is_plain and (call := self._with_numbers(function, [*values, *rest])):
+                _substitute(activation, operands, [call[0], tuple(call[1 : 1 + len(values)])])
         elif type(function) is not types.FunctionType:
             self._calls.foreign.call_with_unknown(function, [args, *kwargs.values()])
-        if type(args) in (list, tuple):
-            if call := with_stand_ins(function, args):
-                _substitute(activation, operands, [call[0], tuple(call[1:])])
-        elif stand_in := stand_in_for(function):
-            _substitute(activation, operands, [stand_in])
+            if stand_in := stand_in_for(function):
+                _substitute(activation, operands, [stand_in])

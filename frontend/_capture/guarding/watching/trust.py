@@ -24,7 +24,7 @@ _LAYERS = (
 )  # fmt: skip
 # The tracer's own code, whose arguments do not count as read.
 _BOOKKEEPING = (
-    "gradkiln._capture.recording.trace.", "gradkiln._capture.recording.scalars.SymbolicScalars.",
+    "gradkiln._capture.recording.trace.", "gradkiln._capture.recording.scalars.steps.SymbolicScalars.",
     "gradkiln._capture.recording.sizes.", "gradkiln._capture.recording.checkpoints.",
     "gradkiln._capture.recording.subtrace.",
     "gradkiln._capture.guarding.watched.", "gradkiln._core.frames.Locator.",

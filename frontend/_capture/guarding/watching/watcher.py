@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln._capture.guarding.watching.activation import Activation, Depth
+from gradkiln._capture.guarding.watching.arrays import Arrays
 from gradkiln._capture.guarding.watching.bytecode import END
 from gradkiln._capture.guarding.watching.calls import Calls
 from gradkiln._capture.guarding.watching.changes import Change, undo
@@ -21,17 +22,19 @@ from gradkiln._capture.guarding.watching.events import Interest, listen
 from gradkiln._capture.guarding.watching.garbage import around_collections
 from gradkiln._capture.guarding.watching.handing import DRAWN, NOT_ADVANCED
 from gradkiln._capture.guarding.watching.instructions import Instructions
+from gradkiln._capture.guarding.watching.numbers import Numbers
 from gradkiln._capture.guarding.watching.objects import NUMBERS, is_a, is_hashed_by_value, is_transparent
 from gradkiln._capture.guarding.watching.stack import NULL, Slots, arguments_of
 from gradkiln._capture.guarding.watching.state import State
 from gradkiln._capture.guarding.watching.trust import Author, author_of
+from gradkiln._capture.recording.scalars import SymbolicScalars
 from gradkiln._core.modes import modes, switched
 from gradkiln._core.modules import ModuleBase
 from gradkiln.runtime import claims, signals
 
 _THREAD_STARTS = ("Thread.start", "ThreadPoolExecutor.submit")
 _UNWATCHED = (Author.OPS, Author.PURE, Author.IMPURE, Author.BOOKKEEPING)
-_ON_VALUES = frozenset({"binary", "inspect", "truth", "identical"})
+_ON_VALUES = frozenset({"binary", "compare", "format", "inspect", "truth", "identical"})
 _LOST = "a debugger or a profiler has kept part of the call from being followed"
 
 
@@ -69,15 +72,16 @@ class Watcher:
     """Runs one call, and notes in `state` what it reads and writes. It is the `Listener` of `events.py`.
 
     `progress` returns a number that grows with each op on tensors. It tells code that only prints from code that
-    computes.
+    computes. `scalars` says which numbers vary.
     """
 
-    def __init__(self, progress: Callable[[], int] = int) -> None:
+    def __init__(self, scalars: SymbolicScalars, progress: Callable[[], int] = int) -> None:
         self.state = State(_call.__code__)
         self._progress = progress
         self._calls = Calls(self.state)
         self.handing = self._calls.foreign.handing
-        self._instructions = Instructions(self.state, self._calls)
+        self._numbers = Numbers(self.state, scalars)
+        self._instructions = Instructions(self.state, self._calls, self._numbers, Arrays(self.state, scalars))
         # Each code object is kept with its author, so that its `id` stays its own.
         self._authors: dict[int, tuple[Author, CodeType]] = {}
         self.quiet: set[int] = set()
@@ -100,6 +104,8 @@ class Watcher:
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Make the call. The caller defers signals, so that none can keep it from calling `undo`."""
+        args = [self._numbers.for_tuple(arg) for arg in args]
+        kwargs = {name: self._numbers.for_tuple(arg) for name, arg in kwargs.items()}
 
         def interruptibly() -> Any:
             # A signal handler works on real tensors.
@@ -111,8 +117,13 @@ class Watcher:
             raise self.state.refusal
         if self._top:
             self.state.refuse(f"{_LOST}; start it outside")
+        self._numbers.finish()
         self.handing.store(result)
         return result
+
+    def is_muted(self) -> bool:
+        """Whether the instruction that is under way only writes output, as `print` does."""
+        return self._top is not None and self._top.is_muted
 
     def undo(self) -> list[Change]:
         """Restore what the call has written, and return what it had left there."""
@@ -125,7 +136,7 @@ class Watcher:
         """Classify a frame. Refuse those that start a thread or draw on the system's entropy."""
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         author = author_of(code, module)
-        is_muted = self._top is not None and self._top.is_muted
+        is_muted = self.is_muted()
         if author is Author.OUTPUT:
             # It takes locks unseen, and may run the user's code while it holds them. See `State.reach`.
             claims.become_writer()

@@ -1,0 +1,126 @@
+"""Twins of the native functions that would fix a symbolic scalar, or could tell it from a plain number.
+
+The watcher puts a twin in the place of its function, just before traced code calls that.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradkiln._capture.recording.scalars.scalar import SymbolicScalar, is_operand
+from gradkiln._core.tensors import TensorBase, for_user, impl_of
+
+_SEQUENCES = (list, tuple)
+
+
+def _applied(function: Callable[..., Any], *operands: Any) -> Any:
+    scalar = next((operand for operand in operands if type(operand) is SymbolicScalar), None)
+    if scalar is None or not all(map(is_operand, operands)):
+        return function(*operands)
+    return scalar.scalars.apply(function, *operands)
+
+
+def _symbolic(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands, **options: function(*operands, **options) if options else _applied(function, *operands)
+
+
+def _extreme(function: Callable[..., Any]) -> Callable[..., Any]:
+    def stand_in(*operands: Any, **options: Any) -> Any:
+        if options or not operands:
+            return function(*operands, **options)
+        items = iter(operands if operands[1:] else operands[0])
+        # Without any item, this raises Python's own error.
+        first = function(itertools.islice(items, 1))
+        return functools.reduce(functools.partial(_applied, function), items, first)
+
+    return stand_in
+
+
+def _sum_of(start: Any, *numbers: Any) -> Any:
+    return sum(numbers, start)
+
+
+def _sum(iterable: Any, /, start: Any = 0) -> Any:
+    """From Python 3.12, `sum` adds floats with more care than `+` does."""
+    items, numbers = iter(iterable), [start]
+    if not is_operand(start):
+        return sum(items, start)
+    for item in items:
+        if not is_operand(item):
+            return sum(itertools.chain([item], items), _sum(numbers[1:], start))
+        numbers.append(item)
+    floats = sum(isinstance(number, float) for number in numbers)
+    return _applied(_sum_of, *numbers) if floats and len(numbers) > 3 else sum(numbers[1:], start)
+
+
+def _type(obj: Any, *others: Any, **options: Any) -> Any:
+    return type(obj.value if type(obj) is SymbolicScalar else obj, *others, **options)
+
+
+def _len(obj: Any) -> Any:
+    if not (issubclass(type(obj), TensorBase) and type(obj).__len__ is TensorBase._concrete.__len__):
+        return len(obj)
+    impl = impl_of(obj)
+    return for_user(impl, impl.layout.shape[:1])[0] if impl.layout.shape else len(obj)
+
+
+def _numpy_product(sizes: Any, *others: Any, **options: Any) -> Any:
+    is_sequence = issubclass(type(sizes), _SEQUENCES)
+    if others or options or not (is_sequence and sizes and all(isinstance(size, int) for size in sizes)):
+        return np.prod(sizes, *others, **options)
+    return math.prod(sizes) * np.int64(1)
+
+
+# Those that take sequences use the methods of the items.
+_MATHS = [f for name, f in vars(math).items() if callable(f) and name[0] != "_" and name not in ("prod", "sumprod")]
+# They are found by `id`, which runs no code.
+_STAND_INS: dict[int, Callable[..., Any]] = {
+    **{id(function): _symbolic(function) for function in (*_MATHS, int, float, operator.index)},
+    **{id(min): _extreme(min), id(max): _extreme(max), id(sum): _sum, id(type): _type, id(len): _len},
+    id(np.prod): _numpy_product,
+}
+# These may find their numbers in an iterable.
+_REDUCING = frozenset(map(id, (min, max, sum, np.prod)))
+# The native functions that only call another, each with the position of that among its arguments.
+_CALLERS = {id(f): 0 for f in (map, itertools.starmap, functools.reduce, operator.call)} | {id(itertools.accumulate): 1}
+
+
+def stand_in_for(function: object) -> Callable[..., Any] | None:
+    """Return the twin of a function, or of a `partial` of one, or else None."""
+    if type(function) is functools.partial and id(function.func) in _STAND_INS and not function.keywords:
+        return functools.partial(_STAND_INS[id(function.func)], *function.args)
+    return _STAND_INS.get(id(function))
+
+
+def _may_meet_scalar(function: object, args: Sequence[Any]) -> bool:
+    bound = function.args if type(function) is functools.partial else ()
+    if SymbolicScalar in map(type, (*bound, *args)):
+        return True
+    if not args:
+        return False
+    if function is len:
+        return issubclass(type(args[0]), TensorBase)
+    if id(function) not in _REDUCING:
+        return False
+    if issubclass(type(args[0]), _SEQUENCES):
+        base: Any = list if issubclass(type(args[0]), list) else tuple
+        return SymbolicScalar in map(type, base.__iter__(args[0]))
+    return type(args[0]) in (types.GeneratorType, map)
+
+
+def with_stand_ins(function: object, args: Sequence[Any]) -> list[Any] | None:
+    """Return a function and its arguments, changed so that calling it fixes no symbolic scalar. None means no need."""
+    if stand_in := stand_in_for(function):
+        return [stand_in, *args] if _may_meet_scalar(function, args) else None
+    position = _CALLERS.get(id(function), len(args))
+    if position < len(args) and (stand_in := stand_in_for(args[position])):
+        return [function, *args[:position], stand_in, *args[position + 1 :]]
+    return None
