@@ -12,7 +12,6 @@ from gradkiln.codegen.cpu.pointer import Pointer, StridedMatrix
 from gradkiln.codegen.cpu.schedules.dots import call_dots
 from gradkiln.codegen.cpu.schedules.gemm_plan import MAX_KC, GemmPlan, Reading, has_tail
 from gradkiln.codegen.cpu.schedules.microkernel import (
-    MOST_ROWS_APART,
     Microkernel,
     Operand,
     Prefetch,
@@ -172,9 +171,8 @@ class PanelProduct:
         parameter = self._fn.integer
         *a_outer, a_last = kernel.a_k_strides
         *b_outer, b_last = kernel.b_k_strides
-        needs_fixed_rows = kernel.tile.mr > MOST_ROWS_APART or kernel.a_row_stride == 1
         return kernel._replace(
-            a_row_stride=kernel.a_row_stride if needs_fixed_rows else parameter(kernel.a_row_stride),
+            a_row_stride=1 if kernel.a_row_stride == 1 else parameter(kernel.a_row_stride),
             a_k_strides=(
                 *map(parameter, a_outer),
                 parameter(a_last) if is_long_k_stride(a_last, kernel.tile.dtype) else a_last,

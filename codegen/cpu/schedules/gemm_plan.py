@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from gradkiln.codegen.cpu.schedules.microkernel import RegisterTile, choose_tile
+from gradkiln.codegen.cpu.schedules.microkernel import MOST_ROWS_APART, RegisterTile, choose_tile, fitting_tiles
 from gradkiln.codegen.cpu.target import Target
 from gradkiln.codegen.loops.kernel import Axes, Gemm
 from gradkiln.codegen.loops.tiling import ceil_div, round_up
@@ -175,8 +175,12 @@ def _choose_m_and_tile(gemm: Gemm, axes: Axes, n: Dimension, target: Target) -> 
     columns = min(upper_bound(n.length), _MANY_COLUMNS) if is_symbolic(n.length) else n.length
 
     def best_tile(m: Dimension) -> RegisterTile:
-        rows = min(upper_bound(m.length), _MANY_ROWS) if is_symbolic(m.length) else m.length
-        return choose_tile(target, gemm.dtype, rows, columns, m.stride)
+        if not is_symbolic(m.length):
+            return choose_tile(target, gemm.dtype, m.length, columns, m.stride)
+        # Each height takes code, and a taller tile would gain little.
+        rows = min(upper_bound(m.length), _MANY_ROWS)
+        tiles = fitting_tiles(target, gemm.dtype, min(rows, MOST_ROWS_APART), m.stride)
+        return min(tiles, key=lambda tile: tile.cycles(rows, columns))
 
     def cycles_per_row(option: tuple[Dimension, RegisterTile]) -> float:
         m, tile = option
