@@ -36,7 +36,7 @@ Any size may be symbolic. The blocks then follow the sizes of each call, and the
 | If | It |
 | --- | --- |
 | M is symbolic | has a microkernel for every height, and skips packing when there are few rows |
-| N is symbolic | packs the last panel, and multiplies it a vector at a time if it is narrow |
+| N is symbolic | packs the last panel, and takes a tile of half the width if that covers it |
 | K is 0 | runs the epilogue on zeros |
 """
 

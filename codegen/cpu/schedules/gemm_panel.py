@@ -146,8 +146,8 @@ class PanelProduct:
             inner_k_sizes=self._k.inner,
         )
 
-        def call(kernel: Microkernel, column: Vec | int, prefetch: Prefetch | None) -> None:
-            operands = a, b + column, c + column, self._k.length
+        def call(kernel: Microkernel, prefetch: Prefetch | None) -> None:
+            operands = a, b, c, self._k.length
             if is_symbolic(plan.m.length):
                 call_microkernel(self._shared(kernel), *operands, accumulate, prefetch, rows)
                 return
@@ -158,13 +158,13 @@ class PanelProduct:
                     call_microkernel(kernel.with_rows(height), *operands, flag, prefetch)
 
         if not is_symbolic(plan.n.length) or tile.vectors == 1:
-            call(kernel, 0, prefetch)
+            call(kernel, prefetch)
             return
-        is_wide = self._columns > tile.vectors // 2 * tile.lanes
-        with fn.when(is_wide):
-            call(kernel, 0, prefetch)
-        with fn.when(~is_wide), fn.loop(0, self._columns, tile.lanes) as column:
-            call(kernel._replace(tile=tile._replace(vectors=1), columns=tile.lanes), column, None)
+        half = tile._replace(vectors=tile.vectors // 2)
+        with fn.when(self._columns > half.nr):
+            call(kernel, prefetch)
+        with fn.when(self._columns <= half.nr):
+            call(kernel._replace(tile=half, columns=half.nr), None)
 
     def _shared(self, kernel: Microkernel) -> Microkernel:
         """Make parameters of the numbers that gain nothing by being fixed, so that GEMMs share their many heights."""
