@@ -47,6 +47,11 @@ class _Search:
             return False
         atom = max(polynomial.atoms, key=lambda atom: (_depth(atom), _fixed_divisor(atom), str(atom)))
         coefficients = polynomial.coefficients(atom)
+        if isinstance(atom, SizeSymbol) and len(coefficients) == 2 and (slope := coefficients[1].constant):
+            # Only one end counts. The other may be no value at all, as 0 is not where `p <= n - t` and `t > n`.
+            bounds, last = (atom.at_least, atom.lowest) if slope > 0 else (atom.at_most, atom.highest)
+            ends = (*bounds, Polynomial.of(last))
+            return any(self.is_positive(coefficients[0] + coefficients[1] * end) for end in ends)
         return any(
             all(map(self.is_positive, _bernstein(coefficients, low, high, scale)))
             for scale, ranges in (*_ranges_by_siblings(atom, polynomial), _ranges(atom))
