@@ -19,6 +19,7 @@ from gradkiln.ir.graph import Graph
 from gradkiln.ir.types import TensorType, dtype_of
 from gradkiln.runtime.artifact.container import Sealed
 from gradkiln.runtime.artifact.contents import Contents
+from gradkiln.runtime.artifact.shapes import axis_of, spell_axis, spell_range, spell_type
 from gradkiln.runtime.files import replace_file
 from gradkiln.runtime.targets import GPU_TARGETS, architecture_of, host_architecture
 
@@ -37,10 +38,19 @@ def check_options(name: str, targets: Sequence[str]) -> None:
         raise ValueError(f"a library has one architecture, but the targets are {', '.join(targets)}")
 
 
+def _octal(letter: str) -> str:
+    return "".join(f"\\{byte:03o}" for byte in letter.encode())
+
+
 def _quoted(name: str) -> str:
     """Return a C string that can stand in a comment."""
     plain = string.ascii_letters + string.digits + " ._-[]'#"
-    return '"' + "".join(chr(byte) if chr(byte) in plain else f"\\{byte:03o}" for byte in name.encode()) + '"'
+    return '"' + "".join(letter if letter in plain else _octal(letter) for letter in name) + '"'
+
+
+def _escaped(text: str) -> str:
+    """Return text that can stand in a comment. Nothing in it begins or ends one, a line or a trigraph."""
+    return re.sub(r"(?<=[*/])\*|(?<=\*)/|[?\\]|[^ -~]", lambda found: _octal(found[0]), text)
 
 
 def _summary(contents: Contents) -> str:
@@ -51,7 +61,12 @@ def _summary(contents: Contents) -> str:
         for kind, ports in (("inputs", entry.inputs), ("outputs", entry.outputs)):
             for number, port in enumerate(ports):
                 remark = ", written" if port.written else ""
-                lines.append(f"  {kind}[{number}]: {port.type} {_quoted(port.name)}{remark}")
+                lines.append(f"  {kind}[{number}]: {_escaped(spell_type(port))} {_quoted(port.name)}{remark}")
+        for source in entry.symbols:
+            axis = axis_of(entry, source)
+            sizes = spell_range(axis.lowest, axis.highest, axis.step)
+            lines.append(f"  {_escaped(spell_axis(entry.inputs[source.input], source.axis))} is {sizes}")
+        lines += [f"  {_escaped(requirement)}" for requirement in entry.requirements]
     lines.append("State" if contents.state else "No state")
     for name, block in contents.named_state().items():
         lines.append(f"  {TensorType(dtype_of(block.dtype), block.shape)} {_quoted(name)}")

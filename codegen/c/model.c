@@ -12,13 +12,11 @@
 #include <unistd.h>
 
 #include "processor.h"
-#include "tables.h"
+#include "shapes.h"
 
 extern const struct tables tables;
 
-enum { MESSAGE_BYTES = 1024 };
-
-/* It is the start of one mapping, which also holds all that it points to but the weights. */
+/* It is the start of one mapping, which also holds all that it points to but the weights and the arena. */
 struct model_instance {
     size_t mapped_bytes;
     size_t target;
@@ -26,7 +24,9 @@ struct model_instance {
     void **bases;
     char *scratch; /* the calling thread's */
     char *arena;
+    size_t arena_bytes;
     struct pool *pool;
+    struct fit fit;              /* of the last call */
     char message[MESSAGE_BYTES]; /* about the last call, or empty */
 };
 
@@ -36,6 +36,7 @@ struct arguments {
     const model_buffer *buffers;
     size_t buffer_count;
     const model_tensor *tensors;
+    const size_t *bytes; /* of each tensor, at the sizes of this call */
     size_t tensor_count;
 };
 
@@ -60,6 +61,18 @@ const char *model_message(const model_instance *instance, int status) {
 
 const model_entry *model_entry_at(size_t index) {
     return index < tables.entry_count ? &tables.entries[index].description : NULL;
+}
+
+static const struct entry *entry_named(const char *name) {
+    if (!name) return tables.entry_count == 1 ? &tables.entries[0] : NULL;
+    for (size_t i = tables.entry_count; i > 0; i--)
+        if (!strcmp(name, tables.entries[i - 1].description.name)) return &tables.entries[i - 1];
+    return NULL;
+}
+
+const model_axis *model_axis_at(const char *name, size_t index) {
+    const struct entry *entry = entry_named(name);
+    return entry && index < entry->axis_count ? &entry->axes[index].description : NULL;
 }
 
 const model_tensor *model_state_at(size_t index) {
@@ -102,25 +115,54 @@ static size_t reserve(size_t *size, size_t bytes) {
     return offset;
 }
 
+/* Returns zeroed memory, or NULL. */
+static char *map_memory(size_t bytes) {
+    char *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return NULL;
+    madvise(memory, bytes, MADV_HUGEPAGE);
+    return memory;
+}
+
+/* Sees to it that the arena has so many bytes. If it must grow, it gets `spare` more if they can be had. */
+static bool grow_arena(model_instance *instance, size_t bytes, size_t spare) {
+    if (instance->arena && bytes <= instance->arena_bytes) return true;
+    size_t mapped = (bytes > 0 ? bytes : 1) + spare;
+    char *arena = map_memory(mapped);
+    if (!arena) return spare > 0 && grow_arena(instance, bytes, 0);
+    if (instance->arena) munmap(instance->arena, instance->arena_bytes);
+    instance->arena = arena;
+    instance->arena_bytes = mapped;
+    return true;
+}
+
 /* Maps an instance and starts its threads, or returns NULL. */
 static model_instance *new_instance(char *weights, size_t target, size_t threads) {
     size_t size = sizeof(model_instance);
     size_t bases = reserve(&size, tables.base_count * sizeof(void *));
     size_t scratch = reserve(&size, SCRATCH_BYTES);
-    size_t arena = reserve(&size, tables.arena_bytes);
+    size_t values = reserve(&size, tables.value_count * sizeof(int64_t));
+    size_t steps = reserve(&size, tables.step_count * sizeof(struct step));
+    size_t references = reserve(&size, tables.reference_count * sizeof(struct reference));
+    size_t bytes = reserve(&size, tables.port_count * sizeof(size_t));
     size_t pool = reserve(&size, sizeof(struct pool) + threads * sizeof(struct member));
     size_t workers_scratch = reserve(&size, (threads - 1) * SCRATCH_BYTES);
-    char *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) return NULL;
-    madvise(memory, size, MADV_HUGEPAGE);
-
+    char *memory = map_memory(size);
+    if (!memory) return NULL;
     model_instance *instance = (model_instance *)memory;
+    if (!grow_arena(instance, tables.arena_bytes, 0)) {
+        munmap(memory, size);
+        return NULL;
+    }
+
     instance->mapped_bytes = size;
     instance->target = target;
     instance->weights = weights;
     instance->bases = (void **)(memory + bases);
     instance->scratch = memory + scratch;
-    instance->arena = memory + arena;
+    instance->fit.values = (int64_t *)(memory + values);
+    instance->fit.steps = (struct step *)(memory + steps);
+    instance->fit.references = (struct reference *)(memory + references);
+    instance->fit.bytes = (size_t *)(memory + bytes);
     instance->pool = (struct pool *)(memory + pool);
     gradkiln_start(instance->pool, threads, memory + workers_scratch, SCRATCH_BYTES);
     return instance;
@@ -146,6 +188,7 @@ void model_destroy(model_instance *instance) {
     if (!instance) return;
     gradkiln_stop(instance->pool);
     munmap(instance->weights, tables.weights.file_bytes);
+    munmap(instance->arena, instance->arena_bytes);
     munmap(instance, instance->mapped_bytes);
 }
 
@@ -164,12 +207,18 @@ static void report_unknown(char *message, const char *what, const char *name) {
         snprintf(message, MESSAGE_BYTES, "the name of the %s is null", what);
 }
 
-static const struct entry *find_entry(char *message, const char *name) {
-    if (!name && tables.entry_count == 1) return &tables.entries[0];
-    for (size_t i = tables.entry_count; name && i > 0; i--)
-        if (!strcmp(name, tables.entries[i - 1].description.name)) return &tables.entries[i - 1];
-    report_unknown(message, "entry point", name);
-    return NULL;
+/* Begins a call of an entry point. */
+static const struct entry *find_entry(model_instance *instance, const char *name) {
+    if (!begin_call(instance)) return NULL;
+    const struct entry *entry = entry_named(name);
+    if (!entry) report_unknown(instance->message, "entry point", name);
+    return entry;
+}
+
+/* Begins a call of an entry point on inputs of these shapes, to which it fits the instance. */
+static bool begin_shaped(model_instance *instance, const char *name, const model_shape *shapes, size_t count) {
+    const struct entry *entry = find_entry(instance, name);
+    return entry && fit_shapes(&instance->fit, entry, instance->target, shapes, count, instance->message);
 }
 
 static const struct block *find_block(char *message, const char *name) {
@@ -179,9 +228,9 @@ static const struct block *find_block(char *message, const char *name) {
     return NULL;
 }
 
-static bool check_buffer(char *message, const model_tensor *tensor, const void *data, size_t bytes) {
-    if (bytes != tensor->bytes) {
-        snprintf(message, MESSAGE_BYTES, "'%s' takes %zu bytes, but got %zu", tensor->name, tensor->bytes, bytes);
+static bool check_buffer(char *message, const model_tensor *tensor, size_t needed, const void *data, size_t bytes) {
+    if (bytes != needed) {
+        snprintf(message, MESSAGE_BYTES, "'%s' takes %zu bytes, but got %zu", tensor->name, needed, bytes);
         return false;
     }
     if (!data && bytes > 0) {
@@ -197,8 +246,10 @@ static bool check_buffers(char *message, const char *entry, const struct argumen
         snprintf(message, MESSAGE_BYTES, "'%s' takes %zu %s, but got %zu", entry, needed, given->kind, found);
         return false;
     }
-    for (size_t i = 0; i < needed; i++)
-        if (!check_buffer(message, &given->tensors[i], given->buffers[i].data, given->buffers[i].bytes)) return false;
+    for (size_t i = 0; i < needed; i++) {
+        const model_buffer *buffer = &given->buffers[i];
+        if (!check_buffer(message, &given->tensors[i], given->bytes[i], buffer->data, buffer->bytes)) return false;
+    }
     return true;
 }
 
@@ -240,23 +291,77 @@ static void set_bases(model_instance *instance, const struct entry *entry, const
     *base = instance->arena;
 }
 
-int model_run(model_instance *instance, const char *name, const model_buffer *inputs, size_t input_count,
-              const model_buffer *outputs, size_t output_count) {
-    if (!begin_call(instance)) return MODEL_ERROR_ARGUMENT;
-    const struct entry *entry = find_entry(instance->message, name);
-    if (!entry) return MODEL_ERROR_ARGUMENT;
+static int make_room(model_instance *instance, size_t spare) {
+    size_t bytes = instance->fit.arena_bytes;
+    if (grow_arena(instance, bytes, spare)) return MODEL_OK;
+    snprintf(instance->message, MESSAGE_BYTES, "there is not enough memory for %zu bytes of temporaries", bytes);
+    return MODEL_ERROR_MEMORY;
+}
+
+/* Runs the entry point to which the instance has been fitted. */
+static int run_fitted(model_instance *instance, const model_buffer *inputs, size_t input_count,
+                      const model_buffer *outputs, size_t output_count) {
+    const struct fit *fit = &instance->fit;
+    const struct entry *entry = fit->entry;
     const model_entry *takes = &entry->description;
-    struct arguments in = {"inputs", inputs, input_count, takes->inputs, takes->input_count};
-    struct arguments out = {"outputs", outputs, output_count, takes->outputs, takes->output_count};
+    const size_t *output_bytes = fit->bytes + takes->input_count;
+    struct arguments in = {"inputs", inputs, input_count, takes->inputs, fit->bytes, takes->input_count};
+    struct arguments out = {"outputs", outputs, output_count, takes->outputs, output_bytes, takes->output_count};
     if (!check_call(instance->message, takes->name, &in, &out)) return MODEL_ERROR_ARGUMENT;
+    /* Sizes that keep growing must not allocate on each call. */
+    int status = make_room(instance, instance->arena_bytes / 4);
+    if (status != MODEL_OK) return status;
 
     set_bases(instance, entry, inputs, outputs);
     const struct program *program = &entry->programs[instance->target];
-    uint64_t failed =
-        gradkiln_run(instance->pool, program->steps, program->step_count, instance->bases, instance->scratch);
+    const struct step *steps = program->sizes.steps;
+    if (entry->symbol_count > 0) steps = fit->steps;
+    uint64_t failed = gradkiln_run(instance->pool, steps, program->sizes.step_count, instance->bases, instance->scratch);
     if (!failed) return MODEL_OK;
-    snprintf(instance->message, MESSAGE_BYTES, program->failures[failed - 1], *(long long *)instance->scratch);
+    const struct failure *failure = &program->failures[failed - 1];
+    snprintf(instance->message, MESSAGE_BYTES, failure->format, *(long long *)instance->scratch,
+             (long long)fitted_size(fit, failure->limit));
     return MODEL_ERROR_FAILED;
+}
+
+int model_run(model_instance *instance, const char *name, const model_buffer *inputs, size_t input_count,
+              const model_buffer *outputs, size_t output_count) {
+    const struct entry *entry = find_entry(instance, name);
+    if (!entry) return MODEL_ERROR_ARGUMENT;
+    if (entry->symbol_count > 0) {
+        snprintf(instance->message, MESSAGE_BYTES, "%s varies in '%s', so give the shapes to run_shaped",
+                 entry->axes[0].subject, entry->description.name);
+        return MODEL_ERROR_ARGUMENT;
+    }
+    fit_static(&instance->fit, entry);
+    return run_fitted(instance, inputs, input_count, outputs, output_count);
+}
+
+int model_run_shaped(model_instance *instance, const char *name, const model_shape *input_shapes,
+                     const model_buffer *inputs, size_t input_count, const model_buffer *outputs, size_t output_count) {
+    if (!begin_shaped(instance, name, input_shapes, input_count)) return MODEL_ERROR_ARGUMENT;
+    return run_fitted(instance, inputs, input_count, outputs, output_count);
+}
+
+int model_output_shapes(model_instance *instance, const char *name, const model_shape *input_shapes, size_t input_count,
+                        model_shape *output_shapes, size_t *output_bytes, size_t output_count) {
+    if (!begin_shaped(instance, name, input_shapes, input_count)) return MODEL_ERROR_ARGUMENT;
+    const model_entry *takes = &instance->fit.entry->description;
+    if (output_count != takes->output_count) {
+        snprintf(instance->message, MESSAGE_BYTES, "'%s' takes %zu outputs, but got %zu", takes->name,
+                 takes->output_count, output_count);
+        return MODEL_ERROR_ARGUMENT;
+    }
+    for (size_t i = 0; i < output_count; i++) {
+        if (output_shapes) fitted_shape(&instance->fit, input_count + i, &output_shapes[i]);
+        if (output_bytes) output_bytes[i] = instance->fit.bytes[input_count + i];
+    }
+    return MODEL_OK;
+}
+
+int model_reserve(model_instance *instance, const char *name, const model_shape *input_shapes, size_t input_count) {
+    if (!begin_shaped(instance, name, input_shapes, input_count)) return MODEL_ERROR_ARGUMENT;
+    return make_room(instance, 0);
 }
 
 /* State */
@@ -265,7 +370,8 @@ int model_run(model_instance *instance, const char *name, const model_buffer *in
 static char *find_state(model_instance *instance, const char *name, const void *data, size_t bytes) {
     if (!begin_call(instance)) return NULL;
     const struct block *block = find_block(instance->message, name);
-    if (!block || !check_buffer(instance->message, &block->description, data, bytes)) return NULL;
+    if (!block) return NULL;
+    if (!check_buffer(instance->message, &block->description, block->description.bytes, data, bytes)) return NULL;
     return instance->weights + block->offset;
 }
 

@@ -8,6 +8,7 @@ from importlib import resources
 from typing import Any
 
 from gradkiln.codegen.cpu.pool import pool_sources
+from gradkiln.ir.types import MAX_RANK
 from gradkiln.runtime.artifact.container import ALIGNMENT
 from gradkiln.runtime.files import DRAFT_PREFIX, LOCK_SUFFIX
 from gradkiln.runtime.pool import MAX_THREADS
@@ -26,7 +27,7 @@ MACROS = {
 def filled_template(file: str, name: str, summary: str = "") -> str:
     """Return `header.h.in` or `main.c.in` for the library `name`."""
     text = resources.files(__package__).joinpath(file).read_text(encoding="utf-8")
-    return string.Template(text).substitute(name=name, NAME=name.upper(), summary=summary)
+    return string.Template(text).substitute(name=name, NAME=name.upper(), summary=summary, max_rank=MAX_RANK)
 
 
 def runtime_sources() -> dict[str, str]:

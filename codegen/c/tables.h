@@ -5,8 +5,8 @@
 #include <stddef.h>
 
 #include "model.h"
-#include "pool.h"
 #include "sealed.h"
+#include "sizes.h"
 
 /* Where an input of an entry point's graph lies. */
 struct binding {
@@ -14,11 +14,38 @@ struct binding {
     size_t position; /* the argument's number, or else an offset into the weights */
 };
 
-/* The code of an entry point for one target. */
+/* What to say when a step's check fails: a format that takes its value and then `limit`, a size, as long longs. */
+struct failure {
+    const char *format;
+    int64_t limit;
+};
+
+/* The code of an entry point for one target. Without symbols, the steps in `sizes` run as they are. */
 struct program {
-    size_t step_count;
-    const struct step *steps;
-    const char *const *failures; /* for each step that is a check, a format that takes its value as a long long */
+    struct size_program sizes;
+    const char *const *messages;    /* those of the size program, as formats that take the operand that failed */
+    const struct failure *failures; /* one for each step */
+};
+
+/* An input or an output. */
+struct port {
+    size_t element_bytes;
+    size_t rank;
+    const int64_t *sizes; /* in the sense of sizes.h */
+};
+
+struct axis {
+    model_axis description;
+    /* How messages speak of it, and of its range to a caller who is above that or otherwise outside it. */
+    const char *subject;
+    const char *if_above;
+    const char *if_other;
+};
+
+/* Where a call finds a symbol: the size of one of the `axes` is `step * symbol + constant`. */
+struct source {
+    size_t axis;
+    int64_t constant;
 };
 
 struct entry {
@@ -26,6 +53,12 @@ struct entry {
     size_t binding_count;
     const struct binding *bindings;
     const struct program *programs; /* one for each target */
+    const struct port *ports;       /* the inputs, and then the outputs */
+    size_t axis_count;
+    const struct axis *axes;
+    size_t symbol_count;
+    const struct source *sources;
+    int64_t arena_bytes; /* a size */
 };
 
 /* A tensor of the state. */
@@ -43,7 +76,12 @@ struct tables {
     const struct block *blocks;
     /* The most that any entry point needs. Its bases are its bindings, its outputs and the arena. */
     size_t base_count;
+    size_t port_count;
+    /* The most that any without symbols needs, and then any with them. */
     size_t arena_bytes;
+    size_t value_count;
+    size_t step_count;
+    size_t reference_count;
     /* The state is the end of the weights, and all the data of a saved state. */
     struct sealed weights;
     struct sealed saved_state;

@@ -8,8 +8,10 @@ from typing import Any
 from gradkiln.ir.types import TensorType, dtype_of
 from gradkiln.runtime.artifact.container import CHECKSUM, Sealed, seal, seed_of
 from gradkiln.runtime.artifact.contents import Contents
-from gradkiln.runtime.artifact.manifest import Binding, Entry
+from gradkiln.runtime.artifact.manifest import Axis, Binding, Entry, Port
+from gradkiln.runtime.artifact.shapes import sized_shape, spell_axis, spell_missed_range
 from gradkiln.runtime.program import Failure, Step
+from gradkiln.runtime.size_program import NO_SIZES, SizeProgram
 
 _Struct = dict[str, Any]
 
@@ -40,22 +42,59 @@ def _tensor(name: str, type: TensorType, written: bool) -> _Struct:
     }
 
 
-def _format_of(failure: Failure) -> str:
-    """Return the printf format of a failure. The value goes into its message, never into its file's name."""
+def _described(port: Port, written: bool) -> _Struct:
+    number = {"dtype": "size", "rank": 1} if port.is_number else {}
+    return _tensor(port.name, port.type, written) | number
+
+
+def _port(port: Port) -> _Struct:
+    element_bytes = 0 if port.is_number else port.type.dtype.itemsize
+    return {"element_bytes": element_bytes, "rank": len(port.shape), "sizes": list(sized_shape(port))}
+
+
+def _axis(axis: Axis, port: Port, tensor: int, is_output: bool) -> _Struct:
+    place = {"name": axis.name, "is_output": is_output, "tensor": tensor, "axis": axis.number}
+    return {
+        "description": place | {"min": axis.lowest, "max": axis.highest, "step": axis.step},
+        "subject": spell_axis(port, axis.number),
+        "if_above": spell_missed_range(axis, is_above=True),
+        "if_other": spell_missed_range(axis, is_above=False),
+    }
+
+
+def _format_of(message: str) -> str:
+    return message.replace("%", "%%").replace("{}", "%1$lld")
+
+
+def _failure(failure: Failure | None) -> _Struct:
+    """The numbers go into a failure's message, never into its file's name."""
+    if failure is None:
+        return {"format": None, "limit": 0}
     where = f" (at {failure.location})" if failure.location else ""
-    return failure.message.replace("%", "%%").replace("{}", "%1$lld") + where.replace("%", "%%")
+    message = _format_of(failure.message).replace("{limit}", "%2$lld")
+    return {"format": message + where.replace("%", "%%"), "limit": failure.limit}
 
 
 def _step(step: Step) -> _Struct:
     references = [{"base": base, "offset": offset} for base, offset in step.references]
-    return {"kernel": step.symbol, "references": references, "tasks": step.tasks, "parts": step.parts}
+    # The members are unsigned, and a size that varies is negative.
+    tasks, parts = step.tasks % 2**64, step.parts % 2**64
+    return {"kernel": step.symbol, "references": references, "tasks": tasks, "parts": parts}
 
 
-def _program(steps: Sequence[Step]) -> _Struct:
-    return {
+def _program(steps: Sequence[Step], sizes: SizeProgram) -> _Struct:
+    size_program = {
+        "symbol_count": len(sizes.symbols),
+        "instruction_count": len(sizes.instructions),
+        "instructions": [each._asdict() | {"operation": int(each.operation)} for each in sizes.instructions],
         "step_count": len(steps),
         "steps": [_step(step) for step in steps],
-        "failures": [_format_of(step.failure) if step.failure else None for step in steps],
+        "reference_counts": [len(step.references) for step in steps] if sizes.symbols else None,
+    }
+    return {
+        "sizes": size_program,
+        "messages": list(map(_format_of, sizes.messages)),
+        "failures": [_failure(step.failure) for step in steps],
     }
 
 
@@ -69,15 +108,42 @@ def _entry(entry: Entry, targets: Sequence[str], offsets: dict[str, list[int]]) 
     description = {
         "name": entry.name,
         "input_count": len(entry.inputs),
-        "inputs": [_tensor(port.name, port.type, port.written) for port in entry.inputs],
+        "inputs": [_described(port, port.written) for port in entry.inputs],
         "output_count": len(entry.outputs),
-        "outputs": [_tensor(port.name, port.type, written=True) for port in entry.outputs],
+        "outputs": [_described(port, written=True) for port in entry.outputs],
+    }
+    axes = {
+        (is_output, number, axis.number): _axis(axis, port, number, is_output)
+        for is_output, ports in ((False, entry.inputs), (True, entry.outputs))
+        for number, port in enumerate(ports)
+        for axis in port.axes
     }
     return {
         "description": description,
         "binding_count": len(entry.bindings),
         "bindings": [_binding(binding, offsets) for binding in entry.bindings],
-        "programs": [_program(entry.steps[target]) for target in targets],
+        "programs": [_program(entry.steps[target], entry.sizes.get(target, NO_SIZES)) for target in targets],
+        "ports": list(map(_port, (*entry.inputs, *entry.outputs))),
+        "axis_count": len(axes),
+        "axes": list(axes.values()),
+        "symbol_count": len(entry.symbols),
+        "sources": [
+            {"axis": list(axes).index((False, s.input, s.axis)), "constant": s.constant} for s in entry.symbols
+        ],
+        "arena_bytes": entry.arena_bytes,
+    }
+
+
+def _room(entries: Sequence[Entry]) -> _Struct:
+    """Return the most that an instance must have room for, of each kind."""
+    programs = [(entry.steps[target], sizes) for entry in entries for target, sizes in entry.sizes.items()]
+    return {
+        "base_count": max(len(entry.bindings) + len(entry.outputs) + 1 for entry in entries),
+        "port_count": max(len(entry.inputs) + len(entry.outputs) for entry in entries),
+        "arena_bytes": max(0, *(entry.arena_bytes for entry in entries)),
+        "value_count": max((len(sizes.symbols) + len(sizes.instructions) for _, sizes in programs), default=0),
+        "step_count": max((len(steps) for steps, _ in programs), default=0),
+        "reference_count": max((sum(len(step.references) for step in steps) for steps, _ in programs), default=0),
     }
 
 
@@ -100,8 +166,7 @@ def tables_of(contents: Contents, weights: Sealed) -> _Struct:
         "entries": [_entry(entry, manifest.targets, offsets) for entry in manifest.entries],
         "block_count": len(blocks),
         "blocks": blocks,
-        "base_count": max(len(entry.bindings) + len(entry.outputs) + 1 for entry in manifest.entries),
-        "arena_bytes": max(entry.arena_bytes for entry in manifest.entries),
+        **_room(manifest.entries),
         "weights": _sealed(weights),
         "saved_state": _sealed(seal(state)),
     }

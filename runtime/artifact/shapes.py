@@ -27,6 +27,13 @@ def spell_range(lowest: int, highest: int, step: int = 1) -> str:
     return ends if step == 1 else f"{ends} in steps of {step}"
 
 
+def spell_missed_range(axis: Axis, *, is_above: bool) -> str:
+    """Return what to tell a caller whose size an axis cannot have."""
+    if is_above and is_unbounded(axis.highest):
+        return f"at most {axis.highest}"
+    return spell_range(axis.lowest, axis.highest, axis.step)
+
+
 def spell_axis(port: Port, number: int) -> str:
     """Return how a message speaks of an axis of an input."""
     place = port.name if port.is_number else f"{port.name}.shape[{number}]"
@@ -107,8 +114,7 @@ class Fitter:
         return ValueError(f"{entry.name}: {problem}, with {given}" if given else f"{entry.name}: {problem}")
 
     def _out_of_range(self, source: Source, axis: Axis, length: int) -> ValueError:
-        is_absurd = length > axis.highest and is_unbounded(axis.highest)
-        expected = f"at most {axis.highest}" if is_absurd else spell_range(axis.lowest, axis.highest, axis.step)
+        expected = spell_missed_range(axis, is_above=length > axis.highest)
         subject = spell_axis(self._entry.inputs[source.input], source.axis)
         return self._error(f"expected {subject} to be {expected}, but it is {length}")
 

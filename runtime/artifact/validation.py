@@ -85,6 +85,7 @@ def _check_steps(entry: Entry, target: str) -> None:
         require(inside, f"a step of {entry.name!r} reaches outside its buffers")
         are_sane = least <= step.tasks <= MAX_BYTES and least <= step.parts <= MAX_BYTES and step.parts != 0
         require(are_sane, "a step has absurd tasks")
+        require(not step.failure or least <= step.failure.limit <= LARGEST, "a check has an absurd limit")
         is_known = step.symbol.isascii() and step.symbol.isidentifier()
         require(is_known and (not step.failure or step.failure.error in ERRORS), "a step has an unknown name in it")
 
