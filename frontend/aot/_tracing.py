@@ -65,7 +65,7 @@ class EntrySpec(NamedTuple):
             raise TypeError(f"the name of an entry point must be printable text, but got {name!r}")
         if not (isinstance(given, tuple | list) and len(given) in (2, 3) and callable(given[0])):
             raise TypeError(f"expected a function or a module, and its example arguments, for {name!r}")
-        function, args, dynamic_shapes = given if len(given) == 3 else (*given, None)
+        function, args, dynamic_shapes = given[0], given[1], given[2] if len(given) == 3 else None
         if isinstance(args, Tensor | np.ndarray):
             args = (args,)
         if not isinstance(args, tuple | list):
