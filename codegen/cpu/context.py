@@ -16,7 +16,7 @@ from gradkiln.codegen.cpu.pointer import Pointer
 from gradkiln.codegen.loops.builder import unravel
 from gradkiln.codegen.loops.kernel import Apply, Axes, Instruction, Kernel
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.sizes import Dim, is_symbolic
+from gradkiln.ir.sizes import Dim, is_symbolic, possible
 from gradkiln.ir.types import I64, U8
 from gradkiln.runtime.pool import pool_header
 
@@ -97,19 +97,28 @@ class KernelContext:
     def task_loop(self, axes: Axes) -> Iterator[dict[int, Vec]]:
         """Run the enclosed code for each task of the range, with its index along each of `axes`. The last runs fastest.
 
-        To divide by a symbolic size takes longer than a short task, so such indices are counted up from the first.
+        To divide by a symbolic size takes longer than a short task, so such indices are counted up from the first
+        task's: the fastest by a loop, which lets LLVM turn its multiplications into additions.
         """
         fn = self.fn
-        if not any(is_symbolic(size) for size in list(axes.values())[1:]):
+        long_axes = {axis: size for axis, size in axes.items() if possible(size != 1)}
+        if not is_symbolic(tuple(long_axes.values())[1:]):
             with fn.loop(self.first_task, self.end_task) as task:
-                yield unravel(task, axes)
+                yield dict.fromkeys(axes, fn.constant(0)) | unravel(task, long_axes)
             return
-        counters = {axis: fn.variable(index) for axis, index in unravel(self.first_task, axes).items()}
-        with fn.loop(self.first_task, self.end_task):
-            indices = {axis: counter.get() for axis, counter in counters.items()}
-            yield dict(indices)
+        *outer, fastest = long_axes
+        counters = {axis: fn.variable(index) for axis, index in unravel(self.first_task, long_axes).items()}
+        left = fn.variable(self.end_task - self.first_task)
+        with fn.repeat(lambda: left.get() > 0):
+            indices = dict.fromkeys(axes, fn.constant(0)) | {axis: counter.get() for axis, counter in counters.items()}
+            start = indices[fastest]
+            stop = (start + left.get()).at_most(axes[fastest])
+            with fn.loop(start, stop) as index:
+                yield indices | {fastest: index}
+            left.set(left.get() - (stop - start))
+            counters[fastest].set(fn.constant(0))
             carry = fn.constant(1)
-            for axis in reversed(axes):
+            for axis in reversed(outer):
                 following = indices[axis] + carry
                 wraps = following.eq(axes[axis])
                 counters[axis].set(wraps.select(0, following))

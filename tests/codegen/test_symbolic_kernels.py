@@ -5,13 +5,13 @@ import pytest
 from comparing import assert_same
 from hardening import GuardedProgram, PoisonedProgram, hardened
 from ir_text import kernels, ops
+from symbolic_graphs import built
 
 import gradkiln as gk
-from gradkiln.ir.graph import Builder, Graph
 from gradkiln.ir.interpreter import interpret
 from gradkiln.ir.layout import Layout
-from gradkiln.ir.sizes import SizeSymbol, minimum, size_of, symbols_of, value_at
-from gradkiln.ir.types import F32, F64, I64, U8, TensorType
+from gradkiln.ir.sizes import SizeSymbol, minimum, size_of, value_at
+from gradkiln.ir.types import F32, I64, U8
 from gradkiln.passes.pipeline import run_passes
 
 
@@ -19,23 +19,10 @@ def sizes(names, hint=1):
     return [size_of(SizeSymbol(name, 0, 2**40, hint)) for name in names]
 
 
-def built(function, *types):
-    """Return the graph of a function in the IR's own notation. Its symbols are in the order of their names."""
-    signature = Graph(symbols=tuple(sorted(symbols_of(types), key=str)))
-    for dtype, shape in types:
-        signature.add_input(TensorType(dtype, shape))
-    builder = Builder(signature)
-    builder.graph.outputs = [function(*builder.symbols.values()).value]
-    return builder.graph
-
-
 def random_inputs(graph, point):
     rng = np.random.default_rng(point)
     types = value_at(tuple(value.type for value in graph.inputs), dict(zip(graph.symbols, point, strict=True)))
-    return [
-        (rng.standard_normal(shape) if dtype.is_floating_point else rng.integers(-1, 5, shape)).astype(dtype.numpy)
-        for dtype, shape in types
-    ]
+    return [rng.standard_normal(shape).astype(dtype.numpy) for dtype, shape in types]
 
 
 def check_against_the_interpreter(graph, points):
@@ -51,7 +38,7 @@ def check_against_the_interpreter(graph, points):
 def test_a_float32_sum_is_accurate_at_any_length(axis):
     (n,) = sizes("n")
     shape = (3, n) if axis else (n, 3)
-    program = PoisonedProgram(run_passes(built(lambda x: x.sum([axis]), (F32, shape))))
+    program = PoisonedProgram(run_passes(built(lambda x: x.sum([axis]), shape, dtype=F32)))
     length = 2_000_003
     terms = np.full((3, length) if axis else (length, 3), 0.1, np.float32)
     (totals,) = program.on_arrays([terms], (length,))
@@ -60,7 +47,7 @@ def test_a_float32_sum_is_accurate_at_any_length(axis):
 
 def test_a_float32_sum_is_accurate_when_few_lanes_take_all_its_terms():
     m, n = sizes("mn")
-    graph = built(lambda x: x.narrow(1, 0, n).sum([0, 1]), (F32, (m, n + 1)))
+    graph = built(lambda x: x.narrow(1, 0, n).sum([0, 1]), (m, n + 1), dtype=F32)
     (total,) = PoisonedProgram(run_passes(graph)).on_arrays([np.full((2000, 2), 0.1, np.float32)], (2000, 1))
     assert total == pytest.approx(2000 * float(np.float32(0.1)), rel=1e-6)
 
@@ -68,19 +55,21 @@ def test_a_float32_sum_is_accurate_when_few_lanes_take_all_its_terms():
 def test_indices_and_strides_beyond_32_bits():
     n = size_of(SizeSymbol("n", 1, 2**40, 1))
 
-    def sparse(x, index):
+    def sparse(x):
         column = x.view(Layout((3,), (n,), n - 1)).cast(I64)
         flat = x.reshape((3 * n,))
+        # The last is clamped.
+        index = column.indices(0) * (2 * n - 1)
         last = flat.indices(0).narrow(0, 3 * n - 3, 3).sum([0])
         return column + flat.apply("gather", index, axis=0).cast(I64) * 10 + last * 100
 
-    program = PoisonedProgram(run_passes(built(sparse, (U8, (3, n)), (I64, (3,)))))
+    program = PoisonedProgram(run_passes(built(sparse, (3, n), dtype=U8)))
     length = 2**31 + 5
     # Only the pages that are touched take memory.
     x = np.zeros((3, length), np.uint8)
     x[:, -1] = 1, 2, 3
-    (result,) = program.on_arrays([x, np.array([2**40, 2 * length - 1, 0])], (length,))
-    assert (result - 100 * (9 * length - 6)).tolist() == [31, 22, 3]
+    (result,) = program.on_arrays([x], (length,))
+    assert (result - 100 * (9 * length - 6)).tolist() == [1, 22, 33]
 
 
 @pytest.mark.parametrize(
@@ -98,12 +87,12 @@ def test_indices_and_strides_beyond_32_bits():
 )
 def test_an_axis_that_is_empty_or_has_one_element(function):
     m, n = sizes("mn")
-    check_against_the_interpreter(built(function, (F32, (m, minimum(n, 1)))), [(3, 0), (3, 1), (0, 1), (70, 2)])
+    check_against_the_interpreter(built(function, (m, minimum(n, 1)), dtype=F32), [(3, 0), (3, 1), (0, 1), (70, 2)])
 
 
 @pytest.mark.parametrize("axes", [(1,), (0,), (0, 1)], ids=str)
 def test_a_product_takes_no_memory_for_factors_that_it_might_have(axes):
-    graph = built(lambda x: (x * 0.01 + 1).apply("float_prod", axes=axes), (F64, tuple(sizes("mn"))))
+    graph = built(lambda x: (x * 0.01 + 1).apply("float_prod", axes=axes), tuple(sizes("mn")))
     planned = check_against_the_interpreter(graph, [(0, 2), (2, 0), (1, 1), (3, 513), (1100, 2)])
     assert PoisonedProgram(planned).layout((1000, 3))[1] < 20 * 8 * 3000
 
@@ -119,7 +108,7 @@ def attention_step(causal, has_bias, width=8):
         gradients = y.emit("attention_gradient", [*matrices, y, statistics, overlap, *biases], attrs)
         return y.apply("concat", *gradients, axis=2)
 
-    return built(attend, *((F32, (b, h, rows, width)) for rows in (q, k, k)), (F32, (b, 1, 1, k)))
+    return built(attend, *((b, h, rows, width) for rows in (q, k, k)), (b, 1, 1, k), dtype=F32)
 
 
 @pytest.mark.parametrize(("causal", "has_bias"), [(True, False), (False, True)])
@@ -142,13 +131,13 @@ def test_a_tiny_hint_loses_no_fusion(hint):
     def layer(x):
         return (x - x.mean([1])).apply("tanh").apply("softmax", axis=1)
 
-    graph = built(layer, (F32, (*sizes("m", hint), 20_000)))
+    graph = built(layer, (*sizes("m", hint), 20_000), dtype=F32)
     assert len(kernels(check_against_the_interpreter(graph, [(0,), (3,)]))) == 1
 
 
 def test_results_do_not_depend_on_the_threads():
     m, n = sizes("mn", 2)
-    graph = built(lambda x: x.apply("softmax", axis=2) + x.sum([0, 1]) + x.sum([0, 1, 2]), (F32, (3, m, n)))
+    graph = built(lambda x: x.apply("softmax", axis=2) + x.sum([0, 1]) + x.sum([0, 1, 2]), (3, m, n), dtype=F32)
     arrays, results = random_inputs(graph, point := (67, 301)), []
     with hardened():
         program = PoisonedProgram(run_passes(graph))

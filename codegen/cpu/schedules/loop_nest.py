@@ -158,8 +158,11 @@ class _LoopNestEmitter:
         """Emit the loop over tasks that are chunks of the parallel, vectorised `axis`, and return their number."""
         lanes, size = self.vectors.lanes, self.sizes[axis]
         chunk = max(_TASK_POINTS // typical(self.kernel.row_length) // lanes, 1) * lanes
-        task_axes = {other: count for other, count in self.kernel.parallel_axes.items() if other != axis}
-        task_axes[axis] = ceil_div(size, chunk)
+        others = {other: count for other, count in self.kernel.parallel_axes.items() if other != axis}
+        chunks = {axis: ceil_div(size, chunk)}
+        # The fastest index of the tasks is the cheapest to advance, so it is not spent on an axis of one chunk.
+        # A check must go in order, to find the first failure.
+        task_axes = chunks | others if typical(size) <= chunk and not self.kernel.check else others | chunks
         with self.ctx.task_loop(task_axes) as indices:
             start = indices.pop(axis) * chunk
             point = outside.at(indices)
