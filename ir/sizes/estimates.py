@@ -15,5 +15,10 @@ def typical(size: Dim) -> int:
     """
     if isinstance(size, int):
         return size
-    raised = {symbol: min(max(symbol.hint, _LEAST_TYPICAL), symbol.highest) for symbol in symbols_of(size)}
+    symbols = symbols_of(size)
+    symbols = symbols.union(*(symbol.depends_on for symbol in symbols))
+    raised = {symbol: min(max(symbol.hint, _LEAST_TYPICAL), symbol.highest) for symbol in symbols}
+    if not all(symbol.admits(raised) for symbol in symbols):
+        # Beyond the bounds a divisor may be zero.
+        return max(hint(size), _LEAST_TYPICAL)
     return max(value_at(size, raised), hint(size), 1)

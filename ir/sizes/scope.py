@@ -177,7 +177,9 @@ class SizeScope:
             elif len(symbols) == 1 and self._bound_by_equation(reduced, symbols[0]):
                 continue
             else:
-                symbol = (solving.symbols_to_fix(reduced, symbols) or symbols)[-1]
+                # The oldest is most likely the batch, and may yet get by with a period once the others are fixed.
+                needed = solving.symbols_to_fix(reduced, symbols)
+                symbol = needed[-1] if needed and symbols[0] not in needed else symbols[-1]
                 self._solve(symbol, Polynomial.of(symbol.hint))
 
     def _choose_side(self, atom: Extreme) -> bool:

@@ -93,7 +93,7 @@ def _operator(function: Callable[[Polynomial, Polynomial], Any]) -> Callable[[Sy
 
     def method(self: SymInt, other: object) -> Any:
         # Not `isinstance`, which a user's symbolic scalar passes. That has its own methods for this.
-        if not issubclass(type(other), int | SymInt):
+        if not issubclass(type(other), (int, SymInt)):
             return NotImplemented
         result = function(self.polynomial, as_polynomial(cast(Dim, other)))
         return as_size(result) if isinstance(result, Polynomial) else result

@@ -174,6 +174,44 @@ def test_overlap_is_checked_at_each_calls_sizes():
         assert_same(memory, twin)
 
 
+def _written_copy(x):
+    x.T.reshape(-1).add_(1)
+    return x.sum()
+
+
+def _written_source(x):
+    y = x * 2
+    flat = y.T.contiguous()
+    y += 1
+    return flat.sum()
+
+
+def _written_through_a_chain(x):
+    y = x * 2
+    y.T.contiguous().T.reshape(-1).zero_()
+    return y
+
+
+@pytest.mark.parametrize("counts", [(3, 1, 5), (1, 3, 5, 1)])
+@pytest.mark.parametrize("function", [_written_copy, _written_source, _written_through_a_chain])
+def test_a_reshape_that_is_a_view_at_some_sizes_is_one_there(function, counts):
+    compiled = gk.compile(function, dynamic=True)
+    for (x,) in rows(*counts):
+        twin = x.clone()
+        assert_same((compiled(x), x), (function(twin), twin))
+    assert len(traces_of(compiled)) == 2
+
+
+def test_a_result_shares_memory_at_the_sizes_at_which_it_would_eagerly():
+    compiled = gk.compile(lambda x: x.T.contiguous(), dynamic=True)
+    assert [compiled(x).data_ptr() == x.data_ptr() for (x,) in rows(3, 1, 4)] == [False, True, False]
+
+
+def test_a_copy_that_nothing_can_tell_from_a_view_needs_no_fact():
+    (trace,) = checked(lambda x: (x * 2).T.reshape(-1).relu_(), rows(1, 3, 0), dynamic=True)
+    assert not trace.facts
+
+
 def test_a_cache_in_an_attribute_grows_without_retracing():
     class Cache(nn.Module):
         def __init__(self):
@@ -260,11 +298,12 @@ def test_a_symbolic_trace_keeps_no_argument_alive():
 
 
 def test_threads_trace_and_call_at_their_own_sizes():
-    results = {}
+    results, owns = {}, {}
     shared = gk.compile(centred, dynamic=True)
+    shared(gk.ones(3, 4))
 
     def work(count):
-        own = gk.compile(lambda x: x.view(count, -1).sum(1), dynamic=True)
+        own = owns[count] = gk.compile(lambda x: x.view(count, -1).sum(1), dynamic=True)
         calls = [gk.ones(count * times, 4) for times in range(1, 30)]
         results[count] = [(shared(x).shape[0], own(x)[0].item()) for x in calls]
 
@@ -274,6 +313,7 @@ def test_threads_trace_and_call_at_their_own_sizes():
     for thread in threads:
         thread.join()
     assert results == {count: [(count * times, 4.0 * times) for times in range(1, 30)] for count in (2, 3, 5)}
+    assert [len(traces_of(function)) for function in (shared, *owns.values())] == [1] * 4
 
 
 @pytest.mark.parametrize("dynamic", [None, False])

@@ -39,6 +39,7 @@ def learnt(question, **values):
         (lambda a, b, c, d: a * b == c * d, {"a": 2, "b": 5, "c": 2, "d": 5}, ["a", "b", "a", "b"]),
         (lambda n, h, w: n * h * w % 784 == 0, {"n": 4, "h": 28, "w": 28}, ["n", "28", "28"]),
         (lambda n, t: n * t == n * (t // 4) * 4, {"n": 4, "t": 8}, ["n", "4*t_by_4"]),
+        (lambda n, c: n * c % 3 == 0, {"n": 24, "c": 4}, ["3*n_by_3", "4"]),
         (lambda h: (h - 1) // 2 * 2 + 2 == h, {"h": 6}, ["2*h_by_2"]),
         (lambda t: minimum(t, 64) == t, {"t": 6}, ["t"]),
         (lambda h: h // 32 == 7, {"h": 230}, ["h"]),

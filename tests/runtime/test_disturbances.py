@@ -235,7 +235,8 @@ def test_an_interrupted_step_is_whole_or_absent():
     previous, interruptions = signal.signal(signal.SIGALRM, interrupt), 0
     try:
         # The first calls are cut short while they trace, compile or run, and the rest at every point of a call.
-        for delay in (*(0.002 * 1.5**n for n in range(12)), *(1e-5 * (1 + n % 50) for n in range(500))):
+        growing = itertools.takewhile(lambda _: len(log) == 1, (0.002 * 1.5**n for n in itertools.count()))
+        for delay in itertools.chain(growing, (1e-5 * (1 + n % 50) for n in range(500))):
             if delay > 1e-3:
                 function = gk.compile(step)
             try:
@@ -252,7 +253,7 @@ def test_an_interrupted_step_is_whole_or_absent():
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
-    assert interruptions == 512 and len(log) > 500
+    assert interruptions > 501 and len(log) > 500
 
 
 @pytest.mark.parametrize("how", ["gk.compile(slow)", "gk.aot.export(slow, (x,), path) or gk.aot.load(path)"])
