@@ -155,6 +155,20 @@ def test_strided_arguments_stay_symbolic(make):
     assert len(checked(lambda x: (x * 2, x.sum(0)), [(make(n),) for n in (2, 3, 5, 17, 33)])) == 2
 
 
+def test_views_and_bases_and_single_rows_share_a_trace():
+    calls = [(gk.randn(3, 9)[:, :5],), (gk.randn(2, 4),), (gk.randn(1, 7)[:, 1:],), (gk.randn(5, 3)[1:],)]
+    assert len(checked(lambda x: x * 2, calls, dynamic=True)) == 1
+
+
+def test_a_view_of_an_argument_finds_its_place_in_any_base():
+    compiled, weight = gk.compile(lambda x: x[1:], dynamic=True), gk.ones(1, requires_grad=True)
+    compiled(gk.zeros(4))
+    base = gk.zeros(9)
+    compiled(base[3:8]).add_(weight)
+    (base * gk.arange(9)).sum().backward()
+    assert weight.grad.item() == 4 + 5 + 6 + 7 and len(traces_of(compiled)) == 1
+
+
 def test_other_strides_are_noticed():
     calls = [(gk.randn(3, 3),), (gk.randn(3, 3).T,), (gk.randn(3, 6)[:, :3],), (gk.randn(3).expand(3, 3),)]
     calls += [(gk.randn(7).unfold(0, 3, 2),), (gk.randn(3, 7)[:, :1],), (gk.randn(3, 7)[:0, :2],)]

@@ -35,6 +35,7 @@ from gradkiln._capture.guarding.watching.state import LONG_RUN, Recall
 from gradkiln._capture.recording.history import hooks_of
 from gradkiln._capture.recording.scalars import Step, SymbolicScalar
 from gradkiln._capture.recording.trace import Shadow
+from gradkiln._core.impl import PLAIN
 from gradkiln._core.modes import modes
 from gradkiln._core.modules import named_arguments
 from gradkiln._core.settings import Settings
@@ -278,7 +279,7 @@ class _Walk(Reads):
         fields = impl, path, self.line, signature, address, real.layout.strides, uses_device
         if shadow.is_symbolic:
             found = Signature(impl)
-            self.found.append(guards.HasVaryingSignature(*fields, found))
+            self.found.append(guards.HasVaryingSignature(*fields, found, real.view_base.role != PLAIN))
             self._result.sizes.add_tensor(shadow.tensor, found, path, shadow.layout)
         else:
             self.found.append(guards.HasSignature(*fields))

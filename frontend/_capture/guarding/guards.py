@@ -413,13 +413,17 @@ class HasSignature(Guard):
 
 @record
 class HasVaryingSignature(HasSignature):
-    """The same, but for the shape and the strides, of which only the rank is checked. Checking also reads `found`."""
+    """The same, but for the shape and the strides, of which only the rank is checked. Checking also reads `found`.
+
+    A view and a base may stand for each other, unless they have history.
+    """
 
     found: Signature
+    has_history: bool
 
     def reason(self) -> str:
         dtype, shape = self.signature[:2]
-        return f"{self.path} is no longer {dtype.short} of {len(shape)} dimensions, or a view has replaced a base"
+        return f"{self.path} is no longer the same kind of {len(shape)}-d {dtype.name} tensor"
 
 
 @record

@@ -22,7 +22,10 @@ from gradkiln.ir.sizes import SymInt, symbols_of
 # The attributes that are spelled out, because Python or gradkiln has named them.
 _KNOWN_NAMES = {
     name: name
-    for names in (*map(dir, (*MEMBERS, type, types.CellType)), ("_impl", "grad", "grad_enabled", "inference", "device"))
+    for names in (
+        *map(dir, (*MEMBERS, type, types.CellType)),
+        ("_impl", "layout", "grad", "grad_enabled", "inference", "device"),
+    )
     for name in names
 }
 # Constants that are used this often are passed as the defaults of parameters, up to so many.

@@ -9,7 +9,7 @@ from typing import Any
 
 from gradkiln._capture.guarding.guards import Guard, IsReadable
 from gradkiln._capture.guarding.miss import Roots
-from gradkiln._capture.guarding.sources import Call, Constant, Item, Signature, Sized, Source, record
+from gradkiln._capture.guarding.sources import Attribute, Call, Constant, Item, Signature, Sized, Source, record
 from gradkiln._capture.recording.dynamism import Part
 from gradkiln._capture.recording.sizes import Origin, SymbolicSizes
 from gradkiln.ir.layout import Layout
@@ -17,8 +17,8 @@ from gradkiln.ir.sizes import UNBOUNDED, Fact, SizeSymbol, is_symbolic, size_of
 from gradkiln.ir.sizes.polynomials import Polynomial
 from gradkiln.ir.sizes.symbolic import as_size
 
-# Where a tensor's signature has them.
-_PLACES = {Part.SHAPE: 1, Part.STRIDES: 2}
+# Where a signature has the shape, and a layout the strides.
+_SHAPE_OR_STRIDES = Constant(1)
 
 
 @record
@@ -114,7 +114,10 @@ class SizeGuards:
         if origin.part is Part.NUMBER:
             number = Call(operator.index, (holder,))
             return Call(operator.neg, (number,)) if origin.is_negated else number
-        return Item(Item(holder, Constant(_PLACES[origin.part])), Constant(origin.axis))
+        assert isinstance(holder, Signature)
+        # A signature has no stride for a unit axis, but the layout may well have one that fits the facts.
+        whole = holder if origin.part is Part.SHAPE else Attribute(holder.impl, "layout")
+        return Item(Item(whole, _SHAPE_OR_STRIDES), Constant(origin.axis))
 
     def find_symbols(self) -> None:
         """Work out where each call finds the symbols, once all their tensors and numbers have been added."""

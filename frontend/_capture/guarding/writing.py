@@ -170,11 +170,12 @@ def _statements(script: Script, guard: Guard) -> Iterator[str]:
     match guard:
         case guards.IsReadable(source):
             yield f"{script.variable(source)} = {script.reading(source)}"
-        case guards.HasVaryingSignature(source, signature=(dtype, shape, _, *rest), address=address, found=found):
+        case guards.HasVaryingSignature(source, signature=signature, address=address, found=found):
             impl, name = script.variable(source), script.variable(found)
             yield f"{impl} = {script.reading(source)}"
             yield f"{name}, {script.variable(address)} = {impl}.binding or {impl}.bind()"
-            is_alike = f"{name}[0] is {script.constant(dtype)} and {name}[3:] == {script.keys(tuple(rest))}"
+            dtype, shape, first = *signature[:2], 3 if guard.has_history else 4
+            is_alike = f"{name}[0] is {script.constant(dtype)} and {name}[{first}:] == {script.keys(signature[first:])}"
             yield _require(f"{is_alike} and len({name}[1]) == {len(shape)}")
         case guards.HasSignature(source, signature=signature, address=address):
             impl, known = script.variable(source), script.constant(signature)

@@ -160,7 +160,8 @@ class Rebuilder:
         place = self.sized(impl.place)
         if shadow := self._view_bases.get(view_base):
             parent = self.real_impl(shadow)
-            if shadow.tensor._impl.is_view:
+            # With symbolic sizes, a later call may bring a view in the place of a base.
+            if shadow.tensor._impl.is_view or shadow.is_symbolic:
                 place = self.assign(self.preparing, script.call(_place_in_base, place, parent))
             return self.assign(self.preparing, f"{parent}.view_base"), place
         if id(view_base) not in self.made:
