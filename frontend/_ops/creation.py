@@ -80,7 +80,7 @@ def tensor(data: Any, *, dtype: DType | None = None, device: Any = None, require
         return full((), data, dtype=dtype, device=device, requires_grad=requires_grad)
     if _holds_tensors(data):
         place = get_default_device() if device is None else device
-        scalars = (part.reshape(()) if hasattr(part, "numel") and part.numel() == 1 else part for part in data)
+        scalars = (p.reshape(()) if hasattr(type(p), "numel") and p.numel() == 1 else p for p in data)
         return finish(read(stack([tensor(part, dtype=dtype, device=place) for part in scalars])), place, requires_grad)
     array = np.array(data, order="C")
     if array.dtype.kind not in "biuf" and array.dtype != BF16.numpy:

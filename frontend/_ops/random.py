@@ -235,7 +235,7 @@ def multinomial(
     weights = read(input.detach()).cast(F64)
     count, num_samples = weights.shape[-1], as_dim(num_samples)
     axis = input.ndim - 1
-    if num_samples <= 0 or not count or (num_samples > count and not replacement):
+    if num_samples <= 0 or not count or (not replacement and num_samples > count):
         raise RuntimeError(f"cannot draw {num_samples} samples from {count} categories")
     valid = (weights >= 0) & (weights < math.inf) & (weights.sum([axis]) > 0)
     message = "multinomial needs finite weights that are not negative and not all zero; see category {}"

@@ -242,8 +242,12 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
     """Return a diagonal of two dimensions, as the last dimension."""
     a, b = wrap_dims((dim1, dim2), input.ndim)
     shape, offset = shape_of(input), as_dim(offset)
-    rows, columns = (minimum(-offset, shape[a]), 0) if offset < 0 else (0, minimum(offset, shape[b]))
-    length = minimum(shape[a] - rows, shape[b] - columns)
+    rows, columns = (-offset, 0) if offset < 0 else (0, offset)
+    # Where it ends is a fact, since with a minimum for its length it could not be proved to lie within the tensor.
+    height, width = shape[a] - rows, shape[b] - columns
+    length = height if height <= width else width
+    if length < 0:
+        rows = columns = length = 0
 
     def transform(layout: Layout) -> Layout:
         rest = layout.permuted([axis for axis in range(input.ndim) if axis not in (a, b)])

@@ -3,9 +3,13 @@
 A program is source text, so a difference that it finds can be kept as a test. Each line is tried eagerly as it is
 drawn, which gives the shapes for the next. A program is either stepwise, on small integers where every library
 computes exactly, or smooth, where rounding cannot flip a comparison.
+
+A sized program spells each size as an expression, and comes in versions that differ only in their arguments' sizes.
 """
 
 import math
+import operator
+import random
 from typing import NamedTuple
 
 from hypothesis import strategies as st
@@ -16,6 +20,7 @@ from gradkiln.ir.op import IRError
 
 SIZES = (1, 2, 2, 3, 3, 4, 5, 8, 17, 33, 70)
 MOST_ELEMENTS = 6000
+LARGE_VERSIONS = 3
 # Integers up to here, and their products with a few others, are exact in float32.
 LARGEST = 2000
 
@@ -123,13 +128,43 @@ GRADIENTS = (
 )
 
 
+# These are only in sized programs.
+OF_SIZES = (
+    "{x} * {size}",
+    "{x} + i",
+    "{x} - T.tensor([{size}, {x}.numel() % 5]).sum()",
+    "{x}[-{count}:]",
+    "{x}[:{count}]",
+    "{x}[..., :-1]",
+    "{x}[..., 1:-1:{count}]",
+    "{x}[..., 1:] - {x}[..., :-1]",
+    "{x}[i:]",
+    "{x}.transpose(0, {dim})[{start} : {start} + {length}]",
+    "{x}.split([{start}, {size} - {start}], {dim})[{count} - 2]",
+    "{x}.roll({start} - i, {dim})",
+    "{x}.triu(i - 1)",
+    "{x}.repeat_interleave({count}, {dim})",
+    "{x}.tile({count})",
+    "{x}.unsqueeze(-1).expand(*{shape}, {size} % 4)",
+    "{x}.diagonal({count} - 1, {dim}, {other_dim})",
+    "{x} @ T.eye({shape}[-1], {size}, dtype={x}.dtype)",
+    "{x} + T.randint(3, {shape})",
+    "{x}.index_select({dim}, T.arange(0, {size}, {count}))",
+    "{x}.index_add({dim}, T.arange({size}) // 2, {y})",
+    "T.einsum('...i,...i->...', {x}, {y})",
+    "T.nn.functional.pad({x}, (i, -{shape}[-1] % 4))",
+)
+# Each of these fixes a size.
+FIXING = ("{x}.unbind({dim})[{start}]",)
+
+
 class Choices(NamedTuple):
-    """Decisions made by Hypothesis, so that it can shrink them."""
+    """Decisions made by `draw(lowest, highest)`. Hypothesis can shrink those that it makes."""
 
     draw: object
 
     def below(self, count):
-        return self.draw(st.integers(0, max(count, 1) - 1))
+        return self.draw(0, max(count, 1) - 1)
 
     def of(self, options):
         return options[self.below(len(options))]
@@ -147,29 +182,52 @@ def _argument(choose, shape, tracked):
     return choose.of(forms)
 
 
-def _line(choose, scope, templates):
+def _fixed_sizes(choose, x, shape, dim):
+    """Return the ways to fill the fields that are about sizes, with numbers."""
+    size, numel = shape[dim] if shape else 1, math.prod(shape)
+    start = choose.below(size)
+    return {
+        "shape": lambda: shape,
+        "start": lambda: start,
+        "length": lambda: size - start - choose.below(size - start + 1),
+        "indices": lambda: [choose.below(size) for _ in range(choose.of((1, 3)))],
+        "reshaped": lambda: (first := choose.of([n for n in (2, 3, 4, 5, 17, 1) if numel % n == 0]), numel // first),
+    }
+
+
+def _varying_sizes(choose, x, shape, dim):
+    """Return the ways to fill the fields that are about sizes, with expressions that fit any size."""
+    size = f"{x}.shape[{dim}]" if shape else "1"
+    start = choose.of(("0", f"{size} // 2", f"{size} // 3"))
+    reshapes = f"{x}.shape[::-1]", f"({x}.shape[:-1].numel(), {x}.shape[-1])", f"(-1, {size})", f"(1, {x}.numel())"
+    return {
+        "shape": lambda: f"{x}.shape",
+        "size": lambda: size,
+        "start": lambda: start,
+        "length": lambda: choose.of((f"{size} - {start}", f"{size} // 2", f"({size} + 1) // 3")),
+        "indices": lambda: choose.of((f"[{start}]", f"[{size} - 1, 0, {start}]")),
+        "reshaped": lambda: choose.of(reshapes),
+    }
+
+
+def _line(choose, scope, templates, sizes):
     tensors = [name for name in reversed(scope) if isinstance(scope[name], gk.Tensor) and name not in ("p", "q", "w")]
     x = choose.of(tensors)
     shape = tuple(scope[x].shape)
     alike = [name for name in tensors if tuple(scope[name].shape)[-1:] in (shape[-1:], (), (1,))]
     dim = choose.below(len(shape))
-    size = shape[dim] if shape else 1
-    start, numel = choose.below(size), math.prod(shape)
-    template = choose.of(choose.of(templates))
-    lazily = {
+    lazily = sizes(choose, x, shape, dim) | {
         "y": lambda: choose.of(alike),
         "leaf": lambda: choose.of([n for n in tensors if scope[n].is_leaf and scope[n].requires_grad]),
         "other_dim": lambda: choose.below(len(shape)),
-        "length": lambda: size - start - choose.below(size - start + 1),
         "count": lambda: choose.of((2, 3)),
         "number": lambda: choose.of((2, -1, 0, 1, 3)),
-        "indices": lambda: [choose.below(size) for _ in range(choose.of((1, 3)))],
-        "reshaped": lambda: (first := choose.of([n for n in (2, 3, 4, 5, 17, 1) if numel % n == 0]), numel // first),
     }
+    template = choose.of(choose.of(templates))
     fields = {key: make() for key, make in lazily.items() if f"{{{key}}}" in template}
     if template not in WRITES + GRADIENTS:
         template = "{new} = " + template
-    return template.format(x=x, shape=shape, dim=dim, start=start, new=f"v{len(scope)}", **fields)
+    return template.format(x=x, dim=dim, new=f"v{len(scope)}", **fields)
 
 
 def _is_tame(scope):
@@ -178,18 +236,42 @@ def _is_tame(scope):
     return all(t.numel() <= 4 * MOST_ELEMENTS and not (t.detach().abs() > LARGEST).any() for t in tensors)
 
 
-def _after(program):
+def _run(line, scope):
+    """Run a line, and return whether it belongs in a program."""
+    try:
+        exec(line, {"T": gk}, scope)
+    except IRError:
+        raise
+    except (RuntimeError, IndexError, ValueError):
+        return False
+    return _is_tame(scope)
+
+
+def _after(program, lines):
     scope = environment(gk, program)
     scope |= dict(zip("abc", eval(program.calls[0], scope), strict=True))
     del scope["__builtins__"]
-    for line in program.lines:
+    for line in lines:
         exec(line, {"T": gk}, scope)
     return scope
 
 
+def _body(choose, versions, templates, sizes, tries):
+    """Return lines that work in all versions of a program, and the names to return."""
+    lines, scopes = (), [_after(version, ()) for version in versions]
+    for _ in range(tries):
+        line = _line(choose, scopes[0], templates, sizes)
+        if all(_run(line, scope) for scope in scopes):
+            lines += (line,)
+        else:
+            scopes = [_after(version, lines) for version in versions]
+    names = [name for name in reversed(scopes[0]) if name[0] == "v"] or ["a"]
+    return {"lines": lines, "returns": ", ".join({choose.of(names): None for _ in range(choose.of((3, 1, 6)))})}
+
+
 @st.composite
 def programs(draw):
-    choose = Choices(draw)
+    choose = Choices(lambda lowest, highest: draw(st.integers(lowest, highest)))
     smooth = choose.of((False, True))
     shape = tuple(choose.of(SIZES) for _ in range(choose.of((2, 2, 3, 1))))
     shape = shape if math.prod(shape) <= MOST_ELEMENTS // 2 else shape[:1]
@@ -199,17 +281,45 @@ def programs(draw):
     dtype = "float64" if smooth else choose.of(("float32", "float64"))
     program = Program(dtype, shape, max(map(math.prod, shapes)), (calls[0], *calls), (), "", choose.of((False, True)))
     templates = LINEAR, VIEWS, WRITES, SMOOTH if smooth else STEPWISE, GRADIENTS, LINEAR, VIEWS
-    scope = _after(program)
-    for _ in range(choose.of((16, 4, 8, 28))):
-        line = _line(choose, scope, templates)
-        try:
-            exec(line, {"T": gk}, scope)
-            accepted = _is_tame(scope)
-        except IRError:
-            raise
-        except (RuntimeError, IndexError, ValueError):
-            accepted = False
-        program = program._replace(lines=program.lines + (line,) * accepted)
-        scope = scope if accepted else _after(program)
-    names = [name for name in reversed(scope) if name[0] == "v"] or ["a"]
-    return program._replace(returns=", ".join({choose.of(names): None for _ in range(choose.of((3, 1, 6)))}))
+    return program._replace(**_body(choose, [program], templates, _fixed_sizes, choose.of((16, 4, 8, 28))))
+
+
+def _sizes(rng, rank):
+    """Return values of `rank + 1` sizes: two unlike sets of unlike numbers, one more, and then sets with 1 and 0."""
+    pool = (4, 5, 6, 7, 9, 16, 17, 19, 33) + (40, 64, 70, 131) * (rank < 3)
+    found = []
+    while len(found) < 3:
+        sizes = rng.sample(pool, rank + 1)
+        if math.prod(sizes[:rank]) <= MOST_ELEMENTS // 2 and all(map(operator.ne, sizes, found[0] if found else ())):
+            found.append(sizes)
+    for small in (1, 0, rng.choice((1, 2))):
+        sizes = [rng.choice((small, 2, 3, 8)) for _ in range(rank + 1)]
+        sizes[rng.randrange(rank)] = small
+        found.append(sizes)
+    return found
+
+
+def sized_program(seed):
+    """Return the versions of a program, whose first `LARGE_VERSIONS` have no size below 4."""
+    rng = random.Random(seed)
+    choose = Choices(rng.randint)
+    smooth, rank, form = choose.of((False, True)), choose.of((2, 2, 3, 1)), choose.below(3)
+    tracked = False, choose.of((False, False, True)), choose.of((False, True))
+    # Most arguments are contiguous and apart, since gaps and overlaps each narrow a trace.
+    are_plain = [choose.below(6) > 0 for _ in tracked]
+    dtype, as_if_large = "float64" if smooth else choose.of(("float32", "float64")), choose.of((False, True))
+    versions = []
+    for *sizes, other in _sizes(rng, rank):
+        shape, alike = tuple(sizes), Choices(random.Random(seed).randint)
+        shapes = shape, (shape, shape[-1:], (shape[-1], other))[form], shape
+        arguments = [_argument(alike, *pair) for pair in zip(shapes, tracked, strict=True)]
+        for place, is_plain in enumerate(are_plain):
+            if is_plain and not tracked[place]:
+                arguments[place] += ".clone(memory_format=T.contiguous_format)"
+        versions.append(
+            Program(dtype, shape, max(map(math.prod, shapes)), (", ".join(arguments),), (), "", as_if_large)
+        )
+    views = [template for template in VIEWS if template not in FIXING]
+    templates = LINEAR, views, WRITES, SMOOTH if smooth else STEPWISE, GRADIENTS, LINEAR, views, OF_SIZES, OF_SIZES
+    body = _body(choose, versions[:LARGE_VERSIONS], templates, _varying_sizes, choose.of((6, 10, 16)))
+    return [version._replace(**body) for version in versions]

@@ -1,6 +1,7 @@
 """Runs a generated program eagerly, compiled and in PyTorch, and compares all that can be observed."""
 
 import contextlib
+import itertools
 import re
 from typing import NamedTuple
 
@@ -15,12 +16,17 @@ from gradkiln.ir.op import IRError
 TORCH_REFUSES = "modified by an inplace operation|is a view and|view was created in no_grad|single memory location"
 # What `compile` refuses by design; docs/compile.md lists these.
 COMPILE_REFUSES = "computed outside the compiled function|is written with history while another view"
+# What a program that works at some sizes may raise at others.
+SIZE_ERRORS = RuntimeError, IndexError, ValueError
 # Beyond this, sums of products of integers may round in float32, and errors grow quickly in float64.
 EXACT_UP_TO = 4000
 
 
 class Program(NamedTuple):
-    """The body of `f(a, b, c)`, which also sees the leaf `k` and the buffer `s`, and the arguments of each call."""
+    """The body of `f(a, b, c)`, and the arguments of each call.
+
+    The body also sees the leaf `k`, the buffer `s`, and `i`, which is half the smallest size.
+    """
 
     dtype: str
     shape: tuple
@@ -40,7 +46,7 @@ def environment(T, program):
     scope = {name: data(3 * program.numel + 1) for name in "pqw"} | {name: data(*program.shape) for name in "sk"}
     scope["w"].requires_grad_()
     scope["k"].requires_grad_()
-    return {"T": T, **scope}
+    return {"T": T, "i": min(program.shape) // 2, **scope}
 
 
 def _observe(tensors):
@@ -75,7 +81,7 @@ def observations(T, program, jit):
                 return
             yield _observe(seen)
         for result in results:
-            if 0 not in result.stride():
+            if all(stride or size < 2 for size, stride in zip(result.shape, result.stride(), strict=True)):
                 result.detach().neg_()
         yield _observe(seen)
 
@@ -85,7 +91,7 @@ def _largest(observation):
     return max((np.abs(array).max(initial=0) for array in arrays), default=0)
 
 
-def _expected(program):
+def _expected(program, errors=RuntimeError):
     steps = []
     try:
         for step in observations(gk, program, lambda function: function):
@@ -94,23 +100,23 @@ def _expected(program):
             steps.append(step)
     except IRError:
         raise
-    except RuntimeError as error:
+    except errors as error:
         steps.append(error)
     return steps
 
 
-def _follow(expected, actual, refusals, who):
+def _follow(expected, actual, refusals, who, errors=RuntimeError):
     """Compare step by step, and return how many steps were compared."""
     for count, step in enumerate(expected):
         try:
             got = next(actual)
         except IRError:
             raise
-        except RuntimeError as error:
-            if isinstance(step, RuntimeError) or re.search(refusals, str(error)):
+        except errors as error:
+            if isinstance(step, Exception) or re.search(refusals, str(error)):
                 return count
             raise
-        assert not isinstance(step, RuntimeError), f"{who} accepts what eager refuses: {step}"
+        assert not isinstance(step, Exception), f"{who} accepts what eager refuses: {step}"
         assert_same(got, step, where=f"{who}, step {count}")
     return len(expected)
 
@@ -126,6 +132,35 @@ def check_program(program, torch=None):
     expected = [step for step in expected if step != "released" and "second time" not in str(step)[:80]]
     theirs = (step for step in observations(torch, program, lambda function: function) if step != "released" or _stop())
     return compiled, _follow(expected, theirs, f"{TORCH_REFUSES}|second time", "PyTorch")
+
+
+class Outcome(NamedTuple):
+    """For each of a program's sizes, how many steps agreed and whether it was traced anew. And why symbols failed."""
+
+    steps: list
+    is_traced: list
+    failures: list
+
+
+def check_sized_program(versions):
+    """Compile one program with symbolic sizes, and compare it with eager mode in `versions`, which differ in size."""
+    first, scope = versions[0], {"T": gk}
+    exec("\n    ".join(["def f(a, b, c, k, s, i):", *first.lines, f"return {first.returns},"]), scope)
+    compiled, steps, counts = gk.compile(scope["f"], dynamic=True), [], [0]
+
+    def shared(function):
+        return lambda *arguments: compiled(*arguments, *(function.__globals__[name] for name in "ksi"))
+
+    with hardened(first.as_if_large):
+        for version in versions:
+            gk.manual_seed(0)
+            expected = _expected(version, SIZE_ERRORS)
+            gk.manual_seed(0)
+            actual = observations(gk, version, shared)
+            steps.append(_follow(expected, actual, COMPILE_REFUSES, f"compiled at {version.shape}", SIZE_ERRORS))
+            counts.append(len(gk.debug.explain(compiled).traces))
+    failures = [trace.failure for trace in gk.debug.explain(compiled).traces if trace.failure]
+    return Outcome(steps, [old < new for old, new in itertools.pairwise(counts)], failures)
 
 
 def _stop():
