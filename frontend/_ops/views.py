@@ -18,7 +18,7 @@ from gradkiln.ir import layout as layouts
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import Layout, broadcasts_to, is_contiguous
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.sizes import Dim, exact_quotient, hint, holds, minimum, provable, refined
+from gradkiln.ir.sizes import Dim, exact_quotient, hint, holds, maximum, minimum, provable, refined
 from gradkiln.ir.types import DType, Shape
 
 if TYPE_CHECKING:
@@ -138,7 +138,8 @@ def take_index(layout: Layout, axis: int, index: Dim) -> Layout:
     size = layout.shape[axis]
     if not -size <= index < size:
         raise IndexError(f"index {index} is out of bounds for dimension {axis} with size {size}")
-    first = index + size if index < 0 else index
+    # Clipping changes nothing, but proves what a fact such as `n // 3 < m` cannot say in bounds on the symbols.
+    first = maximum(index + size, 0) if index < 0 else minimum(index, size - 1)
     return layout.sliced(axis, first, 1).permuted([a for a in range(len(layout.shape)) if a != axis])
 
 
@@ -228,6 +229,9 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     first = start + size if start < 0 else start
     if length < 0 or first + length > size:
         raise RuntimeError(f"start ({start}) + length ({length}) does not fit in dimension size ({size})")
+    # As in `take_index`, clipping only gives the proof.
+    first = minimum(maximum(first, 0), size)
+    length = minimum(maximum(length, 0), size - first)
     return strided_view(input, lambda layout: layout.sliced(axis, first, length))
 
 
@@ -242,12 +246,8 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
     """Return a diagonal of two dimensions, as the last dimension."""
     a, b = wrap_dims((dim1, dim2), input.ndim)
     shape, offset = shape_of(input), as_dim(offset)
-    rows, columns = (-offset, 0) if offset < 0 else (0, offset)
-    # Where it ends is a fact, since with a minimum for its length it could not be proved to lie within the tensor.
-    height, width = shape[a] - rows, shape[b] - columns
-    length = height if height <= width else width
-    if length < 0:
-        rows = columns = length = 0
+    rows, columns = (minimum(-offset, shape[a]), 0) if offset < 0 else (0, minimum(offset, shape[b]))
+    length = minimum(shape[a] - rows, shape[b] - columns)
 
     def transform(layout: Layout) -> Layout:
         rest = layout.permuted([axis for axis in range(input.ndim) if axis not in (a, b)])

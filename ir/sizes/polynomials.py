@@ -49,7 +49,8 @@ class SizeSymbol:
         return self.name
 
     def __hash__(self) -> int:
-        return hash(self.name)
+        # Every trace has an `s0`, and the caches of arithmetic outlive traces.
+        return hash((self.name, self.lowest, self.highest, self.hint, self.scope))
 
     @property
     def depends_on(self) -> frozenset[SizeSymbol]:

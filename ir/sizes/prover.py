@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -16,6 +17,8 @@ from gradkiln.ir.sizes.polynomials import ONE, ZERO, Atom, Extreme, FloorDiv, Po
 
 # The search is exponential in the number of atoms, so it says no once it has looked at so many terms.
 _BUDGET = 20_000
+# The most terms for which each choice among the sides of a minimum is tried.
+_MOST_SIDES = 3
 
 # A positive `scale`, and pairs of polynomials between which `scale * atom` lies.
 _Ranges: TypeAlias = tuple[Polynomial, list[tuple[Polynomial, Polynomial]]]
@@ -56,7 +59,21 @@ class _Search:
             all(map(self.is_positive, _bernstein(coefficients, low, high, scale)))
             for scale, ranges in (*_ranges_by_siblings(atom, polynomial), _ranges(atom))
             for low, high in ranges
-        )
+        ) or any(map(self.is_positive, _side_for_each_term(atom, coefficients)))
+
+
+def _side_for_each_term(atom: Atom, coefficients: list[Polynomial]) -> Iterator[Polynomial]:
+    """Yield lower bounds on a polynomial from which a few terms take a minimum, each with a side of its own for that.
+
+    A diagonal of `min(rows, columns)` elements stays within the rows by one, and within the columns by the other.
+    """
+    if not (isinstance(atom, Extreme) and atom.function == "min" and len(coefficients) == 2):
+        return
+    rest, slope = coefficients
+    terms = [Polynomial([term]) for term in slope.terms.items()]
+    if 1 < len(terms) <= _MOST_SIDES and all(term.interval[1] <= 0 for term in terms):
+        for sides in itertools.product((atom.left, atom.right), repeat=len(terms)):
+            yield sum(map(operator.mul, terms, sides), rest)
 
 
 def _has_counterexample(polynomial: Polynomial) -> bool:

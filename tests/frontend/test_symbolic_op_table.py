@@ -4,7 +4,7 @@ import os
 
 import pytest
 from comparing import assert_same, outcome, tensors_in
-from hardening import hardened
+from hardening import hardened, size_reports
 from op_table import CASES, RETRACED
 from samples import Variant, sample
 
@@ -50,11 +50,12 @@ def traces_over(case, all_sizes, layout="dense", dtype=None):
             assert_same(got, want, where=f"at {sizes}")
             if case.exact and not isinstance(want, type):
                 assert_same(got[0], want[0], exact=True, signs=case.signs, where=f"at {sizes}")
-    traces = gk.debug.explain(compiled).traces
+    traces = size_reports(compiled)
     assert not (failures := [trace.failure for trace in traces if trace.failure]), failures
     return traces
 
 
+@pytest.mark.filterwarnings("ignore::gradkiln.RetraceWarning")
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_one_trace_serves_all_sizes(case):
     traces = traces_over(case, SIZES)

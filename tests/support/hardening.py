@@ -207,3 +207,8 @@ def hardened(as_if_large=False):
         yield
     if errors:
         raise errors[0]
+
+
+def size_reports(compiled):
+    """Return the symbols, the facts and the failure of each trace. `explain` would run the passes again for them."""
+    return [plan.sizes for plan in sorted(compiled._cache.plans, key=lambda plan: plan.number)]

@@ -280,6 +280,5 @@ CASES = IMAGES + POINTWISE + REDUCTIONS + PRODUCTS + MOVEMENT + INDEXING + NETWO
 # With symbolic sizes, one trace of a case serves all sizes, 0 and 1 among them. These need more, and this is why.
 RETRACED = {
     "split": "below 5, the number of chunks changes with the size",
-    "topk": "the case itself takes the `min` of a size",
-    "unfold": "the case itself takes the `min` of a size",
+    "unfold": "the size of a window is fixed, and here it depends on that of the tensor",
 }

@@ -154,8 +154,13 @@ OF_SIZES = (
     "T.einsum('...i,...i->...', {x}, {y})",
     "T.nn.functional.pad({x}, (i, -{shape}[-1] % 4))",
 )
-# Each of these fixes a size.
-FIXING = ("{x}.unbind({dim})[{start}]",)
+# Each of these fixes a size, so a sized program has another line in its place.
+FIXING = {
+    "{x}.unbind({dim})[{start}]": "T.stack([{x}, {y}], {dim}).unbind({dim})[1]",
+    "T.nn.functional.scaled_dot_product_attention({x}, {y}, {y})": (
+        "T.nn.functional.scaled_dot_product_attention({x}[..., None] * T.arange(3), *[T.stack([{y}] * 3, -1)] * 2)"
+    ),
+}
 
 
 class Choices(NamedTuple):
@@ -233,7 +238,7 @@ def _line(choose, scope, templates, sizes):
 def _is_tame(scope):
     tensors = [value for value in scope.values() if isinstance(value, gk.Tensor)]
     tensors += [tensor.grad for tensor in tensors if tensor.grad is not None]
-    return all(t.numel() <= 4 * MOST_ELEMENTS and not (t.detach().abs() > LARGEST).any() for t in tensors)
+    return all(t.numel() <= 4 * MOST_ELEMENTS and not (abs(t.numpy(force=True)) > LARGEST).any() for t in tensors)
 
 
 def _run(line, scope):
@@ -319,7 +324,7 @@ def sized_program(seed):
         versions.append(
             Program(dtype, shape, max(map(math.prod, shapes)), (", ".join(arguments),), (), "", as_if_large)
         )
-    views = [template for template in VIEWS if template not in FIXING]
-    templates = LINEAR, views, WRITES, SMOOTH if smooth else STEPWISE, GRADIENTS, LINEAR, views, OF_SIZES, OF_SIZES
+    groups = LINEAR, VIEWS, WRITES, SMOOTH if smooth else STEPWISE, GRADIENTS, LINEAR, VIEWS, OF_SIZES, OF_SIZES
+    templates = [[FIXING.get(template, template) for template in group] for group in groups]
     body = _body(choose, versions[:LARGE_VERSIONS], templates, _varying_sizes, choose.of((6, 10, 16)))
     return [version._replace(**body) for version in versions]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from comparing import assert_same, plain
-from hardening import hardened
+from hardening import hardened, size_reports
 
 import gradkiln as gk
 from gradkiln.ir.op import IRError
@@ -158,8 +158,8 @@ def check_sized_program(versions):
             gk.manual_seed(0)
             actual = observations(gk, version, shared)
             steps.append(_follow(expected, actual, COMPILE_REFUSES, f"compiled at {version.shape}", SIZE_ERRORS))
-            counts.append(len(gk.debug.explain(compiled).traces))
-    failures = [trace.failure for trace in gk.debug.explain(compiled).traces if trace.failure]
+            counts.append(len(size_reports(compiled)))
+    failures = [report.failure for report in size_reports(compiled) if report.failure]
     return Outcome(steps, [old < new for old, new in itertools.pairwise(counts)], failures)
 
 
