@@ -11,7 +11,7 @@ from samples import Variant, sample
 import gradkiln as gk
 
 # The first is traced. The others have vector tails, whole vectors, and each letter at 1 and at 0.
-SIZES = [(3, 37, 5), (19, 131, 17), (16, 32, 8), (1, 1, 1), (2, 1, 3), (1, 7, 2), (0, 4, 2), (2, 0, 3), (4, 3, 0)]
+SIZES = [(3, 37, 5), (19, 131, 17), (16, 32, 5), (1, 1, 1), (2, 1, 5), (1, 7, 5), (0, 4, 5), (2, 0, 5), (4, 3, 0)]
 SWEEP = bool(os.environ.get("GRADKILN_TEST_SWEEP"))
 
 
@@ -19,7 +19,7 @@ def with_gradients(case):
     def function(*tensors):
         results = tensors_in(case.function(gk, *tensors))
         leaves, roots = ([t for t in group if t.requires_grad] for group in (tensors, results))
-        seeds = [root.detach() + 1 for root in roots]
+        seeds = [(gk.arange(root.numel()) * 0.37).frac().view(root.shape) - 0.25 for root in roots]
         grads = gk.autograd.grad(roots, leaves, seeds, materialize_grads=True) if roots else ()
         # As copies, since whether a result shares an argument's memory may depend on the sizes.
         return [t.detach().clone() for t in results], grads

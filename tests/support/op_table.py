@@ -279,6 +279,9 @@ CASES = IMAGES + POINTWISE + REDUCTIONS + PRODUCTS + MOVEMENT + INDEXING + NETWO
 
 # With symbolic sizes, one trace of a case serves all sizes, 0 and 1 among them. These need more, and this is why.
 RETRACED = {
+    **dict.fromkeys(
+        ("attention", "attention_tiled", "attention_masked", "attention_biased"), "the width of a head is fixed"
+    ),
     "split": "below 5, the number of chunks changes with the size",
     "unfold": "the size of a window is fixed, and here it depends on that of the tensor",
 }
