@@ -14,10 +14,10 @@ from gradkiln.ir.sizes.prover import is_positive
 @functools.lru_cache(maxsize=1 << 12)
 def floor_divide(dividend: Polynomial, divisor: Polynomial) -> Polynomial:
     """Divide by what is positive, and leave as little as can be within an atom, so that equal quotients look alike."""
-    if dividend.constant is None and dividend.leading_term()[1] < 0:
+    whole, rest = dividend.divide(divisor)
+    if rest.constant is None and rest.leading_term()[1] < 0:
         whole, rest = (divisor - ONE - dividend).divide(divisor)
         return -(whole + _proper_quotient(rest, divisor))
-    whole, rest = dividend.divide(divisor)
     return whole + _proper_quotient(rest, divisor)
 
 
