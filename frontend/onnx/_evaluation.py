@@ -1,7 +1,9 @@
 """Runs a graph through the front-end, eagerly or in a trace.
 
 A value is a tensor, or an array if its elements are known: a constant, a shape, or whatever follows from those. A node
-that reads only arrays is evaluated at once even in a trace, so shape arithmetic leaves nothing behind.
+that reads only arrays is evaluated at once even in a trace, so shape arithmetic leaves nothing behind. What follows
+from symbolic sizes is a `SizeArray` for as long as `_shape_arithmetic` has rules for it. After that it becomes a tensor
+or, if it has yet to decide a shape, its sizes are fixed.
 
 As in ONNX Runtime on a CPU, a narrow float stays float32 from node to node, and is rounded where it leaves its type.
 """
@@ -9,6 +11,7 @@ As in ONNX Runtime on a CPU, a narrow float stays float32 from node to node, and
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
@@ -17,13 +20,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradkiln._core.modes import CompileError, modes, switched
-from gradkiln._core.tensors import array_of
+from gradkiln._core.tensors import array_of, read, shape_of, wrap
 from gradkiln._ops.creation import full, tensor
 from gradkiln._tensor import Tensor
+from gradkiln.ir.sizes import is_symbolic
 from gradkiln.ir.types import F32, Array, DType, TensorType, dtype_of
 from gradkiln.nn.functional._precision import widened
 from gradkiln.onnx._graph import Body, Graph, Node, Use
 from gradkiln.onnx._operators import OPERATORS
+from gradkiln.onnx._shape_arithmetic import symbolic_results
+from gradkiln.onnx._size_arrays import SizeArray, numbers_of
 from gradkiln.runtime.storage import CPU
 
 
@@ -34,16 +40,20 @@ class _Unrounded(NamedTuple):
     dtype: DType
 
 
-Value = Tensor | Array | _Unrounded
+Value = Tensor | Array | SizeArray | _Unrounded
 
 
 def _type_of(value: Value) -> TensorType:
     if isinstance(value, _Unrounded):
-        return TensorType(value.dtype, tuple(value.tensor.shape))
-    return TensorType(value.dtype if isinstance(value, Tensor) else dtype_of(value.dtype), tuple(value.shape))
+        return TensorType(value.dtype, shape_of(value.tensor))
+    if isinstance(value, Tensor):
+        return TensorType(value.dtype, shape_of(value))
+    return TensorType(value.dtype if isinstance(value, SizeArray) else dtype_of(value.dtype), value.shape)
 
 
 def _as_tensor(value: Value) -> Tensor:
+    if isinstance(value, SizeArray):
+        return value.tensor()
     if not isinstance(value, np.ndarray):
         return value if isinstance(value, Tensor) else value.tensor.to(value.dtype)
     # An axis that is only broadcast is stored once.
@@ -89,14 +99,20 @@ def _common_dtype(node: Node, values: Mapping[str, Value]) -> DType:
 class _Interpreter:
     """One run of a graph. `could_be_known` names the inputs that decide a shape but were given as tensors."""
 
-    def __init__(self, could_be_known: Sequence[str]) -> None:
+    def __init__(self, body: Body, could_be_known: Sequence[str]) -> None:
+        self.body = body
         self.could_be_known = could_be_known
         # A constant that several nodes read is one tensor, so that the work on it can be shared.
-        self.tensors: dict[str, tuple[Array, Tensor]] = {}
+        self.tensors: dict[str, tuple[Array | SizeArray, Tensor]] = {}
 
-    def known(self, node: Node, name: str, value: Value) -> Array:
-        """Return the elements of a value, which a trace refuses unless it is constant."""
-        if isinstance(value, np.ndarray):
+    @functools.cached_property
+    def deciding(self) -> set[str]:
+        """The values whose elements decide a shape or a branch."""
+        return self.body.deciding(set())
+
+    def known(self, node: Node, name: str, value: Value) -> Array | SizeArray:
+        """Return the elements of a value, which a trace refuses unless they follow from constants and sizes."""
+        if isinstance(value, np.ndarray | SizeArray):
             return value
         inputs = ", ".join(map(repr, self.could_be_known))
         advice = (
@@ -105,7 +121,7 @@ class _Interpreter:
         return array_of(_as_tensor(value), f"{node} lets {name!r} decide a shape or a branch. That", advice)
 
     def tensor(self, name: str, value: Value) -> Tensor:
-        if not isinstance(value, np.ndarray):
+        if not isinstance(value, np.ndarray | SizeArray):
             return _as_tensor(value)
         if name not in self.tensors or self.tensors[name][0] is not value:
             self.tensors[name] = value, _as_tensor(value)
@@ -118,7 +134,9 @@ class _Interpreter:
             return value
         if use.decides:
             array = self.known(node, name, value)
-            return [int(number) for number in array.flat] if use is Use.INTS else array
+            if use is Use.INTS:
+                return [int(x) if isinstance(x, float | bool) else x for x in numbers_of(array)]
+            return array.fixed() if use is Use.KNOWN and isinstance(array, SizeArray) else array
         if use is Use.EITHER and isinstance(value, np.ndarray) and value.size == 1:
             return value
         if folds:
@@ -130,16 +148,31 @@ class _Interpreter:
     def apply(self, node: Node, values: MutableMapping[str, Value]) -> Sequence[Value]:
         given = [_input(name, use, values) for name, use in zip(node.inputs, node.uses, strict=True)]
         dtype = _common_dtype(node, values)
-        folds = not any(isinstance(value, Tensor | _Unrounded) for value in given)
+        if SizeArray in map(type, given) and not any(isinstance(value, Tensor | _Unrounded) for value in given):
+            decides = not self.deciding.isdisjoint(node.outputs)
+            with _within(node):
+                results = symbolic_results(node, given, decides, lambda arrays: self.translated(node, arrays, dtype))
+            if results is not None:
+                return results
+            if decides:
+                given = [value.fixed() if isinstance(value, SizeArray) else value for value in given]
+        with _within(node):
+            translated = self.translated(node, given, dtype)
+        return self.run(translated[0], ChainMap({}, values)) if isinstance(translated[0], Body) else translated
+
+    def translated(self, node: Node, given: Sequence[Value | TensorType | None], dtype: DType) -> list[Any]:
+        """Return what a node's translation gives: its results, or the branch to take. `dtype` is that of its inputs."""
+        elements = [value for value in given if value is not None and not isinstance(value, TensorType)]
+        folds = bool(elements) and all(isinstance(value, np.ndarray) for value in elements)
         mode = switched(trace=None, nans=None, device=CPU) if folds else contextlib.nullcontext()
-        with _within(node), mode:
+        with mode:
             args = [self.argument(node, place, value, folds=folds) for place, value in enumerate(given)]
             result = OPERATORS[node.op].translate(*args, **node.attributes)
+            if isinstance(result, Body):
+                return [result]
             results = list(result[: len(node.outputs)]) if isinstance(result, tuple | list) else [result]
-            if folds and not isinstance(result, Body):
+            if folds:
                 return [x.numpy() if isinstance(x, Tensor) else x for x in results]
-        if isinstance(result, Body):
-            return self.run(result, ChainMap({}, values))
         is_wide = [
             dtype.is_narrow and place in node.same_type_outputs and isinstance(x, Tensor)
             for place, x in enumerate(results)
@@ -164,10 +197,15 @@ class _Interpreter:
         return [values[name] for name in body.outputs]
 
 
+def _output(x: Tensor) -> Tensor:
+    """Whether a tensor is contiguous, or a view, may depend on its sizes. A copy asks neither, and fuses away."""
+    return wrap(read(x)) if is_symbolic(shape_of(x)) else x.contiguous()
+
+
 def evaluate(graph: Graph, values: dict[str, Value]) -> list[Tensor]:
     """Return the outputs for the given inputs and weights. Constants go to the device on which those lie."""
     devices = {str(x.device) for x in values.values() if isinstance(x, Tensor)}
-    interpreter = _Interpreter(sorted(name for name in graph.deciding if isinstance(values[name], Tensor)))
+    interpreter = _Interpreter(graph.body, sorted(name for name in graph.deciding if isinstance(values[name], Tensor)))
     with switched(device=min(devices - {CPU}, default=CPU)):
         outputs = interpreter.run(graph.body, values)
-        return [_as_tensor(x).contiguous() for x in outputs]
+        return [_output(_as_tensor(x)) for x in outputs]

@@ -17,13 +17,14 @@ class Use(enum.Enum):
     STATISTIC = enum.auto()  # a tensor that is not trained, such as a running mean
     EITHER = enum.auto()  # likewise, but passed as an array if it is one constant number
     KNOWN = enum.auto()  # an array, which must be constant while tracing
-    INTS = enum.auto()  # likewise, as a list of integers
+    INTS = enum.auto()  # likewise, as a list of integers, which may be symbolic
     TYPE = enum.auto()  # only the shape and the element type
+    SIZES = enum.auto()  # as `KNOWN`, but the elements may be symbolic
 
     @property
     def decides(self) -> bool:
         """Whether the elements decide what the operator does."""
-        return self in (Use.KNOWN, Use.INTS)
+        return self in (Use.KNOWN, Use.INTS, Use.SIZES)
 
 
 class Node(NamedTuple):

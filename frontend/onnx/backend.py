@@ -35,7 +35,7 @@ def _refuse(options: Mapping[str, Any]) -> None:
 
 
 class BackendRep(base.BackendRep):
-    """A model that is compiled for each set of shapes, and of values of the inputs that decide a shape."""
+    """A compiled model. It is compiled anew for each set of values of the inputs that decide a shape."""
 
     def __init__(self, model: Model, device: str) -> None:
         self._model = compile(model.to(device).requires_grad_(False), freeze=True)

@@ -1,16 +1,34 @@
-"""Operators against ONNX Runtime, with the old opsets and the mixed attributes that the node tests lack."""
+"""Operators against ONNX Runtime, with the old opsets and the mixed attributes that the node tests lack.
+
+A share of the cases is also compiled with symbolic sizes, and run at two. `GRADKILN_TEST_SWEEP=all` does so with all.
+"""
 
 import itertools
+import os
 import random
+import zlib
 
 import numpy as np
 import pytest
 from comparing import assert_same
-from onnx_models import by_onnxruntime, loaded, normal, one_node, parsed
+from onnx_models import assert_serves_all, by_onnxruntime, loaded, normal, one_node, parsed
 
 import gradkiln as gk
 
 LAST = np.iinfo(np.int64).max
+ONE_IN = 1 if os.environ.get("GRADKILN_TEST_SWEEP") == "all" else 16
+# The axes of the first input that other inputs and attributes leave free, if that is not all of them.
+FREE_AXES = {
+    "Attention": [2], "Conv": [0, 2, -1], "ConvTranspose": [0, 2, -1], "Div": [0], "GRU": [], "GridSample": [1, 2, 3],
+    "GroupNormalization": [0, 2], "Hardmax": [0], "LSTM": [], "MatMulInteger": [0], "Mod": [0], "RNN": [],
+    "Resize": [-1], "Split": [0], "Squeeze": [0, 2],
+}  # fmt: skip
+
+
+def grown(x, axes):
+    for axis in axes:
+        x = x.take(np.arange(x.shape[axis] + 3) % x.shape[axis], axis)
+    return x
 
 
 def check(op, inputs, opset=19, outputs=1, **attributes):
@@ -18,6 +36,8 @@ def check(op, inputs, opset=19, outputs=1, **attributes):
     results = loaded(model)(inputs[0])
     where = f"{op} {attributes} {[x for x in inputs[1:] if np.size(x) < 9]}"
     assert_same(results if outputs > 1 else [results], by_onnxruntime(model, inputs[0]), where=where)
+    if zlib.crc32(where.encode()) % ONE_IN == 0:
+        assert_serves_all(model, [inputs[0]], [grown(inputs[0], FREE_AXES.get(op, range(inputs[0].ndim)))])
 
 
 def sampled(count, **options):

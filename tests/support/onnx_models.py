@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import onnxruntime
+from comparing import assert_same
 from onnx import helper, numpy_helper
 
 import gradkiln as gk
@@ -29,7 +30,9 @@ def one_node(op, inputs, opset, outputs=1, **attributes):
     """Return a model whose first input is given, and whose others are initializers, or None to leave one out."""
     names = ["" if x is None else f"x{place}" for place, x in enumerate(inputs)]
     results = [f"y{place}" for place in range(outputs)]
-    given = helper.make_tensor_value_info("x0", helper.np_dtype_to_tensor_dtype(inputs[0].dtype), inputs[0].shape)
+    given = helper.make_tensor_value_info(
+        "x0", helper.np_dtype_to_tensor_dtype(inputs[0].dtype), [None] * inputs[0].ndim
+    )
     fixed = [
         numpy_helper.from_array(np.asarray(x), name) for name, x in zip(names[1:], inputs[1:], strict=True) if name
     ]
@@ -41,6 +44,19 @@ def one_node(op, inputs, opset, outputs=1, **attributes):
 def by_onnxruntime(model, *inputs):
     session = onnxruntime.InferenceSession(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
     return session.run(None, {given.name: x for given, x in zip(session.get_inputs(), inputs, strict=True)})
+
+
+def assert_serves_all(model, *calls):
+    """Require that one program gives ONNX Runtime's results for each list of inputs. Return its trace's facts."""
+    compiled = gk.compile(loaded(model), dynamic=True)
+    for inputs in calls:
+        with gk.no_grad():
+            results = compiled(*map(gk.tensor, inputs))
+        where = f"{onnx.printer.to_text(model.graph.node[-1])} on {[x.shape for x in inputs]}"
+        assert_same(results if isinstance(results, tuple) else [results], by_onnxruntime(model, *inputs), where=where)
+        trace, *others = gk.debug.explain(compiled).traces
+        assert not others and not trace.failure, f"{where}: {gk.debug.explain(compiled)}"
+    return [fact for fact, _ in trace.facts]
 
 
 def relative_error(ours, theirs):

@@ -8,7 +8,8 @@ from gradkiln.onnx._operators import (
     products,
     recurrent,
     reductions,
-    resampling,
+    resizing,
+    sampling,
     shapes,
     windows,
 )
@@ -25,7 +26,8 @@ _FAMILIES = (
     products,
     windows,
     normalization,
-    resampling,
+    resizing,
+    sampling,
     attention,
     recurrent,
 )

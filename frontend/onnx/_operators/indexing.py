@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from gradkiln._core.tensors import wrap
+from gradkiln._core.tensors import shape_of, wrap
 from gradkiln._ops.arguments import wrap_dim
 from gradkiln._ops.creation import arange, tensor, zeros
 from gradkiln._ops.indexing import checked, index_operand
@@ -14,7 +14,8 @@ from gradkiln._ops.pointwise import where
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import replaced
 from gradkiln.ir.types import I64, Array
-from gradkiln.onnx._operators.record import Either, Known, Statistic, Translations
+from gradkiln.onnx._operators.record import Either, Known, Sizes, Statistic, Translations
+from gradkiln.onnx._size_arrays import numbers_of
 
 _Reduction = Literal["none", "add"]
 
@@ -28,7 +29,8 @@ def _gather(x: Tensor, indices: Either, *, axis: int = 0) -> Tensor:
 
 
 def _from_the_front(indices: Tensor, x: Tensor, axis: int) -> Tensor:
-    return wrap(checked(index_operand(indices), x.size(axis), wrap_dim(axis, x.ndim), wraps=True))
+    axis = wrap_dim(axis, x.ndim)
+    return wrap(checked(index_operand(indices), shape_of(x)[axis], axis, wraps=True))
 
 
 def _gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
@@ -72,16 +74,18 @@ def _tensor_scatter(
     return cache.scatter(axis, positions.expand(update.shape), update)
 
 
-def _one_hot(indices: Tensor, depth: Known, values: Statistic, *, axis: int = -1) -> Tensor:
-    count = int(depth.item())
+def _one_hot(indices: Tensor, depth: Sizes, values: Statistic, *, axis: int = -1) -> Tensor:
+    (count,) = numbers_of(depth)
+    count = count if isinstance(count, int) else int(count)
     axis = wrap_dim(axis, indices.ndim + 1)
     chosen = indices.long().unsqueeze(axis)
     is_hot = where(chosen < 0, chosen + count, chosen) == _along(count, axis, chosen.ndim)
     return where(is_hot, values[1], values[0])
 
 
-def _top_k(x: Tensor, k: Known, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, ...]:
-    return tuple(x.topk(int(k.item()), axis, bool(largest)))
+def _top_k(x: Tensor, k: Sizes, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, ...]:
+    (count,) = numbers_of(k)
+    return tuple(x.topk(count, axis, bool(largest)))
 
 
 def _nonzero(x: Known) -> Array:

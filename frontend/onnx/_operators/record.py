@@ -15,10 +15,12 @@ from gradkiln._ops.arguments import wrap_dim
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import Array, DType, TensorType
 from gradkiln.onnx._graph import Use
+from gradkiln.onnx._size_arrays import SizeArray
 
 Statistic = Annotated[Tensor, Use.STATISTIC]
 Either = Annotated[Tensor | Array, Use.EITHER]
 Known = Annotated[Array, Use.KNOWN]
+Sizes = Annotated[SizeArray | Array, Use.SIZES]
 Ints = Annotated[list[int], Use.INTS]
 Typed = Annotated[TensorType, Use.TYPE]
 Translations = dict[str, Callable[..., Any]]

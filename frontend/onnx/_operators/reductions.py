@@ -54,8 +54,8 @@ def _running(scan: Callable[[Tensor, int], Tensor], identity: int) -> Callable[.
     def translate(x: Tensor, axis: Known, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
         dim = wrap_dim(int(axis.item()), x.ndim)
         x = x.flip(dim) if reverse else x
-        if exclusive and x.size(dim):
-            x = F.pad(x, [0, 0] * (x.ndim - 1 - dim) + [1, -1], value=identity)
+        if exclusive:
+            x = F.pad(x, [0, 0] * (x.ndim - 1 - dim) + [1, 0], value=identity).narrow(dim, 0, x.size(dim))
         result = scan(x, dim).to(x.dtype)
         return result.flip(dim) if reverse else result
 

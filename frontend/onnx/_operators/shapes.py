@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable
-from typing import Any, Literal
+import operator
+from typing import Literal
 
 import numpy as np
 
-from gradkiln._core.tensors import read, wrap
+from gradkiln._core.recorder import Operand, create, repeated
+from gradkiln._core.tensors import as_dim, read, shape_of, wrap
 from gradkiln._ops.arguments import wrap_dim
-from gradkiln._ops.creation import arange, ones_like
-from gradkiln._ops.indexing import taken
+from gradkiln._ops.creation import arange, full, ones_like
+from gradkiln._ops.indexing import along
 from gradkiln._ops.pointwise import where
 from gradkiln._ops.rearranging import cat
 from gradkiln._ops.shapes import broadcast_shapes
+from gradkiln._ops.views import take_slice
 from gradkiln._tensor import Tensor
-from gradkiln.ir.layout import dense, replaced
-from gradkiln.ir.types import BOOL, Array, DType
+from gradkiln.ir.expr import Expr
+from gradkiln.ir.layout import dense, replaced, same_shape
+from gradkiln.ir.sizes import Dim, hint, holds, is_symbolic, maximum, minimum, possible, provable
+from gradkiln.ir.types import BOOL, I64, Array, DType, TensorType, dtype_of
 from gradkiln.nn import functional as F
+from gradkiln.nn.functional._tables import tables
 from gradkiln.onnx._graph import Body
-from gradkiln.onnx._operators.record import Either, Ints, Known, Translations, Typed, axes_of
+from gradkiln.onnx._operators.record import Either, Ints, Known, Sizes, Translations, Typed, axes_of
+from gradkiln.onnx._size_arrays import SizeArray, array_of_sizes, numbers_of
+
+# Exporters end a slice at the greatest or least int64, or thereabouts. No axis is that long.
+_ENDLESS = 2**62
 
 
 def _constant(
@@ -36,30 +46,43 @@ def _constant(
     return array
 
 
-def _constant_of_shape(shape: Ints, *, value: Array | None = None) -> Array:
-    return np.broadcast_to(np.float32(0) if value is None else value.reshape(()), shape)
+def _constant_of_shape(shape: Ints, *, value: Array | None = None) -> Tensor:
+    element = np.zeros((), np.float32) if value is None else value
+    if any(size < 0 for size in shape):
+        raise RuntimeError(f"the shape {shape} has a negative size")
+    return full((), element.item(), dtype=dtype_of(element.dtype)).expand(shape)
 
 
-def _shape(x: Typed, *, start: int = 0, end: int | None = None) -> Array:
-    return np.array(x.shape[start:end], np.int64)
+def _shape(x: Typed, *, start: int = 0, end: int | None = None) -> SizeArray | Array:
+    sizes = x.shape[start:end]
+    return array_of_sizes(sizes, (len(sizes),))
 
 
-def _size(x: Typed) -> Array:
-    return np.array(x.numel, np.int64)
+def _size(x: Typed) -> SizeArray | Array:
+    return array_of_sizes([x.numel], ())
 
 
-def _eye_like(x: Typed, *, dtype: DType | None = None, k: int = 0) -> Array:
+def _eye_like(x: Typed, *, dtype: DType | None = None, k: int = 0) -> Tensor | Array:
     rows, columns = x.shape
+    if is_symbolic(x.shape):
+        matrix = repeated(0, TensorType(I64, x.shape))
+        return wrap((matrix.indices(1) - matrix.indices(0)).eq(k).cast(dtype or x.dtype))
     return np.eye(rows, columns, k, (dtype or x.dtype).numpy)
 
 
-def _range(start: Known, limit: Known, delta: Known, *, stash_type: Literal[1] = 1) -> Any:
-    first, end, step = start.item(), limit.item(), delta.item()
-    if isinstance(first, int):
-        return np.arange(first, end, step, dtype=np.int64).astype(start.dtype)
-    real = np.float64 if start.dtype == np.float64 else np.float32
+def _range(start: Sizes, limit: Sizes, delta: Sizes, *, stash_type: Literal[1] = 1) -> Tensor | Array:
+    dtype = start.dtype if isinstance(start, SizeArray) else dtype_of(start.dtype)
+    (first,), (end,), (step,) = map(numbers_of, (start, limit, delta))
+    # Floats count as integers do while they are whole and small.
+    if all(isinstance(x, int) or (x.is_integer() and abs(x) < 2**23) for x in (first, end, step)):
+        first, end, step = (x if isinstance(x, int) else int(x) for x in (first, end, step))
+        count = maximum(as_dim(-((first - end) // step)), 0)
+        return (wrap(create("iota", TensorType(I64, (count,)))) * step + first).to(dtype)
+    first, end, step = map(float, (first, end, step))
+    real = np.float64 if dtype.numpy == np.float64 else np.float32
     count = math.ceil((real(end) - real(first)) / real(step))
-    return (first + np.arange(count) * step).astype(real).astype(start.dtype)
+    elements: Array = (first + np.arange(count) * step).astype(real).astype(dtype.numpy)
+    return elements
 
 
 def _if(condition: Known, *, then_branch: Body, else_branch: Body) -> Body:
@@ -67,7 +90,12 @@ def _if(condition: Known, *, then_branch: Body, else_branch: Body) -> Body:
 
 
 def _reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
-    return x.reshape([size if size or allowzero else x.shape[axis] for axis, size in enumerate(shape)])
+    old, new = shape_of(x), list(map(as_dim, shape))
+    for axis, size in enumerate(new):
+        # Whether a size is 0, which keeps the old one, is asked only if that could be another.
+        if not allowzero and not (axis < len(old) and provable(size == old[axis])) and not size:
+            new[axis] = old[axis]
+    return x.reshape(new)
 
 
 def _flatten(x: Tensor, *, axis: int = 1) -> Tensor:
@@ -99,14 +127,36 @@ def _tile(x: Tensor, repeats: Ints) -> Tensor:
     return x.repeat(repeats)
 
 
+def _bound(bound: Dim, size: Dim) -> Dim:
+    """Return the place on an axis that a bound stands for, as in a slice of Python's."""
+    if not is_symbolic(bound) and abs(bound) >= _ENDLESS:
+        return size if bound > 0 else 0
+    return take_slice(dense((size,)), 0, slice(bound)).shape[0]
+
+
+def _sliced(x: Operand, axis: int, start: Dim, end: Dim, step: int) -> Operand:
+    size = x.shape[axis]
+    if step > 0:
+        first, stop = _bound(start, size), _bound(end, size)
+    else:
+        # Counted from the other end, the slice goes forward. A start before the front still takes the first element.
+        x, step = x.flip(axis), -step
+        first, stop = minimum(_bound(-start - 1, size), maximum(size - 1, 0)), _bound(-end - 1, size)
+    if is_symbolic(start) and hint(first) <= hint(stop):
+        # A start that varies is meant to come before the end. With that as a fact, the length is their difference.
+        holds(first <= stop)
+    first = minimum(first, stop)
+    if step > 1 and (step >= _ENDLESS or provable(stop - first <= step)):
+        return x.narrow(axis, first, minimum(stop - first, 1))
+    return x.view(dense(x.shape).sliced(axis, first, (stop - first + step - 1) // step, step))
+
+
 def _slice(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
-    layout = dense(tuple(x.shape))
+    result = read(x)
     chosen = axes_of(list(range(len(starts))) if axes is None else axes, x.ndim)
     for axis, start, end, step in zip(chosen, starts, ends, steps or [1] * len(starts), strict=True):
-        # Going backward, a start before the front still takes the first element.
-        kept = range(*slice(max(start, -x.shape[axis]), end, step).indices(x.shape[axis]))
-        layout = layout.sliced(axis, max(kept.start, 0), len(kept), step if len(kept) > 1 else 1)
-    return wrap(read(x).view(layout))
+        result = _sliced(result, axis, as_dim(start), as_dim(end), operator.index(step))
+    return wrap(result)
 
 
 def _split(
@@ -115,16 +165,19 @@ def _split(
     if not split:
         size, count = x.size(axis), num_outputs or outputs
         part = -(-size // count)
-        split = [max(min(part, size - number * part), 0) for number in range(count)]
+        cuts = [size if number * part > size else number * part for number in range(count)]
+        split = [end - start for start, end in itertools.pairwise([*cuts, size])]
     return x.split(split, axis)
 
 
-# For each mode, the index that fills position `i` of an axis of size `n`.
-_SOURCES: dict[str, Callable[[Array, int], Any]] = {
-    "edge": lambda i, n: i.clip(0, n - 1),
-    "reflect": lambda i, n: n - 1 - abs(n - 1 - i % max(2 * n - 2, 1)),
-    "wrap": lambda i, n: i % n,
-}
+def _padding_sources(index: Expr, before: Dim, size: Dim, mode: str) -> tuple[Expr]:
+    """Return the element of an axis that fills each position, once that is padded."""
+    position = index - before
+    if mode == "edge":
+        return (position.zip("maximum", 0).zip("minimum", size - 1),)
+    period = size if mode == "wrap" else maximum(2 * size - 2, 1)
+    position = (position.zip("rem", period) + period).zip("rem", period)
+    return (position if mode == "wrap" else position.zip("minimum", period - position),)
 
 
 def _pad(
@@ -138,19 +191,21 @@ def _pad(
     chosen = axes_of(axes, x.ndim)
     margins = dict(zip(chosen, zip(pads[: len(chosen)], pads[len(chosen) :], strict=True), strict=True))
     amounts = [amount for axis in reversed(range(x.ndim)) for amount in margins.get(axis, (0, 0))]
-    added, cropped = [max(amount, 0) for amount in amounts], [min(amount, 0) for amount in amounts]
+    added, cropped = [0 if n < 0 else n for n in amounts], [n if n < 0 else 0 for n in amounts]
     if mode == "constant":
         padded = F.pad(x, added, value=value.item() if isinstance(value, np.ndarray) else 0)
         if isinstance(value, Tensor) and value.numel():
             padded = where(F.pad(ones_like(x, dtype=BOOL), added, value=False), padded, value.reshape(()))
         return F.pad(padded, cropped)
     result = read(F.pad(x, cropped))
-    for axis, (before, after) in margins.items():
-        if max(before, after) > 0:
+    for axis, pair in margins.items():
+        before, after = (0 if n < 0 else as_dim(n) for n in pair)
+        if possible(before + after > 0):
             size = result.shape[axis]
             if not size:
                 raise RuntimeError(f"the axis {axis} has no elements to pad with")
-            result = taken(result, axis, _SOURCES[mode](np.arange(-max(before, 0), size + max(after, 0)), size))
+            (sources,) = tables(_padding_sources, before + size + after, before, size, mode)
+            result = result.apply("gather", along(sources, result.shape, axis), axis=axis)
     return wrap(result)
 
 
@@ -175,10 +230,13 @@ def _triangle(x: Tensor, k: Either | None = None, *, upper: int = 1) -> Tensor:
 
 
 def _concat(*parts: Tensor, axis: int) -> Tensor:
-    # Runtimes pass over an empty part whatever its other sizes are, and exported caches rely on that.
     axis = wrap_dim(axis, parts[0].ndim)
+    first, *others = (shape[:axis] + shape[axis + 1 :] for shape in map(shape_of, parts))
+    if all(same_shape(first, other) for other in others):
+        return cat(parts, axis)
+    # Runtimes pass over an empty part whatever its other sizes are, and exported caches rely on that.
     filled = [part for part in parts if part.numel()]
-    shape = replaced(tuple(filled[0].shape), axis, 0) if filled else ()
+    shape = replaced(shape_of(filled[0]), axis, 0) if filled else ()
     return cat([part.reshape(shape) if filled and not part.size(axis) else part for part in parts], axis)
 
 

@@ -6,8 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from gradkiln._core.tensors import shape_of
 from gradkiln._ops.creation import arange
 from gradkiln._tensor import Tensor
+from gradkiln.ir.sizes import is_symbolic, maximum
 from gradkiln.nn import functional as F
 from gradkiln.nn.functional._convolution import convolve, convolve_transposed, per_axis
 from gradkiln.nn.functional._pooling import Axis, window_average, window_maximum
@@ -45,11 +47,11 @@ def _axes(
     steps, gaps = per_axis("strides", strides or 1, rank), per_axis("dilations", dilations or 1, rank)
     settings = per_axis("kernel_shape", kernel, rank), steps, gaps, _margins(pads, rank, auto_pad)
     axes = []
-    for size, taps, step, gap, margins in zip(x.shape[2:], *settings, strict=True):
+    for size, taps, step, gap, margins in zip(shape_of(x)[2:], *settings, strict=True):
         if auto_pad.startswith("SAME"):
             outputs = -(-size // step)
             needed = (outputs - 1) * step + (taps - 1) * gap + 1
-            margins = _halves(max(needed - size, 0), auto_pad)
+            margins = _halves(maximum(needed - size, 0), auto_pad)
         axes.append(Axis(size, taps, step, *margins, gap, bool(ceil_mode) and auto_pad == "NOTSET"))
     return axes
 
@@ -68,7 +70,7 @@ def _convolve(
 ) -> Tensor:
     axes = _axes(x, weight.shape[2:], strides, dilations, pads, auto_pad)
     padding = [a.before for a in axes]
-    if any(a.before != a.after for a in axes):
+    if any(is_symbolic((a.before, a.after)) or a.before != a.after for a in axes):
         x = F.pad(x, [amount for a in reversed(axes) for amount in (a.before, a.after)])
         padding = [0]
     return convolve(len(axes), x, weight, bias, strides or 1, padding, dilations or 1, group)
