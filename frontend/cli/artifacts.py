@@ -18,7 +18,8 @@ import numpy as np
 import gradkiln as gk
 from gradkiln.aot._trees import collect, unflatten
 from gradkiln.cli.errors import CommandError
-from gradkiln.cli.loading import chosen_entry, read_array, refuse_overwriting
+from gradkiln.cli.inputs import read_array
+from gradkiln.cli.loading import chosen_entry, refuse_overwriting
 from gradkiln.cli.onnx import is_onnx
 from gradkiln.ir.printer import counted, printable
 from gradkiln.ir.types import BF16, Array, Shape, TensorType, dtype_of

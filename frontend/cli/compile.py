@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 
-from gradkiln._tensor import Tensor
 from gradkiln.aot import _plan
 from gradkiln.aot._export import traced
 from gradkiln.cli.errors import CommandError
-from gradkiln.cli.loading import PythonTarget, architecture, load_target, refuse_overwriting, users_code
+from gradkiln.cli.loading import PythonTarget, architecture, load_target, refuse_overwriting
 from gradkiln.cli.onnx import is_onnx
 from gradkiln.codegen.c.library import check_options
+from gradkiln.ir.printer import printable
 from gradkiln.runtime.artifact.contents import Contents
+from gradkiln.runtime.artifact.manifest import Entry
+from gradkiln.runtime.artifact.shapes import axis_of, spell_range
 from gradkiln.runtime.cuda.driver import driver
 from gradkiln.runtime.targets import requested_target, runnable_targets
 
 
 def _traced(found: PythonTarget, freeze: bool) -> _plan.Plan:
-    with users_code(found.file):
-        return traced(found.obj if isinstance(found.obj, dict) else {"main": (found.obj, found.examples)}, freeze)
+    return found.traced(lambda entries: traced(entries, freeze))
 
 
 def compile_for_this_machine(options: Namespace, path: Path) -> list[str]:
@@ -28,7 +30,7 @@ def compile_for_this_machine(options: Namespace, path: Path) -> list[str]:
     assert isinstance(found, PythonTarget)
     target = driver().arch if options.device == "cuda" else (requested_target() or runnable_targets()[-1])
     _plan.save_artifact(_traced(found, freeze=True), [target], path)
-    return [file for file, x in zip(options.inputs, found.examples, strict=False) if isinstance(x, Tensor)]
+    return [file for file, x in zip(options.inputs, found.inputs.arguments, strict=False) if not x.decides]
 
 
 def _plan_of(options: Namespace) -> _plan.Plan:
@@ -38,7 +40,7 @@ def _plan_of(options: Namespace) -> _plan.Plan:
     if not isinstance(found, Contents):
         refuse_overwriting(options.output, found.file if isinstance(found, PythonTarget) else options.target)
     if isinstance(found, PythonTarget):
-        fixed = [spec for spec, x in zip(options.input, found.examples, strict=False) if not isinstance(x, Tensor)]
+        fixed = [spec for spec, x in zip(options.input, found.inputs.arguments, strict=False) if x.decides]
         if fixed:
             print(f"The values in {' and '.join(fixed)} decide a shape or a branch, and so are fixed in the result.")
         return _traced(found, is_onnx(options.target) if options.freeze is None else options.freeze)
@@ -57,8 +59,17 @@ def _destination(options: Namespace) -> Path:
     return Path(options.target)
 
 
+def _ranges(entry: Entry) -> Iterator[str]:
+    """Say which sizes the calls of an entry point may have."""
+    free = {axis_of(entry, source).name for source in entry.symbols}
+    for name, axis in {axis.name: axis for port in entry.inputs for axis in port.axes}.items():
+        sizes = spell_range(axis.lowest, axis.highest, axis.step)
+        yield f"{name} is {sizes}" if name in free else f"{name} follows from the other sizes"
+    yield from entry.requirements
+
+
 def run(options: Namespace) -> None:
-    """Compile the target, and list what was written."""
+    """Compile the target, and list its ranges and what was written."""
     destination = _destination(options)
     try:
         names = [name.strip() for names in options.targets for name in names.split(",")]
@@ -75,6 +86,9 @@ def run(options: Namespace) -> None:
     else:
         _plan.save_artifact(plan, targets, destination)
         files = [destination]
+    for entry in plan.manifest.entries:
+        for line in _ranges(entry):
+            print(printable(line if len(plan.manifest.entries) == 1 else f"{entry.name}: {line}"))
     for file in files:
         print(f"{file}: {file.stat().st_size:,} bytes")
     if options.emit == "c" and destination / "main.c" not in files:

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import os
 import sys
 from argparse import Namespace
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
+from gradkiln._capture.capture import Capture
 from gradkiln._capture.entry import capture_call
+from gradkiln._tensor import Tensor
 from gradkiln.aot._plan import plan_of_artifact
 from gradkiln.aot._tracing import EntrySpec
 from gradkiln.cli.errors import CommandError
-from gradkiln.cli.loading import PythonTarget, architecture, chosen_entry, load_target, refuse_overwriting, users_code
+from gradkiln.cli.loading import PythonTarget, architecture, chosen_entry, load_target, refuse_overwriting
 from gradkiln.cli.onnx import is_onnx
 from gradkiln.debug._dump.data import stage_data
 from gradkiln.debug._dump.differentiating import with_backward
 from gradkiln.debug._dump.dot import format_dot
 from gradkiln.debug._dump.page import format_page
 from gradkiln.debug._dump.stages import Stages
+from gradkiln.debug._dump.symbolic import with_symbols
 from gradkiln.debug._dump.text import coloured, difference
 from gradkiln.ir.graph import Graph
 from gradkiln.passes.backward import backward
@@ -29,16 +33,23 @@ FORMATS = "text", "json", "dot", "html"
 
 
 def _traced(found: PythonTarget, options: Namespace) -> dict[str, Graph]:
-    function, examples = found.obj, found.examples
     if is_onnx(options.target):
-        function.requires_grad_(options.backward)
-    with users_code(found.file):
-        if isinstance(function, dict):
-            name = chosen_entry(list(function), options.entry)
-            spec = EntrySpec.of(name, function[name])
-            function, examples = spec.function, tuple(spec.examples)
-        around = functools.partial(with_backward, examples=examples) if options.backward else None
-        capture = capture_call(function, examples, around=around)
+        found.obj.requires_grad_(options.backward)
+
+    def trace(entries: Mapping[str, Any]) -> Capture:
+        name = chosen_entry(list(entries), options.entry if isinstance(found.obj, dict) else None)
+        spec = EntrySpec.of(name, entries[name])
+        for path, example in spec.inputs:
+            if isinstance(example, Tensor):
+                example.name = path
+
+        def around(function: Callable[..., Any]) -> Callable[..., Any]:
+            function = with_backward(function, spec.examples) if options.backward else function
+            return with_symbols(function, spec) if spec.varying.roots else function
+
+        return capture_call(spec.function, tuple(spec.examples), around=around)
+
+    capture = found.traced(trace)
     return {"trace": capture.forward_graph(), "backward": capture.graph}
 
 

@@ -7,46 +7,30 @@ import functools
 import importlib
 import importlib.util
 import inspect
-import math
-import re
 import runpy
+import shlex
 import sys
 import traceback
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple, TypeVar
 
 import gradkiln as gk
 from gradkiln.cli import onnx
 from gradkiln.cli.errors import CommandError
+from gradkiln.cli.inputs import Inputs, parse_input
+from gradkiln.cli.ranges import SizeRange, by_name
 from gradkiln.ir.graph import Graph
 from gradkiln.ir.op import IRError
-from gradkiln.ir.types import DTYPES, Array, TensorType, dtype_of
 from gradkiln.runtime.artifact.container import is_sealed
 from gradkiln.runtime.artifact.contents import Contents, read_artifact
 from gradkiln.runtime.targets import GPU_TARGETS
 
-_DTYPE_NAMES = DTYPES | {dtype.name: dtype for dtype in DTYPES.values()}
-_DTYPE_NAMES |= {name: getattr(gk, name) for name in ("float", "double", "half", "long", "int", "short")}
-_DTYPE_NAMES |= {f"fp{bits}": DTYPES[f"f{bits}"] for bits in (16, 32, 64)}
-_TYPE = re.compile(r"(?:\w+\.)?(\w+)\s*[\[(]\s*((?:[0-9]{1,12}\s*[,x]\s*)*(?:[0-9]{1,12}\s*)?)[\])]")
 _DEFAULT_ARCH = "sm_80"
-_LARGEST_INPUT = 1 << 32
 _LARGEST_TEXT = 1 << 30
 _KINDS = "a target such as model.py:step or package.module:step, or a file: an ONNX model, IR text or an artifact"
-
-
-def read_array(path: str) -> Array:
-    """Return the array in a `.npy` file, in this machine's byte order."""
-    try:
-        array: Array = np.lib.format.open_memmap(path, mode="r")
-        dtype_of(array.dtype.newbyteorder("="))
-    except (ValueError, TypeError, SyntaxError, OverflowError) as error:
-        raise CommandError(f"cannot read {path} as a .npy file: {error}") from None
-    return np.array(array, array.dtype.newbyteorder("="), order="C")
+_T = TypeVar("_T")
 
 
 def architecture(options: Namespace, is_implied: bool = False) -> str | None:
@@ -92,23 +76,6 @@ def _check_count(obj: Any, examples: Sequence[object]) -> None:
             raise CommandError(f"give one --input, such as 'f32[8,784]', for each of ({names}): {error}") from None
 
 
-def _zeros(type: TensorType) -> gk.Tensor:
-    if math.prod(max(size, 1) for size in type.shape) * type.dtype.itemsize > _LARGEST_INPUT or len(type.shape) > 32:
-        raise CommandError(f"the input {type} is larger than {_LARGEST_INPUT >> 30} GiB or 32 dimensions")
-    return gk.from_numpy(np.zeros(type.shape, type.dtype.numpy))
-
-
-def _example(spec: str) -> gk.Tensor:
-    """Return the tensor in a `.npy` file, or zeros of a type such as `f32[8,784]`."""
-    if spec.lower().endswith(".npy"):
-        return gk.from_numpy(read_array(spec))
-    match = _TYPE.fullmatch(spec.strip().lower())
-    if not match or match[1] not in _DTYPE_NAMES:
-        valid = f"element types are {', '.join(DTYPES)}"
-        raise CommandError(f"--input {spec!r} is not a type such as f32[8,784], or a .npy file; {valid}")
-    return _zeros(TensorType(_DTYPE_NAMES[match[1]], tuple(map(int, re.findall("[0-9]+", match[2])))))
-
-
 @contextlib.contextmanager
 def users_code(file: str) -> Iterator[None]:
     """Keep the user's prints out of the output, and report an error at its line in `file`."""
@@ -128,7 +95,43 @@ class PythonTarget(NamedTuple):
 
     obj: Any
     file: str
-    examples: tuple[Any, ...]
+    inputs: Inputs
+
+    def traced(self, trace: Callable[[Mapping[str, Any]], _T]) -> _T:
+        """Hand the entry points to `trace`, at the first example sizes that the model accepts."""
+        if isinstance(self.obj, dict):
+            with users_code(self.file):
+                return trace(self.obj)
+        candidates, errors = self.inputs.candidates(), []
+        for sizes in candidates:
+            entry = self.obj, self.inputs.examples(sizes), self.inputs.dynamic_shapes()
+            try:
+                with users_code(self.file):
+                    return trace({"main": entry})
+            except gk.aot.ConstraintViolationError as error:
+                raise CommandError(_narrowing(error)) from None
+            except CommandError as error:
+                errors.append(error)
+        if len(candidates) == 1:
+            raise errors[0]
+        first = ", ".join(f"{name}={size}" for name, size in candidates[0].items())
+        advice = f"{len(candidates) - 1} other examples fail too; give one that fits, as in NAME=1..512@64"
+        raise CommandError(f"{errors[0]} (with {first}; {advice})")
+
+
+def _narrowing(error: gk.aot.ConstraintViolationError) -> str:
+    """Say in the terms of the command line which ranges a model does hold for."""
+    advice = []
+    for name, new in error.advice.items():
+        if isinstance(new, int):
+            advice.append(SizeRange(name, new, new))
+        else:
+            # A relation to other sizes is found again, and checked by each call, if no end is promised.
+            advice.append(SizeRange(name, new.min, new.max) if new.name == name else SizeRange(name))
+    options = " and ".join(shlex.quote(str(size)) for size in advice)
+    return f"the model does not hold for all the sizes: {'; '.join(error.findings)}" + (
+        f"; write {options}" if advice else ""
+    )
 
 
 def _is_compilable(obj: object, module: str) -> bool:
@@ -137,7 +140,7 @@ def _is_compilable(obj: object, module: str) -> bool:
     return is_own and callable(obj) and not isinstance(obj, type)
 
 
-def _python_target(source: str, path: str, examples: tuple[Any, ...]) -> PythonTarget:
+def _python_target(source: str, path: str, inputs: Inputs) -> PythonTarget:
     name, *attributes = path.split(".")
     sys.argv = [source]  # the file may parse its own arguments
     if source.endswith(".py") or not all(map(str.isidentifier, source.split("."))):
@@ -163,17 +166,8 @@ def _python_target(source: str, path: str, examples: tuple[Any, ...]) -> PythonT
         obj = functools.reduce(getattr, attributes, scope[name])
     if isinstance(obj, type) or not (callable(obj) or isinstance(obj, dict)):
         raise CommandError(f"{path} in {source} must be a function, an instance of a Module, or a dict of entry points")
-    _check_count(obj, examples)
-    return PythonTarget(obj, file, examples)
-
-
-def _onnx_model(target: str, specs: Sequence[str], dims: Sequence[tuple[str, int]]) -> PythonTarget:
-    if specs and dims:
-        raise CommandError("the inputs that are given have all their sizes; leave out --dim")
-    model = onnx.load_model(target)
-    examples = list(map(_example, specs) if specs else map(_zeros, onnx.input_types(model, dims)))
-    are_files = [spec.lower().endswith(".npy") for spec in specs] or [False] * len(examples)
-    return PythonTarget(model, target, onnx.arguments(model, examples, are_files))
+    _check_count(obj, inputs.arguments)
+    return PythonTarget(obj, file, inputs)
 
 
 def _graph(path: Path) -> Graph:
@@ -189,22 +183,25 @@ def _graph(path: Path) -> Graph:
         raise CommandError(f"{path}: {error}") from None
 
 
-def load_target(target: str, specs: Sequence[str], dims: Sequence[tuple[str, int]]) -> PythonTarget | Graph | Contents:
+def load_target(target: str, specs: Sequence[str], dims: Sequence[SizeRange]) -> PythonTarget | Graph | Contents:
     """Return what a command's TARGET names, with the inputs that `--input` and `--dim` describe."""
+    parsed = list(map(parse_input, specs))
+    inputs = Inputs([x for x, _ in parsed], by_name(size for _, ranges in parsed for size in ranges))
     if onnx.is_onnx(target):
-        return _onnx_model(target, specs, dims)
-    if dims:
-        raise CommandError(f"--dim is for a file named .onnx, and not for {target}")
-    examples = tuple(map(_example, specs))
+        model = onnx.load_model(target)
+        return PythonTarget(model, target, onnx.inputs_of(model, inputs, dims))
+    if unknown := [size.name for size in dims if size.name not in inputs.ranges]:
+        raise CommandError(f"--dim is for a file named .onnx or a name in --input, and {target} has no {unknown[0]!r}")
+    inputs = inputs._replace(ranges=by_name([*inputs.ranges.values(), *dims]))
     source, _, name = target.rpartition(":")
     path = Path(target)
     found: PythonTarget | Graph | Contents
     if path.is_file() and path.suffix != ".py":
         found = read_artifact(path) if path.suffix == ".gk" or is_sealed(path) else _graph(path)
     elif source and all(map(str.isidentifier, name.split("."))):
-        found = _python_target(source, name, examples)
+        found = _python_target(source, name, inputs)
     else:
         raise CommandError(f"expected {_KINDS}, but got {target!r}{'' if path.exists() else ', which does not exist'}")
-    if examples and not (isinstance(found, PythonTarget) and callable(found.obj)):
+    if specs and not (isinstance(found, PythonTarget) and callable(found.obj)):
         raise CommandError(f"{target} has its own inputs; leave out --input")
     return found

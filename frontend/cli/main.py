@@ -14,6 +14,7 @@ from typing import Any
 from gradkiln import __version__
 from gradkiln.cli import artifacts, cache, demo
 from gradkiln.cli.errors import CommandError
+from gradkiln.cli.ranges import SizeRange, parse_range
 from gradkiln.runtime.targets import TARGETS, requested_target
 
 _TARGET = (
@@ -33,17 +34,17 @@ def _duration(text: str) -> float:
     return float(text)
 
 
-def _binding(text: str) -> tuple[str, int]:
-    name, _, size = (part.strip() for part in text.rpartition("="))
-    if not name or not re.fullmatch("[0-9]{1,12}", size):
-        raise argparse.ArgumentTypeError(f"expected a name and a size, such as batch_size=1, but got {text!r}")
-    return name, int(size)
+def _size_range(text: str) -> SizeRange:
+    try:
+        return parse_range(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None
 
 
 def _add_dims(parser: argparse.ArgumentParser) -> None:
-    summary = "the size of a symbolic dimension of an ONNX model"
+    summary = "the size or the range of a named dimension, such as batch_size=1 or sequence_length=1..512"
     parser.add_argument(
-        "--dim", dest="dims", type=_binding, action="append", default=[], metavar="NAME=N", help=summary
+        "--dim", dest="dims", type=_size_range, action="append", default=[], metavar="NAME=SIZES", help=summary
     )
 
 
@@ -59,7 +60,8 @@ def _add_device(parser: argparse.ArgumentParser) -> None:
 
 def _add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="TARGET", help=_TARGET)
-    parser.add_argument("--input", action="append", default=[], help="such as 'f32[8,784]' or x.npy; one an argument")
+    summary = "such as 'f32[8,784]', 'f32[n=1..64,784]' or x.npy; one an argument"
+    parser.add_argument("--input", action="append", default=[], help=summary)
     _add_dims(parser)
     _add_device(parser)
     parser.add_argument("--arch", metavar="SM", help="the CUDA architecture; default: sm_80")

@@ -1,16 +1,15 @@
-"""An ONNX file as the target of a command: the model, and inputs whose every size is fixed."""
+"""An ONNX file as the target of a command: the model, and the inputs that it declares."""
 
 from __future__ import annotations
 
-import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import gradkiln as gk
 from gradkiln.cli.errors import CommandError
-from gradkiln.ir.types import TensorType
-from gradkiln.onnx._graph import Graph
+from gradkiln.cli.inputs import Input, Inputs
+from gradkiln.cli.ranges import SizeRange, by_name
+from gradkiln.onnx import _graph
 
 
 def is_onnx(target: str) -> bool:
@@ -26,42 +25,64 @@ def load_model(target: str) -> gk.onnx.Model:
         raise CommandError(error) from None
 
 
-def input_types(model: gk.onnx.Model, dims: Sequence[tuple[str, int]]) -> list[TensorType]:
-    """Return the types of the inputs, with the sizes that `--dim` gives their symbols."""
-    graph = model._graph
-    sizes = dict(dims)
-    if twice := [name for name, size in dims if sizes[name] != size]:
-        raise CommandError(f"--dim gives {twice[0]} two sizes")
-    symbols = list(dict.fromkeys(size for x in graph.inputs for size in x.shape or () if isinstance(size, str)))
-    if unknown := [name for name in sizes if name not in symbols]:
-        raise CommandError(
-            f"the model has no dimension {unknown[0]!r}; it has {', '.join(symbols) or 'no symbolic ones'}"
-        )
-    if unsized := [x for x in graph.inputs if x.shape is None or None in x.shape or x.name in graph.deciding]:
-        first = unsized[0]
-        problem = "decides a shape" if first.name in graph.deciding else "has sizes without a name"
-        raise CommandError(f"the input {first.name!r}, {first}, {problem}; {_advice(graph)}")
-    if unbound := [name for name in symbols if name not in sizes]:
-        options = " ".join(f"--dim {shlex.quote(f'{name}=N')}" for name in unbound)
-        raise CommandError(f"no size is given for {' and '.join(unbound)}; add {options}")
-    return [
-        TensorType(x.dtype, tuple(sizes[size] if isinstance(size, str) else size or 0 for size in x.shape or ()))
-        for x in graph.inputs
-    ]
-
-
-def _advice(graph: Graph) -> str:
+def _advice(graph: _graph.Graph) -> str:
     files = f", with a .npy file for {' and '.join(sorted(graph.deciding))}" if graph.deciding else ""
     return f"give one --input for each of ({', '.join(x.name for x in graph.inputs)}){files}"
 
 
-def arguments(model: gk.onnx.Model, examples: Sequence[gk.Tensor], are_files: Sequence[bool]) -> tuple[Any, ...]:
-    """Return the arguments to trace with. One that decides a shape is a list, and so is fixed in what is compiled."""
-    graph = model._graph
-    if len(examples) != len(graph.inputs):
+def _named_shape(x: _graph.Input, dims: Mapping[str, SizeRange]) -> tuple[int | str, ...]:
+    """Return a declared shape with a name for every size that is open. Those that are called `?` need not be equal."""
+    shape: list[int | str] = []
+    for axis, size in enumerate(x.shape or ()):
+        is_blank = isinstance(size, str) and size not in dims and not any(map(str.isalpha, size))
+        shape.append(f"{x.name}.shape[{axis}]" if size is None or is_blank else size)
+    return tuple(shape)
+
+
+def _declared(graph: _graph.Graph, dims: Mapping[str, SizeRange]) -> Inputs:
+    for x in graph.inputs:
+        if x.shape is None or x.name in graph.deciding:
+            problem = "has no declared shape" if x.shape is None else "decides a shape"
+            raise CommandError(f"the input {x.name!r}, {x}, {problem}; {_advice(graph)}")
+    arguments = [Input(x.dtype, _named_shape(x, dims)) for x in graph.inputs]
+    names = (size for x in arguments for size in x.shape if isinstance(size, str))
+    return Inputs(arguments, {name: dims.get(name, SizeRange(name)) for name in names})
+
+
+def _given(graph: _graph.Graph, given: Inputs, dims: Mapping[str, SizeRange]) -> Inputs:
+    """Return the inputs of the command. Where `--dim` gives a range for one of their sizes, that is the example."""
+    if len(given.arguments) != len(graph.inputs):
         raise CommandError(_advice(graph))
-    for declared, example, is_file in zip(graph.inputs, examples, are_files, strict=True):
-        example.name = declared.name
-        if declared.name in graph.deciding and not is_file:
+    if any(size.is_fixed for size in dims.values()):
+        raise CommandError("the inputs that are given have all their sizes; leave out --dim, or give it a range")
+    arguments, ranges = [], list(given.ranges.values())
+    for declared, x in zip(graph.inputs, given.arguments, strict=True):
+        decides = declared.name in graph.deciding
+        if decides and x.elements is None:
             raise CommandError(f"the input {declared.name!r} decides a shape; {_advice(graph)}")
-    return tuple(x.tolist() if x.name in graph.deciding else x for x in examples)
+        shape = list(x.shape)
+        for axis, (name, size) in enumerate(zip(_named_shape(declared, dims), x.shape, strict=False)):
+            if isinstance(name, str) and name in dims and isinstance(size, int) and not decides:
+                if dims[name].nearest(size) != size:
+                    raise CommandError(f"the input {declared.name!r} has the size {size}, outside --dim {dims[name]}")
+                shape[axis] = name
+                ranges.append(dims[name]._replace(example=size))
+            elif isinstance(size, str) and size in dims:
+                ranges.append(dims[size])
+        arguments.append(x._replace(shape=tuple(shape), decides=decides))
+    return Inputs(arguments, by_name(ranges))
+
+
+def inputs_of(model: gk.onnx.Model, given: Inputs, ranges: Sequence[SizeRange]) -> Inputs:
+    """Return the inputs that `--input` gives or else those that the model declares, with the `ranges` of `--dim`."""
+    dims = by_name(ranges)
+    inputs = _given(model._graph, given, dims) if given.arguments else _declared(model._graph, dims)
+    if unknown := [name for name in dims if name not in inputs.ranges]:
+        shapes = (_named_shape(x, dims) for x in model._graph.inputs)
+        names = dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, str))
+        if unknown[0] in names:
+            raise CommandError(f"the inputs that are given settle {unknown[0]}; leave out its --dim")
+        raise CommandError(
+            f"the model has no dimension {unknown[0]!r}; it has {', '.join(names) or 'no symbolic ones'}"
+        )
+    return inputs

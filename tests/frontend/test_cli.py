@@ -7,7 +7,9 @@ import re
 import numpy as np
 import pytest
 
+import gradkiln as gk
 from gradkiln.cli import demo
+from gradkiln.cli.main import main
 from gradkiln.runtime.targets import runnable_targets
 
 VERSE = "so much depends upon a red wheel barrow é\n" * 30
@@ -44,6 +46,64 @@ def test_an_unusable_text_gets_one_line(run, tmp_path, content, message):
         (tmp_path / "text.txt").write_bytes(content)
     status, out, err = run("demo", "--text", "text.txt")
     assert (status, out, err.count("\n")) == (1, "", 1) and message in err and "text.txt" in err
+
+
+@pytest.fixture
+def join(tmp_path):
+    (tmp_path / "f.py").write_text("def join(x, y):\n    return (x * y[:, None]).sum(1)")
+    return "f.py:join"
+
+
+def assert_serves_its_range(path):
+    program = gk.aot.load(path)
+    for n, width in (1, 3), (64, 0), (5, 40):
+        assert program(np.ones((n, width), "f4"), np.full(n, 2, "f4")).tolist() == [2 * width] * n
+    for rows, count in (65, 65), (3, 4):
+        with pytest.raises(ValueError, match=f"but it is {count}"):
+            program(np.ones((rows, 2), "f4"), np.ones(count, "f4"))
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        ("--input", "f32[N=1..64,w]", "--input", "f32[N]"),
+        ("--input", "F32( N, w, )", "--input", "f32[N]", "--dim", "N = 1 .. 64 @ 8"),
+    ],
+)
+def test_a_name_in_an_input_is_a_size_that_varies(run, join, inputs):
+    status, out, _ = run("compile", join, *inputs, "--target", runnable_targets()[-1], "-o", "f.gk")
+    assert status == 0 and out.startswith("N is from 1 to 64\nw is at least 0\n")
+    assert_serves_its_range("f.gk")
+
+
+def test_a_dump_with_symbols_compiles(run, join):
+    inputs = "--input", "f32[n=1..64@8,w]", "--input", "f32[n]"
+    assert "%x@GRAD: f32[n,w]" in run("dump", join, *inputs, "--backward")[1]
+    assert run("dump", join, *inputs, "-o", "f.ir")[0] == 0
+    text = run("dump", "f.ir")[1]
+    assert "symbol n(min=1, max=64, hint=8)" in text and "input %x: f32[n,w]" in text
+    assert run("compile", "f.ir", "--target", runnable_targets()[-1], "-o", "f.gk")[0] == 0
+    assert_serves_its_range("f.gk")
+
+
+@pytest.mark.parametrize(
+    ("size", "message"),
+    [
+        ("n=64..1", "is empty"),
+        ("n=1...4", "such as n=8 or n=1..512"),
+        ("n=-1..4", "such as n=8 or n=1..512"),
+        ("n=1..9999999999999", "such as n=8 or n=1..512"),
+        ("1..4", "expected a name"),
+        ("n=", "expected a name"),
+        ("n=1..4@5", "outside the range"),
+    ],
+)
+def test_a_malformed_range_is_refused(run, join, capsys, size, message):
+    status, out, err = run("dump", join, "--input", f"f32[{size},2]", "--input", "f32[n]")
+    assert (status, out, err.count("\n")) == (1, "", 1) and message in err
+    with pytest.raises(SystemExit, match="2"):
+        main(["dump", join, f"--dim={size}"])
+    assert message in capsys.readouterr().err
 
 
 def test_commands_take_names_that_are_not_utf8(run, tmp_path, monkeypatch):

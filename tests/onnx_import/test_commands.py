@@ -6,13 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from comparing import assert_same
 from onnx_models import by_onnxruntime, normal, parsed, relative_error
 
 import gradkiln as gk
+from gradkiln.runtime.targets import runnable_targets
 
 ROOT = Path(__file__).parents[2]
+HERE = "--target", runnable_targets()[-1]
 DIMS = "--dim", "batch=2", "--dim", "past + 1 = 4"
 
 
@@ -39,6 +42,62 @@ def test_compile_dump_bench_and_run(run, model):
     assert "main: median" in run("bench", "m.onnx", *DIMS, "--seconds", "0")[1]
 
 
+def test_a_dimension_has_its_range_or_else_stays_symbolic(run, model):
+    status, out, _ = run("compile", "m.onnx", "--dim", "batch=1..8", "-o", "m.gk", *HERE)
+    assert status == 0 and out.startswith("batch is from 1 to 8\npast + 1 is at least 0\nm.gk: ")
+    program = gk.aot.load("m.gk")
+    for shape in (1, 1, 3), (8, 50, 3), (3, 0, 3):
+        assert_same([program(normal(*shape))], by_onnxruntime(model, normal(*shape)))
+    with pytest.raises(ValueError, match="from 1 to 8, but it is 9"):
+        program(normal(9, 1, 3))
+    assert "input %x: f32[2,past_1,3]" in run("dump", "m.onnx", "--dim", "batch=2")[1]
+    assert "main: median" in run("bench", "m.onnx", "--seconds", "0")[1]
+
+
+def test_a_file_is_the_example_for_a_range(run, model):
+    assert run("run", "m.onnx", "x.npy", "--dim", "batch=1..", "-o", "y.npz", "--save", "m.gk")[0] == 0
+    assert_same([np.load("y.npz")["output"]], by_onnxruntime(model, normal(2, 4, 3)))
+    assert_same([gk.aot.load("m.gk")(normal(7, 4, 3))], by_onnxruntime(model, normal(7, 4, 3)))
+
+
+@pytest.mark.parametrize(
+    ("text", "calls"),
+    [
+        # Sizes without names, which the model ties or leaves apart.
+        ("(float[?,?] a, float[?,?] b) => (y) { y = Concat<axis=1>(a, b) }", [[(2, 3), (2, 5)], [(1, 0), (1, 2)]]),
+        # A mask that covers two lengths.
+        (
+            "(float[b,t] a, float[b,past] c, float[b,all] m) => (y) { k = Concat<axis=1>(c, a) y = Add(k, m) }",
+            [[(2, 3), (2, 5), (2, 8)], [(1, 1), (1, 0), (1, 1)]],
+        ),
+        # The usual side of an image is no multiple of 64.
+        ("(float[b,1,h,w] x) => (y) { y = SpaceToDepth<blocksize=64>(x) }", [[(1, 1, 64, 128)], [(2, 1, 192, 64)]]),
+    ],
+)
+def test_example_sizes_are_found_that_the_model_accepts(run, text, calls):
+    onnx.save(model := parsed(f"g {text}"), "m.onnx")
+    assert run("compile", "m.onnx", "-o", "m.gk", *HERE)[::2] == (0, "")
+    for shapes in calls:
+        inputs = [normal(*shape) for shape in shapes]
+        assert_same([gk.aot.load("m.gk")(*inputs)], by_onnxruntime(model, *inputs))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "dims", "message"),
+    [
+        ("s = Shape(x) row = Slice(table, first, s) y = Add(x, row)", ["n=1..99"], "from 1 to 40; write n=1..40"),
+        ("y = Squeeze(x, first)", [], "fixes n at 1; write n=1"),
+        ("y = Reshape(x, to)", [], "other examples fail too; give one that fits"),
+        ("y = Reshape(x, to)", ["n=..@35"], "fixes n at 35; write n=35"),
+    ],
+)
+def test_sizes_that_the_model_does_not_hold_for_are_refused(run, nodes, dims, message):
+    weights = {"table": normal(40), "first": [0], "to": [5, 7]}
+    onnx.save(parsed(f"g (float[n] x) => (y) {{ {nodes} }}", 17, weights), "m.onnx")
+    status, out, err = run("compile", "m.onnx", *(f"--dim={dim}" for dim in dims), "-o", "m.gk")
+    assert (status, out, err.count("\n")) == (1, "", 1) and message in err and not Path("m.gk").exists()
+
+
 def test_an_input_that_decides_a_shape_is_fixed(run, model):
     assert run("compile", "shaped.ONNX", "--input", "f32[6]", "--input", "to.npy", "-o", "m.gk")[0] == 0
     assert "f32[3,2]" in run("run", "m.gk", "flat.npy")[1] == run("run", "shaped.ONNX", "flat.npy", "to.npy")[1]
@@ -47,14 +106,17 @@ def test_an_input_that_decides_a_shape_is_fixed(run, model):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["dump", "m.onnx"], "no size is given for batch and past + 1; add --dim batch=N --dim 'past + 1=N'"),
-        (["bench", "m.onnx", "--dim", "batch=1"], "no size is given for past + 1"),
+        (
+            ["dump", "m.onnx", "--dim", "batch=1..4", "--dim", "batch=1..5"],
+            "two sizes or ranges, batch=1..4 and batch=1..5",
+        ),
+        (["run", "m.onnx", "x.npy", "--dim", "batch=3..4"], "'x' has the size 2, outside --dim batch=3..4"),
         (["dump", "m.onnx", "--dim", "bach=1"], "no dimension 'bach'; it has batch, past + 1"),
         (["dump", "m.onnx", *DIMS, "--dim", "batch=3"], "two sizes"),
         (["dump", "m.onnx", *DIMS[2:], "--dim", "batch=999999999999"], "larger than 4 GiB"),
         (["dump", "m.onnx", *DIMS, "--input", "x.npy"], "leave out --dim"),
         (["dump", "m.onnx", "--input", "f32[2,4]"], "expected the input 'x' to be float32[batch, past + 1, 3]"),
-        (["dump", "shaped.ONNX"], "'x', float32[?], has sizes without a name; give one --input for each of (x, to)"),
+        (["dump", "shaped.ONNX"], "'to', int64[2], decides a shape; give one --input for each of (x, to)"),
         (["dump", "shaped.ONNX", "--input", "f32[6]", "--input", "i64[2]"], "with a .npy file for to"),
         (["dump", "absent.onnx"], "absent.onnx: No such file"),
         (["dump", "x.npy", *DIMS], "--dim is for a file named .onnx"),
@@ -69,14 +131,16 @@ def test_a_mistake_gets_one_line(run, model, arguments, message):
 
 def test_minilm_matches_onnx_runtime_and_embeds_sentences(run):
     path = pytest.importorskip("huggingface_hub").hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    assert run("compile", path, "--dim", "batch_size=1", "--dim", "sequence_length=128", "-o", "minilm.gk")[0] == 0
-    mask = (np.arange(128) < 90)[None].astype(np.int64)
-    inputs, program = (
-        (np.random.default_rng(0).integers(1000, 30000, (1, 128)) * mask, mask, 0 * mask),
-        gk.aot.load("minilm.gk"),
-    )
-    assert relative_error(program(*inputs), by_onnxruntime(path, *inputs)[0]) < 1e-4
+    assert run("compile", path, "--dim", "sequence_length=1..512", "-o", "minilm.gk", *HERE)[0] == 0
+    program, session = gk.aot.load("minilm.gk"), onnxruntime.InferenceSession(path)
+    for lengths in [1], [90, 128], [7, 2, 19]:
+        mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
+        inputs = np.random.default_rng(0).integers(1000, 30000, mask.shape) * mask, mask, 0 * mask
+        feed = {given.name: x for given, x in zip(session.get_inputs(), inputs, strict=True)}
+        assert relative_error(program(*inputs), session.run(None, feed)[0]) < 1e-4
     assert run("dump", "minilm.gk")[1].count("= attend(") == 6
+    recognised = run("dump", path, "--after", "recognise")[1]
+    assert (recognised.count("= normalize("), recognised.count("= gelu(")) == (13, 6)
     sentences = "A dog runs on the beach.", "Interest rates rose again.", "A puppy plays by the sea."
     command = [sys.executable, ROOT / "examples" / "embed.py", "--artifact", "minilm.gk", *sentences]
     best, worst = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
