@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 import gradkiln as gk
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-TOKENS = 128
+MOST_TOKENS = 512
 SENTENCES = [
     "A man plays the guitar.",
     "The train leaves at noon.",
@@ -26,21 +26,21 @@ SENTENCES = [
 
 
 def compile_model(artifact):
-    """Download the model, and compile it as one would at a prompt."""
-    sizes = ["--dim", "batch_size=1", "--dim", f"sequence_length={TOKENS}"]
+    """Download the model, and compile it for every length, as one would at a prompt."""
+    sizes = ["--dim", "batch_size=1", "--dim", f"sequence_length=1..{MOST_TOKENS}"]
     command = ["gradkiln", "compile", hf_hub_download(REPOSITORY, "onnx/model.onnx"), *sizes, "-o", str(artifact)]
     subprocess.run([sys.executable, "-m", *command], check=True, stdout=sys.stderr)
 
 
 def embeddings(program, sentences):
-    """Return a vector of length 1 for each sentence: the mean over its first `TOKENS` tokens."""
+    """Return a vector of length 1 for each sentence: the mean over its first `MOST_TOKENS` tokens."""
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_truncation(TOKENS)
-    tokenizer.enable_padding(length=TOKENS)
+    tokenizer.enable_truncation(MOST_TOKENS)
+    tokenizer.no_padding()
     vectors = []
     for text in tokenizer.encode_batch(sentences):
         ids, mask, types = (np.array([row], np.int64) for row in (text.ids, text.attention_mask, text.type_ids))
-        vectors.append(program(ids, mask, types)[mask == 1].mean(0))
+        vectors.append(program(ids, mask, types)[0].mean(0))
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
