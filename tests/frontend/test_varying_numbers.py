@@ -8,6 +8,7 @@ import math
 import operator
 import os
 import pickle
+import pprint
 import struct
 import threading
 from collections import namedtuple
@@ -171,7 +172,9 @@ def test_text_that_is_also_kept_does_fix_the_size():
         print(text := f"{len(x)}")
         return text, max(f"{len(x)}", "0")
 
-    assert len(checked(function, [(gk.zeros(size),) for size in (6, 7)])) == 2
+    calls = [(gk.zeros(size),) for size in (6, 7)]
+    assert len(checked(function, calls)) == 2
+    assert len(checked(lambda x: pprint.pformat(len(x)), calls)) == 2
 
 
 def exported(function, path, **bounds):
@@ -191,6 +194,17 @@ def test_an_export_computes_float_arithmetic_on_sizes(tmp_path):
         (exact, close), expected = loaded(x), function(x)
         assert_same(exact, expected[0], exact=True)
         np.testing.assert_allclose(close.numpy(), expected[1].numpy(), rtol=1e-14)
+
+
+def test_an_export_takes_products_of_sizes(tmp_path):
+    def function(x):
+        return x * np.prod(x.shape), x.flatten()[: int(x.numel() * 0.5)] + 0
+
+    shapes = ({0: gk.aot.Dim("rows"), 1: gk.aot.Dim("columns")},)
+    gk.aot.export(function, (gk.ones(3, 5),), tmp_path / "model.gk", dynamic_shapes=shapes)
+    x = gk.randn(7, 3)
+    assert_same(gk.aot.load(tmp_path / "model.gk")(x), function(x))
+    assert len(checked(function, [(x,), (gk.randn(2, 9),)])) == 1
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ class WatchedTrace(Trace):
         super().__init__(dynamism)
         self.watcher = Watcher(self.scalars, lambda: self.ops)
         self.state = self.watcher.state
-        self.scalars.is_muted = self.watcher.is_muted
+        self.scalars.is_muted = self.watcher.only_writes_output
         self.changes: list[Change] = []
         # The optimizer state that the trace has created, each with its mapping and its key.
         self.installed: list[tuple[MutableMapping[Any, Any], Any, Any]] = []

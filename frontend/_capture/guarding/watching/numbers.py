@@ -128,6 +128,8 @@ class Numbers:
 
     def finish(self) -> None:
         """Refuse a call that has changed what it was iterating a copy of. It is then traced with plain numbers."""
+        # In a later call, any integer that varies may be the `id` of an object.
+        self._state.sees_addresses |= bool(self._scalars.sizes.numbers)
         for ref in self._copied:
             if ref.is_written:
                 self._state.refuse(f"{ref.path} is both iterated and changed, so its numbers cannot vary")

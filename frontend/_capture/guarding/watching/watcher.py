@@ -121,9 +121,10 @@ class Watcher:
         self.handing.store(result)
         return result
 
-    def is_muted(self) -> bool:
-        """Whether the instruction that is under way only writes output, as `print` does."""
-        return self._top is not None and self._top.is_muted
+    def only_writes_output(self) -> bool:
+        """Whether the instruction that is under way is one like `print`. One whose result is returned may not be."""
+        top = self._top
+        return bool(top and top.is_muted and top.instruction and top.instruction.following != "RETURN_VALUE")
 
     def undo(self) -> list[Change]:
         """Restore what the call has written, and return what it had left there."""
@@ -136,7 +137,7 @@ class Watcher:
         """Classify a frame. Refuse those that start a thread or draw on the system's entropy."""
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         author = author_of(code, module)
-        is_muted = self.is_muted()
+        is_muted = self._top is not None and self._top.is_muted
         if author is Author.OUTPUT:
             # It takes locks unseen, and may run the user's code while it holds them. See `State.reach`.
             claims.become_writer()

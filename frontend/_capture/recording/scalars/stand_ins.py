@@ -57,8 +57,10 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
         if not is_operand(item):
             return sum(itertools.chain([item], items), _sum(numbers[1:], start))
         numbers.append(item)
-    floats = sum(isinstance(number, float) for number in numbers)
-    return _applied(_sum_of, *numbers) if floats and len(numbers) > 3 else sum(numbers[1:], start)
+    # Up to two terms, that comes to the same.
+    terms = len(numbers) - (type(start) is int and start == 0)
+    is_careful = terms > 2 and any(isinstance(number, float) for number in numbers)
+    return _applied(_sum_of, *numbers) if is_careful else sum(numbers[1:], start)
 
 
 def _type(obj: Any, *others: Any, **options: Any) -> Any:

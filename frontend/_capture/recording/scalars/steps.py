@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -78,7 +78,7 @@ class SymbolicScalars:
         self._setting_path = setting_path
         self._graph = graph
         self._by_size: dict[Polynomial, SymbolicScalar] = {}
-        self.steps: dict[Hashable, Step] = {}
+        self.steps: dict[tuple[Any, ...], Step] = {}
         # By the `id` of a scalar, the input of the graph that each call fills with it.
         self.inputs: dict[int, Value] = {}
         self.has_python = True
@@ -214,9 +214,11 @@ class SymbolicScalars:
             size = formulas.rounded(function, operands[0]) if len(operands) == 1 else None
         if size is None or type(result) is int:
             return None if size is None else self._of_size(size)
-        # Each call makes NumPy's integer again, for its type. One that may wrap around is no size.
+        # Each call makes NumPy's integer again, for its type, and checks that it has not wrapped around.
         scalar = self._step(function, operands, result, _subject(operands))
-        scalar.dim = None if may_overflow(size) else size
+        scalar.dim = size
+        if self.has_python and may_overflow(size):
+            self._step(operator.eq, (scalar, self._of_size(size)), np.True_, scalar.subject)
         return scalar
 
     def _settles(self, comparison: Callable[..., Any], left: Any, right: Any) -> bool:
@@ -237,7 +239,8 @@ class SymbolicScalars:
         """Return the result of a new step, or else of fixing the sizes that an export cannot take the step on."""
         formula = formulas.formula_of(function, operands) if can_be_symbolic(result) else None
         if not self.has_python:
-            if all(map(formulas.depends_only_on_sizes, operands)) and not (formula and formulas.is_defined(formula)):
+            is_of_sizes = all(formulas.depends_only_on_sizes(x) for x in operands if type(x) is SymbolicScalar)
+            if is_of_sizes and not (formula and formulas.is_defined(formula)):
                 _fix(operands)
                 return result
             is_lowered = (function, len(operands)) in formulas.GRAPH_OPS and can_be_symbolic(result)
@@ -286,7 +289,7 @@ class SymbolicScalars:
         return self.inputs[id(number)]
 
 
-def _key(function: Callable[..., Any], operands: tuple[Any, ...]) -> Hashable:
+def _key(function: Callable[..., Any], operands: tuple[Any, ...]) -> tuple[Any, ...]:
     return function, tuple((type(x), repr(x) if is_number(x) or type(x) is str else id(x)) for x in operands)
 
 
