@@ -413,7 +413,8 @@ def check(seed):
         with warnings.catch_warnings(), mock.patch.object(finding, "_BULK", 64):
             warnings.simplefilter("error", gk.UncheckedWarning)
             warnings.simplefilter("ignore", gk.RetraceWarning)
-            found = _run(program, __name__, gk.compile)
+            # With `dynamic=True`, even the first trace takes the numbers within arguments as symbolic.
+            found = _run(program, __name__, gk.compile(dynamic=random.Random(~seed).choice([None, True])))
         assert found == expected
     except Exception as error:
         error.add_note("\n".join([f"seed {seed}:", program.source, *(f"then:\n{c}" for c in program.changes)]))

@@ -122,9 +122,16 @@ class Watcher:
         return result
 
     def only_writes_output(self) -> bool:
-        """Whether the instruction that is under way is one like `print`. One whose result is returned may not be."""
-        top = self._top
-        return bool(top and top.is_muted and top.instruction and top.instruction.following != "RETURN_VALUE")
+        """Whether the instruction that is under way is one like `print`."""
+        activation = self._top
+        if activation is None or not activation.is_muted:
+            return False
+        # A text that is returned is output only within other output, as a formatter's is.
+        while activation:
+            if activation.is_muted and activation.instruction and activation.instruction.following != "RETURN_VALUE":
+                return True
+            activation = activation.caller
+        return False
 
     def undo(self) -> list[Change]:
         """Restore what the call has written, and return what it had left there."""
