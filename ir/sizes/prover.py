@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import TypeAlias
 
 from gradkiln.ir.sizes.polynomials import ONE, ZERO, Atom, Extreme, FloorDiv, Polynomial, SizeSymbol, interval_of
@@ -48,7 +50,7 @@ class _Search:
             return True
         if self._terms_left < 0 or _has_counterexample(polynomial):
             return False
-        atom = max(polynomial.atoms, key=lambda atom: (_depth(atom), _fixed_divisor(atom), str(atom)))
+        atom = max(polynomial.atoms, key=lambda atom: (_depth(atom), _period(atom), str(atom)))
         coefficients = polynomial.coefficients(atom)
         if isinstance(atom, SizeSymbol) and len(coefficients) == 2 and (slope := coefficients[1].constant):
             # Only one end counts. The other may be no value at all, as 0 is not where `p <= n - t` and `t > n`.
@@ -89,26 +91,31 @@ def _depth(atom: Atom) -> int:
     return max((1 + _depth(inner) for part in parts for inner in part.atoms), default=0)
 
 
-def _fixed_divisor(atom: Atom) -> int:
-    """Return the number by which an atom divides, or else 0."""
-    return (atom.right.constant or 0) if isinstance(atom, FloorDiv) else 0
+def _period(atom: Atom) -> Fraction:
+    """Return how much the leading term of a dividend must grow for its quotient by a number to grow by 1, or else 0."""
+    if not isinstance(atom, FloorDiv) or not atom.right.constant:
+        return Fraction(0)
+    return Fraction(atom.right.constant, atom.left.leading_term()[1])
 
 
 def _ranges_by_siblings(atom: Atom, polynomial: Polynomial) -> Iterator[_Ranges]:
-    """Bound a quotient by others of nearly the same dividend, such as `(n + 3) // 4` by `(n + 1) // 2`.
+    """Bound a quotient by others that are nearly a multiple of it, such as `(n + 3) // 4` by `(n + 1) // 2`.
 
     Their roundings are related, and that a strided layer reads within the layer before rests on it.
     """
-    divisor = _fixed_divisor(atom)
-    for other in sorted(polynomial.atoms - {atom}, key=lambda other: (-_fixed_divisor(other), str(other))):
-        step = _fixed_divisor(other)
-        if isinstance(atom, FloorDiv) and isinstance(other, FloorDiv) and 0 < step <= divisor and not divisor % step:
-            shift, scale = (atom.left - other.left).constant, divisor // step
-            if shift is not None:
-                # `atom.left // step` exceeds `other` by `shift / step`, rounded either way.
-                low, high = shift // step - scale + 1, -(-shift // step)
-                base = Polynomial.of(other)
-                yield Polynomial.of(scale), [(base + Polynomial.of(low), base + Polynomial.of(high))]
+    if not isinstance(atom, FloorDiv) or not (divisor := atom.right.constant):
+        return
+    for other in sorted(polynomial.atoms - {atom}, key=lambda other: (-_period(other), str(other))):
+        if not isinstance(other, FloorDiv) or not (step := other.right.constant):
+            continue
+        scale, rest = divmod(_period(atom), _period(other))
+        excess = (Polynomial.of(scale * step) * atom.left - atom.right * other.left).constant
+        if scale > 0 and not rest and excess is not None:
+            # Before rounding, `scale * atom` is `other` plus `shift`. Each then loses less than 1.
+            shift = Fraction(excess, divisor * step)
+            low, high = math.ceil(shift - scale + Fraction(scale, divisor)), math.floor(shift + 1 - Fraction(1, step))
+            base = Polynomial.of(other)
+            yield Polynomial.of(scale), [(base + Polynomial.of(low), base + Polynomial.of(high))]
 
 
 def _ranges(atom: Atom) -> _Ranges:

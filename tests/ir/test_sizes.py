@@ -114,13 +114,14 @@ def test_the_facts_that_views_and_convolutions_need_are_proved():
 
 def test_quotients_of_neighbouring_dividends_are_compared_soundly():
     size = size_of(symbol := SizeSymbol("s", 0, 40, 9))
-    quotients = [((size + shift) // step, step) for step in (2, 3, 4, 6) for shift in range(step)]
+    slopes = (1, 2), (1, 3), (1, 4), (1, 6), (2, 3), (3, 4)
+    quotients = [((times * size + c) // step, 6 * step // times) for times, step in slopes for c in range(step)]
     proved = 0
-    for (a, a_step), (b, b_step), slack in itertools.product(quotients, quotients, range(-2, 7, 2)):
+    for (a, a_step), (b, b_step), slack in itertools.product(quotients, quotients, (0, 12)):
         if provable((a * a_step + slack) * m >= b * b_step * m):
             proved += 1
             assert all(value_at(a * a_step + slack - b * b_step, {symbol: value}) >= 0 for value in range(41))
-    assert proved > 500
+    assert proved > 200
 
 
 @pytest.mark.parametrize(
