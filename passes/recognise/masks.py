@@ -33,11 +33,16 @@ def _affine(term: Term, depth: int = _DEEPEST) -> Array | None:
     if term.is_made_by("iota"):
         factors = (*_moving(term.layout).strides, term.layout.offset)
         return None if is_symbolic(factors) else np.array(factors, object)
-    for op, sign in (("add", 1), ("sub", -1)):
-        if pair := term.operands(op):
-            a, b = (_affine(operand, depth - 1) for operand in pair)
-            return None if a is None or b is None or max(map(abs, (*a, *b))) > _LARGEST else a + sign * b
-    return None
+    op = term.node.op.name if term.node else None
+    if op not in ("add", "sub", "mul"):
+        return None
+    a, b = (_affine(operand, depth - 1) for operand in term.operands(op))
+    if a is None or b is None or max(map(abs, (*a, *b))) > _LARGEST:
+        return None
+    if op != "mul":
+        return a + b if op == "add" else a - b
+    # One of the factors must be a constant.
+    return next((np.asarray(x * y[-1]) for x, y in ((a, b), (b, a)) if not any(y[:-1])), None)
 
 
 def _moving(layout: Layout) -> Layout:

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import pytest
-from hardening import hardened
 from ir_text import kernels, ops
 from symbolic_graphs import built, check_passes
 
@@ -69,8 +68,7 @@ def test_winograd_serves_an_empty_batch_and_every_ragged_image():
     b, h, w = symbol("b", 8), symbol("h", 8, lowest=1), symbol("w", 8, lowest=1)
     settings = {"size": (h, w), "stride": (1, 1), "padding": (1, 1), "dilation": (1, 1), "groups": 1}
     graph = built(lambda x, f: x.apply("conv", f, **settings) / 200, (b, 64, h, w), (64, 64, 3, 3), dtype=F32)
-    with hardened(as_if_large=True):
-        stages = check_passes(graph, [(0, 3, 3), (1, 1, 1), (2, 5, 6), (1, 7, 4)])
+    stages = check_passes(graph, [(0, 3, 3), (1, 1, 1), (2, 5, 6), (1, 7, 4)])
     assert ops(stages["simplify"]).count("contract") == 4
 
 
@@ -102,7 +100,9 @@ TRIANGLE = np.tri(48, dtype=bool)
 MASKS = {
     "compared": (1 << 40, lower_triangle, True),
     "subtracted": (1 << 40, lambda s: ~(s.indices(1) - s.indices(0) >= 1), True),
-    "multiplied": (48, lambda s: s.indices(1) * 2 <= s.indices(0) * 2, True),
+    "multiplied": (1 << 40, lambda s: s.indices(1) * 2 <= s.indices(0) * 2 + 1, True),
+    "as_floats": (48, lambda s: s.indices(1).cast(F32) <= s.indices(0).cast(F32), True),
+    "product": (1 << 40, lambda s: lower_triangle(s) & (s.indices(1) * s.indices(0) < 90), False),
     "stored": (48, stored(TRIANGLE), True),
     "one_ahead": (1 << 40, lambda s: s.indices(1) <= s.indices(0) + 1, False),
     "near_window": (1 << 40, lambda s: lower_triangle(s) & (s.indices(0) - s.indices(1) < 6), False),

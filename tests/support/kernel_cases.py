@@ -272,12 +272,13 @@ def transpose(source, target, length):
     return case.store(case.load(x, (1, rows)), target, x, (n + GAP, 1))
 
 
-def gemm(is_transposed, source, target, length):
+def gemm(is_transposed, source, target, length, depth=3):
     """A type that no GEMM has is read by the epilogue instead."""
     case, n = Case(length, (ROWS, length.size)), length.size
-    depth = 3
     dtype = F32 if source.is_narrow or source is BOOL else source
-    a, b = case.numbers(dtype, ROWS, depth, below=6), case.numbers(dtype, depth, n, below=6)
+    # Every type must hold the sums.
+    below = 6 if depth <= 3 else 2
+    a, b = case.numbers(dtype, ROWS, depth, below=below), case.numbers(dtype, depth, n, below=below)
     step, stride = (1, depth) if is_transposed else (n, 1)
     left = loops.Access(case.operand(a, (depth, 1)), (depth, 0))
     right = loops.Access(case.operand(b, (step, stride)), (0, stride))
@@ -413,6 +414,7 @@ SCHEDULES = {
     "transpose": Schedule(transpose, _tails),
     "gemm": Schedule(functools.partial(gemm, False), lambda lanes: range(2, 2 * lanes + 1)),
     "transposed_gemm": Schedule(functools.partial(gemm, True), _tails),
+    "dot_products": Schedule(functools.partial(gemm, True, depth=37), _tails),
     **_attention("square"),
     "sort": Schedule(sort, _tails, tuple((dtype, I64) for dtype in DTYPES.values() if not dtype.is_narrow)),
     "check": Schedule(check, _short, tuple((dtype, I64) for dtype in DTYPES.values())),
