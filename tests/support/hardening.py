@@ -212,3 +212,22 @@ def hardened(as_if_large=False):
 def size_reports(compiled):
     """Return the symbols, the facts and the failure of each trace. `explain` would run the passes again for them."""
     return [plan.sizes for plan in sorted(compiled._cache.plans, key=lambda plan: plan.number)]
+
+
+def _interpreting_build(graph):
+    verify(graph)
+
+    def run(addresses, sizes=(), on_host=()):
+        types = value_at(tuple(value.type for value in graph.inputs), bindings_of(graph, sizes))
+        inputs = [_copy_at(address, type) for address, type in zip(addresses, types, strict=True)]
+        outputs = [output.copy().ravel() for output in interpret(graph, inputs, sizes)]
+        for address, array in zip(addresses, inputs, strict=True):
+            ctypes.memmove(address, address_of(array), array.nbytes)
+        return [HOST.storage(output, value.type.dtype) for output, value in zip(outputs, graph.outputs, strict=True)]
+
+    return run
+
+
+def interpreted():
+    """Interpret each graph that is traced meanwhile, which tests the tracing far more quickly than compiling does."""
+    return mock.patch.object(HOST, "compile", _interpreting_build)

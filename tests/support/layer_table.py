@@ -1,5 +1,6 @@
 """One table of layers, losses and their functions. `T` is gradkiln or torch."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -30,6 +31,13 @@ class Row(NamedTuple):
     kwargs: dict
     # Random rows cannot be compared with PyTorch in training mode.
     random: bool = False
+    # For each array in turn, a letter for each axis that may vary and a dot for any other. `AXES` has the default.
+    axes: str = ""
+    # Why one symbolic trace does not serve all sizes.
+    retraces: str = ""
+
+    def varying(self, axes="", retraces=""):
+        return self._replace(axes=axes, retraces=retraces)
 
 
 def converted(T, value, dtype, leaves=None):
@@ -84,20 +92,27 @@ def self_attention(T):
 
 def set_up(T, row, dtype):
     """Return what to call, and a function that calls it forward and backward and returns all that can be observed."""
-    target, leaves = row.build(T), []
-    args = converted(T, row.args, dtype, leaves)
-    kwargs = {key: converted(T, value, dtype, leaves) for key, value in row.kwargs.items()}
+    target = row.build(T)
     if isinstance(target, T.nn.Module):
         target.to(getattr(T, dtype))
-        leaves += target.parameters()
+    return target, functools.partial(forward_and_backward, T, target, *arguments(T, row, dtype))
 
-    def step():
-        outputs = [out for out in tensors_in(target(*args, **kwargs)) if out is not None]
-        if not leaves:
-            return outputs
-        return outputs, T.autograd.grad(outputs, leaves, [pull(T, out) for out in outputs])
 
-    return target, step
+def arguments(T, row, dtype):
+    """Return the positional and keyword arguments, and those of them that take gradients."""
+    leaves = []
+    args = converted(T, row.args, dtype, leaves)
+    kwargs = {key: converted(T, value, dtype, leaves) for key, value in row.kwargs.items()}
+    return args, kwargs, leaves
+
+
+def forward_and_backward(T, target, args, kwargs, leaves):
+    if isinstance(target, T.nn.Module):
+        leaves = [*leaves, *target.parameters()]
+    outputs = [out for out in tensors_in(target(*args, **kwargs)) if out is not None]
+    if not leaves:
+        return outputs
+    return outputs, T.autograd.grad(outputs, leaves, [pull(T, out) for out in outputs])
 
 
 def pull(T, output):
@@ -141,9 +156,9 @@ ACTIVATIONS = [
     function("threshold", np.arange(5), 2, 7),
 ]
 NORMS = [
-    layer("LayerNorm", (4, 5), bias=False)(SEQUENCES),
-    layer("RMSNorm", 5)(SEQUENCES),
-    layer("RMSNorm", (4, 5), 0.1, False)(SEQUENCES),
+    layer("LayerNorm", (4, 5), bias=False)(SEQUENCES).varying("n.."),
+    layer("RMSNorm", 5)(SEQUENCES).varying("nl."),
+    layer("RMSNorm", (4, 5), 0.1, False)(SEQUENCES).varying("n.."),
     layer("GroupNorm", 2, 4)(IMAGES),
     layer("GroupNorm", 1, 3, affine=False)(X),
     layer("BatchNorm1d", 3, momentum=None)(X),
@@ -152,9 +167,9 @@ NORMS = [
     layer("InstanceNorm1d", 4)(SEQUENCES[0]),
     layer("InstanceNorm2d", 4, affine=True, track_running_stats=True)(IMAGES),
     function("rms_norm", Fixed(X * 1e-4), (3,)),
-    function("normalize", X),
+    function("normalize", X).varying("nl"),
     function("normalize", X * [1, 0, 1], 1, 0, 0.5),
-    function("cosine_similarity", SEQUENCES, floats(4, 1), -2),
+    function("cosine_similarity", SEQUENCES, floats(4, 1), -2).varying("nhl h."),
     function("cosine_similarity", X * [[1], [0], [1], [1]], Y, eps=0.01),
 ]
 LOSSES = [
@@ -165,40 +180,55 @@ LOSSES = [
     layer("HuberLoss", "none", 0.5)(X, Y),
     *(function(name, X, Y, weight=Fixed(P)) for name in ("mse_loss", "l1_loss", "huber_loss")),
     layer("BCELoss", weight=WEIGHTS)(P, P[::-1]),
-    layer("BCEWithLogitsLoss", weight=Fixed(P), pos_weight=WEIGHTS)(X, P),
+    layer("BCEWithLogitsLoss", weight=Fixed(P), pos_weight=WEIGHTS)(X, P).varying(".. .."),
     layer("BCEWithLogitsLoss", reduction="none")(KINKS, np.arange(18.0) % 2),
     layer("KLDivLoss", reduction="batchmean")(X, Fixed(P * [1, 0, 1])),
     layer("KLDivLoss", reduction="sum")(X, P),
     layer("KLDivLoss", reduction="none", log_target=True)(X, Y),
     layer("NLLLoss")(X, CLASSES),
     layer("NLLLoss", weight=WEIGHTS, ignore_index=0)(X - [np.inf, 0, 0], CLASSES),
-    layer("NLLLoss", reduction="none")(SEQUENCES, np.array([[0, 1, 2, 3, -100]] * 2)),
-    layer("NLLLoss")(X[0], np.array(1)),
+    layer("NLLLoss", reduction="none")(SEQUENCES, np.array([[0, 1, 2, 3, -100]] * 2)).varying("n.l nl"),
+    layer("NLLLoss")(X[0], np.array(1)).varying("l "),
     layer("CrossEntropyLoss", weight=WEIGHTS, ignore_index=1, label_smoothing=0.25)(X, CLASSES),
-    layer("CrossEntropyLoss", label_smoothing=0.25)(X, P),
+    layer("CrossEntropyLoss", label_smoothing=0.25)(X, P).varying("nl nl"),
+    layer("CrossEntropyLoss", label_smoothing=0.25)(X, CLASSES).varying("nl n"),
     function("one_hot", CLASSES.reshape(2, 2), 4),
 ]
 RECURRENT = [
     layer("RNNCell", 3, 2, False, "relu")(X),
-    layer("GRUCell", 3, 2)(X[0], floats(2)),
+    layer("GRUCell", 3, 2)(X[0], floats(2)).varying(". ."),
     layer("LSTMCell", 3, 2)(X, (floats(4, 2), chances(4, 2))),
-    layer("RNN", 4, 3, 2, dropout=0.5)(STEPS, floats(2, 2, 3)),
-    layer("GRU", 4, 3, bias=False, batch_first=True, bidirectional=True)(STEPS),
-    layer("LSTM", 4, 3, 2, bidirectional=True, proj_size=2)(STEPS[:2], (floats(4, 2, 2), floats(4, 2, 3))),
-    layer("LSTM", 4, 3, batch_first=True)(STEPS[:, 0], (floats(1, 3), chances(1, 3))),
+    layer("RNN", 4, 3, 2, dropout=0.5)(STEPS, floats(2, 2, 3)).varying(".n. .n."),
+    layer("GRU", 4, 3, bias=False, batch_first=True, bidirectional=True)(STEPS).varying("n.."),
+    layer("LSTM", 4, 3, 2, bidirectional=True, proj_size=2)(STEPS[:2], (floats(4, 2, 2), floats(4, 2, 3))).varying(
+        ".n. .n. .n."
+    ),
+    layer("LSTM", 4, 3, batch_first=True)(STEPS[:, 0], (floats(1, 3), chances(1, 3))).varying(
+        "l. .. ..", "the steps are unrolled"
+    ),
 ]
 ATTENTION = [
-    function("scaled_dot_product_attention", IMAGES, floats(2, 2, 5, 2), chances(2, 2, 5, 3), enable_gqa=True),
+    function("scaled_dot_product_attention", IMAGES, floats(2, 2, 5, 2), chances(2, 2, 5, 3), enable_gqa=True).varying(
+        "n.l. n.h. n.h."
+    ),
+    function("scaled_dot_product_attention", IMAGES, -IMAGES, IMAGES**2, is_causal=True).varying("nwl. nwh. nwh."),
+    function("scaled_dot_product_attention", IMAGES, -IMAGES, IMAGES**2, ~CAUSAL, scale=0.5).varying(
+        "n.lw n.hw n.h. lh"
+    ),
     Row("MultiheadAttention", self_attention, (STEPS,), {}),
     layer("MultiheadAttention", 4, 2, dropout=0.5)(TARGET, SOURCE, -SOURCE, PADDING, average_attn_weights=False),
     layer("MultiheadAttention", 4, 2, kdim=3, vdim=2, add_bias_kv=True, add_zero_attn=True)(
         TARGET, floats(5, 2, 3), floats(5, 2, 2), Fixed(floats(2, 5)), attn_mask=floats(4, 3, 5)
+    ).varying("l.. h.. h.. .h .lh"),
+    layer("MultiheadAttention", 4, 2, bias=False)(TARGET[:, 0], SOURCE[:, 0], SOURCE[:, 1], PADDING[1]).varying(
+        "l. h. h. h"
     ),
-    layer("MultiheadAttention", 4, 2, bias=False)(TARGET[:, 0], SOURCE[:, 0], SOURCE[:, 1], PADDING[1]),
     layer("TransformerEncoderLayer", 4, 2, 6, dropout=0.25, activation="gelu", norm_first=True)(
         TARGET, CAUSAL, is_causal=True
     ),
-    layer("TransformerDecoderLayer", 4, 2, bias=False, batch_first=True, **SMALL)(floats(2, 3, 4), floats(2, 5, 4)),
+    layer("TransformerDecoderLayer", 4, 2, bias=False, batch_first=True, **SMALL)(
+        floats(2, 3, 4), floats(2, 5, 4)
+    ).varying("nl. nh."),
     layer("Transformer", 4, 2, 2, 1, **SMALL)(
         SOURCE, TARGET, tgt_mask=CAUSAL, src_key_padding_mask=PADDING, memory_key_padding_mask=PADDING
     ),
@@ -208,19 +238,26 @@ SPATIAL = [
     layer("Conv1d", 4, 6, 2, padding="same", dilation=2, groups=2)(SEQUENCES),
     layer("Conv1d", 4, 2, 3, 2, 1, padding_mode="circular")(SEQUENCES[0]),
     layer("Conv2d", 4, 3, (3, 2), (2, 1), (1, 2), bias=False)(PLANES),
+    layer("Conv1d", 4, 2, 4, padding="same", padding_mode="replicate")(SEQUENCES),
     layer("Conv2d", 4, 8, 3, padding=1, groups=4, padding_mode="reflect")(PLANES),
     layer("ConvTranspose1d", 4, 2, 3, 3, 1, 2, dilation=2)(SEQUENCES),
-    layer("ConvTranspose2d", 4, 6, 4, 2, 1, groups=2)(IMAGES, output_size=(7, 4)),
+    layer("ConvTranspose2d", 4, 6, 4, 2, 1, groups=2)(IMAGES, output_size=(7, 4)).varying("n..."),
+    layer("ConvTranspose2d", 4, 2, 2, 2)(IMAGES),
     layer("MaxPool1d", 2, 1, dilation=2)(SEQUENCES),
     layer("MaxPool2d", 3, 2, 1, ceil_mode=True)(PLANES),
     layer("AvgPool1d", 3, 2, 1, count_include_pad=False)(SEQUENCES),
     layer("AvgPool2d", (2, 3), ceil_mode=True, divisor_override=5)(PLANES),
+    layer("AvgPool2d", 3, 2, 1, ceil_mode=True)(PLANES),
+    layer("AvgPool2d", 2)(PLANES),
+    layer("AdaptiveAvgPool2d", 1)(PLANES),
     layer("AdaptiveAvgPool1d", 3)(SEQUENCES),
     layer("AdaptiveAvgPool2d", (None, 2))(PLANES),
     layer("AdaptiveMaxPool1d", 1)(SEQUENCES),
     layer("AdaptiveMaxPool2d", 3)(PLANES),
     layer("Upsample", scale_factor=2)(IMAGES),
     layer("Upsample", (4, 9), mode="bilinear", align_corners=True)(PLANES),
+    layer("Upsample", scale_factor=1.25, mode="linear")(SEQUENCES),
+    layer("Upsample", scale_factor=(0.75, 1.5), mode="nearest-exact", recompute_scale_factor=True)(PLANES),
     layer("PixelShuffle", 2)(PLANES),
     Row("weight_norm", lambda T: T.nn.utils.weight_norm(T.nn.Conv1d(4, 3, 2)), (SEQUENCES,), {}),
     Row("spectral_norm", lambda T: T.nn.utils.spectral_norm(T.nn.ConvTranspose2d(4, 3, 2)), (IMAGES,), {}),
@@ -245,6 +282,20 @@ GROUPS = {
     "attention": ATTENTION,
     "spatial": SPATIAL,
     "others": OTHERS,
+}
+AXES = {
+    **{array.shape: "n" for array in (KINKS, CLASSES, np.arange(11))},
+    **{array.shape: "n." for array in (X, floats(4, 2), floats(2, 2))},
+    **{array.shape: "n.hw" for array in (IMAGES, PLANES)},
+    WEIGHTS.array.shape: ".",
+    (5,): "n",
+    (4, 5): ".l",
+    (2, 4, 2, 1, 2): "n.lhw",
+    SEQUENCES.shape: "n.l",
+    TARGET.shape: "ln.",
+    SOURCE.shape: "hn.",
+    CAUSAL.shape: "ll",
+    PADDING.shape: "nh",
 }
 ROWS = [row for rows in GROUPS.values() for row in rows]
 

@@ -153,6 +153,47 @@ def parameters_that_only_some_ranks_use():
         model(gk.ones(1, 5).long()).sum().backward()
 
 
+def ragged_batches():
+    # Rank 0 keeps its sizes, and each other rank traces again at a step of its own.
+    rank, size = dist.get_rank(), dist.get_world_size()
+    gk.manual_seed(0)
+    module = Net(1).double()
+    model, whole = DistributedDataParallel(module, find_unused_parameters=True), copy.deepcopy(module)
+
+    def step(model, ids):
+        model.zero_grad()
+        F.cross_entropy(model(ids), ids[:, 0]).backward()
+
+    compiled, before = gk.compile(step), gk.debug.counters()["traces"]
+    for number in range(6):
+        growth = [max(number - r, 0) if r else 0 for r in range(size)]
+        batches = [gk.randint(7, (2 + r + more, 3 + 2 * more)) for r, more in enumerate(growth)]
+        compiled(model, batches[rank])
+        whole.zero_grad()
+        (sum(F.cross_entropy(whole(ids), ids[:, 0]) for ids in batches) / size).backward()
+        assert_same(*([parameter.grad for parameter in each.parameters()] for each in (module, whole)))
+    assert gk.debug.counters()["traces"] - before == (2 if rank else 1)
+
+
+def collectives_of_sizes_that_vary():
+    rank, size = dist.get_rank(), dist.get_world_size()
+
+    def exchange(x, pieces, whole):
+        dist.all_gather(pieces, x)
+        dist.all_gather_into_tensor(whole, x)
+        dist.all_reduce(x)
+
+    # One rank stays eager.
+    function, before = gk.compile(exchange, dynamic=True) if rank else exchange, gk.debug.counters()["traces"]
+    for rows in (3, 1, 17, 0):
+        everyone = gk.arange(size * rows * 2.0).view(size, rows, 2)
+        x, pieces, whole = everyone[rank].clone(), [gk.empty(rows, 2) for _ in range(size)], gk.empty(size * rows, 2)
+        function(x, pieces, whole)
+        assert_same([x, gk.stack(pieces), whole], [everyone.sum(0), everyone, everyone.flatten(0, 1)])
+    # With no elements to send, the ranks only meet.
+    assert gk.debug.counters()["traces"] - before == (2 if rank else 0)
+
+
 def buffers_follow_rank_0():
     for wrap in (eager, gk.compile):
         model, rank = DistributedDataParallel(nn.BatchNorm1d(2, momentum=1)), dist.get_rank()
@@ -264,6 +305,8 @@ SCENARIOS = [
     a_compiled_model_with_backward_outside,
     accumulating_into_gradients_that_are_kept,
     parameters_that_only_some_ranks_use,
+    ragged_batches,
+    collectives_of_sizes_that_vary,
     buffers_follow_rank_0,
     only_backward_through_the_wrapper_averages,
     a_gradient_penalty_by_itself,

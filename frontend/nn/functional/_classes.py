@@ -10,7 +10,7 @@ from gradkiln._core.tensors import array_of, as_dim, for_user, impl_of, read, sh
 from gradkiln._ops.arguments import promote_types
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import same_shape, same_type
-from gradkiln.ir.sizes import Dim, holds, is_symbolic, maximum
+from gradkiln.ir.sizes import Dim, holds, maximum
 from gradkiln.ir.types import I64, U8, Shape, TensorType
 from gradkiln.nn._options import refuse_legacy_reduction
 from gradkiln.nn.functional._losses import reduced
@@ -32,11 +32,6 @@ def _scores(name: str, input: Tensor, weight: Tensor | None) -> tuple[Operand, S
     return scores, batch
 
 
-def _out_of_bounds(count: Dim) -> str:
-    """Return the end of a check's message, which can name no size that varies."""
-    return "is out of bounds for the classes" if is_symbolic(count) else f"is out of bounds for {count} classes"
-
-
 def _labels(name: str, target: Tensor, batch: Shape, count: Dim, ignore_index: int) -> Operand:
     """Return a column of checked classes, with -1 for those to ignore."""
     shape = shape_of(target)
@@ -48,8 +43,8 @@ def _labels(name: str, target: Tensor, batch: Shape, count: Dim, ignore_index: i
     classes = read(target).cast(I64).reshape((math.prod(shape),))
     ignored = classes.eq(ignore_index)
     valid = ignored | ((classes >= 0) & (classes < count))
-    message = f"target {{}} {_out_of_bounds(count)}"
-    classes.emit("check", (valid, classes), {"error": "IndexError", "message": message})
+    message = "target {} is out of bounds for {limit} classes"
+    classes.emit("check", (valid, classes), {"error": "IndexError", "message": message, "limit": count})
     return ignored.where(-1, classes).reshape((*classes.shape, 1))
 
 
@@ -130,7 +125,7 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes <= 0:
         raise RuntimeError(f"one_hot needs at least one class, but has {num_classes}")
     classes = read(tensor).reshape((*shape_of(tensor), 1))
-    message = f"one_hot: class {{}} {_out_of_bounds(num_classes)}"
+    message = "one_hot: class {} is out of bounds for {limit} classes"
     valid = (classes >= 0) & (classes < num_classes)
-    classes.emit("check", (valid, classes), {"error": "RuntimeError", "message": message})
+    classes.emit("check", (valid, classes), {"error": "RuntimeError", "message": message, "limit": num_classes})
     return wrap(classes.eq(create("iota", TensorType(I64, (num_classes,)))).cast(I64))

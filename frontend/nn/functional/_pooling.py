@@ -195,13 +195,15 @@ def _adaptive_windows(window: Expr, size: Dim, width: Dim) -> tuple[Expr, Expr, 
 
 
 def _gathered(input: Tensor, count: Dim, averages: bool) -> Tensor:
+    """Pool the last dimension in a number of windows that varies. Where that is fixed, slices are quicker."""
     x = read(input)
     *lead, size = x.shape
     width = (size - 1) // count + 2
     sources, is_own, lengths = tables(_adaptive_windows, count, size, width)
     windows = x.apply("gather", along(sources, x.shape, len(lead)), axis=len(lead)).reshape((*lead, count, width))
     if not averages:
-        return wrap(windows).max(-1).values
+        largest: Tensor = wrap(windows).max(-1).values
+        return largest
     return wrap(is_own.where(windows, 0).sum([-1]).reshape((*lead, count)) / lengths.unrounded(x.dtype))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 from gradkiln._core.recorder import Operand
@@ -14,9 +15,14 @@ from gradkiln._tensor import Tensor
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.sizes import Dim, maximum, possible, provable
 from gradkiln.ir.types import F32, F64, I64, DType, TensorType
+from gradkiln.nn.functional._sizes import varies
 from gradkiln.nn.functional._tables import tables
 
 _LINEAR_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3}
+# Of a fraction that stands for a factor. Its product with any size is well within what a float64 holds exactly.
+_LARGEST_TERM = 1024
+# Their inverses are exact, so the nearest elements are plain repeats.
+_REPEATING_FACTORS = (1, 2, 4, 8)
 
 
 def _for_each(name: str, value: Any, rank: int) -> list[Any]:
@@ -24,6 +30,18 @@ def _for_each(name: str, value: Any, rank: int) -> list[Any]:
     if len(values) != rank:
         raise ValueError(f"{name} has {len(values)} entries, but the input has {rank} spatial dimensions")
     return values
+
+
+def _scaled_size(input: Tensor, axis: int, factor: float) -> Dim:
+    """Return `floor(size * factor)`, in float64. Of a symbolic size, that is a size only as a quotient of integers."""
+    size = input.size(axis)
+    if varies(size) and isinstance(factor, float) and not varies(factor) and 0 < factor <= _LARGEST_TERM:
+        ratio = Fraction(factor).limit_denominator(int(_LARGEST_TERM / max(factor, 1)))
+        quotient, error = size * ratio.numerator // ratio.denominator, Fraction(factor) - ratio
+        # Within these errors the product never rounds across an integer. Beyond them it may: 90 * 0.7 is less than 63.
+        if -ratio / 2**54 <= error <= ratio / 2**52 or math.floor(size * factor) == quotient:
+            return as_dim(quotient)
+    return as_dim(math.floor(size * factor))
 
 
 def _scale(position: Expr, old: Dim, inverse: float | None) -> Expr:
@@ -51,10 +69,16 @@ def _linear_sources(
 
 def _resized(x: Operand, axis: int, new: Dim, factor: float | None, mode: str, align_corners: bool) -> Operand:
     old, inverse = x.shape[axis], 1 / factor if factor else None
+    if inverse is not None and not varies(inverse):
+        inverse = float(inverse)
 
     def taken(sources: Operand) -> Operand:
         return x.apply("gather", along(sources, x.shape, axis), axis=axis)
 
+    if mode not in _LINEAR_RANKS and factor in _REPEATING_FACTORS:
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        copies = x.reshape((*before, old, 1, *after)).broadcast((*before, old, int(factor), *after))
+        return copies.reshape((*before, new, *after))
     if mode not in _LINEAR_RANKS:
         return taken(*tables(_nearest_sources, new, old, inverse, mode == "nearest-exact"))
     if provable(new == old):
@@ -94,7 +118,7 @@ def interpolate(
     sizes = _for_each("size", size, rank)
     x = read(input)
     for axis, (new, factor) in enumerate(zip(sizes, factors, strict=True), 2):
-        new = as_dim(math.floor(input.size(axis) * factor) if new is None else new)
+        new = _scaled_size(input, axis, factor) if new is None else as_dim(new)
         if new < 1 or x.shape[axis] < 1:
             raise RuntimeError(f"cannot resize a dimension of size {x.shape[axis]} to {new}")
         x = _resized(x, axis, new, None if recompute_scale_factor else factor, mode, bool(align_corners))
