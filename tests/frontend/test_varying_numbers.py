@@ -288,6 +288,7 @@ NESTED = {
     "items": (lambda w, n: {"a": w, "b": n}, lambda d: [X * value for _, value in d.items()]),
     "deep": (lambda w, n: {"all": [(w, (n,))]}, lambda d: scaled(d["all"][0][0], *d["all"][0][1])),
     "named tuple": (Pair, lambda pair: scaled(pair.weight, pair.length)),
+    "closure": (lambda w, n: lambda: scaled(w, n), lambda closure: closure()),
     "object": (Options, lambda options: scaled(options.weight, options.length)),
 }
 
@@ -377,6 +378,32 @@ def test_explain_names_the_line_that_fixed_a_number():
     line = function.__code__.co_firstlineno + 1
     assert [(fact, where.line) for fact, where in first.facts] == [("a number from weight to be 0.5", line)]
     assert f":{line})" in second.cause and second.cause.endswith("was 0.5 and is now 0.75")
+
+
+class Reversing(gk.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, k):
+        ctx.k, ctx.shape = k, x.shape
+        return x * k
+
+    @staticmethod
+    def backward(ctx, grad):
+        return (grad * -ctx.k).view(ctx.shape), None
+
+
+def test_backward_from_outside_takes_each_calls_numbers():
+    weight = gk.ones(4, requires_grad=True)
+
+    def function(x, k):
+        y = Reversing.apply(x * weight, k)
+        y.register_hook(lambda grad: grad * k / math.sqrt(len(grad)))
+        return (y * k).tanh().sum() / len(x)
+
+    compiled, before = gk.compile(function, dynamic=True), gk.debug.counters()["traces"]
+    calls = [(gk.randn(rows, 4), k) for rows, k in ((3, 0.5), (5, 0.25), (2, 0.7))]
+    for loss, args in zip([compiled(*args) for args in calls], calls, strict=True):
+        assert_same(gk.autograd.grad(loss, weight), gk.autograd.grad(function(*args), weight))
+    assert gk.debug.counters()["traces"] == before + 2
 
 
 # Training.

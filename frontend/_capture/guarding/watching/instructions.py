@@ -89,7 +89,8 @@ class Instructions:
 
     def load_cell(self, activation: Activation, operands: list[Any], slot: int) -> None:
         """Read a variable that a closure shares."""
-        if ref := self._state.refs.get(id(activation.slots.between(slot, slot + 1)[0])):
+        ref = self._state.refs.get(id(activation.slots.between(slot, slot + 1)[0]))
+        if ref and not self._numbers.load_cell(ref):
             self._state.read_member(ref, "cell_contents")
 
     def store_cell(self, activation: Activation, operands: list[Any], slot: int) -> None:

@@ -6,16 +6,17 @@ counts only as probed. Any other way of reading the place is noted as usual, and
 
 from __future__ import annotations
 
-import functools
+import inspect
 import types
 from typing import Any
 
 import numpy as np
 
-from gradkiln._capture.guarding.watching.holders import Items, attributes_of, base_of
+from gradkiln._capture.guarding.watching.holders import Contents, Holder, Items, attributes_of, base_of
 from gradkiln._capture.guarding.watching.natives import resolve
 from gradkiln._capture.guarding.watching.objects import MISSING, inherited
 from gradkiln._capture.guarding.watching.refs import Ref
+from gradkiln._capture.guarding.watching.stack import NULL
 from gradkiln._capture.guarding.watching.state import State
 from gradkiln._capture.guarding.watching.trust import Author, author_of
 from gradkiln._capture.recording.scalars import SymbolicScalar, SymbolicScalars
@@ -54,24 +55,23 @@ class Numbers:
         ref = self._state.refs.get(id(container))
         return ref if ref and ref.contents and not (ref.contents.is_rewritten or ref.contents.appended) else None
 
-    def _entry(self, ref: Ref, key: Any, *, is_counter: bool = False) -> Any:
+    def _entry(self, ref: Ref, holder: Holder | None, key: Any, *, is_counter: bool = False) -> Any:
         """Read a place and return what stands for its content, or return `MISSING` if that stands for itself."""
-        state, contents = self._state, ref.contents
-        assert contents is not None
-        value = contents.get(key)
+        assert holder is not None
+        state, value = self._state, holder.get(key)
         if not (is_real(value) or base_of(value) is tuple):
             return MISSING
         state.claim(ref.obj, key)
-        place = contents.place(key)
+        place = holder.place(key)
         if place.is_written or place.before is not value:
             return MISSING
         if base_of(value) is tuple:
-            state.read(ref, contents, key)
+            state.read(ref, holder, key)
             other = self.for_tuple(value)
         else:
-            path = ref.path_of(contents, key)
-            other = self._scalars.entry(contents.base.__getitem__, ref.obj, key, path, is_counter=is_counter)
-            state.read(ref, contents, key, content=type(other) is not SymbolicScalar)
+            getter = holder.base.__getitem__ if isinstance(holder, Contents) else getattr
+            other = self._scalars.entry(getter, ref.obj, key, ref.path_of(holder, key), is_counter=is_counter)
+            state.read(ref, holder, key, content=type(other) is not SymbolicScalar)
         return MISSING if other is value else other
 
     def _is_argument(self, ref: Ref | None) -> bool:
@@ -89,7 +89,7 @@ class Numbers:
             self._state.read_all(ref, values=False)
         else:
             self._state.read_length(ref)
-        others = [self._entry(ref, key) for key, _ in pairs]
+        others = [self._entry(ref, ref.contents, key) for key, _ in pairs]
         return [
             self._state.read(ref, ref.contents, key) if other is MISSING else other
             for (key, _), other in zip(pairs, others, strict=True)
@@ -134,33 +134,46 @@ class Numbers:
             if ref.is_written:
                 self._state.refuse(f"{ref.path} is both iterated and changed, so its numbers cannot vary")
 
-    def _replace_result(self, other: Any, result: object) -> None:
-        activation = self._state.running
-        assert activation.instruction is not None
-        if is_real(result) or base_of(result) is tuple:
-            activation.slots.replace(activation.instruction.result - 1, other)
+    def _load(self, ref: Ref, holder: Holder | None, key: Any, *, is_counter: bool = False) -> bool:
+        assert holder is not None
+        other, activation = self._entry(ref, holder, key, is_counter=is_counter), self._state.running
+        if other is MISSING:
+            return False
 
-    def _load(self, ref: Ref, key: Any, *, is_counter: bool = False) -> bool:
-        other = self._entry(ref, key, is_counter=is_counter)
-        if other is not MISSING:
-            self._state.afterwards(functools.partial(self._replace_result, other))
-        return other is not MISSING
+        def replace(result: object) -> None:
+            if activation.instruction and result is holder.place(key).before:
+                activation.slots.replace(activation.instruction.result - 1, other)
+            elif result is not NULL:
+                self._state.tear(ref.path_of(holder, key))
+
+        self._state.afterwards(replace)
+        return True
+
+    def load_cell(self, cell: Ref) -> bool:
+        """Return whether reading a variable of a closure among the arguments gives a stand-in, and has been noted."""
+        activation = self._state.running
+        # The body of a class looks among its own variables first.
+        is_function = activation.frame.f_code.co_flags & inspect.CO_OPTIMIZED
+        if not (is_function and self._is_argument(self._state.refs.get(id(activation.slots.function())))):
+            return False
+        cell.members = cell.members or Holder(cell.obj)
+        return self._load(cell, cell.members, "cell_contents")
 
     def load_item(self, container: Any, key: Any) -> bool:
-        """Return whether the present instruction, which reads an entry, is to give a stand-in and has been noted."""
+        """The same for an entry of a list or a dict among the arguments."""
         is_plain = (type(container) is dict and type(key) in (str, int)) or (type(container), type(key)) == (list, int)
         ref = self._unwritten(container) if is_plain else None
         if ref is None or not self._is_argument(ref) or (type(container) is list and key < 0):
             return False
         if type(key) is str and id(key) in self._state.strings:
             self._state.strings[id(key)] = True
-        return self._load(ref, key)
+        return self._load(ref, ref.contents, key)
 
     def load_attribute(self, obj: Any, name: str) -> bool:
         """The same for an attribute of an argument, or one that its class lists among its `_gradkiln_counters`."""
         state, cls, table = self._state, type(obj), attributes_of(obj) if id(obj) in self._state.refs else None
         value = dict.get(table, name) if type(table) is dict else None
-        if not (is_real(value) or type(value) is tuple):
+        if not (is_real(value) or base_of(value) is tuple):
             return False
         counters = inherited(cls.__mro__, "_gradkiln_counters")
         is_counter = counters is not MISSING and name in counters
@@ -170,7 +183,7 @@ class Numbers:
         if not is_ordinary or hasattr(type(state.look_up(cls, name)), "__get__"):
             return False
         ref = self._unwritten(table) if state.attributes(obj) else None
-        return ref is not None and self._load(ref, name, is_counter=is_counter)
+        return ref is not None and self._load(ref, ref.contents, name, is_counter=is_counter)
 
     def _plain(self, obj: Any, seen: set[int]) -> Any:
         if type(obj) is SymbolicScalar:
