@@ -5,9 +5,9 @@ Exporting, which `_export` drives, has these steps:
 1. `_tracing` traces each entry point, as `compile` would, with the symbols that `_dynamic_shapes` reads from `_dims`.
 2. `_side_effects` turns the rebinding of attributes into writes, since an artifact has no Python objects.
 3. `_state` lays the tensors out in blocks, `_names` names them, and `_hyperparameters` adds the optimizers' numbers.
-4. `_narrowing` holds the facts about sizes against the declared ranges, and `_ports` describes the axes that vary.
+4. `_narrowing` holds the facts about sizes against the declared ranges, and `_advice` words a refusal.
 5. `_modes` checks that no call changes what another would do, since an artifact has no guards.
-6. `_plan` runs the passes and generates code.
+6. `_ports` describes the inputs and outputs, and `_plan` runs the passes and generates code.
 
 Loading needs only `_program`, which is the interface, and `_loaded`, which puts the code and the state on a device.
 """

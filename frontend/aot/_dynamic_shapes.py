@@ -172,15 +172,23 @@ def _identifier(name: str, taken: Mapping[str, object]) -> str:
     return word
 
 
+def revised(dim: Any, place: str, advice: Mapping[str, Dim | int]) -> Any:
+    """Return what becomes of a `Dim`, or of the hint or the int at a place, when some roots are replaced."""
+    if isinstance(dim, Dim):
+        return dim.factor * advice.get(dim.root.name, dim.root) + dim.constant
+    return advice.get(place, dim) if isinstance(dim, DimHint) else dim
+
+
 class VaryingInputs:
     """The inputs of an entry point in terms of `roots`, which are by the names of their symbols."""
 
     def __init__(self, inputs: Sequence[tuple[str, Any]], varying: Sequence[Varying]) -> None:
+        self._inputs, self._varying = inputs, varying
         self._examples = [(int(x),) if isinstance(x, VaryingInt) else tuple(x.shape) for _, x in inputs]
         # For each input and axis that varies: the key of its root, and what the user wrote.
         self._axes: dict[tuple[int, int], tuple[object, Dim | DimHint]] = {}
         roots: dict[object, tuple[Root, str]] = {}
-        for number, axis, dim, place in self._places(inputs, varying):
+        for number, axis, dim, place in self._places():
             root = _root(dim, self._examples[number][axis], place)
             key: object = root.name if isinstance(dim, Dim) else (number, axis)
             first, where = roots.setdefault(key, (root, place))
@@ -201,13 +209,18 @@ class VaryingInputs:
             self._symbols[key] = _identifier(root.name, self.roots)
             self.roots[self._symbols[key]] = root
 
-    @staticmethod
-    def _places(
-        inputs: Sequence[tuple[str, Any]], varying: Sequence[Varying]
-    ) -> Iterator[tuple[int, int, Dim | DimHint, str]]:
-        for number, ((path, example), axes) in enumerate(zip(inputs, varying, strict=True)):
+    def _places(self) -> Iterator[tuple[int, int, Dim | DimHint, str]]:
+        for number, ((path, example), axes) in enumerate(zip(self._inputs, self._varying, strict=True)):
             for axis, dim in axes.items():
                 yield number, axis, dim, path if isinstance(example, VaryingInt) else f"{path}.shape[{axis}]"
+
+    def revised(self, advice: Mapping[str, Dim | int]) -> VaryingInputs:
+        """Return the same inputs with some roots replaced."""
+        varying: list[Varying] = [{} for _ in self._inputs]
+        for number, axis, dim, place in self._places():
+            if not isinstance(new := revised(dim, place, advice), int):
+                varying[number][axis] = new
+        return VaryingInputs(self._inputs, varying)
 
     def name_of(self, number: int, axis: int) -> str:
         """Return what the user calls an axis that varies."""

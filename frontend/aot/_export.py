@@ -10,6 +10,7 @@ from typing import Any
 from gradkiln._capture.compiled import announce
 from gradkiln._capture.notices import warn_of
 from gradkiln._core.modes import CompileError, modes
+from gradkiln.aot._advice import refusal
 from gradkiln.aot._dynamic_shapes import VaryingInt
 from gradkiln.aot._hyperparameters import ScalarLowering
 from gradkiln.aot._modes import TraceSummary, check_modes
@@ -126,7 +127,8 @@ class _Linker:
     def _link(self, call: TracedCall, effects: SideEffects) -> tuple[Entry, Graph]:
         spec = call.spec
         narrowing = Narrowing(call.trace.sizes.scope, spec.varying.roots)
-        narrowing.check(spec.name)
+        if narrowing.findings:
+            raise refusal(spec, narrowing)
         graph, bindings = self._bound_graph(call, effects)
         graph.requirements += tuple(narrowing.requirements)
         written = [bindings[value] for value in graph.writes]

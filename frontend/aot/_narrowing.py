@@ -10,7 +10,7 @@ import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from gradkiln.aot._dims import ConstraintViolationError, Dim
+from gradkiln.aot._dims import Dim
 from gradkiln.aot._dynamic_shapes import Root
 from gradkiln.aot._ports import Linear, as_linear, range_of, spelled
 from gradkiln.ir.printer import printable
@@ -57,7 +57,10 @@ class _Family:
 
 
 class Narrowing:
-    """Judges a finished trace. `labels` spell its symbols, and `requirements` are what its ranges do not say."""
+    """Judges a finished trace. `labels` spell its symbols, and `requirements` are what its ranges do not say.
+
+    Each of the `findings` is a line that breaks a promise.
+    """
 
     def __init__(self, scope: SizeScope, roots: Mapping[str, Root]) -> None:
         self._scope, self._roots = scope, roots
@@ -66,7 +69,7 @@ class Narrowing:
             self.labels[name] = spelled(definition, self.labels)
         self._meanings = {symbol.name: scope.current(Polynomial.of(symbol)) for symbol in scope.declared}
         self._families = {symbol.name: _Family(symbol.lowest, symbol.highest) for symbol in scope.symbols}
-        self._findings: list[str] = []
+        self.findings: list[str] = []
         self._advice: dict[str, Dim | int] = {}
         self.requirements: list[Requirement] = []
         self._judge_dims()
@@ -99,7 +102,7 @@ class Narrowing:
 
     def _report(self, consequence: str, *counterexamples: dict[str, int]) -> None:
         facts = dict.fromkeys(filter(None, map(self._first_broken, counterexamples)))
-        self._findings.append(f"{' and '.join(map(self._need, facts)) or 'the model'}, which {consequence}")
+        self.findings.append(f"{' and '.join(map(self._need, facts)) or 'the model'}, which {consequence}")
 
     def _report_nearby(self, name: str, consequence: str) -> None:
         """Blame what keeps a symbol from the values next to the example's."""
@@ -115,7 +118,8 @@ class Narrowing:
             root, size = self._roots[name], as_size(meaning)
             if not is_symbolic(size):
                 if isinstance(root.dim, Dim) or root.dim.kind == "DYNAMIC":
-                    self._report_nearby(name, f"fixes {self.labels[name]} at {size}")
+                    remark = " (if only that size is treated apart, give a larger example)" if size <= 1 else ""
+                    self._report_nearby(name, f"fixes {self.labels[name]} at {size}{remark}")
                     self._advice[root.name] = size
             elif isinstance(root.dim, Dim) and (linear := as_linear(size)):
                 self._judge_linear(name, linear)
@@ -127,7 +131,7 @@ class Narrowing:
     def _judge_linear(self, name: str, linear: Linear) -> None:
         root, label = self._roots[name], self.labels[name]
         symbol, factor, constant = linear
-        family, findings = self._families[symbol.name], len(self._findings)
+        family, findings = self._families[symbol.name], len(self.findings)
         if root.has_min or root.has_max:
             lowest, highest = factor * symbol.lowest + constant, factor * symbol.highest + constant
             if not family.is_open:
@@ -139,11 +143,14 @@ class Narrowing:
             beyond += [symbol.highest + 1] if root.has_max and highest + factor <= root.highest else []
             if beyond:
                 counterexamples = [self._example_with(symbol.name, value) for value in beyond]
+                if not any(map(self._first_broken, counterexamples)):
+                    # The bound is that of a Dim to which it is tied, so the tie is to blame.
+                    counterexamples = [self._example(name, factor * value + constant) for value in beyond]
                 self._report(f"leaves {label} {spell_range(lowest, highest)}", *counterexamples)
         family.members[name] = linear
         family.has_min |= root.has_min
         family.has_max |= root.has_max
-        family.is_revised |= len(self._findings) > findings
+        family.is_revised |= len(self.findings) > findings
 
     def _judge_dependent(self, name: str) -> None:
         """Judge a Dim with bounds that has turned out to be some other function of the symbols."""
@@ -181,12 +188,14 @@ class Narrowing:
         family.is_revised = True
         lowest, highest = self._safe_range(fact, symbol) if len(symbols) == 1 else (0, 0)
         if lowest < highest:
+            family.has_min |= lowest > family.lowest
+            family.has_max |= highest < family.highest
             family.lowest, family.highest = max(lowest, family.lowest), min(highest, family.highest)
             consequence = f"leaves {self.labels[symbol.name]} {spell_range(lowest, highest)}"
         else:
             setattr(family, ends[symbol.name], False)
             consequence = "holds in only a part of the ranges; with an end left out, each call checks it"
-        self._findings.append(f"{self._need(fact)}, which {consequence}")
+        self.findings.append(f"{self._need(fact)}, which {consequence}")
 
     def _endangered_end(self, fact: Fact, symbol: SizeSymbol) -> str:
         """Return the end of a symbol's range toward which the fact comes nearer to failing."""
@@ -209,7 +218,7 @@ class Narrowing:
         lowest = symbol.hint - bisect.bisect_left(below, True, key=lambda end: fails(end, symbol.hint))
         return lowest, symbol.hint + bisect.bisect_left(above, True, key=lambda end: fails(lowest, end))
 
-    # The verdict.
+    # The advice.
 
     def _revised(self, family: _Family) -> dict[str, Dim | int]:
         """Return the members of a family in terms of one Dim, which is the first of them that can be."""
@@ -223,18 +232,9 @@ class Narrowing:
             self._roots[key].name: each.factor * (base - shift) + each.constant for key, each in family.members.items()
         }
 
-    def check(self, entry: str) -> None:
-        """Raise `ConstraintViolationError` unless the model holds up to every end that the user gave."""
-        if not self._findings:
-            return
+    def advice(self) -> dict[str, Dim | int]:
+        """Return what would answer the `findings`, by the names of the roots that it replaces."""
         advice = dict(self._advice)
         for family in self._families.values():
             advice |= self._revised(family) if family.is_revised else {}
-        written = {root.name: repr(root.dim) for root in self._roots.values()}
-        advice = {name: new for name, new in advice.items() if repr(new) != written[name]}
-        lines = [f"cannot export {entry!r}: it does not hold for all the sizes in dynamic_shapes"]
-        lines += [f"  {finding}" for finding in self._findings]
-        lines += [f"For {printable(name)}, write {new!r} instead of {written[name]}" for name, new in advice.items()]
-        error = ConstraintViolationError("\n".join(lines))
-        error.findings, error.advice = self._findings, advice
-        raise error
+        return advice

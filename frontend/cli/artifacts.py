@@ -9,7 +9,7 @@ import statistics
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from gradkiln.cli.errors import CommandError
 from gradkiln.cli.inputs import read_array
 from gradkiln.cli.loading import chosen_entry, refuse_overwriting
 from gradkiln.cli.onnx import is_onnx
+from gradkiln.cli.ranges import by_name
 from gradkiln.ir.printer import counted, printable
 from gradkiln.ir.types import BF16, Array, Shape, TensorType, dtype_of
 from gradkiln.runtime.artifact.container import version_of
@@ -38,8 +39,8 @@ def _loaded(options: Namespace) -> tuple[gk.aot.Program, list[str]]:
     if options.threads:
         gk.set_num_threads(options.threads)
     if not is_onnx(options.artifact):
-        if options.dims:
-            raise CommandError(f"--dim is for a file named .onnx, and {options.artifact} has its sizes")
+        if options.dims and (options.inputs or options.run is not bench):
+            raise CommandError("--dim is for a file named .onnx, or for bench without files, which have their sizes")
         return gk.aot.load(options.artifact, options.device), options.inputs
     # Imported here so that running an artifact loads no compiler.
     from gradkiln.cli.compile import compile_for_this_machine
@@ -117,9 +118,38 @@ def _dummy_input(port: Port, shape: Shape) -> Array:
     return np.zeros(shape, port.type.dtype.numpy)
 
 
-def _dummy_inputs(entry: gk.aot.EntryPoint) -> list[Array]:
-    """Return inputs of the example's shapes."""
-    return [_dummy_input(port, port.shape) for port in entry._entry.inputs]
+def _example_sizes(entry: Entry) -> list[tuple[str, int]]:
+    """Return the name and the example's size of each axis that gives a symbol."""
+    return [(axis_of(entry, s).name, entry.inputs[s.input].shape[s.axis]) for s in entry.symbols]
+
+
+def _chosen_sizes(options: Namespace, entries: list[gk.aot.EntryPoint]) -> dict[str, int]:
+    """Return the sizes at which `--dim` asks for an artifact to be timed."""
+    known = list(dict.fromkeys(name for entry in entries for name, _ in _example_sizes(entry._entry)))
+    sizes = {}
+    for name, size in by_name(options.dims).items():
+        if name not in known:
+            raise CommandError(
+                f"{options.artifact} has no size {name!r} to choose; it has {known or 'only fixed ones'}"
+            )
+        if size.min is None or not size.is_fixed:
+            raise CommandError(f"an artifact is timed at one size, but --dim has the range {size}")
+        sizes[name] = size.min
+    return sizes
+
+
+def _dummy_inputs(entry: gk.aot.EntryPoint, sizes: Mapping[str, int]) -> list[Array]:
+    """Return inputs at these sizes, and otherwise at the example's."""
+    with _calling():
+        fit = entry._fitter.at([sizes.get(name, size) for name, size in _example_sizes(entry._entry)])
+    return list(map(_dummy_input, entry._entry.inputs, fit.inputs))
+
+
+def _sizes_of(entry: Entry, inputs: list[Array]) -> str:
+    """Say at which sizes a call is made, if they vary."""
+    shapes = [(int(x),) if port.is_number else x.shape for port, x in zip(entry.inputs, inputs, strict=True)]
+    sizes = ", ".join(f"{axis_of(entry, s).name}={shapes[s.input][s.axis]}" for s in entry.symbols)
+    return f" at {sizes}" if sizes else ""
 
 
 def bench(options: Namespace) -> None:
@@ -127,12 +157,14 @@ def bench(options: Namespace) -> None:
     start = time.perf_counter()
     program, files = _loaded(options)
     milliseconds = 1e3 * (time.perf_counter() - start)
+    times_each = options.entry is None and not options.inputs
+    names = program.entries if times_each else [chosen_entry(program.entries, options.entry)]
+    sizes = {} if is_onnx(options.artifact) else _chosen_sizes(options, [program[name] for name in names])
     ready = "compiled" if is_onnx(options.artifact) else "loaded"
     print(f"{ready} for {program.target} in {milliseconds:.1f} ms; {gk.get_num_threads()} threads")
-    times_each = options.entry is None and not options.inputs
-    for name in program.entries if times_each else [chosen_entry(program.entries, options.entry)]:
+    for name in names:
         entry = program[name]
-        inputs = _inputs(entry, files) if files else _dummy_inputs(entry)
+        inputs = _inputs(entry, files) if files else _dummy_inputs(entry, sizes)
         args = unflatten(entry._entry.arguments, iter(inputs))
         times: list[float] = []
         end = time.perf_counter() + options.seconds
@@ -142,7 +174,8 @@ def bench(options: Namespace) -> None:
                 entry(*args)
             times.append(1e3 * (time.perf_counter() - start))
         later = f"median {statistics.median(times[1:]):.4g} ms, least {min(times[1:]):.4g} ms"
-        print(f"{printable(name)}: {later} over {len(times) - 1} calls, after a first of {times[0]:.4g} ms")
+        subject = printable(name + _sizes_of(entry._entry, inputs))
+        print(f"{subject}: {later} over {len(times) - 1} calls, after a first of {times[0]:.4g} ms")
 
 
 def _described(entry: Entry) -> list[str]:

@@ -142,3 +142,13 @@ def test_the_example_program_takes_shapes(built):
     assert ran("2x2:").stderr == "outer: 'a' has rank 1, but got 2\n"
     assert ran("3:a.bin").stderr == "a.bin: is not of the input's size\n"
     assert ran("1x" * 65 + ":").stderr.endswith("is no shape\n")
+
+
+def test_the_manuals_program_runs(run):
+    page = (Path(__file__).parents[2] / "docs" / "shipping.md").read_text(encoding="utf-8")
+    Path("manual.c").write_text(re.search(r"^```c\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[1])
+    entry = gk.nn.Linear(4, 3), gk.zeros(4, 4), ({0: Dim("rows")},)
+    gk.aot.export({"predict": entry}, "model.gk", targets=WIDEST)
+    assert run("compile", "model.gk", "--emit", "c", "-o", ".", "--target", WIDEST)[0] == 0
+    output(tool("cc"), *STRICT, "manual.c", "model.o", "-lm", "-pthread", "-o", "manual")
+    assert output("./manual") == "3 rows of 3\n"

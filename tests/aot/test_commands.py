@@ -107,3 +107,45 @@ def test_a_mistake_gets_one_line(run, command, message):
     run("compile", "model.py:entries", "-o", "m.gk", *HERE)
     status, out, err = run(*command.split())
     assert (status, out) == (1, "") and re.fullmatch(f"gradkiln: .*{message}.*\n", err) and not Path("n.gk").exists()
+
+
+VARYING = """\
+import gradkiln as gk
+def tail(x, start):
+    return x.narrow(0, start, x.shape[0] - start) * 2, x.shape[0]
+entries = {"tail": (tail, (gk.zeros(4, 3), 1), ({0: gk.aot.Dim("rows", min=1, max=64)}, gk.aot.Dim("start")))}
+"""
+
+
+def test_an_artifact_whose_sizes_vary_is_described_run_and_timed(run):
+    Path("varying.py").write_text(VARYING)
+    assert run("compile", "varying.py:entries", "-o", "m.gk", *HERE)[0] == 0
+    lines = run("inspect", "m.gk")[1].splitlines()
+    assert lines[0].startswith("format 2,") and {"  input x: f32[rows,3]", "  input start: int"} <= set(lines)
+    assert "  x.shape[0] (rows) is from 1 to 64, and 4 in the example" in lines
+    assert any(re.fullmatch(r"  .*varying.py:3 needs .*start.*", line) for line in lines)
+    assert run("run", "m.gk", "x.npy", "1") == (0, "output.0: f32[1,3] = [[ 6.  8. 10.]]\noutput.1: i64[] = 2\n", "")
+    status, _, error = run("run", "m.gk", "x.npy", "3")
+    assert status == 1 and "x.shape[0] (rows) = 2, start = 3" in error
+    assert "start is an integer, but x.npy has the shape [2, 3]" in run("run", "m.gk", "x.npy", "x.npy")[2]
+    for options, said in (
+        ([], "tail at rows=4, start=1: median"),
+        (["x.npy", "0"], "tail at rows=2, start=0: median"),
+        (["--dim", "rows=33"], "tail at rows=33, start=1: median"),
+        (["--dim", "rows=65"], "to be from 1 to 64, but it is 65"),
+        (["--dim", "rows=2..4"], "timed at one size"),
+        (["--dim", "n=2"], "no size 'n' to choose; it has ['rows', 'start']"),
+        (["x.npy", "0", "--dim", "rows=2"], "which have their sizes"),
+    ):
+        assert said in "".join(run("bench", "m.gk", *options, "--seconds", "0")[1:])
+
+
+def test_ir_text_with_symbols_is_compiled(run):
+    symbols = '  symbol n(min=0, max=8, hint=4)\n  require n != 3 else "no {} rows"\n'
+    Path("g.ir").write_text(IR.replace("[2,", "[n,").replace("\n", f"\n{symbols}", 1))
+    assert run("compile", "g.ir", "-o", "m.gk", *HERE)[0] == 0
+    assert run("run", "m.gk", "x.npy", "-o", "out.npz")[0] == 0 and (np.load("out.npz")["input.x"] == 2 * X).all()
+    with pytest.raises(ValueError, match=r"^main: no 3 rows, with x.shape\[0\] \(n\) = 3$"):
+        gk.aot.load("m.gk")(np.zeros((3, 3), np.float32))
+    Path("g.ir").write_text(IR.replace("\n", f"\n{symbols}", 1))
+    assert "no input gives n its value" in run("compile", "g.ir", "-o", "m.gk", *HERE)[2]

@@ -188,6 +188,13 @@ def test_a_training_step_takes_ragged_batches(tmp_path):
         exported(tmp_path, t.entries, dynamic_shapes=shapes["train"])
 
 
+def test_a_step_that_is_refused_changes_no_state(tmp_path):
+    t, batch = trainer(), Dim("batch", min=1, max=40)
+    with pytest.raises(gk.aot.ConstraintViolationError, match=r"exporting.py:\d+ needs .* leaves batch from 2 to 40"):
+        exported(tmp_path, t.train, (t.x, t.y), dynamic_shapes=({0: batch}, {0: batch}))
+    assert not t.optimizer.state and t.model[0].weight.grad is None and not list(tmp_path.iterdir())
+
+
 def test_an_integer_argument_and_a_written_one(tmp_path):
     total = gk.zeros(())
 

@@ -21,6 +21,9 @@ from gradkiln.runtime.artifact import container
 # The first layer has the weight `arange(12) / 12` and no bias, and SGD with a momentum of 0.9 trains the second.
 VERSION_1 = Path(__file__).parent / "stored" / "format-1.gk"
 WHOLE = VERSION_1.read_bytes()
+# `rows = cat([past, new]); return linear(rows, arange(6) / 6).softmax(0), rows[index]`, for x86-64-v2 and aarch64.
+# `new` has an even number of rows from 2 to 16, and line 10 of model.py asserts that there are at most 20 in all.
+VERSION_2 = VERSION_1.with_name("format-2.gk")
 
 
 @pytest.mark.parametrize("rebuilt", [False, True])
@@ -37,6 +40,27 @@ def test_version_1_opens_and_trains(tmp_path, rebuilt):
         optimizer.step()
         assert program["train"](x, y).allclose(loss, atol=1e-6)
     assert program["predict"](x).allclose(head(hidden), atol=1e-6) and program.frozen == ("0.weight",)
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_version_2_opens_and_takes_its_sizes(tmp_path, rebuilt):
+    assert not rebuilt or main(["compile", str(VERSION_2), "--target", WIDEST, "-o", str(tmp_path / "new.gk")]) == 0
+    program = gk.aot.load(tmp_path / "new.gk" if rebuilt else VERSION_2)
+    for past, new in ((0, 2), (4, 16), (17, 2)):
+        rows = gk.randn(past + new, 3)
+        weights, last = program(rows[:past], rows[past:], -1)
+        assert weights.allclose(F.linear(rows, gk.arange(6).view(2, 3) / 6).softmax(0), atol=1e-6)
+        assert gk.equal(last, rows[-1])
+    with pytest.raises(ValueError, match=r"model\.py:10 needs 2\*pairs\+past <= 20"):
+        program(rows[1:], rows[:4], 0)
+    with pytest.raises(IndexError, match=r"index 19 .* size 19"):
+        program(rows[2:], rows[:2], 19)
+
+
+def test_only_artifacts_have_a_new_version(tmp_path):
+    program = gk.aot.load(VERSION_1)
+    program.save(tmp_path / "model.gk"), program.save_state(tmp_path / "state")
+    assert [container.version_of(tmp_path / name) for name in ("model.gk", "state")] == [2, 1]
 
 
 def test_the_safetensors_library_reads_an_artifact():
@@ -88,9 +112,9 @@ def test_load_verifies_a_saved_state(tmp_path):
             gk.load(path)
 
 
-def resealed(folder, change):
+def resealed(folder, change, source=VERSION_1):
     """Return the file with a changed manifest, and a right checksum."""
-    arrays = container.unseal(VERSION_1)
+    arrays = container.unseal(source)
     change(manifest := json.loads(arrays["manifest"].tobytes()))
     arrays.pop("__padding__", None)
     container.seal(arrays | {"manifest": np.frombuffer(json.dumps(manifest).encode(), np.uint8)}).write(folder / "new")
@@ -112,14 +136,59 @@ def test_absurd_sizes_are_refused(folder, change):
     refusal(folder, resealed(folder, change))
 
 
+def sizes_of(entry):
+    """Return the names, the instructions and the messages of one size program."""
+    return entry["sizes"]["aarch64"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda e: sizes_of(e)[1].insert(0, [0, -3, 1, 0]),
+        lambda e: sizes_of(e)[1].append([0, 1, -(1 << 70), 0]),
+        lambda e: sizes_of(e)[1].append([0, 1 << 62, 1, 0]),
+        lambda e: sizes_of(e)[1].append([99, 1, 1, 0]),
+        lambda e: sizes_of(e)[1].append([0, 1, 1, -1]),
+        lambda e: sizes_of(e)[1].clear(),
+        lambda e: sizes_of(e)[2].pop(),
+        lambda e: sizes_of(e)[0].append("more"),
+        lambda e: e["sizes"].pop("aarch64"),
+        lambda e: e["work"].update(aarch64=-9999),
+        lambda e: e.update(arena_bytes=-9999),
+        lambda e: e["steps"]["aarch64"][0][1].append([0, -9999]),
+        lambda e: e["steps"]["aarch64"][0].__setitem__(2, -9999),
+        lambda e: next(step[4] for step in e["steps"]["aarch64"] if step[4]).__setitem__(3, -9999),
+        lambda e: e["symbols"][0].update(axis=1),
+        lambda e: e["symbols"][0].update(input=7),
+        lambda e: e["inputs"][0]["axes"][0].update(step=0),
+        lambda e: e["inputs"][2].update(is_number=True),
+        lambda e: e["outputs"][0]["axes"][0].update(size=-9999),
+        lambda e: e["outputs"][0]["axes"][0].update(number=2),
+    ],
+)
+def test_a_size_program_is_not_trusted(folder, change):
+    refusal(folder, resealed(folder, lambda manifest: change(manifest["entries"][0]), VERSION_2))
+
+
+@pytest.mark.parametrize("change", [lambda e: e["bindings"].pop(0), lambda e: e["outputs"][0].pop("axes")])
+def test_a_rebuild_needs_ir_that_varies_as_the_manifest_says(folder, change, capsys):
+    def without_code(manifest):
+        change(entry := manifest["entries"][0])
+        entry["steps"] = {target: [] for target in entry["steps"]}
+
+    resealed(folder, without_code, VERSION_2)
+    assert main(["compile", str(folder / "new"), "-o", str(folder / "other.gk")]) != 0
+    assert "does not fit its manifest" in capsys.readouterr().err
+
+
 JSON = st.sampled_from(
     [None, True, -1, 0, 1, 7, 1 << 39, 1 << 70, 0.5, "", "x", "tensor", "value", "dict", [], {}, [[]]]
 )
 
 
-@given(st.data())
+@given(st.data(), st.sampled_from([VERSION_1, VERSION_2]))
 @settings(max_examples=300)
-def test_any_manifest_is_refused_or_can_be_described(folder, data):
+def test_any_manifest_is_refused_or_can_be_described(folder, data, source):
     def change(node):
         key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
         if isinstance(node[key], dict | list) and node[key] and data.draw(st.integers(0, 9)) < 8:
@@ -129,7 +198,7 @@ def test_any_manifest_is_refused_or_can_be_described(folder, data):
         else:
             del node[key]
 
-    resealed(folder, change)
+    resealed(folder, change, source)
     try:
         program = gk.aot.load(folder / "new")
     except gk.aot.ArtifactError as error:

@@ -5,6 +5,8 @@ import itertools
 
 import pytest
 from exporting import exported
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 import gradkiln as gk
 from gradkiln.aot import ConstraintViolationError, Dim
@@ -60,8 +62,8 @@ def limited(a, b):
 
 
 def entry_of(function, sizes, declared):
-    given = function, tuple(map(gk.zeros, sizes)), [{0: dim} for dim in declared]
-    return traced({"main": given}, freeze=False).manifest.entries[0]
+    entry = function, tuple(map(gk.zeros, sizes)), [{0: dim} for dim in declared]
+    return traced({"main": entry}, freeze=False).manifest.entries[0]
 
 
 def line_of(function):
@@ -137,3 +139,38 @@ def test_auto_takes_a_fixed_size_and_a_hole():
     assert not entry_of(fixed, [8], [Dim.AUTO]).symbols
     (requirement,) = entry_of(not_three, [8], [Dim.AUTO]).requirements
     assert requirement.endswith(f"{line_of(not_three)}a.shape[0] != 3")
+
+
+def test_an_example_of_one_may_be_the_cause():
+    with pytest.raises(ConstraintViolationError, match=r"fixes a at 1 \(if only that size is treated apart"):
+        entry_of(lambda a: a if a.shape[0] == 1 else -a, [1], [A])
+
+
+TERMS = st.sampled_from(["a", "b", "c", "a + b", "2 * a", "b + 1", "a * b", "c // 2", "a % 3", "c - a", "2", "4", "9"])
+QUESTIONS = st.lists(st.tuples(TERMS, st.sampled_from(["==", "<=", "<"]), TERMS).map(" ".join), min_size=1, max_size=3)
+DECLARED = st.tuples(st.integers(2, 6), st.sampled_from([None, 0, 2]), st.sampled_from([None, 6, 8]))
+
+
+@given(QUESTIONS, st.tuples(DECLARED, DECLARED, DECLARED))
+@example(["c - a < 4", "2 * a == 9"], ((3, None, 6), (5, 0, 8), (5, 0, 8)))
+@example(["2 <= a % 3"], ((6, None, 8), (4, 0, 8), (2, 0, 8)))
+@settings(max_examples=settings().max_examples // 5)
+def test_any_advice_works_and_any_call_that_passes_answers_as_the_example(tmp_path_factory, questions, declared):
+    answers = eval(f"lambda a, b, c: [{', '.join(questions)}]")
+    examples, folder = tuple(size for size, _, _ in declared), tmp_path_factory.getbasetemp()
+    dims = {
+        name: Dim(name, min=lowest, max=highest) for name, (_, lowest, highest) in zip("abc", declared, strict=True)
+    }
+    try:
+        program = exported(folder, answers, examples, dynamic_shapes=dims)
+    except ConstraintViolationError as error:
+        dims |= error.advice
+        program = exported(folder, answers, examples, dynamic_shapes=dims)
+    # Only where every end is given must every call pass.
+    is_promised = all(isinstance(d, Dim) and d.name == name and None not in (d.min, d.max) for name, d in dims.items())
+    for sizes in (examples, *itertools.product((0, 1, 2, 3, 5, 6, 8), repeat=3)):
+        try:
+            assert program(*sizes) == answers(*sizes)
+        except ValueError:
+            assert sizes != examples
+            assert not (is_promised and all(d.min <= n <= d.max for d, n in zip(dims.values(), sizes, strict=True)))

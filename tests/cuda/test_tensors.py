@@ -163,6 +163,24 @@ def test_an_artifact_trains_on_the_device(tmp_path):
         gk.aot.load(tmp_path / "model.gk", "cpu")
 
 
+def test_an_artifact_whose_sizes_vary_is_compiled_for_each(tmp_path):
+    model, n = gk.nn.Linear(3, 2), gk.aot.Dim("n", max=9)
+    entries = {
+        "add": (lambda x, total: model(total.add_(x[1:])), (gk.ones(3, 3), gk.ones(2, 3)), ({0: n + 1}, {0: n})),
+        "fixed": (model, gk.ones(3)),
+    }
+    gk.aot.export(entries, tmp_path / "model.gk", freeze=True, targets="sm_80")
+    program = gk.aot.load(tmp_path / "model.gk")
+    for rows in (4, 0, 1):
+        x, total = gk.randn(rows + 1, 3), gk.ones(rows, 3)
+        result = program["add"](x.cuda(), total)
+        assert result.is_cuda and result.shape == (rows, 2) and result.cpu().allclose(model(x[1:] + 1), atol=1e-6)
+        assert gk.equal(total, x[1:] + 1)
+    assert program["fixed"](x[0]).allclose(model(x[0]), atol=1e-6)
+    with pytest.raises(ValueError, match=r"expected x\.shape\[0\] \(n\+1\) to be 3, but it is 2"):
+        program["add"](x, x.clone())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["gpu"], indirect=True)
 def test_the_demo_learns(device, run):

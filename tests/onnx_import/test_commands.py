@@ -51,7 +51,7 @@ def test_a_dimension_has_its_range_or_else_stays_symbolic(run, model):
     with pytest.raises(ValueError, match="from 1 to 8, but it is 9"):
         program(normal(9, 1, 3))
     assert "input %x: f32[2,past_1,3]" in run("dump", "m.onnx", "--dim", "batch=2")[1]
-    assert "main: median" in run("bench", "m.onnx", "--seconds", "0")[1]
+    assert "main at batch=4, past + 1=64: median" in run("bench", "m.onnx", "--seconds", "0")[1]
 
 
 def test_a_file_is_the_example_for_a_range(run, model):
@@ -86,7 +86,7 @@ def test_example_sizes_are_found_that_the_model_accepts(run, text, calls):
     ("nodes", "dims", "message"),
     [
         ("s = Shape(x) row = Slice(table, first, s) y = Add(x, row)", ["n=1..99"], "from 1 to 40; write n=1..40"),
-        ("y = Squeeze(x, first)", [], "fixes n at 1; write n=1"),
+        ("y = Squeeze(x, first)", [], "give a larger example); write n=1"),
         ("y = Reshape(x, to)", [], "other examples fail too; give one that fits"),
         ("y = Reshape(x, to)", ["n=..@35"], "fixes n at 35; write n=35"),
     ],
