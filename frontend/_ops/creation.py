@@ -76,10 +76,11 @@ def tensor(data: Any, *, dtype: DType | None = None, device: Any = None, require
         place = source.device if device is None else device
         return finish(source.cast(as_dtype(dtype or source.dtype)), place, requires_grad)
     if modes.trace and _varies(data):
-        dtype = dtype or (F64 if data.__class__ is np.float64 else None)
+        dtype = dtype or (F64 if isinstance(data, np.float64) else None)
         return full((), data, dtype=dtype, device=device, requires_grad=requires_grad)
     if _holds_tensors(data):
         place = get_default_device() if device is None else device
+        dtype = dtype or (F64 if any(isinstance(part, np.float64) for part in data) else None)
         scalars = (p.reshape(()) if hasattr(type(p), "numel") and p.numel() == 1 else p for p in data)
         return finish(read(stack([tensor(part, dtype=dtype, device=place) for part in scalars])), place, requires_grad)
     array = np.array(data, order="C")

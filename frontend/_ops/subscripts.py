@@ -37,6 +37,9 @@ def _parse(input: Tensor, key: Any) -> list[Any]:
     """Return the items of a key, with lists and arrays as tensors, and the ellipsis spelled out."""
     items: list[Any] = []
     for item in key if isinstance(key, tuple) else (key,):
+        if type(item) in (int, slice):
+            items.append(item)
+            continue
         if isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
             item = creation.tensor(item, dtype=I64 if _is_empty(item) else None, device=input.device)
         if isinstance(item, TensorBase):

@@ -176,10 +176,10 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
 @with_numpy_keywords
 def permute(input: Tensor, *dims: int | Sequence[int]) -> Tensor:
     """Reorder the dimensions."""
-    order = integers(dims)
-    if len(order) != input.ndim:
-        raise RuntimeError(f"permute got {len(order)} dimensions for a tensor of {input.ndim}")
-    axes = wrap_dims(order, input.ndim)
+    order, rank = integers(dims), input.ndim
+    if len(order) != rank:
+        raise RuntimeError(f"permute got {len(order)} dimensions for a tensor of {rank}")
+    axes = wrap_dims(order, rank)
     return strided_view(input, lambda layout: layout.permuted(axes))
 
 
@@ -214,9 +214,10 @@ def expand_as(input: Tensor, other: Tensor) -> Tensor:
 
 
 def _existing_dim(name: str, input: Tensor, dim: int) -> int:
-    if not input.ndim:
+    rank = len(shape_of(input))
+    if not rank:
         raise RuntimeError(f"{name} cannot be applied to a 0-d tensor")
-    return wrap_dim(dim, input.ndim)
+    return wrap_dim(dim, rank)
 
 
 @with_numpy_keywords
