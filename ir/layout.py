@@ -172,6 +172,8 @@ def may_repeat(layout: Layout) -> bool:
     """Whether two elements may share a position."""
     flat, reach = coalesce(layout), 0
     for size, stride in sorted(zip(flat.shape, flat.strides, strict=True), key=lambda axis: _length(axis[1])):
+        if provable(size <= 1):
+            continue
         # A margin of one of the sizes will do as well, since nothing repeats while that is 0.
         if all(possible(abs(stride) - reach < least) for least in (1, *layout.shape)):
             return True

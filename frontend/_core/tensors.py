@@ -13,7 +13,7 @@ from gradkiln._core.recorder import Operand, converted
 from gradkiln._core.tape import link, tape_node
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import Layout, dense, may_repeat, memory_order
-from gradkiln.ir.sizes import Dim
+from gradkiln.ir.sizes import Dim, at_hints, holds, refined, size_of, symbols_of
 from gradkiln.ir.types import F32, Array, Shape, TensorType
 from gradkiln.runtime.storage import CPU
 
@@ -66,6 +66,12 @@ def as_dim(number: Any) -> Dim:
     if type(number) is not int and modes.trace and (size := modes.trace.root.scalars.size_of(number)) is not None:
         return size
     return operator.index(number)
+
+
+def fix_symbols(value: object) -> None:
+    """Have each symbol in a size, or in nested tuples, keep its traced value."""
+    for symbol in sorted(symbols_of(value), key=str):
+        operator.index(size_of(symbol))
 
 
 def read(tensor: TensorBase) -> Operand:
@@ -160,11 +166,23 @@ def record_write(tensor: TensorBase, edge: Value, *, from_old: bool = True) -> N
             tape_node(new).receivers[new.index] = receiver
 
 
+def _rule_out_repeats(layout: Layout) -> bool:
+    """If no two elements share a place in the traced call, make the facts that keep it so, and return True."""
+    if may_repeat(at_hints(layout)):
+        return False
+    for size, stride in zip(layout.shape, layout.strides, strict=True):
+        if stride == 0:
+            holds(size <= 1)
+    if may_repeat(refined(layout)):
+        fix_symbols(layout)
+    return True
+
+
 def write(tensor: TensorBase, value: Operand, *, from_old: bool = True) -> None:
     """Replace the tensor's elements by a value of its type, which is normally computed `from_old` ones."""
     impl = impl_of(tensor)
     view_base = impl.view_base
-    if may_repeat(impl.layout):
+    if may_repeat(impl.layout) and not _rule_out_repeats(impl.layout):
         raise RuntimeError("cannot write to a tensor in which several elements share one memory location; clone() it")
     tracked = modes.grad_enabled and (value.edge is not None or view_base.edge is not None or view_base.role == CUT_OFF)
     if tracked:

@@ -11,9 +11,9 @@ import operator
 from collections.abc import Callable
 
 from gradkiln._core.modes import modes
-from gradkiln._core.tensors import TensorBase, impl_of
+from gradkiln._core.tensors import TensorBase, fix_symbols, impl_of
 from gradkiln.ir.layout import Layout, is_contiguous, reshape
-from gradkiln.ir.sizes import Dim, holds, is_symbolic, refined, size_of, symbols_of
+from gradkiln.ir.sizes import Dim, holds, is_symbolic, refined
 from gradkiln.ir.types import Shape
 
 
@@ -22,11 +22,6 @@ def _moving_axes(layout: Layout) -> list[tuple[Dim, Dim]]:
     if any(holds(size == 0) for size in layout.shape):
         return []
     return [(size, stride) for size, stride in zip(layout.shape, layout.strides, strict=True) if size > 1]
-
-
-def _fix(value: object) -> None:
-    for symbol in sorted(symbols_of(value), key=str):
-        operator.index(size_of(symbol))
 
 
 def decide_contiguous(layout: Layout) -> bool:
@@ -39,7 +34,7 @@ def decide_contiguous(layout: Layout) -> bool:
             return False
         extent *= size
     if not is_contiguous(refined(layout)):
-        _fix(layout)
+        fix_symbols(layout)
     return True
 
 
@@ -54,7 +49,7 @@ def decide_viewable(layout: Layout, shape: Shape) -> bool:
         if not holds(outer == size * inner) and not any(holds(old_end == end) for end in new_ends):
             return False
     if reshape(refined(layout), refined(shape)) is None:
-        _fix((layout, shape))
+        fix_symbols((layout, shape))
     return True
 
 

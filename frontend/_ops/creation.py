@@ -256,10 +256,11 @@ def linspace(
 def _count(start: Scalar, end: Scalar, step: Scalar) -> Dim | None:
     """Return the length of a range, or None if it never gets to its end."""
     bounds: Sequence[Any] = [n if isinstance(n, float) else as_dim(n) for n in (start, end, step)]
-    if any(map(is_symbolic, bounds)) and all(n * _FRACTIONS % 1 == 0 for n in bounds if isinstance(n, float)):
+    floats = [n for n in bounds if isinstance(n, float)]
+    if floats and any(map(is_symbolic, bounds)) and all(n * _FRACTIONS % 1 == 0 for n in floats):
         # Sizes and such fractions add up without rounding, so counting in integers gives the same.
         bounds = [int(n * _FRACTIONS) if isinstance(n, float) else n * _FRACTIONS for n in bounds]
-    if any(isinstance(n, float) for n in bounds):
+    elif floats:
         is_endless = not step or not math.isfinite(end - start) or (end - start) * step < 0
         return None if is_endless else math.ceil((end - start) / step)
     distance, stride = bounds[1] - bounds[0], bounds[2]

@@ -34,7 +34,9 @@ def _proper_quotient(rest: Polynomial, divisor: Polynomial) -> Polynomial:
     # A constant term that the common factor does not divide cannot carry the sum over a multiple of the divisor.
     factors = [coefficient for monomial, coefficient in rest.terms.items() if monomial]
     common = Polynomial.of(math.gcd(*factors, *divisor.terms.values()))
-    atom = FloorDiv(rest.divide(common)[0], divisor.divide(common)[0])
+    if common != ONE:
+        return floor_divide(rest.divide(common)[0], divisor.divide(common)[0])
+    atom = FloorDiv(rest, divisor)
     lowest, highest = interval_of(atom)
     return Polynomial.of(lowest if lowest == highest else atom)
 

@@ -11,6 +11,7 @@ import functools
 import itertools
 import math
 import operator
+from collections import Counter
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import TypeAlias
@@ -29,7 +30,20 @@ _Ranges: TypeAlias = tuple[Polynomial, list[tuple[Polynomial, Polynomial]]]
 @functools.lru_cache(maxsize=1 << 14)
 def is_positive(polynomial: Polynomial) -> bool:
     """Whether the value is provably at least 1."""
-    return _Search().is_positive(polynomial)
+    return _Search().is_positive(polynomial) or _has_no_negative_coefficient(polynomial)
+
+
+def _has_no_negative_coefficient(polynomial: Polynomial) -> bool:
+    """Prove it for each power of the symbol that is a factor of the most terms, as an inner size is in an offset.
+
+    Each claim is then about integers again. That `n // 3 <= n - 1` rests on this, and is lost once it is multiplied.
+    """
+    factors = Counter(atom for monomial in polynomial.terms for atom in monomial if isinstance(atom, SizeSymbol))
+    symbol = max(factors, key=lambda symbol: (factors[symbol], symbol.name), default=None)
+    if symbol is None or factors[symbol] < 2 or _has_counterexample(polynomial):
+        return False
+    rest, *powers = polynomial.coefficients(symbol)
+    return is_positive(rest) and all(is_positive(coefficient + ONE) for coefficient in powers)
 
 
 class _Search:
