@@ -5,7 +5,8 @@ from __future__ import annotations
 from gradkiln.ir.graph import Symbol
 from gradkiln.ir.layout import Layout, coalesce, compose, dense, is_permutation, is_reshape, memory_order, unravel
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.sizes import hint, possible
+from gradkiln.ir.sizes import possible
+from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.types import Scalar, TensorType
 
 _UPDATE, _SCATTER = OPS["update"], OPS["scatter"]
@@ -83,7 +84,7 @@ def _scatter_into(base: Symbol, value: Symbol, layout: Layout) -> Symbol | None:
 def _only_border(base: Symbol, fill: Scalar, box: Layout) -> Symbol | None:
     """Return memory that holds `fill` around a box which takes up most of it."""
     whole = dense(base.shape)
-    if box.strides != whole.strides or not _WORTH_A_BORDER <= hint(whole.numel) <= 2 * hint(box.numel):
+    if box.strides != whole.strides or not _WORTH_A_BORDER <= typical(whole.numel) <= 2 * typical(box.numel):
         return None
     starts = unravel(box.offset, whole.shape)
     margins = [(start, size - start - kept) for start, size, kept in zip(starts, whole.shape, box.shape, strict=True)]

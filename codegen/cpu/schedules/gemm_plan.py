@@ -40,6 +40,8 @@ _FEW_TILES = 2
 _COMPACT_ROW_BYTES = 256
 # Dot products beat packing for up to so many rows, if each row has so many terms to repay adding up the lanes.
 _MOST_ROWS_OF_DOTS, _TERMS_PER_ROW_OF_DOTS = 24, 16
+# With 16 registers they take two rows at a time, and are bound by their loads.
+_MOST_ROWS_OF_NARROW_DOTS = 8
 # The tile for a symbolic M or N is chosen for these, which most tiles divide.
 _MANY_ROWS, _MANY_COLUMNS = 840, 1024
 # A symbolic axis is not trusted to have more rows than this, if a fixed one can be tiled instead.
@@ -144,7 +146,7 @@ def plan_gemm(gemm: Gemm, sizes: Shape, target: Target) -> GemmPlan:
     # A tile chosen for no particular M shares the rows evenly, so that the last is not too short to be efficient.
     height = _even_length(m.length, tile.mr) if is_symbolic(m.length) else tile.mr
     k = _block_k(gemm.k_sizes, tile)
-    readings, spare_rows = _choose_readings(gemm, m, n, tile, m_tiles)
+    readings, spare_rows = _choose_readings(gemm, m, n, tile, m_tiles, target)
     return GemmPlan(axes.batch, m, n, k, tile, height, m_tiles, n_panels, _block_m(m_tiles, tile), readings, spare_rows)
 
 
@@ -229,25 +231,22 @@ def _block_m(m_tiles: Dim, tile: RegisterTile) -> Dim:
 
 
 def _choose_readings(
-    gemm: Gemm, m: Dimension, n: Dimension, tile: RegisterTile, m_tiles: Dim
+    gemm: Gemm, m: Dimension, n: Dimension, tile: RegisterTile, m_tiles: Dim, target: Target
 ) -> tuple[frozenset[Reading], Dim]:
     """Return the ways in which B may be read, and by how much M is too large for the one that does not pack."""
-    terms = min(upper_bound(gemm.k_sizes[-1]), MAX_KC)
-    if n.stride == 1:
+    rows_of_dots = min(
+        upper_bound(gemm.k_sizes[-1]) // _TERMS_PER_ROW_OF_DOTS,
+        _MOST_ROWS_OF_DOTS if target.registers > 16 else _MOST_ROWS_OF_NARROW_DOTS,
+    )
+    if n.stride == 1 and (is_symbolic(n.length) or n.length % tile.nr == 0 or n.length < tile.nr):
         # The microkernel can read B in place if its rows are contiguous and the panel has the width that it expects.
         is_compact = provable(abs(gemm.b_k_strides[-1]) * gemm.dtype.itemsize <= _COMPACT_ROW_BYTES)
         direct, spare = Reading.IN_PLACE, 0 if is_compact else m_tiles - _FEW_TILES
-        if is_symbolic(n.length):
-            return frozenset([Reading.PACKED, direct] if possible(spare <= 0) else [Reading.PACKED]), spare
-        if n.length % tile.nr and n.length > tile.nr:
-            spare = 1
-    elif gemm.a_k_strides == gemm.b_k_strides == (1,) and not m.outer and terms >= _TERMS_PER_ROW_OF_DOTS:
-        direct, spare = Reading.DOTS, m.length - min(terms // _TERMS_PER_ROW_OF_DOTS, _MOST_ROWS_OF_DOTS)
-        if is_symbolic(n.length) and possible(spare > 0):
-            # Few columns call for dot products too.
-            return frozenset([Reading.PACKED, direct]), spare
+        may_pack, may_not_pack = possible(spare > 0) or is_symbolic(n.length), possible(spare <= 0)
+    elif gemm.a_k_strides == gemm.b_k_strides == (1,) and not m.outer and rows_of_dots:
+        # A symbolic N may have few columns, which call for dot products too.
+        direct, spare = Reading.DOTS, m.length - rows_of_dots
+        may_pack, may_not_pack = possible(spare > 0), possible(spare <= 0) or is_symbolic(n.length)
     else:
         return frozenset([Reading.PACKED]), 1
-    if provable(spare <= 0):
-        return frozenset([direct]), spare
-    return frozenset([Reading.PACKED, direct] if possible(spare <= 0) else [Reading.PACKED]), spare
+    return frozenset([Reading.PACKED] * may_pack + [direct] * may_not_pack), spare
