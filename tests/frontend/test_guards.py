@@ -264,7 +264,7 @@ def test_a_counter_in_python_stays_right_and_warns():
         state.value += 1
         return x * state.value
 
-    with pytest.warns(gk.RetraceWarning, match=r"state.value is no longer \d+. Keep values that change in tensors"):
+    with pytest.warns(gk.RetraceWarning, match=r"state.value is no longer \d+. Keep a value that changes in a tensor"):
         assert [count(X)[0].item() for _ in range(10)] == list(range(1, 11))
 
 

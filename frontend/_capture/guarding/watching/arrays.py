@@ -91,6 +91,8 @@ class Arrays:
 
     def in_operator(self, left: Any, right: Any, *, is_in_place: bool = False) -> list[Any] | None:
         """Look at the two sides of an operator."""
+        if type(left) is not np.ndarray and type(right) is not np.ndarray:
+            return None
         if _is_ordinary_tensor(left) and (tensor := self._tensor_for(right)) is not None:
             return [left, tensor]
         if not is_in_place and _is_ordinary_tensor(right) and (tensor := self._tensor_for(left)) is not None:
@@ -99,7 +101,9 @@ class Arrays:
 
     def in_subscript(self, obj: Any, key: Any) -> list[Any] | None:
         """Look at what is indexed, and at the key."""
-        if not _is_ordinary_tensor(obj) or (type(key) is tuple and id(key) in self._state.refs):
+        if type(key) not in (np.ndarray, tuple) or not _is_ordinary_tensor(obj):
+            return None
+        if type(key) is tuple and id(key) in self._state.refs:
             return None
         items = key if type(key) is tuple else (key,)
         is_index = (type(item) is np.ndarray and item.dtype in _INDEX_TYPES for item in items)

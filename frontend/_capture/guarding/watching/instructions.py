@@ -27,10 +27,12 @@ _ITERATING = frozenset(map(id, (zip, enumerate, dict.items, dict.values)))
 
 def _substitute(activation: Activation, operands: list[Any], others: list[Any] | None) -> None:
     """Give an instruction any `others` for its first operands. No other frame, and so no other thread, can tell."""
+    if others is None:
+        return
     assert activation.instruction is not None
     # Python puts an empty slot before or after a function.
     positions = [position for position, operand in enumerate(operands) if operand is not NULL]
-    for position, other in zip(positions, others or (), strict=False):
+    for position, other in zip(positions, others, strict=False):
         if other is not operands[position]:
             activation.slots.replace(activation.instruction.start + position, other)
             operands[position] = other

@@ -6,15 +6,17 @@ counts only as probed. Any other way of reading the place is noted as usual, and
 
 from __future__ import annotations
 
+import functools
 import inspect
 import types
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
 
 from gradkiln._capture.guarding.watching.holders import Contents, Holder, Items, attributes_of, base_of
 from gradkiln._capture.guarding.watching.natives import resolve
-from gradkiln._capture.guarding.watching.objects import MISSING, inherited
+from gradkiln._capture.guarding.watching.objects import MISSING, inherited, is_a
 from gradkiln._capture.guarding.watching.refs import Ref
 from gradkiln._capture.guarding.watching.stack import NULL
 from gradkiln._capture.guarding.watching.state import State
@@ -25,6 +27,7 @@ from gradkiln._ops.arguments import Size
 
 # A longer container is data, and each of its numbers would be an input of its own.
 _MOST_ENTRIES = 32
+_MAY_HOLD_SCALARS = (SymbolicScalar, tuple, list, dict)
 # The native code that only keeps a number, passes it on, or uses its methods.
 _TRANSPARENT = (
     "builtins.", "_operator.", "operator.", "itertools.", "math.", "_functools.", "functools.partial", "collections.",
@@ -32,10 +35,14 @@ _TRANSPARENT = (
 )  # fmt: skip
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_unwatched_package(code: types.CodeType, module: str) -> bool:
+    return author_of(code, module) in (Author.PURE, Author.IMPURE)
+
+
 def _needs_plain_numbers(function: Any) -> bool:
     if type(function) is types.FunctionType:
-        author = author_of(function.__code__, str(function.__globals__.get("__name__")))
-        return author in (Author.PURE, Author.IMPURE)
+        return _is_unwatched_package(function.__code__, str(function.__globals__.get("__name__")))
     native = resolve(function, [], {})
     return native is not None and type(function) is not np.ufunc and not native.name.startswith(_TRANSPARENT)
 
@@ -50,6 +57,7 @@ class Numbers:
         self._tuples: dict[int, Any] = {}
         # The lists and dicts of which a copy has been iterated.
         self._copied: list[Ref] = []
+        self._counters: dict[type, Container[str]] = {}
 
     def _unwritten(self, container: object) -> Ref | None:
         ref = self._state.refs.get(id(container))
@@ -59,13 +67,13 @@ class Numbers:
         """Read a place and return what stands for its content, or return `MISSING` if that stands for itself."""
         assert holder is not None
         state, value = self._state, holder.get(key)
-        if not (is_real(value) or base_of(value) is tuple):
+        if not (is_real(value) or is_a(value, tuple)):
             return MISSING
         state.claim(ref.obj, key)
         place = holder.place(key)
         if place.is_written or place.before is not value:
             return MISSING
-        if base_of(value) is tuple:
+        if is_a(value, tuple):
             state.read(ref, holder, key)
             other = self.for_tuple(value)
         else:
@@ -171,13 +179,16 @@ class Numbers:
 
     def load_attribute(self, obj: Any, name: str) -> bool:
         """The same for an attribute of an argument, or one that its class lists among its `_gradkiln_counters`."""
-        state, cls, table = self._state, type(obj), attributes_of(obj) if id(obj) in self._state.refs else None
-        value = dict.get(table, name) if type(table) is dict else None
-        if not (is_real(value) or base_of(value) is tuple):
+        state, cls, owner = self._state, type(obj), self._state.refs.get(id(obj))
+        if owner is None:
             return False
-        counters = inherited(cls.__mro__, "_gradkiln_counters")
-        is_counter = counters is not MISSING and name in counters
-        if not (is_counter or self._is_argument(state.refs[id(obj)])):
+        if cls not in self._counters:
+            counters = inherited(cls.__mro__, "_gradkiln_counters")
+            self._counters[cls] = () if counters is MISSING else counters
+        is_counter = name in self._counters[cls]
+        table = attributes_of(obj) if is_counter or self._is_argument(owner) else None
+        value = dict.get(table, name) if type(table) is dict else None
+        if not (is_real(value) or is_a(value, tuple)):
             return False
         is_ordinary = type(inherited(cls.__mro__, "__getattribute__")) is types.WrapperDescriptorType
         if not is_ordinary or hasattr(type(state.look_up(cls, name)), "__get__"):
@@ -203,7 +214,8 @@ class Numbers:
 
     def for_callee(self, function: Any, args: list[Any]) -> list[Any] | None:
         """Return the arguments with plain numbers in them, if the function is one that could tell the difference."""
-        may_have_any = self._scalars.exist and any(type(arg) is SymbolicScalar or base_of(arg) for arg in args)
-        if not (may_have_any and _needs_plain_numbers(function)):
-            return None
-        return [self._plain(arg, set()) for arg in args]
+        # This runs for every call, and a plain loop is quicker than `any`.
+        for cls in map(type, args) if self._scalars.exist else ():
+            if issubclass(cls, _MAY_HOLD_SCALARS):
+                return [self._plain(arg, set()) for arg in args] if _needs_plain_numbers(function) else None
+        return None
