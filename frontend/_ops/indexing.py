@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from gradkiln._core.frames import at_users_line
-from gradkiln._core.recorder import Operand, create
+from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import TensorBase, impl_of, read, shape_of, wrap
 from gradkiln._ops.arguments import check_fits, check_no_wrap, operand_as, with_numpy_keywords, wrap_dim
 from gradkiln.ir.layout import dense, replaced, same_shape
 from gradkiln.ir.sizes import Dim, hint, holds
-from gradkiln.ir.types import BOOL, I32, I64, Array, Scalar, Shape, TensorType
+from gradkiln.ir.types import BOOL, I32, I64, Scalar, Shape, TensorType
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
@@ -47,12 +45,6 @@ def along(index: Operand, shape: Shape, axis: int) -> Operand:
     """Spread a list of indices over `shape`, in which it takes the place of `axis`."""
     count = index.type.numel
     return index.reshape(replaced((1,) * len(shape), axis, count)).broadcast(replaced(shape, axis, count))
-
-
-def taken(x: Operand, axis: int, indices: Array) -> Operand:
-    """Return the indices of `axis` that an array lists. They are known to be in range."""
-    index = create("constant", TensorType(I64, indices.shape), value=indices.astype(np.int64))
-    return x.apply("gather", along(index, x.shape, axis), axis=axis)
 
 
 def _at_least_1d(x: Operand) -> Operand:

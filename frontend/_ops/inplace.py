@@ -89,7 +89,7 @@ def fill_(input: Tensor, value: Tensor | Scalar) -> Tensor:
         raise RuntimeError(f"fill_ takes a number or a 0-d tensor, but got shape {list(value.shape)}")
     check_fill(value, input.dtype, impl_of(input).layout.numel)
     # One value can fill even elements that share memory.
-    copy_(without_repeats(input), value)
+    copy_(without_repeats(input, to_write=True), value)
     return input
 
 

@@ -380,9 +380,13 @@ def to(
     return wrap(read(input).cast(dtype).moved(place), ordered_like(input, memory_format))
 
 
-def without_repeats(input: Tensor) -> Tensor:
-    """Return the view that has size 1 along each expanded dimension, or the tensor itself if there is none."""
+def without_repeats(input: Tensor, *, to_write: bool = False) -> Tensor:
+    """Return the view that has size 1 along each expanded dimension, or the tensor itself if there is none.
+
+    One that is empty in some calls gets size 1 too, so that it still broadcasts, unless the view is `to_write` to.
+    """
     layout = impl_of(input).layout
-    # An expanded dimension that is empty stays so.
-    shape = tuple(minimum(n, 1) if stride == 0 else n for n, stride in zip(layout.shape, layout.strides, strict=True))
+    shape = layout.without_repeats().shape
+    if to_write:
+        shape = tuple(map(minimum, shape, layout.shape))
     return input if shape == layout.shape else strided_view(input, lambda old: old._replace(shape=shape))

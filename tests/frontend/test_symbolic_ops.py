@@ -50,6 +50,9 @@ NEED_NO_FACT = {
     "padding to a multiple": lambda x: F.pad(x, (0, -x.size(1) % 8)).view(len(x), (x.size(1) + 7) // 8, 8).sum(2),
     "rolling by a size": lambda x: (x.roll(len(x) - 3, 1), x.roll(5)),
     "draws": lambda x: (gk.rand_like(x), gk.randn(len(x)), gk.randint(len(x) + 1, x.shape), gk.randperm(len(x))),
+    "an expanded mask": lambda x: F.scaled_dot_product_attention(
+        *[x[..., None] * gk.arange(3)] * 3, gk.ones(x.size(1), x.size(1)).tril().bool().expand(len(x), -1, -1)
+    ),
     "filling what repeats": lambda x: gk.zeros(3).expand(len(x), 3).fill_(2).sum(0) + x.sum(),
 }
 
