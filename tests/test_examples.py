@@ -62,7 +62,7 @@ def test_cached_generation_gives_the_logits_of_transformers(hub):
         logits = gk.stack(list(example["continuation"](model, prompt, 20)))
         expected = theirs(torch.tensor([prompt + logits.argmax(1).tolist()])).logits[0, len(prompt) - 1 : -1]
         assert_close(logits, expected)
-    assert gk.debug.counters()["traces"] - before == 2
+    assert gk.debug.counters()["traces"] - before == 1
 
 
 def test_classification_gives_the_logits_of_pytorch(hub):
