@@ -13,7 +13,7 @@ def mlp(T, *widths):
 
 
 def transformer(T, vocab, context, width, heads, depth, causal, head=True, cached=False):
-    """A GPT-2-style stack. If `cached`, it decodes one token and writes its keys and values in place."""
+    """A GPT-2-style stack. If `cached`, it takes the tokens' positions and writes their keys and values in place."""
     nn, F = T.nn, T.nn.functional
 
     class Block(nn.Module):
@@ -43,7 +43,7 @@ def transformer(T, vocab, context, width, heads, depth, causal, head=True, cache
             self.ln = nn.LayerNorm(width)
 
         def forward(self, ids, position=None):
-            mask = (T.arange(context) <= position).view(1, 1, 1, context) if cached else None
+            mask = (T.arange(context) <= position[:, None]).view(1, 1, -1, context) if cached else None
             x = self.token(ids) + self.place(position if cached else T.arange(ids.shape[1], device=ids.device))
             for block in self.blocks:
                 x = block(x, position, mask)

@@ -5,7 +5,7 @@ import sys
 from typing import NamedTuple
 
 import numpy as np
-from runners import OURS, Entrant, onnxruntime_call
+from runners import OURS, Entrant, onnxruntime_function
 from workload import integers
 
 
@@ -26,17 +26,29 @@ class FileEntrant(NamedTuple):
         if self.runner == OURS:
             import gradkiln as gk
 
-            program = gk.aot.load(self.path)
-            return lambda: program(*self.inputs)
-        return onnxruntime_call(self.path, self.inputs)
+            function = gk.aot.load(self.path)
+        else:
+            function = onnxruntime_function(self.path)
+        return lambda: function(*self.inputs)
+
+
+def minilm_path():
+    """Return the ONNX file of all-MiniLM-L6-v2."""
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+
+
+def compile_file(path, options, artifact):
+    """Run `gradkiln compile`."""
+    command = [sys.executable, "-m", "gradkiln", "compile", path, *options, "-o", artifact]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
 def _minilm(folder):
-    from huggingface_hub import hf_hub_download
-
     mask = (np.arange(128) < 90)[None].astype(np.int64)
-    path, inputs = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), (integers("x", 30522, 1, 128) * mask,)
-    return path, (*inputs, mask, 0 * mask), ["--dim", "batch_size=1", "--dim", "sequence_length=128"]
+    inputs = integers("x", 30522, 1, 128) * mask, mask, 0 * mask
+    return minilm_path(), inputs, ["--dim", "batch_size=1", "--dim", "sequence_length=128"]
 
 
 def _resnet18(folder):
@@ -51,8 +63,7 @@ MODELS = {"all-MiniLM-L6-v2, 1 x 128 tokens": _minilm, "ResNet-18 from PyTorch, 
 def entrants(name, folder):
     """Compile a model. Return ONNX Runtime and gradkiln on it, and the relative difference of their results."""
     (path, inputs, options), artifact = MODELS[name](folder), str(folder / "model.gk")
-    command = [sys.executable, "-m", "gradkiln", "compile", path, *options, "-o", artifact]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    compile_file(path, options, artifact)
     pair = FileEntrant("onnxruntime", name, path, inputs), FileEntrant(OURS, name, artifact, inputs)
     theirs, ours = (entrant.prepare(None, None)() for entrant in pair)
     return pair, np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)

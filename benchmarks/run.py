@@ -9,15 +9,21 @@ import sys
 import tempfile
 from pathlib import Path
 
+import changing
 import costs
 import guards
 import onnx_files
 import shipping
+import symbolic
+import traffic
 import waiting
 from race import race
 from runners import OURS, OURS_CROWDED, OURS_EAGER, PEERS, TUNED, Entrant
 
-PARTS = "workloads", "awkward", "modes", "compiling", "waiting", "guards", "shipping", "onnx", "ranks"
+PARTS = (
+    "workloads", "awkward", "modes", "compiling", "waiting", "guards", "shipping", "onnx", "traffic", "symbolic",
+    "changing", "ranks",
+)  # fmt: skip
 
 
 def _row(*cells):
@@ -108,6 +114,38 @@ def _onnx():
         _row(name, f"{1e3 * theirs:.3g}", f"{1e3 * ours:.3g}", f"{theirs / ours:.2f}", f"{error:.1e}")
 
 
+def _traffic():
+    with tempfile.TemporaryDirectory() as folder:
+        paths = costs.in_a_new_process(traffic.files, Path(folder))
+        _header("Lengths", *(f"{runner}, ms a request" for runner in paths), "Speedup", "Largest difference")
+        for lengths in traffic.LENGTHS:
+            figures = race([traffic.TrafficEntrant(runner, lengths, path) for runner, path in paths.items()])
+            *theirs, ours = times = [1e3 * each.call / traffic.REQUESTS for each in figures.values()]
+            difference = costs.in_a_new_process(traffic.largest_difference, paths, lengths)
+            _row(lengths, *(f"{time:.3g}" for time in times), f"{min(theirs) / ours:.2f}", f"{difference:.1e}")
+        _header("Resident memory", "After 3 lengths, MiB", "After all lengths, MiB")
+        for runner, path in paths.items():
+            _row(runner, *(f"{size:.0f}" for size in costs.in_a_new_process(traffic.memory, runner, path)))
+
+
+def _symbolic(options):
+    speeds = "Static, ms", "Symbolic, ms", "Relative speed"
+    _header("Workload", *speeds, "Static first calls, s", "Symbolic, s", "Ratio", "Serves other sizes")
+    for name in symbolic.AXES:
+        if name.startswith(tuple(options.only)):
+            static, varying = race([Entrant(OURS, "workloads", name), symbolic.SymbolicEntrant(name)]).values()
+            calls = f"{1e3 * static.call:.3g}", f"{1e3 * varying.call:.3g}", f"{static.call / varying.call:.2f}"
+            firsts = f"{static.first:.1f}", f"{varying.first:.1f}", f"{varying.first / static.first:.2f}"
+            _row(f"`{name}`", *calls, *firsts, "yes" if varying.finding else "NO")
+
+
+def _changing():
+    _header("Loop", "Way", "Traces", "Whole loop, s", "Usual step, ms")
+    for title, loop in changing.LOOPS.items():
+        for way, (traces, whole, step) in changing.figures(loop).items():
+            _row(title, way, f"{traces:.0f}", f"{whole:.2f}", f"{1e3 * step:.3g}")
+
+
 def _ranks():
     command = ["mpiexec", "-n", "2", sys.executable, Path(__file__).with_name("scaling.py")]
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
@@ -173,6 +211,12 @@ def main():
         _shipping()
     if "onnx" in options.parts:
         _onnx()
+    if "traffic" in options.parts:
+        _traffic()
+    if "symbolic" in options.parts:
+        _symbolic(options)
+    if "changing" in options.parts:
+        _changing()
     if "ranks" in options.parts:
         _ranks()
     if "gpu" in options.parts:

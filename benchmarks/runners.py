@@ -46,18 +46,19 @@ class Entrant(NamedTuple):
 
 def _in_onnxruntime(T, work):
     program = T.onnx.export(work.model, tuple(T.tensor(array) for array in work.inputs), verbose=False)
-    return onnxruntime_call(program.model_proto.SerializeToString(), work.inputs)
+    function = onnxruntime_function(program.model_proto.SerializeToString())
+    return lambda: function(*work.inputs)
 
 
-def onnxruntime_call(model, inputs):
-    """Return a function that makes one call of a model, given as a path or as bytes."""
+def onnxruntime_function(model):
+    """Return a function from the inputs to the first output of a model, given as a path or as bytes."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = len(os.sched_getaffinity(0))
     session = onnxruntime.InferenceSession(model, options)
-    feed = {given.name: array for given, array in zip(session.get_inputs(), inputs, strict=True)}
-    return lambda: session.run(None, feed)[0]
+    names = [given.name for given in session.get_inputs()]
+    return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0]
 
 
 def _on_the_gpu(runner, T, work):
@@ -73,9 +74,15 @@ def _on_the_gpu(runner, T, work):
     return call
 
 
-def in_pytorch_style(runner, T, work, device="cpu"):
-    """Return a function that makes one call with PyTorch or gradkiln."""
+def in_pytorch_style(runner, T, work, device="cpu", marked=()):
+    """Return a function that makes one call with PyTorch or gradkiln, by default on the workload's inputs.
+
+    `marked` lists for each input the axes that gradkiln is to take as symbolic.
+    """
     model, args = work.model.to(device), [T.tensor(array, device=device) for array in work.inputs]
+    for x, axes in zip(args, marked, strict=False):
+        for axis in axes:
+            T.mark_dynamic(x, axis)
     is_ours = runner in (OURS, OURS_CROWDED)
     if runner == OURS_CROWDED:
         T.set_num_threads(2 * T.get_num_threads())
@@ -87,7 +94,7 @@ def in_pytorch_style(runner, T, work, device="cpu"):
     if work.optimizer is None:
         T.set_grad_enabled(False)
         model = T.compile(model, freeze=True) if is_ours else model
-        return lambda: model(*args)
+        return lambda *others: model(*(others or args))
 
     kind, options = work.optimizer
     optimizer = getattr(T.optim, kind)(model.parameters(), **options, fused=True)
@@ -100,4 +107,4 @@ def in_pytorch_style(runner, T, work, device="cpu"):
         return loss.detach()
 
     run = T.compile(step) if is_ours else step
-    return lambda: run(*args)
+    return lambda *others: run(*(others or args))
