@@ -122,7 +122,8 @@ class Layouts:
         if node.op.overwrites_base:
             base, region = node.inputs[0], node.attrs["layout"]
             # An update that reorders is there for its layout, and one of the caller's memory must stay in place.
-            is_placed = memory_order(region) != list(range(len(region.shape)))
+            # A fill, such as a border's, has no order to keep.
+            is_placed = memory_order(region) != list(range(len(region.shape))) and not node.inputs[1].traits.is_fill
             is_foreign = base.traits.has_layout and not base.traits.is_permutable
             self._stored[result] = _Class(result.type.shape, is_placed or is_foreign)
             self._read(self._stored[result], [base])

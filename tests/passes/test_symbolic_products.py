@@ -8,7 +8,7 @@ from ir_text import kernels, ops
 from symbolic_graphs import built, check_passes
 
 from gradkiln.ir.interpreter import interpret
-from gradkiln.ir.layout import Layout
+from gradkiln.ir.layout import Layout, dense
 from gradkiln.ir.sizes import SizeSymbol, size_of
 from gradkiln.ir.types import BOOL, F32, F64, TensorType
 from gradkiln.passes.pipeline import run_passes
@@ -70,6 +70,22 @@ def test_winograd_serves_an_empty_batch_and_every_ragged_image():
     graph = built(lambda x, f: x.apply("conv", f, **settings) / 200, (b, 64, h, w), (64, 64, 3, 3), dtype=F32)
     stages = check_passes(graph, [(0, 3, 3), (1, 1, 1), (2, 5, 6), (1, 7, 4)])
     assert ops(stages["simplify"]).count("contract") == 4
+
+
+def test_a_border_on_both_sides_leaves_the_channels_last_for_pooling():
+    b, n = symbol("b", 1), symbol("n", 20, lowest=1)
+    settings = {"size": (n, n), "stride": (1, 1), "padding": (0, 0), "dilation": (1, 1), "groups": 1}
+
+    def pooled(x, filters):
+        y = x.apply("conv", filters, **settings).exp()
+        framed = y.full(0, TensorType(y.dtype, (b, 16, n + 2, n + 2)))
+        whole = dense(framed.shape)
+        framed = framed.apply("update", y, layout=whole.sliced(2, 1, n).sliced(3, 1, n))
+        windows = Layout((*y.shape, 3, 3), (*whole.strides, *whole.strides[2:]))
+        return framed.view(windows).reduce("max", [4, 5]).reshape(y.shape).apply("conv", filters, **settings)
+
+    stages = check_passes(built(pooled, (b, 16, n, n), (16, 16, 1, 1)), [(0, 2), (2, 1)])
+    assert "contract exp update" in kernels(stages["memory"])
 
 
 def test_layer_norm_over_a_symbolic_axis_is_recognised():
