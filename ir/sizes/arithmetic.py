@@ -41,6 +41,7 @@ def _proper_quotient(rest: Polynomial, divisor: Polynomial) -> Polynomial:
     return Polynomial.of(lowest if lowest == highest else atom)
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def extreme(function: Literal["min", "max"], a: Polynomial, b: Polynomial) -> Polynomial:
     """Return the minimum or the maximum."""
     for smaller, larger in ((a, b), (b, a)):
@@ -62,6 +63,8 @@ def substitute(polynomial: Polynomial, meaning: Callable[[SizeSymbol], Polynomia
         return extreme(atom.function, left, right) if isinstance(atom, Extreme) else floor_divide(left, right)
 
     meanings = {atom: of_atom(atom) for atom in polynomial.atoms}
+    if all(meant is Polynomial.of(atom) for atom, meant in meanings.items()):
+        return polynomial
     total = ZERO
     for monomial, coefficient in polynomial.terms.items():
         total += math.prod((meanings[atom] for atom in monomial), start=Polynomial.of(coefficient))

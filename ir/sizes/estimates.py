@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from gradkiln.ir.sizes.symbolic import Dim, hint, symbols_of, value_at
+from gradkiln.ir.sizes.interning import remembered
+from gradkiln.ir.sizes.polynomials import Polynomial
+from gradkiln.ir.sizes.symbolic import Dim, as_polynomial
 
 # A symbol with a smaller hint counts as this. It fills two of the widest vectors.
 _LEAST_TYPICAL = 32
@@ -13,12 +15,14 @@ def typical(size: Dim) -> int:
 
     A traced call may have a batch of 1 where later calls have 500. Small calls are quick under any plan.
     """
-    if isinstance(size, int):
-        return size
-    symbols = symbols_of(size)
-    symbols = symbols.union(*(symbol.depends_on for symbol in symbols))
+    return size if isinstance(size, int) else _typical(as_polynomial(size))
+
+
+@remembered
+def _typical(size: Polynomial) -> int:
+    symbols = size.symbols.union(*(symbol.depends_on for symbol in size.symbols))
     raised = {symbol: min(max(symbol.hint, _LEAST_TYPICAL), symbol.highest) for symbol in symbols}
     if not all(symbol.admits(raised) for symbol in symbols):
         # Beyond the bounds a divisor may be zero.
-        return max(hint(size), _LEAST_TYPICAL)
-    return max(value_at(size, raised), hint(size), 1)
+        return max(size.hint, _LEAST_TYPICAL)
+    return max(size.evaluate(raised), size.hint, 1)

@@ -6,27 +6,21 @@ An atom is a symbol, or one of the functions that no polynomial expresses: a flo
 from __future__ import annotations
 
 import functools
-import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, TypeVar, cast
+from typing import Literal, TypeAlias
+
+from gradkiln.ir.sizes.interning import Interned, remembered
 
 Interval: TypeAlias = tuple[int, int]
 # A quotient can have exponentially more terms than its dividend. Long division gives up at so many more.
 _MOST_EXTRA_TERMS = 64
 # The highest value of a symbol that has no bound of its own. No tensor has more bytes.
 UNBOUNDED = 1 << 40
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 
-def _remembered(function: _F) -> _F:
-    """The layers of a model ask for the same few sums and products again and again."""
-    return cast(_F, functools.lru_cache(maxsize=1 << 13, typed=True)(function))
-
-
-@dataclass(frozen=True)
-class SizeSymbol:
+@dataclass(frozen=True, eq=False)
+class SizeSymbol(Interned):
     """A size that may be anything from `lowest` to `highest`, both included, and is expected to be near `hint`.
 
     `at_least` and `at_most` are further bounds, in earlier symbols. `scope` is the number of the `SizeScope` that
@@ -48,11 +42,7 @@ class SizeSymbol:
     def __str__(self) -> str:
         return self.name
 
-    def __hash__(self) -> int:
-        # Every trace has an `s0`, and the caches of arithmetic outlive traces.
-        return hash((self.name, self.lowest, self.highest, self.hint, self.scope))
-
-    @property
+    @functools.cached_property
     def depends_on(self) -> frozenset[SizeSymbol]:
         """The symbols in its bounds, and in theirs."""
         direct = [symbol for bound in (*self.at_least, *self.at_most) for symbol in bound.symbols]
@@ -65,21 +55,22 @@ class SizeSymbol:
         return lowest <= bindings[self] <= highest
 
 
-@dataclass(frozen=True)
-class FloorDiv:
+@dataclass(frozen=True, eq=False)
+class FloorDiv(Interned):
     """`left // right`, where `right` is at least 1."""
 
     left: Polynomial
     right: Polynomial
 
+    @remembered
     def __str__(self) -> str:
         texts = str(self.left), str(self.right)
         left, right = (text if text.isidentifier() or text.isdigit() else f"({text})" for text in texts)
         return f"{left}//{right}"
 
 
-@dataclass(frozen=True)
-class Extreme:
+@dataclass(frozen=True, eq=False)
+class Extreme(Interned):
     """The minimum or the maximum of two polynomials."""
 
     function: Literal["min", "max"]
@@ -100,45 +91,40 @@ Monomial: TypeAlias = tuple[Atom, ...]
 Bindings: TypeAlias = Mapping[SizeSymbol, int]
 
 
-class Polynomial:
-    """A sum of monomials, each with a coefficient that is not zero. It never changes."""
+class Polynomial(Interned):
+    """A sum of monomials, each with a coefficient that is not zero. It never changes. The leading term is first."""
 
     def __init__(self, terms: Iterable[tuple[Monomial, int]]) -> None:
         sums: dict[Monomial, int] = {}
         for monomial, coefficient in terms:
             sums[monomial] = sums.get(monomial, 0) + coefficient
-        self.terms = {monomial: coefficient for monomial, coefficient in sums.items() if coefficient}
-        self._hash = hash(frozenset(self.terms.items()))
+        self.terms = {monomial: sums[monomial] for monomial in sorted(sums, key=_order, reverse=True) if sums[monomial]}
+
+    def key(self) -> tuple[Hashable, ...]:
+        """Return the terms as a set, since symbols of one name have no order."""
+        return (frozenset(self.terms.items()),)
 
     @staticmethod
-    @_remembered
+    @remembered
     def of(value: Atom | int) -> Polynomial:
         """Return the polynomial of one atom or one number."""
         return Polynomial([((), value)] if isinstance(value, int) else [((value,), 1)])
 
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Polynomial) and self.terms == other.terms)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    @_remembered
+    @remembered
     def __add__(self, other: Polynomial) -> Polynomial:
         return Polynomial([*self.terms.items(), *other.terms.items()])
 
-    @_remembered
+    @remembered
     def __neg__(self) -> Polynomial:
         return Polynomial((monomial, -coefficient) for monomial, coefficient in self.terms.items())
 
-    @_remembered
+    @remembered
     def __sub__(self, other: Polynomial) -> Polynomial:
-        return self + -other
+        return Polynomial([*self.terms.items(), *[(monomial, -times) for monomial, times in other.terms.items()]])
 
-    @_remembered
+    @remembered
     def __mul__(self, other: Polynomial) -> Polynomial:
-        return Polynomial(
-            (tuple(sorted(a + b, key=str)), x * y) for a, x in self.terms.items() for b, y in other.terms.items()
-        )
+        return Polynomial([(_product(a, b), x * y) for a, x in self.terms.items() for b, y in other.terms.items()])
 
     def __str__(self) -> str:
         return self._text
@@ -190,8 +176,8 @@ class Polynomial:
         lowest = highest = 0
         for monomial, coefficient in self.terms.items():
             low = high = coefficient
-            for atom in monomial:
-                corners = [a * b for a in (low, high) for b in interval_of(atom)]
+            for least, most in map(interval_of, monomial):
+                corners = low * least, low * most, high * least, high * most
                 low, high = min(corners), max(corners)
             lowest += low
             highest += high
@@ -199,25 +185,25 @@ class Polynomial:
 
     def evaluate(self, bindings: Bindings) -> int:
         """Return the value when the symbols have these."""
-        return sum(
-            coefficient * math.prod(_evaluate(atom, bindings) for atom in monomial)
-            for monomial, coefficient in self.terms.items()
-        )
+        total = 0
+        for monomial, term in self.terms.items():
+            for atom in monomial:
+                term *= bindings[atom] if isinstance(atom, SizeSymbol) else _evaluate(atom, bindings)
+            total += term
+        return total
 
     def leading_term(self) -> tuple[Monomial, int]:
         """Return a term of the highest degree. That of a product is the product of its factors' leading terms."""
-        monomial = max(self.terms, key=_order)
-        return monomial, self.terms[monomial]
+        return next(iter(self.terms.items()))
 
-    @_remembered
+    @remembered
     def divide(self, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
         """Return `q` and `r` with `self == q * divisor + r`, by long division. `r` is zero if a short `q` allows."""
         lead, lead_coefficient = divisor.leading_term()
         quotient, remainder, rest = ZERO, ZERO, self
         while rest.terms:
             monomial, coefficient = rest.leading_term()
-            if Counter(lead) <= Counter(monomial):
-                others = tuple((Counter(monomial) - Counter(lead)).elements())
+            if (others := _cofactor(monomial, lead)) is not None:
                 times = coefficient // lead_coefficient
                 if monomial and times < 0 and coefficient % lead_coefficient:
                     # Rounding toward zero keeps `n - m` from becoming `-4 * m` and `n + 3 * m`, whose bounds are loose.
@@ -241,14 +227,28 @@ class Polynomial:
         return [Polynomial(power) for power in terms]
 
 
-ZERO, ONE = Polynomial.of(0), Polynomial.of(1)
-
-
+@remembered
 def _order(monomial: Monomial) -> tuple[int, list[str]]:
     """The key of the graded reverse lexicographic order."""
     return len(monomial), [str(atom) for atom in monomial]
 
 
+@remembered
+def _product(a: Monomial, b: Monomial) -> Monomial:
+    return tuple(sorted(a + b, key=str))
+
+
+def _cofactor(monomial: Monomial, factor: Monomial) -> Monomial | None:
+    """Return the monomial that, times `factor`, is `monomial`, if there is one."""
+    others = list(monomial)
+    for atom in factor:
+        if atom not in others:
+            return None
+        others.remove(atom)
+    return tuple(others)
+
+
+@remembered
 def interval_of(atom: Atom) -> Interval:
     """Return bounds on the value of an atom."""
     if isinstance(atom, SizeSymbol):
@@ -260,8 +260,9 @@ def interval_of(atom: Atom) -> Interval:
     return min(corners), max(corners)
 
 
-def _evaluate(atom: Atom, bindings: Bindings) -> int:
-    if isinstance(atom, SizeSymbol):
-        return bindings[atom]
+def _evaluate(atom: FloorDiv | Extreme, bindings: Bindings) -> int:
     left, right = atom.left.evaluate(bindings), atom.right.evaluate(bindings)
     return atom.choose(left, right) if isinstance(atom, Extreme) else left // right
+
+
+ZERO, ONE = Polynomial.of(0), Polynomial.of(1)

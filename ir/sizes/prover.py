@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import TypeAlias
 
+from gradkiln.ir.sizes.interning import remembered
 from gradkiln.ir.sizes.polynomials import ONE, ZERO, Atom, Extreme, FloorDiv, Polynomial, SizeSymbol, interval_of
 
 # The search is exponential in the number of atoms, so it says no once it has looked at so many terms.
@@ -94,17 +95,24 @@ def _side_for_each_term(atom: Atom, coefficients: list[Polynomial]) -> Iterator[
 
 def _has_counterexample(polynomial: Polynomial) -> bool:
     """Try the two far corners, which spares the search for a proof of most false claims."""
-    symbols = polynomial.symbols.union(*(symbol.depends_on for symbol in polynomial.symbols))
+    return not polynomial.symbols or min(map(polynomial.evaluate, _corners(polynomial.symbols)), default=1) <= 0
+
+
+@remembered
+def _corners(symbols: frozenset[SizeSymbol]) -> list[dict[SizeSymbol, int]]:
+    """Return the least values of all the symbols and their greatest, where those are possible together."""
+    symbols = symbols.union(*(symbol.depends_on for symbol in symbols))
     corners = {symbol: symbol.lowest for symbol in symbols}, {symbol: symbol.highest for symbol in symbols}
-    possible = (corner for corner in corners if all(symbol.admits(corner) for symbol in symbols))
-    return not polynomial.symbols or any(polynomial.evaluate(corner) <= 0 for corner in possible)
+    return [corner for corner in corners if all(symbol.admits(corner) for symbol in symbols)]
 
 
+@remembered
 def _depth(atom: Atom) -> int:
     parts = [*atom.at_least, *atom.at_most] if isinstance(atom, SizeSymbol) else [atom.left, atom.right]
     return max((1 + _depth(inner) for part in parts for inner in part.atoms), default=0)
 
 
+@remembered
 def _period(atom: Atom) -> Fraction:
     """Return how much the leading term of a dividend must grow for its quotient by a number to grow by 1, or else 0."""
     if not isinstance(atom, FloorDiv) or not atom.right.constant:

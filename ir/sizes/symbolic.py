@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 from gradkiln.ir.sizes.arithmetic import extreme, floor_divide
+from gradkiln.ir.sizes.interning import remembered
 from gradkiln.ir.sizes.polynomials import ONE, ZERO, Bindings, Polynomial, SizeSymbol
 from gradkiln.ir.sizes.prover import is_positive
 
@@ -47,6 +48,7 @@ class Condition:
     def __init__(self, left: Polynomial, relation: str, right: Polynomial) -> None:
         self._left, self._relation, self._right = left, relation, right
 
+    @remembered
     def decide(self) -> bool | None:
         """Return the answer if it is provably the same for all values of the symbols."""
         excess = self._left - self._right
@@ -62,7 +64,7 @@ class Condition:
     def __bool__(self) -> bool:
         if self._relation == "==":
             # Tuples and dicts compare their items with `==`, so it must not raise.
-            return self._left == self._right
+            return self._left is self._right
         return self.holds()
 
     def holds(self) -> bool:
@@ -82,21 +84,32 @@ def as_polynomial(size: Dim | SymInt) -> Polynomial:
     return size.polynomial if isinstance(size, SymInt) else Polynomial.of(size)
 
 
+@remembered
 def as_size(polynomial: Polynomial) -> Dim:
     """Return the size that a polynomial is: an `int`, unless it has symbols."""
     constant = polynomial.constant
     return cast(Dim, SymInt(polynomial)) if constant is None else constant
 
 
-def _operator(function: Callable[[Polynomial, Polynomial], Any]) -> Callable[[SymInt, object], Any]:
+def _operator(function: Callable[[Polynomial, Polynomial], Any]) -> Callable[[SymInt, Any], Any]:
     """Make a method that applies `function` to two sizes, and leaves any other operand to its own class."""
 
-    def method(self: SymInt, other: object) -> Any:
-        # Not `isinstance`, which a user's symbolic scalar passes. That has its own methods for this.
-        if not issubclass(type(other), (int, SymInt)):
-            return NotImplemented
-        result = function(self.polynomial, as_polynomial(cast(Dim, other)))
+    def apply(left: Polynomial, right: Polynomial | int) -> Any:
+        result = function(left, Polynomial.of(right) if isinstance(right, int) else right)
         return as_size(result) if isinstance(result, Polynomial) else result
+
+    # With no scope to ask or to tell, the result depends on the operands alone.
+    apply_unscoped = remembered(apply)
+
+    def method(self: SymInt, other: Any) -> Any:
+        # Not `isinstance`, which a user's symbolic scalar passes. That has its own methods for this.
+        is_size = type(other) is SymInt
+        if not is_size and not issubclass(type(other), int):
+            return NotImplemented
+        scope = active.scope
+        if scope is None:
+            return apply_unscoped(self._polynomial, other._polynomial if is_size else other)
+        return apply(scope.current(self._polynomial), scope.current(other._polynomial) if is_size else other)
 
     return method
 
@@ -200,26 +213,26 @@ def is_symbolic(value: object) -> bool:
     return isinstance(value, SymInt) and bool(value.polynomial.symbols)
 
 
-def _map_sizes(value: _T, function: Callable[[Polynomial], Dim]) -> _T:
+def _map_sizes(value: Any, function: Callable[[Polynomial], Dim]) -> Any:
     if isinstance(value, tuple):
         rebuild = getattr(value, "_make", tuple)
-        return cast(_T, rebuild(_map_sizes(item, function) for item in value))
-    return cast(_T, function(value.polynomial)) if isinstance(value, SymInt) else value
+        return rebuild([item if type(item) is int else _map_sizes(item, function) for item in value])
+    return function(value.polynomial) if isinstance(value, SymInt) else value
 
 
 def value_at(value: _T, bindings: Bindings) -> _T:
     """Return a size, or nested tuples, with a number in the place of each symbolic size."""
-    return _map_sizes(value, lambda polynomial: polynomial.evaluate(bindings))
+    return cast(_T, _map_sizes(value, lambda polynomial: polynomial.evaluate(bindings)))
 
 
 def at_hints(value: _T) -> _T:
     """Return a size, or nested tuples, as it was in the traced call."""
-    return _map_sizes(value, lambda polynomial: polynomial.hint)
+    return cast(_T, _map_sizes(value, lambda polynomial: polynomial.hint))
 
 
 def refined(value: _T) -> _T:
     """Return a size, or nested tuples, as the active scope now reads it, and as it will still read after that."""
-    return _map_sizes(value, as_size)
+    return cast(_T, _map_sizes(value, as_size))
 
 
 def holds(condition: bool) -> bool:
