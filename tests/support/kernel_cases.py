@@ -297,7 +297,7 @@ def _attention_sizes(form, n):
         "square": (n, n, minimum(n, 512), None),
         "causal": (2 * n, maximum(3 * n - 4, 0) if is_symbolic(n) else 3 * n, 16, None),
         "padded": (n, 3 * n, 24, (0, 1)),
-        "decoding": (n % 6 if is_symbolic(n) else 9, maximum(5 * n - 5, 0) if is_symbolic(n) else n, 20, (5 * n, 1)),
+        "decoding": (n % 6 if is_symbolic(n) else 9, maximum(9 * n - 9, 0) if is_symbolic(n) else n, 20, (9 * n, 1)),
     }[form]
 
 

@@ -20,17 +20,21 @@ from gradkiln.codegen.cpu.context import KernelContext
 from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.point import Point
 from gradkiln.codegen.cpu.pointer import Pointer, StridedMatrix
+from gradkiln.codegen.cpu.schedules.dots import call_dots
 from gradkiln.codegen.cpu.schedules.microkernel import Microkernel, RegisterTile, call_microkernel, fitting_tiles
 from gradkiln.codegen.cpu.schedules.packing import Panel, pack
 from gradkiln.codegen.loops.kernel import Attention, moves
 from gradkiln.codegen.loops.tiling import block_lengths, ceil_div, round_up
 from gradkiln.ir.sizes import Dim, is_symbolic, maximum, minimum, possible, upper_bound
 from gradkiln.ir.sizes.estimates import typical
+from gradkiln.ir.types import BOOL
 
 _QUERY_BLOCK_SIZES = (16, 32, 64)
 _KEY_BLOCK_SIZE = 128
 # A microkernel with code for every height grows with the square of its rows.
 _MOST_VARYING_ROWS = 8
+# The scores of so few queries are quicker as dot products, which pack nothing.
+FEW_QUERIES = 4
 
 
 def query_block_size(attention: Attention) -> Dim:
@@ -41,6 +45,13 @@ def query_block_size(attention: Attention) -> Dim:
     for smaller, larger in itertools.pairwise(_QUERY_BLOCK_SIZES):
         size += (larger - smaller) * minimum(maximum(wanted - smaller, 0), 1)
     return size
+
+
+def may_decode(attention: Attention) -> bool:
+    """Whether a kernel holds code for few queries. They see many keys only if the two vary apart, with no mask."""
+    queries = attention.queries
+    varies_apart = is_symbolic(queries) and possible(attention.keys > queries)
+    return varies_apart and possible(queries <= FEW_QUERIES) and not attention.causal
 
 
 class Block(NamedTuple):
@@ -151,6 +162,24 @@ class Head:
         tiles = fitting_tiles(self.ctx.target, self.attention.dtype, most_rows, a_row_stride)
         return min(tiles, key=lambda tile: tile.cycles(rows, typical(n)))
 
+    def dot_products(self, a: StridedMatrix, b: StridedMatrix, c: StridedMatrix, m: Vec, n: Vec) -> None:
+        """Emit C = A B^T for rows of Q and of K. Either may be A: a score has the same bits."""
+        fn, width = self.fn, self.attention.head_dim
+        a, b = StridedMatrix(a.start, a.row_stride), StridedMatrix(b.start, 1, b.row_stride)
+        sizes, has_tail = (m, n, fn.integer(width)), possible(width % self.register_lanes != 0)
+        call_dots(a, b, c, sizes, fn.constant(False, BOOL), most_rows=FEW_QUERIES, has_tail=has_tail)
+
+    def _multiply_scores(self, queries: Block, keys: Block, q_transposed: StridedMatrix) -> None:
+        attention, fn, k = self.attention, self.fn, self.k.from_row(keys.first)
+        most_by_dots = -1
+        if attention.is_backward and may_decode(attention) and queries.width == _QUERY_BLOCK_SIZES[0]:
+            # The statistics fit only scores that are rounded as they were in the forward pass.
+            most_by_dots = FEW_QUERIES
+            with fn.when_at_most(attention.queries, most_by_dots):
+                self.dot_products(k, self.q, self.scores, keys.length, queries.length)
+        with fn.when_at_most(most_by_dots + 1, attention.queries):
+            self.matmul(k, q_transposed, self.scores, m=keys, n=queries.width, k=attention.head_dim)
+
     @contextmanager
     def key_blocks(self, queries: Block) -> Iterator[Block]:
         """Loop over the blocks of keys that the queries can see. Within it, `scores` holds K Q^T for the two blocks."""
@@ -159,8 +188,7 @@ class Head:
         end = (queries.first + self.query_block_size).at_most(attention.keys) if attention.causal else attention.keys
         with self.fn.loop(0, end, self.key_block_size) as first:
             keys = Block.starting_at(first, self.key_block_size, attention.keys)
-            k = self.k.from_row(first)
-            self.matmul(k, q_transposed, self.scores, m=keys, n=queries.width, k=attention.head_dim)
+            self._multiply_scores(queries, keys, q_transposed)
             if self.bias and moves(self.bias.row_stride):
                 bias = self.bias.transposed().from_row(first).transposed()
                 has_tail = possible(attention.keys % self.register_lanes != 0)

@@ -19,19 +19,19 @@ import numpy as np
 from gradkiln.codegen.cpu.context import KernelContext, Work, scaled
 from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.pointer import Pointer, StridedMatrix
-from gradkiln.codegen.cpu.schedules.attention_head import Block, Head, query_block_size
+from gradkiln.codegen.cpu.schedules.attention_head import FEW_QUERIES, Block, Head, may_decode, query_block_size
 from gradkiln.codegen.cpu.schedules.microkernel import FMAS_PER_CYCLE
 from gradkiln.codegen.loops.kernel import Attention
 from gradkiln.codegen.loops.tiling import ceil_div
-from gradkiln.ir.sizes import Dim, is_symbolic, possible
+from gradkiln.ir.sizes import Dim, possible
 from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.types import BOOL
 
 _SOFTMAX_CYCLES_PER_VECTOR = 16
 # The backward pass has five products where the forward pass has two.
 _BACKWARD_PRODUCTS_RATIO = 2.5
-# So few queries against so many keys are quicker with a lane for each key, of which a block then has this many.
-_FEW_QUERIES, _MANY_KEYS, _DECODING_BLOCK_SIZE = 4, 16, 64
+# The keys in a block, where each has a lane.
+_DECODING_BLOCK_SIZE = 256
 
 
 def emit_attention(ctx: KernelContext, attention: Attention) -> Work:
@@ -58,11 +58,10 @@ def _emit_forward(head: Head, block: Block) -> None:
     attention, fn = head.attention, head.fn
     softmax = _SoftmaxState(*(head.allocate(1).start for _ in _SoftmaxState._fields))
     is_usual = fn.constant(True, BOOL)
-    # Few queries see many keys only where the two vary apart, and no causal mask hides the later keys.
-    if is_symbolic(attention.queries) and possible(attention.keys > attention.queries) and not attention.causal:
-        is_usual = (block.length > _FEW_QUERIES) | (fn.integer(attention.keys) < _MANY_KEYS)
+    if may_decode(attention):
+        is_usual = fn.integer(attention.queries) > FEW_QUERIES
         with fn.when(~is_usual):
-            _Decoding(head, block._replace(width=_FEW_QUERIES), softmax).emit()
+            _Decoding(head, block._replace(width=FEW_QUERIES), softmax).emit()
     with fn.when(is_usual):
         for queries in head.narrowed(block):
             _Forward(head, queries, softmax).emit()
@@ -184,27 +183,21 @@ class _Forward:
 
 
 class _Decoding(_Forward):
-    """The same task for a few queries, which would leave most lanes idle. Here K is packed, and a lane is a key.
-
-    Each score has the same terms in the same order, and so the same bits as the backward pass will find.
-    """
+    """The same task for a few queries, which would leave most lanes idle. Here a lane of the scores is a key."""
 
     def visit_keys(self) -> None:
         head, attention = self.head, self.head.attention
-        packed = head.allocate(attention.head_dim, _DECODING_BLOCK_SIZE).start
-        scores = head.allocate(_FEW_QUERIES, _DECODING_BLOCK_SIZE)
-        q = head.q.from_row(self.queries.first)
+        scores = head.allocate(FEW_QUERIES, _DECODING_BLOCK_SIZE)
         with head.fn.loop(0, attention.keys, _DECODING_BLOCK_SIZE) as first:
             keys = Block.starting_at(first, _DECODING_BLOCK_SIZE, attention.keys)
-            k_transposed = head.pack_transposed(head.k, keys, attention.head_dim, packed)
-            head.matmul(q, k_transposed, scores, m=self.queries, n=keys.width, k=attention.head_dim)
+            head.dot_products(head.q, head.k.from_row(first), scores, self.queries.length, keys.length)
             with head.fn.loop(0, self.queries.length) as query:
                 self.softmax_of_row(scores.row(query), keys, query)
             self.add_values(scores, keys)
 
     def softmax_of_row(self, row: Pointer, keys: Block, query: Vec) -> None:
         """Turn one query's scores into P, and bring its m, l and factor up to date."""
-        head, fn, lanes = self.head, self.head.fn, self.head.lanes(keys)
+        head, fn, lanes = self.head, self.head.fn, self.head.register_lanes
         old_max = (self.maxima + query).load()
         running = fn.variable(old_max.splat(lanes))
         with fn.loop(0, keys.length, lanes) as key:
