@@ -15,6 +15,7 @@ from gradkiln.codegen.cpu.pool import pool_object
 from gradkiln.codegen.cpu.schedules.flash_attention import emit_attention
 from gradkiln.codegen.cpu.schedules.gemm import emit_gemm
 from gradkiln.codegen.cpu.schedules.loop_nest import emit_loop_nest
+from gradkiln.codegen.cpu.schedules.short_axis import emit_versions
 from gradkiln.codegen.cpu.schedules.sort import emit_sort
 from gradkiln.codegen.cpu.schedules.transpose import emit_transpose, find_transpose
 from gradkiln.codegen.cpu.target import Target, emit_object
@@ -48,6 +49,10 @@ def _schedule(ctx: KernelContext) -> Work:
         return emit_attention(ctx, anchor)
     if isinstance(anchor, Argsort):
         return emit_sort(ctx, anchor)
+    return emit_versions(ctx, _schedule_without_anchor)
+
+
+def _schedule_without_anchor(ctx: KernelContext) -> Work:
     if transpose := find_transpose(ctx.kernel):
         return emit_transpose(ctx, transpose)
     return emit_loop_nest(ctx)

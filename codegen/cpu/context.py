@@ -6,6 +6,7 @@ thread pool gives each thread one range, and never enters a kernel that has no t
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -87,6 +88,12 @@ class KernelContext:
             base = (bases + (references + _member_of_reference(number, "base")).load()).load()
             offset = (references + _member_of_reference(number, "offset")).load()
             self.params.append(Pointer(fn, fn.assign(f"inttoptr {base + offset} to ptr"), dtype))
+
+    def for_version(self, kernel: Kernel) -> KernelContext:
+        """Return the context for a kernel with the same parameters, whose code goes into the same function."""
+        other = copy.copy(self)
+        other.kernel, other.varying_axes = kernel, kernel.varying_axes()
+        return other
 
     @property
     def sizes(self) -> list[Dim]:

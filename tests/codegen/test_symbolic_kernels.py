@@ -8,9 +8,13 @@ from ir_text import kernels, ops
 from symbolic_graphs import built
 
 import gradkiln as gk
+from gradkiln.codegen.cpu.backend import emit_module
+from gradkiln.codegen.cpu.target import host_target
+from gradkiln.codegen.loops.lowering import lower
 from gradkiln.ir.interpreter import interpret
 from gradkiln.ir.layout import Layout
 from gradkiln.ir.sizes import SizeSymbol, minimum, size_of, value_at
+from gradkiln.ir.sizes.symbolic import as_polynomial
 from gradkiln.ir.types import F32, I64, U8
 from gradkiln.passes.pipeline import run_passes
 
@@ -119,11 +123,38 @@ def test_attention_is_tiled_though_it_was_traced_on_one_query(causal, has_bias):
 
 
 def test_the_gradient_of_few_queries_finds_the_same_huge_scores():
-    graph, point = attention_step(causal=False, has_bias=False, width=64), (1, 2, 100, 2)
-    q, k, v, bias = random_inputs(graph, point)
-    (result,) = GuardedProgram(run_passes(graph))([q * 1e5, k * 1e5, v, bias], point)
-    y, g_v = result[:, :, :2], result[:, :, -100:]
-    assert_same(g_v.sum(2), y.sum(2))
+    graph = attention_step(causal=False, has_bias=False, width=72)
+    program = GuardedProgram(run_passes(graph))
+    for keys, queries in (3, 1), (100, 2), (301, 3), (102, 4), (100, 5), (100, 65):
+        q, k, v, bias = random_inputs(graph, point := (1, 2, keys, queries))
+        (result,) = program([q * 1e5, k * 1e5, v, bias], point)
+        y, g_v = result[:, :, :queries], result[:, :, -keys:]
+        assert_same(g_v.sum(2), y.sum(2), where=f"at {point}")
+
+
+def has_two_versions(planned):
+    source, functions = emit_module(lower(planned), host_target())
+    return source.count("ret i32 0") > len(functions)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "expected"), [(1, 3, True), (4000, 10, True), (1, 10, False), (4000, 64, False)]
+)
+def test_only_a_short_last_axis_gets_a_version_of_its_own(rows, columns, expected):
+    graph = built(lambda x: x.apply("softmax", axis=1), (*sizes("m", rows), *sizes("n", columns)), dtype=F32)
+    points = [(m, n) for m in (0, 1, 2100) for n in (columns, columns + 1)]
+    assert has_two_versions(check_against_the_interpreter(graph, points)) == expected
+
+
+def test_a_short_axis_that_bounds_another_symbol_is_not_fixed():
+    (n,) = sizes("n", 3)
+    m = size_of(SizeSymbol("m", 0, 2**40, 4000, at_least=(as_polynomial(n),)))
+    # With `n` fixed at 3, this would divide by zero where `m` is 2.
+    graph = built(lambda x: (x + 1000 // (m - n + 1)).sum([1]), (m, n), dtype=F32)
+    graph.symbols = tuple(sorted(graph.symbols, key=lambda symbol: len(symbol.depends_on)))
+    planned = run_passes(graph)
+    assert not has_two_versions(planned)
+    assert GuardedProgram(planned)([np.ones((2, 1), np.float32)], (1, 2))[0].ravel().tolist() == [501, 501]
 
 
 @pytest.mark.parametrize("hint", [0, 1, 500])
@@ -135,10 +166,11 @@ def test_a_tiny_hint_loses_no_fusion(hint):
     assert len(kernels(check_against_the_interpreter(graph, [(0,), (3,)]))) == 1
 
 
-def test_results_do_not_depend_on_the_threads():
+@pytest.mark.parametrize("point", [(67, 301), (9001, 2)], ids=str)
+def test_results_do_not_depend_on_the_threads(point):
     m, n = sizes("mn", 2)
     graph = built(lambda x: x.apply("softmax", axis=2) + x.sum([0, 1]) + x.sum([0, 1, 2]), (3, m, n), dtype=F32)
-    arrays, results = random_inputs(graph, point := (67, 301)), []
+    arrays, results = random_inputs(graph, point), []
     with hardened():
         program = PoisonedProgram(run_passes(graph))
         for threads in (1, 2, 3):

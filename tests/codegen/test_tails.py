@@ -6,13 +6,16 @@ The whole sweep takes too long for every run, which checks a seeded share. GRADK
 import os
 import random
 
+import kernel_cases
 import pytest
 from comparing import assert_same
 from fenced import Runner
 from kernel_cases import ALL_SCHEDULES, SCHEDULES, Length, elementwise
 
 import gradkiln as gk
+from gradkiln.codegen.cpu.schedules import short_axis
 from gradkiln.codegen.cpu.target import host_target, named_target
+from gradkiln.ir.sizes import SizeSymbol
 from gradkiln.ir.types import F32
 from gradkiln.runtime.targets import runnable_targets
 
@@ -27,6 +30,7 @@ SYMBOLIC = [
     for place, target in enumerate(TARGETS)
     for name in (ALL_SCHEDULES if IS_WHOLE else list(ALL_SCHEDULES)[place :: len(TARGETS)])
 ]
+WITHOUT_ANCHOR = [pair for pair in SYMBOLIC if not pair[1].endswith(("gemm", "attention", "gradient", "sort"))]
 
 
 @pytest.fixture(scope="module", params=TARGETS)
@@ -65,6 +69,17 @@ def test_one_kernel_serves_every_length(runner, name, request):
         problems = zip(lengths, runner.problems(cases), strict=True)
         wrong += [f"{a.short} to {b.short}, length {n}: {problem}" for n, problem in problems if problem]
     assert not wrong, "\n".join(wrong)
+
+
+@pytest.mark.parametrize(("runner", "name"), WITHOUT_ANCHOR, indirect=["runner"])
+def test_a_kernel_with_a_version_for_a_short_hint_serves_that_and_other_lengths(runner, name, request, monkeypatch):
+    schedule, rng, hints = ALL_SCHEDULES[name], random.Random(request.node.name), (1, 2, 3, 6, 9)
+    monkeypatch.setattr(short_axis, "_MANY_ROWS", 0)
+    for hint in hints if IS_WHOLE else [rng.choice(hints)]:
+        monkeypatch.setattr(kernel_cases, "SYMBOL", SizeSymbol("n", 0, 2**40, hint))
+        a, b = rng.choice(schedule.pairs)
+        cases = [schedule.make(a, b, Length.symbolic(n)) for n in (hint - 1, hint, hint + 1, 37)]
+        assert runner.problems(cases) == [None] * len(cases), f"{a.short} to {b.short}, with a hint of {hint}"
 
 
 def test_the_sweep_sees_each_kind_of_fault(runner):

@@ -1,8 +1,10 @@
 """Symbolic sizes against the same arithmetic on plain ints, at every value of their symbols."""
 
+import copy
 import itertools
 import math
 import operator
+import pickle
 
 import numpy as np
 import pytest
@@ -148,3 +150,12 @@ def test_equal_means_provably_equal_and_its_opposite_proves_nothing():
 def test_a_symbol_needs_a_range_that_holds_its_hint(bounds):
     with pytest.raises(ValueError, match="min <= hint <= max"):
         SizeSymbol("n", *bounds)
+
+
+def test_a_size_is_the_same_however_it_was_made_or_copied():
+    n, again, other = (size_of(SizeSymbol("n", 0, 100, hint)) for hint in (2, 2, 3))
+    size = minimum(n // 3, 7) + n * n
+    table = {size: "found"}
+    for same in (again * again + minimum(7, again // 3), copy.deepcopy(size), pickle.loads(pickle.dumps(size))):
+        assert table.get(same) == "found"
+    assert minimum(other // 3, 7) + other * other not in table
