@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 from comparing import assert_same, outcome
-from hardening import size_reports
+from hardening import interpreted, size_reports
 
 import gradkiln as gk
 import gradkiln.nn.functional as F
@@ -24,7 +24,8 @@ def traced(function, calls):
         for form in compiled, function:
             gk.manual_seed(number)
             arguments = [gk.randn(argument) if isinstance(argument, tuple) else argument for argument in call]
-            result = outcome(form, *arguments)
+            with interpreted():
+                result = outcome(form, *arguments)
             seen.append(result if isinstance(result, type) else (result, arguments, gk.get_rng_state()))
         assert_same(*seen, where=f"at {call}")
     reports = size_reports(compiled)

@@ -1,6 +1,7 @@
 """Generated programs with symbolic sizes: each is compiled once, and must agree with eager mode at several sizes.
 
 A program is named by its seed. A long search takes GRADKILN_TEST_EXAMPLES of them, from GRADKILN_TEST_SEED on.
+With GRADKILN_TEST_SWEEP, each is also traced at a size of 1 first.
 """
 
 import os
@@ -9,11 +10,14 @@ from program_generator import LARGE_VERSIONS, sized_program
 from programs import check_sized_program
 
 FIRST, COUNT = int(os.environ.get("GRADKILN_TEST_SEED", "0")), int(os.environ.get("GRADKILN_TEST_EXAMPLES", "20"))
+SWEEP = bool(os.environ.get("GRADKILN_TEST_SWEEP"))
 
 
 def checked(seed):
     versions = sized_program(seed)
     try:
+        if SWEEP:
+            check_sized_program(versions[LARGE_VERSIONS:] + versions[:LARGE_VERSIONS])
         return check_sized_program(versions)
     except Exception as error:
         error.add_note("\n".join([f"seed {seed}: f({versions[0].calls[0]})", *versions[0].lines, versions[0].returns]))
