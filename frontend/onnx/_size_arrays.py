@@ -49,7 +49,7 @@ def _scalar(size: Dim, dtype: DType) -> Tensor:
     return wrap(repeated(size if is_symbolic(size) or dtype is I64 else float(size), TensorType(dtype, ())))
 
 
-def _for_user(size: Dim) -> int:
+def as_number(size: Dim) -> int:
     """Return a size as `Tensor.shape` would give it: a number that is right in any Python expression."""
     return modes.trace.root.scalars.for_user((size,))[0] if modes.trace else size
 
@@ -76,8 +76,8 @@ def numbers_of(value: SizeArray | Array) -> list[Any]:
     """Return the elements as Python's numbers. Whole ones stay symbolic."""
     if isinstance(value, SizeArray):
         if not value.dtype.is_floating_point:
-            return list(map(_for_user, value.elements))
+            return list(map(as_number, value.elements))
         if all(x.denominator == 1 and is_exact(x, value.dtype, holds) for x in value.elements):
-            return [_for_user(x.numerator) for x in value.elements]
+            return [as_number(x.numerator) for x in value.elements]
     numbers: list[Any] = (value.fixed() if isinstance(value, SizeArray) else value).ravel().tolist()
     return numbers

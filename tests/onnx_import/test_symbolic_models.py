@@ -1,6 +1,7 @@
 """Graphs that compute with their own shapes. Each is compiled once, and held to ONNX Runtime at several sizes."""
 
 import numpy as np
+import onnx
 import pytest
 from comparing import assert_same
 from onnx_models import assert_serves_all, by_onnxruntime, loaded, normal, parsed
@@ -13,7 +14,8 @@ from gradkiln.onnx._quotients import floor, quotient
 CONSTANTS = {
     "zero": 0, "one": 1, "two": 2, "three": 3, "seven": 7, "first": [0], "second": [1], "rest": [-1],
     "far": [2**63 - 1], "half": np.float32(0.5), "most": np.float32(0.7), "third": np.float32(3),
-    "nought": np.float32(0), "unit": np.float32(1), "table": normal(1, 64),
+    "nought": np.float32(0), "unit": np.float32(1), "table": normal(1, 64), "margins": [0, 5, 0, 0],
+    "scales": np.float32([1.25, 1.125]),
 }  # fmt: skip
 SIZES = (3, 10), (1, 1), (2, 20), (5, 7), (4, 33)
 
@@ -49,6 +51,8 @@ WITHOUT_FACTS = {
     "a reversal": "least = Neg(far) y = Slice(x, rest, least, second, rest)",
     "a split by sizes": """z = Concat<axis=1>(x, x) parts = Concat<axis=0>(ns, ns)
         a, b = Split<axis=1>(z, parts) y = Mul(a, b)""",
+    "a split into parts": """z = Pad(x, margins) a, b, c = Split<axis=1, num_outputs=3>(z)
+        y = Concat<axis=1>(c, a, b)""",
     "the largest": "k = Min(ms, ns) y, at = TopK(x, k)",
     "one-hot": """i = Range(zero, m, one) d = Add(m, n) values = Constant<value_floats=[0.0, 2.0]>()
         y = OneHot(i, d, values)""",
@@ -80,6 +84,7 @@ WITH_FACTS = {
     "a branch": """c = Greater(n, zero)
         y = If(c) <then_branch = t () => (a) { a = Tile(x, s) }, else_branch = e () => (b) { b = Neg(x) }>""",
     "a resizing to sizes": "to = Concat<axis=0>(ms, ms) y = Resize<mode=\"linear\">(x, , , to)",
+    "a scale that may change nothing": 'y = Resize<mode="linear">(x, , scales)',
     "reflection": """back = Sub(ns, second) pads = Concat<axis=0>(first, back, first, back)
         y = Pad<mode="reflect">(x, pads)""",
 }  # fmt: skip
@@ -131,3 +136,27 @@ def test_a_cache_may_be_empty():
         keys = Concat<axis=1>(cache, x) y = Attention<q_num_heads=2, kv_num_heads=2>(x, keys, keys) }"""
     sizes = (2, 3, 5), (1, 4, 0), (3, 1, 17)
     assert_serves_all(parsed(text, 23), *([normal(b, t, 4), normal(b, past, 4)] for b, t, past in sizes))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_unet_from_pytorch_takes_images_of_any_size():
+    torch = pytest.importorskip("torch")
+    F = torch.nn.functional
+
+    class UNet(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.down, self.up = torch.nn.Conv2d(1, 2, 3, padding=1), torch.nn.Conv2d(5, 1, 1)
+
+        def forward(self, x):
+            small = self.down(F.max_pool2d(x, 2))
+            doubled, smooth = F.interpolate(small, scale_factor=2), F.interpolate(small, x.shape[2:], mode="bilinear")
+            dy, dx = x.shape[2] - doubled.shape[2], x.shape[3] - doubled.shape[3]
+            padded = F.pad(doubled, [dx // 2, dx - dx // 2, dy // 2, dy - dy // 2])
+            return self.up(torch.cat([x, padded, smooth], 1))
+
+    torch.manual_seed(0)
+    options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch", 2: "height", 3: "width"}}, "dynamo": False}
+    torch.onnx.export(UNet(), (torch.ones(2, 1, 8, 8),), "unet.onnx", **options)
+    shapes = (2, 1, 12, 20), (1, 1, 7, 9), (3, 1, 2, 33)
+    assert_serves_all(onnx.load("unet.onnx"), *([normal(*shape)] for shape in shapes))

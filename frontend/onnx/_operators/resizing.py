@@ -14,7 +14,6 @@ from gradkiln._core.tensors import as_dim, read, wrap
 from gradkiln._ops.indexing import along
 from gradkiln._tensor import Tensor
 from gradkiln.ir.expr import Expr
-from gradkiln.ir.layout import same_shape
 from gradkiln.ir.sizes import Dim, holds, is_symbolic, possible, provable
 from gradkiln.ir.types import F32, F64, I64, Array, TensorType
 from gradkiln.nn.functional._tables import tables
@@ -198,9 +197,11 @@ def _resize(
     resizings = [
         _Resizing(*each, coordinates) for each in zip(old, new, factors, region[:count], region[count:], strict=True)
     ]
-    if not crops and None not in factors and same_shape(tuple(old), tuple(new)):
-        # Whatever the scales are, as in ONNX Runtime and PyTorch.
+    # The same shape is a copy whatever the scales are, as in ONNX Runtime and PyTorch.
+    if not crops and old == new:
         return x
+    may_stay = not crops and all(factor is not None and 1 <= factor < 2 for factor in factors)
+    growth = sum(new) - sum(old) if may_stay else 1
     outside: list[tuple[int, Operand]] = []
     for axis, resizing in zip(chosen, resizings, strict=True):
         if resizing.may_be_copy and provable(resizing.old == resizing.new):
@@ -212,8 +213,9 @@ def _resize(
             a = cubic_coeff_a if mode == "cubic" else None
             stretch = resizing.shrinkage() if antialias else 1
             result = _filtered(before, axis, tables(_filter, resizing.new, resizing, a, stretch, exclude_outside))
-        if resizing.may_be_copy and possible(resizing.old == resizing.new):
-            is_copy = before.full(resizing.new - resizing.old, TensorType(I64, ())).eq(0)
+        change = resizing.new - resizing.old if resizing.may_be_copy else growth
+        if possible(change == 0):
+            is_copy = before.full(change, TensorType(I64, ())).eq(0)
             result = is_copy.where(
                 _taken(before, axis, before.create("iota", TensorType(I64, (resizing.new,)))), result
             )

@@ -5,18 +5,21 @@ from __future__ import annotations
 import itertools
 from typing import Literal
 
+from gradkiln._core.tensors import as_dim
 from gradkiln._ops.creation import ones, ones_like, zeros
 from gradkiln._tensor import Tensor
+from gradkiln.ir.sizes import maximum
 from gradkiln.ir.types import BOOL, I64
 from gradkiln.nn.functional._precision import widened
 from gradkiln.onnx._operators.record import Translations
 from gradkiln.onnx._operators.resizing import cubic
+from gradkiln.onnx._size_arrays import as_number
 
 
 def _folded(position: Tensor, size: int, padding_mode: str, align_corners: int) -> Tensor:
     """Bring positions back into the image, unless there are zeros around it."""
-    if padding_mode == "reflection" and size > 1:
-        low, span = (0, size - 1) if align_corners else (-0.5, size)
+    if padding_mode == "reflection":
+        low, span = (0, as_number(maximum(as_dim(size) - 1, 1))) if align_corners else (-0.5, size)
         position = low + span - ((position - low) % (2 * span) - span).abs()
     return position if padding_mode == "zeros" else position.clamp(0, size - 1)
 

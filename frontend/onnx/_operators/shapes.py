@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
 from typing import Literal
@@ -163,10 +162,12 @@ def _split(
     x: Tensor, split: Ints | None = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int
 ) -> tuple[Tensor, ...]:
     if not split:
-        size, count = x.size(axis), num_outputs or outputs
-        part = -(-size // count)
-        cuts = [size if number * part > size else number * part for number in range(count)]
-        split = [end - start for start, end in itertools.pairwise([*cuts, size])]
+        rest, count = as_dim(x.size(axis)), num_outputs or outputs
+        part, split = -(-rest // count), []
+        for _ in range(count - 1):
+            split.append(minimum(part, rest))
+            rest -= split[-1]
+        split.append(rest)
     return x.split(split, axis)
 
 
