@@ -23,6 +23,8 @@ from gradkiln.ir.sizes.polynomials import ONE, ZERO, Atom, Extreme, FloorDiv, Po
 _BUDGET = 20_000
 # The most terms for which each choice among the sides of a minimum is tried.
 _MOST_SIDES = 3
+# The depth of a maximum, as of the lengths in a list, beyond which only the quick ways to a proof are tried.
+_DEEP = 2
 
 # A positive `scale`, and pairs of polynomials between which `scale * atom` lies.
 _Ranges: TypeAlias = tuple[Polynomial, list[tuple[Polynomial, Polynomial]]]
@@ -67,16 +69,33 @@ class _Search:
             return False
         atom = max(polynomial.atoms, key=lambda atom: (_depth(atom), _period(atom), str(atom)))
         coefficients = polynomial.coefficients(atom)
-        if isinstance(atom, SizeSymbol) and len(coefficients) == 2 and (slope := coefficients[1].constant):
-            # Only one end counts. The other may be no value at all, as 0 is not where `p <= n - t` and `t > n`.
-            bounds, last = (atom.at_least, atom.lowest) if slope > 0 else (atom.at_most, atom.highest)
-            ends = (*bounds, Polynomial.of(last))
-            return any(self.is_positive(coefficients[0] + coefficients[1] * end) for end in ends)
+        if not isinstance(atom, FloorDiv) and len(coefficients) == 2:
+            rest, slope = coefficients
+            if slope.constant or (_is_deep(atom) and math.prod(slope.interval) >= 0):
+                return self._prove_linear(atom, rest, slope)
         return any(
             all(map(self.is_positive, _bernstein(coefficients, low, high, scale)))
             for scale, ranges in (*_ranges_by_siblings(atom, polynomial), _ranges(atom))
             for low, high in ranges
         ) or any(map(self.is_positive, _side_for_each_term(atom, coefficients)))
+
+    def _prove_linear(self, atom: SizeSymbol | Extreme, rest: Polynomial, slope: Polynomial) -> bool:
+        """Prove `rest + slope * atom` for a `slope` that keeps its sign.
+
+        Only one end counts. The other may be no value at all, as 0 is not where `p <= n - t` and `t > n`.
+        """
+
+        def holds_at(end: Polynomial) -> bool:
+            return self.is_positive(rest + slope * end)
+
+        rises = slope.interval[0] >= 0
+        last = Polynomial.of(interval_of(atom)[0 if rises else 1])
+        if isinstance(atom, SizeSymbol):
+            return any(map(holds_at, (*(atom.at_least if rises else atom.at_most), last)))
+        if _is_deep(atom) and _are_independent(rest, Polynomial.of(atom)):
+            return holds_at(last)
+        enough = any if rises == (atom.function == "max") else all
+        return enough(map(holds_at, (atom.left, atom.right))) or holds_at(last)
 
 
 def _side_for_each_term(atom: Atom, coefficients: list[Polynomial]) -> Iterator[Polynomial]:
@@ -93,17 +112,25 @@ def _side_for_each_term(atom: Atom, coefficients: list[Polynomial]) -> Iterator[
             yield sum(map(operator.mul, terms, sides), rest)
 
 
+def _is_deep(atom: Atom) -> bool:
+    return isinstance(atom, Extreme) and _depth(atom) > _DEEP
+
+
+def _are_independent(a: Polynomial, b: Polynomial) -> bool:
+    return a.symbols.isdisjoint(b.symbols) and not any(s.at_least or s.at_most for s in a.symbols | b.symbols)
+
+
 def _has_counterexample(polynomial: Polynomial) -> bool:
-    """Try the two far corners, which spares the search for a proof of most false claims."""
-    return not polynomial.symbols or min(map(polynomial.evaluate, _corners(polynomial.symbols)), default=1) <= 0
+    """Try the two far corners and the hints, which spares the search for a proof of most false claims."""
+    return not polynomial.symbols or min(map(polynomial.evaluate, _samples(polynomial.symbols)), default=1) <= 0
 
 
 @remembered
-def _corners(symbols: frozenset[SizeSymbol]) -> list[dict[SizeSymbol, int]]:
-    """Return the least values of all the symbols and their greatest, where those are possible together."""
+def _samples(symbols: frozenset[SizeSymbol]) -> list[dict[SizeSymbol, int]]:
+    """Return the least values of all the symbols, their hints and their greatest, where those are possible together."""
     symbols = symbols.union(*(symbol.depends_on for symbol in symbols))
-    corners = {symbol: symbol.lowest for symbol in symbols}, {symbol: symbol.highest for symbol in symbols}
-    return [corner for corner in corners if all(symbol.admits(corner) for symbol in symbols)]
+    points = [{symbol: getattr(symbol, end) for symbol in symbols} for end in ("lowest", "hint", "highest")]
+    return [point for point in points if all(symbol.admits(point) for symbol in symbols)]
 
 
 @remembered

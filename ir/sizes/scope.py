@@ -17,9 +17,11 @@ from gradkiln.ir.sizes import solving
 from gradkiln.ir.sizes.arithmetic import floor_divide, substitute
 from gradkiln.ir.sizes.polynomials import ONE, UNBOUNDED, ZERO, Extreme, Polynomial, SizeSymbol
 from gradkiln.ir.sizes.prover import is_positive
-from gradkiln.ir.sizes.symbolic import Condition, Dim, active, as_polynomial, as_size
+from gradkiln.ir.sizes.symbolic import Condition, Dim, SizeError, active, as_polynomial, as_size
 
 _numbers = itertools.count(1)
+# Each fact costs time for every relation. So many come of sorting by size, and few other calls would share them all.
+_MOST_RELATIONS = 64
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 
 
@@ -130,6 +132,8 @@ class SizeScope:
         known = Condition(left, relation, right).decide()
         if known is not None:
             return known
+        if len(self._relations) > _MOST_RELATIONS:
+            raise SizeError(f"the code depends on more than {_MOST_RELATIONS} comparisons between sizes that vary")
         is_true = bool(Condition(Polynomial.of(left.hint), relation, Polynomial.of(right.hint)).decide())
         relation = relation if is_true else _OPPOSITES[relation]
         excess = left - right
@@ -149,7 +153,8 @@ class SizeScope:
         self.facts.append(Fact(left, relation, right, self._locate()))
 
     def _by_age(self, polynomial: Polynomial) -> list[SizeSymbol]:
-        return [symbol for symbol in self._free.values() if symbol in polynomial.symbols]
+        names = {symbol.name for symbol in polynomial.symbols}
+        return [symbol for name, symbol in self._free.items() if name in names]
 
     def _learn_sign(self, nonzero: Polynomial) -> None:
         for signed in (nonzero, -nonzero):
@@ -229,12 +234,11 @@ class SizeScope:
         """Turn the relations into bounds: numbers where those say it all, and else bounds on the newest symbol."""
         while self._narrow_ranges():
             pass
-        for name in self._ranges if self._relations else ():
-            for relation in self._relations:
-                relation = self.current(relation)
-                symbols = self._by_age(relation)
-                if symbols and symbols[-1].name == name and not is_positive(relation + ONE):
-                    self._bound(symbols[-1], relation)
+        ages = {name: age for age, name in enumerate(self._ranges)}
+        for relation in sorted(self._relations, key=lambda one: max(ages[symbol.name] for symbol in one.symbols)):
+            relation = self.current(relation)
+            if not is_positive(relation + ONE):
+                self._bound(self._by_age(relation)[-1], relation)
 
     def _narrow_ranges(self) -> bool:
         """Start again from the ranges, and let the first relation that can narrow them. Return whether one did."""

@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gradkiln.ir.sizes.arithmetic import floor_divide, substitute
+from gradkiln.ir.sizes.interning import remembered
 from gradkiln.ir.sizes.polynomials import ONE, UNBOUNDED, ZERO, FloorDiv, Polynomial, SizeSymbol
 from gradkiln.ir.sizes.prover import is_positive
 
@@ -111,6 +112,7 @@ def symbols_to_fix(polynomial: Polynomial, symbols: Sequence[SizeSymbol]) -> lis
 # Inequalities: the polynomial is not negative.
 
 
+@remembered
 def implied_range(polynomial: Polynomial, symbol: SizeSymbol) -> tuple[int, int]:
     """Return the symbol's bounds, less the values at either end for which the inequality provably fails."""
 

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 
 from gradkiln._core.tensors import as_dim
 from gradkiln._ops.rearranging import stack
 from gradkiln._tensor import Tensor
-from gradkiln.ir.sizes import maximum
+from gradkiln.ir.sizes import Dim, maximum
 from gradkiln.nn import functional
 
 __all__ = ["pad_sequence"]
+
+
+def _longest(lengths: list[Dim]) -> Dim:
+    """Halving keeps the maximum of many symbolic lengths shallow."""
+    half = len(lengths) // 2
+    return maximum(_longest(lengths[:half]), _longest(lengths[half:])) if half else lengths[0]
 
 
 def pad_sequence(
@@ -24,7 +29,7 @@ def pad_sequence(
     if padding_side not in ("left", "right"):
         raise RuntimeError(f"padding_side must be 'left' or 'right', but got {padding_side!r}")
     lengths = [as_dim(sequence.size(0)) for sequence in sequences]
-    longest = functools.reduce(maximum, lengths)
+    longest = _longest(lengths)
     padded = []
     for sequence, length in zip(sequences, lengths, strict=True):
         gap = longest - length
