@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from gradkiln._capture.cache import TraceCache, counters
 from gradkiln._capture.first_call import FirstCall, argument_types
 from gradkiln._capture.guarding.miss import Miss
-from gradkiln._capture.recording.dynamism import Dynamism, OnlyNumbers
+from gradkiln._capture.recording.dynamism import Dynamism, NumbersFirst
 from gradkiln._core.frames import shorten_traceback
 from gradkiln._core.modes import modes
 from gradkiln.runtime import claims, forking  # noqa: F401 (it registers what `fork` waits for)
@@ -83,5 +83,5 @@ class _Backward(CompiledFunction):
 
     __slots__ = ()
     _may_run_eagerly = False
-    # Its tensors get their shapes from the forward trace, whose symbols it is given as numbers.
-    _new_dynamism = OnlyNumbers
+    # Its seeds and residuals get their shapes from the forward trace, whose symbols it is given as numbers.
+    _new_dynamism = NumbersFirst

@@ -91,9 +91,9 @@ class Dynamism:
         return [value is _VARIES for value in merged]
 
 
-class OnlyNumbers(Dynamism):
-    """Makes every number among the arguments symbolic, and no tensor's size."""
+class NumbersFirst(Dynamism):
+    """Applies `dynamic=True` to numbers alone. A tensor's size must first change."""
 
     def varying(self, path: str, part: Part, values: Sequence[Any], *, is_argument: bool) -> list[bool]:
         """Return which numbers are to be symbols."""
-        return [part is Part.NUMBER] * len(values)
+        return super().varying(path, part, values, is_argument=is_argument and part is Part.NUMBER)

@@ -30,8 +30,8 @@ from gradkiln.ir.types import Shape, TensorType
 from gradkiln.runtime import claims
 from gradkiln.runtime.storage import Snapshot
 
-# Makes a compiled function.
-Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
+# Makes a compiled function, given the options `freeze` and `dynamic`.
+Compile = Callable[[Callable[..., Any], bool, bool | None], Callable[..., Any]]
 
 
 def _as_tensor(snapshot: Snapshot | None, value: Value, shape: Shape) -> Tensor | None:
@@ -187,7 +187,8 @@ class Boundary:
         self._choose_residuals([node for node in nodes if node not in self.sources])
         # The nodes that have `Callbacks`, in the order in which each call gives its own.
         self.calling: list[TapeNode] = []
-        self.differentiate = compile(self._differentiate)
+        # What a static call's hooks and custom functions keep is static too, until it changes.
+        self.differentiate = compile(self._differentiate, False, True if scope.symbols else None)
 
     def _choose_residuals(self, nodes: list[TapeNode]) -> None:
         """Find the values from which all that were saved can be had again, and which nodes need each."""
