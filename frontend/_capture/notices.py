@@ -27,7 +27,10 @@ def warn_of_retracing(name: str, reason: str) -> None:
     """Warn at the line that has called the function."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     ours = list(itertools.takewhile(lambda frame: frame_origin(frame) is Origin.GRADKILN, frames))
-    advice = "Keep a value that changes in a tensor, or pass it as an argument; gradkiln.debug.explain has the lines"
+    advice = (
+        "Keep a value that changes in a tensor or pass it as an argument, and do not loop over a size that changes or "
+        "use it as a key; gradkiln.debug.explain has the lines"
+    )
     message = f"{name} keeps being compiled anew, because {reason}. {advice}."
     warnings.warn(message, RetraceWarning, stacklevel=len(ours) + 1)
 

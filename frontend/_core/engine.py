@@ -11,6 +11,7 @@ from gradkiln._core.modes import Finished, modes
 from gradkiln._core.recorder import Operand, create
 from gradkiln._core.tape import Saved, TapeNode, tape_node
 from gradkiln._core.tensors import TensorBase, clone_of, grad_of, impl_of, read, wrap, write
+from gradkiln._core.viewability import note_identity
 from gradkiln.ir.graph import Location, Node, Value
 from gradkiln.ir.layout import same_shape, same_type
 from gradkiln.ir.op import opaque_op
@@ -142,6 +143,7 @@ def propagate(
 
 def watched_edge(tensor: TensorBase, what: str) -> Value:
     """Return the edge of a tensor whose whole gradient is asked for."""
+    note_identity(tensor)
     edge = impl_of(tensor).edge()
     if edge is None:
         raise RuntimeError(f"{what} needs a tensor that requires grad")

@@ -59,7 +59,18 @@ def may_put_off(tensor: TensorBase, shape: Shape = ()) -> bool:
     return bool(modes.trace and is_symbolic((impl.layout, shape)) and not modes.trace.root.sizes.decides_views)
 
 
-def put_off(source: TensorBase, copy: TensorBase, question: Callable[[], bool]) -> None:
-    """Note that `copy` should have been a view of `source` if the question says so. It is asked if that matters."""
+def put_off(source: TensorBase, copy: TensorBase, question: Callable[[], bool], *, itself: bool = False) -> None:
+    """Note that `copy` should have been a view of `source`, or that `itself`, if the question says so.
+
+    It is asked if that matters.
+    """
     assert modes.trace is not None
     modes.trace.root.note_possible_view(impl_of(source).storage, impl_of(copy).storage, question)
+    if itself:
+        impl_of(copy).storage.possible_views.twins += impl_of(source), impl_of(copy)
+
+
+def note_identity(tensor: TensorBase) -> None:
+    """Note that an op concerns a tensor as an object, and would concern any other name for it too."""
+    if modes.trace and (views := impl_of(tensor).storage.possible_views):
+        views.note_identity(impl_of(tensor))

@@ -12,6 +12,7 @@ from gradkiln._core.impl import DERIVED, LEAF
 from gradkiln._core.modes import modes
 from gradkiln._core.tape import tape_node
 from gradkiln._core.tensors import TensorBase, impl_of
+from gradkiln._core.viewability import note_identity
 from gradkiln.ir.layout import same_type
 
 if TYPE_CHECKING:
@@ -83,6 +84,7 @@ def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
     if requires_grad and not impl.type.dtype.is_floating_point:
         raise RuntimeError(f"only floating-point tensors can require gradients, not {impl.type.dtype.name}")
     if bool(requires_grad) != (impl.view_base.edge is not None):
+        note_identity(input)
         impl.restart(input, requires_grad)
     return input
 
@@ -104,6 +106,7 @@ def set_grad(input: Tensor, grad: Tensor | None) -> None:
 
 def set_data(input: Tensor, data: Tensor) -> None:
     """Make the tensor a view of other memory, and keep its identity, gradient and history."""
+    note_identity(input)
     impl, new = impl_of(input), impl_of(data)
     edge = impl.edge()
     role = LEAF if impl.is_leaf else DERIVED

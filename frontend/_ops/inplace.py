@@ -10,6 +10,7 @@ from gradkiln._core.grad_mode import GradMode
 from gradkiln._core.impl import CUT_OFF, LEAF
 from gradkiln._core.modes import modes
 from gradkiln._core.tensors import TensorBase, check_writable, detached, impl_of, read, shape_of, write
+from gradkiln._core.viewability import note_identity
 from gradkiln._ops.arguments import as_number, category, check_fill
 from gradkiln._ops.history import set_data
 from gradkiln._ops.subscripts import assigned
@@ -50,6 +51,7 @@ def in_place_view(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callab
     """Return the form of the view `function` that gives its first argument the new shape."""
 
     def method(self: Tensor, /, *args: _P.args, **kwargs: _P.kwargs) -> Tensor:
+        note_identity(self)
         impl = impl_of(self)
         if modes.grad_enabled and impl.view_base.role == LEAF:
             check_writable(impl)
@@ -68,6 +70,7 @@ def in_place_view(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callab
 
 def detach_(input: Tensor) -> Tensor:
     """Make the tensor a leaf without history."""
+    note_identity(input)
     impl_of(input).restart(input, False)
     return input
 

@@ -348,7 +348,7 @@ def contiguous(input: Tensor, memory_format: memory_format = contiguous_format) 
         return input
     if may_put_off(input):
         copy = clone(input, memory_format=memory_format)
-        put_off(input, copy, lambda: decide_contiguous(layout))
+        put_off(input, copy, lambda: decide_contiguous(layout), itself=True)
         return copy
     return input if modes.trace and decide_contiguous(layout) else clone(input, memory_format=memory_format)
 

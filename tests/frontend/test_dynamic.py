@@ -9,6 +9,7 @@ import weakref
 import numpy as np
 import pytest
 from comparing import assert_same
+from hardening import interpreted
 
 import gradkiln as gk
 import gradkiln.nn as nn
@@ -367,3 +368,127 @@ def test_the_debugging_tools_work_on_symbolic_traces():
         with pytest.raises(FloatingPointError, match="log"):
             step(gk.rand(7, 4), gk.full((7, 3), 9.0))
     assert len(traces_of(step)) == 1
+
+
+def _compared(x):
+    y = x.T
+    return x * (2 if y.contiguous() is y else 3)
+
+
+def _differentiated(x):
+    y = x.detach().requires_grad_().T
+    z = y.contiguous()
+    return gk.autograd.grad((2 * z + y).sum(), z)
+
+
+def _hooked(x):
+    x = x.detach().requires_grad_()
+    y = x.T
+    z = y.contiguous()
+    z.register_hook(lambda grad: grad * 0)
+    return gk.autograd.grad((z + y).sum(), x)
+
+
+def _changed_by(change):
+    def function(x):
+        y = (x * 2).T
+        change(y.contiguous())
+        return y + 1, y.requires_grad
+
+    return function
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        _compared,
+        _differentiated,
+        _hooked,
+        _changed_by(lambda z: z.unsqueeze_(0)),
+        _changed_by(lambda z: z.requires_grad_()),
+        _changed_by(lambda z: setattr(z, "data", gk.ones(2))),
+    ],
+)
+def test_contiguous_gives_the_very_tensor_at_the_sizes_at_which_it_would_eagerly(function):
+    with interpreted():
+        assert len(checked(function, rows(3, 1, 5), dynamic=True)) == 2
+
+
+def test_an_error_that_the_function_catches_speaks_of_numbers():
+    def function(x):
+        try:
+            return x + gk.ones(5, 4)
+        except RuntimeError as error:
+            return str(error)
+
+    compiled = gk.compile(function, dynamic=True)
+    for (x,) in rows(3, 8):
+        assert compiled(x) == function(x)
+    assert "the RuntimeError from this line is caught" in gk.debug.explain(compiled).traces[0].failure
+
+
+def test_a_size_beyond_any_symbol_is_fixed():
+    assert len(checked(lambda x: x[:2] * 2, [(gk.ones(1).expand(n),) for n in (5, 2**41)], dynamic=True)) == 2
+
+
+def test_a_mark_that_no_longer_fits_is_ignored():
+    x = gk.ones(2, 4)
+    gk.mark_dynamic(x, 1, min=4)
+    assert not checked(centred, [(x.t_(),)])[0].symbols
+
+
+class Masked(gk.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mask, ctx.count = x > 0, len(x)
+        return x * ctx.mask
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.mask / ctx.count
+
+
+def _with_masking_hook(x):
+    y, mask, count = x * 2, x > 0, len(x)
+    y.register_hook(lambda grad: grad * mask / count)
+    return y.sin()
+
+
+@pytest.mark.parametrize("function", [Masked.apply, _with_masking_hook])
+def test_what_a_callback_keeps_may_vary_in_size(function):
+    compiled, before = gk.compile(lambda x: function(x), dynamic=True), gk.debug.counters()["traces"]
+    with interpreted():
+        for (x,) in rows(3, 5, 1, 17, 8):
+            x.requires_grad_()
+            assert_same(gk.autograd.grad(compiled(x).sum(), x), gk.autograd.grad(function(x).sum(), x))
+    assert gk.debug.counters()["traces"] - before == 3
+
+
+def test_the_backward_of_a_static_call_is_static(monkeypatch):
+    graphs, compile_ = [], HOST.compile
+    monkeypatch.setattr(HOST, "compile", lambda graph, *rest: graphs.append(graph) or compile_(graph, *rest))
+    gk.compile(_with_masking_hook, dynamic=False)(gk.randn(3, 4, requires_grad=True)).sum().backward()
+    assert [graph.symbols for graph in graphs] == [(), ()]
+
+
+def sequences(count):
+    return [gk.randn(length + 1, 2) for length in gk.randperm(count).tolist()]
+
+
+def test_many_sequences_are_padded_by_one_trace():
+    with interpreted():
+        calls = [(sequences(24),), (sequences(24),)]
+        assert len(checked(lambda xs: nn.utils.rnn.pad_sequence(xs), calls, dynamic=True)) == 1
+
+
+def test_sorting_by_size_ends_with_fixed_sizes_if_it_takes_too_many_comparisons(monkeypatch):
+    def function(xs):
+        return gk.cat(sorted(xs, key=lambda x: x.shape[0]))
+
+    monkeypatch.setattr("gradkiln.ir.sizes.scope._MOST_RELATIONS", 10)
+    compiled = gk.compile(function, dynamic=True)
+    with interpreted():
+        for xs in (sequences(4), sequences(12)):
+            assert_same(compiled(xs), function(xs))
+    few, many = gk.debug.explain(compiled).traces
+    assert not few.failure and "more than 10 comparisons between sizes" in many.failure

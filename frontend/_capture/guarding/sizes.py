@@ -13,7 +13,7 @@ from gradkiln._capture.guarding.sources import Attribute, Call, Constant, Item, 
 from gradkiln._capture.recording.dynamism import Part
 from gradkiln._capture.recording.sizes import Origin, SymbolicSizes
 from gradkiln.ir.layout import Layout
-from gradkiln.ir.sizes import UNBOUNDED, Fact, SizeSymbol, is_symbolic, size_of
+from gradkiln.ir.sizes import Fact, SizeSymbol, is_symbolic, size_of
 from gradkiln.ir.sizes.polynomials import Polynomial
 from gradkiln.ir.sizes.symbolic import as_size
 
@@ -135,10 +135,10 @@ class SizeGuards:
         return found + self._layouts + [self._fact(fact, labels) for fact in (*bounds, *scope.facts)]
 
     def _bounds(self, symbol: SizeSymbol) -> list[Fact]:
-        """Return the facts that a symbol was declared with, less those that hold for any tensor that has elements."""
+        """Return the facts that a symbol was declared with. Even a tensor's size can be too high, if it is expanded."""
         is_number = self._sizes.origins[symbol.name].part is Part.NUMBER
         limits = [(">=", symbol.lowest)] if is_number or symbol.lowest else []
-        limits += [("<=", symbol.highest)] if is_number or symbol.highest < UNBOUNDED else []
+        limits += [("<=", symbol.highest)]
         return [Fact(Polynomial.of(symbol), relation, Polynomial.of(limit), None) for relation, limit in limits]
 
     def _fact(self, fact: Fact, labels: Mapping[str, str]) -> HasFact:

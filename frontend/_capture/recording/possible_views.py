@@ -2,7 +2,7 @@
 
 Asking which it is would cost a fact such as `rows > 1`, and so a second trace or a narrower export. Few programs can
 tell the difference, so the trace copies, and asks only if one of the two is written and the other then read, or if both
-outlive the call.
+outlive the call. `contiguous()` would even return the very tensor, so whatever treats that as an object asks too.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ class PossibleViews:
     def __init__(self, give_up: Callable[[], NoReturn]) -> None:
         self.members: list[object] = []
         self.questions: list[Callable[[], bool]] = []
+        # The insides of the tensors that may be one object with another.
+        self.twins: list[object] = []
         self._give_up = give_up
         self._stale: set[object] = set()
         self._outliving: set[object] = set()
@@ -38,6 +40,11 @@ class PossibleViews:
         self.note_read(storage)
         self._outliving.add(storage)
         if len(self._outliving) > 1:
+            self._ask()
+
+    def note_identity(self, impl: object) -> None:
+        """Note that it matters which object a tensor is, and not only which elements it has."""
+        if any(impl is twin for twin in self.twins):
             self._ask()
 
     def _ask(self) -> None:

@@ -50,7 +50,7 @@ class SymbolicSizes:
 
     def declare(self, origin: Origin, value: int, lowest: int = 0, highest: int = UNBOUNDED) -> Dim:
         """Return a new size, which each call finds at `origin`."""
-        if lowest == highest or value > highest:
+        if lowest == highest or not lowest <= value <= highest:
             return value
         name = f"s{len(self.origins)}"
         self.origins[name] = origin

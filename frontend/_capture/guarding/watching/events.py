@@ -42,7 +42,7 @@ class Listener(Protocol):
     def on_instruction(self, frame: FrameType, offset: int) -> None:
         """An instruction is about to run."""
 
-    def on_exception(self, frame: FrameType) -> None:
+    def on_exception(self, frame: FrameType, error: BaseException) -> None:
         """The present instruction has raised."""
 
     def on_return(self, frame: FrameType, result: Any) -> None:
@@ -84,7 +84,7 @@ class _Tracing:
                 self._listener.on_instruction(frame, frame.f_lasti)
                 return
             if event == "exception":
-                self._listener.on_exception(frame)
+                self._listener.on_exception(frame, argument[1])
             if theirs := self._frames.get(frame, (None,))[0]:
                 self._forward(theirs, frame, event, argument)
             if event == "return":
@@ -205,7 +205,7 @@ class _Monitoring:
 
     def _on_raise(self, code: CodeType, offset: int, exception: BaseException) -> None:
         if listener := self._listeners.get(threading.get_ident()):
-            listener.on_exception(sys._getframe(1))
+            listener.on_exception(sys._getframe(1), exception)
 
     def _on_return(self, code: CodeType, offset: int, result: Any) -> None:
         if listener := self._listeners.get(threading.get_ident()):

@@ -17,6 +17,8 @@ from gradkiln._capture.guarding.watching.stack import NULL
 from gradkiln._capture.guarding.watching.state import State
 from gradkiln._capture.recording.scalars import SymbolicScalar
 from gradkiln._capture.recording.scalars.stand_ins import stand_in_for, with_stand_ins
+from gradkiln._core.tensors import TensorBase
+from gradkiln._core.viewability import note_identity
 from gradkiln._ops.arguments import Size
 
 _GET = dict.get
@@ -159,6 +161,10 @@ class Instructions:
 
     def identical(self, activation: Activation, operands: list[Any], argument: object) -> None:
         """Test `a is b`."""
+        if all(is_a(operand, TensorBase) for operand in operands):
+            for operand in operands:
+                if operand._impl.trace:
+                    note_identity(operand)
         for operand in operands:
             if ref := self._state.refs.get(id(operand)):
                 ref.is_compared = True

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import types
 from collections.abc import Container
 from typing import Any
@@ -24,10 +25,13 @@ from gradkiln._capture.guarding.watching.trust import Author, author_of
 from gradkiln._capture.recording.scalars import SymbolicScalar, SymbolicScalars
 from gradkiln._capture.recording.scalars.scalar import is_real
 from gradkiln._ops.arguments import Size
+from gradkiln.ir.graph import Location
+from gradkiln.ir.sizes import SizeError
 
 # A longer container is data, and each of its numbers would be an input of its own.
 _MOST_ENTRIES = 32
 _MAY_HOLD_SCALARS = (SymbolicScalar, tuple, list, dict)
+_OF_SYMBOLS = re.compile(r"\b(s\d+(_by_\d+)*|SymInt|SymbolicScalar)\b")
 # The native code that only keeps a number, passes it on, or uses its methods.
 _TRANSPARENT = (
     "builtins.", "_operator.", "operator.", "itertools.", "math.", "_functools.", "functools.partial", "collections.",
@@ -57,6 +61,7 @@ class Numbers:
         self._tuples: dict[int, Any] = {}
         # The lists and dicts of which a copy has been iterated.
         self._copied: list[Ref] = []
+        self._caught: tuple[type[BaseException], Location | None] | None = None
         self._counters: dict[type, Container[str]] = {}
 
     def _unwritten(self, container: object) -> Ref | None:
@@ -134,8 +139,21 @@ class Numbers:
         self._copied.append(ref)
         return entries if type(obj) is list else dict(zip(obj, entries, strict=True))
 
+    def note_error(self, error: BaseException) -> None:
+        """Note an error that watched code may catch, and that would not arise, or not read so, with plain numbers."""
+        if self._scalars.has_python and self._scalars.sizes.scope.declared and not self._caught:
+            texts = (arg for arg in vars(BaseException)["args"].__get__(error) if type(arg) is str)
+            if type(error) is SizeError or any(map(_OF_SYMBOLS.search, texts)):
+                self._caught = type(error), self._state.line()
+
     def finish(self) -> None:
-        """Refuse a call that has changed what it was iterating a copy of. It is then traced with plain numbers."""
+        """Refuse a call that has caught such an error, or changed what it was iterating a copy of.
+
+        It is then traced with plain numbers.
+        """
+        if self._caught:
+            kind, line = self._caught
+            self._state.refuse(f"the {kind.__name__} from this line is caught, so the sizes cannot vary", line)
         # In a later call, any integer that varies may be the `id` of an object.
         self._state.sees_addresses |= bool(self._scalars.sizes.numbers)
         for ref in self._copied:

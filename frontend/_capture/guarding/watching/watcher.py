@@ -268,11 +268,12 @@ class Watcher:
         if activation.expected is not None and offset not in activation.expected:
             self.state.lapse = _LOST
 
-    def on_exception(self, frame: FrameType) -> None:
+    def on_exception(self, frame: FrameType, error: BaseException) -> None:
         """End an instruction that has raised."""
         if self._top and self._top.frame is frame:
             self._top.expected = None
             self._finish(self._top, has_failed=True)
+            self._numbers.note_error(error)
 
     def _finish(self, activation: Activation, *, has_failed: bool) -> None:
         """End the instruction that was under way, and give its result to the actions that waited for that."""
