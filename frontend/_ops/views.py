@@ -162,7 +162,11 @@ def take_slice(layout: Layout, axis: int, key: slice) -> Layout:
         stop = size - _at_most(-stop, size) if stop < 0 else _at_most(stop, size)
     if key.start is not None:
         start = as_dim(key.start)
-        start = minimum(size - _at_most(-start, size), stop) if start < 0 else _at_most(start, stop)
+        if start < 0:
+            start = minimum(size - _at_most(-start, size), stop)
+        else:
+            # `x[n:]` asks for no particular length, so it needs no fact.
+            start = minimum(start, stop) if key.stop is None else _at_most(start, stop)
     return layout.sliced(axis, start, (stop - start + step - 1) // step, step)
 
 
