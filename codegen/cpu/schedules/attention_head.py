@@ -124,7 +124,7 @@ class Head:
         return StridedMatrix(into, rows.width)
 
     def _pack(self, source: StridedMatrix, rows: Block, columns: Vec, into: Pointer, has_tail: bool) -> None:
-        panel = Panel(into, rows.width, self.register_lanes)
+        panel = Panel(into, rows.width, self.register_lanes, one_of_many=not rows.possible_lengths)
         pack(source.from_row(rows.first).transposed(), panel, columns, rows.length, has_tail=has_tail)
 
     def matmul(

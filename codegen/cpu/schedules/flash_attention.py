@@ -4,7 +4,7 @@ See Dao et al., "FlashAttention: Fast and Memory-Efficient Exact Attention with 
 order of the forward loops and the single division at their end, Dao, "FlashAttention-2" (2023). `_Forward` and
 `_Backward` sketch their loop nests.
 
-Every product runs on the GEMM microkernel. Softmax is vectorised along the queries, as `attention_head.py` explains.
+Products run on the GEMM microkernel. Softmax is vectorised along the queries, as `attention_head.py` explains.
 Blocks that a causal mask hides are skipped. `_Decoding` serves a symbolic number of queries that turns out tiny.
 """
 

@@ -29,11 +29,15 @@ _PARAMS = ("ptr", "ptr", "i64", "i64", "i64", "i64")
 
 
 class Panel(NamedTuple):
-    """Memory for a packed matrix. A row has `width` elements, which make whole vectors of so many `lanes`."""
+    """Memory for a packed matrix. A row has `width` elements, which make whole vectors of so many `lanes`.
+
+    Panels that are `one_of_many` widths share the code that transposes, which is slow to compile.
+    """
 
     start: Pointer
     width: int
     lanes: int
+    one_of_many: bool = False
 
 
 def pack(
@@ -46,13 +50,18 @@ def pack(
     `prefetches` is for a large source that nothing else has prefetched.
     """
     fn = panel.start.fn
-    shape = panel.start.dtype, panel.width, panel.lanes
+    dtype, width, lanes = panel.start.dtype, panel.width, panel.lanes
+    extra = []
     if source.row_stride == 1 and possible(source.column_stride != 1):
-        name = fn.module.helper("pack_columns", _PARAMS, _write_pack_columns, *shape, has_tail, prefetches)
+        extra = [fn.constant(width)] if panel.one_of_many else []
+        config = dtype, None if extra else width, lanes, has_tail, prefetches
+        name = fn.module.helper("pack_columns", (*_PARAMS, *["i64"] * len(extra)), _write_pack_columns, *config)
     else:
-        name = fn.module.helper("pack_rows", _PARAMS, _write_pack_rows, *shape, provable(source.column_stride == 1))
+        name = fn.module.helper(
+            "pack_rows", _PARAMS, _write_pack_rows, dtype, width, lanes, provable(source.column_stride == 1)
+        )
     strides = fn.constant(source.row_stride), fn.constant(source.column_stride)
-    fn.call(name, source.start, panel.start, rows, columns, *strides)
+    fn.call(name, source.start, panel.start, rows, columns, *strides, *extra)
 
 
 class _Arguments:
@@ -85,8 +94,11 @@ def _transposed(vectors: list[Vec]) -> list[Vec]:
     return vectors
 
 
-def _write_pack_columns(fn: Function, dtype: DType, width: int, lanes: int, has_tail: bool, prefetches: bool) -> None:
+def _write_pack_columns(
+    fn: Function, dtype: DType, fixed_width: int | None, lanes: int, has_tail: bool, prefetches: bool
+) -> None:
     args = _Arguments(fn, dtype)
+    width: Vec | int = fixed_width or Vec(fn, f"%a{len(_PARAMS)}", I64)
     with fn.loop(0, width, lanes) as j:
         # Columns past the edge repeat the last one.
         columns = [args.source + (j + i).at_most(args.columns - 1) * args.column_stride for i in range(lanes)]
