@@ -23,11 +23,16 @@ from gradkiln._core.impl import LEAF, PLAIN, UNREAD
 from gradkiln._core.settings import Settings
 from gradkiln._tensor import Tensor
 from gradkiln.aot._modes import ModeChange, attribute_change, requires_grad_change
+from gradkiln.aot._ports import spelled
 from gradkiln.aot._tracing import TracedCall
 from gradkiln.ir.layout import are_disjoint, is_contiguous, may_repeat
+from gradkiln.ir.printer import printable
+from gradkiln.ir.sizes import is_symbolic, refined
+from gradkiln.ir.types import TensorType
 
 _RULE = "the state must have the same structure after a call as before it"
 _RUN_IT = "If it has that structure from then on, run the step once before exporting"
+_PASS_IT = "The state's shapes cannot vary, so take it as an argument and return the new one"
 
 
 class _Rebinding(NamedTuple):
@@ -39,8 +44,6 @@ class _Rebinding(NamedTuple):
 
 
 def _described(obj: Any) -> str:
-    if isinstance(obj, Tensor):
-        return f"a tensor {obj._impl.type}"
     if isinstance(obj, tuple | list | dict | deque):
         return f"a {type(obj).__name__} of {len(obj)}"
     if obj is MISSING:
@@ -134,6 +137,10 @@ class SideEffects:
     def _differs(self, path: str, before: str, after: str, advice: str = _RUN_IT) -> NoReturn:
         self._refuse(f"{path} is {before} before and {after} after", advice)
 
+    def _tensor(self, type: TensorType) -> str:
+        labels = {name: printable(root.name) for name, root in self._call.spec.varying.roots.items()}
+        return f"a tensor {spelled(refined(type), labels)}"
+
     def _lower(self, change: Change) -> None:
         ref = change.ref
         if not ref.is_state:
@@ -199,7 +206,7 @@ class SideEffects:
                 advice = "Keep values that change in tensors, and leave a scheduler's work to set_learning_rate"
             elif path.endswith(".grad"):
                 advice = "Use zero_grad(set_to_none=False), and run backward() once before exporting"
-            old, new = _described(before), _described(after)
+            old, new = (self._tensor(x._impl.type) if isinstance(x, Tensor) else _described(x) for x in (before, after))
             self._differs(path, old, "another" if old == new else new, advice)
 
     def _check_autograd_role(self, old: Tensor, new: Any, path: str) -> None:
@@ -210,7 +217,8 @@ class SideEffects:
 
     def _rebind(self, old: Tensor, new: Any, path: str) -> None:
         if old._impl.type != new.type:
-            self._differs(path, f"a tensor {old._impl.type}", f"a tensor {new.type}")
+            advice = _PASS_IT if is_symbolic(refined(new.type)) else _RUN_IT
+            self._differs(path, self._tensor(old._impl.type), self._tensor(new.type), advice)
         if may_repeat(old._impl.layout):
             self._differs(path, "an expanded tensor", "another", "Start from a clone() of it")
         if id(old) in self._usage.written and is_contiguous(old._impl.layout) != is_contiguous(new.layout):

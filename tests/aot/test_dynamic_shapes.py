@@ -1,6 +1,7 @@
 """One artifact serves every size in its ranges as eager mode does, and refuses the others by name."""
 
 import dataclasses
+import math
 import re
 import subprocess
 import sys
@@ -224,6 +225,43 @@ def test_state_cannot_take_a_shape_that_varies():
     model.register_buffer("last", gk.zeros(5))
     with pytest.raises(gk.CompileError, match=r"last.* is a tensor f32\[5\] before and a tensor f32\[n\] after"):
         signature(lambda x: setattr(model, "last", x * 2), (Y,), ({0: N},))
+    with pytest.raises(gk.CompileError, match=r"f32\[x.shape\[0\]\] after. .* take it as an argument"):
+        signature(lambda x: setattr(model, "last", x * 2), (Y,), ({0: Dim.DYNAMIC},))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda lr, n: lr / n,
+        lambda lr, n: 1 / (lr * n - 1),
+        lambda lr, n: math.sqrt(n - 3 + lr) + math.exp(lr * n),
+        lambda lr, n: math.log(lr * n) + math.pow(n - 1, -lr),
+        lambda lr, n: math.ceil(-0.3 * n) * lr,
+    ],
+)
+def test_arithmetic_on_a_rate_and_a_size_gives_pythons_number_or_fails_as_it_does(tmp_path, formula):
+    total = gk.ones((), dtype=gk.float64)
+    (group,) = gk.optim.SGD([gk.zeros(1, requires_grad=True)], lr=0.5).param_groups
+    program = exported(tmp_path, lambda n: total.fill_(formula(group["lr"], n)), (5,), dynamic_shapes=(Dim("n"),))
+    expected = 1.0
+    for n in (0, 1, 2, 3, 9, 2000):
+        try:
+            expected = formula(0.5, n)
+        except (ArithmeticError, ValueError):
+            with pytest.raises(RuntimeError, match="lr and the sizes of this call has no finite result"):
+                program(n)
+        else:
+            program(n)
+        got = program.state_dict()["total"].item()
+        assert got == pytest.approx(expected, rel=1e-12) and math.copysign(1, got) == math.copysign(1, expected)
+
+
+def test_a_decision_on_a_rate_and_a_size_blames_both(tmp_path):
+    (group,) = gk.optim.SGD([gk.zeros(1, requires_grad=True)], lr=0.5).param_groups
+    program = exported(tmp_path, lambda x: -x if group["lr"] * len(x) > 4 else x, (Y,), dynamic_shapes=({0: N},))
+    assert program(gk.ones(8)).tolist() == [1] * 8
+    with pytest.raises(RuntimeError, match=r"lr was 0\.5 and the sizes were the example's"):
+        program(gk.ones(9))
 
 
 def test_names_stay_text_through_a_rebuild(tmp_path, capsys):
