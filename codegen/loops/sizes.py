@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 
 from gradkiln.ir.arena import ALIGNMENT, stacking_of
 from gradkiln.ir.graph import Buffer, Graph
+from gradkiln.ir.printer import printable
 from gradkiln.ir.requirements import Requirement
 from gradkiln.ir.sizes import Dim, SizeError, SizeSymbol, SymInt
 from gradkiln.ir.sizes.polynomials import Atom, FloorDiv, Polynomial
@@ -107,7 +108,7 @@ class SizeBuilder:
         if relation == "<=" and isinstance(right, int):
             right = min(right, LARGEST)
         for test in _TESTS[relation]:
-            self._emit(test, self.size(left), self.size(right), message)
+            self._emit(test, self.size(left), self.size(right), printable(message))
 
     def limited(self, size: Dim) -> Size:
         """Return what stands for a count of bytes or of tasks. If it varies, it must not exceed `MAX_BYTES`."""

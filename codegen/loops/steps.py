@@ -12,6 +12,7 @@ from gradkiln.codegen.loops.lowering import Launch, collective_of
 from gradkiln.codegen.loops.sizes import SizeBuilder, lay_out_arena
 from gradkiln.ir.graph import Buffer, Graph, Node
 from gradkiln.ir.ops.indexing import with_limit
+from gradkiln.ir.printer import printable
 from gradkiln.ir.sizes import Dim, is_symbolic
 from gradkiln.ir.types import Array, TensorType
 from gradkiln.runtime.artifact.manifest import Entry, Manifest, Port
@@ -22,7 +23,7 @@ from gradkiln.runtime.size_program import Operation, Size, SizeProgram
 def _failure(nodes: Sequence[Node], sizes: SizeBuilder) -> Failure | None:
     for node in nodes:
         if node.op.may_fail:
-            message, limit = node.attrs["message"], node.attrs.get("limit", 0)
+            message, limit = printable(node.attrs["message"]), node.attrs.get("limit", 0)
             if not is_symbolic(limit):
                 message, limit = with_limit(message, limit), 0
             return Failure(node.attrs["error"], message, str(node.location or ""), sizes.size(limit))

@@ -80,7 +80,7 @@ def plan_of_graph(graph: Graph) -> Plan:
     bindings = tuple(Binding("argument", number, 0, port.type.nbytes) for number, port in enumerate(inputs))
     result = tensor if is_single else Tree("tuple", (tensor,) * len(outputs))
     entry = Entry("main", Tree("tuple", (tensor,) * len(inputs)), inputs, result, outputs, bindings, False)
-    requirements = tuple(f"{left} {relation} {right}: {why}" for left, relation, right, why in graph.requirements)
+    requirements = tuple(printable(f"{a} {relation} {b}: {why}") for a, relation, b, why in graph.requirements)
     entry = replace(entry, symbols=ports.symbols, requirements=requirements)
     return Plan(Manifest("", (), (entry,), (), {}, (), (), (), 0), [graph], ())
 

@@ -98,6 +98,8 @@ class Ports:
     def _axis(self, number: int, size: Dim) -> Axis:
         linear = as_linear(size)
         step = linear.factor if linear else 1
+        if linear and max(step, abs(linear.constant)) > UNBOUNDED:
+            raise CompileError(f"an axis has the size {spelled(size, self._labels)}, with a number over {UNBOUNDED}")
         lowest, highest = range_of(size)
         lowest, highest = lowest + (hint(size) - lowest) % step, highest - (highest - hint(size)) % step
         return Axis(number, self._names.get(size) or spelled(size, self._labels), lowest, highest, step)

@@ -51,6 +51,8 @@ def read_array(path: str) -> Array:
 def _size(text: str) -> int | SizeRange:
     if re.fullmatch("[0-9]{1,12}", text):
         return int(text)
+    if text in ("None", "_"):
+        raise ValueError(f"every {text} would be the same size, so give each size that varies a name")
     found = SizeRange(text) if text.isidentifier() else parse_range(text)
     if not found.name.isidentifier():
         raise ValueError(f"the name {found.name!r} must be a word")

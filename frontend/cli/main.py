@@ -15,6 +15,7 @@ from gradkiln import __version__
 from gradkiln.cli import artifacts, cache, demo
 from gradkiln.cli.errors import CommandError
 from gradkiln.cli.ranges import SizeRange, parse_range
+from gradkiln.ir.sizes import SizeError
 from gradkiln.runtime.targets import TARGETS, requested_target
 
 _TARGET = (
@@ -182,7 +183,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Python would otherwise complain again as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (CommandError, RuntimeError, OSError, MemoryError) as error:
+    except (CommandError, SizeError, RuntimeError, OSError, MemoryError) as error:
         problem = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
         print("gradkiln:", *problem.splitlines(), file=sys.stderr)
         return 1

@@ -12,6 +12,7 @@ from toolchains import output, tool
 import gradkiln as gk
 from gradkiln.aot import Dim
 from gradkiln.cli.main import main
+from gradkiln.codegen.c.runtime import filled_template
 
 STRICT = "-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", "-I."
 SANITIZERS = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
@@ -152,3 +153,10 @@ def test_the_manuals_program_runs(run):
     assert run("compile", "model.gk", "--emit", "c", "-o", ".", "--target", WIDEST)[0] == 0
     output(tool("cc"), *STRICT, "manual.c", "model.o", "-lm", "-pthread", "-o", "manual")
     assert output("./manual") == "3 rows of 3\n"
+
+
+def test_no_name_of_a_library_clashes_with_the_example_program():
+    suffixes = set(re.findall(r"\bmodel(_\w+)", filled_template("header.h.in", "model")))
+    code = re.sub(r'(?s)/\*.*?\*/|".*?"', "", filled_template("main.c.in", "model"))
+    words = set(re.findall(r"\b(?!model_)\w+", code))
+    assert "_shape" in suffixes and not [word for word in words if word.endswith(tuple(suffixes))]

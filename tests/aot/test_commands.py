@@ -82,6 +82,7 @@ def test_the_error_for_another_processor_gives_the_command_that_mends_it(run):
     [
         ("compile model.py:model --input x.npy", "say where to write"),
         ("compile model.py:model -o n.gk", r"one --input.* for each of \(input\)"),
+        ("compile model.py:model --input f32[None,None,3] -o n.gk", "give each size that varies a name"),
         ("compile model.py:model --input x.npy -o model.py", "would destroy"),
         ("run m.gk --entry read -o m.gk", "would destroy"),
         ("compile model.py:model -o n.gk --target z80", "the targets are x86-64-v2"),
@@ -149,3 +150,29 @@ def test_ir_text_with_symbols_is_compiled(run):
         gk.aot.load("m.gk")(np.zeros((3, 3), np.float32))
     Path("g.ir").write_text(IR.replace("\n", f"\n{symbols}", 1))
     assert "no input gives n its value" in run("compile", "g.ir", "-o", "m.gk", *HERE)[2]
+
+
+@pytest.mark.parametrize(
+    ("size", "line", "message"),
+    [
+        ("n", f'require n < {10**30} else "why"', "too large for the arithmetic on sizes"),
+        (f"{2**50}*n", "", "with a number over"),
+        (f"m-{2**50}", f"symbol m(min={2**50}, max={2**51}, hint={2**50})", "with a number over"),
+    ],
+)
+def test_numbers_that_no_artifact_holds_are_refused(run, size, line, message):
+    lines = "symbol n(min=0, max=8, hint=0)", line, f"input %x: f32[{size}]", "input %y: f32[n]", "return %x"
+    Path("g.ir").write_text("\n".join(["graph {", *lines, "}"]))
+    status, _, error = run("compile", "g.ir", "-o", "m.gk", *HERE)
+    assert status == 1 and message in error and not Path("m.gk").exists()
+
+
+def test_any_text_can_be_a_message(run):
+    text = r'"a\u0000\u001b\ud800 %s"'
+    lines = "symbol n(min=0, max=8, hint=4)", f"require n != 3 else {text}", "input %i: i64[n]", "input %ok: bool[n]"
+    check = f'check(%ok, %i, error="IndexError", message={text})'
+    Path("g.ir").write_text("\n".join(["graph {", *lines, check, "return %i", "}"]))
+    assert run("compile", "g.ir", "-o", "m.gk", *HERE)[0] == 0
+    for count, error in ((3, ValueError), (2, IndexError)):
+        with pytest.raises(error, match=re.escape(r"a\x00\x1b\ud800 %s")):
+            gk.aot.load("m.gk")(np.zeros(count, np.int64), np.zeros(count, bool))

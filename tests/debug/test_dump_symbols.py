@@ -35,8 +35,3 @@ def test_json_and_dot_show_symbols(run, file):
     assert data["symbols"] == [{"name": "n", "min": 1, "max": 64, "hint": 8}]
     assert (data["buffers"][0]["symbolic_bytes"], data["buffers"][0]["bytes"]) == ("64*n", 512)
     assert "f32[n,32]" in run("dump", file, "--after", "alias", "--format", "dot")[1]
-
-
-def test_compile_refuses_symbols(run, file):
-    status, _, error = run("compile", file, "-o", "model.gk")
-    assert status == 1 and "an artifact has fixed sizes" in error
