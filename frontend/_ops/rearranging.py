@@ -93,7 +93,7 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tenso
         axis = wrap_dim(dim, len(x.shape))
         size = x.shape[axis]
         # Clipping changes no remainder, but proves that a symbolic one lies within the dimension.
-        cut = minimum(maximum(-distance % maximum(size, 1), 0), size)
+        cut = maximum(minimum(-distance % maximum(size, 1), size), 0)
         x = x.narrow(axis, cut, size - cut).apply("concat", x.narrow(axis, 0, cut), axis=axis)
     return wrap(x.reshape(shape_of(input)))
 
