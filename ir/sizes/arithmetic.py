@@ -60,7 +60,9 @@ def substitute(polynomial: Polynomial, meaning: Callable[[SizeSymbol], Polynomia
         left, right = substitute(atom.left, meaning), substitute(atom.right, meaning)
         if (left, right) == (atom.left, atom.right):
             return Polynomial.of(atom)
-        return extreme(atom.function, left, right) if isinstance(atom, Extreme) else floor_divide(left, right)
+        if isinstance(atom, Extreme):
+            return extreme(atom.function, left, right)
+        return left if right.interval[1] < 1 else floor_divide(left, right)
 
     meanings = {atom: of_atom(atom) for atom in polynomial.atoms}
     if all(meant is Polynomial.of(atom) for atom, meant in meanings.items()):

@@ -57,7 +57,10 @@ class SizeSymbol(Interned):
 
 @dataclass(frozen=True, eq=False)
 class FloorDiv(Interned):
-    """`left // right`, where `right` is at least 1."""
+    """`left // right`, where `right` is at least 1.
+
+    That may rest on a fact which no bounds express. At the values that it rules out, `right` counts as 1.
+    """
 
     left: Polynomial
     right: Polynomial
@@ -262,7 +265,7 @@ def interval_of(atom: Atom) -> Interval:
 
 def _evaluate(atom: FloorDiv | Extreme, bindings: Bindings) -> int:
     left, right = atom.left.evaluate(bindings), atom.right.evaluate(bindings)
-    return atom.choose(left, right) if isinstance(atom, Extreme) else left // right
+    return atom.choose(left, right) if isinstance(atom, Extreme) else left // max(right, 1)
 
 
 ZERO, ONE = Polynomial.of(0), Polynomial.of(1)
