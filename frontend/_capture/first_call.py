@@ -18,6 +18,7 @@ from gradkiln._capture.notices import warn_of
 from gradkiln._capture.recording.dynamism import Dynamism
 from gradkiln._core.modes import CompileError
 from gradkiln._core.tensors import TensorBase
+from gradkiln.ir.sizes import SizeScope
 from gradkiln.runtime import claims, collector, locks, signals
 from gradkiln.runtime.footprints import ELEMENTS
 
@@ -120,7 +121,8 @@ class FirstCall:
     def _capture(self, dynamism: Dynamism | None) -> Capture | None:
         """Trace the call. Until it runs, no other thread may find the optimizer state that the trace has created."""
         overtaken = claims.times_overtaken()
-        with signals.deferred():
+        # Leaving this scope also ends the trace's own, if Ctrl-C has struck just as that was entered or left.
+        with signals.deferred(), SizeScope():
             with signals.allowed():
                 capture = self._trace(dynamism)
             capture.abandon()

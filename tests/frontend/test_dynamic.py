@@ -16,6 +16,7 @@ import gradkiln.nn as nn
 import gradkiln.nn.functional as F
 from gradkiln._backend.devices import HOST
 from gradkiln.ir.sizes import SizeError
+from gradkiln.ir.sizes.symbolic import active
 from gradkiln.passes import pipeline
 
 
@@ -492,3 +493,24 @@ def test_sorting_by_size_ends_with_fixed_sizes_if_it_takes_too_many_comparisons(
             assert_same(compiled(xs), function(xs))
     few, many = gk.debug.explain(compiled).traces
     assert not few.failure and "more than 10 comparisons between sizes" in many.failure
+
+
+def test_ctrl_c_leaves_no_scope_active(monkeypatch):
+    def interrupted(trace, roots):
+        trace.sizes.scope.__enter__()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("gradkiln._capture.capture.find_guards", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        gk.compile(centred, dynamic=True)(gk.ones(3, 4))
+    assert active.scope is None
+
+
+def test_a_divisor_may_be_a_sum_of_sizes_that_could_each_be_zero():
+    def function(x, y):
+        share = 4 * len(x) // (len(x) + len(y))
+        return gk.ones(share) if len(x) % (len(x) + len(y)) >= 2 else y[:share]
+
+    with interpreted():
+        calls = [(gk.randn(a), gk.randn(b)) for a, b in [(4, 9), (7, 1), (3, 30), (0, 2)]]
+        assert len(checked(function, calls, dynamic=True)) == 2
