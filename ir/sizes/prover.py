@@ -92,7 +92,7 @@ class _Search:
         last = Polynomial.of(interval_of(atom)[0 if rises else 1])
         if isinstance(atom, SizeSymbol):
             return any(map(holds_at, (*(atom.at_least if rises else atom.at_most), last)))
-        if _is_deep(atom) and _are_independent(rest, Polynomial.of(atom)):
+        if _is_deep(atom) and _are_independent(rest, Polynomial.of(atom)) and _has_tight_interval(atom):
             return holds_at(last)
         enough = any if rises == (atom.function == "max") else all
         return enough(map(holds_at, (atom.left, atom.right))) or holds_at(last)
@@ -114,6 +114,14 @@ def _side_for_each_term(atom: Atom, coefficients: list[Polynomial]) -> Iterator[
 
 def _is_deep(atom: Atom) -> bool:
     return isinstance(atom, Extreme) and _depth(atom) > _DEEP
+
+
+@remembered
+def _has_tight_interval(atom: Extreme) -> bool:
+    """Whether no terms within it can cancel, as those of `n - min(n, 1)` do."""
+    sides = atom.left, atom.right
+    inner = [part for side in sides for part in side.atoms if isinstance(part, Extreme)]
+    return all(sum(map(len, side.terms)) <= 1 for side in sides) and all(map(_has_tight_interval, inner))
 
 
 def _are_independent(a: Polynomial, b: Polynomial) -> bool:

@@ -159,3 +159,10 @@ def test_a_size_is_the_same_however_it_was_made_or_copied():
     for same in (again * again + minimum(7, again // 3), copy.deepcopy(size), pickle.loads(pickle.dumps(size))):
         assert table.get(same) == "found"
     assert minimum(other // 3, 7) + other * other not in table
+
+
+def test_a_deep_minimum_whose_terms_cancel_is_still_bounded():
+    n = size_of(SizeSymbol("n", 0, 1 << 40, 9))
+    rows = (n + 2) // 3
+    assert provable(minimum(rows - minimum(rows, 1), 1) >= 0)
+    assert provable(minimum(3 % maximum(n, 1), n) >= 0)
