@@ -106,6 +106,23 @@ def test_an_array_that_the_call_writes():
         np.testing.assert_array_equal(ours, theirs)
 
 
+def test_an_input_that_comes_to_share_memory_with_an_array_that_the_call_writes():
+    def function(array, written):
+        written[0] = 5
+        return gk.tensor(array)
+
+    compiled, (apart, ours) = gk.compile(function, dynamic=True), floats(2, 2)
+    compiled(apart, ours.copy())
+    theirs = ours.copy()
+    assert_same(compiled(ours, ours[:]), function(theirs, theirs[:]))
+
+
+def test_a_large_table_among_the_state_is_not_copied_by_each_call():
+    table = np.broadcast_to(np.float32(1), (1 << 23, 4))
+    with pytest.raises(gk.CompileError, match=r"from_numpy\(\) outside"):
+        gk.compile(lambda: gk.tensor(table)[0])()
+
+
 def test_a_later_write_reaches_neither_a_result_nor_a_backward_pass():
     weight, (array,) = gk.ones(4, requires_grad=True), floats(3)
     expected = gk.tensor(array)

@@ -146,6 +146,14 @@ def test_a_size_that_grows_in_a_loop_does_not_hang_the_prover():
     assert len(over_sizes(formula)) == 1
 
 
+def test_the_greatest_of_many_sizes_is_a_size():
+    def function(*sequences):
+        return gk.empty(max(len(x) for x in sequences), 0), min(*map(len, sequences), 2.5, 4), max(3, math.nan, 5)
+
+    calls = [[gk.zeros((7 * number + shift) % 13) for number in range(12)] for shift in (0, 3, 5)]
+    assert not any(trace.facts for trace in checked(function, calls))
+
+
 def test_a_size_beyond_64_bits_is_pythons():
     calls = [(k,) for k in (3, 2**21, 2**21 + 5, 2**39, 5)]
     checked(lambda k: (X.double() * k**3, X.long() + k**3), calls)

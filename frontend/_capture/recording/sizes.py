@@ -25,6 +25,11 @@ class Origin(NamedTuple):
     is_negated: bool = False
 
 
+def exactly(number: object) -> object:
+    """Return a key by which NaN equals itself, and -0.0 differs from 0.0. A long `int` has no `repr`."""
+    return number if type(number) is int else repr(number)
+
+
 class SymbolicSizes:
     """Without `dynamism`, only the sizes that are `expect`ed are symbolic."""
 
@@ -66,13 +71,15 @@ class SymbolicSizes:
         return id(tensor) in self._expected
 
     def number_varies(self, path: str, value: float, *, is_counter: bool = False) -> bool:
-        """Whether a number among the arguments, or a counter, is to be symbolic. By its text, NaN equals itself."""
+        """Whether a number among the arguments, or a counter, is to be symbolic."""
         if self._dynamism is None:
             return False
         if is_counter:
             varies = self._dynamism.dynamic is not False
         else:
-            (varies,) = self._dynamism.varying(f"{path}: {type(value)}", Part.NUMBER, [repr(value)], is_argument=True)
+            (varies,) = self._dynamism.varying(
+                f"{path}: {type(value)}", Part.NUMBER, [exactly(value)], is_argument=True
+            )
         if varies and path not in self.numbers:
             self.numbers.append(path)
             self._count()

@@ -29,6 +29,7 @@ from gradkiln._capture.guarding.watching.objects import (
     is_value,
 )
 from gradkiln._capture.recording.memory import TracedStorage, Window
+from gradkiln._capture.recording.scalars.scalar import holds_scalar
 from gradkiln._capture.recording.trace import Shadow
 from gradkiln._core.impl import CUT_OFF, LEAF, PLAIN, TensorImpl, ViewBase, compact, escaped_error
 from gradkiln._core.modes import CompileError
@@ -252,6 +253,8 @@ class Rebuilder:
         if obj is MISSING or is_value(obj) or (isinstance(obj, Tensor) and obj._impl.trace is None):
             return script.constant(obj)
         if not is_transparent(obj) and not isinstance(obj, Iterator | RemovableHandle):
+            if self.trace.scalars.can_be_avoided and holds_scalar(obj, self.trace.state.refs):
+                self.trace.refuse(f"a {type(obj).__name__} that leaves the function cannot hold a number that varies")
             return script.constant(obj)
         if isinstance(obj, slice):
             return script.call(slice, *map(self.express, (obj.start, obj.stop, obj.step)))

@@ -6,12 +6,14 @@ checked as an argument is. Any other use of the array is noted as usual, and so 
 
 from __future__ import annotations
 
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from gradkiln._capture.guarding.watching.refs import Ref
 from gradkiln._capture.guarding.watching.state import MAX_ARRAY_BYTES, Recall, State
 from gradkiln._capture.recording.scalars import SymbolicScalars
 from gradkiln._core.impl import TensorImpl
@@ -23,9 +25,13 @@ from gradkiln.ir.layout import dense
 from gradkiln.ir.types import DTYPES, Array, dtype_of
 from gradkiln.runtime.storage import CPU, Storage
 
-_ELEMENT_TYPES = frozenset(dtype.numpy for dtype in DTYPES.values())
 # A mask decides a shape.
 _INDEX_TYPES = frozenset(map(np.dtype, (np.int32, np.int64)))
+
+
+def _is_element_type(dtype: np.dtype[Any]) -> bool:
+    # The name comes first, since NumPy's bfloat16 takes an import.
+    return any(dtype.name == ours.name and dtype == ours.numpy for ours in DTYPES.values())
 
 
 def _copied(array: Array) -> Tensor:
@@ -61,11 +67,14 @@ class Arrays:
 
     def _tensor_for(self, array: Any) -> Tensor | None:
         state, ref = self._state, self._state.refs.get(id(array))
-        if type(array) is not np.ndarray or ref is None or ref.data or array.dtype not in _ELEMENT_TYPES:
+        if type(array) is not np.ndarray or ref is None or ref.data or not _is_element_type(array.dtype):
             return None
         if not self._scalars.has_python or modes.device != CPU or (state.writes and self._is_written(array)):
             return None
         if id(array) not in self._tensors:
+            if ref.is_state and array.nbytes > MAX_ARRAY_BYTES:
+                # Most likely it is a table that never changes. A refusal says how to spare each call its copy.
+                return None
             state.claim(array)
             # No guard could compare so large a one.
             digest = hash(array.tobytes()) if array.nbytes <= MAX_ARRAY_BYTES else None
@@ -77,9 +86,20 @@ class Arrays:
             state.recalls.append(Recall(_copied, (array,), {}, True, tensor, ref.path, state.line(), is_state=False))
         return self._tensors[id(array)]
 
+    def _written(self) -> list[Ref]:
+        return [ref for ref in self._state.refs.values() if ref.data and ref.data.is_written]
+
     def _is_written(self, array: Array) -> bool:
-        written = (ref.obj for ref in self._state.refs.values() if ref.data and ref.data.is_written)
-        return any(np.may_share_memory(array, np.asarray(other)) for other in written)
+        return any(np.may_share_memory(array, ref.obj) for ref in self._written())
+
+    def finish(self) -> None:
+        """Guard that an input, which is copied before the call, shares no more with what that writes than it did."""
+        state = self._state
+        for written, key in itertools.product(self._written() if self._tensors else (), self._tensors):
+            operands = state.refs[key].obj, written.obj
+            path = f"whether {state.refs[key].path} shares memory with {written.path}"
+            is_shared = np.may_share_memory(*operands)
+            state.recalls.append(Recall(np.may_share_memory, operands, {}, True, is_shared, path, None, is_state=False))
 
     def in_call(self, function: Any, first: Any) -> list[Any] | None:
         """Look at a function and its first argument."""

@@ -12,6 +12,7 @@ from gradkiln._capture.guarding.watching.calls import Calls
 from gradkiln._capture.guarding.watching.holders import Items, base_of
 from gradkiln._capture.guarding.watching.numbers import Numbers
 from gradkiln._capture.guarding.watching.objects import MAPPINGS, MISSING, VALUE_TYPES, inherited, is_a
+from gradkiln._capture.guarding.watching.plain import PlainNumbers, lacks
 from gradkiln._capture.guarding.watching.refs import Ref
 from gradkiln._capture.guarding.watching.stack import NULL
 from gradkiln._capture.guarding.watching.state import State
@@ -53,7 +54,8 @@ def _writes_output(function: Any) -> bool:
 class Instructions:
     """One method for each action of `bytecode.Instruction`."""
 
-    def __init__(self, state: State, calls: Calls, numbers: Numbers, arrays: Arrays) -> None:
+    def __init__(self, state: State, calls: Calls, numbers: Numbers, plain: PlainNumbers, arrays: Arrays) -> None:
+        self._plain = plain
         self._arrays = arrays
         self._numbers = numbers
         self._state = state
@@ -105,6 +107,8 @@ class Instructions:
 
     def load_attribute(self, activation: Activation, operands: list[Any], name: str) -> None:
         """Read `obj.name`."""
+        if lacks(operands[0], name):
+            _substitute(activation, operands, [operands[0].value])
         if not (activation.gives_one_result and self._numbers.load_attribute(operands[0], name)):
             self._attributes.read(operands[0], name)
 
@@ -114,6 +118,8 @@ class Instructions:
 
     def store_attribute(self, activation: Activation, operands: list[Any], name: str) -> None:
         """Set or delete `obj.name`. A `__setattr__` in Python does its own writing."""
+        if operands[1:]:
+            _substitute(activation, operands, self._plain.for_storing(*operands))
         obj, value = operands[-1], operands[0] if operands[1:] else MISSING
         setter = inherited(type(obj).__mro__, "__delattr__" if value is MISSING else "__setattr__")
         if type(setter) is not types.FunctionType:
@@ -131,6 +137,7 @@ class Instructions:
         """Set `obj[key]` or `obj[start:stop]`."""
         if not operands[3:] and (others := self._arrays.in_subscript(*operands[1:])):
             _substitute(activation, operands, [operands[0], *others])
+        _substitute(activation, operands, self._plain.for_storing(*operands[:2]))
         value, obj, *key = operands
         self._calls.special("__setitem__", [obj, slice(*key) if key[1:] else key[0], value])
 
@@ -161,6 +168,7 @@ class Instructions:
 
     def identical(self, activation: Activation, operands: list[Any], argument: object) -> None:
         """Test `a is b`."""
+        _substitute(activation, operands, self._plain.for_identity(*operands))
         if all(is_a(operand, TensorBase) for operand in operands):
             for operand in operands:
                 if operand._impl.trace:
@@ -254,7 +262,7 @@ class Instructions:
         """Return a function and its arguments, changed for the sake of symbolic scalars. None means no need."""
         if call := with_stand_ins(function, args):
             return call
-        plain = self._numbers.for_callee(function, args)
+        plain = self._plain.for_callee(function, args)
         return None if plain is None else [function, *plain]
 
     def call(self, activation: Activation, operands: list[Any], keywords: tuple[str, ...] | None) -> None:

@@ -1,4 +1,4 @@
-"""Hands traced code symbolic scalars for the numbers that it reads, and other code plain numbers for those.
+"""Hands traced code symbolic scalars for the numbers that it reads. `plain.py` does the opposite.
 
 No object from outside is changed. The scalar takes the number's place on the stack, and the place in which that lies
 counts only as probed. Any other way of reading the place is noted as usual, and so guards its value.
@@ -6,49 +6,22 @@ counts only as probed. Any other way of reading the place is noted as usual, and
 
 from __future__ import annotations
 
-import functools
 import inspect
-import re
 import types
 from collections.abc import Container
 from typing import Any
 
-import numpy as np
-
 from gradkiln._capture.guarding.watching.holders import Contents, Holder, Items, attributes_of, base_of
-from gradkiln._capture.guarding.watching.natives import resolve
 from gradkiln._capture.guarding.watching.objects import MISSING, inherited, is_a
 from gradkiln._capture.guarding.watching.refs import Ref
 from gradkiln._capture.guarding.watching.stack import NULL
 from gradkiln._capture.guarding.watching.state import State
-from gradkiln._capture.guarding.watching.trust import Author, author_of
 from gradkiln._capture.recording.scalars import SymbolicScalar, SymbolicScalars
 from gradkiln._capture.recording.scalars.scalar import is_real
 from gradkiln._ops.arguments import Size
-from gradkiln.ir.graph import Location
-from gradkiln.ir.sizes import SizeError
 
 # A longer container is data, and each of its numbers would be an input of its own.
 _MOST_ENTRIES = 32
-_MAY_HOLD_SCALARS = (SymbolicScalar, tuple, list, dict)
-_OF_SYMBOLS = re.compile(r"\b(s\d+(_by_\d+)*|SymInt|SymbolicScalar)\b")
-# The native code that only keeps a number, passes it on, or uses its methods.
-_TRANSPARENT = (
-    "builtins.", "_operator.", "operator.", "itertools.", "math.", "_functools.", "functools.partial", "collections.",
-    "_collections.", "_bisect.", "_heapq.", "types.", "_abc.", "_contextvars.", "_warnings.",
-)  # fmt: skip
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_unwatched_package(code: types.CodeType, module: str) -> bool:
-    return author_of(code, module) in (Author.PURE, Author.IMPURE)
-
-
-def _needs_plain_numbers(function: Any) -> bool:
-    if type(function) is types.FunctionType:
-        return _is_unwatched_package(function.__code__, str(function.__globals__.get("__name__")))
-    native = resolve(function, [], {})
-    return native is not None and type(function) is not np.ufunc and not native.name.startswith(_TRANSPARENT)
 
 
 class Numbers:
@@ -59,9 +32,10 @@ class Numbers:
         self._scalars = scalars
         # By `id`, what stands for each tuple from outside.
         self._tuples: dict[int, Any] = {}
+        # By the `id` of each new tuple among those, the one from outside.
+        self.originals: dict[int, Any] = {}
         # The lists and dicts of which a copy has been iterated.
         self._copied: list[Ref] = []
-        self._caught: tuple[type[BaseException], Location | None] | None = None
         self._counters: dict[type, Container[str]] = {}
 
     def _unwritten(self, container: object) -> Ref | None:
@@ -128,6 +102,8 @@ class Numbers:
             is_plain = type(obj) is tuple or hasattr(type(obj), "_fields") or type(obj) is Size
             entries = self._entries(ref) if is_plain else None
             self._tuples[id(obj)] = obj if entries is None else tuple.__new__(type(obj), entries)
+            if entries is not None:
+                self.originals[id(self._tuples[id(obj)])] = obj
         return self._tuples[id(obj)]
 
     def for_iteration(self, obj: Any) -> Any:
@@ -139,21 +115,8 @@ class Numbers:
         self._copied.append(ref)
         return entries if type(obj) is list else dict(zip(obj, entries, strict=True))
 
-    def note_error(self, error: BaseException) -> None:
-        """Note an error that watched code may catch, and that would not arise, or not read so, with plain numbers."""
-        if self._scalars.has_python and self._scalars.sizes.scope.declared and not self._caught:
-            texts = (arg for arg in vars(BaseException)["args"].__get__(error) if type(arg) is str)
-            if type(error) is SizeError or any(map(_OF_SYMBOLS.search, texts)):
-                self._caught = type(error), self._state.line()
-
     def finish(self) -> None:
-        """Refuse a call that has caught such an error, or changed what it was iterating a copy of.
-
-        It is then traced with plain numbers.
-        """
-        if self._caught:
-            kind, line = self._caught
-            self._state.refuse(f"the {kind.__name__} from this line is caught, so the sizes cannot vary", line)
+        """Refuse a call that has changed what it was iterating a copy of. It is then traced with plain numbers."""
         # In a later call, any integer that varies may be the `id` of an object.
         self._state.sees_addresses |= bool(self._scalars.sizes.numbers)
         for ref in self._copied:
@@ -213,27 +176,3 @@ class Numbers:
             return False
         ref = self._unwritten(table) if state.attributes(obj) else None
         return ref is not None and self._load(ref, ref.contents, name, is_counter=is_counter)
-
-    def _plain(self, obj: Any, seen: set[int]) -> Any:
-        if type(obj) is SymbolicScalar:
-            return self._scalars.pin(obj)
-        base = base_of(obj)
-        if base not in (tuple, list, dict) or id(obj) in seen or id(obj) in self._state.refs:
-            return obj
-        pairs = Items.of(obj).pairs()
-        values = [self._plain(value, seen | {id(obj)}) for _, value in pairs]
-        changed = [(key, new) for (key, old), new in zip(pairs, values, strict=True) if new is not old]
-        if base is tuple:
-            return tuple.__new__(type(obj), values) if changed and attributes_of(obj) is None else obj
-        # The code may write to it, so it must be the very same one. Its numbers no longer vary anyway.
-        for key, new in changed:
-            base.__setitem__(obj, key, new)
-        return obj
-
-    def for_callee(self, function: Any, args: list[Any]) -> list[Any] | None:
-        """Return the arguments with plain numbers in them, if the function is one that could tell the difference."""
-        # This runs for every call, and a plain loop is quicker than `any`.
-        for cls in map(type, args) if self._scalars.exist else ():
-            if issubclass(cls, _MAY_HOLD_SCALARS):
-                return [self._plain(arg, set()) for arg in args] if _needs_plain_numbers(function) else None
-        return None

@@ -6,6 +6,7 @@ all of its arguments. Code that runs aside, such as an import, is no part of it:
 
 from __future__ import annotations
 
+import sys
 import types
 from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
@@ -24,6 +25,7 @@ from gradkiln._capture.guarding.watching.handing import DRAWN, NOT_ADVANCED
 from gradkiln._capture.guarding.watching.instructions import Instructions
 from gradkiln._capture.guarding.watching.numbers import Numbers
 from gradkiln._capture.guarding.watching.objects import NUMBERS, is_a, is_hashed_by_value, is_transparent
+from gradkiln._capture.guarding.watching.plain import PlainNumbers
 from gradkiln._capture.guarding.watching.stack import NULL, Slots, arguments_of
 from gradkiln._capture.guarding.watching.state import State
 from gradkiln._capture.guarding.watching.trust import Author, author_of
@@ -81,7 +83,10 @@ class Watcher:
         self._calls = Calls(self.state)
         self.handing = self._calls.foreign.handing
         self._numbers = Numbers(self.state, scalars)
-        self._instructions = Instructions(self.state, self._calls, self._numbers, Arrays(self.state, scalars))
+        self._plain = PlainNumbers(self.state, scalars, self._numbers.originals)
+        self._arrays = Arrays(self.state, scalars)
+        self._instructions = Instructions(self.state, self._calls, self._numbers, self._plain, self._arrays)
+        self._stdout = sys.stdout
         # Each code object is kept with its author, so that its `id` stays its own.
         self._authors: dict[int, tuple[Author, CodeType]] = {}
         self.quiet: set[int] = set()
@@ -118,13 +123,16 @@ class Watcher:
         if self._top:
             self.state.refuse(f"{_LOST}; start it outside")
         self._numbers.finish()
+        self._plain.finish()
+        self._arrays.finish()
         self.handing.store(result)
         return result
 
     def only_writes_output(self) -> bool:
         """Whether the instruction that is under way is one like `print`."""
         activation = self._top
-        if activation is None or not activation.is_muted:
+        # A call that has redirected the output may read it.
+        if activation is None or not activation.is_muted or sys.stdout is not self._stdout:
             return False
         # A text that is returned is output only within other output, as a formatter's is.
         while activation:
@@ -271,9 +279,9 @@ class Watcher:
     def on_exception(self, frame: FrameType, error: BaseException) -> None:
         """End an instruction that has raised."""
         if self._top and self._top.frame is frame:
+            self._plain.note_error(error)
             self._top.expected = None
             self._finish(self._top, has_failed=True)
-            self._numbers.note_error(error)
 
     def _finish(self, activation: Activation, *, has_failed: bool) -> None:
         """End the instruction that was under way, and give its result to the actions that waited for that."""

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import gc
+import itertools
 import math
 import operator
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -20,6 +23,8 @@ _UFUNC_OPERATORS: dict[np.ufunc, Callable[..., Any]] = {
 }  # fmt: skip
 # The types of other operands that ask a number for no more than its `__index__`.
 _NOT_NUMERIC = (type(None), str, bytes, list, tuple)
+# From most objects a way leads to all others.
+_MOST_SEARCHED = 500
 
 
 def can_be_symbolic(value: object) -> bool:
@@ -126,6 +131,20 @@ class SymbolicScalar:
 def value_of(operand: Any) -> Any:
     """Return what an operand is in the traced call."""
     return operand.value if type(operand) is SymbolicScalar else operand
+
+
+def holds_scalar(obj: object, skipped: Container[int]) -> bool:
+    """Whether a symbolic scalar lies within an object, apart from in modules and in what has a `skipped` `id`."""
+    waiting: list[Any] = [obj]
+    seen = set[int]()
+    for item in itertools.islice(waiting, _MOST_SEARCHED):
+        if type(item) is SymbolicScalar:
+            return True
+        if id(item) not in seen and id(item) not in skipped and not issubclass(type(item), types.ModuleType):
+            seen.add(id(item))
+            is_function = type(item) is types.FunctionType
+            waiting += (item.__closure__, item.__defaults__) if is_function else gc.get_referents(item)
+    return False
 
 
 def _needs_plain_number(other: object) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln._capture.recording.scalars.scalar import SymbolicScalar, is_operand
+from gradkiln._capture.recording.scalars.scalar import SymbolicScalar, is_operand, value_of
 from gradkiln._core.tensors import TensorBase, for_user, impl_of
 
 _SEQUENCES = (list, tuple)
@@ -32,13 +32,26 @@ def _symbolic(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands, **options: function(*operands, **options) if options else _applied(function, *operands)
 
 
+def _in_halves(function: Callable[..., Any], integers: Sequence[Any]) -> Any:
+    """Fold them so that the result nests only as deep as the logarithm of their count, and so stays a size."""
+    if len(integers) == 1:
+        return integers[0]
+    middle = len(integers) // 2
+    return _applied(function, _in_halves(function, integers[:middle]), _in_halves(function, integers[middle:]))
+
+
 def _extreme(function: Callable[..., Any]) -> Callable[..., Any]:
     def stand_in(*operands: Any, **options: Any) -> Any:
         if options or not operands:
             return function(*operands, **options)
-        items = iter(operands if operands[1:] else operands[0])
+        items, integers = iter(operands if operands[1:] else operands[0]), []
+        for item in items:
+            if type(value_of(item)) is not int:
+                items = itertools.chain([item], items)
+                break
+            integers.append(item)
         # Without any item, this raises Python's own error.
-        first = function(itertools.islice(items, 1))
+        first = _in_halves(function, integers) if integers else function(itertools.islice(items, 1))
         return functools.reduce(functools.partial(_applied, function), items, first)
 
     return stand_in

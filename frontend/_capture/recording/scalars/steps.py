@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -13,13 +14,16 @@ from gradkiln._capture.recording.dynamism import Part
 from gradkiln._capture.recording.scalars import formulas
 from gradkiln._capture.recording.scalars.integers import COMPARISONS, LARGEST_I64, may_overflow, on_sizes
 from gradkiln._capture.recording.scalars.scalar import SymbolicScalar, can_be_symbolic, is_number, is_real, value_of
-from gradkiln._capture.recording.sizes import Origin, SymbolicSizes
+from gradkiln._capture.recording.sizes import Origin, SymbolicSizes, exactly
 from gradkiln._core.modes import modes
 from gradkiln.ir.graph import Graph, Location, Value
 from gradkiln.ir.sizes import UNBOUNDED, Dim, SymInt, hint, holds, is_symbolic, refined
 from gradkiln.ir.sizes.polynomials import Polynomial
-from gradkiln.ir.sizes.symbolic import as_polynomial
+from gradkiln.ir.sizes.symbolic import as_polynomial, size_of, symbols_of
 from gradkiln.ir.types import F64, I64, DType, Shape, TensorType, convert_scalar
+
+# A line that learns more than this of some sizes is in a loop over them. Each fact takes the prover longer.
+_MOST_FACTS_OF_A_LINE = 32
 
 
 class Step(NamedTuple):
@@ -78,6 +82,7 @@ class SymbolicScalars:
         self._setting_path = setting_path
         self._graph = graph
         self._by_size: dict[Polynomial, SymbolicScalar] = {}
+        self._facts_by_line: Counter[Location | None] = Counter()
         self.steps: dict[tuple[Any, ...], Step] = {}
         # By the `id` of a scalar, the input of the graph that each call fills with it.
         self.inputs: dict[int, Value] = {}
@@ -88,7 +93,12 @@ class SymbolicScalars:
     @property
     def exist(self) -> bool:
         """Whether the trace has any symbol or symbolic scalar."""
-        return bool(self.steps or self.sizes.numbers or self.sizes.scope.has_symbols)
+        return bool(self.steps) or self.can_be_avoided
+
+    @property
+    def can_be_avoided(self) -> bool:
+        """Whether it has any that a trace at fixed sizes would not. An optimizer's settings are always symbolic."""
+        return bool(self.sizes.numbers or self.sizes.scope.has_symbols)
 
     # Where scalars come from.
 
@@ -192,8 +202,20 @@ class SymbolicScalars:
             raise
         if function in (int, float) and type(operands[0].value) is function:
             return operands[0]
+        facts = len(self.sizes.scope.facts)
         known = self._known_from_sizes(function, operands, result)
+        if self.has_python and len(self.sizes.scope.facts) > facts:
+            self._limit_facts(operands)
         return self._computed(function, operands, result) if known is None else known
+
+    def _limit_facts(self, operands: tuple[Any, ...]) -> None:
+        """Count a question that took a fact. Fix the symbols that one line keeps asking about, as `range` would."""
+        line = self.sizes.scope.facts[-1].where
+        self._facts_by_line[line] += 1
+        if self._facts_by_line[line] > _MOST_FACTS_OF_A_LINE:
+            symbols = symbols_of(refined(tuple(formulas.sizes_in(operands))))
+            for symbol in sorted(symbols, key=operator.attrgetter("name")):
+                operator.index(size_of(symbol))
 
     def _known_from_sizes(self, function: Callable[..., Any], operands: tuple[Any, ...], result: Any) -> Any:
         """Return a result that is a size, or that bounds and facts about sizes settle. Otherwise return None."""
@@ -290,7 +312,7 @@ class SymbolicScalars:
 
 
 def _key(function: Callable[..., Any], operands: tuple[Any, ...]) -> tuple[Any, ...]:
-    return function, tuple((type(x), repr(x) if is_number(x) or type(x) is str else id(x)) for x in operands)
+    return function, tuple((type(x), exactly(x) if is_number(x) or type(x) is str else id(x)) for x in operands)
 
 
 def _subject(operands: tuple[Any, ...]) -> str:
