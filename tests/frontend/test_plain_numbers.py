@@ -45,6 +45,7 @@ ASKING_THE_TYPE = {
     "len": unless_raising(len),
     "loop": unless_raising(lambda k: [item + 1 for item in k]),
     "subscript": unless_raising(lambda k: k[0]),
+    "groupby": lambda k: [kind for kind, _ in itertools.groupby([k, 1, 0.5], key=type)],
     "is None": lambda k: k is None,
 }
 

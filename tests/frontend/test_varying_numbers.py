@@ -154,6 +154,16 @@ def test_the_greatest_of_many_sizes_is_a_size():
     assert not any(trace.facts for trace in checked(function, calls))
 
 
+def test_reductions_meet_each_item_as_it_then_is():
+    def function(k):
+        buffer = gk.zeros(2)
+        total = sum(buffer.add_(k) if step > 2 else k for step in range(6))
+        others = max(k, Fraction(5, 2), 1) * 1.0, min(map(abs, [k, -2])), functools.reduce(max, range(3), k)
+        return total, others, sum(map(float, range(3)), k), max(word for word in "ab"), outcome(max, iter(()))
+
+    checked(function, [(1,), (3,), (0.5,), (2.75,)])
+
+
 def test_a_size_beyond_64_bits_is_pythons():
     calls = [(k,) for k in (3, 2**21, 2**21 + 5, 2**39, 5)]
     checked(lambda k: (X.double() * k**3, X.long() + k**3), calls)

@@ -64,10 +64,13 @@ class Arrays:
         self._scalars = scalars
         # By the `id` of an array.
         self._tensors: dict[int, Tensor] = {}
+        self._fixed: set[int] = set()
 
     def _tensor_for(self, array: Any) -> Tensor | None:
         state, ref = self._state, self._state.refs.get(id(array))
         if type(array) is not np.ndarray or ref is None or ref.data or not _is_element_type(array.dtype):
+            return None
+        if id(array) in self._fixed:
             return None
         if not self._scalars.has_python or modes.device != CPU or (state.writes and self._is_written(array)):
             return None
@@ -79,6 +82,7 @@ class Arrays:
             # No guard could compare so large a one.
             digest = hash(array.tobytes()) if array.nbytes <= MAX_ARRAY_BYTES else None
             if not self._scalars.sizes.array_varies(ref.path, array.shape, digest, is_argument=not ref.is_state):
+                self._fixed.add(id(array))
                 return None
             ref.is_compared = True
             tensor = self._tensors[id(array)] = _copied(array)

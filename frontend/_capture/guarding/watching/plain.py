@@ -15,7 +15,7 @@ import numpy as np
 
 from gradkiln._capture.guarding.watching.holders import Items, attributes_of, base_of
 from gradkiln._capture.guarding.watching.natives import resolve
-from gradkiln._capture.guarding.watching.objects import MAPPINGS, is_a
+from gradkiln._capture.guarding.watching.objects import MAPPINGS, NUMBERS, is_a
 from gradkiln._capture.guarding.watching.state import State
 from gradkiln._capture.guarding.watching.trust import Author, author_of
 from gradkiln._capture.recording.scalars import SymbolicScalar, SymbolicScalars
@@ -69,7 +69,10 @@ class PlainNumbers:
         base = base_of(obj)
         if base not in (tuple, list, *MAPPINGS) or id(obj) in seen or id(obj) in self._state.refs:
             return obj
-        pairs, seen = Items.of(obj).pairs(), seen | {id(obj)}
+        items = Items.of(obj)
+        if NUMBERS.issuperset(map(type, items.values)):
+            return obj
+        pairs, seen = items.pairs(), seen | {id(obj)}
         values = [self._plain(value, seen) for _, value in pairs]
         changed = [(key, new) for (key, old), new in zip(pairs, values, strict=True) if new is not old]
         if id(obj) in self._originals:

@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,19 +40,27 @@ def _in_halves(function: Callable[..., Any], integers: Sequence[Any]) -> Any:
     return _applied(function, _in_halves(function, integers[:middle]), _in_halves(function, integers[middle:]))
 
 
+def _leading_numbers(iterable: Any) -> tuple[list[Any], Iterator[Any]]:
+    """Return the numbers with which an iterable starts, and the rest. Unlike those, a later item may yet change."""
+    items, numbers = iter(iterable), list[Any]()
+    for item in items:
+        # The first test spares a call, of which the watcher would be told.
+        if type(item) not in (int, float) and not is_operand(item):
+            return numbers, itertools.chain([item], items)
+        numbers.append(item)
+    return numbers, iter(())
+
+
 def _extreme(function: Callable[..., Any]) -> Callable[..., Any]:
     def stand_in(*operands: Any, **options: Any) -> Any:
         if options or not operands:
             return function(*operands, **options)
-        items, integers = iter(operands if operands[1:] else operands[0]), []
-        for item in items:
-            if type(value_of(item)) is not int:
-                items = itertools.chain([item], items)
-                break
-            integers.append(item)
-        # Without any item, this raises Python's own error.
-        first = _in_halves(function, integers) if integers else function(itertools.islice(items, 1))
-        return functools.reduce(functools.partial(_applied, function), items, first)
+        numbers, rest = _leading_numbers(operands if operands[1:] else operands[0])
+        if SymbolicScalar in map(type, numbers):
+            are_integers = all(type(value_of(number)) is int for number in numbers)
+            pairwise = functools.partial(_applied, function)
+            numbers = [_in_halves(function, numbers) if are_integers else functools.reduce(pairwise, numbers)]
+        return function(itertools.chain(numbers, rest))
 
     return stand_in
 
@@ -63,17 +71,15 @@ def _sum_of(start: Any, *numbers: Any) -> Any:
 
 def _sum(iterable: Any, /, start: Any = 0) -> Any:
     """From Python 3.12, `sum` adds floats with more care than `+` does."""
-    items, numbers = iter(iterable), [start]
     if not is_operand(start):
-        return sum(items, start)
-    for item in items:
-        if not is_operand(item):
-            return sum(itertools.chain([item], items), _sum(numbers[1:], start))
-        numbers.append(item)
-    # Up to two terms, that comes to the same.
-    terms = len(numbers) - (type(start) is int and start == 0)
-    is_careful = terms > 2 and any(isinstance(number, float) for number in numbers)
-    return _applied(_sum_of, *numbers) if is_careful else sum(numbers[1:], start)
+        return sum(iterable, start)
+    numbers, rest = _leading_numbers(iterable)
+    if SymbolicScalar in map(type, (start, *numbers)):
+        # Up to two terms, that comes to the same.
+        terms = len(numbers) + (type(start) is not int or start != 0)
+        if terms > 2 and any(isinstance(number, float) for number in (start, *numbers)):
+            return sum(rest, _applied(_sum_of, start, *numbers))
+    return sum(itertools.chain(numbers, rest), start)
 
 
 def _type(obj: Any, *others: Any, **options: Any) -> Any:
@@ -105,7 +111,10 @@ _STAND_INS: dict[int, Callable[..., Any]] = {
 # These may find their numbers in an iterable.
 _REDUCING = frozenset(map(id, (min, max, sum, np.prod)))
 # The native functions that only call another, each with the position of that among its arguments.
-_CALLERS = {id(f): 0 for f in (map, itertools.starmap, functools.reduce, operator.call)} | {id(itertools.accumulate): 1}
+_CALLERS = {
+    **{id(function): 0 for function in (map, itertools.starmap, functools.reduce, operator.call)},
+    **{id(function): 1 for function in (itertools.accumulate, itertools.groupby)},
+}
 
 
 def stand_in_for(function: object) -> Callable[..., Any] | None:
@@ -131,11 +140,21 @@ def _may_meet_scalar(function: object, args: Sequence[Any]) -> bool:
     return type(args[0]) in (types.GeneratorType, map)
 
 
+def _holds_only_values(obj: Any) -> bool:
+    """Whether iterating an object is sure to give no symbolic scalar, and nothing that leads to one."""
+    if type(obj) in _SEQUENCES:
+        return {bool, int, float, str}.issuperset(map(type, obj))
+    return type(obj) in (range, str, bytes, np.ndarray, int, float)
+
+
 def with_stand_ins(function: object, args: Sequence[Any]) -> list[Any] | None:
     """Return a function and its arguments, changed so that calling it fixes no symbolic scalar. None means no need."""
     if stand_in := stand_in_for(function):
         return [stand_in, *args] if _may_meet_scalar(function, args) else None
     position = _CALLERS.get(id(function), len(args))
     if position < len(args) and (stand_in := stand_in_for(args[position])):
-        return [function, *args[:position], stand_in, *args[position + 1 :]]
+        before, after = args[:position], args[position + 1 :]
+        # A twin is far slower than its function. A `partial` may bring scalars of its own.
+        if type(args[position]) is functools.partial or not all(map(_holds_only_values, (*before, *after))):
+            return [function, *before, stand_in, *after]
     return None
