@@ -180,7 +180,11 @@ def _ranges(atom: Atom) -> _Ranges:
     scale = atom.right if isinstance(atom, FloorDiv) else ONE
     low, high = (scale * Polynomial.of(bound) for bound in interval_of(atom))
     if isinstance(atom, FloorDiv):
-        return scale, list(itertools.product([atom.left - scale + ONE, low], [atom.left, high]))
+        highs, least = [atom.left, high], atom.left.interval[0]
+        if scale.constant and least % scale.constant:
+            # It rises by at most 1 at a time from its least value. So `n // 3 < n` where `n` is positive.
+            highs.append(low + scale * (atom.left - Polynomial.of(least)))
+        return scale, list(itertools.product([atom.left - scale + ONE, low], highs))
     if isinstance(atom, Extreme):
         sides = atom.left, atom.right
         return scale, [sides, *((side, high if atom.function == "max" else low) for side in sides), (low, high)]

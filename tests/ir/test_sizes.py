@@ -166,3 +166,8 @@ def test_a_deep_minimum_whose_terms_cancel_is_still_bounded():
     rows = (n + 2) // 3
     assert provable(minimum(rows - minimum(rows, 1), 1) >= 0)
     assert provable(minimum(3 % maximum(n, 1), n) >= 0)
+
+
+def test_a_quotient_is_below_its_positive_dividend():
+    n, m = size_of(SizeSymbol("n", 1, 1 << 40, 9)), size_of(SizeSymbol("m", 0, 1 << 40, 9))
+    assert provable((n // 3 + 1) * m <= n * m) and not provable((n // 3 + 2) * m <= n * m)
