@@ -28,6 +28,7 @@ _SQRT_HALF_BITS = 0x3F3504F3
 # In float32, exp is 0 below the first and infinite from the second. expm1 is -1 below the third.
 _EXP_UNDERFLOWS, _EXP_OVERFLOWS, _EXPM1_SATURATES = -104, 89, -20
 _TANH_SATURATES = 10
+_AVX512_LANES = 16
 # A minimax fit of exp's relative error (3e-09) for |r| <= ln 2 / 2.
 _EXP = (1.0, 1.0, 0.4999999341, 0.1666652011, 0.04166839422, 0.008368780548, 0.001381446685)
 
@@ -56,11 +57,16 @@ def _power_of_two(n: Vec) -> Vec:
     return ((n + 127) << 23).convert("bitcast", F32)
 
 
+def _remainder(x: Vec, n: Vec) -> Vec:
+    """Return x - n ln 2."""
+    return n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
+
+
 def _reduced(x: Vec) -> tuple[Vec, Vec]:
     """Return n and r such that x = n ln 2 + r, with |r| <= ln 2 / 2."""
     shifted = x.fma(1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
-    return shifted.convert("bitcast", I32) - _ROUNDER_BITS, n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
+    return shifted.convert("bitcast", I32) - _ROUNDER_BITS, _remainder(x, n)
 
 
 def _exp_parts(x: Vec) -> tuple[Vec, Vec]:
@@ -70,17 +76,34 @@ def _exp_parts(x: Vec) -> tuple[Vec, Vec]:
 
 
 def _exp(x: Vec) -> Vec:
+    return _unclamped_exp(x.at_most(_EXP_OVERFLOWS))
+
+
+def _unclamped_exp(x: Vec) -> Vec:
     # Masked scores are -inf. Computing their underflow would be slow on processors that trap on denormals.
     vanishes = x < _EXP_UNDERFLOWS
-    n, r = _reduced(vanishes.select(0, x.at_most(_EXP_OVERFLOWS)))
-    power = _polynomial(r, _EXP)
-    if x.fn.module.target.vector_bytes == 64 and x.lanes >= 16:
-        # One instruction in AVX-512, and a call for each lane elsewhere.
-        scaled = power.derive(x.fn.external(f"llvm.ldexp.{x.suffix}.{n.suffix}", x.type, [str(power), str(n)]))
-    else:
-        half = n >> 1  # two factors reach the denormals and infinity
-        scaled = power * _power_of_two(half) * _power_of_two(n - half)
-    return vanishes.select(0, scaled)
+    if x.fn.module.target.has_avx512 and x.lanes % _AVX512_LANES == 0:
+        # AVX-512 scales in one instruction, which skips the lanes that vanish.
+        n = x.fma(1 / math.log(2), _ROUNDER) - _ROUNDER
+        return vanishes.select(0, _scaled(_polynomial(_remainder(x, n), _EXP), n))
+    n, r = _reduced(vanishes.select(0, x))
+    half = n >> 1  # two factors reach the denormals and infinity
+    return vanishes.select(0, _polynomial(r, _EXP) * _power_of_two(half) * _power_of_two(n - half))
+
+
+def _scaled(x: Vec, n: Vec) -> Vec:
+    """Return x 2^n with AVX-512. LLVM's `ldexp` would take n as an integer, and convert it back."""
+    if x.lanes > _AVX512_LANES:
+        lanes = range(x.lanes)
+        for first in lanes[::_AVX512_LANES]:
+            register = lanes[first : first + _AVX512_LANES]
+            part = _scaled(x.shuffle(x, register), n.shuffle(n, register))
+            repeated = part.shuffle(part, [lane % _AVX512_LANES for lane in lanes])
+            x = x.shuffle(repeated, [lane + x.lanes if lane in register else lane for lane in lanes])
+        return x
+    every_lane, current_rounding = "i16 -1", "i32 4"
+    arguments = [str(x), str(n), str(x), every_lane, current_rounding]
+    return x.derive(x.fn.external("llvm.x86.avx512.mask.scalef.ps.512", x.type, arguments))
 
 
 def _expm1(x: Vec) -> Vec:
@@ -166,3 +189,8 @@ def _function(name: str, x: Vec, *others: Vec) -> Vec:
 def apply(op: str, operands: Sequence[Vec], dtype: DType) -> Vec:
     """Apply an elementwise op, with these maths functions."""
     return scalar.apply(op, operands, dtype, _function)
+
+
+def exp_of_nonpositive(x: Vec) -> Vec:
+    """Return the same bits as `exp` in fewer instructions, given that no lane is positive. A lane may be NaN."""
+    return _unclamped_exp(x) if x.dtype is F32 else libm("exp", x)

@@ -118,6 +118,7 @@ def attention_step(causal, has_bias, width=8):
 @pytest.mark.parametrize(("causal", "has_bias"), [(True, False), (False, True)])
 def test_attention_is_tiled_though_it_was_traced_on_one_query(causal, has_bias):
     points = [(2, 3, 0, 5), (2, 3, 5, 0), (0, 2, 3, 3), (2, 0, 3, 3), (1, 1, 1, 1), (2, 3, 200, 1), (2, 2, 131, 67)]
+    points.append((1, 2, 50, 105))
     planned = check_against_the_interpreter(attention_step(causal, has_bias), points)
     assert {"attend", "attend_gradient"} <= set(ops(planned))
 

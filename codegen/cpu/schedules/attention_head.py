@@ -15,11 +15,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from gradkiln.codegen.cpu import maths
 from gradkiln.codegen.cpu.context import KernelContext
 from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.point import Point
-from gradkiln.codegen.cpu.pointer import Pointer, StridedMatrix
+from gradkiln.codegen.cpu.pointer import CACHE_LINE, Pointer, StridedMatrix
 from gradkiln.codegen.cpu.schedules.dots import call_dots
 from gradkiln.codegen.cpu.schedules.microkernel import Microkernel, RegisterTile, call_microkernel, fitting_tiles
 from gradkiln.codegen.cpu.schedules.packing import Panel, pack
@@ -29,7 +28,7 @@ from gradkiln.ir.sizes import Dim, is_symbolic, maximum, minimum, possible, uppe
 from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.types import BOOL
 
-_QUERY_BLOCK_SIZES = (16, 32, 64)
+_QUERY_BLOCK_SIZES = (16, 32, 48, 64)
 _KEY_BLOCK_SIZE = 128
 # A microkernel with code for every height grows with the square of its rows.
 _MOST_VARYING_ROWS = 8
@@ -79,6 +78,7 @@ class Head:
         self.ctx = ctx
         self.fn = ctx.fn
         self.attention = attention
+        self._indices = indices
         point = Point(ctx, indices=indices)
         self.operands = [StridedMatrix(point.address(m.access), *m.strides) for m in attention.operands]
         self.results = [StridedMatrix(point.address(m.access), *m.strides) for m in attention.results]
@@ -100,6 +100,20 @@ class Head:
         self._scratch_used += round_up(upper_bound(rows), self.register_lanes) * width
         return StridedMatrix(start, width)
 
+    def prefetch_next_head(self, row: Vec) -> None:
+        """Prefetch a row of the next head's Q, K, V and output. Rows may lie too far apart for the hardware to."""
+        attention, line = self.attention, CACHE_LINE // self.attention.dtype.itemsize
+        axes = [axis for axis, size in self.ctx.kernel.parallel_axes.items() if possible(size > 1)]
+        if not axes:
+            return
+        point = Point(self.ctx, indices=self._indices | {axes[-1]: self._indices[axes[-1]] + 1})
+        q, k, v, output = *attention.operands[:3], attention.results[0]
+        for matrices, width in ((q, k), attention.head_dim), ((v, output), attention.value_dim):
+            rows = [point.address(m.access) + row * m.strides[0] for m in matrices if m.strides[1] == 1]
+            with self.fn.loop(0, width, line) as column:
+                for start in rows:
+                    (start + column).prefetch()
+
     def query_block(self, first: Vec) -> Block:
         """Return the block of queries that starts at `first`."""
         return Block.starting_at(first, self.query_block_size, self.attention.queries)
@@ -116,7 +130,7 @@ class Head:
 
     def lanes(self, block: Block) -> int:
         """Return how many of a block softmax takes at a time."""
-        return min(block.width, self.register_lanes * self.ctx.target.interleave)
+        return math.gcd(block.width, self.register_lanes * self.ctx.target.interleave)
 
     def pack_transposed(self, source: StridedMatrix, rows: Block, columns: Dim, into: Pointer) -> StridedMatrix:
         """Return the transpose of some rows of a matrix of so many columns, in the memory `into`."""
@@ -208,10 +222,6 @@ class Head:
             lanes_before_key = (keys.first + key - queries.first - query).at_least(0)
             score = self.fn.first_lanes(lanes_before_key, lanes).select(-math.inf, score)
         return score
-
-    def exp(self, x: Vec) -> Vec:
-        """Return e to the power of each lane."""
-        return maths.apply("exp", [x], self.attention.dtype)
 
     def query_mask(self, queries: Block, query: Vec) -> Vec | None:
         """Return which lanes of the vector from `query` on lie within the block, unless every block is whole."""

@@ -6,6 +6,7 @@ order of the forward loops and the single division at their end, Dao, "FlashAtte
 
 Products run on the GEMM microkernel. Softmax is vectorised along the queries, as `attention_head.py` explains.
 Blocks that a causal mask hides are skipped. `_Decoding` serves a symbolic number of queries that turns out tiny.
+While the forward pass takes exponentials, it prefetches the next head.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradkiln.codegen.cpu import maths
 from gradkiln.codegen.cpu.context import KernelContext, Work, scaled
 from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.pointer import Pointer, StridedMatrix
@@ -150,13 +152,18 @@ class _Forward:
         slot.store(new_max)
 
         slot = self.factors + query
-        correction = head.exp(old_max - new_max)
+        correction = maths.exp_of_nonpositive(old_max - new_max)
         slot.store(correction)
 
         running.set(old_max.like(0))
+        first_query = self.queries.first + query
         with fn.loop(0, keys.length) as key:
+            # This loop has loads to spare. Each vector of queries asks for the rows that bear its own numbers.
+            row = keys.first + key
+            with fn.when((row >= first_query) & (row < first_query + lanes)):
+                head.prefetch_next_head(row)
             slot = head.scores.row(key) + query
-            power = head.exp(slot.load(lanes) - new_max)
+            power = maths.exp_of_nonpositive(slot.load(lanes) - new_max)
             slot.store(power)
             running.set(running.get() + power)
         (self.sums + query).store((self.sums + query).load(lanes).fma(correction, running.get()))
@@ -210,13 +217,13 @@ class _Decoding(_Forward):
             (row + key).store(score)
             running.set(running.get().at_least(score))
         new_max = _across_lanes(running.get(), Vec.at_least)
-        correction = head.exp(old_max - new_max)
+        correction = maths.exp_of_nonpositive(old_max - new_max)
         (self.maxima + query).store(new_max)
         (self.factors + query).store(correction)
 
         running.set(old_max.like(0))
         with fn.loop(0, keys.length, lanes) as key:
-            power = head.exp((row + key).load(lanes) - new_max)
+            power = maths.exp_of_nonpositive((row + key).load(lanes) - new_max)
             (row + key).store(power)
             running.set(running.get() + power)
         (self.sums + query).store((self.sums + query).load().fma(correction, _across_lanes(running.get(), Vec.__add__)))
@@ -280,7 +287,8 @@ class _Backward:
         reciprocal = for_these_queries(reciprocals)
         delta = for_these_queries(self.delta.start)
         with head.fn.loop(0, keys.length) as key:
-            weight = head.exp(head.score(queries, keys, key, query) - maximum) * reciprocal
+            shifted = head.score(queries, keys, key, query) - maximum
+            weight = maths.apply("exp", [shifted], shifted.dtype) * reciprocal
             (head.scores.row(key) + query).store(weight)
             slot = d_scores.row(key) + query
             slot.store((slot.load(lanes) - delta) * head.attention.scale * weight)
