@@ -117,10 +117,10 @@ def _is_deep(atom: Atom) -> bool:
 
 
 @remembered
-def _has_tight_interval(atom: Extreme) -> bool:
+def _has_tight_interval(atom: Extreme | FloorDiv) -> bool:
     """Whether no terms within it can cancel, as those of `n - min(n, 1)` do."""
     sides = atom.left, atom.right
-    inner = [part for side in sides for part in side.atoms if isinstance(part, Extreme)]
+    inner = [part for side in sides for part in side.atoms if not isinstance(part, SizeSymbol)]
     return all(sum(map(len, side.terms)) <= 1 for side in sides) and all(map(_has_tight_interval, inner))
 
 

@@ -398,3 +398,15 @@ def test_an_iterator_that_is_written_in_python_is_followed():
     counter = Counter()
     function = gk.compile(lambda x: x * next(counter))
     assert [function(X)[0].item() for _ in range(3)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_array_that_shares_memory_with_a_written_tensor_is_warned_of(dynamic):
+    def function(tensor, array):
+        tensor.add_(1)
+        return gk.tensor(array)
+
+    tensor = gk.zeros(4)
+    assert gk.compile(function, dynamic=dynamic)(tensor[:2], tensor.numpy()[2:]).tolist() == [0, 0]
+    with pytest.warns(gk.UncheckedWarning, match="the array array shares memory with a tensor that is written here"):
+        gk.compile(function, dynamic=dynamic)(tensor[:2], tensor.numpy()[1:])

@@ -165,6 +165,7 @@ def test_a_deep_minimum_whose_terms_cancel_is_still_bounded():
     n = size_of(SizeSymbol("n", 0, 1 << 40, 9))
     rows = (n + 2) // 3
     assert provable(minimum(rows - minimum(rows, 1), 1) >= 0)
+    assert provable(minimum((n + 1 - minimum(rows, n)) // 2, 1) >= 0)
     assert provable(minimum(3 % maximum(n, 1), n) >= 0)
 
 

@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
+
 from gradkiln._capture.guarding.watching.changes import Change
 from gradkiln._capture.guarding.watching.watcher import Watcher, aside
 from gradkiln._capture.recording.dynamism import Dynamism
@@ -40,6 +42,7 @@ class WatchedTrace(Trace):
         self.watcher.start_from(function, named_arguments(function, args), kwargs)
         with signals.deferred(), self.watcher.apart_from_garbage():
             result = super().run(function, args, kwargs)
+        self._doubt_shared_arrays()
         for doubt in self.state.doubts:
             if doubt.is_fatal:
                 self.state.refuse(doubt.problem, doubt.line)
@@ -47,6 +50,13 @@ class WatchedTrace(Trace):
             if id(generator._state) in self.shadows and (ref := self.state.pin(generator._state, "")):
                 ref.path = "generator"
         return result
+
+    def _doubt_shared_arrays(self) -> None:
+        """The call sees an array as it was before, even where it has written to a tensor in the same memory."""
+        for ref in self.state.refs.values():
+            is_read = type(ref.obj) is np.ndarray and (ref.data or ref.is_compared)
+            if is_read and (line := self.memory.line_that_writes(*np.lib.array_utils.byte_bounds(ref.obj))):
+                self.state.doubt(f"the array {ref.path} shares memory with a tensor that is written here", line=line)
 
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Make the call under the watcher."""

@@ -154,6 +154,12 @@ class OuterMemory:
         roots = (window for window in self._windows if window.final and not window.parent)
         return {root.initial: list(filter(None, root.written_at)) for root in roots if root.initial}
 
+    def line_that_writes(self, start: int, end: int) -> Location | None:
+        """Return a line that writes to a tensor which lies partly between two addresses of the host, if one does."""
+        roots = (root for root in self._windows if root.final and not root.parent and root.device == CPU)
+        lines = (line for root in roots if max(root.start, start) < min(root.end, end) for line in root.written_at)
+        return next(filter(None, lines), None)
+
     def window(self, storage: Storage, address: int, layout: Layout) -> Window:
         """Return a window for the tensor at `address`, whose `layout` starts there."""
         span = layout.span()[1]
