@@ -63,6 +63,10 @@ def _pointwise_index(name: str, input: Tensor, dim: int, index: Tensor) -> tuple
     x = _at_least_1d(read(input))
     positions = _at_least_1d(index_operand(index))
     axis = wrap_dim(dim, input.ndim)
+    if len(positions.shape) != len(x.shape):
+        raise RuntimeError(
+            f"{name}: the index must have {input.ndim} dimensions, as the input has, but has {index.ndim}"
+        )
     part = _corner(name, x, replaced(positions.shape, axis, x.shape[axis]))
     return x, part, checked(positions, x.shape[axis], axis, "RuntimeError"), axis
 
