@@ -189,4 +189,6 @@ class Executable:
             if failed := self._run_steps(frame, first, first + count, bases, address):
                 raise self._failure(failed - 1, _failed_value(scratch), sizes)
 
+        # `bases` has only their addresses.
+        vars(run)["memory"] = *buffers, arena
         return run

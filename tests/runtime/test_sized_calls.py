@@ -1,6 +1,7 @@
 """One loaded program at many sizes: what it refuses, the memory that it takes, and calls from several threads."""
 
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -167,7 +168,9 @@ def test_the_pool_of_a_released_artifact_runs_it_too(program):
 
 def test_it_can_be_run_a_step_at_a_time(program):
     loaded, (x, y, calls), result = Executable(program), arrays(9, 4), np.zeros((4, 9), np.float32)
-    run = loaded.stepper([x, y, calls, result], aligned_bytes(1024), (9, 4))
+    arena = aligned_bytes(1024)
+    run, arena = loaded.stepper([x, y, calls, result], arena, (9, 4)), weakref.ref(arena)
+    assert arena() is not None
     for step in range(len(program.steps)):
         run(step, 1)
     assert np.array_equal(result, np.outer(y, np.sort(x.sum(1))))

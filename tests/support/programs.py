@@ -91,7 +91,11 @@ def _largest(observation):
     return max((np.abs(array).max(initial=0) for array in arrays), default=0)
 
 
-def _expected(program, errors=RuntimeError):
+# A program that changes the shape of its state may fail in a later call, and must then fail everywhere.
+CALL_ERRORS = RuntimeError, IndexError
+
+
+def _expected(program, errors=CALL_ERRORS):
     steps = []
     try:
         for step in observations(gk, program, lambda function: function):
@@ -105,7 +109,7 @@ def _expected(program, errors=RuntimeError):
     return steps
 
 
-def _follow(expected, actual, refusals, who, errors=RuntimeError):
+def _follow(expected, actual, refusals, who, errors=CALL_ERRORS):
     """Compare step by step, and return how many steps were compared."""
     for count, step in enumerate(expected):
         try:

@@ -56,7 +56,7 @@ from gradkiln.codegen.cpu.schedules.microkernel import Prefetch
 from gradkiln.codegen.loops.builder import unravel
 from gradkiln.codegen.loops.kernel import Gemm, moves
 from gradkiln.codegen.loops.tiling import ceil_div
-from gradkiln.ir.sizes import Dim, is_symbolic, minimum, possible, provable
+from gradkiln.ir.sizes import Dim, is_symbolic, maximum, minimum, possible, provable
 
 # A matrix of fewer bytes is probably in the L2 cache already, and is not prefetched.
 _LARGE_BYTES = 1 << 17
@@ -196,7 +196,7 @@ class _GemmEmitter:
         carry, next_k_number = divmod(k_number + 1, plan.k.blocks)
         start = self.address_in_b(matrix, panel + carry, next_k_number)
         # What each tile asks for in each step along K, in elements and in cache lines.
-        share = (nr - 1) // plan.tiles_per_block + 1
+        share = (nr - 1) // maximum(plan.tiles_per_block, 1) + 1
         lines = (share - 1) // self.line_elements + 1
 
         def part_of_range(index: Vec) -> Prefetch:

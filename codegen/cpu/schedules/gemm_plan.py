@@ -199,7 +199,7 @@ def _fewest_blocks(size: Dim, most: Dim) -> Dim:
 
 def _even_length(size: Dim, most: Dim) -> Dim:
     """Return the length, from 1 to `most`, that cuts a size into the fewest blocks of about equal length."""
-    return maximum(size - 1, 0) // _fewest_blocks(size, most) + 1
+    return _share(size, _fewest_blocks(size, most))
 
 
 def _block_k(k_sizes: Shape, tile: RegisterTile) -> KBlocking:
@@ -221,13 +221,18 @@ def _block_k(k_sizes: Shape, tile: RegisterTile) -> KBlocking:
     return KBlocking(first, tuple(lengths), counts)
 
 
+def _share(size: Dim, parts: Dim) -> Dim:
+    """Return the largest of so many equal parts, and at least 1. The prover need not see that there is a part."""
+    return maximum(size - 1, 0) // maximum(parts, 1) + 1
+
+
 def _block_m(m_tiles: Dim, tile: RegisterTile) -> Dim:
     """Return the tiles in each block of MC rows, which are at least 1."""
     last_tile = maximum(m_tiles - 1, 0)
     # An even number of blocks gives each of two threads the rows that it wrote in the kernel before.
     pairs = (last_tile * tile.mr + tile.mr - 1) // (2 * _MAX_MC)
     further_blocks = minimum(2 * pairs + 1, last_tile // (_SINGLE_BLOCK_M // tile.mr + 1))
-    return last_tile // (further_blocks + 1) + 1
+    return _share(last_tile + 1, further_blocks + 1)
 
 
 def _choose_readings(
