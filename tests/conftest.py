@@ -1,4 +1,6 @@
+import collections
 import gc
+import itertools
 import os
 import sys
 
@@ -20,6 +22,21 @@ settings.register_profile(
 settings.load_profile("seeded")
 # With PyTorch and numba loaded, the default spends a sixteenth of the time in collecting.
 gc.set_threshold(50_000)
+
+# Of the cases of a large table, an everyday run takes one in so many.
+TABLE_STEP = 5
+
+
+def pytest_collection_modifyitems(config, items):
+    """Thin out the large tables, unless all cases are asked for or the run names its own tests."""
+    wants_all = os.environ.get("GRADKILN_TEST_TABLES") == "all" or os.environ.get("GRADKILN_TEST_SWEEP")
+    if wants_all or config.args_source is config.ArgsSource.ARGS or config.option.keyword or config.option.markexpr:
+        return
+    counters = collections.defaultdict(itertools.count)
+    cases = [item for item in items if item.get_closest_marker("table")]
+    left_out = {item for item in cases if next(counters[item.function]) % TABLE_STEP}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -109,6 +109,7 @@ def with_gradients(function, *tensors):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.table
 def test_convolutions_and_their_gradients(seed):
     rng = random.Random(seed)
     rank, groups = rng.choice([1, 2, 2]), rng.choice([1, 1, 1, 2, 20])
@@ -139,6 +140,7 @@ def test_convolutions_and_their_gradients(seed):
     ],
 )
 @pytest.mark.parametrize("dtype", [gk.float32, gk.float64])
+@pytest.mark.table
 def test_attention_and_its_gradients(heads, queries, keys, width, value_width, causal, bias, dtype):
     q, k = gk.randn(*heads, queries, width, dtype=dtype), gk.randn(*heads, width, keys, dtype=dtype).mT
     v, mask = gk.randn(*heads, keys, value_width, dtype=dtype), bias and gk.rand(bias) < 0.6

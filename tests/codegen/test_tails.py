@@ -46,6 +46,7 @@ def share_of(points, lanes, rng):
 
 
 @pytest.mark.parametrize("name", ALL_SCHEDULES if IS_WHOLE else SCHEDULES)
+@pytest.mark.table
 def test_a_kernel_writes_its_elements_and_touches_no_others(runner, name, request, record_property):
     schedule, lanes, wrong = ALL_SCHEDULES[name], runner.target.vector_bytes // 4, []
     points = [(*pair, n) for pair in schedule.pairs for n in schedule.lengths(lanes)]
@@ -60,6 +61,7 @@ def test_a_kernel_writes_its_elements_and_touches_no_others(runner, name, reques
 
 
 @pytest.mark.parametrize(("runner", "name"), SYMBOLIC, indirect=["runner"])
+@pytest.mark.table
 def test_one_kernel_serves_every_length(runner, name, request):
     schedule, rng, wrong = ALL_SCHEDULES[name], random.Random(request.node.name), []
     lengths = sorted({0, 1, *schedule.lengths(runner.target.vector_bytes // 4)})

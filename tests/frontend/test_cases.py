@@ -16,6 +16,7 @@ def eager(function):
     return function
 
 
+@pytest.mark.table
 def test_compiled_equals_eager(case):
     runs = gk.debug.counters()["runs"]
     with hardened():

@@ -52,6 +52,7 @@ def test_float16_is_kept(row):
 
 
 @pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.table
 def test_compiled_equals_eager(group):
     def run(jit):
         gk.manual_seed(0)

@@ -69,6 +69,7 @@ def check_compiled(function, inputs, make, **options):
 
 @each(CASES)
 @pytest.mark.parametrize("target", TARGETS, ids=lambda name: name or "host")
+@pytest.mark.table
 def test_compiled_equals_eager(case, target, monkeypatch):
     monkeypatch.setenv("GRADKILN_TARGET", target)
     check_compiled(
@@ -82,6 +83,7 @@ def test_compiled_equals_eager(case, target, monkeypatch):
 
 @each(DIFFERENTIABLE)
 @pytest.mark.parametrize("target", TARGETS, ids=lambda name: name or "host")
+@pytest.mark.table
 def test_compiled_gradients_equal_eager(case, target, monkeypatch):
     monkeypatch.setenv("GRADKILN_TARGET", target)
     inputs = [sample(case, variant, "float32") for variant in VARIANTS]

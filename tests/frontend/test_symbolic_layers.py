@@ -107,6 +107,7 @@ def each(share):
 
 
 @each(1)
+@pytest.mark.table
 def test_one_trace_trains_at_all_sizes(row):
     with interpreted():
         check(row, training=True)

@@ -57,6 +57,7 @@ def traces_over(case, all_sizes, layout="dense", dtype=None):
 
 @pytest.mark.filterwarnings("ignore::gradkiln.RetraceWarning")
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.table
 def test_one_trace_serves_all_sizes(case):
     traces = traces_over(case, SIZES)
     assert traces[0].symbols

@@ -41,6 +41,7 @@ LEAST_SIZES = {"topk": 2, "roll": 2, "assign": 1, "slice": 1}
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if c.name not in NOT_TRACEABLE], ids=lambda case: case.name)
+@pytest.mark.table
 def test_the_op_table(case):
     dtype = "float64" if "float64" in case.dtypes else case.dtypes[0]
     letters = sorted({size for arg in case.args for size in arg.partition(":")[0].split() if size.isalpha()})
@@ -102,6 +103,7 @@ def cnn():
 
 @pytest.mark.parametrize("as_if_large", [False, True])
 @pytest.mark.parametrize("make", [mlp, transformer, cnn])
+@pytest.mark.table
 def test_a_training_step_serves_every_batch_and_length(make, as_if_large):
     model, arguments = make()
     graph = symbolic_trace(training_step(model), arguments, [BATCH, LENGTH])
@@ -214,6 +216,7 @@ def test_winograd_is_chosen_by_the_hint_and_is_right_at_any_size():
     ],
     ids=["every_other", "at_most_four", "thirds", "windows", "product"],
 )
+@pytest.mark.table
 def test_quotients_and_extremes_to_the_second_derivative(function, as_if_large):
     n = size_of(SizeSymbol("n", 3, 600, 20))
     with hardened(as_if_large):

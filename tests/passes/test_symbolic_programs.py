@@ -78,6 +78,7 @@ def program(rng):
 
 
 @pytest.mark.parametrize("seed", range(EXAMPLES // 2))
+@pytest.mark.table
 def test_a_random_graph_means_the_same_after_each_pass(seed):
     rng = random.Random(seed)
     graph = program(rng)
