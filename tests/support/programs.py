@@ -155,14 +155,19 @@ def check_sized_program(versions):
     def shared(function):
         return lambda *arguments: compiled(*arguments, *(function.__globals__[name] for name in "ksi"))
 
-    with hardened(first.as_if_large):
-        for version in versions:
-            gk.manual_seed(0)
-            expected = _expected(version, SIZE_ERRORS)
-            gk.manual_seed(0)
-            actual = observations(gk, version, shared)
-            steps.append(_follow(expected, actual, COMPILE_REFUSES, f"compiled at {version.shape}", SIZE_ERRORS))
-            counts.append(len(size_reports(compiled)))
+    try:
+        with hardened(first.as_if_large):
+            for version in versions:
+                gk.manual_seed(0)
+                expected = _expected(version, SIZE_ERRORS)
+                gk.manual_seed(0)
+                actual = observations(gk, version, shared)
+                steps.append(_follow(expected, actual, COMPILE_REFUSES, f"compiled at {version.shape}", SIZE_ERRORS))
+                counts.append(len(size_reports(compiled)))
+    except IRError as error:
+        # A bound that a pass cannot prove costs a trace at fixed sizes, which was compared and counts as a failure.
+        if len(steps) < len(versions) or not re.search("cannot tell whether|repeats elements", str(error)):
+            raise
     failures = [report.failure for report in size_reports(compiled) if report.failure]
     return Outcome(steps, [old < new for old, new in itertools.pairwise(counts)], failures)
 
