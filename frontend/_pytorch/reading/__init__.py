@@ -1,0 +1,1 @@
+"""From PyTorch's FX graphs to plain ones. Everything in here imports PyTorch."""
