@@ -111,8 +111,9 @@ def test_no_import_is_hidden_in_a_call():
     ]
 
 
-def test_pytorch_is_never_imported():
-    assert not [name for tree in sources().values() for name in imported(tree) if name.startswith("torch")]
+def test_only_the_importer_of_its_graphs_imports_pytorch():
+    users = [module for module, tree in sources().items() if any(name.startswith("torch") for name in imported(tree))]
+    assert all(module.startswith(("gradkiln._pytorch.reading", "gradkiln._pytorch.dynamo")) for module in users)
 
 
 def loaded_by(script):
