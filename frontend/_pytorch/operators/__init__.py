@@ -1,4 +1,13 @@
 """The translations of ATen's ops. Importing a file enters its own in the table."""
 
+from gradkiln._pytorch.operators import aliasing as aliasing
+from gradkiln._pytorch.operators import copies as copies
+from gradkiln._pytorch.operators import creation as creation
+from gradkiln._pytorch.operators import indexing as indexing
+from gradkiln._pytorch.operators import ordering as ordering
 from gradkiln._pytorch.operators import pointwise as pointwise
+from gradkiln._pytorch.operators import products as products
+from gradkiln._pytorch.operators import rearranging as rearranging
+from gradkiln._pytorch.operators import reductions as reductions
+from gradkiln._pytorch.operators import views as views
 from gradkiln._pytorch.operators.record import OPERATORS as OPERATORS

@@ -1,0 +1,47 @@
+"""Ops that address elements through index tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from gradkiln._ops import indexing, subscripts
+from gradkiln._pytorch.operators.record import translates
+from gradkiln.ir.types import BOOL, U8
+
+if TYPE_CHECKING:
+    from gradkiln._tensor import Tensor
+
+translates("index_select")(indexing.index_select)
+translates("index_add")(indexing.index_add)
+translates("index_copy")(indexing.index_copy)
+translates("index_fill.int_Scalar index_fill.int_Tensor")(indexing.index_fill)
+translates("scatter.src scatter.value")(indexing.scatter)
+translates("scatter_add")(indexing.scatter_add)
+
+
+@translates("gather")
+def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
+    return indexing.gather(x, dim, index)
+
+
+def _key(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    return tuple(slice(None) if index is None else index for index in indices)
+
+
+def _has_no_mask(x: Any, indices: Sequence[Any], *rest: Any) -> bool:
+    return not any(index is not None and index.dtype in (BOOL, U8) for index in indices)
+
+
+@translates("index.Tensor _unsafe_index.Tensor", accepts=_has_no_mask)
+def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    return subscripts.getitem(x, _key(indices))
+
+
+def _needs_no_count(x: Any, indices: Sequence[Any], values: Any, *rest: Any) -> bool:
+    return _has_no_mask(x, indices) or (sum(index is not None for index in indices) == 1 and not values.ndim)
+
+
+@translates("index_put _unsafe_index_put", accepts=_needs_no_count)
+def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
+    return subscripts.index_put(x, _key(indices), values, accumulate)
