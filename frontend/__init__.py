@@ -27,7 +27,6 @@ from gradkiln._ops.derived import *
 from gradkiln._ops.devices import *
 from gradkiln._ops.dtypes import *
 from gradkiln._ops.einsum import *
-from gradkiln._ops.exchange import *
 from gradkiln._ops.indexing import *
 from gradkiln._ops.pointwise import *
 from gradkiln._ops.products import *

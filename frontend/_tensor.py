@@ -26,7 +26,8 @@ from gradkiln._ops import (
 )
 from gradkiln._ops.arguments import Size, is_number, wrap_dim
 from gradkiln._ops.devices import DEVICES, device
-from gradkiln._ops.foreign import DL_CPU, DL_CUDA, cuda_interface
+from gradkiln._ops.dlpack import DL_CPU, DL_CUDA
+from gradkiln._ops.foreign import cuda_interface
 from gradkiln._ops.inplace import in_place
 from gradkiln.ir.layout import is_contiguous
 from gradkiln.ir.types import DTYPES, F32, Array, DType

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from gradkiln._backend.devices import backend_of, on_host
 from gradkiln._core.impl import CUT_OFF, LEAF, UNREAD, TensorImpl, compact, escaped_error
 from gradkiln._core.modes import modes, refuse_nan_search
+from gradkiln._core.pytorch import kind_of
 from gradkiln._core.recorder import Operand, converted
 from gradkiln._core.tape import link, tape_node
 from gradkiln.ir.graph import Value
@@ -41,7 +42,7 @@ def impl_of(tensor: TensorBase) -> TensorImpl:
     try:
         impl = tensor._impl
     except AttributeError:
-        raise TypeError(f"expected a Tensor, but got {type(tensor).__name__}") from None
+        raise TypeError(f"expected a Tensor, but got {kind_of(tensor)}") from None
     trace = modes.trace
     if impl.trace is trace:
         return impl

@@ -10,6 +10,7 @@ import numpy as np
 
 from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import modes
+from gradkiln._core.pytorch import is_pytorch, kind_of
 from gradkiln._core.recorder import Operand, create
 from gradkiln._core.tensors import TensorBase, as_dim, impl_of, new_tensor, read, shape_of, wrap
 from gradkiln._ops.arguments import (
@@ -25,23 +26,25 @@ from gradkiln._ops.arguments import (
     with_numpy_keywords,
 )
 from gradkiln._ops.devices import get_default_device, memory_format, ordered_like, preserve_format, resolve_device
-from gradkiln._ops.foreign import from_cuda_interface
+from gradkiln._ops.dlpack import DL_CUDA, HOST_MEMORY, VERSION, consume, device_of, is_capsule
+from gradkiln._ops.foreign import DEFAULT_STREAM, from_cuda_capsule, from_cuda_interface
 from gradkiln._ops.rearranging import stack
 from gradkiln.ir.layout import Layout
 from gradkiln.ir.sizes import Dim, is_symbolic, maximum, possible
-from gradkiln.ir.types import BF16, F32, F64, I64, Array, DType, Scalar, TensorType, dtype_of
+from gradkiln.ir.types import BF16, DTYPES, F32, F64, I64, Array, DType, Scalar, TensorType, dtype_of
 from gradkiln.runtime.storage import Storage
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
 
 __all__ = [
-    "arange", "as_tensor", "empty", "empty_like", "eye", "from_numpy", "full", "full_like", "linspace", "ones",
-    "ones_like", "tensor", "zeros", "zeros_like",
+    "arange", "as_tensor", "empty", "empty_like", "eye", "from_dlpack", "from_numpy", "full", "full_like",
+    "linspace", "ones", "ones_like", "tensor", "zeros", "zeros_like",
 ]  # fmt: skip
 
 # The length of a range stays symbolic if its floats are whole numbers of so many parts of 1.
 _FRACTIONS = 1024
+_DTYPE_NAMES = [dtype.name for dtype in DTYPES.values()]
 
 
 def finish(value: Operand, device: Any, requires_grad: bool, like: Layout | None = None) -> Tensor:
@@ -116,7 +119,7 @@ def read_only_copy(data: Array | Tensor) -> Tensor:
 def from_numpy(ndarray: Array) -> Tensor:
     """Return a tensor that shares the array's memory."""
     if not isinstance(ndarray, np.ndarray):
-        raise TypeError(f"expected np.ndarray, but got {type(ndarray).__name__}")
+        raise TypeError(f"expected np.ndarray, but got {kind_of(ndarray)}")
     dtype = dtype_of(ndarray.dtype)
     if modes.trace is not None:
         return read_only_copy(ndarray)
@@ -129,6 +132,48 @@ def from_numpy(ndarray: Array) -> Tensor:
     else:
         memory = np.lib.stride_tricks.as_strided(ndarray, layout.span()[1:], (dtype.itemsize,))
     return new_tensor(TensorImpl.new_base(Storage(memory, dtype), layout, None))
+
+
+def _capsule_from(array: Any) -> object:
+    if not hasattr(array, "__dlpack__"):
+        raise TypeError(f"from_dlpack takes a DLPack capsule or an object with __dlpack__, but got {kind_of(array)}")
+    if hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] == DL_CUDA:
+        return array.__dlpack__(stream=DEFAULT_STREAM)
+    try:
+        return array.__dlpack__(max_version=VERSION)
+    except TypeError:
+        # The producer is older than DLPack 1.0.
+        return array.__dlpack__()
+
+
+def from_dlpack(ext_tensor: Any) -> Tensor:
+    """Return a tensor that shares the memory of an array with `__dlpack__`, or of a capsule, which it consumes."""
+    if is_pytorch(ext_tensor) and ext_tensor.is_neg():
+        raise BufferError("DLPack cannot tell that this tensor negates its memory; call resolve_neg() first")
+    capsule = ext_tensor if is_capsule(ext_tensor) else _capsule_from(ext_tensor)
+    device = device_of(capsule)
+    if device == (DL_CUDA, 0):
+        return from_cuda_capsule(capsule)
+    if device[0] not in HOST_MEMORY:
+        raise BufferError(f"the array is on DLPack's device {device}, and gradkiln uses only the CPU and cuda:0")
+    return from_numpy(consume(capsule))
+
+
+def from_pytorch(source: Any) -> Tensor:
+    """Return a tensor without history on the memory of a PyTorch tensor."""
+    dtype, layout = (str(part).removeprefix("torch.") for part in (source.dtype, source.layout))
+    if dtype not in _DTYPE_NAMES:
+        raise TypeError(f"the PyTorch tensor is of {dtype}, and gradkiln has only {', '.join(_DTYPE_NAMES)}")
+    if layout != "strided" or source.is_nested:
+        raise TypeError(f"the PyTorch tensor is {'nested' if source.is_nested else layout}; pass a dense one")
+    if source.is_meta:
+        raise TypeError("the PyTorch tensor is on the meta device, so it has no data")
+    return from_dlpack(source.detach().resolve_neg())
+
+
+def adopt(value: Any) -> Any:
+    """Return a PyTorch tensor as a tensor on the same memory, without history, and any other value as it is."""
+    return from_pytorch(value) if is_pytorch(value) else value
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,15 +12,14 @@ from gradkiln._backend.devices import storage_of
 from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import modes
 from gradkiln._core.tensors import array_of, detached, impl_of, new_tensor
-from gradkiln._ops.creation import from_numpy, tensor
-from gradkiln._ops.foreign import DL_CUDA, cuda_capsule, from_cuda_capsule
+from gradkiln._ops.creation import tensor
+from gradkiln._ops.dlpack import capsule_of
+from gradkiln._ops.foreign import cuda_capsule
 from gradkiln.ir.types import BOOL, F32, I64, Array
 from gradkiln.runtime.storage import address_of
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
-
-__all__ = ["from_dlpack"]
 
 _RETURN_IT = "return the tensor and read it outside"
 
@@ -65,14 +65,13 @@ def dlpack(input: Tensor, **options: Any) -> Any:
         raise BufferError("can't export a tensor that requires grad; use tensor.detach()")
     if input.is_cuda:
         return cuda_capsule(input, **options)
-    return array_of(input, "DLPack export", _RETURN_IT).__dlpack__(**options)
+    return capsule_of(array_of(input, "DLPack export", _RETURN_IT), **options)
 
 
-def from_dlpack(ext_tensor: Any) -> Tensor:
-    """Return a tensor that shares the memory of an array with `__dlpack__`, on the CPU or the CUDA device."""
-    if hasattr(ext_tensor, "__dlpack_device__") and tuple(ext_tensor.__dlpack_device__()) == (DL_CUDA, 0):
-        return from_cuda_capsule(ext_tensor)
-    return from_numpy(np.from_dlpack(ext_tensor))
+def to_pytorch(input: Tensor) -> Any:
+    """Return a PyTorch tensor without history, on the same memory unless that is read-only. PyTorch must be loaded."""
+    shared = detached(input) if impl_of(input).storage.writable else tensor(input)
+    return sys.modules["torch"].from_dlpack(dlpack(shared))
 
 
 def data_ptr(input: Tensor) -> int:

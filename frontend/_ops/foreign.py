@@ -1,12 +1,7 @@
-"""Shares CUDA memory with other libraries, through DLPack and `__cuda_array_interface__`.
-
-NumPy makes and reads DLPack's capsules, and keeps their memory alive, but only for the CPU. So it is given arrays at
-device addresses, whose elements it never touches, and the capsule's device is changed on the way.
-"""
+"""Shares CUDA memory with other libraries, through DLPack and `__cuda_array_interface__`."""
 
 from __future__ import annotations
 
-import ctypes
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -16,32 +11,23 @@ from gradkiln._backend.cuda import CudaArray, CudaStorage
 from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import modes
 from gradkiln._core.tensors import impl_of, new_tensor
+from gradkiln._ops.dlpack import DL_CUDA, capsule_of, consume
 from gradkiln.ir.layout import Layout, dense
-from gradkiln.ir.types import BF16, dtype_of
+from gradkiln.ir.types import BF16, DType, dtype_of
 from gradkiln.runtime.cuda.driver import driver
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
 
-# DLPack's numbers for devices, and for the stream that gradkiln uses.
-DL_CPU, DL_CUDA = 1, 2
-_DEFAULT_STREAM = 1
-
-
-def _relabelled(capsule: object, device: int) -> object:
-    """Set the device's type, which follows the data pointer in a DLManagedTensor."""
-    contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    ctypes.c_int32.from_address(contents(capsule, b"dltensor") + 8).value = device
-    return capsule
+# DLPack's number for the stream that gradkiln uses.
+DEFAULT_STREAM = 1
 
 
 def _data_of(tensor: Tensor, what: str) -> CudaArray:
     if modes.trace is not None:
         modes.trace.refuse(f"{what} needs a tensor's memory, which is not known while compiling; do that outside")
-    if tensor.requires_grad or tensor.dtype is BF16:
-        raise BufferError(f"{what} takes no bfloat16, and no tensor that requires grad; use detach() or float()")
+    if tensor.requires_grad:
+        raise BufferError(f"{what} takes no tensor that requires grad; use detach()")
     impl = impl_of(tensor)
     data: CudaArray = impl.storage.read(impl.layout)
     return data
@@ -62,10 +48,12 @@ def cuda_interface(tensor: Tensor) -> dict[str, Any]:
     """The description of a CUDA tensor that CuPy, numba and PyTorch read."""
     if not tensor.is_cuda:
         raise AttributeError("only a CUDA tensor has __cuda_array_interface__")
+    if tensor.dtype is BF16:
+        raise BufferError("__cuda_array_interface__ takes no bfloat16; use DLPack, or float()")
     described = _described(_data_of(tensor, "__cuda_array_interface__"))
     if not tensor.numel():
         described["data"] = 0, False
-    return described | {"stream": _DEFAULT_STREAM}
+    return described | {"stream": DEFAULT_STREAM}
 
 
 def cuda_capsule(
@@ -76,14 +64,13 @@ def cuda_capsule(
     if dl_device not in (None, (DL_CUDA, 0)):
         raise BufferError("a CUDA tensor is exported only on its own device; use cpu() first")
     data = data.copy() if copy else data
-    if stream not in (None, _DEFAULT_STREAM, -1):
+    if stream not in (None, DEFAULT_STREAM, -1):
         driver().synchronize()
     array = np.asarray(SimpleNamespace(__array_interface__=_described(data), owner=data))
-    return _relabelled(array.__dlpack__(), DL_CUDA)
+    return capsule_of(array.view(data.dtype.numpy), DL_CUDA)
 
 
-def _borrowed(owner: object, described: dict[str, Any]) -> Tensor:
-    dtype = dtype_of(np.dtype(described["typestr"]))
+def _borrowed(owner: object, described: dict[str, Any], dtype: DType) -> Tensor:
     shape, strides = tuple(described["shape"]), described.get("strides")
     address, is_read_only = described["data"]
     if is_read_only or described.get("mask") or any(step < 0 or step % dtype.itemsize for step in strides or ()):
@@ -98,15 +85,13 @@ def _borrowed(owner: object, described: dict[str, Any]) -> Tensor:
 def from_cuda_interface(array: Any) -> Tensor:
     """Return a tensor that shares the memory of another library's array."""
     described = array.__cuda_array_interface__
-    if described.get("stream") != _DEFAULT_STREAM:
+    if described.get("stream") != DEFAULT_STREAM:
         driver().synchronize()
-    return _borrowed(array, described)
+    return _borrowed(array, described, dtype_of(np.dtype(described["typestr"])))
 
 
-def from_cuda_capsule(array: Any) -> Tensor:
-    """Return a tensor that shares the memory of an array on the first CUDA device."""
+def from_cuda_capsule(capsule: object) -> Tensor:
+    """Return a tensor that shares the memory of a capsule on the first CUDA device."""
     driver()
-    capsule = _relabelled(array.__dlpack__(stream=_DEFAULT_STREAM), DL_CPU)
-    held = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (DL_CPU, 0)))
-    # NumPy takes a capsule without a version as read-only.
-    return _borrowed(held, {**held.__array_interface__, "data": (held.ctypes.data, False)})
+    held = consume(capsule)
+    return _borrowed(held, held.__array_interface__, dtype_of(held.dtype))
