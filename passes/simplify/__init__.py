@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from gradkiln.ir.graph import Graph, Node, Symbol
 from gradkiln.ir.ops import OPS
+from gradkiln.passes.simplify.interning import Slabs
 from gradkiln.passes.simplify.layouts import Layouts
 from gradkiln.passes.simplify.peeling import peel
 from gradkiln.passes.simplify.products import Panels, ragged_columns, transposed_product
@@ -32,7 +33,8 @@ def _decomposed(graph: Graph) -> Graph:
 
 
 def _arranged(graph: Graph) -> Graph:
-    rewriter = Rewriter(graph)
+    # What this sweep folds is the final form of the weights.
+    rewriter = Rewriter(graph, Slabs().take)
     layouts, panels, stacks = Layouts(graph), Panels(graph), Stacks(graph, rewriter.uses)
 
     def rule(node: Node, operands: list[Symbol]) -> Sequence[Symbol] | None:

@@ -12,6 +12,7 @@ from gradkiln.ir.ops import OPS
 from gradkiln.ir.sizes import Dim, exact_quotient, is_symbolic, possible, provable, upper_bound
 from gradkiln.ir.sizes.estimates import typical
 from gradkiln.passes.simplify import split_k
+from gradkiln.passes.simplify.interning import is_interned
 from gradkiln.passes.simplify.movement import source_of
 
 # With fewer columns, most lanes of a register tile would idle.
@@ -23,8 +24,8 @@ _PANEL_WIDTHS = (64, 48, 32)
 _FEW_ROWS = 32
 # Laying out a copy costs about as much as packing twice.
 _WORTH_SHARING = 3
-# Panels of constants are a second copy of them, so a program keeps only so many bytes. The rest is packed on each call.
-_CONSTANT_PANEL_BYTES = 64 << 20
+# Panels of the user's weights are a second copy, so a program keeps only so many bytes. Each call packs the rest.
+_CONSTANT_PANEL_BYTES = 128 << 20
 # Packing transposes whole vectors only where this many terms are contiguous.
 _CONTIGUOUS_TERMS = 16
 # Terms a multiple of this many bytes apart fall into few sets of a cache. So many terms and columns repay a copy.
@@ -83,22 +84,35 @@ def _in_panels(x: Symbol, other: Symbol, own: range, width: Dim) -> tuple[Symbol
     return x.permute(order).apply("copy", why="a product reads this in panels").permute(inverse_order(order)), other
 
 
+class _PackedConstants:
+    """The constant operands that get panels, for as long as there is room."""
+
+    def __init__(self) -> None:
+        self._admitted: set[Value] = set()
+        self._room = _CONSTANT_PANEL_BYTES
+
+    def admit(self, b: Value) -> bool:
+        """Whether `b` is a constant that is packed once."""
+        root, layout = b.source()
+        # A part of a constant that varies would be copied on each call.
+        if b not in self._admitted and root.node and root.traits.is_constant and not is_symbolic(layout):
+            # The panels of a folded constant take its place.
+            cost = 0 if is_interned(root.node.attrs["value"]) else b.type.nbytes
+            if cost <= self._room:
+                self._admitted.add(b)
+                self._room -= cost
+        return b in self._admitted
+
+
 class Panels:
     """Lays a right operand out in panels of columns where that beats packing it within each product."""
 
     def __init__(self, graph: Graph) -> None:
         self._readers = Counter(node.inputs[1] for node in graph.nodes if node.op is OPS["contract"])
-        self._constants: set[Value] = set()
-        self._room = _CONSTANT_PANEL_BYTES
+        self._constants = _PackedConstants()
 
     def _is_reused(self, b: Symbol, readers: int) -> bool:
-        root, layout = source_of(b)
-        # A part of a constant that varies would be copied on each call.
-        can_fold = root.value.traits.is_constant and not is_symbolic(layout)
-        if can_fold and b.value not in self._constants and b.type.nbytes <= self._room:
-            self._constants.add(b.value)
-            self._room -= b.type.nbytes
-        return b.value in self._constants or readers >= _WORTH_SHARING
+        return self._constants.admit(b.value) or readers >= _WORTH_SHARING
 
     def _right(self, a: Symbol, b: Symbol, rank: int, readers: int) -> tuple[Symbol, Symbol]:
         (root, layout), first = source_of(b), rank
@@ -128,19 +142,15 @@ def ragged_columns(graph: Graph) -> dict[Node, Dim]:
     Few rows cannot repay packing the weights on each call. With those columns peeled off, `Panels` packs the rest once.
     """
     remainders = {}
-    packed: set[Value] = set()
-    room = _CONSTANT_PANEL_BYTES
+    constants = _PackedConstants()
     for node in graph.nodes:
-        if node.op is not OPS["contract"] or is_symbolic(node.inputs[1].source()[1]):
+        if node.op is not OPS["contract"] or not constants.admit(node.inputs[1]):
             continue
         a, b = node.inputs
-        if b not in packed and b.source()[0].traits.is_constant and b.type.nbytes <= room:
-            packed.add(b)
-            room -= b.type.nbytes
         rank = len(node.types[0].shape)
         columns = b.type.shape[rank - 1]
         is_ragged = _panel_width(columns) > _PANEL_WIDTHS[0] and math.prod(b.type.shape[:rank]) == columns
-        if b in packed and is_ragged and possible(math.prod(a.type.shape[:rank]) <= _FEW_ROWS):
+        if is_ragged and possible(math.prod(a.type.shape[:rank]) <= _FEW_ROWS):
             remainders[node] = columns % _PANEL_WIDTHS[0]
     return remainders
 

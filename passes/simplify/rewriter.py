@@ -17,7 +17,7 @@ from gradkiln.ir.ops import OPS
 from gradkiln.ir.sizes import is_symbolic, possible
 from gradkiln.ir.traits import Fusion
 from gradkiln.ir.types import Array, TensorType
-from gradkiln.passes.simplify.interning import interned
+from gradkiln.passes.simplify.interning import interned, own_bytes
 from gradkiln.passes.simplify.movement import fill_of, simpler_update, simpler_view, source_of
 from gradkiln.passes.simplify.products import simpler_contraction
 
@@ -75,10 +75,14 @@ def _attribute_key(value: Any) -> Hashable:
 
 
 class Rewriter(Builder):
-    """Rewrites emit through it too, so their results are simple. `uses` counts the readers of each old value."""
+    """Rewrites emit through it too, so their results are simple. `uses` counts the readers of each old value.
 
-    def __init__(self, old: Graph) -> None:
+    `allocate` gives the memory of folded constants.
+    """
+
+    def __init__(self, old: Graph, allocate: Callable[[int], Array] = own_bytes) -> None:
         super().__init__(old)
+        self._allocate = allocate
         self.known: dict[Hashable, tuple[Symbol, ...]] = {}
         self.uses = Counter([*(value for node in old.nodes for value in node.inputs), *old.results()])
 
@@ -132,7 +136,7 @@ class Rewriter(Builder):
         folded = np.ascontiguousarray(folded)
         # An operand may be the user's own memory, which can change once this program is gone.
         is_new = not any(np.may_share_memory(folded, array) for array in arrays)
-        return first.create("constant", type, value=interned(folded) if is_new else folded)
+        return first.create("constant", type, value=interned(folded, self._allocate) if is_new else folded)
 
     def _can_fold(self, operands: Sequence[Symbol], type: TensorType, growth: int = 1) -> bool:
         limit = _FOLD_LIMIT
