@@ -21,7 +21,7 @@ from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, are_disjoint, dense, inverse_order
 from gradkiln.ir.op import VJP, Backward, Op, require
 from gradkiln.ir.ops.movement import region_type, strided
-from gradkiln.ir.ops.neural import softmax_gradient
+from gradkiln.ir.ops.neural import safe_softmax, softmax_gradient
 from gradkiln.ir.sizes import possible, provable
 from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import Array, Shape, TensorType
@@ -102,10 +102,7 @@ def _statistics(q: Expr, k: Expr, *bias: Expr, **attrs: Any) -> Expr:
 def attention_weights(q: Expr, k: Expr, *bias: Expr, scale: float, causal: bool) -> Expr:
     """Return how much each query attends to each key."""
     scores, axis = _scores(q, k, *bias, scale=scale, causal=causal), len(q.shape) - 1
-    if not bias or scores.shape[-1] == 0:
-        return scores.apply("softmax", axis=axis)
-    blind = scores.eq(-math.inf).reduce("min", [axis])
-    return blind.where(0, blind.where(0, scores).apply("softmax", axis=axis))
+    return safe_softmax(scores, axis) if bias else scores.apply("softmax", axis=axis)
 
 
 def _spelled_gradients(q: Expr, k: Expr, v: Expr, g: Expr, *bias: Expr, **attrs: Any) -> tuple[Expr, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from gradkiln.ir.ops.elementwise import erf, select
 from gradkiln.ir.ops.reductions import along_axis, reduced_type, total
 from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import I64, Array, TensorType
+
+_E = TypeVar("_E", bound=Expr)
 
 
 def _float_type(x: TensorType) -> TensorType:
@@ -66,6 +68,14 @@ def _log_softmax_parts(x: Expr, *, axis: int) -> Expr:
     shifted = x - x.reduce("max", [axis])
     ones = shifted.eq(0).cast(x.dtype)
     return shifted - ((shifted.exp() - ones).sum([axis]) + (ones.sum([axis]) - 1)).apply("log1p")
+
+
+def safe_softmax(x: _E, axis: int) -> _E:
+    """Return the softmax, but zeros where all the scores along `axis` are minus infinity."""
+    if x.shape[axis] == 0:
+        return x.apply("softmax", axis=axis)
+    blind = x.eq(-math.inf).reduce("min", [axis])
+    return blind.where(0, blind.where(0, x).apply("softmax", axis=axis))
 
 
 def softmax_gradient(g: Expr, y: Expr, axis: int) -> Expr:

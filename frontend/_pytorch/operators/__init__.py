@@ -4,6 +4,7 @@ from gradkiln._pytorch.operators import aliasing as aliasing
 from gradkiln._pytorch.operators import copies as copies
 from gradkiln._pytorch.operators import creation as creation
 from gradkiln._pytorch.operators import indexing as indexing
+from gradkiln._pytorch.operators import nn as nn
 from gradkiln._pytorch.operators import ordering as ordering
 from gradkiln._pytorch.operators import pointwise as pointwise
 from gradkiln._pytorch.operators import products as products

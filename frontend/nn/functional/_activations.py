@@ -121,7 +121,8 @@ def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     return activate("hardswish", lambda x: x * _ramp(x), input, inplace)
 
 
-def _exponential_unit(x: Operand, alpha: float, rate: float = 1) -> Operand:
+def exponential_unit(x: Operand, alpha: float, rate: float = 1) -> Operand:
+    """Replace each negative `x` by `alpha * (exp(rate * x) - 1)`."""
     positive = x > 0
     # An overflow in the branch not taken would turn its zero gradient into NaN.
     return positive.where(x, (positive.where(0, x) * rate).apply("expm1") * alpha)
@@ -129,7 +130,7 @@ def _exponential_unit(x: Operand, alpha: float, rate: float = 1) -> Operand:
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """Replace each negative `x` by `alpha * (exp(x) - 1)`."""
-    return activate("elu", lambda x: _exponential_unit(x, alpha), input, inplace)
+    return activate("elu", lambda x: exponential_unit(x, alpha), input, inplace)
 
 
 def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
@@ -141,7 +142,7 @@ def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """Replace each negative `x` by `alpha * (exp(x / alpha) - 1)`, whose slope at 0 is 1."""
     if not alpha:
         raise RuntimeError("celu divides by alpha, which must not be 0")
-    return activate("celu", lambda x: _exponential_unit(x, alpha, 1 / alpha), input, inplace)
+    return activate("celu", lambda x: exponential_unit(x, alpha, 1 / alpha), input, inplace)
 
 
 def celu_(input: Tensor, alpha: float = 1.0) -> Tensor:
@@ -151,7 +152,7 @@ def celu_(input: Tensor, alpha: float = 1.0) -> Tensor:
 
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """Return the multiple of `elu` that keeps a mean of 0 and a variance of 1."""
-    return activate("selu", lambda x: _exponential_unit(x, _SELU_ALPHA) * _SELU_SCALE, input, inplace)
+    return activate("selu", lambda x: exponential_unit(x, _SELU_ALPHA) * _SELU_SCALE, input, inplace)
 
 
 def selu_(input: Tensor) -> Tensor:

@@ -65,17 +65,18 @@ def embedding(
     return wrap(rows.reshape((*shape_of(input), table.shape[1])))
 
 
-def _bias(mask: Tensor, query: Operand, scores: Shape) -> Operand:
+def attention_bias(mask: Tensor, query: Operand, scores: Shape) -> Operand:
+    """Return what a mask adds to the scores."""
     if mask.dtype not in (BOOL, F32, query.dtype) or not broadcasts_to(shape_of(mask), scores):
         raise RuntimeError(f"attention: a mask of type {read(mask).type} does not fit scores of shape {list(scores)}")
     # Converting an expanded mask whole would take quadratic memory.
     bias = read(mask if mask.requires_grad else without_repeats(mask))
     if bias.dtype is BOOL:
         bias = bias.where(bias.cast(query.dtype).full(0), -math.inf)
-    return bias.cast(query.dtype).broadcast(scores)
+    return bias.unrounded(query.dtype).broadcast(scores)
 
 
-def _shared_heads(x: Operand, query: Operand) -> Operand:
+def shared_heads(x: Operand, query: Operand) -> Operand:
     """Repeat each head of keys or values for the query heads of its group."""
     if min(len(x.shape), len(query.shape)) < 3:
         raise IndexError(f"attention: enable_gqa needs a dimension of heads, but got {query.type} and {x.type}")
@@ -104,7 +105,7 @@ def scaled_dot_product_attention(
     """
     q, k, v = read(query), read(key), read(value)
     if enable_gqa:
-        k, v = _shared_heads(k, q), _shared_heads(v, q)
+        k, v = shared_heads(k, q), shared_heads(v, q)
     operands = q, k, v
     fits = min(len(x.shape) for x in operands) >= 2 and same_shape(
         (q.shape[-1], k.shape[-2]), (k.shape[-1], v.shape[-2])
@@ -113,7 +114,7 @@ def scaled_dot_product_attention(
         raise RuntimeError(f"attention: query {q.type}, key {k.type} and value {v.type} do not fit together")
     batch = functools.reduce(broadcast_shapes, (x.shape[:-2] for x in operands))
     q, k, v = (x.broadcast((*batch, *x.shape[-2:])) for x in operands)
-    bias = [] if attn_mask is None else [_bias(attn_mask, q, (*q.shape[:-1], k.shape[-2]))]
+    bias = [] if attn_mask is None else [attention_bias(attn_mask, q, (*q.shape[:-1], k.shape[-2]))]
     if scale is None:
         scale = max(operator.index(q.shape[-1]), 1) ** -0.5
     # The op's scale is a constant.

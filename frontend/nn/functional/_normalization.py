@@ -12,7 +12,7 @@ from gradkiln._ops.arguments import common_dtype, integers
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import broadcast_shapes, same_shape, same_type
 from gradkiln.ir.sizes import Dim, holds, possible
-from gradkiln.ir.types import F64, I64, Shape, TensorType
+from gradkiln.ir.types import F32, F64, I64, Shape, TensorType
 from gradkiln.nn._options import refuse_options
 from gradkiln.nn.functional._precision import widened
 
@@ -20,15 +20,22 @@ from gradkiln.nn.functional._precision import widened
 def _check(name: str, input: Tensor, shape: Shape, **others: Tensor | None) -> None:
     if not input.dtype.is_floating_point:
         raise NotImplementedError(f"{name} is not implemented for {input.dtype.name}")
-    expected = TensorType(input.dtype, shape)
-    for role, other in others.items():
-        if other is not None and not same_type(read(other).type, expected):
-            raise RuntimeError(f"{name}: expected {role} of type {expected}, but got {read(other).type}")
+    given = {role: read(other).type for role, other in others.items() if other is not None}
+    # As in PyTorch, narrow floats may be normalised with parameters and statistics that are all float32.
+    is_mixed = input.dtype.is_narrow and all(type.dtype is F32 for type in given.values())
+    expected = TensorType(F32 if is_mixed else input.dtype, shape)
+    for role, type in given.items():
+        if not same_type(type, expected):
+            raise RuntimeError(f"{name}: expected {role} of type {expected}, but got {type}")
+
+
+def _parameter(tensor: Tensor, x: Operand, shape: Shape) -> Operand:
+    return read(tensor).unrounded(x.dtype).reshape(shape)
 
 
 def _affine(y: Operand, weight: Tensor | None, bias: Tensor | None, shape: Shape) -> Tensor:
-    y = y if weight is None else y * read(weight).reshape(shape)
-    return wrap(y if bias is None else y + read(bias).reshape(shape))
+    y = y if weight is None else y * _parameter(weight, y, shape)
+    return wrap(y if bias is None else y + _parameter(bias, y, shape))
 
 
 def _trailing(name: str, input: Tensor, sizes: Sequence[int], **others: Tensor | None) -> tuple[Shape, Shape]:
@@ -115,11 +122,11 @@ def _channel_norm(
     if axes is None:
         if running_mean is None or running_var is None:
             raise RuntimeError(f"{name} needs running_mean and running_var in evaluation mode")
-        mean, variance = (read(statistic.detach()).reshape(shape) for statistic in (running_mean, running_var))
+        mean, variance = (_parameter(statistic.detach(), x, shape) for statistic in (running_mean, running_var))
         # One factor and one term a channel, as in PyTorch. Frozen, both fold to constants.
         scale = 1 / (variance + eps).apply("sqrt")
-        scale = scale if weight is None else scale * read(weight).reshape(shape)
-        return wrap(x * scale + (-mean * scale if bias is None else read(bias).reshape(shape) - mean * scale))
+        scale = scale if weight is None else scale * _parameter(weight, x, shape)
+        return wrap(x * scale + (-mean * scale if bias is None else _parameter(bias, x, shape) - mean * scale))
     if holds(math.prod(x.shape[axis] for axis in axes) == 1):
         raise ValueError(f"expected more than 1 value per channel when training, but got shape {list(input.shape)}")
     result = _affine(x.apply("normalize", axes=axes, eps=float(eps)), weight, bias, shape)

@@ -16,7 +16,7 @@ from gradkiln._tensor import Tensor
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, dense
 from gradkiln.ir.sizes import Dim, exact_quotient, holds, is_symbolic, maximum, minimum, possible, provable
-from gradkiln.ir.types import I64, DType, Scalar, TensorType, extreme
+from gradkiln.ir.types import BOOL, I64, DType, Scalar, TensorType, extreme
 from gradkiln.nn.functional._convolution import Sizes, per_axis, sizes_per_axis
 from gradkiln.nn.functional._tables import tables
 
@@ -69,9 +69,10 @@ def _axis(size: Dim, kernel: Dim, stride: Dim, padding: int, dilation: int, ceil
     return Axis(size, operator.index(kernel), operator.index(stride), padding, padding, dilation, ceil_mode)
 
 
-def _axes(
+def pooling_axes(
     rank: int, input: Tensor, kernel: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool
 ) -> list[Axis]:
+    """Return how the windows move along each spatial dimension."""
     _check_rank(input, rank)
     steps = sizes_per_axis("stride", kernel if stride in (None, (), []) else stride, rank)
     sizes, pads = sizes_per_axis("kernel_size", kernel, rank), per_axis("padding", padding, rank, 0)
@@ -87,7 +88,7 @@ def _margin(axis: Axis) -> Dim:
     return axis.allowance if is_symbolic(overhang) else maximum(overhang, 0)
 
 
-def _windows(input: Tensor, axes: Sequence[Axis], fill: Scalar) -> Operand:
+def windows_of(input: Tensor, axes: Sequence[Axis], fill: Scalar) -> Operand:
     """Return `[..., *windows, *kernel]`."""
     amounts = [n for a in reversed(axes) for n in (a.before, _margin(a))]
     x = read(pad(input, amounts, value=fill) if any(possible(amount > 0) for amount in amounts) else input)
@@ -110,26 +111,43 @@ def max_pool(
     return_indices: bool,
 ) -> Any:
     """Take the largest element of each window. Of several, the first gets the gradient."""
-    return window_maximum(input, _axes(rank, input, kernel_size, stride, padding, dilation, ceil_mode), return_indices)
+    return window_maximum(
+        input, pooling_axes(rank, input, kernel_size, stride, padding, dilation, ceil_mode), return_indices
+    )
+
+
+def _image_indices(windows: Operand, axes: Sequence[Axis]) -> tuple[Operand, Operand]:
+    """Return each element's index in its flattened image, and whether it lies in the image and not in the padding."""
+    rank = len(axes)
+    index, is_inside = windows.full(0, TensorType(I64, ())), windows.full(True, TensorType(BOOL, ()))
+    for number, a in enumerate(axes):
+        position = (
+            windows.indices(number - 2 * rank) * a.stride + windows.indices(number - rank) * a.dilation - a.before
+        )
+        index = index * a.size + position
+        is_inside = is_inside & (position >= 0) & (position < a.size)
+    return index, is_inside
+
+
+def window_elements(input: Tensor, axes: Sequence[Axis], indices: Tensor) -> Tensor:
+    """Return the element of each window that has the given index in the flattened image."""
+    windows, shape = windows_of(input, axes, 0), shape_of(indices)
+    is_chosen = _image_indices(windows, axes)[0].eq(read(indices).reshape(shape + (1,) * len(axes)))
+    return wrap(is_chosen.where(windows, 0).sum(range(-len(axes), 0)).reshape(shape))
 
 
 def window_maximum(input: Tensor, axes: Sequence[Axis], return_indices: bool) -> Any:
     """Return the largest element of each window along the last axes, and perhaps its index in the flattened image."""
     rank = len(axes)
-    windows = _windows(input, axes, extreme(input.dtype, highest=False))
+    windows = windows_of(input, axes, extreme(input.dtype, highest=False))
     inner = range(-rank, 0)
     shape = windows.shape[:-rank]
     plain = Operand(windows.data, windows.type)
     largest = plain.reduce("max", inner)
     if windows.edge is None and not return_indices:
         return wrap(largest.reshape(shape))
-    # Each element's index in its flattened image, and whether it is a maximum that is not in the padding.
-    index = plain.full(0, TensorType(I64, ()))
-    wins = plain.eq(largest) | plain.is_nan()
-    for number, a in enumerate(axes):
-        position = plain.indices(number - 2 * rank) * a.stride + plain.indices(number - rank) * a.dilation - a.before
-        index = index * a.size + position
-        wins = wins & (position >= 0) & (position < a.size)
+    index, is_inside = _image_indices(plain, axes)
+    wins = (plain.eq(largest) | plain.is_nan()) & is_inside
     first = wins.where(index, math.prod(a.size for a in axes)).reduce("min", inner)
     values = (wins & index.eq(first)).where(windows, 0).sum(inner) if windows.edge else largest
     return (wrap(values.reshape(shape)), wrap(first.reshape(shape))) if return_indices else wrap(values.reshape(shape))
@@ -150,7 +168,7 @@ def avg_pool(
         raise NotImplementedError("average pooling does not support int64")
     if divisor_override == 0 or not input.dtype.is_floating_point:
         raise RuntimeError(f"average pooling needs floats and a divisor, not {input.dtype.name} and {divisor_override}")
-    axes = _axes(rank, input, kernel_size, stride, padding, 1, ceil_mode)
+    axes = pooling_axes(rank, input, kernel_size, stride, padding, 1, ceil_mode)
     return window_average(input, axes, count_include_pad, divisor_override)
 
 
@@ -180,7 +198,7 @@ def window_average(
 ) -> Tensor:
     """Average each window along the last axes."""
     rank = len(axes)
-    sums = _windows(input, axes, 0).sum(range(-rank, 0))
+    sums = windows_of(input, axes, 0).sum(range(-rank, 0))
     divisor = divisor_override or _divisor(axes, count_include_pad, sums.dtype)
     return wrap(sums.reshape(sums.shape[:-rank]) / divisor)
 
@@ -194,17 +212,23 @@ def _adaptive_windows(window: Expr, size: Dim, width: Dim) -> tuple[Expr, Expr, 
     return positions.zip("minimum", ends - 1), positions < ends, (ends - starts).reshape((count,))
 
 
-def _gathered(input: Tensor, count: Dim, averages: bool) -> Tensor:
-    """Pool the last dimension in a number of windows that varies. Where that is fixed, slices are quicker."""
+def adaptive_windows_of(input: Tensor, count: Dim) -> tuple[Operand, Operand, Operand]:
+    """Return the last dimension as `count` windows of one width, which elements are their own, and how many."""
     x = read(input)
     *lead, size = x.shape
     width = (size - 1) // count + 2
     sources, is_own, lengths = tables(_adaptive_windows, count, size, width)
     windows = x.apply("gather", along(sources, x.shape, len(lead)), axis=len(lead)).reshape((*lead, count, width))
+    return windows, is_own, lengths
+
+
+def _gathered(input: Tensor, count: Dim, averages: bool) -> Tensor:
+    """Pool the last dimension in a number of windows that varies. Where that is fixed, slices are quicker."""
+    windows, is_own, lengths = adaptive_windows_of(input, count)
     if not averages:
         largest: Tensor = wrap(windows).max(-1).values
         return largest
-    return wrap(is_own.where(windows, 0).sum([-1]).reshape((*lead, count)) / lengths.unrounded(x.dtype))
+    return wrap(is_own.where(windows, 0).sum([-1]).reshape(windows.shape[:-1]) / lengths.unrounded(input.dtype))
 
 
 def _adaptive(rank: int, input: Tensor, output_size: Any, *, averages: bool) -> Tensor:

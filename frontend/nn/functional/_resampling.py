@@ -32,7 +32,7 @@ def _for_each(name: str, value: Any, rank: int) -> list[Any]:
     return values
 
 
-def _scaled_size(input: Tensor, axis: int, factor: float) -> Dim:
+def scaled_size(input: Tensor, axis: int, factor: float) -> Dim:
     """Return `floor(size * factor)`, in float64. Of a symbolic size, that is a size only as a quotient of integers."""
     size = input.size(axis)
     if varies(size) and isinstance(factor, float) and not varies(factor) and 0 < factor <= _LARGEST_TERM:
@@ -67,7 +67,8 @@ def _linear_sources(
     return below, (below + 1).zip("minimum", old - 1), (source - below.cast(real)).zip("minimum", 1)
 
 
-def _resized(x: Operand, axis: int, new: Dim, factor: float | None, mode: str, align_corners: bool) -> Operand:
+def resized(x: Operand, axis: int, new: Dim, factor: float | None, mode: str, align_corners: bool) -> Operand:
+    """Resize one axis. A `factor` decides where the new elements lie, in place of the ratio of the sizes."""
     old, inverse = x.shape[axis], 1 / factor if factor else None
     if inverse is not None and not varies(inverse):
         inverse = float(inverse)
@@ -75,7 +76,7 @@ def _resized(x: Operand, axis: int, new: Dim, factor: float | None, mode: str, a
     def taken(sources: Operand) -> Operand:
         return x.apply("gather", along(sources, x.shape, axis), axis=axis)
 
-    if mode not in _LINEAR_RANKS and factor in _REPEATING_FACTORS:
+    if mode not in _LINEAR_RANKS and factor in _REPEATING_FACTORS and provable(new == old * int(factor)):
         before, after = x.shape[:axis], x.shape[axis + 1 :]
         copies = x.reshape((*before, old, 1, *after)).broadcast((*before, old, int(factor), *after))
         return copies.reshape((*before, new, *after))
@@ -118,10 +119,10 @@ def interpolate(
     sizes = _for_each("size", size, rank)
     x = read(input)
     for axis, (new, factor) in enumerate(zip(sizes, factors, strict=True), 2):
-        new = _scaled_size(input, axis, factor) if new is None else as_dim(new)
+        new = scaled_size(input, axis, factor) if new is None else as_dim(new)
         if new < 1 or x.shape[axis] < 1:
             raise RuntimeError(f"cannot resize a dimension of size {x.shape[axis]} to {new}")
-        x = _resized(x, axis, new, None if recompute_scale_factor else factor, mode, bool(align_corners))
+        x = resized(x, axis, new, None if recompute_scale_factor else factor, mode, bool(align_corners))
     return wrap(x)
 
 

@@ -1,0 +1,93 @@
+"""Attention. Every form of it lands on the IR's one op, and so on FlashAttention."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from gradkiln._core.recorder import Operand
+from gradkiln._core.tensors import impl_of, read, shape_of, wrap
+from gradkiln._pytorch.operators.record import translates
+from gradkiln._tensor import Tensor
+from gradkiln.ir.layout import dense
+from gradkiln.ir.op import Backward
+from gradkiln.ir.ops import OPS
+from gradkiln.ir.ops.attention import WIDEST_HEAD
+from gradkiln.ir.sizes import holds
+from gradkiln.ir.types import F32
+from gradkiln.nn import functional
+from gradkiln.nn.functional._linear import attention_bias, shared_heads
+
+translates("scaled_dot_product_attention")(functional.scaled_dot_product_attention)
+
+
+def _flash_step(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+) -> tuple[list[Operand], dict[str, Any]]:
+    """Return the operands and the attributes of the op `attention`."""
+    q = read(query)
+    k, v = (shared_heads(read(x), q) for x in (key, value))
+    bias = [] if mask is None else [attention_bias(mask, q, (*q.shape[:-1], k.shape[-2]))]
+    # Asking makes this a fact, without which all the scores would be stored.
+    holds(q.shape[-1] <= WIDEST_HEAD)
+    factor = max(operator.index(q.shape[-1]), 1) ** -0.5 if scale is None else float(scale)
+    return [q, k, v, *bias], {"scale": factor, "causal": bool(is_causal)}
+
+
+@translates("_scaled_dot_product_flash_attention_for_cpu", accepts=lambda q, k, v, dropout_p, *_, **__: not dropout_p)
+def _flash(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor | None,
+    scale: float | None,
+) -> tuple[Tensor, Tensor]:
+    operands, attrs = _flash_step(query, key, value, attn_mask, is_causal, scale)
+    result, statistics = operands[0].emit("attention", operands, attrs)
+    statistics = Operand(statistics.data, statistics.type)
+    statistics = statistics.cast(F32) if statistics.dtype.is_narrow else statistics
+    top, factor = statistics.narrow(2, 0, 1), statistics.narrow(2, 1, 1)
+    # As in PyTorch, a query that sees no key has 0.
+    logsumexp = factor.eq(0).where(0, top - factor.apply("log")).reshape(result.shape[:-1])
+    return wrap(result, impl_of(query).layout), wrap(logsumexp)
+
+
+def _for_heads_of(tensor: Tensor, gradient: Operand) -> Tensor:
+    """Sum a gradient over the heads that share one of the tensor's, and lay it out with a position's heads together."""
+    batch, heads, length, width = shape = shape_of(tensor)
+    if gradient.shape != shape:
+        gradient = gradient.reshape((batch, heads, gradient.shape[1] // heads, length, width)).sum([2]).reshape(shape)
+    return wrap(gradient, dense((batch, length, heads, width)).permuted((0, 2, 1, 3)))
+
+
+@translates(
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+    accepts=lambda grad, q, k, v, result, logsumexp, dropout_p, *_, **__: not dropout_p,
+)
+def _flash_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    result: Tensor,
+    logsumexp: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor | None,
+    scale: float | None,
+) -> list[Tensor]:
+    operands, attrs = _flash_step(query, key, value, attn_mask, is_causal, scale)
+    batch, heads, queries = shape_of(logsumexp)
+    # Scores less their log-sum-exp need no factor to make weights that sum to 1.
+    top = read(logsumexp).reshape((batch, heads, 1, queries)).unrounded(query.dtype)
+    statistics = top.apply("concat", top.full(1), axis=2)
+    needed = [place < 3 for place in range(len(operands))]
+    step = Backward([read(grad), None], operands, [read(result), statistics], [x.type for x in operands], needed, attrs)
+    vjp = OPS["attention"].vjp
+    assert vjp is not None
+    gradients: Any = vjp.rule(step)
+    return list(map(_for_heads_of, (query, key, value), gradients))

@@ -1,0 +1,99 @@
+"""Pooling, and the other ops on sliding windows."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from gradkiln._core.tensors import as_dim, shape_of, wrap
+from gradkiln._ops.creation import arange, zeros_like
+from gradkiln._pytorch.operators.nn.gradients import backward_of, pulled_back
+from gradkiln._pytorch.operators.record import translates
+from gradkiln._tensor import Tensor
+from gradkiln.nn import functional
+from gradkiln.nn.functional._convolution import Sizes, per_axis
+from gradkiln.nn.functional._pooling import (
+    Axis,
+    adaptive_avg_pool,
+    adaptive_windows_of,
+    avg_pool,
+    max_pool,
+    pooling_axes,
+    window_elements,
+    windows_of,
+)
+
+
+def _of_floats(input: Any, *settings: Any) -> bool:
+    return bool(input.dtype.is_floating_point)
+
+
+def _max_pool_backward(rank: int, grad: Tensor, input: Tensor, *rest: Any) -> Tensor:
+    *settings, indices = rest
+    axes = pooling_axes(rank, input, *settings)
+    return pulled_back(lambda x: window_elements(x, axes, indices), grad, input)[0]
+
+
+def _adaptive_avg_pool_backward(rank: int, grad: Tensor, input: Tensor) -> Tensor:
+    return pulled_back(lambda x: adaptive_avg_pool(rank, x, grad.shape[-rank:]), grad, input)[0]
+
+
+def _adaptive_max_pool(rank: int, input: Tensor, output_size: Any) -> tuple[Tensor, Tensor]:
+    """Reducing the last dimension first finds the first of equal maxima."""
+    sizes = input.shape[-rank:]
+    values, indices = input, arange(math.prod(sizes), device=input.device).view(sizes).expand(input.shape)
+    for dim in range(-1, -rank - 1, -1):
+        count = as_dim(output_size[dim])
+        windows, places = (wrap(adaptive_windows_of(x.transpose(dim, -1), count)[0]) for x in (values, indices))
+        largest, first = windows.max(-1, keepdim=True)
+        values, indices = (x.squeeze(-1).transpose(dim, -1) for x in (largest, places.gather(-1, first)))
+    return values.contiguous(), indices.contiguous()
+
+
+def _scattered(rank: int, grad: Tensor, input: Tensor, *rest: Any) -> Tensor:
+    """Add each element of a gradient at its index in the flattened image. The last argument holds the indices."""
+    zeros = zeros_like(input).flatten(-rank)
+    return zeros.scatter_add(-1, rest[-1].flatten(-rank), grad.flatten(-rank)).reshape(input.shape)
+
+
+translates("avg_pool1d", accepts=_of_floats)(functional.avg_pool1d)
+for _rank in (1, 2, 3):
+    translates(f"max_pool{_rank}d")(functools.partial(max_pool, _rank, return_indices=False))
+    translates(f"max_pool{_rank}d_with_indices")(functools.partial(max_pool, _rank, return_indices=True))
+    translates(f"adaptive_avg_pool{_rank}d")(functools.partial(adaptive_avg_pool, _rank))
+    translates(f"adaptive_max_pool{_rank}d")(functools.partial(_adaptive_max_pool, _rank))
+for _rank in (2, 3):
+    translates(f"max_pool{_rank}d_with_indices_backward")(functools.partial(_max_pool_backward, _rank))
+    translates(f"avg_pool{_rank}d", accepts=_of_floats)(functools.partial(avg_pool, _rank))
+    translates(f"avg_pool{_rank}d_backward")(backward_of(functools.partial(avg_pool, _rank)))
+    translates(f"_adaptive_avg_pool{_rank}d")(functools.partial(adaptive_avg_pool, _rank))
+    translates(f"_adaptive_avg_pool{_rank}d_backward")(functools.partial(_adaptive_avg_pool_backward, _rank))
+    translates(f"adaptive_max_pool{_rank}d_backward fractional_max_pool{_rank}d_backward")(
+        functools.partial(_scattered, _rank)
+    )
+
+
+@translates("im2col")
+def _im2col(input: Tensor, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Tensor:
+    pads = per_axis("padding", padding, 2, 0)
+    settings = (
+        per_axis("kernel_size", kernel, 2),
+        per_axis("stride", stride, 2),
+        pads,
+        pads,
+        per_axis("dilation", dilation, 2),
+    )
+    windows = windows_of(input, list(map(Axis, shape_of(input)[-2:], *settings, (False, False))), 0)
+    *batch, channels, rows, columns, height, width = windows.shape
+    lead = len(batch) + 1
+    patches = windows.permute((*range(lead), lead + 2, lead + 3, lead, lead + 1))
+    return wrap(patches.reshape((*batch, channels * height * width, rows * columns)))
+
+
+@translates("col2im", accepts=_of_floats)
+def _col2im(columns: Tensor, output_size: Any, kernel: Sizes, *settings: Sizes) -> Tensor:
+    """It is the transpose of `im2col`."""
+    *batch, rows, _ = columns.shape
+    image = columns.new_empty(*batch, rows // math.prod(per_axis("kernel_size", kernel, 2)), *output_size)
+    return pulled_back(lambda x: _im2col(x, kernel, *settings), columns, image)[0]
