@@ -13,10 +13,10 @@ from gradkiln.passes.simplify.interning import Slabs
 RNG = np.random.default_rng(0)
 
 
-def chain(weights, scale=1):
+def chain(weights, prepare=lambda weight: weight):
     def layers(x):
         for weight in weights:
-            x = x @ (x.create("constant", TensorType(F32, weight.shape), value=weight) * scale).transposed()
+            x = x @ prepare(x.create("constant", TensorType(F32, weight.shape), value=weight)).transposed()
         return x
 
     return built(layers, (5, weights[0].shape[1]), dtype=F32)
@@ -44,4 +44,4 @@ def test_only_second_copies_count_against_the_limit_on_panels(monkeypatch):
     weights = list(RNG.standard_normal((3, 128, 128), np.float32))
     monkeypatch.setattr(products, "_CONSTANT_PANEL_BYTES", 2 * weights[0].nbytes)
     assert [constant.shape[-1] for constant in constants(simplify(chain(weights)))] == [64, 64, 128]
-    assert [constant.shape[-1] for constant in constants(simplify(chain(weights, scale=2)))] == [64, 64, 64]
+    assert [constant.shape[-1] for constant in constants(simplify(chain(weights, lambda w: w * 2)))] == [64, 64, 64]
