@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from gradkiln._ops.creation import empty
@@ -14,6 +15,35 @@ from gradkiln.nn._modules.cells import RECURRENCES, Recurrent, State, elman_mode
 from gradkiln.nn.functional._dropout import check_probability
 from gradkiln.nn.functional._precision import widened
 from gradkiln.nn.parameter import Parameter
+
+
+def sweep(mode: str, sequence: Tensor, state: State, weights: Sequence[Any], reverse: bool) -> tuple[Tensor, State]:
+    """Run one direction of one layer, and return its outputs and last state."""
+    w_ih, b_ih, w_hh, b_hh, w_hr = weights
+    order = -1 if reverse else 1
+    outputs = []
+    # The inputs do not depend on the state, so one tall product serves every step.
+    for from_input in functional.linear(sequence, w_ih, b_ih).unbind()[::order]:
+        state = RECURRENCES[mode].step(from_input, functional.linear(state[0], w_hh, b_hh), state)
+        if w_hr is not None:
+            state = functional.linear(state[0], w_hr), *state[1:]
+        outputs.append(state[0])
+    return stack(outputs[::order]), state
+
+
+def run_layers(
+    mode: str, x: Tensor, initial: State, layers: Sequence[Sequence[Any]], dropout: float
+) -> tuple[Tensor, State]:
+    """Run layers, each given as the weights of its directions. Return the last one's outputs, and all final states."""
+    starts = zip(*(part.unbind() for part in initial), strict=True)
+    ends: list[State] = []
+    for number, directions in enumerate(layers):
+        x = functional.dropout(x, dropout, number > 0)
+        sweeps = [sweep(mode, x, next(starts), weights, place == 1) for place, weights in enumerate(directions)]
+        outputs, states = zip(*sweeps, strict=True)
+        x = cat(outputs, -1) if len(outputs) > 1 else outputs[0]
+        ends += states
+    return x, [stack(parts) for parts in zip(*ends, strict=True)]
 
 
 class RNNBase(Recurrent):
@@ -71,19 +101,6 @@ class RNNBase(Recurrent):
     def flatten_parameters(self) -> None:
         """Do nothing: no kernel needs the weights to be adjacent in memory."""
 
-    def _sweep(self, sequence: Tensor, state: State, suffix: str) -> tuple[Tensor, State]:
-        """Run one direction of one layer, and return its outputs and last state."""
-        w_ih, b_ih, w_hh, b_hh, w_hr = self._weights(suffix)
-        order = -1 if suffix.endswith("_reverse") else 1
-        outputs = []
-        # The inputs do not depend on the state, so one tall product serves every step.
-        for from_input in functional.linear(sequence, w_ih, b_ih).unbind()[::order]:
-            state = RECURRENCES[self.mode].step(from_input, functional.linear(state[0], w_hh, b_hh), state)
-            if w_hr is not None:
-                state = functional.linear(state[0], w_hr), *state[1:]
-            outputs.append(state[0])
-        return stack(outputs[::order]), state
-
     def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
         """Return the last layer's output at each step, and the final state of every layer and direction.
 
@@ -96,15 +113,9 @@ class RNNBase(Recurrent):
             raise RuntimeError(f"{type(self).__name__} needs at least one step, but got shape {list(input.shape)}")
         leading = (self.num_layers * len(self._suffixes(0)), *x.shape[1:-1])
         initial = self._initial_state(hx, input, leading, self.proj_size or self.hidden_size)
-        starts = zip(*(part.unbind() for part in initial), strict=True)
-        ends: list[State] = []
-        for layer in range(self.num_layers):
-            x = functional.dropout(x, self.dropout, self.training and layer > 0)
-            outputs, states = zip(*(self._sweep(x, next(starts), end) for end in self._suffixes(layer)), strict=True)
-            x = cat(outputs, -1) if self.bidirectional else outputs[0]
-            ends += states
+        layers = [list(map(self._weights, self._suffixes(layer))) for layer in range(self.num_layers)]
+        x, final = run_layers(self.mode, x, initial, layers, self.dropout if self.training else 0.0)
         output = x.to(input.dtype)
-        final = [stack(parts) for parts in zip(*ends, strict=True)]
         return output.transpose(0, 1) if swapped else output, self._final_state(final, input.dtype)
 
 

@@ -8,7 +8,9 @@ from gradkiln._pytorch.operators.nn import attention as attention
 from gradkiln._pytorch.operators.nn import convolution as convolution
 from gradkiln._pytorch.operators.nn import dropout as dropout
 from gradkiln._pytorch.operators.nn import embedding as embedding
+from gradkiln._pytorch.operators.nn import grids as grids
 from gradkiln._pytorch.operators.nn import losses as losses
 from gradkiln._pytorch.operators.nn import normalization as normalization
 from gradkiln._pytorch.operators.nn import pooling as pooling
+from gradkiln._pytorch.operators.nn import recurrent as recurrent
 from gradkiln._pytorch.operators.nn import resampling as resampling

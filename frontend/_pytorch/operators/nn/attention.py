@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
 from typing import Any
 
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import impl_of, read, shape_of, wrap
+from gradkiln._ops.views import without_repeats
 from gradkiln._pytorch.operators.record import translates
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import dense
@@ -91,3 +94,63 @@ def _flash_backward(
     assert vjp is not None
     gradients: Any = vjp.rule(step)
     return list(map(_for_heads_of, (query, key, value), gradients))
+
+
+def _hidden_keys(mask: Tensor, mask_type: int | None) -> Tensor:
+    """Return which scores a mask of the fused layers hides: any that is not 0. Type 1 has a row for each sample."""
+    return (mask[:, None, None] if mask_type == 1 and mask.ndim == 2 else mask).bool()
+
+
+@translates("_native_multi_head_attention")
+def _multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None,
+    need_weights: bool,
+    averages_weights: bool,
+    mask_type: int | None,
+) -> tuple[Tensor, Tensor]:
+    if query is key is value:
+        projected = functional.linear(query, in_weight, in_bias).chunk(3, -1)
+    else:
+        projected = tuple(map(functional.linear, (query, key, value), in_weight.chunk(3), in_bias.chunk(3)))
+    q, k, v = (x.unflatten(-1, (heads, width // heads)).transpose(1, 2) for x in projected)
+    hidden = None if mask is None else _hidden_keys(without_repeats(mask), mask_type)
+    attended = functional.scaled_dot_product_attention(q, k, v, None if hidden is None else ~hidden)
+    if hidden is not None:
+        # Unlike `scaled_dot_product_attention`, this op gives NaN to a query that sees no key.
+        attended = attended.masked_fill(hidden.all(-1, keepdim=True), math.nan)
+    output = functional.linear(attended.transpose(1, 2).flatten(2), out_weight, out_bias)
+    if not need_weights:
+        return output, query.new_empty(0)
+    scores = q @ k.mT * (width // heads) ** -0.5
+    weights = (scores if hidden is None else scores.masked_fill(hidden, -math.inf)).softmax(-1)
+    return output, weights.mean(1) if averages_weights else weights
+
+
+@translates("_transformer_encoder_layer_fwd")
+def _encoder_layer(x: Tensor, width: int, *rest: Any) -> Tensor:
+    *projections, uses_gelu, norm_first, eps = rest[:8]
+    first_norm, second_norm, widening, narrowing, (mask, mask_type) = (rest[at : at + 2] for at in range(8, 18, 2))
+
+    def attend(x: Tensor) -> Tensor:
+        heads, in_weight, in_bias, out_weight, out_bias = projections
+        return _multi_head_attention(
+            x, x, x, width, heads, in_weight, in_bias, out_weight, out_bias, mask, False, False, mask_type
+        )[0]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        inner = functional.linear(x, *widening)
+        return functional.linear(functional.gelu(inner) if uses_gelu else inner.relu(), *narrowing)
+
+    for block, (weight, bias) in ((attend, first_norm), (feed_forward, second_norm)):
+        norm = functools.partial(functional.layer_norm, normalized_shape=(width,), weight=weight, bias=bias, eps=eps)
+        x = x + block(norm(x)) if norm_first else norm(x + block(x))
+    return x

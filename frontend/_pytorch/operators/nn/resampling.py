@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import as_dim, read, wrap
 from gradkiln._ops.rearranging import pad
+from gradkiln._pytorch.operators.nn.filters import ANTIALIASED, filtered
 from gradkiln._pytorch.operators.nn.gradients import backward_of, pulled_back
 from gradkiln._pytorch.operators.record import translates
 from gradkiln._tensor import Tensor
@@ -23,7 +25,7 @@ for _name, _mode in (("reflection", "reflect"), ("replication", "replicate")):
     translates(" ".join(f"{_name}_pad{rank}d_backward" for rank in (1, 2, 3)))(backward_of(_padded))
 
 
-def _enter_resizing(name: str, mode: str) -> None:
+def _enter_resizing(name: str, mode: str, resize: Callable[..., Operand] = resized) -> None:
     """Enter an op, its form that takes either sizes or factors, and its backward op."""
     aligns = not mode.startswith("nearest")
 
@@ -35,7 +37,7 @@ def _enter_resizing(name: str, mode: str) -> None:
         align_corners, *factors = settings if aligns else (False, *settings)
         x = read(input)
         for axis, (size, factor) in enumerate(zip(sizes, factors, strict=True), 2):
-            x = resized(x, axis, as_dim(size), factor, mode, align_corners)
+            x = resize(x, axis, as_dim(size), factor, mode, align_corners)
         return wrap(x)
 
     @translates(f"{name}.vec", accepts=accepts)
@@ -55,3 +57,6 @@ for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
     _enter_resizing(f"upsample_nearest{_rank}d", "nearest")
     _enter_resizing(f"_upsample_nearest_exact{_rank}d", "nearest-exact")
     _enter_resizing(f"upsample_{_linear}{_rank}d", _linear)
+_enter_resizing("upsample_bicubic2d", "bicubic", functools.partial(filtered, antialias=False))
+for _filter in ANTIALIASED:
+    _enter_resizing(f"_upsample_{_filter}2d_aa", _filter, functools.partial(filtered, antialias=True))
