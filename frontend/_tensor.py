@@ -12,6 +12,7 @@ import numpy as np
 
 from gradkiln._core.frames import at_users_line
 from gradkiln._core.modes import modes
+from gradkiln._core.pytorch import call_in_pytorch, refuse_pytorch
 from gradkiln._core.tensors import TensorBase, detached, for_user, grad_of, impl_of
 from gradkiln._core.viewability import decide_contiguous
 from gradkiln._methods import Methods
@@ -39,6 +40,7 @@ def _operator(function: Callable[[Any, Any], Tensor], *, swapped: bool = False) 
         if isinstance(other, np.ndarray):
             other = creation.tensor(other)
         elif not (isinstance(other, TensorBase) or is_number(other)):
+            refuse_pytorch(other, "an operand")
             return NotImplemented
         return function(other, self) if swapped else function(self, other)
 
@@ -296,6 +298,7 @@ class Tensor(Methods):
     nelement, ndimension = numel, dim
     __dlpack__ = exchange.dlpack
     __cuda_array_interface__ = property(cuda_interface)
+    __torch_function__: Any = classmethod(call_in_pytorch)
     __hash__ = object.__hash__
     __index__ = exchange.as_index
     __repr__ = exchange.describe

@@ -10,6 +10,7 @@ from gradkiln._capture.function import CompiledFunction
 from gradkiln._capture.modules import compile_module, compiled_functions
 from gradkiln._capture.recording.dynamism import Dynamism
 from gradkiln._core.modules import ModuleBase
+from gradkiln._core.pytorch import refuse_pytorch
 from gradkiln.runtime import claims
 from gradkiln.runtime.distributed.world import alone
 
@@ -26,6 +27,7 @@ def capture_call(
     target: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None, around: Callable[[Any], Any] | None = None
 ) -> Capture:
     """Trace a call of a function, a method or a module, compiled or not, without running it. `around` decorates it."""
+    refuse_pytorch(target, "the function")
     if isinstance(target, ModuleBase):
         functions = compiled_functions(target) or compiled_functions(compile_module(target, False))
         target, args = functions[0], (target, *args)
@@ -68,6 +70,7 @@ def compile(model: Any = None, *, freeze: bool = False, dynamic: bool | None = N
         return functools.partial(compile, freeze=freeze, dynamic=dynamic)
     if isinstance(model, ModuleBase):
         return compile_module(model, freeze, dynamic)
+    refuse_pytorch(model, "what gradkiln.compile is given")
     if not callable(model):
         raise TypeError(f"compile takes a function or a Module, but got {type(model).__name__}")
     return CompiledFunction(cast("Callable[..., Any]", model), freeze, dynamic)

@@ -15,7 +15,7 @@ from gradkiln._core.tape import link, tape_node
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import Layout, dense, may_repeat, memory_order
 from gradkiln.ir.sizes import Dim, at_hints, holds, refined, size_of, symbols_of
-from gradkiln.ir.types import F32, Array, Shape, TensorType
+from gradkiln.ir.types import F32, Array, DType, Shape, TensorType
 from gradkiln.runtime.storage import CPU
 
 if TYPE_CHECKING:
@@ -55,6 +55,12 @@ def impl_of(tensor: TensorBase) -> TensorImpl:
 def shape_of(tensor: TensorBase) -> Shape:
     """Return the tensor's sizes as the IR has them. `Tensor.shape` gives them as users do."""
     return impl_of(tensor).layout.shape
+
+
+def element_type(tensor: TensorBase) -> DType:
+    """Return the tensor's dtype. Unlike the attribute, which other libraries' tensors have too, this refuses those."""
+    dtype: DType = impl_of(tensor).storage.dtype
+    return dtype
 
 
 def for_user(impl: TensorImpl, sizes: Shape) -> Shape:

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
+from gradkiln._core.pytorch import kind_of, refuse_pytorch
 from gradkiln._core.recorder import Operand, repeated
 from gradkiln._core.tensors import TensorBase, as_dim, impl_of, read
 from gradkiln.ir.types import BF16, BOOL, F16, F32, F64, I8, I16, I64, U8, DType, Scalar, Shape, TensorType
@@ -64,6 +65,7 @@ def as_dtype(dtype: Any) -> DType:
     """Return the element type that an argument names."""
     dtype = _PYTHON_TYPES.get(dtype, dtype) if isinstance(dtype, type) else dtype
     if not isinstance(dtype, DType):
+        refuse_pytorch(dtype, "the dtype")
         raise TypeError(f"dtype must be a gradkiln dtype such as gradkiln.float32, but got {dtype!r}")
     return dtype
 
@@ -111,7 +113,7 @@ def is_number(value: object) -> bool:
 def as_number(value: Any) -> Scalar:
     """Return a number as a plain Python one."""
     if not is_number(value):
-        raise TypeError(f"expected a Tensor or a number, but got {type(value).__name__}")
+        raise TypeError(f"expected a Tensor or a number, but got {kind_of(value)}")
     number: Scalar = value.item() if isinstance(value, np.generic) else value
     if isinstance(number, int) and not -(2**63) <= number < 2**64:
         raise OverflowError(f"{number} does not fit in 64 bits")

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from gradkiln._core.pytorch import kind_of
 from gradkiln._ops.rearranging import stack
 from gradkiln._ops.shapes import broadcast_tensors
 
@@ -84,5 +85,5 @@ def view_as_complex(input: Tensor) -> Complex:
 def view_as_real(input: Complex) -> Tensor:
     """Return a copy of the parts, along a new last dimension."""
     if not isinstance(input, Complex):
-        raise RuntimeError(f"view_as_real needs a complex tensor, but got {type(input).__name__}")
+        raise RuntimeError(f"view_as_real needs a complex tensor, but got {kind_of(input)}")
     return stack([input.real, input.imag], -1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -69,11 +70,14 @@ def _holds_tensors(data: Any) -> bool:
     """Whether nested lists hold a tensor, or a number that only a tensor can keep symbolic."""
     if not isinstance(data, list | tuple) or set(map(type, data)) <= {bool, int, float}:
         return False
-    return any(isinstance(item, TensorBase) or _varies(item) or _holds_tensors(item) for item in data)
+    return any(
+        isinstance(item, TensorBase) or is_pytorch(item) or _varies(item) or _holds_tensors(item) for item in data
+    )
 
 
 def tensor(data: Any, *, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Tensor:
     """Return a copy of numbers, nested lists, an array or a tensor. Python floats become float32."""
+    data = adopt(data)
     if isinstance(data, TensorBase):
         source = read(data)
         place = source.device if device is None else device
@@ -168,7 +172,9 @@ def from_pytorch(source: Any) -> Tensor:
         raise TypeError(f"the PyTorch tensor is {'nested' if source.is_nested else layout}; pass a dense one")
     if source.is_meta:
         raise TypeError("the PyTorch tensor is on the meta device, so it has no data")
-    return from_dlpack(source.detach().resolve_neg())
+    plain = source.detach().resolve_neg()
+    # On the CPU there is no stream to wait for, and this is many times quicker than `__dlpack__`.
+    return from_dlpack(sys.modules["torch"].to_dlpack(plain) if plain.is_cpu else plain)
 
 
 def adopt(value: Any) -> Any:
@@ -178,6 +184,10 @@ def adopt(value: Any) -> Any:
 
 def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tensor:
     """Return `data` as a tensor, sharing its memory and history where possible."""
+    if is_pytorch(data):
+        if data.requires_grad:
+            raise RuntimeError("gradients cannot flow back to a PyTorch tensor; pass x.detach(), or use tensor(x)")
+        data = from_pytorch(data)
     if hasattr(data, "__cuda_array_interface__") and not isinstance(data, TensorBase):
         data = from_cuda_interface(data)
     if not isinstance(data, np.ndarray | TensorBase):

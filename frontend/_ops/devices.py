@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradkiln._core.modes import modes
+from gradkiln._core.pytorch import refuse_pytorch
 from gradkiln._core.tensors import TensorBase, impl_of
 from gradkiln.ir.layout import Layout
 from gradkiln.runtime.cuda.driver import driver
@@ -69,6 +70,7 @@ def resolve_device(where: Any) -> str:
     if name in ("cpu", "cpu:0"):
         return CPU
     if name not in ("cuda", "cuda:0"):
+        refuse_pytorch(where, "the argument")
         raise RuntimeError(f"device {name!r} is not available; gradkiln runs on 'cpu' and on 'cuda:0'")
     driver()
     return CUDA

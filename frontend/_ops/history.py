@@ -10,6 +10,7 @@ from gradkiln._core.engine import OUTER_HISTORY, run_backward, watched_edge
 from gradkiln._core.frames import at_users_line
 from gradkiln._core.impl import DERIVED, LEAF
 from gradkiln._core.modes import modes
+from gradkiln._core.pytorch import kind_of
 from gradkiln._core.tape import tape_node
 from gradkiln._core.tensors import TensorBase, impl_of
 from gradkiln._core.viewability import note_identity
@@ -94,7 +95,7 @@ def set_grad(input: Tensor, grad: Tensor | None) -> None:
     impl = impl_of(input)
     if grad is not None:
         if not isinstance(grad, TensorBase):
-            raise TypeError(f"the grad of a {impl.type} tensor must be a Tensor or None, not {type(grad).__name__}")
+            raise TypeError(f"the grad of a {impl.type} tensor must be a Tensor or None, not {kind_of(grad)}")
         if grad is input:
             raise RuntimeError("a tensor cannot be assigned as its own grad")
         if not same_type(impl_of(grad).type, impl.type):

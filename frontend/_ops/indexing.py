@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from gradkiln._core.frames import at_users_line
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import TensorBase, impl_of, read, shape_of, wrap
+from gradkiln._core.tensors import TensorBase, element_type, impl_of, read, shape_of, wrap
 from gradkiln._ops.arguments import check_fits, check_no_wrap, operand_as, with_numpy_keywords, wrap_dim
 from gradkiln.ir.layout import dense, replaced, same_shape
 from gradkiln.ir.sizes import Dim, hint, holds
@@ -84,7 +84,7 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 def _same_dtype(name: str, input: Tensor, source: Tensor) -> Operand:
-    if source.dtype is not input.dtype:
+    if element_type(source) is not element_type(input):
         raise RuntimeError(f"{name}: the source has dtype {source.dtype.name}, but the tensor {input.dtype.name}")
     return _at_least_1d(read(source))
 

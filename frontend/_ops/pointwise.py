@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import TensorBase, impl_of, read, wrap
+from gradkiln._core.tensors import TensorBase, element_type, impl_of, read, wrap
 from gradkiln._ops.arguments import as_number, check_fits, check_no_wrap, common_dtype, operand_as
 from gradkiln.ir.layout import Layout, broadcast_shapes, may_repeat
 from gradkiln.ir.types import BOOL, F32, F64, I64, DType, Scalar, Shape, TensorType
@@ -299,7 +299,7 @@ def lerp(input: Tensor, end: Tensor, weight: Tensor | Scalar) -> Tensor:
         near = w.apply("abs") < 0.5
         return near.where(a, b) + near.where(w, w - 1) * (b - a)
 
-    if end.dtype is not input.dtype:
+    if element_type(end) is not element_type(input):
         raise RuntimeError(f"lerp: expected an end of dtype {input.dtype.name}, but got {end.dtype.name}")
     return elementwise(compute, input, end, weight, dtype=input.dtype)
 
@@ -361,7 +361,7 @@ def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8
         close = a.eq(b) | ((error <= b.apply("abs") * rtol + atol) & (error < math.inf))
         return close | (a.is_nan() & b.is_nan()) if equal_nan else close
 
-    if input.dtype is not other.dtype:
+    if element_type(input) is not element_type(other):
         raise RuntimeError(f"{input.dtype.name} did not match {other.dtype.name}")
     if input.dtype.is_floating_point:
         return elementwise(compute, input, other)

@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import read, wrap
+from gradkiln._core.tensors import element_type, read, wrap
 from gradkiln._ops.arguments import check_no_wrap
 from gradkiln.ir.layout import broadcast_shapes
 from gradkiln.ir.types import BOOL, Scalar, TensorType
@@ -74,7 +74,7 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 
 
 def _added(name: str, input: Tensor, result: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
-    if input.dtype is not result.dtype:
+    if element_type(input) is not result.dtype:
         raise RuntimeError(f"{name}: cannot add {input.dtype.name} to a product of {result.dtype.name}")
     for factor in (beta, alpha):
         check_no_wrap(factor, input.dtype)

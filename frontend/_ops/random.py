@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from gradkiln._core.modes import switched
+from gradkiln._core.pytorch import kind_of
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import as_dim, read, shape_of, wrap, write
 from gradkiln._ops.arguments import as_dtype, as_shape, check_fits, operand_as, with_numpy_keywords
@@ -111,6 +112,8 @@ def set_rng_state(new_state: Tensor) -> None:
 
 
 def _bits(shape: Shape, generator: Generator) -> Operand:
+    if not isinstance(generator, Generator):
+        raise TypeError(f"expected a Generator, but got {kind_of(generator)}")
     state = generator._state
     seed, draws = read(state[0]), read(state[1])
     key = seed.zip("mix", 1).zip("mix", draws)

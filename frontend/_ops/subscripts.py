@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from gradkiln._core.frames import at_users_line
+from gradkiln._core.pytorch import is_pytorch, kind_of, refuse_pytorch
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import TensorBase, array_of, as_dim, read, shape_of, wrap, write
+from gradkiln._core.tensors import TensorBase, array_of, as_dim, element_type, read, shape_of, wrap, write
 from gradkiln._ops import creation
 from gradkiln._ops.arguments import check_fill, is_number, operand_as
 from gradkiln._ops.indexing import along, checked
@@ -42,14 +43,15 @@ def _parse(input: Tensor, key: Any) -> list[Any]:
             continue
         if isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
             item = creation.tensor(item, dtype=I64 if _is_empty(item) else None, device=input.device)
+        # One with a single element would pass for a number, and lose its dimensions.
+        if is_pytorch(item) and (item.ndim or type(item.item()) is not int):
+            refuse_pytorch(item, "an index")
         if isinstance(item, TensorBase):
             dtype = read(item).dtype
             if dtype not in (BOOL, U8, I32, I64):
                 raise IndexError(f"tensors used as indices must be int64, int32 or bool, not {dtype.name}")
         elif not (item is None or item is ... or isinstance(item, slice) or hasattr(item, "__index__")):
-            raise IndexError(
-                f"only integers, slices, ..., None and tensors are valid indices, not {type(item).__name__}"
-            )
+            raise IndexError(f"only integers, slices, ..., None and tensors are valid indices, not {kind_of(item)}")
         # Indices may come from the CPU.
         items.append(item.cuda() if isinstance(item, TensorBase) and input.is_cuda else item)  # type: ignore[attr-defined]
     used = sum(item.ndim if _is_mask(item) else 1 for item in items if item is not None and item is not ...)
@@ -194,7 +196,7 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
 
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     """Return the elements where `mask` is true, as a vector. It cannot be compiled."""
-    if mask.dtype is not BOOL:
+    if element_type(mask) is not BOOL:
         raise RuntimeError(f"masked_select expects a bool mask, but got {mask.dtype.name}")
     shape = broadcast_shapes(shape_of(input), shape_of(mask))
     return getitem(input.expand(shape), mask.expand(shape))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradkiln._core.pytorch import refuse_pytorch
 from gradkiln._ops.arguments import Size
 from gradkiln._ops.devices import device
 from gradkiln._ops.random import Generator
@@ -112,6 +113,7 @@ class _Describer:
             return {"dtype": value.name}
         if cls is device:
             return {"device": str(value)}
+        refuse_pytorch(value, f"cannot save {_place(path)}, which")
         advice = "its state_dict()" if hasattr(value, "state_dict") else "plain containers, numbers and tensors"
         raise TypeError(f"cannot save {_place(path)}, which is a {cls.__name__}; save {advice} instead")
 

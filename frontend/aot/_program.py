@@ -16,8 +16,9 @@ import numpy as np
 from gradkiln._backend.devices import HOST, backend_of, on_host
 from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import modes
+from gradkiln._core.pytorch import refuse_pytorch
 from gradkiln._core.tensors import new_tensor
-from gradkiln._ops.creation import from_numpy
+from gradkiln._ops.creation import adopt, from_numpy
 from gradkiln._tensor import Tensor
 from gradkiln.aot._loaded import LoadedArtifact, load_on_device
 from gradkiln.aot._trees import collect, unflatten
@@ -39,6 +40,7 @@ _NO_ELEMENTS = np.empty(0, np.uint8)
 
 
 def _as_array(value: Any) -> Array:
+    value = adopt(value)
     return value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
 
 
@@ -98,6 +100,7 @@ class EntryPoint:
                 data = np.array(value, type.dtype.numpy)
             dtype, shape = data.dtype, data.shape
             if port.written and not (isinstance(value, Tensor | np.ndarray) and data.flags.writeable):
+                refuse_pytorch(value, f"{name} writes to {port.name}, which")
                 raise ValueError(f"{name} writes to {port.name}, which must be a writable array or tensor")
         is_alike = dtype == type.dtype.numpy or dtype.name == type.dtype.name
         if not is_alike or (len(shape) != len(type.shape) if port.axes else shape != type.shape):

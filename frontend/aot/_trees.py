@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln._core.pytorch import refuse_pytorch
 from gradkiln._core.pytree import children, is_container, tree_map
 from gradkiln._tensor import Tensor
 from gradkiln.ir.printer import printable
@@ -49,6 +50,7 @@ def flatten(
     if type(obj) in _PLAIN:
         return Tree("value", text=json.dumps(obj))
     if (members := _members(obj)) is None:
+        refuse_pytorch(obj, path)
         raise TypeError(
             f"{path} is a {type(obj).__name__}, but an entry point takes and returns only tensors, numbers, strings, "
             "None, and tuples, lists, dicts and dataclasses of those"

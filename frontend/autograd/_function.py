@@ -7,6 +7,7 @@ from typing import Any
 
 from gradkiln._core.grad_mode import no_grad
 from gradkiln._core.modes import modes
+from gradkiln._core.pytorch import kind_of
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tape import TapeNode
 from gradkiln._core.tensors import check_writable, clone_of, detached, impl_of, read, record_write
@@ -31,7 +32,7 @@ class FunctionCtx:
         """Keep tensors, as they are when `forward` ends, for `saved_tensors`."""
         for tensor in tensors:
             if tensor is not None and not isinstance(tensor, Tensor):
-                raise TypeError(f"save_for_backward can only save tensors, but got {type(tensor).__name__}")
+                raise TypeError(f"save_for_backward can only save tensors, but got {kind_of(tensor)}")
         self._saved = tensors
 
     @property

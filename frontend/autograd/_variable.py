@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from gradkiln._core.pytorch import kind_of
 from gradkiln._tensor import Tensor
 
 
@@ -18,5 +19,5 @@ class Variable(metaclass=_EveryTensor):
     def __new__(cls, data: Tensor, requires_grad: bool = False, volatile: bool = False) -> Any:
         """Return the tensor."""
         if not isinstance(data, Tensor):
-            raise TypeError(f"a Variable is made from a Tensor, but got {type(data).__name__}")
+            raise TypeError(f"a Variable is made from a Tensor, but got {kind_of(data)}")
         return data.detach().requires_grad_(requires_grad)

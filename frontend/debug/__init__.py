@@ -12,6 +12,7 @@ from gradkiln._capture.compiled import graph_listeners as _graph_listeners
 from gradkiln._capture.modules import compiled_functions as _compiled_functions
 from gradkiln._core.frames import at_users_line as _at_users_line
 from gradkiln._core.modes import modes as _modes
+from gradkiln._core.pytorch import kind_of as _kind_of
 from gradkiln.autograd._anomaly import NanSearch as _NanSearch
 from gradkiln.runtime.distributed.world import alone as _alone
 
@@ -32,7 +33,7 @@ def counters() -> dict[str, int]:
 
 def _functions_of(compiled: object) -> list[CompiledFunction]:
     if not (functions := _compiled_functions(compiled)):
-        raise TypeError(f"expected a result of gradkiln.compile, but got {type(compiled).__name__}")
+        raise TypeError(f"expected a result of gradkiln.compile, but got {_kind_of(compiled)}")
     return functions
 
 

@@ -10,8 +10,10 @@ from typing import Any
 
 from gradkiln._core.grad_mode import enable_grad, no_grad
 from gradkiln._core.modes import modes
+from gradkiln._core.pytorch import kind_of, refuse_pytorch
+from gradkiln._core.pytree import tree_map
 from gradkiln._core.settings import Settings
-from gradkiln._ops.creation import tensor, zeros_like
+from gradkiln._ops.creation import adopt, tensor, zeros_like
 from gradkiln._ops.history import clear_grads
 from gradkiln._tensor import Tensor
 
@@ -45,6 +47,7 @@ class Optimizer:
     """Holds groups of parameters with their settings in `param_groups`, and each parameter's state in `state`."""
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
+        refuse_pytorch(params, "params")
         if isinstance(params, Tensor):
             raise TypeError("an optimizer takes an iterable of Tensors or dicts, not a Tensor")
         self.defaults = defaults
@@ -68,7 +71,7 @@ class Optimizer:
             params = [param for _, param in params]
         for param in params:
             if not isinstance(param, Tensor):
-                raise TypeError(f"an optimizer can only optimize Tensors, but got {type(param).__name__}")
+                raise TypeError(f"an optimizer can only optimize Tensors, but got {kind_of(param)}")
             if not param.is_leaf:
                 raise ValueError("can't optimize a non-leaf Tensor")
         if not set(params).isdisjoint(all_params(self)):
@@ -124,9 +127,9 @@ class Optimizer:
             param = params[number]
             # Older versions of PyTorch write None for a momentum that does not exist yet.
             present = {key: value for key, value in entries.items() if key != "momentum_buffer" or value is not None}
-            state[param].update({key: self._restored_entry(param, key, value) for key, value in present.items()})
+            state[param].update({key: self._restored_entry(param, key, adopt(value)) for key, value in present.items()})
         groups = [
-            Settings(self.defaults | copy.deepcopy(new), params=old["params"])
+            Settings(self.defaults | copy.deepcopy(tree_map(adopt, new)), params=old["params"])
             for old, new in zip(self.param_groups, saved, strict=True)
         ]
         self.__setstate__({"state": state, "param_groups": groups})

@@ -129,6 +129,9 @@ def test_other_libraries_share_the_memory():
     )
     with pytest.raises((RuntimeError, BufferError), match="device"):
         np.from_dlpack(twin)
+    narrow = twin.bfloat16().T
+    back = gk.from_dlpack(narrow.__dlpack__())
+    assert (back.dtype, back.data_ptr(), back.tolist()) == (gk.bfloat16, narrow.data_ptr(), [[4, 10], [6, 12]])
 
 
 def test_checkpoints_load_onto_the_device():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from gradkiln._core.tensors import element_type
 from gradkiln._ops.creation import empty, zeros_like
 from gradkiln._ops.rearranging import cat
 from gradkiln._tensor import Tensor
@@ -18,7 +19,7 @@ from gradkiln.nn.parameter import Parameter
 
 def _additive(name: str, mask: Tensor, dtype: DType) -> Tensor:
     """Return what a mask adds to the scores. A bool mask is true where attention is forbidden."""
-    if mask.dtype is BOOL:
+    if element_type(mask) is BOOL:
         return zeros_like(mask, dtype=dtype).masked_fill(mask, -math.inf)
     if not mask.dtype.is_floating_point:
         raise AssertionError(f"{name} must be bool or floating-point, but is {mask.dtype.name}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from gradkiln._core.tensors import element_type
 from gradkiln._ops.creation import empty, zeros
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import DType, Shape
@@ -75,7 +76,7 @@ class Recurrent(Configured):
             raise ValueError(f"{name} expects {batched_rank - 1} or {batched_rank} dimensions, not {input.ndim}")
         if input.shape[-1] != self.input_size:
             raise RuntimeError(f"{name} expects {self.input_size} features, but got shape {list(input.shape)}")
-        if input.dtype is not weight.dtype:
+        if element_type(input) is not weight.dtype:
             error = ValueError if batched_rank == 3 else RuntimeError
             raise error(f"{name} has {weight.dtype.name} weights, but the input is {input.dtype.name}")
 
@@ -87,7 +88,7 @@ class Recurrent(Configured):
         if hx is None:
             return [widened(zeros(shape, dtype=input.dtype, device=input.device)) for shape in shapes]
         state = list(hx) if isinstance(hx, Sequence) else [hx]
-        if [(part.dtype, part.shape) for part in state] != [(input.dtype, shape) for shape in shapes]:
+        if [(element_type(part), part.shape) for part in state] != [(input.dtype, shape) for shape in shapes]:
             expected = " and ".join(f"{input.dtype.name}{list(shape)}" for shape in shapes)
             given = " and ".join(f"{part.dtype.name}{list(part.shape)}" for part in state)
             raise RuntimeError(f"{type(self).__name__} expects a hidden state of {expected}, but got {given}")

@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Self
 from gradkiln._core.frames import shorten_traceback
 from gradkiln._core.modes import modes
 from gradkiln._core.modules import ModuleBase
-from gradkiln._ops.creation import empty
+from gradkiln._core.pytorch import refuse_pytorch, warn_if_unregistered
+from gradkiln._ops.creation import adopt, empty
 from gradkiln._ops.history import RemovableHandle, clear_grads
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import BF16, F16, F32, F64, DType
@@ -111,6 +112,7 @@ class Module(ModuleBase):
         if registry not in vars(self):
             raise AttributeError(f"cannot assign {name!r} before Module.__init__() is called")
         if value is not None and not isinstance(value, kind):
+            refuse_pytorch(value, f"the value for {name!r}")
             raise TypeError(f"cannot assign {type(value).__name__} as {name!r}: expected a {kind.__name__} or None")
         if not name or "." in name:
             raise KeyError(f"the name {name!r} must not be empty or contain '.'")
@@ -181,6 +183,7 @@ class Module(ModuleBase):
                 return self._register(registry, name, value, kind, replace=True)
         if name in vars(self).get("_buffers", ()):
             return self._register("_buffers", name, value, Tensor)
+        warn_if_unregistered(value, name)
         return super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -274,10 +277,10 @@ class Module(ModuleBase):
     def load_state_dict(
         self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
-        """Copy values in, or with `assign` adopt the tensors. Every key and shape is checked before any change."""
+        """Copy values in, or with `assign` adopt the tensors, which may be PyTorch's. An error changes nothing."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"a state dict must be a mapping, but got {type(state_dict).__name__}")
-        state = OrderedDict(state_dict)
+        state = OrderedDict((key, adopt(value)) for key, value in state_dict.items())
         reported = Reported([], [], [])
         for path, module in self.named_modules(remove_duplicate=False):
             prefix = f"{path}." if path else ""

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import read, shape_of, write
+from gradkiln._core.tensors import element_type, read, shape_of, write
 from gradkiln._ops.arguments import check_fits
 from gradkiln._ops.pointwise import elementwise
 from gradkiln._tensor import Tensor
@@ -67,7 +67,7 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
 
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
     """Replace the elements that do not exceed `threshold` by `value`."""
-    check_fits(threshold, F32 if input.dtype.is_narrow else input.dtype)
+    check_fits(threshold, F32 if element_type(input).is_narrow else input.dtype)
     check_fits(value, input.dtype)
     return activate("threshold", lambda x: (x <= threshold).where(x.full(value), x), input, inplace, integers=True)
 
@@ -90,7 +90,7 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace
     """Limit each element to the range from `min_val` to `max_val`."""
     if min_val > max_val:
         raise ValueError(f"hardtanh: min_val {min_val} exceeds max_val {max_val}")
-    if input.dtype is U8 and min_val < 0:
+    if element_type(input) is U8 and min_val < 0:
         raise RuntimeError(f"hardtanh: uint8 cannot hold min_val {min_val}")
     for bound in (min_val, max_val):
         check_fits(bound, input.dtype)

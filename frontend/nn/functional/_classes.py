@@ -6,7 +6,7 @@ import math
 
 from gradkiln._core.frames import at_users_line
 from gradkiln._core.recorder import Operand, create
-from gradkiln._core.tensors import array_of, as_dim, for_user, impl_of, read, shape_of, wrap
+from gradkiln._core.tensors import array_of, as_dim, element_type, for_user, impl_of, read, shape_of, wrap
 from gradkiln._ops.arguments import promote_types
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import same_shape, same_type
@@ -117,7 +117,7 @@ def cross_entropy(
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """Turn int64 classes into rows of zeros with a single 1. Compiled code must give `num_classes`."""
-    if tensor.dtype is not I64:
+    if element_type(tensor) is not I64:
         raise RuntimeError(f"one_hot expects int64 classes, but got {tensor.dtype.name}")
     num_classes = as_dim(num_classes)
     if holds(num_classes == -1):

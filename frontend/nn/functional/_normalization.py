@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from gradkiln._core.grad_mode import no_grad
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import as_dim, read, shape_of, wrap
+from gradkiln._core.tensors import as_dim, element_type, read, shape_of, wrap
 from gradkiln._ops.arguments import common_dtype, integers
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import broadcast_shapes, same_shape, same_type
@@ -18,7 +18,7 @@ from gradkiln.nn.functional._precision import widened
 
 
 def _check(name: str, input: Tensor, shape: Shape, **others: Tensor | None) -> None:
-    if not input.dtype.is_floating_point:
+    if not element_type(input).is_floating_point:
         raise NotImplementedError(f"{name} is not implemented for {input.dtype.name}")
     given = {role: read(other).type for role, other in others.items() if other is not None}
     # As in PyTorch, narrow floats may be normalised with parameters and statistics that are all float32.

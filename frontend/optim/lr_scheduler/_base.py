@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+from gradkiln._core.pytorch import kind_of
 from gradkiln._tensor import Tensor
 from gradkiln.optim._optimizer import Optimizer
 
@@ -12,7 +13,7 @@ from gradkiln.optim._optimizer import Optimizer
 def check_optimizer(optimizer: Optimizer) -> Optimizer:
     """Return the argument, or refuse what is not an optimizer."""
     if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"a scheduler needs an Optimizer, but got {type(optimizer).__name__}")
+        raise TypeError(f"a scheduler needs an Optimizer, but got {kind_of(optimizer)}")
     return optimizer
 
 

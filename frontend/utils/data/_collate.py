@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln._core.pytorch import is_pytorch
 from gradkiln._core.pytree import children, with_children
-from gradkiln._ops.creation import as_tensor, tensor
+from gradkiln._ops.creation import adopt, as_tensor, tensor
 from gradkiln._ops.rearranging import stack
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import F64
@@ -26,19 +27,19 @@ def _rebuilt(model: Any, new: dict[Any, Any]) -> Any:
 
 
 def default_convert(data: Any) -> Any:
-    """Turn each NumPy array and scalar in one sample into a tensor. Sequences, but for named tuples, become lists."""
+    """Turn one sample's NumPy values and PyTorch tensors into tensors. Sequences but named tuples become lists."""
     if _is_numeric(data):
         return as_tensor(data)
     if isinstance(data, Mapping | Sequence) and not isinstance(data, str | bytes):
         return _rebuilt(data, {key: default_convert(child) for key, child in children(data).items()})
-    return data
+    return adopt(data)
 
 
 def default_collate(batch: Sequence[Any]) -> Any:
     """Stack the samples' tensors, arrays and numbers along a new first dimension. Python floats become float64."""
     first = batch[0]
-    if isinstance(first, Tensor):
-        return stack(list(batch))
+    if isinstance(first, Tensor) or is_pytorch(first):
+        return stack(list(map(adopt, batch)))
     if isinstance(first, str | bytes):
         return batch
     if isinstance(first, np.ndarray) and _is_numeric(first):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from gradkiln._ops.creation import tensor
+from gradkiln._ops.creation import adopt, tensor
 from gradkiln._ops.random import Generator
 from gradkiln.utils.data._collate import default_collate, default_convert
-from gradkiln.utils.data.dataset import Dataset, IterableDataset, Subset, TensorDataset, _fetch
+from gradkiln.utils.data.dataset import Dataset, Subset, TensorDataset, _fetch, _is_stream
 from gradkiln.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler
 
 __all__ = ["DataLoader", "default_collate", "default_convert", "get_worker_info"]
@@ -28,7 +28,8 @@ def _gathered(dataset: Any, indices: Any) -> list[Any] | None:
         dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
     if type(dataset) is not TensorDataset or set(map(type, indices)) != {int}:
         return None
-    return [rows.contiguous() for rows in dataset[tensor(list(indices))]]
+    rows = tensor(list(indices))
+    return [adopt(whole)[rows].contiguous() for whole in dataset.tensors]
 
 
 class DataLoader(Generic[_Sample]):
@@ -58,7 +59,7 @@ class DataLoader(Generic[_Sample]):
         pin_memory_device: str = "",
         in_order: bool = True,
     ) -> None:
-        is_stream = isinstance(dataset, IterableDataset)
+        is_stream = _is_stream(dataset)
         has_order = bool(shuffle) or sampler is not None
         if num_workers < 0 or timeout < 0:
             raise ValueError(f"num_workers and timeout must not be negative, but are {num_workers} and {timeout}")
@@ -105,7 +106,7 @@ class DataLoader(Generic[_Sample]):
         return self._order if self.batch_sampler is None else self.batch_sampler
 
     def _load(self, request: Any) -> Any:
-        if isinstance(self.dataset, IterableDataset):
+        if _is_stream(self.dataset):
             return self.collate_fn(request)
         if self.batch_sampler is None:
             return self.collate_fn(self.dataset[request])

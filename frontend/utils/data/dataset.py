@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
+from gradkiln._core.pytorch import is_pytorch
 from gradkiln._ops.random import Generator, randperm
 from gradkiln._tensor import Tensor
 
@@ -32,6 +33,10 @@ class IterableDataset(Dataset[_Sample], Iterable[_Sample]):
 
     def __add__(self, other: Dataset[Any]) -> Dataset[Any]:
         return ChainDataset([self, other])
+
+
+def _is_stream(dataset: object) -> bool:
+    return isinstance(dataset, IterableDataset) or is_pytorch(dataset, "utils.data.IterableDataset")
 
 
 def _fetch(dataset: Any, indices: Any) -> Any:
@@ -83,7 +88,7 @@ class ConcatDataset(Dataset[_Sample]):
         self.datasets: list[Any] = list(datasets)
         if not self.datasets:
             raise AssertionError("ConcatDataset needs at least one data set")
-        if any(isinstance(dataset, IterableDataset) for dataset in self.datasets):
+        if any(map(_is_stream, self.datasets)):
             raise AssertionError("ConcatDataset cannot index an IterableDataset; use ChainDataset")
         self.cumulative_sizes = list(itertools.accumulate(map(len, self.datasets)))
 
@@ -106,7 +111,7 @@ class ChainDataset(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         for dataset in self.datasets:
-            if not isinstance(dataset, IterableDataset):
+            if not _is_stream(dataset):
                 raise AssertionError(f"ChainDataset needs IterableDatasets, but got {type(dataset).__name__}")
             yield from dataset
 

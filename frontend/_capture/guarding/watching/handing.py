@@ -38,6 +38,7 @@ from gradkiln._capture.guarding.watching.state import State
 from gradkiln._capture.guarding.watching.trust import is_operand, is_pure
 from gradkiln._core.frames import Origin, origin
 from gradkiln._core.modes import modes
+from gradkiln._core.pytorch import is_pytorch, kind_of
 from gradkiln._core.settings import Settings
 from gradkiln._core.tensors import TensorBase
 
@@ -167,7 +168,8 @@ class Handing:
                 state.refuse(f"{ref.path} {NOT_ADVANCED}")
             self._iterators.setdefault(ref, (_progress(obj), state.line()))
         elif self.hides_state(obj) and (ref or not is_pure(qualified(base))):
-            self.doubt_result(f"{ref.path if ref else f'a {base.__name__}'} has state that Python cannot see")
+            remark = f", being {kind_of(obj)}" if is_pytorch(obj) else ""
+            self.doubt_result(f"{ref.path if ref else f'a {base.__name__}'} has state that Python cannot see{remark}")
         elif base is types.CellType:
             return [state.read_member(ref, "cell_contents") if ref else member(obj, "cell_contents")]
         elif ref and is_a(obj, BaseException):
