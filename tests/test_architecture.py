@@ -105,9 +105,10 @@ def test_there_is_no_import_cycle():
 def test_no_import_is_hidden_in_a_call():
     nodes = [(module, node) for module, tree in sources().items() for node in ast.walk(tree)]
     calls = [(module, ast.unparse(node.func)) for module, node in nodes if isinstance(node, ast.Call)]
-    # The command line imports the module that its user names.
+    # The command line imports the module that its user names, and a .pt2 file names the classes of its results.
     assert [module for module, name in calls if name.endswith(("import_module", "__import__"))] == [
-        "gradkiln.cli.loading"
+        "gradkiln._pytorch.reading.exported.files",
+        "gradkiln.cli.loading",
     ]
 
 

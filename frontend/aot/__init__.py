@@ -19,8 +19,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from gradkiln._core.dims import ConstraintViolationError, Dim, dims
 from gradkiln._core.frames import at_users_line
-from gradkiln.aot._dims import ConstraintViolationError, Dim, dims
 from gradkiln.aot._program import EntryPoint, Program
 from gradkiln.runtime.artifact.container import ArtifactError
 

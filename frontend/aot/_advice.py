@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from gradkiln.aot._dims import ConstraintViolationError
+from gradkiln._core.dims import ConstraintViolationError
 from gradkiln.aot._dynamic_shapes import revised
 from gradkiln.aot._narrowing import Narrowing
 from gradkiln.aot._tracing import EntrySpec, TracedCall

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from gradkiln._core.dims import Dim, DimHint
 from gradkiln._core.modules import ModuleBase
 from gradkiln._core.pytree import children, is_container, with_children
 from gradkiln._tensor import Tensor
-from gradkiln.aot._dims import Dim, DimHint
 from gradkiln.ir.printer import counted, printable
 from gradkiln.ir.sizes import UNBOUNDED, SizeScope
 from gradkiln.ir.types import DTYPES, Shape

@@ -10,7 +10,7 @@ import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from gradkiln.aot._dims import Dim
+from gradkiln._core.dims import Dim
 from gradkiln.aot._dynamic_shapes import Root
 from gradkiln.aot._ports import Linear, as_linear, range_of, spelled
 from gradkiln.ir.printer import printable
