@@ -103,7 +103,7 @@ class Traits:
 
     # Its arithmetic.
 
-    # For reductions and scans, the elementwise op that joins two elements.
+    # For reductions, scans and scatters, the elementwise op that joins two elements.
     combine: str = ""
     # For reductions and scans, the value of no elements; otherwise a second operand that changes nothing.
     identity: Callable[[DType], Scalar] | None = None
@@ -190,7 +190,7 @@ class Kind(enum.Enum):
         is_exact=True,
         only_moves=True,
     )
-    # The first operand with indexed elements of a strided region replaced, or added to in order.
+    # The first operand with indexed elements of a strided region replaced, or joined to others in order.
     SCATTER = Traits(
         iteration=loops.Scattering(),
         addressed=1,

@@ -25,6 +25,11 @@ class _Write(NamedTuple):
     operands: Sequence[Symbol]
 
 
+def _adds_to_zeros(node: Node) -> bool:
+    """Whether a node, given a base of zeros, gives what adding its value to that would."""
+    return bool(node.attrs.get("accumulate")) if node.op.writes_at_indices else node.op.overwrites_base
+
+
 def _add_onto(total: Symbol, write: _Write) -> Symbol:
     if write.node.op.writes_at_indices:
         return total.apply(write.node.op.name, *write.operands, **write.node.attrs)
@@ -65,7 +70,7 @@ def zero_init(graph: Graph) -> Graph:
         known = [partial[value] for value in node.inputs if value in partial]
         if node.op is _ABSENT:
             partial[node.outputs[0]] = []
-        elif node.op.overwrites_base and partial.get(node.inputs[0]) == [] and node.attrs.get("accumulate", True):
+        elif _adds_to_zeros(node) and partial.get(node.inputs[0]) == []:
             partial[node.outputs[0]] = [_Write(node, [whole(value) for value in node.inputs[1:]])]
         elif node.op is _ADD and len(known) == 2:
             partial[node.outputs[0]] = known[0] + known[1]

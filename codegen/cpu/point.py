@@ -12,7 +12,6 @@ from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.pointer import Pointer
 from gradkiln.codegen.loops.kernel import Access, Apply, Constant, Instruction, Iota, Load, Store, arguments, moves
 from gradkiln.ir.sizes import Dim, is_symbolic, minimum, possible, provable
-from gradkiln.ir.types import BOOL
 
 
 class _Elements(NamedTuple):
@@ -161,7 +160,6 @@ class Point:
         """Evaluate all of `stores`, and only then write them, since a result may take an operand's place."""
         pending = [(store, self.value(store.value), self._elements(store.access)) for store in stores]
         for store, value, elements in pending:
-            if store.accumulate:
-                old = elements.load()
-                value = old | value if value.dtype is BOOL else old + value
+            if store.combine:
+                value = maths.apply(store.combine, [elements.load(), value], value.dtype)
             elements.store(value)

@@ -8,7 +8,7 @@ from gradkiln.codegen.cuda.context import KernelContext
 from gradkiln.codegen.cuda.emitter import Function, Reg
 from gradkiln.codegen.loops import scalar
 from gradkiln.codegen.loops.kernel import Access, Apply, Constant, IndirectIndex, Instruction, Iota, Load, Store
-from gradkiln.ir.types import BOOL, I64, DType
+from gradkiln.ir.types import I64, DType
 
 
 def apply(op: str, operands: Sequence[Reg], dtype: DType) -> Reg:
@@ -66,6 +66,6 @@ class Point:
         pending = [(store, self.offset(store.access), self.value(store.value)) for store in stores]
         for store, offset, value in pending:
             memory = self.ctx.params[store.access.param]
-            if store.accumulate:
-                value = apply("or" if value.dtype is BOOL else "add", [memory.load(offset), value], value.dtype)
+            if store.combine:
+                value = apply(store.combine, [memory.load(offset), value], value.dtype)
             memory.store(offset, value)

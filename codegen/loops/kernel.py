@@ -238,11 +238,11 @@ def arguments(instruction: Instruction) -> tuple[int, ...]:
 
 @dataclass(frozen=True, slots=True)
 class Store:
-    """Writes a value, or adds it to what is there."""
+    """Writes a value, or joins it to what is there by the elementwise op `combine`."""
 
     access: Access
     value: int
-    accumulate: bool = False
+    combine: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,7 +30,7 @@ from gradkiln.ir.op import IRError
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.sizes import Dim, possible
 from gradkiln.ir.traits import Kind
-from gradkiln.ir.types import F32, I64, DType, convert_scalar
+from gradkiln.ir.types import BOOL, F32, I64, DType, convert_scalar
 from gradkiln.runtime.program import Collective
 
 
@@ -148,13 +148,13 @@ class _Lowering:
             self.params[value.buffer, 0] = value.type.dtype
         return HostCollective(node.types[0].dtype, str(collective_of(node)))
 
-    def define(self, node: Node, value: int, lookup: IndirectIndex | None = None) -> None:
+    def define(self, node: Node, value: int, lookup: IndirectIndex | None = None, combine: str = "") -> None:
         """Let a value of the kernel be the node's result, and store it if that has a buffer."""
         (result,) = node.outputs
         self.computed[result] = value
         if result.buffer is not None:
             access = self.access(result, write_layout(node), lookup)
-            self.stores.append(Store(access, value, node.attrs.get("accumulate", False)))
+            self.stores.append(Store(access, value, combine))
 
     def lower(self, node: Node) -> None:
         """Add what the node computes, by the rule of its kind."""
@@ -182,7 +182,9 @@ class _Lowering:
                 self.define(node, args[0])
             case Kind.SCATTER:
                 index, value = args
-                self.define(node, value, _indirect(index, node.attrs["layout"], node.attrs["axis"]))
+                addition = "or" if node.types[0].dtype is BOOL else "add"
+                combine = addition if node.attrs.get("accumulate") else op.combine
+                self.define(node, value, _indirect(index, node.attrs["layout"], node.attrs["axis"]), combine)
             case Kind.CHECK:
                 self.check = Check(*args)
             # These two store their own results.

@@ -88,7 +88,7 @@ def _kernel(name: str, kernel: Kernel) -> list[str]:
     lines = [f"{name}({params}) for {', '.join(axes) or 'one point'}:"]
     lines += [f"  v{index}: {value.dtype.short} = {_instruction(value)}" for index, value in enumerate(kernel.values)]
     for store in kernel.stores:
-        operator = "+=" if store.accumulate else "="
+        operator = "+=" if store.combine == "add" else f"{store.combine}="
         lines.append(f"  {_access(store.access)} {operator} v{store.value}")
     if kernel.check:
         lines.append(f"  check v{kernel.check.ok}, else report v{kernel.check.value}")

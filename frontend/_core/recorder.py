@@ -48,6 +48,10 @@ class Operand(Expr):
             return modes.trace.root.placement.get(self.data, CPU)
         return backend_of(self.data).device
 
+    def detached(self) -> Operand:
+        """Return the same data without history."""
+        return Operand(self.data, self.type)
+
     def moved(self, device: str) -> Operand:
         """Return the operand on a device."""
         source = self.device
@@ -194,6 +198,14 @@ def dispatch(op: Op, operands: Sequence[Operand], attrs: Mapping[str, Any], devi
     if True in needs_grad and op.vjp and modes.grad_enabled and results[0].dtype.is_floating_point:
         _put_on_tape(op, operands, attrs, results, op.vjp.saves(needs_grad))
     return results
+
+
+def with_history(result: Operand, op: Op, *operands: Operand) -> Operand:
+    """Give a result that was computed without history the gradient of `op`, in place of its formula's own."""
+    needs_grad = [operand.edge is not None for operand in operands]
+    if True in needs_grad and op.vjp and modes.grad_enabled:
+        _put_on_tape(op, operands, {}, [result], op.vjp.saves(needs_grad))
+    return result
 
 
 def create(op: str, type: TensorType, **attrs: Any) -> Operand:

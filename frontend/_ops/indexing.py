@@ -8,7 +8,7 @@ from gradkiln._core.frames import at_users_line
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import TensorBase, element_type, impl_of, read, shape_of, wrap
 from gradkiln._ops.arguments import check_fits, check_no_wrap, operand_as, with_numpy_keywords, wrap_dim
-from gradkiln.ir.layout import dense, replaced, same_shape
+from gradkiln.ir.layout import Layout, dense, replaced, same_shape
 from gradkiln.ir.sizes import Dim, hint, holds
 from gradkiln.ir.types import BOOL, I32, I64, Scalar, Shape, TensorType
 
@@ -89,14 +89,27 @@ def _same_dtype(name: str, input: Tensor, source: Tensor) -> Operand:
     return _at_least_1d(read(source))
 
 
-def _scatter(name: str, input: Tensor, dim: int, index: Tensor, src: Tensor | Scalar, accumulate: bool) -> Tensor:
-    x, part, positions, axis = _pointwise_index(name, input, dim, index)
+def scatter_operands(
+    name: str, input: Tensor, dim: int, index: Tensor, src: Tensor | Scalar
+) -> tuple[Operand, Operand, Operand, int]:
+    """Return the input, the checked index, the values in the shape of that, and the axis."""
+    x, _, positions, axis = _pointwise_index(name, input, dim, index)
     if isinstance(src, TensorBase):
         values = _corner(name, _same_dtype(name, input, src), positions.shape)
     else:
         check_fits(src, x.dtype)
         values = operand_as(src, TensorType(x.dtype, positions.shape))
-    result = x.scatter(positions, values, axis, accumulate, dense(x.shape)._replace(shape=part.shape))
+    return x, positions, values, axis
+
+
+def corner_reached(x: Operand, index: Operand, axis: int) -> Layout:
+    """Return the region of `x` to which a scatter can write."""
+    return dense(x.shape)._replace(shape=replaced(index.shape, axis, x.shape[axis]))
+
+
+def _scatter(name: str, input: Tensor, dim: int, index: Tensor, src: Tensor | Scalar, accumulate: bool) -> Tensor:
+    x, positions, values, axis = scatter_operands(name, input, dim, index, src)
+    result = x.scatter(positions, values, axis, accumulate, corner_reached(x, positions, axis))
     return wrap(result.reshape(shape_of(input)), impl_of(input).layout)
 
 

@@ -5,6 +5,9 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -61,23 +64,28 @@ def _gather_gradient(g: Expr, index: Expr, type: TensorType, axis: int) -> Expr:
     return g.create("absent", type).scatter(index, g, axis, accumulate=True)
 
 
-def _scatter_type(
-    base: TensorType, index: TensorType, value: TensorType, *, layout: Layout, axis: int, accumulate: bool
-) -> TensorType:
+def _written_type(base: TensorType, index: TensorType, value: TensorType, *, layout: Layout, axis: int) -> TensorType:
     require(value == _gather_type(region_type(base, layout), index, axis=axis), "the value does not fit the index")
     return base
 
 
-def _scatter(base: Array, index: Array, value: Array, *, layout: Layout, axis: int, accumulate: bool) -> Array:
-    """The indices count along `axis` of the region `layout`. Of writes to one element, the last wins."""
+def _scatter_type(*operands: TensorType, layout: Layout, axis: int, accumulate: bool) -> TensorType:
+    return _written_type(*operands, layout=layout, axis=axis)
+
+
+def _written(
+    put: Callable[..., None], base: Array, index: Array, value: Array, *, layout: Layout, axis: int
+) -> Array:
+    """The indices count along `axis` of the region `layout`."""
     result = base.copy(order="C")
     if layout.numel and index.size:
-        region, key = strided(result, layout), _key(index, axis, layout.shape[axis])
-        if accumulate:
-            np.add.at(region, key, value)
-        else:
-            region[key] = value
+        put(strided(result, layout), _key(index, axis, layout.shape[axis]), value)
     return result
+
+
+def _scatter(*operands: Array, layout: Layout, axis: int, accumulate: bool) -> Array:
+    """Of writes to one element, the last wins."""
+    return _written(np.add.at if accumulate else operator.setitem, *operands, layout=layout, axis=axis)
 
 
 def _scatter_shortcut(base: Expr, index: Expr, value: Expr, *, layout: Layout, **attrs: Any) -> Expr | None:
@@ -86,6 +94,17 @@ def _scatter_shortcut(base: Expr, index: Expr, value: Expr, *, layout: Layout, *
 
 def _scatter_base_gradient(g: Expr, index: Expr, layout: Layout, axis: int, accumulate: bool) -> Expr:
     return g if accumulate else g.scatter(index, g.full(0, TensorType(g.dtype, index.shape)), axis, False, layout)
+
+
+def _joining_scatter(name: str, combine: str, function: np.ufunc, **traits: Any) -> Op:
+    """Return a scatter that joins each value to what is there. The front-end supplies its gradient."""
+
+    def infer(base: TensorType, *others: TensorType, layout: Layout, axis: int) -> TensorType:
+        require(base.dtype is not BOOL, "the element type is not supported")
+        return _written_type(base, *others, layout=layout, axis=axis)
+
+    evaluate = functools.partial(_written, function.at)
+    return Op(name, Kind.SCATTER, infer, evaluate, shortcut=_scatter_shortcut, combine=combine, **traits)
 
 
 def _check_type(ok: TensorType, value: TensorType, *, error: str, message: str, limit: Dim = 0) -> tuple[()]:
@@ -123,5 +142,7 @@ RECORDS = (
         ),
         shortcut=_scatter_shortcut,
     ),
+    _joining_scatter("scatter_max", "maximum", np.maximum),
+    _joining_scatter("scatter_prod", "mul", np.multiply, only_moves=False),
     Op("check", Kind.CHECK, _check_type, _check),
 )

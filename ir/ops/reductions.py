@@ -60,16 +60,15 @@ def scan(
     identity: Callable[[DType], Scalar],
     infer: Callable[..., TensorType],
     evaluate: Callable[..., Any],
-    rule: Callable[..., Expr],
+    rule: Callable[..., Expr] | None = None,
 ) -> Op:
     """Return the op that joins each element with those before it along an axis, by the elementwise op `combine`."""
 
     def shortcut(x: Expr, *, axis: int) -> Expr | None:
         return x if x.shape[axis] == 1 else None
 
-    return Op(
-        name, Kind.SCAN, infer, evaluate, partials("x", rule), shortcut=shortcut, combine=combine, identity=identity
-    )
+    vjp = partials("x", rule) if rule else None
+    return Op(name, Kind.SCAN, infer, evaluate, vjp, shortcut=shortcut, combine=combine, identity=identity)
 
 
 def accumulator(x: Array) -> np.dtype[Any]:
@@ -190,6 +189,14 @@ RECORDS = (
         along_axis,
         lambda x, axis: x.cumsum(axis, accumulator(x)).astype(x.dtype, copy=False),
         lambda g, axis: g.flip(axis).apply("cumsum", axis=axis).flip(axis),
+    ),
+    # It finds where the running maximum stands. The values, and so their gradient, come from a gather.
+    scan(
+        "cummax",
+        "maximum",
+        lambda dtype: extreme(dtype, highest=False),
+        along_axis,
+        lambda x, axis: np.maximum.accumulate(x, axis),
     ),
     Op("argsort", Kind.SORT, _argsort_type, _argsort, shortcut=_argsort_shortcut),
 )

@@ -4,15 +4,19 @@ An argument is written as its dimensions, and optionally a kind of content: "a b
 `samples.py` binds the letters to sizes, and lays the tensors out in memory in several ways.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+
+from gradkiln._pytorch.operators import OPERATORS
 
 FLOATS = ("float32", "float64")
 INTEGERS = ("int64", "int32", "int8", "uint8")
 NUMBERS = FLOATS + INTEGERS
 BITS = (*INTEGERS, "bool")
 ALL = (*NUMBERS, "bool")
+SCATTERED = "a c", "a b:below c", "a b"
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,19 @@ def method(name, *args, **kwargs):
 
 def layer(name, *args, **kwargs):
     return lambda T, *tensors: getattr(T.nn.functional, name)(*tensors, *args, **kwargs)
+
+
+def aten(name, *args, **kwargs):
+    """For an op that gradkiln has only as a translation of PyTorch's. Its second argument is a `dim`."""
+
+    def function(T, x, *others):
+        if T.__name__ == "torch":
+            op = functools.reduce(getattr, name.split("."), T.ops.aten)
+        else:
+            op = OPERATORS[name].translate
+        return op(x, *args[:1], *others, *args[1:], **kwargs)
+
+    return function
 
 
 def unary(name, dtypes=FLOATS, kind="", exact=False, function=None, **options):
@@ -181,6 +198,7 @@ REDUCTIONS = [
     ),
     Case("topk", lambda T, x: x.topk(min(2, x.shape[1])), ("a b",), exact=True),
     Case("prod_of_all", lambda T, x: (x.T * 0.1 + 1).prod(), ("a b",)),
+    *(Case(name, aten(name, 1), ("a b",), ALL, exact=True) for name in ("cummax", "cummin")),
     Case("cumprod", lambda T, x: (x.cumprod(0), x.cumprod(1)), ("a b",), NUMBERS),
     Case("softmax_rows", method("softmax", -1), ("a b",)),
 ]
@@ -236,7 +254,11 @@ INDEXING = [
     moving("index_copy", lambda T, x, i, v: x.index_copy(0, i, v), "a b", "1:below a", "1 b"),
     moving("assign_by_index", assigned_by_index, "a b", "1:below a", "b", dtypes=FLOATS),
     moving("index_fill", lambda T, x, i: x.index_fill(1, i, 1), "a b", "c:below b"),
-    Case("scatter_add", lambda T, x, i, v: x.scatter_add(1, i, v), ("a c", "a b:below c", "a b"), NUMBERS),
+    *(
+        Case(f"scatter_{how}", aten("scatter_reduce.two", 1, how, include_self=own), SCATTERED, NUMBERS)
+        for how, own in (("amax", False), ("amin", True), ("prod", True))
+    ),
+    Case("scatter_add", lambda T, x, i, v: x.scatter_add(1, i, v), SCATTERED, NUMBERS),
     Case("index_add", lambda T, x, i, v: x.index_add(0, i, v), ("a b", "c:below a", "c b")),
     Case("index_put", lambda T, x, i, v: x.index_put((i,), v, accumulate=True), ("a b", "c:below a", "b")),
 ]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from gradkiln._ops import indexing, subscripts
+from gradkiln._pytorch.operators import masks
 from gradkiln._pytorch.operators.record import translates
 from gradkiln.ir.types import BOOL, U8
 
@@ -30,6 +31,7 @@ def _key(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
 
 
 def _has_no_mask(x: Any, indices: Sequence[Any], *rest: Any) -> bool:
+    """The number of elements that a mask selects is not known while compiling."""
     return not any(index is not None and index.dtype in (BOOL, U8) for index in indices)
 
 
@@ -38,10 +40,20 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return subscripts.getitem(x, _key(indices))
 
 
-def _needs_no_count(x: Any, indices: Sequence[Any], values: Any, *rest: Any) -> bool:
-    return _has_no_mask(x, indices) or (sum(index is not None for index in indices) == 1 and not values.ndim)
+def _has_no_mask_among_others(x: Any, indices: Sequence[Any], *rest: Any) -> bool:
+    return _has_no_mask(x, indices) or sum(index is not None for index in indices) == 1
 
 
-@translates("index_put _unsafe_index_put", accepts=_needs_no_count)
-def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
-    return subscripts.index_put(x, _key(indices), values, accumulate)
+@translates("index_put _unsafe_index_put _index_put_impl", accepts=_has_no_mask_among_others)
+def _index_put(
+    x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool, unsafe: bool = False
+) -> Tensor:
+    if _has_no_mask(x, indices):
+        return subscripts.index_put(x, _key(indices), values, accumulate)
+    axis, mask = next((axis, index) for axis, index in enumerate(indices) if index is not None)
+    return masks.put_where(x, axis, mask, values, accumulate)
+
+
+@translates("put")
+def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    return subscripts.index_put(x.flatten(), [index.flatten()], source.flatten(), accumulate).reshape(x.shape)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gradkiln._ops import products
 from gradkiln._ops.einsum import einsum
 from gradkiln._pytorch.operators.record import translates
+from gradkiln.ir.types import I32
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
@@ -20,3 +21,13 @@ translates("vdot")(products.dot)
 @translates("einsum")
 def _einsum(equation: str, tensors: Sequence[Tensor], path: Sequence[int] | None) -> Tensor:
     return einsum(equation, *tensors)
+
+
+@translates("addbmm")
+def _addbmm(x: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
+    return products.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@translates("_int_mm")
+def _int_mm(a: Tensor, b: Tensor) -> Tensor:
+    return products.mm(a.to(I32), b.to(I32))
