@@ -58,7 +58,7 @@ def _taps(coordinate: Operand, size: Dim, mode: int, padding: int, align_corners
         return [_Tap(_padded(below + step, size, padding, align_corners), cubic(d)) for step, d in distances]
     position = _padded(position, size, padding, align_corners)
     if mode == _NEAREST:
-        return [_Tap(_whole(position, "round"), position.full(1))]
+        return [_Tap(_whole(position, "rint"), position.full(1))]
     below = _whole(position, "floor")
     return [_Tap(below, 1 - (position - below)), _Tap(below + 1, position - below)]
 

@@ -16,8 +16,13 @@ from gradkiln._tensor import Tensor
 from gradkiln.nn import functional
 from gradkiln.nn.functional._resampling import resized, scaled_size
 
+
+def _does_not_crop_a_circle(input: Any, amounts: Sequence[Any], mode: str, value: Any) -> bool:
+    return mode != "circular" or all(isinstance(amount, int) and amount >= 0 for amount in amounts)
+
+
+translates("pad", accepts=_does_not_crop_a_circle)(pad)
 translates("pixel_shuffle")(functional.pixel_shuffle)
-translates("pad")(pad)
 translates("constant_pad_nd")(lambda input, amounts, value: pad(input, amounts, value=value))
 for _name, _mode in (("reflection", "reflect"), ("replication", "replicate")):
     _padded = functools.partial(pad, mode=_mode)
