@@ -96,3 +96,62 @@ def test_an_imported_model_gives_pytorchs_results(family, dtype, dynamic):
     for shape in SHAPES[: 1 + dynamic]:
         found = outcome(imported, call, list(map(ours, images(model, shape, dtype))), ours)
         assert_same(found, outcome(model, model, images(model, shape, dtype)), dtype)
+
+
+@pytest.mark.parametrize("route", ["back end", "imported"])
+def test_narrow_floats_are_normalised_with_float32_parameters(route):
+    torch.manual_seed(0)
+    layers = {
+        "batch": nn.BatchNorm2d(4),
+        "fixed": nn.BatchNorm2d(4).eval(),
+        "layer": nn.LayerNorm(7),
+        "group": nn.GroupNorm(2, 4),
+    }
+    model = trained(Family(layers))
+
+    def inputs():
+        # A mean that is rounded to bfloat16 would spoil the gradients of these.
+        return [(x.detach() + 30).requires_grad_() for x in images(model, SHAPES[0], torch.bfloat16)]
+
+    twin = copy.deepcopy(model)
+    if route == "back end":
+        found = outcome(twin, compiled(twin), inputs())
+    else:
+        imported = gk.from_torch(torch.export.export(twin, (inputs(),)))
+        found = outcome(imported, imported, list(map(ours, inputs())), ours)
+    assert_same(found, outcome(model, model, inputs()), torch.bfloat16)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fused_layers_of_inference_give_pytorchs_results(norm_first):
+    torch.manual_seed(0)
+    activation = "gelu" if norm_first else "relu"
+    layer = nn.TransformerEncoderLayer(8, 2, 12, activation=activation, batch_first=True, norm_first=norm_first)
+    own, padding = layer.self_attn, torch.arange(9) >= torch.tensor([[9], [4], [0]])
+    projections = own.in_proj_weight, own.in_proj_bias, own.out_proj.weight, own.out_proj.bias
+    others = [
+        p for part in (layer.norm1, layer.norm2, layer.linear1, layer.linear2) for p in trained(part).parameters()
+    ]
+    mask, mask_type = (torch.randn(3, 2, 9, 9).relu(), 2) if norm_first else (padding, 1)
+
+    def function(x):
+        settings = norm_first, norm_first, 1e-5
+        encoded = torch._transformer_encoder_layer_fwd(x, 8, 2, *projections, *settings, *others, mask, mask_type)
+        return encoded, torch._native_multi_head_attention(
+            x, x * 2, x, 8, 2, *projections, mask, True, norm_first, mask_type
+        )
+
+    x = torch.randn(3, 9, 8)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(function)(x), function(x), rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+def test_dropout_keeps_the_expectation_and_its_gradient_has_the_same_mask():
+    layers = nn.ModuleList([nn.Dropout(0.25), nn.Dropout2d(0.25)])
+    x = torch.ones(2, 64, 64, 2, 2, requires_grad=True)
+    y = compiled(lambda x: torch.stack([layer(part) for layer, part in zip(layers, x, strict=True)]))(x)
+    y.sum().backward()
+    assert torch.equal(x.grad, y)
+    assert y.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert y.mean((1, 2, 3, 4)).tolist() == pytest.approx([1, 1], abs=0.04)
+    assert [bool((part == part[..., :1, :1]).all()) for part in y] == [False, True]

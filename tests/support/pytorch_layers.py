@@ -195,6 +195,7 @@ def embeddings():
         "by_frequency": Row(lambda x, layer: layer(labels(x)), nn.Embedding(5, 3, scale_grad_by_freq=True)),
         "one_hot": lambda x: F.one_hot(labels(x), 4) * x.movedim(1, -1),
         "mean_bags": Row(bags, nn.EmbeddingBag(4, 3, padding_idx=2, include_last_offset=True)),
+        "max_bags": Row(bags, nn.EmbeddingBag(4, 3, mode="max", padding_idx=0)),
         "weighted_bags": Row(
             lambda x, layer: bags(x, layer, per_sample_weights=x[0, 0, 0, :5]), nn.EmbeddingBag(4, 3, mode="sum")
         ),

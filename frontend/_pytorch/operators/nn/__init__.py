@@ -5,6 +5,7 @@ A backward op ignores its `output_mask`. The graph does not read a gradient that
 
 from gradkiln._pytorch.operators.nn import activations as activations
 from gradkiln._pytorch.operators.nn import attention as attention
+from gradkiln._pytorch.operators.nn import bags as bags
 from gradkiln._pytorch.operators.nn import convolution as convolution
 from gradkiln._pytorch.operators.nn import dropout as dropout
 from gradkiln._pytorch.operators.nn import embedding as embedding

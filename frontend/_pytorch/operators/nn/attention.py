@@ -50,8 +50,7 @@ def _flash(
 ) -> tuple[Tensor, Tensor]:
     operands, attrs = _flash_step(query, key, value, attn_mask, is_causal, scale)
     result, statistics = operands[0].emit("attention", operands, attrs)
-    statistics = Operand(statistics.data, statistics.type)
-    statistics = statistics.cast(F32) if statistics.dtype.is_narrow else statistics
+    statistics = statistics.detached().cast(F32 if query.dtype.is_narrow else query.dtype)
     top, factor = statistics.narrow(2, 0, 1), statistics.narrow(2, 1, 1)
     # As in PyTorch, a query that sees no key has 0.
     logsumexp = factor.eq(0).where(0, top - factor.apply("log")).reshape(result.shape[:-1])

@@ -28,10 +28,6 @@ class _Tap(NamedTuple):
     weight: Operand
 
 
-def _whole(x: Operand, rounding: str) -> Operand:
-    return Operand(x.data, x.type).apply(rounding)
-
-
 def _padded(position: Operand, size: Dim, padding: int, align_corners: bool) -> Operand:
     """Bring positions into the image, unless it is padded with zeros. Those on its border get no gradient."""
     if padding == _ZEROS:
@@ -39,7 +35,7 @@ def _padded(position: Operand, size: Dim, padding: int, align_corners: bool) -> 
     if padding == _REFLECTION:
         low, span = (0, maximum(size - 1, 1)) if align_corners else (-0.5, size)
         distance = (position < low).where(low - position, position - low)
-        rest = distance - _whole(distance / (2 * span), "floor") * (2 * span)
+        rest = distance - (distance.detached() / (2 * span)).apply("floor") * (2 * span)
         position = (rest < span).where(rest, rest.full(2 * span) - rest) + low
     return (position >= size - 1).where(position.full(size - 1), (position > 0).where(position, 0))
 
@@ -52,14 +48,14 @@ def _taps(coordinate: Operand, size: Dim, mode: int, padding: int, align_corners
         else (coordinate + 1) * (coordinate.full(size) / 2) - 0.5
     )
     if mode == _CUBIC:
-        below = _whole(position, "floor")
+        below = position.detached().apply("floor")
         share = position - below
         distances = enumerate((share + 1, share, 1 - share, 2 - share), -1)
         return [_Tap(_padded(below + step, size, padding, align_corners), cubic(d)) for step, d in distances]
     position = _padded(position, size, padding, align_corners)
     if mode == _NEAREST:
-        return [_Tap(_whole(position, "rint"), position.full(1))]
-    below = _whole(position, "floor")
+        return [_Tap(position.detached().apply("rint"), position.full(1))]
+    below = position.detached().apply("floor")
     return [_Tap(below, 1 - (position - below)), _Tap(below + 1, position - below)]
 
 
