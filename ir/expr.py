@@ -40,6 +40,11 @@ class Expr(ABC):
         """Whether the value is an input of a graph, whose row-major layout no pass can change."""
         return False
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether the value is known when its graph is compiled, as a frozen weight is."""
+        return False
+
     def apply(self, op: str, *others: Self, **attrs: Any) -> Self:
         """Apply an op of one result to this value and `others`."""
         return self.emit(op, (self, *others), attrs)[0]

@@ -247,6 +247,11 @@ class Symbol(Expr):
         root, layout = self.value.source()
         return root.node is None and is_reshape(layout, root.type.numel)
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether the value is a constant, or a view of one."""
+        return self.value.source()[0].traits.is_constant
+
     def emit(self, op: str, operands: Sequence[Symbol], attrs: Mapping[str, Any]) -> tuple[Symbol, ...]:
         """Apply an op through the builder."""
         return self.builder.emit(OPS[op], operands, attrs)

@@ -37,7 +37,7 @@ _ATTRIBUTES: dict[str, Any] = {
     **dict.fromkeys(("accumulate", "causal", "descending"), bool),
     **dict.fromkeys(("combine", "error", "message", "why"), str),
     **dict.fromkeys(("eps", "freedom", "scale"), float),
-    **{"dtype": DType, "layout": Layout, "layouts": (tuple, Layout)},
+    **{"dtype": DType, "layout": Layout, "layouts": (tuple, Layout), "factor": (tuple, float)},
 }
 _MAY_BE_SYMBOLIC = ("freedom", "layout", "layouts", "limit", "size", "sizes")
 

@@ -15,8 +15,10 @@ from gradkiln.codegen.cpu.pool import pool_object
 from gradkiln.codegen.cpu.schedules.flash_attention import emit_attention
 from gradkiln.codegen.cpu.schedules.gemm import emit_gemm
 from gradkiln.codegen.cpu.schedules.loop_nest import emit_loop_nest
+from gradkiln.codegen.cpu.schedules.separable import emit_separable, is_separable
 from gradkiln.codegen.cpu.schedules.short_axis import emit_versions
 from gradkiln.codegen.cpu.schedules.sort import emit_sort
+from gradkiln.codegen.cpu.schedules.stencil import emit_stencil, find_stencil
 from gradkiln.codegen.cpu.schedules.transpose import emit_transpose, find_transpose
 from gradkiln.codegen.cpu.target import Target, emit_object
 from gradkiln.codegen.loops.kernel import Argsort, Attention, Gemm, HostCollective, Kernel
@@ -44,7 +46,7 @@ def _schedule(ctx: KernelContext) -> Work:
     """Choose a kernel's schedule, and have it write the body of the function."""
     anchor = ctx.kernel.anchor
     if isinstance(anchor, Gemm):
-        return emit_gemm(ctx, anchor)
+        return (emit_separable if is_separable(anchor, ctx.kernel.domain.sizes) else emit_gemm)(ctx, anchor)
     if isinstance(anchor, Attention):
         return emit_attention(ctx, anchor)
     if isinstance(anchor, Argsort):
@@ -55,6 +57,8 @@ def _schedule(ctx: KernelContext) -> Work:
 def _schedule_without_anchor(ctx: KernelContext) -> Work:
     if transpose := find_transpose(ctx.kernel):
         return emit_transpose(ctx, transpose)
+    if stencil := find_stencil(ctx):
+        return emit_stencil(ctx, stencil)
     return emit_loop_nest(ctx)
 
 

@@ -121,7 +121,8 @@ class Gemm:
     The domain spans C. K lies outside it, and may have several axes, as a convolution's channels and window do. They
     have the sizes `k_sizes`, and each operand has its own strides along them.
 
-    A is constant along the last axis of the domain, which therefore belongs to N.
+    A is constant along the last axis of the domain, which therefore belongs to N. If there is a `factor`, A is the
+    Kronecker product of that matrix with itself.
     """
 
     dtype: DType
@@ -130,6 +131,7 @@ class Gemm:
     k_sizes: Shape
     a_k_strides: tuple[int, ...]
     b_k_strides: tuple[int, ...]
+    factor: tuple[tuple[float, ...], ...] = ()
 
     def classify_axes(self, sizes: Shape) -> GemmAxes:
         """Sort the axes of the domain into batch, M and N."""

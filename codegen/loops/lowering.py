@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from gradkiln.codegen.loops.kernel import (
@@ -53,6 +54,13 @@ def _layouts(node: Node) -> list[Layout]:
 
 def _indirect(index: int, layout: Layout, axis: int) -> IndirectIndex:
     return IndirectIndex(index, layout.strides[axis], layout.shape[axis])
+
+
+def _factor(node: Node, terms: Dim) -> tuple[tuple[float, ...], ...]:
+    """Return the rows of a contraction's factor, if it has one."""
+    numbers = node.attrs.get("factor", ())
+    columns = math.isqrt(terms) if numbers else 1
+    return tuple(numbers[start : start + columns] for start in range(0, len(numbers), columns))
 
 
 def _domain(nodes: list[Node]) -> Domain:
@@ -129,7 +137,8 @@ class _Lowering:
         depth = Domain.of(left.shape).fit([left, right])
         assert depth is not None
         steps = depth.strides(left), depth.strides(right)
-        return Gemm(node.types[0].dtype, self.addressed(node, 0), self.addressed(node, 1), depth.sizes, *steps)
+        operands = self.addressed(node, 0), self.addressed(node, 1)
+        return Gemm(node.types[0].dtype, *operands, depth.sizes, *steps, _factor(node, left.numel))
 
     def matrix(self, value: Value, layout: Layout) -> Matrix:
         heads = layout.permuted(range(len(layout.shape) - 2))

@@ -65,16 +65,16 @@ def _shapes(wanted: int, a: Shape, b: Shape, size: Shape, groups: int) -> list[S
 
 
 def _response_parts(image: Expr, filters: Expr, size: Shape, windows: Windows) -> Expr:
-    if winograd.wins(image, filters, size, windows):
-        return winograd.response(image, filters, size, windows.padding)
+    if side := winograd.best_side(image, filters, size, windows):
+        return winograd.response(image, filters, size, windows.padding, side)
     return channels_last.response(image, filters, size, windows)
 
 
 def _image_parts(filters: Expr, response: Expr, size: Shape, windows: Windows) -> Expr:
     swapped = filters.permute((1, 0, *range(2, len(filters.shape))))
-    if winograd.wins(response, swapped, size, windows):
+    if side := winograd.best_side(response, swapped, size, windows):
         padding = tuple(k - 1 - pad for k, pad in zip(filters.shape[2:], windows.padding, strict=True))
-        return winograd.response(response, swapped.flip(2).flip(3), size, padding)
+        return winograd.response(response, swapped.flip(2).flip(3), size, padding, side)
     return channels_last.image_gradient(filters, response, size, windows)
 
 

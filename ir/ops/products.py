@@ -10,8 +10,17 @@ import numpy as np
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import broadcast_shapes, inverse_order
 from gradkiln.ir.op import Op, partials, require
+from gradkiln.ir.sizes import Dim, exact_quotient, is_symbolic, possible
 from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import BOOL, Array, TensorType
+
+# Every target's tiles read panels of these widths where they lie.
+PANEL_WIDTHS = (64, 48, 32)
+
+
+def panel_width(columns: Dim) -> Dim:
+    """Return the width of the panels into which a right operand is best cut, or all its `columns` if none fits."""
+    return next((width for width in PANEL_WIDTHS if exact_quotient(columns, width) is not None), columns)
 
 
 def _matmul_type(a: TensorType, b: TensorType) -> TensorType:
@@ -38,6 +47,18 @@ def _contract_flops(a: TensorType, b: TensorType, *, depth: int) -> int:
     return 2 * _contract_type(a, b, depth=depth).numel * math.prod(a.shape[-depth:])
 
 
+def _plain_contraction(a: Expr, b: Expr, *, depth: int, factor: tuple[float, ...]) -> Expr | None:
+    """A GEMM's last axis must be the right operand's own. Only `contract` is rewritten until it is."""
+    pairs = [(x, y) for x, y in zip(a.shape[:-depth], b.shape[:-depth], strict=True) if possible(x * y > 1)]
+    return None if pairs and pairs[-1][0] == 1 else a.contract(b, depth)
+
+
+def _separable_flops(a: TensorType, b: TensorType, depth: int) -> int:
+    terms = math.prod(a.shape[-depth:])
+    rows, columns = math.isqrt(a.numel // terms), math.isqrt(terms)
+    return 2 * (b.numel // terms) * rows * columns * (rows + columns)
+
+
 def _contract(a: Array, b: Array, *, depth: int) -> Any:
     shape = broadcast_shapes(a.shape[:-depth], b.shape[:-depth])
     batch = [axis for axis in range(len(shape)) if a.shape[axis] == b.shape[axis]]
@@ -52,6 +73,15 @@ def _contract(a: Array, b: Array, *, depth: int) -> Any:
     return product.reshape([shape[axis] for axis in order]).transpose(inverse_order(order))
 
 
+def _separable_type(a: TensorType, b: TensorType, *, depth: int, factor: tuple[float, ...]) -> TensorType:
+    type = _contract_type(a, b, depth=depth)
+    terms = math.prod(a.shape[-depth:])
+    require(type.dtype.is_floating_point and not is_symbolic(a.shape), "expected floats, and a matrix of fixed sizes")
+    fits = a.numel == len(factor) ** 2 > 0 and math.isqrt(terms) ** 2 == terms and len(factor) % math.isqrt(terms) == 0
+    require(fits, "the first operand is not the Kronecker square of the factor")
+    return type
+
+
 RECORDS = (
     Op(
         "matmul",
@@ -63,4 +93,14 @@ RECORDS = (
     ),
     # The sum over the last `depth` axes of a product that broadcasts. It arises only after backward.
     Op("contract", Kind.CONTRACTION, _contract_type, _contract, flops=_contract_flops),
+    # The same, where the first operand is the Kronecker product of a small matrix with itself, whose rows `factor`
+    # lists. A back end may multiply by that along each axis in turn, and skip its zeros.
+    Op(
+        "separable_contract",
+        Kind.CONTRACTION,
+        _separable_type,
+        lambda a, b, depth, factor: _contract(a, b, depth=depth),
+        shortcut=_plain_contraction,
+        flops=lambda a, b, depth, factor: _separable_flops(a, b, depth),
+    ),
 )

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from gradkiln.ir.graph import Graph, Node, Symbol, Value
 from gradkiln.ir.layout import broadcast_shapes, coalesce, inverse_order
 from gradkiln.ir.ops import OPS
+from gradkiln.ir.ops.products import PANEL_WIDTHS, panel_width
 from gradkiln.ir.sizes import Dim, exact_quotient, is_symbolic, possible, provable, upper_bound
 from gradkiln.ir.sizes.estimates import typical
 from gradkiln.passes.simplify import split_k
@@ -18,8 +19,6 @@ from gradkiln.passes.simplify.movement import source_of
 # With fewer columns, most lanes of a register tile would idle.
 _FEWEST_COLUMNS = 4
 _LONG_SUM = 128
-# Every target's tiles read panels of these widths where they lie.
-_PANEL_WIDTHS = (64, 48, 32)
 # With so few rows, packing costs about as much as multiplying.
 _FEW_ROWS = 32
 # Laying out a copy costs about as much as packing twice.
@@ -67,10 +66,6 @@ def transposed_product(node: Node, symbols: Mapping[Value, Symbol], uses: Mappin
     a, b = (symbols[value] for value in product.inputs)
     a.builder.graph.location = product.location
     return [(b.transposed() @ a.transposed()).transposed().view(layout)]
-
-
-def _panel_width(size: Dim) -> Dim:
-    return next((width for width in _PANEL_WIDTHS if exact_quotient(size, width) is not None), size)
 
 
 def _in_panels(x: Symbol, other: Symbol, own: range, width: Dim) -> tuple[Symbol, Symbol]:
@@ -122,8 +117,8 @@ class Panels:
         has_long_runs = len(along.shape) <= 1 or typical(along.shape[-1]) >= _CONTIGUOUS_TERMS
         transposable = along.strides[-1:] == (1,) and has_long_runs
         is_awkward = len(across.shape) > 1 or not (across.strides == (1,) or transposable)
-        width = _panel_width(across.numel) if len(across.shape) == 1 else across.numel
-        gains = provable(width <= _PANEL_WIDTHS[0]) and (possible(width < across.numel) or across.strides != (1,))
+        width = panel_width(across.numel) if len(across.shape) == 1 else across.numel
+        gains = provable(width <= PANEL_WIDTHS[0]) and (possible(width < across.numel) or across.strides != (1,))
         is_window = typical(b.type.numel) > typical(root.type.numel)
         if is_window or not ((gains and self._is_reused(b, readers)) or is_awkward):
             return a, b
@@ -149,9 +144,9 @@ def ragged_columns(graph: Graph) -> dict[Node, Dim]:
         a, b = node.inputs
         rank = len(node.types[0].shape)
         columns = b.type.shape[rank - 1]
-        is_ragged = _panel_width(columns) > _PANEL_WIDTHS[0] and math.prod(b.type.shape[:rank]) == columns
+        is_ragged = panel_width(columns) > PANEL_WIDTHS[0] and math.prod(b.type.shape[:rank]) == columns
         if is_ragged and possible(math.prod(a.type.shape[:rank]) <= _FEW_ROWS):
-            remainders[node] = columns % _PANEL_WIDTHS[0]
+            remainders[node] = columns % PANEL_WIDTHS[0]
     return remainders
 
 
@@ -165,5 +160,5 @@ def deep_product(a: Symbol, b: Symbol, depth: int) -> Symbol:
     columns = typical(math.prod(size for axis, size in enumerate(shape) if a.shape[axis] == 1))
     conflicts = exact_quotient(layout.strides[-1] * a.dtype.itemsize, _CONFLICTING_STEP) is not None
     if axis is not None and min(terms, columns) >= _WORTH_A_COPY and conflicts:
-        a, b = _in_panels(a, b, range(axis, axis + 1), _panel_width(a.shape[axis]))
+        a, b = _in_panels(a, b, range(axis, axis + 1), panel_width(a.shape[axis]))
     return split_k.contract(a, b, depth).reshape(shape)

@@ -12,6 +12,7 @@ import gradkiln.nn.functional as F
 from gradkiln import nn
 from gradkiln.codegen.cuda import backend
 from gradkiln.codegen.cuda.schedules import gemm, threads
+from gradkiln.ir.ops import winograd
 
 
 def integers(*shape, dtype="float32"):
@@ -108,6 +109,11 @@ def test_convolutions_and_pooling(device, stride, padding, groups):
 
     x, w = gk.randn(1, 4, 5, 6).requires_grad_(), gk.randn(8, 4 // groups, 3, 2).requires_grad_()
     check(lambda x, w: with_gradients(run, x, w), x, w)
+
+
+def test_winograds_transforms_are_plain_products(device, monkeypatch):
+    monkeypatch.setattr(winograd, "best_side", lambda *_: 2)
+    check(lambda x, w: F.conv2d(x, w).relu(), integers(1, 3, 4, 5), integers(5, 3, 3, 3))
 
 
 @pytest.mark.parametrize(

@@ -175,6 +175,7 @@ def test_the_table_covers_every_op_of_the_ir_and_its_text():
         for stage in (graph, run_passes(graph, "zero-init"), run_passes(graph)):
             seen |= {node.op.name for node in stage.nodes}
             assert format_graph(parse_graph(text := format_graph(stage))) == text
-    # A tensor's pieces are views, so `split` appears only in history and in IR text. Collectives need ranks, and
-    # `full_symbolic` needs symbols.
-    assert {name for name in OPS.keys() - seen if not OPS[name].is_collective} == {"split", "full_symbolic"}
+    # A tensor's pieces are views, so `split` appears only in history and in IR text. Collectives need ranks,
+    # `full_symbolic` needs symbols, and `separable_contract` a large convolution.
+    unseen = {name for name in OPS.keys() - seen if not OPS[name].is_collective}
+    assert unseen == {"split", "full_symbolic", "separable_contract"}

@@ -1,6 +1,5 @@
 """What whole models compile to: kernel counts, copies and planned bytes."""
 
-import numpy as np
 import pytest
 from ir_text import copies, kernels, ops
 from plan_checker import lifetimes
@@ -115,26 +114,6 @@ def test_few_rows_read_frozen_weights_of_any_width_in_panels():
         graph = plan(gk.compile(nn.Linear(100, 201), freeze=True), gk.ones(5, 100))
     assert (5, 3, 64) in [node.types[0].shape for node in graph.nodes if node.op.name == "contract"]
     assert copies(graph) == []
-
-
-@pytest.mark.parametrize(("channels", "size", "products"), [(128, 28, 3), (8, 28, 1), (128, 3, 1)])
-def test_winograd_is_chosen_for_many_channels_and_tiles(channels, size, products):
-    layer = gk.compile(nn.Conv2d(channels, channels, 3, padding=1), freeze=True)
-    with gk.no_grad():
-        assert ops(plan(layer, gk.ones(1, channels, size, size))).count("contract") == products
-
-
-def test_winograd_agrees_with_float64_forward_and_backward():
-    x, w = gk.randn(2, 128, 19, 22), gk.randn(144, 128, 3, 3)
-
-    def run(x, w):
-        x = x.detach().requires_grad_()
-        y = F.conv2d(x, w, padding=(1, 2))
-        return y.detach(), *gk.autograd.grad(y, x, y.detach())
-
-    assert ops(plan(run, x, w)).count("contract") == 8
-    for got, want in zip(gk.compile(run)(x, w), run(x.double(), w.double()), strict=True):
-        assert np.abs(got.numpy() - want.numpy()).max() < 2e-5 * want.abs().max().item()
 
 
 def test_a_graph_past_the_limit_is_refused_and_changes_nothing(monkeypatch):

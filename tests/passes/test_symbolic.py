@@ -200,8 +200,8 @@ def test_winograd_is_chosen_by_the_hint_and_is_right_at_any_size():
         settings = {"size": (n, n), "stride": (1, 1), "padding": (1, 1), "dilation": (1, 1), "groups": 1}
         return built(lambda x, w: x.apply("conv", w, **settings) / 200, (1, 128, n, n), (128, 128, 3, 3), dtype=F32)
 
-    assert ops(check_passes(graph(28), [(1,), (2,), (40,), (7,)])["simplify"]).count("contract") == 4
-    assert ops(run_passes(graph(3), "simplify")).count("contract") == 1
+    assert ops(check_passes(graph(28), [(1,), (2,), (40,), (7,)])["simplify"]).count("separable_contract") == 3
+    assert "separable_contract" not in ops(run_passes(graph(3), "simplify"))
 
 
 @pytest.mark.parametrize("as_if_large", [False, True])

@@ -69,7 +69,7 @@ def test_winograd_serves_an_empty_batch_and_every_ragged_image():
     settings = {"size": (h, w), "stride": (1, 1), "padding": (1, 1), "dilation": (1, 1), "groups": 1}
     graph = built(lambda x, f: x.apply("conv", f, **settings) / 200, (b, 64, h, w), (64, 64, 3, 3), dtype=F32)
     stages = check_passes(graph, [(0, 3, 3), (1, 1, 1), (2, 5, 6), (1, 7, 4)])
-    assert ops(stages["simplify"]).count("contract") == 4
+    assert ops(stages["simplify"]).count("separable_contract") == 3
 
 
 def test_a_border_on_both_sides_leaves_the_channels_last_for_pooling():

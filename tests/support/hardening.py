@@ -18,7 +18,7 @@ from plan_checker import check_plan
 import gradkiln as gk
 from gradkiln._backend.devices import HOST
 from gradkiln.codegen.cpu import backend
-from gradkiln.codegen.cpu.schedules import loop_nest, row_cache
+from gradkiln.codegen.cpu.schedules import loop_nest, row_cache, stencil
 from gradkiln.codegen.cpu.target import host_target
 from gradkiln.codegen.loops import steps
 from gradkiln.codegen.loops.sizes import lay_out_arena
@@ -201,6 +201,7 @@ def hardened(as_if_large=False):
             stack.enter_context(mock.patch.multiple(layouts, _LARGE=2, _REPEATED=3))
             stack.enter_context(mock.patch.object(attention, "_FEWEST_QUERIES", 1))
             stack.enter_context(mock.patch.object(loop_nest, "_TASK_POINTS", 64))
+            stack.enter_context(mock.patch.object(stencil, "_LARGE_POINTS", 1))
             stack.enter_context(mock.patch.object(row_cache, "_MAX_BYTES", 512))
         stack.callback(gk.set_num_threads, threads)
         gk.set_num_threads(3)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradkiln.codegen.cpu.schedules import row_cache, vectorising
+from gradkiln.codegen.cpu.schedules import row_cache, separable, stencil, vectorising
 from gradkiln.codegen.loops import kernel as loops
 from gradkiln.ir.domain import Domain
 from gradkiln.ir.sizes import SizeSymbol, is_symbolic, maximum, minimum, size_of, value_at
@@ -291,6 +291,35 @@ def gemm(is_transposed, source, target, length, depth=3):
     return case.store(value, target, expected, (n + GAP, 1))
 
 
+def separable_gemm(dtype, target, length):
+    """The factor has a row of zeros, and every kind of weight."""
+    case, n = Case(length, (ROWS, 3, 3, length.size)), length.size
+    factor = ((2.0, 1.0, 0.0, -1.0), (0.0, 0.0, 0.0, 0.0), (-1.0, 0.0, 3.0, 0.0))
+    x = case.numbers(dtype, ROWS, 4, 4, n, below=4)
+    a = loops.Access(case.operand(np.kron(factor, factor).astype(dtype.numpy), (16, 1)), (0, 48, 16, 0))
+    b = loops.Access(case.operand(x, (16 * n, 4 * n, n, 1)), (16 * n, 0, 0, 1))
+    value = case.add(loops.Gemm(dtype, a, b, (4, 4), (4, 1), (4 * n, n), factor))
+    assert separable.is_separable(case.values[value], case.domain.sizes)
+    expected, row = np.einsum("ip,jq,rpqn->rijn", factor, factor, x), n + GAP
+    return case.store(value, target, expected, (9 * row, 3 * row, row, 1))
+
+
+def windows(dtype, target, length):
+    """A depthwise convolution, whose last block of windows is not whole."""
+    n, across, taps = length.size, 11, 5
+    rows = size_of(MANY_ROWS) if is_symbolic(n) else stencil._LARGE_POINTS // (across * 2 * taps * n) + 2
+    case, line, row = Case(length, (rows, across, 2, taps, n), reduction_axes=[2, 3]), (across + taps - 1) * n, n + GAP
+    x, w = case.numbers(dtype, rows + 1, across + taps - 1, n, below=4), case.numbers(dtype, 2, taps, n, below=4)
+    accesses = (
+        loops.Access(case.operand(x, (line, n, 1)), (line, n, line, n, 1)),
+        loops.Access(case.operand(w, (taps * n, n, 1)), (0, 0, taps * n, n, 1)),
+    )
+    product = case.add(loops.Apply(dtype, "mul", tuple(case.add(loops.Load(dtype, access)) for access in accesses)))
+    total = case.add(loops.Reduction(dtype, "sum", product, is_scan=False))
+    expected = np.einsum("ranij,ijn->ran", np.lib.stride_tricks.sliding_window_view(x, (2, taps), (0, 1)), w)
+    return case.store(total, target, expected[:, :, None, None], (across * row, row, 0, 0, 1))
+
+
 def _attention_sizes(form, n):
     """Return the queries, the keys, the width of a head, and the strides of any bias."""
     return {
@@ -369,6 +398,10 @@ def _tails(lanes):
     return range(2, lanes + 2)
 
 
+def _in_chunks(chunk):
+    return lambda lanes: [*_short(lanes), *(chunk + tail for tail in range(lanes + 1))]
+
+
 class Schedule(NamedTuple):
     """Makes a case of two types and a length. `lengths` gives every tail, for so many float32 lanes in a register.
 
@@ -415,6 +448,8 @@ SCHEDULES = {
     "gemm": Schedule(functools.partial(gemm, False), lambda lanes: range(2, 2 * lanes + 1)),
     "transposed_gemm": Schedule(functools.partial(gemm, True), _tails),
     "dot_products": Schedule(functools.partial(gemm, True, depth=37), _tails),
+    "separable_gemm": Schedule(separable_gemm, _in_chunks(separable._CHUNK), (*_FLOATS, (F32, I64))),
+    "windows": Schedule(windows, _in_chunks(stencil._CHUNK), _FLOATS),
     **_attention("square"),
     "sort": Schedule(sort, _tails, tuple((dtype, I64) for dtype in DTYPES.values() if not dtype.is_narrow)),
     "check": Schedule(check, _short, tuple((dtype, I64) for dtype in DTYPES.values())),
@@ -426,6 +461,7 @@ ALL_SCHEDULES = SCHEDULES | {
     "row_sums": Schedule(functools.partial(sums, False), lambda lanes: [*_short(lanes), *_long(4 * lanes)], _SUMS),
     "column_sums": Schedule(functools.partial(sums, True), _short, _SUMS),
     "softmax": Schedule(softmax, _beyond_the_row_cache, _FLOATS),
+    "cast_windows": Schedule(windows, _tails, tuple(itertools.product((F32, F64), DTYPES.values()))),
     "long_scan": Schedule(functools.partial(scan, True), _tails),
     **_attention("causal", "padded", "decoding"),
 }
