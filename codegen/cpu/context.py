@@ -87,7 +87,7 @@ class KernelContext:
         for number, dtype in enumerate(kernel.params):
             base = (bases + (references + _member_of_reference(number, "base")).load()).load()
             offset = (references + _member_of_reference(number, "offset")).load()
-            self.params.append(Pointer(fn, fn.assign(f"inttoptr {base + offset} to ptr"), dtype))
+            self.params.append(Pointer.at(base + offset, dtype))
 
     def for_version(self, kernel: Kernel) -> KernelContext:
         """Return the context for a kernel with the same parameters, whose code goes into the same function."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gradkiln.codegen.cpu.emitter import Function, Vec, type_name
 from gradkiln.codegen.loops.tiling import next_power_of_two
 from gradkiln.ir.sizes import Dim
-from gradkiln.ir.types import BOOL, F32, F64, U8, DType
+from gradkiln.ir.types import BOOL, F32, F64, I64, U8, DType
 
 CACHE_LINE = 64
 # Up to this stride, shuffling whole vectors beats a gather or a scatter.
@@ -40,6 +40,15 @@ class Pointer:
             return self
         address = f"getelementptr {type_name(self._stored)}, {self}, {self.fn.integer(elements)}"
         return Pointer(self.fn, self.fn.assign(address), self.dtype)
+
+    @staticmethod
+    def at(address: Vec, dtype: DType) -> Pointer:
+        """Return the pointer that an integer stands for."""
+        return Pointer(address.fn, address.fn.assign(f"inttoptr {address} to ptr"), dtype)
+
+    def address(self) -> Vec:
+        """Return the address as an integer."""
+        return self.fn.value(f"ptrtoint {self} to i64", I64)
 
     def as_type(self, dtype: DType) -> Pointer:
         """Return the same address for other elements."""

@@ -47,21 +47,24 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gradkiln.codegen.cpu.context import KernelContext, Work, scaled
-from gradkiln.codegen.cpu.emitter import Vec
+from gradkiln.codegen.cpu.emitter import Variable, Vec
 from gradkiln.codegen.cpu.point import Point
 from gradkiln.codegen.cpu.pointer import CACHE_LINE, Pointer
 from gradkiln.codegen.cpu.schedules.gemm_panel import KBlock, PanelProduct, packed_elements
-from gradkiln.codegen.cpu.schedules.gemm_plan import Dimension, Reading, has_tail, plan_gemm
-from gradkiln.codegen.cpu.schedules.microkernel import Prefetch
+from gradkiln.codegen.cpu.schedules.gemm_plan import MAX_KC, Dimension, Reading, has_tail, plan_gemm
+from gradkiln.codegen.cpu.schedules.microkernel import Prefetch, Wishes
 from gradkiln.codegen.loops.builder import unravel
 from gradkiln.codegen.loops.kernel import Gemm, moves
 from gradkiln.codegen.loops.tiling import ceil_div
 from gradkiln.ir.sizes import Dim, is_symbolic, maximum, minimum, possible, provable
+from gradkiln.ir.types import I64
 
 # A matrix of fewer bytes is probably in the L2 cache already, and is not prefetched.
 _LARGE_BYTES = 1 << 17
 # With a shorter K, a tile ends before the epilogue's prefetches do, and would only wait for them.
 _K_THAT_HIDES_PREFETCHES = 64
+# A core keeps track of about so many lines that it waits for.
+_MOST_PREFETCHES_AT_ONCE = 48
 
 
 def emit_gemm(ctx: KernelContext, gemm: Gemm) -> Work:
@@ -90,8 +93,9 @@ class _GemmEmitter:
         self.vector_axis = len(ctx.kernel.domain.sizes) - 1
         self.line_elements = CACHE_LINE // gemm.dtype.itemsize
         self.c_bytes = ctx.kernel.domain.numel * gemm.dtype.itemsize
-        # Scratch memory holds the packed panel, and then the sums.
-        self.sums = ctx.scratch.as_type(gemm.dtype) + packed_elements(self.plan.tile)
+        # Scratch memory holds the packed panel, a wish for each step along K, and then the sums.
+        self.wishes = (ctx.scratch.as_type(gemm.dtype) + packed_elements(self.plan.tile)).as_type(I64)
+        self.sums = (self.wishes + MAX_KC).as_type(gemm.dtype)
 
     def work(self) -> Work:
         plan, tile = self.plan, self.plan.tile
@@ -146,8 +150,8 @@ class _GemmEmitter:
                 a = point.address(self.gemm.a) + (first_row * plan.m.stride + k_block.a_offset)
                 sums = self.sums + index * sums_per_tile
                 is_last_k = k_number.eq(plan.k.blocks - 1)
-                self.prefetch_for_epilogue(tile, is_last_k)
-                product.multiply(a, rows, sums, k_number > 0, prefetch_for(index) if prefetch_for else None)
+                wishes = self.prefetch_for_epilogue(tile, is_last_k)
+                product.multiply(a, rows, sums, k_number > 0, prefetch_for(index) if prefetch_for else None, wishes)
                 with fn.when(is_last_k):
                     self.epilogue(tile, sums)
 
@@ -217,18 +221,23 @@ class _GemmEmitter:
             return strip_of_columns
         return None
 
-    def prefetch_for_epilogue(self, tile: _Tile, is_last_k: Vec) -> None:
-        """Prefetch what a tile's epilogue will load and store, so that it arrives during the last microkernel."""
+    def prefetch_for_epilogue(self, tile: _Tile, is_last_k: Vec) -> Wishes | None:
+        """Prefetch what a tile's epilogue will load and store, so that it arrives during the last microkernel.
+
+        If that is much, as for an optimizer, return a list of it for the microkernel to work through.
+        """
         fn, m, n = self.fn, self.plan.m, self.plan.n
         margin = minimum(self.c_bytes - _LARGE_BYTES, math.prod(self.gemm.k_sizes) - _K_THAT_HIDES_PREFETCHES)
         if provable(margin < 0):
-            return
+            return None
         is_due = is_last_k if provable(margin >= 0) else is_last_k & (fn.integer(margin) >= 0)
         accesses = [
             access
             for access in dict.fromkeys(self.ctx.kernel.accesses)
             if access.strides[-1] == 1 and any(moves(access.strides[axis]) for axis in m.tiled)
         ]
+        lines = len(accesses) * self.plan.tile.mr * ceil_div(self.plan.tile.nr, self.line_elements)
+        listed = fn.variable(fn.constant(0)) if lines > _MOST_PREFETCHES_AT_ONCE else None
         with (
             fn.when(is_due),
             fn.loop(0, tile.rows) as row,
@@ -236,7 +245,20 @@ class _GemmEmitter:
         ):
             point = tile.point.at(unravel(tile.first_row + row, m.tiled) | unravel(column, n.tiled))
             for access in accesses:
-                point.address(access).prefetch()
+                self.ask_for(point.address(access), listed)
+        return Wishes(self.wishes, listed.get()) if listed else None
+
+    def ask_for(self, line: Pointer, listed: Variable | None) -> None:
+        """Add a line to the `listed` wishes if the microkernel will have a step for it, and otherwise prefetch it."""
+        if not listed:
+            line.prefetch()
+            return
+        count = listed.get()
+        with self.fn.when(count < self.plan.k.kc):
+            (self.wishes + count).store(line.address())
+            listed.set(count + 1)
+        with self.fn.when(count >= self.plan.k.kc):
+            line.prefetch()
 
     def epilogue(self, tile: _Tile, sums: Pointer) -> None:
         """Evaluate the rest of the kernel on a finished tile, whose MR x NR elements are at `sums`."""

@@ -16,6 +16,7 @@ from gradkiln.codegen.cpu.schedules.microkernel import (
     Operand,
     Prefetch,
     RegisterTile,
+    Wishes,
     call_microkernel,
     is_long_k_stride,
 )
@@ -113,13 +114,15 @@ class PanelProduct:
                 has_tail=has_tail(self._gemm.k_sizes[-1], plan.tile.lanes),
             )
 
-    def multiply(self, a: Pointer, rows: Vec, sums: Pointer, accumulate: Vec, prefetch: Prefetch | None) -> None:
+    def multiply(
+        self, a: Pointer, rows: Vec, sums: Pointer, accumulate: Vec, prefetch: Prefetch | None, wishes: Wishes | None
+    ) -> None:
         """Emit the product for the tile of so many `rows` at `a`, unless dot products gave it."""
         if Reading.DOTS not in self._plan.readings:
-            self._rank_one_updates(a, rows, sums, accumulate, prefetch)
+            self._rank_one_updates(a, rows, sums, accumulate, prefetch, wishes)
         elif self._plan.packs_b:
             with self._when_packing(True):
-                self._rank_one_updates(a, rows, sums, accumulate, prefetch)
+                self._rank_one_updates(a, rows, sums, accumulate, prefetch, wishes)
 
     def _panel(self) -> tuple[Pointer, tuple[Operand, ...]]:
         """Return where the microkernel finds the block of B, and the strides along K there."""
@@ -132,7 +135,9 @@ class PanelProduct:
         start = Pointer(fn, fn.assign(f"select {self._packs}, {self._packed.start}, {self._b}"), self._b.dtype)
         return start, tuple(map(self.if_packed, self._packed_strides, in_place[1]))
 
-    def _rank_one_updates(self, a: Pointer, rows: Vec, c: Pointer, accumulate: Vec, prefetch: Prefetch | None) -> None:
+    def _rank_one_updates(
+        self, a: Pointer, rows: Vec, c: Pointer, accumulate: Vec, prefetch: Prefetch | None, wishes: Wishes | None
+    ) -> None:
         fn, plan, tile = self._fn, self._plan, self._plan.tile
         b, b_k_strides = self._panel()
         is_narrow = Reading.IN_PLACE in plan.readings and not is_symbolic(plan.n.length) and plan.n.length < tile.nr
@@ -149,13 +154,13 @@ class PanelProduct:
         def call(kernel: Microkernel, prefetch: Prefetch | None) -> None:
             operands = a, b, c, self._k.length
             if is_symbolic(plan.m.length):
-                call_microkernel(self._shared(kernel), *operands, accumulate, prefetch, rows)
+                call_microkernel(self._shared(kernel), *operands, accumulate, prefetch, rows, wishes)
                 return
             flag = accumulate if possible(plan.k.blocks > 1) else None
             # A last tile of fewer rows has a microkernel of its own.
             for height in block_lengths(plan.m.length, tile.mr):
                 with fn.when(rows.eq(height)):
-                    call_microkernel(kernel.with_rows(height), *operands, flag, prefetch)
+                    call_microkernel(kernel.with_rows(height), *operands, flag, prefetch, wishes=wishes)
 
         if not is_symbolic(plan.n.length) or tile.vectors == 1:
             call(kernel, prefetch)

@@ -12,7 +12,13 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from gradkiln.codegen.cpu.schedules.microkernel import MOST_ROWS_APART, RegisterTile, choose_tile, fitting_tiles
+from gradkiln.codegen.cpu.schedules.microkernel import (
+    MOST_ROWS_APART,
+    RegisterTile,
+    choose_tile,
+    fitting_tiles,
+    is_long_k_stride,
+)
 from gradkiln.codegen.cpu.target import Target
 from gradkiln.codegen.loops.kernel import Axes, Gemm
 from gradkiln.codegen.loops.tiling import ceil_div, round_up
@@ -34,7 +40,7 @@ from gradkiln.ir.types import F32, Shape
 MAX_KC = 1024
 _MAX_MC = 512
 # Up to this M there is one block of rows: each further block would pack every panel again.
-_SINGLE_BLOCK_M = 256
+_SINGLE_BLOCK_M = 384
 # A panel of B that so few tiles read, or whose rows are at most so many bytes apart, is not worth packing.
 _FEW_TILES = 2
 _COMPACT_ROW_BYTES = 256
@@ -46,6 +52,8 @@ _MOST_ROWS_OF_NARROW_DOTS = 8
 _MANY_ROWS, _MANY_COLUMNS = 840, 1024
 # A symbolic axis is not trusted to have more rows than this, if a fixed one can be tiled instead.
 _TRUSTED_ROWS = 3
+# If neither its rows nor its terms are neighbours, each element of a tile of A comes from another cache line.
+_SCATTERED_SLOWDOWN = 1.5
 
 
 class Dimension(NamedTuple):
@@ -187,7 +195,8 @@ def _choose_m_and_tile(gemm: Gemm, axes: Axes, n: Dimension, target: Target) -> 
     def cycles_per_row(option: tuple[Dimension, RegisterTile]) -> float:
         m, tile = option
         rows = max(_least(m.length), _TRUSTED_ROWS) if is_symbolic(m.length) else m.length
-        return tile.cycles(rows, columns) / rows
+        is_scattered = m.stride != 1 and is_long_k_stride(gemm.a_k_strides[-1], gemm.dtype)
+        return tile.cycles(rows, columns) / rows * (_SCATTERED_SLOWDOWN if is_scattered else 1)
 
     return min(((m, best_tile(m)) for m in options), key=cycles_per_row)
 

@@ -148,6 +148,16 @@ class Prefetch(NamedTuple):
     lines: Dim
 
 
+class Wishes(NamedTuple):
+    """A list of so many addresses in memory. A microkernel prefetches one in each step along K, while they last.
+
+    Asked for all at once, they would fill the core's queue of misses, and the arithmetic would wait behind them.
+    """
+
+    addresses: Pointer
+    length: Vec
+
+
 class _Variant(NamedTuple):
     """What a microkernel's function must be ready for. It prefetches one line a step at least, if `lines_vary`."""
 
@@ -155,6 +165,7 @@ class _Variant(NamedTuple):
     has_every_height: bool
     most_lines: int
     lines_vary: bool
+    has_wishes: bool
 
 
 _PARAMS = ("ptr", "ptr", "ptr", "ptr", "i64", "i64", "i1")
@@ -169,6 +180,7 @@ def call_microkernel(
     accumulate: Vec | None = None,
     prefetch: Prefetch | None = None,
     rows: Vec | None = None,
+    wishes: Wishes | None = None,
 ) -> None:
     """Emit C = A B for one tile, or C += A B if the flag `accumulate` is true at run time.
 
@@ -177,10 +189,12 @@ def call_microkernel(
     fn = c.fn
     prefetch = prefetch or Prefetch(c, step=0, lines=0)
     most_lines = upper_bound(prefetch.lines)
-    variant = _Variant(accumulate is not None, rows is not None, most_lines, is_symbolic(prefetch.lines))
+    variant = _Variant(accumulate is not None, rows is not None, most_lines, is_symbolic(prefetch.lines), bool(wishes))
     extra = [] if rows is None else [rows]
     if variant.lines_vary:
         extra.append(fn.integer(prefetch.lines))
+    if wishes:
+        extra += [wishes.addresses.address(), (wishes.addresses + wishes.length).address()]
     fixed = _with_parameters(kernel, lambda operand: extra.append(fn.integer(operand)))
     helper = fn.module.helper("multiply", (*_PARAMS, *["i64"] * len(extra)), _write_microkernel, fixed, variant)
     accumulate = accumulate or fn.constant(False, BOOL)
@@ -197,17 +211,24 @@ def _write_microkernel(fn: Function, fixed: Microkernel, variant: _Variant) -> N
     extra = (Vec(fn, f"%a{number}", I64) for number in itertools.count(len(_PARAMS)))
     rows = next(extra) if variant.has_every_height else None
     needs_every_line = next(extra) > 1 if variant.lines_vary else None
+    wishes = (fn.variable(next(extra)), next(extra)) if variant.has_wishes else None
     kernel = _with_parameters(fixed, lambda _: next(extra))
     if rows is None:
-        _write_tile(fn, kernel, variant, needs_every_line)
+        _write_tile(fn, kernel, variant, needs_every_line, wishes)
         return
     for height in range(kernel.tile.mr, 0, -1):
         with fn.when(rows.eq(height)):
-            _write_tile(fn, kernel.with_rows(height), variant, needs_every_line)
+            _write_tile(fn, kernel.with_rows(height), variant, needs_every_line, wishes)
             fn.leave()
 
 
-def _write_tile(fn: Function, kernel: Microkernel, variant: _Variant, needs_every_line: Vec | None) -> None:
+def _write_tile(
+    fn: Function,
+    kernel: Microkernel,
+    variant: _Variant,
+    needs_every_line: Vec | None,
+    wishes: tuple[Variable, Vec] | None,
+) -> None:
     tile = kernel.tile
     a, b, c, upcoming = (Pointer(fn, f"%a{number}", tile.dtype) for number in range(4))
     k_length = Vec(fn, "%a4", I64)
@@ -237,6 +258,8 @@ def _write_tile(fn: Function, kernel: Microkernel, variant: _Variant, needs_ever
         with contextlib.nullcontext() if needs_every_line is None else fn.when(needs_every_line):
             for line in range(1, variant.most_lines):
                 (upcoming + line * CACHE_LINE // tile.dtype.itemsize).prefetch()
+        if wishes:
+            _grant_wish(*wishes)
         _rank_one_update(kernel, a, b, sums, masks)
 
     def address_in_c(row: int, column: int) -> Pointer:
@@ -249,6 +272,13 @@ def _write_tile(fn: Function, kernel: Microkernel, variant: _Variant, needs_ever
                 total.set(total.get() + address_in_c(row, column).load(tile.lanes, masks[column]))
     for (row, column), total in sums.items():
         address_in_c(row, column).store(total.get(), masks[column])
+
+
+def _grant_wish(place: Variable, end: Vec) -> None:
+    """Prefetch the address that is listed at `place`, and move on, unless the list has ended."""
+    with end.fn.when(place.get() < end):
+        Pointer.at(Pointer.at(place.get(), I64).load(), I64).prefetch()
+        place.set(place.get() + I64.itemsize)
 
 
 def is_long_k_stride(stride: Operand, dtype: DType) -> bool:
