@@ -106,6 +106,8 @@ class Locator:
         self._name_of, self._within = name_of, within
         self._paths: dict[int, tuple[str, object]] = {}
         self.module = ""
+        # While an imported graph runs, where its node came from. That module's path is within `module`.
+        self.source: Location | None = None
         # While a VJP runs, where its forward op came from, and the code that runs the pass.
         self.rule: Location | None = None
         self.backward: CodeType | None = None
@@ -137,5 +139,8 @@ class Locator:
             # A hook or a custom Function is the user's own code within the backward pass.
             own = user_location(self.backward)
             return self.rule.in_users_backward(own) if own else self.rule
+        if source := self.source:
+            line = source if source.file else user_location(self._within) or source
+            return Location(line.file, line.line, ".".join(filter(None, (self.module, source.module))))
         line = user_location(self._within)
         return Location(*(line or ("", 0))[:2], self.module) if self.module else line

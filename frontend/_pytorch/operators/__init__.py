@@ -1,6 +1,7 @@
 """The translations of ATen's ops. Importing a file enters its own in the table."""
 
 from gradkiln._pytorch.operators import aliasing as aliasing
+from gradkiln._pytorch.operators import checks as checks
 from gradkiln._pytorch.operators import copies as copies
 from gradkiln._pytorch.operators import creation as creation
 from gradkiln._pytorch.operators import grouped_products as grouped_products

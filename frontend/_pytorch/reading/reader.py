@@ -2,21 +2,39 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from gradkiln._ops.devices import memory_format
-from gradkiln._pytorch.graph import Formula, Graph, Node, Number, Symbol, Value
-from gradkiln._pytorch.operators import OPERATORS
-from gradkiln.ir.types import DTYPES
+from gradkiln._pytorch.formulas import follows
+from gradkiln._pytorch.graph import Formula, Graph, Symbol, Value, leaves, values_in
+from gradkiln._pytorch.reading.locations import location_of
+from gradkiln._pytorch.reading.lowering import Context, Lowering
+from gradkiln._pytorch.reading.plain import SYMBOLIC, Lacking, array_of
+from gradkiln._pytorch.reading.sandbox import Call
+from gradkiln._pytorch.reading.schemas import schema_of
 
-_DTYPES = {getattr(torch, dtype.name): dtype for dtype in DTYPES.values()}
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_DROPPED = ("layout", "device", "pin_memory")
+# The functions that FX's nodes apply to numbers, by their names in `formulas.py`.
+_ARITHMETIC = {
+    operator.add: "Add", operator.sub: "Sub", operator.mul: "Mul", operator.neg: "Neg", operator.pos: "Identity",
+    operator.abs: "Abs", operator.floordiv: "FloorDiv", operator.truediv: "FloatTrueDiv", operator.mod: "PythonMod",
+    operator.pow: "Pow", operator.lshift: "LShift", operator.rshift: "RShift", operator.and_: "And", operator.or_: "Or",
+    operator.xor: "Xor", operator.eq: "Equality", operator.ne: "Unequality", operator.le: "LessThan",
+    operator.lt: "StrictLessThan", operator.ge: "GreaterThan", operator.gt: "StrictGreaterThan", round: "RoundToInt",
+    math.ceil: "CeilToInt", math.floor: "FloorToInt", math.trunc: "TruncToInt", torch.sym_int: "TruncToInt",
+    torch.sym_float: "ToFloat", torch.sym_max: "Max", torch.sym_min: "Min", torch.sym_not: "Not",
+    torch.sym_ite: "Where", torch.sym_sum: "Add",
+}  # fmt: skip
+# The higher-order ops that just call a subgraph, each with the place among its arguments at which the operands start.
+_CALLERS = {
+    "wrap": 1, "tag_activation_checkpoint": 1, "wrap_activation_checkpoint": 1, "hints_wrapper": 1, "strict_mode": 1,
+    "invoke_subgraph": 2, "wrap_with_set_grad_enabled": 2, "wrap_with_autocast": 5,
+}  # fmt: skip
 
 
 class Reading(NamedTuple):
@@ -26,62 +44,179 @@ class Reading(NamedTuple):
     lacking: dict[fx.Node, str]
 
 
-def _number(expression: Any) -> Number:
-    if expression.is_Symbol:
-        return Symbol(expression.name)
-    if expression.is_number:
-        return int(expression) if expression.is_Integer else float(expression)
-    return Formula(type(expression).__name__, tuple(map(_number, expression.args)))
+class _Unread(NamedTuple):
+    """Stands for a value that gradkiln cannot hold."""
+
+    reason: str
 
 
-def _plain(obj: Any) -> Any:
-    if isinstance(obj, torch.Tensor):
-        return Value(_DTYPES[obj.dtype], tuple(map(_plain, obj.shape)), tuple(map(_plain, obj.stride())))
-    if isinstance(obj, _SYMBOLIC):
-        return _number(obj.node.expr)
-    if isinstance(obj, list | tuple):
-        return [_plain(item) for item in obj]
-    if isinstance(obj, torch.memory_format):
-        return memory_format[str(obj).removeprefix("torch.")]
-    return _DTYPES[obj] if isinstance(obj, torch.dtype) else obj
+def _name(node: fx.Node) -> str:
+    if isinstance(node.target, torch._ops.OpOverload):
+        return schema_of(node.target).name
+    return node.name if node.op != "call_function" else getattr(node.target, "__name__", str(node.target))
 
 
-def _arguments(node: fx.Node, values: dict[fx.Node, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    def converted(obj: Any) -> Any:
-        if isinstance(obj, list | tuple):
-            return [converted(item) for item in obj]
-        return values[obj] if isinstance(obj, fx.Node) else _plain(obj)
+class _Reader:
+    """Reads a graph, or a subgraph that is inlined. `autocast` is the dtype of the region that it lies in, if any."""
 
-    args, kwargs = [], {}
-    for place, parameter in enumerate(node.target._schema.arguments):
-        given = node.args[place] if place < len(node.args) else node.kwargs.get(parameter.name, parameter.default_value)
-        if parameter.name in _DROPPED:
-            continue
-        if parameter.kwarg_only:
-            kwargs[parameter.name] = converted(given)
+    def __init__(self, module: fx.GraphModule, lowering: Lowering, autocast: Any = None) -> None:
+        self.module = module
+        self.lowering = lowering
+        self.converter = lowering.context.converter
+        self.autocast = autocast
+        self.values: dict[fx.Node, Any] = {}
+        self.inputs: set[Value] = set()
+        self.lacking: dict[fx.Node, str] = {}
+
+    def declared(self, node: fx.Node) -> Any:
+        """Return a node's value as PyTorch has inferred it."""
+        try:
+            return self.converter.plain(node.meta.get("val"))
+        except Lacking as error:
+            return _Unread(str(error))
+
+    def argument(self, argument: Any) -> Any:
+        if isinstance(argument, fx.Node):
+            value = self.values[argument]
+            if type(value) is _Unread:
+                raise Lacking(value.reason)
+            return value
+        if isinstance(argument, list | tuple):
+            return [self.argument(item) for item in argument]
+        return self.converter.symbolic(argument) if isinstance(argument, SYMBOLIC) else argument
+
+    def run(self, inputs: Sequence[Any]) -> Any:
+        """Read the nodes, and return what the graph does."""
+        self.inputs = set(values_in(inputs))
+        given = iter(inputs)
+        for node in self.module.graph.nodes:
+            if node.op == "placeholder":
+                self.values[node] = next(given)
+            elif node.op == "output":
+                return fx.node.map_arg(node.args[0], self.output)
+            else:
+                try:
+                    self.values[node] = self.value(node)
+                except Lacking as error:
+                    self.lacking.setdefault(node, f"{_name(node)} ({error})" if str(error) else _name(node))
+                    self.values[node] = self.declared(node)
+                    self.lowering.define(list(leaves([self.values[node]])))
+        return ()
+
+    def output(self, node: fx.Node) -> Any:
+        value = self.values[node]
+        if type(value) is _Unread:
+            self.lacking.setdefault(node, f"{_name(node)} ({value.reason})")
+            return None
+        if not all(follows(leaf, self.lowering.known) for leaf in leaves([value])):
+            self.lacking.setdefault(node, f"{_name(node)} (it is a number that no input gives)")
+        return value
+
+    def value(self, node: fx.Node) -> Any:
+        target, lowering = node.target, self.lowering
+        if node.op == "get_attr":
+            return self.attribute(functools.reduce(getattr, target.split("."), self.module))
+        if target is operator.getitem:
+            whole = self.values[node.args[0]]
+            return whole[node.args[1]] if type(whole) is list else self.part_of_lacking(node)
+        is_op = isinstance(target, torch._ops.OpOverload)
+        if isinstance(node.meta.get("val"), (*SYMBOLIC, int, float)) or (not is_op and target in _ARITHMETIC):
+            if not (is_op and schema_of(target).reads_data) and (number := self.number(node)) is not None:
+                return number
+        lowering.location, lowering.origin = location_of(node), _name(node)
+        if isinstance(target, torch._ops.HigherOrderOperator) and target.name() in _CALLERS:
+            return self.inlined(node)
+        if not is_op:
+            raise Lacking
+        if target.namespace == "profiler":
+            return None
+        return self.call(node)
+
+    def part_of_lacking(self, node: fx.Node) -> Any:
+        value = self.declared(node)
+        self.lowering.define(list(leaves([value])))
+        return value
+
+    def attribute(self, attribute: Any) -> Any:
+        if not isinstance(attribute, torch.Tensor):
+            return attribute
+        try:
+            value = self.converter.plain(attribute)
+            self.lowering.location, self.lowering.origin = None, ""
+            self.lowering.constant(value, array_of(attribute))
+        except Lacking as error:
+            return _Unread(str(error))
+        return value
+
+    def number(self, node: fx.Node) -> Any:
+        """Return the formula of a node that asks for a size, or computes on numbers. Return None for any other."""
+        declared, function = self.declared(node), _ARITHMETIC.get(node.target)
+        # PyTorch's own formula is simplified. It may reorder floats, and may take what is to be checked for granted.
+        is_integer = type(node.meta.get("val")) in (torch.SymInt, int) and type(declared) is not _Unread
+        if function and not (is_integer and follows(declared, self.lowering.known)):
+            return Formula(function, tuple(leaves(self.argument(node.args))))
+        is_foreign = isinstance(node.target, torch._ops.OpOverload) and node.target.namespace not in ("aten", "prim")
+        return None if is_foreign else declared
+
+    def call(self, node: fx.Node) -> Any:
+        schema = schema_of(node.target)
+        args, kwargs = self.argument(node.args), {name: self.argument(arg) for name, arg in node.kwargs.items()}
+        if "val" not in node.meta and node.target._schema.returns and node.users:
+            raise Lacking("PyTorch has not inferred its result")
+        returned = self.converter.plain(node.meta.get("val"))
+        call = Call(node.target, args, kwargs, returned)
+        # The tensors that get another shape or lose their history, and are other values from now on.
+        changed: dict[fx.Node, Value] = {}
+        if schema.written:
+            given = schema.named(node.args, node.kwargs)
+            for parameter, result in zip(schema.written, call.results, strict=False):
+                target = given.get(parameter.name)
+                is_moved = torch.Tag.inplace_view in node.target.tags or parameter.is_keyword
+                if is_moved and schema.may_share and isinstance(target, fx.Node):
+                    old = self.values[target]
+                    if old in self.inputs and (old.shape, old.strides) != (result.shape, result.strides):
+                        raise Lacking("it changes the shape or the strides of an input")
+                    changed[target] = result
+        if self.autocast is None:
+            self.lowering.lower(call)
         else:
-            args.append(converted(given))
-    return tuple(args), kwargs
+            self.lowering.lower_in_autocast(call, self.autocast)
+        self.values.update(changed)
+        return returned
+
+    def inlined(self, node: fx.Node) -> Any:
+        name, args = node.target.name(), node.args
+        body = next(self.values[arg] for arg in args if isinstance(arg, fx.Node))
+        operands = args[1] if name in ("hints_wrapper", "strict_mode") else args[_CALLERS[name] :]
+        autocast = self.autocast
+        if name == "wrap_with_autocast" and args[0] == "cpu":
+            autocast = (args[1] or torch.bfloat16) if args[2] else None
+        inner = _Reader(body, self.lowering, autocast)
+        inputs = [self.values[x] if isinstance(x, fx.Node) else self.argument(x) for x in operands]
+        with self.lowering.grad_mode(args[0] if name == "wrap_with_set_grad_enabled" else None):
+            returned = inner.run(inputs)
+        if inner.lacking:
+            self.lacking[node] = ", ".join(dict.fromkeys(inner.lacking.values()))
+        return _as_lists(returned)
 
 
-def read(module: fx.GraphModule) -> Reading:
-    """Return the plain graph, with one input for each placeholder."""
-    values: dict[fx.Node, Any] = {}
-    inputs, nodes, lacking = [], [], {}
-    outputs: Sequence[Any] = ()
-    for node in module.graph.nodes:
-        if node.op == "output":
-            outputs = [values[item] if isinstance(item, fx.Node) else item for item in node.args[0]]
-            continue
-        fake = node.meta.get("val")
-        values[node] = values[node.args[0]][node.args[1]] if node.target is operator.getitem else _plain(fake)
-        if node.op == "placeholder":
-            inputs.append(values[node])
-        elif node.target is not operator.getitem and not isinstance(fake, (*_SYMBOLIC, int, float)):
-            op = str(node.target).removeprefix("aten.").removesuffix(".default")
-            if op not in OPERATORS:
-                lacking[node] = op
-                continue
-            results = values[node] if isinstance(values[node], list) else [values[node]]
-            nodes.append(Node(op, *_arguments(node, values), tuple(results)))
-    return Reading(Graph(tuple(inputs), tuple(nodes), tuple(outputs)), lacking)
+def _as_lists(returned: Any) -> Any:
+    return [_as_lists(item) for item in returned] if isinstance(returned, list | tuple) else returned
+
+
+def read(module: fx.GraphModule, *, for_dynamo: bool = False, names: Mapping[str, str] | None = None) -> Reading:
+    """Return the plain graph, with one input for each placeholder. Errors call those by their `names`.
+
+    A graph `for_dynamo` is compiled and never differentiated. So an op whose sizes come from data is lacking, and what
+    an expansion assumes of sizes is for Dynamo to guard. In any other graph, each evaluation checks that.
+    """
+    lowering = Lowering(Context(for_dynamo=for_dynamo), differentiable=not for_dynamo)
+    reader = _Reader(module, lowering)
+    placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
+    values = [reader.declared(node) for node in placeholders]
+    inputs = [x if isinstance(x, Value | Formula | Symbol | int | float) else None for x in values]
+    lowering.define_inputs(inputs)
+    returned = _as_lists(reader.run(values))
+    outputs = returned if isinstance(returned, list) else [returned]
+    labels = [(names or {}).get(node.name, node.name) for node in placeholders]
+    return Reading(lowering.sharing.graph(inputs, lowering.nodes, outputs, labels), reader.lacking)

@@ -1,0 +1,112 @@
+"""The numbers of one run of a graph: taken from its inputs, and held against what PyTorch inferred."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from gradkiln._capture.recording.scalars.scalar import value_of as traced_value
+from gradkiln._core.tensors import TensorBase, impl_of, shape_of
+from gradkiln._pytorch.formulas import FUNCTIONS, follows, solved, sources, value_of
+from gradkiln._pytorch.graph import Formula, Graph, Number, Symbol, Value
+from gradkiln._tensor import Tensor
+from gradkiln.ir.sizes import hint
+
+
+class Bindings:
+    """The values of symbols, and of formulas whose symbols cannot be had apart.
+
+    In a trace they may be symbolic scalars. `plain` has those of the traced call, which can be compared with no fact.
+    """
+
+    def __init__(self, outer: Bindings | None = None) -> None:
+        self.known: dict[Number, Any] = dict(outer.known) if outer else {}
+        self.plain: dict[Number, Any] = dict(outer.plain) if outer else {}
+        self._computed: dict[Number, Any] = {}
+
+    def value(self, number: Number) -> Any:
+        """Evaluate a number."""
+        if number not in self._computed:
+            self._computed[number] = value_of(number, self.known)
+        return self._computed[number]
+
+    def match(self, number: Number, given: Any) -> bool:
+        """Return whether a number can be the one given, and learn what follows from that."""
+        if follows(number, self.known):
+            return bool(given == (self.value(number) if isinstance(number, Symbol | Formula) else number))
+        parts = solved(number, self.known)
+        self.known[number], self.plain[number] = given, traced_value(given)
+        for part, solution in parts:
+            self.known[part], self.plain[part] = value_of(solution, self.known), value_of(solution, self.plain)
+        # A division may have left a remainder.
+        products = [x for x in (number, *dict(parts)) if type(x) is Formula and x.function == "Mul"] if parts else []
+        return all(
+            FUNCTIONS["Mul"](*(value_of(factor, self.known) for factor in product.operands)) == self.known[product]
+            for product in products
+            if all(follows(factor, self.known) for factor in product.operands)
+        )
+
+    def bind_inputs(self, graph: Graph, inputs: Sequence[Any]) -> None:
+        """Take the symbols from some inputs, and refuse those that the graph was not made for."""
+        if len(inputs) != len(graph.inputs):
+            raise TypeError(f"the graph takes {len(graph.inputs)} inputs, but got {len(inputs)}")
+        names = graph.names or [f"input {place}" for place in range(len(inputs))]
+        for name, declared, given in zip(names, graph.inputs, inputs, strict=True):
+            _check_fixed_parts(name, declared, given)
+        for number, place, axis, is_stride in sources(graph.inputs):
+            given = inputs[place]
+            if is_stride:
+                if not follows(number, self.known):
+                    self.match(number, given.stride()[axis])
+                continue
+            actual, is_new = given if axis is None else given.shape[axis], not follows(number, self.known)
+            if not self.match(number, actual):
+                what = names[place] if axis is None else f"dimension {axis} of {names[place]}"
+                wanted = f"of the form {number}" if is_new else f"{value_of(number, self.plain)} to fit the other inputs"
+                raise RuntimeError(f"{what} must be {wanted}, but is {traced_value(actual)}")
+
+    def check_result(self, declared: Value, result: Any) -> None:
+        """Refuse a result that is not as PyTorch inferred it. This makes no fact."""
+        if not isinstance(result, Tensor):
+            raise RuntimeError(f"its translation gave {type(result).__name__} for a tensor, a fault of gradkiln's")
+        type = impl_of(result).type
+        if type.dtype is declared.dtype and type.shape == declared.shape:
+            return
+        if len(type.shape) == declared.ndim:
+            self.learn_sizes(declared, result)
+        shape = list(map(hint, type.shape))
+        expected = [value_of(size, self.plain) if follows(size, self.plain) else str(size) for size in declared.shape]
+        if type.dtype is not declared.dtype or shape != expected:
+            raise RuntimeError(
+                f"its result is {type.dtype.name}{shape}, where PyTorch inferred {declared.dtype.name}{expected}. "
+                "Either these inputs break an assumption that PyTorch made in tracing, or the fault is gradkiln's"
+            )
+
+    def learn_sizes(self, declared: Value, result: Tensor) -> None:
+        """Take the sizes that a result is the first to have, such as those that come from data."""
+        for axis, size in enumerate(declared.shape):
+            if type(size) is not int and not follows(size, self.known):
+                self.match(size, result.shape[axis])
+
+
+def _check_fixed_parts(name: str, declared: Value | Number | None, given: Any) -> None:
+    if type(declared) is not Value:
+        if isinstance(declared, Symbol | Formula) and not isinstance(given, int | float):
+            raise TypeError(f"{name} must be a number, but is a {type(given).__name__}")
+        if isinstance(declared, int | float) and given != declared and (given == given or declared == declared):
+            raise RuntimeError(f"{name} must be {declared}, as when the model was traced, but is {traced_value(given)}")
+        return
+    if not isinstance(given, TensorBase):
+        raise TypeError(f"{name} must be a gradkiln tensor, but is a {type(given).__module__}.{type(given).__name__}")
+    dtype, shape = impl_of(given).storage.dtype, shape_of(given)
+    if dtype is not declared.dtype:
+        raise RuntimeError(f"{name} must have dtype {declared.dtype.name}, but has {dtype.name}")
+    if shape == declared.shape:
+        return
+    if len(shape) != declared.ndim:
+        raise RuntimeError(f"{name} must have {declared.ndim} dimensions, but has shape {list(map(hint, shape))}")
+    for axis, (size, actual) in enumerate(zip(declared.shape, shape, strict=True)):
+        if type(size) is int and actual != size:
+            raise RuntimeError(
+                f"dimension {axis} of {name} must be {size}, as when the model was traced, but is {hint(actual)}"
+            )

@@ -1,0 +1,86 @@
+"""The ways to write one op as others. Each is a function that takes the op's arguments as fake tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch._decomp import decomposition_table
+
+from gradkiln._pytorch.reading.plain import Lacking
+from gradkiln._pytorch.reading.schemas import functional_twin, schema_of
+
+aten = torch.ops.aten
+
+
+class Expansion(NamedTuple):
+    """PyTorch differentiates the op just as it would the `function`, if that `keeps_gradient`."""
+
+    function: Callable[..., Any]
+    keeps_gradient: bool
+
+
+def _by_twin(op: Any, twin: Any, names: dict[str, str], /, *args: Any, **kwargs: Any) -> Any:
+    """Compute what an op stores, and then store it."""
+    schema, parameters = schema_of(op), schema_of(twin).parameters
+    given = schema.named(args, kwargs)
+    targets = [given[parameter.name] for parameter in schema.written]
+    named = {names[x.name]: given.get(x.name, x.default) for x in schema.parameters if x.name in names}
+    if any(x.name == "dtype" for x in parameters) and named.get("dtype") is None:
+        named["dtype"] = targets[0].dtype
+    results = twin(*(named.pop(x.name, x.default) for x in parameters if not x.is_keyword), **named)
+    if torch.Tag.inplace_view in op.tags or schema_of(twin).is_view:
+        return results
+    if len(targets) == 1:
+        return _stored(targets[0], results)
+    return [_stored(target, result) for target, result in zip(targets, results, strict=True)]
+
+
+def _stored(target: Any, result: Any) -> Any:
+    if isinstance(target, list):
+        return [_stored(*pair) for pair in zip(target, result, strict=True)]
+    if target.shape == result.shape:
+        return target.copy_(result)
+    if target.numel():
+        raise Lacking("it resizes a tensor that has elements")
+    return result.to(target.dtype)
+
+
+def _resize(x: Any, size: Any, *, memory_format: Any = None) -> Any:
+    if list(x.shape) == list(size) and memory_format is None:
+        return x
+    if x.numel():
+        raise Lacking("it resizes a tensor that has elements")
+    return torch.empty(size, dtype=x.dtype, memory_format=memory_format)
+
+
+def _as_strided_scatter(x: Any, source: Any, size: Any, stride: Any, storage_offset: Any = None) -> Any:
+    copy = x.new_empty_strided(x.shape, x.stride()).copy_(x)
+    copy.as_strided(size, stride, 0 if storage_offset is None else storage_offset - x.storage_offset()).copy_(source)
+    return copy
+
+
+_OWN: dict[Any, Callable[..., Any]] = {
+    aten.resize_.default: _resize,
+    aten.as_strided_scatter.default: _as_strided_scatter,
+    aten.as_strided_copy.default: lambda *args, **kwargs: aten.as_strided(*args, **kwargs).clone(
+        memory_format=torch.contiguous_format
+    ),
+}
+
+
+def expansions(op: Any) -> Iterator[Expansion]:
+    """Yield the ways to expand an overload, the best first."""
+    if op in _OWN:
+        yield Expansion(_OWN[op], True)
+        return
+    if twin := functional_twin(op):
+        yield Expansion(functools.partial(_by_twin, op, *twin), True)
+    if schema_of(op).is_composite:
+        yield Expansion(op.decompose, True)
+    if op in decomposition_table:
+        yield Expansion(decomposition_table[op], False)
+    if op.namespace == "prims" and hasattr(op, "impl_aten"):
+        yield Expansion(op.impl_aten, True)
