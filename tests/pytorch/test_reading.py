@@ -312,7 +312,7 @@ def test_sizes_from_data_and_assertions_on_them():
         torch._check(count <= 3)
         torch._assert_async(x[0] < 5, "the first is {} too large")
         found = (x > 0).nonzero()
-        return x.new_ones(count), found.new_ones(found.shape[0] * 2)
+        return x.new_ones(count), found.new_ones(found.shape[0] * 2), x[x < 0], x.masked_select(x > 0)
 
     module = exported(function, torch.tensor([1.0, -1, 1, -1]))
     graph = graph_of(module)
@@ -321,7 +321,8 @@ def test_sizes_from_data_and_assertions_on_them():
         evaluate(graph, [gk.ones(4)])
     with pytest.raises(RuntimeError, match="the first is { } too large"):
         evaluate(graph, [gk.tensor([9.0, 0, 0, 0])])
-    assert [text.split()[0] for text in read(module, for_dynamo=True).lacking.values()] == ["item", "nonzero"]
+    lacking = read(module, for_dynamo=True).lacking
+    assert [text.split()[0] for text in lacking.values()] == ["item", "nonzero", "index.Tensor", "masked_select"]
 
 
 # Locations and faults.

@@ -1,10 +1,14 @@
-"""Assertions, and the numbers that come from data."""
+"""Assertions, and the numbers and sizes that come from data. Only eager mode can have those."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from gradkiln._core.tensors import array_of
+from gradkiln._ops.creation import tensor
 from gradkiln._ops.exchange import item
 from gradkiln._ops.indexing import require
 from gradkiln._pytorch.operators.record import translates
@@ -14,6 +18,12 @@ if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
 
 translates("item _local_scalar_dense")(item)
+
+
+@translates("nonzero")
+def _nonzero(x: Tensor) -> Tensor:
+    mask = array_of(x != 0, "the size of the result", "run the model eagerly, or use where()")
+    return tensor(np.argwhere(mask), device=x.device)
 
 
 @translates("_assert_scalar")

@@ -30,7 +30,8 @@ def _by_twin(op: Any, twin: Any, names: dict[str, str], /, *args: Any, **kwargs:
     named = {names[x.name]: given.get(x.name, x.default) for x in schema.parameters if x.name in names}
     if any(x.name == "dtype" for x in parameters) and named.get("dtype") is None:
         named["dtype"] = targets[0].dtype
-    results = twin(*(named.pop(x.name, x.default) for x in parameters if not x.is_keyword), **named)
+    positional = [named.pop(x.name, x.default) for x in parameters if not x.is_keyword]
+    results = twin(*positional, **named)
     if torch.Tag.inplace_view in op.tags or schema_of(twin).is_view:
         return results
     if len(targets) == 1:
@@ -62,7 +63,26 @@ def _as_strided_scatter(x: Any, source: Any, size: Any, stride: Any, storage_off
     return copy
 
 
+def _without_masks(op: Any, x: Any, indices: Any, *rest: Any, **options: Any) -> Any:
+    """Index by the places at which each mask is true."""
+    places = []
+    for index in indices:
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+        if is_mask and not index.ndim:
+            raise Lacking("a mask has no dimensions")
+        places += index.nonzero().unbind(1) if is_mask else [index]
+    return op(x, places, *rest, **options)
+
+
+def _masked_select(x: Any, mask: Any) -> Any:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.reshape(-1)[mask.reshape(-1)]
+
+
 _OWN: dict[Any, Callable[..., Any]] = {
+    aten.index.Tensor: functools.partial(_without_masks, aten.index.Tensor),
+    aten.index_put.default: functools.partial(_without_masks, aten.index_put.default),
+    aten.masked_select.default: _masked_select,
     aten.resize_.default: _resize,
     aten.as_strided_scatter.default: _as_strided_scatter,
     aten.as_strided_copy.default: lambda *args, **kwargs: aten.as_strided(*args, **kwargs).clone(
@@ -80,7 +100,8 @@ def expansions(op: Any) -> Iterator[Expansion]:
         yield Expansion(functools.partial(_by_twin, op, *twin), True)
     if schema_of(op).is_composite:
         yield Expansion(op.decompose, True)
-    if op in decomposition_table:
+    # An op that has a twin is decomposed as that, which gives it a gradient of its own.
+    if op in decomposition_table and not twin:
         yield Expansion(decomposition_table[op], False)
     if op.namespace == "prims" and hasattr(op, "impl_aten"):
         yield Expansion(op.impl_aten, True)
