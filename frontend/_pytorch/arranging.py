@@ -20,7 +20,9 @@ def lies_as(x: Tensor, order: Sequence[int] | None, strides: Sequence[Any]) -> b
     layout = impl_of(x).layout
     if order is not None:
         return is_contiguous(layout.permuted(order))
-    return all(size == 1 or a == b for size, a, b in zip(layout.shape, layout.strides, integers([strides]), strict=True))
+    return all(
+        size == 1 or a == b for size, a, b in zip(layout.shape, layout.strides, integers([strides]), strict=True)
+    )
 
 
 def arranged(x: Tensor, order: Sequence[int] | None, strides: Sequence[Any]) -> Tensor:

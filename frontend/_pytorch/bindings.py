@@ -62,7 +62,9 @@ class Bindings:
             actual, is_new = given if axis is None else given.shape[axis], not follows(number, self.known)
             if not self.match(number, actual):
                 what = names[place] if axis is None else f"dimension {axis} of {names[place]}"
-                wanted = f"of the form {number}" if is_new else f"{value_of(number, self.plain)} to fit the other inputs"
+                wanted = (
+                    f"of the form {number}" if is_new else f"{value_of(number, self.plain)} to fit the other inputs"
+                )
                 raise RuntimeError(f"{what} must be {wanted}, but is {traced_value(actual)}")
 
     def check_result(self, declared: Value, result: Any) -> None:

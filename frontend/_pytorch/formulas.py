@@ -36,7 +36,7 @@ def _is_dense(*sizes_and_strides: int) -> int:
     return int(is_permutation(layout, layout.numel))
 
 
-_MATHS = "sqrt cos cosh sin sinh tan tanh asin acos atan exp log asinh log2".split()
+_MATHS = ["sqrt", "cos", "cosh", "sin", "sinh", "tan", "tanh", "asin", "acos", "atan", "exp", "log", "asinh", "log2"]
 # By the names of sympy's classes, and PyTorch's own.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": _folded(operator.add),
@@ -77,9 +77,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def value_of(
-    number: Number, known: Mapping[Any, Any], functions: Mapping[str, Callable[..., Any]] = FUNCTIONS
-) -> Any:
+def value_of(number: Number, known: Mapping[Any, Any], functions: Mapping[str, Callable[..., Any]] = FUNCTIONS) -> Any:
     """Evaluate a number from the symbols and the formulas that are `known`."""
     if type(number) is Formula and number not in known:
         return functions[number.function](*(value_of(operand, known, functions) for operand in number.operands))

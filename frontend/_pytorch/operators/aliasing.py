@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from gradkiln._core.impl import CUT_OFF, TensorImpl
 from gradkiln._core.modes import modes
 from gradkiln._core.tape import view_edge
 from gradkiln._core.tensors import as_dim, impl_of, new_tensor, read, shape_of, view_of, wrap
-from gradkiln._core.impl import CUT_OFF, TensorImpl
 from gradkiln._ops import creation, shapes, views
 from gradkiln._ops.arguments import integers
 from gradkiln._pytorch.operators.record import translates
@@ -62,7 +62,9 @@ def _as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: i
     place = window.shifted(impl.place.offset)
     steps = zip(impl.layout.shape, impl.layout.strides, impl.place.strides, strict=True)
     start, end = place.span()
-    has_place = all(size == 1 or a == b for size, a, b in steps) and holds(start >= 0) and holds(end <= base.layout.numel)
+    has_place = (
+        all(size == 1 or a == b for size, a, b in steps) and holds(start >= 0) and holds(end <= base.layout.numel)
+    )
     if is_cut_off or not has_place:
         if base.edge is not None and not is_cut_off:
             raise NotImplementedError("as_strided has no gradient for a tensor with gaps in its memory; clone() it")

@@ -35,7 +35,9 @@ def _assert_scalar(condition: Any, message: str) -> None:
 @translates("sym_constrain_range")
 def _constrain_range(number: int, *, min: int | None, max: int | None) -> None:
     if (min is not None and number < min) or (max is not None and number > max):
-        raise RuntimeError(f"{number} is not within [{'-inf' if min is None else min}, {'inf' if max is None else max}]")
+        raise RuntimeError(
+            f"{number} is not within [{'-inf' if min is None else min}, {'inf' if max is None else max}]"
+        )
 
 
 @translates("sym_constrain_range_for_size")

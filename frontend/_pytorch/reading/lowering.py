@@ -97,7 +97,9 @@ class Lowering:
                 names = ", ".join(sorted(symbol.name for symbol in symbols_in(leaf) - self.known))
                 raise Lacking(f"it needs the number {names}, which no input gives")
         origin = "" if self.origin == op else self.origin
-        self.nodes.append(Node(op, tuple(args), kwargs, tuple(results), self.location, fresh, self.grad_enabled, origin))
+        self.nodes.append(
+            Node(op, tuple(args), kwargs, tuple(results), self.location, fresh, self.grad_enabled, origin)
+        )
         self.define(results)
 
     def constant(self, value: Value, array: Array) -> None:
@@ -216,7 +218,7 @@ class Lowering:
         """Add the nodes for a call within `autocast`, with the casts that this makes."""
         schema = schema_of(call.op)
         is_cast = has_kernel(call.op, torch._C.DispatchKey.AutocastCPU)
-        if not is_cast and (not schema.is_composite or schema.written or schema.may_share and schema.name != "einsum"):
+        if not is_cast and (not schema.is_composite or schema.written or (schema.may_share and schema.name != "einsum")):
             return self.lower(call)
 
         @contextlib.contextmanager

@@ -80,7 +80,9 @@ class Converter:
         if expression.is_Number or expression is sympy.true or expression is sympy.false:
             if expression.is_Boolean:
                 return bool(expression)
-            return int(expression) if type(expression) is not sympy.Float and expression.is_Integer else float(expression)
+            return (
+                int(expression) if type(expression) is not sympy.Float and expression.is_Integer else float(expression)
+            )
         if expression not in self._numbers:
             self._numbers[expression] = self._converted(expression, environment)
         return self._numbers[expression]

@@ -161,7 +161,9 @@ class Sandbox:
         original, source, hint = self._outer.declarations[ours]
         bounds, environment = source.var_to_range.get(original) if source else None, self._environment
         if hint is None:
-            number = environment.create_unbacked_symint() if original.is_integer else environment.create_unbacked_symfloat()
+            number = (
+                environment.create_unbacked_symint() if original.is_integer else environment.create_unbacked_symfloat()
+            )
             environment.pending_fresh_unbacked_symbols.clear()
         else:
             is_size = original.is_integer and bounds is not None and bounds.lower >= 2
@@ -187,7 +189,9 @@ class Sandbox:
             return torch.empty_strided(shape, strides, dtype=TORCH_DTYPE[value.dtype], device="cpu")
         offset = self.number(value.offset)
         end = offset + 1 + sum(size * stride for size, stride in zip(shape, strides, strict=True))
-        return torch.empty(end, dtype=TORCH_DTYPE[value.dtype], device="cpu").as_strided(shape, strides, offset).detach()
+        return (
+            torch.empty(end, dtype=TORCH_DTYPE[value.dtype], device="cpu").as_strided(shape, strides, offset).detach()
+        )
 
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:

@@ -20,11 +20,10 @@ _SCALAR_TYPES = (
 _MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format)
 # These return their argument or a view of it at times, and their schemas do not say so.
 _UNANNOTATED = frozenset(
-    "type_as einsum atleast_1d atleast_2d atleast_3d broadcast_tensors meshgrid cartesian_prod sum_to_size "
-    "conj_physical to_dense dropout feature_dropout alpha_dropout feature_alpha_dropout _unsafe_view".split()
+    ["type_as", "einsum", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "meshgrid", "cartesian_prod", "sum_to_size", "conj_physical", "to_dense", "dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "_unsafe_view"]
 )
 # These are views by their schemas, but copy at times.
-_COPYING = frozenset("reshape reshape_as flatten ravel contiguous to".split())
+_COPYING = frozenset(["reshape", "reshape_as", "flatten", "ravel", "contiguous", "to"])
 
 
 class Parameter(NamedTuple):

@@ -16,7 +16,6 @@ from gradkiln._pytorch.graph import Arrangement, Graph, Node, Symbol, Value, val
 from gradkiln._pytorch.reading.plain import Lacking
 from gradkiln.ir.layout import Layout, is_contiguous
 
-
 _STRIDED = frozenset({"view", "reshape", "contiguous"})
 
 
@@ -72,9 +71,13 @@ class Sharing:
         order = sorted(range(value.ndim), key=lambda axis: -layout.strides[axis])
         return tuple(order) if is_contiguous(layout.permuted(order)) else None
 
-    def graph(self, inputs: Sequence[Any], nodes: Sequence[Node], outputs: Sequence[Any], names: Sequence[str]) -> Graph:
+    def graph(
+        self, inputs: Sequence[Any], nodes: Sequence[Node], outputs: Sequence[Any], names: Sequence[str]
+    ) -> Graph:
         """Return the graph, which says how to lay out the tensors whose memory can be seen."""
-        written, addressed, returned = (set(map(self._group, xs)) for xs in (self._written, self._addressed, values_in(outputs)))
+        written, addressed, returned = (
+            set(map(self._group, xs)) for xs in (self._written, self._addressed, values_in(outputs))
+        )
         seen = written | addressed | returned
         # An input stays as the caller has it, unless the graph has its strides written in.
         new = [value for value in values_in(inputs) if self._group(value) in addressed]
