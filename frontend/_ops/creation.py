@@ -178,8 +178,12 @@ def from_pytorch(source: Any) -> Tensor:
 
 
 def adopt(value: Any) -> Any:
-    """Return a PyTorch tensor as a tensor on the same memory, without history, and any other value as it is."""
-    return from_pytorch(value) if is_pytorch(value) else value
+    """Return a PyTorch tensor as a tensor to be read, without history, and any other value as it is."""
+    if not is_pytorch(value):
+        return value
+    # Weights that are mapped from a file may start at any byte.
+    is_dense = str(value.layout) == "torch.strided" and not value.is_nested
+    return from_pytorch(value.detach().clone() if is_dense and value.data_ptr() % value.itemsize else value)
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tensor:
@@ -187,7 +191,7 @@ def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tens
     if is_pytorch(data):
         if data.requires_grad:
             raise RuntimeError("gradients cannot flow back to a PyTorch tensor; pass x.detach(), or use tensor(x)")
-        data = from_pytorch(data)
+        data = adopt(data)
     if hasattr(data, "__cuda_array_interface__") and not isinstance(data, TensorBase):
         data = from_cuda_interface(data)
     if not isinstance(data, np.ndarray | TensorBase):

@@ -156,3 +156,14 @@ def test_a_loader_gives_pytorchs_batches_as_gradkilns_tensors(batch_size):
         batches = list(gk.utils.data.DataLoader(dataset, batch_size))
         assert [[x.tolist() for x in batch] for batch in batches] == expected
         assert all(x.dtype is gk.bfloat16 and y.dtype is gk.int64 for x, y in batches)
+
+
+def test_weights_may_start_at_any_byte_of_a_file():
+    weight = torch.frombuffer(
+        bytearray(b"\0" + np.arange(6, dtype=np.float32).tobytes()), dtype=torch.float32, offset=1
+    )
+    theirs, ours = torch.nn.Linear(3, 2, bias=False), gk.nn.Linear(3, 2, bias=False)
+    theirs.weight = torch.nn.Parameter(weight.view(2, 3))
+    ours.load_state_dict(theirs.state_dict())
+    imported = gk.from_torch(torch.export.export(theirs, (torch.ones(1, 3),)))
+    assert ours(gk.ones(1, 3)).tolist() == imported(gk.ones(1, 3)).tolist() == [[3, 12]]

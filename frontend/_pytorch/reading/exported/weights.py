@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gradkiln._core.modes import switched
-from gradkiln._ops.creation import from_numpy, from_pytorch, tensor
+from gradkiln._ops.creation import adopt, from_numpy, tensor
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import Array
 from gradkiln.nn.parameter import Parameter
@@ -19,7 +19,8 @@ from gradkiln.runtime.storage import CPU
 def array_of(source: Any, path: str) -> Array:
     """Return a tensor's elements, which may share its memory."""
     try:
-        return from_pytorch(source.detach() if source.is_meta else source.detach().cpu()).numpy()
+        imported: Tensor = adopt(source.detach() if source.is_meta else source.detach().cpu())
+        return imported.numpy()
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise type(error)(f"cannot import {path}: {error}") from None
 
