@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradkiln._capture.guarding.finding import find_guards, guard_answers
-from gradkiln._capture.guarding.guards import IsFrozen
 from gradkiln._capture.guarding.inputs import bind_inputs
 from gradkiln._capture.guarding.merging import merge
 from gradkiln._capture.guarding.miss import Miss, Roots
 from gradkiln._capture.guarding.script import Script
 from gradkiln._capture.guarding.sharing import guard_admission
-from gradkiln._capture.guarding.sizes import labels_of, spelled
+from gradkiln._capture.guarding.sizes import size_report
+from gradkiln._capture.guarding.tensor_guards import IsFrozen
 from gradkiln._capture.guarding.watched import WatchedTrace
 from gradkiln._capture.guarding.watching.changes import can_repeat, displaced
 from gradkiln._capture.guarding.writing import guarded_function
@@ -122,14 +122,8 @@ class Capture:
         )
 
     def sizes_report(self, failure: str) -> SizeReport:
-        """Say, in the user's terms, what is symbolic and what the trace has learnt of it."""
-        sizes, labels = self.trace.sizes, labels_of(self.trace.sizes)
-        symbols = [f"{symbol} is {labels[symbol.name]}" for symbol in sizes.scope.symbols]
-        symbols += [f"{path} is an input" for path in sizes.numbers if {path, f"-{path}"}.isdisjoint(labels.values())]
-        facts = tuple((spelled(fact, labels), fact.where) for fact in sizes.scope.facts)
-        pins = [step for step in self.trace.scalars.steps.values() if step.is_pin]
-        facts += tuple((f"a number from {step.subject} to be {step.result!r}", step.where) for step in pins)
-        return SizeReport(tuple(symbols), facts, failure)
+        """Say what is symbolic, and what the trace has learnt of it."""
+        return size_report(self.trace, failure)
 
     def link(self, run: Run) -> Callable[..., Any]:
         """Return the function that checks a call and, unless it returns a `Miss`, has `run` do the work."""

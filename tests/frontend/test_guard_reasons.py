@@ -14,7 +14,7 @@ from following import X
 
 import gradkiln as gk
 from gradkiln._capture.entry import capture_call
-from gradkiln._capture.guarding import guards
+from gradkiln._capture.guarding import guards, tensor_guards
 from gradkiln._capture.guarding.finding import guard_answers
 from gradkiln._capture.guarding.showing import show
 
@@ -117,24 +117,24 @@ BY_ARGUMENTS = [
         [np.zeros(3)],
         "the array a has changed; pass a tensor instead; it was float64[2] and is now float64[3]",
     ),
-    (guards.HasSignature, lambda a: a + 1, [X], [gk.ones(3, 2)], f"{SIGNATURE} f32[3,2] with strides (2, 1)"),
-    (guards.HasSignature, lambda a: a + 1, [X], [DATA[:2]], f"{SIGNATURE} f32[2] with strides (1,), a view"),
+    (tensor_guards.HasSignature, lambda a: a + 1, [X], [gk.ones(3, 2)], f"{SIGNATURE} f32[3,2] with strides (2, 1)"),
+    (tensor_guards.HasSignature, lambda a: a + 1, [X], [DATA[:2]], f"{SIGNATURE} f32[2] with strides (1,), a view"),
     (
-        guards.HasRole,
+        tensor_guards.HasRole,
         lambda a: a + 1,
         [X],
         [gk.ones(2, requires_grad=True)],
         "a.requires_grad or is_leaf has changed; it was without history and is now a leaf that requires grad",
     ),
     (
-        guards.IsSameAddress,
+        tensor_guards.IsSameAddress,
         add_into,
         [DATA[:4], DATA[1:5]],
         [DATA[:4], DATA[3:7]],
         "b overlaps others in another way; it has moved by 8 bytes against them",
     ),
     (
-        guards.AreApart,
+        tensor_guards.AreApart,
         add_into,
         [DATA[:4], DATA[4:]],
         [DATA[:4], DATA[3:7]],
@@ -229,20 +229,20 @@ def test_a_setting_that_outgrows_a_float():
 def test_a_hook():
     w = gk.ones(2, requires_grad=True)
     found = cause(lambda: gk.autograd.grad(w.sum(), w), (), (), lambda: w.register_hook(print))
-    assert found == (guards.HasNoHooks, "w has a new hook")
+    assert found == (tensor_guards.HasNoHooks, "w has a new hook")
 
 
 def test_history_that_comes_to_lead_to_a_wanted_tensor():
     w, other = gk.ones(2, requires_grad=True), gk.ones(2, requires_grad=True)
     found = cause(lambda a: gk.autograd.grad((a * w).sum(), w), (other * 2,), (w * 2,))
-    assert found == (guards.IsUnrelated, "the history of a has changed")
+    assert found == (tensor_guards.IsUnrelated, "the history of a has changed")
 
 
 def test_another_view_of_a_tensor_that_gets_history():
     w = gk.ones(2, requires_grad=True)
     first, second, third = (gk.ones(4, requires_grad=True) * 1 for _ in range(3))
     found = cause(lambda a, b: a.mul_(w) + b, (first[:2], second[2:]), (third[:2], third[2:]))
-    assert found == (guards.IsOnlyView, "another view of a is now used too")
+    assert found == (tensor_guards.IsOnlyView, "another view of a is now used too")
 
 
 def test_frozen_state():
@@ -252,7 +252,7 @@ def test_frozen_state():
         (lambda: setattr(state, "w", X), "it now lies in other memory"),
     ]:
         found = cause(lambda: state.w * 2, (), (), change, freeze=True)
-        assert found == (guards.IsFrozen, f"the frozen state.w was written or replaced; {now}")
+        assert found == (tensor_guards.IsFrozen, f"the frozen state.w was written or replaced; {now}")
 
 
 def test_a_question_is_not_asked_again_to_explain_a_miss():

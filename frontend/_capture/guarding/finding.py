@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gradkiln._capture.guarding import guards
+from gradkiln._capture.guarding import guards, tensor_guards
 from gradkiln._capture.guarding.guards import Guard
 from gradkiln._capture.guarding.miss import Roots
 from gradkiln._capture.guarding.reads import Reads, guards_in_bulk
@@ -94,7 +94,9 @@ class CallGuards:
 
     def given_seen(self) -> list[Guard]:
         """Return those that remain if Python's state is taken to be what was `seen`. Memory must still fit."""
-        on_tensors = [guard for guard in self.on_state if isinstance(guard, guards.HasSignature | guards.HasRole)]
+        on_tensors = [
+            guard for guard in self.on_state if isinstance(guard, tensor_guards.HasSignature | tensor_guards.HasRole)
+        ]
         return on_tensors + self.on_numbers + self.derived
 
 
@@ -279,11 +281,11 @@ class _Walk(Reads):
         fields = impl, path, self.line, signature, address, real.layout.strides, uses_device
         if shadow.is_symbolic:
             found = Signature(impl)
-            self.found.append(guards.HasVaryingSignature(*fields, found, real.view_base.role != PLAIN))
+            self.found.append(tensor_guards.HasVaryingSignature(*fields, found, real.view_base.role != PLAIN))
             self._result.sizes.add_tensor(shadow.tensor, found, path, shadow.layout)
         else:
-            self.found.append(guards.HasSignature(*fields))
-        self.found.append(guards.HasRole(impl, path, self.line, real.view_base.role))
+            self.found.append(tensor_guards.HasSignature(*fields))
+        self.found.append(tensor_guards.HasRole(impl, path, self.line, real.view_base.role))
         if shadow.reads_grad:
             self.match(Attribute(impl, "grad"), real.grad, f"{path}.grad")
         if shadow.hooks:
@@ -291,7 +293,7 @@ class _Walk(Reads):
             self.match_all(hooks, shadow.hooks, f"the hooks of {path}", lambda index: f"a hook of {path}")
         elif shadow.hooks is not None:
             leaf = impl if real.is_leaf and real.view_base.edge else None
-            self.found.append(guards.HasNoHooks(source, path, self.line, leaf))
+            self.found.append(tensor_guards.HasNoHooks(source, path, self.line, leaf))
 
     def _recall(self, call: Recall) -> None:
         kwargs = tuple((name, self.operand(value)) for name, value in call.kwargs.items())
@@ -338,7 +340,7 @@ def find_guards(trace: WatchedTrace, roots: Roots) -> CallGuards:
     result.derived += _guards_on_steps(result, (step for step in steps if not step.reads_state))
     for tensor, outside in trace.unrelated:
         others = Tuple(tuple(result.sources[id(other)] for other in outside))
-        result.derived.append(guards.IsUnrelated(result.sources[id(tensor)], trace.path(tensor), None, others))
+        result.derived.append(tensor_guards.IsUnrelated(result.sources[id(tensor)], trace.path(tensor), None, others))
     return result
 
 

@@ -7,8 +7,9 @@ from collections.abc import Container
 
 from gradkiln._backend.devices import on_host
 from gradkiln._capture.guarding.finding import CallGuards
-from gradkiln._capture.guarding.guards import AreApart, FitFloats, IsFrozen, IsSameAddress
+from gradkiln._capture.guarding.guards import FitFloats
 from gradkiln._capture.guarding.sources import Before, Call, Source, Tuple, Within
+from gradkiln._capture.guarding.tensor_guards import AreApart, IsFrozen, IsSameAddress
 from gradkiln._capture.recording.memory import Window
 from gradkiln._capture.recording.trace import Shadow
 from gradkiln.ir.graph import Value

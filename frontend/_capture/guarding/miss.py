@@ -3,7 +3,7 @@
 1. The generated function (`writing.py`) has one guard on each line. A guard that fails raises.
 2. Its handler returns the `Miss` that belongs to that line. Nothing is formatted, since the next trace may fit.
 3. If none fits, `cache.py` picks the miss that got furthest, and `first_call.py` asks for its `reason` and `cause`.
-   Both are written by the guard's record (`guards.py`), which for the cause reads its source again.
+   Both are written by the guard's record, which for the cause reads its source again.
 """
 
 from __future__ import annotations

@@ -10,8 +10,9 @@ from typing import Any
 from gradkiln._capture.guarding.guards import Guard, IsReadable
 from gradkiln._capture.guarding.miss import Roots
 from gradkiln._capture.guarding.sources import Attribute, Call, Constant, Item, Signature, Sized, Source, record
-from gradkiln._capture.recording.dynamism import Part
+from gradkiln._capture.recording.dynamism import Part, SizeReport
 from gradkiln._capture.recording.sizes import Origin, SymbolicSizes
+from gradkiln._capture.recording.trace import Trace
 from gradkiln.ir.layout import Layout
 from gradkiln.ir.sizes import Fact, SizeSymbol, is_symbolic, size_of
 from gradkiln.ir.sizes.polynomials import Polynomial
@@ -74,6 +75,17 @@ def spelled(size: object, labels: Mapping[str, str]) -> str:
     return re.sub(r"[A-Za-z_]\w*", lambda name: labels.get(name[0], name[0]), str(size))
 
 
+def size_report(trace: Trace, failure: str) -> SizeReport:
+    """Say, in the user's terms, what is symbolic and what the trace has learnt of it."""
+    sizes, labels = trace.sizes, labels_of(trace.sizes)
+    symbols = [f"{symbol} is {labels[symbol.name]}" for symbol in sizes.scope.symbols]
+    symbols += [f"{path} is an input" for path in sizes.numbers if {path, f"-{path}"}.isdisjoint(labels.values())]
+    facts = tuple((spelled(fact, labels), fact.where) for fact in sizes.scope.facts)
+    pins = [step for step in trace.scalars.steps.values() if step.is_pin]
+    facts += tuple((f"a number from {step.subject} to be {step.result!r}", step.where) for step in pins)
+    return SizeReport(tuple(symbols), facts, failure)
+
+
 class SizeGuards:
     """Makes the guards on a finished trace's sizes, and gives other guards and the replay the sources of sizes."""
 
@@ -120,15 +132,18 @@ class SizeGuards:
         return Item(Item(whole, _SHAPE_OR_STRIDES), Constant(origin.axis))
 
     def find_symbols(self) -> None:
-        """Work out where each call finds the symbols, once all their tensors and numbers have been added."""
+        """Work out where each call finds the symbols that are new. Their tensors and numbers must have been added."""
         for name, origin in self._sizes.origins.items():
-            self._symbols.setdefault(name, self._origin(origin))
+            if name not in self._symbols:
+                self._symbols[name] = self._origin(origin)
         for name, size in self._sizes.scope.derived.items():
-            self._symbols.setdefault(name, self._as_declared(as_size(size)))
+            if name not in self._symbols:
+                self._symbols[name] = self._as_declared(as_size(size))
 
     def guards(self) -> list[Guard]:
         """Return the guards, which must come before any other that uses a size."""
         scope, labels = self._sizes.scope, labels_of(self._sizes)
+        # Planning the replay may have derived further symbols.
         self.find_symbols()
         found: list[Guard] = [IsReadable(source, labels[name], None) for name, source in self._symbols.items()]
         bounds = [fact for symbol in scope.declared for fact in self._bounds(symbol)]

@@ -20,7 +20,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-from gradkiln._capture.guarding import guards, sizes
+from gradkiln._capture.guarding import guards, sizes, tensor_guards
 from gradkiln._capture.guarding.checks import Spans, same_elements
 from gradkiln._capture.guarding.guards import Guard
 from gradkiln._capture.guarding.miss import Miss
@@ -72,7 +72,7 @@ def _condition(script: Script, guard: Guard) -> str:
         case guards.HasValue(value=value):
             known = constant(value)
             return f"{it} is {known} or {call(same_value, it, known)}"
-        case guards.HasRole(role=role):
+        case tensor_guards.HasRole(role=role):
             return f"{it}.view_base.role is {constant(role)}"
         case guards.LacksKeys():
             return _lacks_keys(script, it, guard)
@@ -94,11 +94,11 @@ def _condition(script: Script, guard: Guard) -> str:
             return f"tuple({it}) == {script.keys(strings)}"
         case guards.HasContents(contents=contents):
             return call(same_elements, it, constant(contents))
-        case guards.HasNoHooks(leaf=None):
+        case tensor_guards.HasNoHooks(leaf=None):
             return f"not {call(hooks_of, it)}"
-        case guards.HasNoHooks(leaf=leaf) if leaf:
+        case tensor_guards.HasNoHooks(leaf=leaf) if leaf:
             return f"not {expression(leaf)}.leaf.hooks or not {call(hooks_of, it)}"
-        case guards.IsFrozen(address=address, storage=storage, start=start, version=version):
+        case tensor_guards.IsFrozen(address=address, storage=storage, start=start, version=version):
             known = constant(storage)
             return f"{it}.storage is {known} and {expression(address)} == {start} and {known}.version == {version}"
         case guards.HasData(data=data):
@@ -109,13 +109,13 @@ def _condition(script: Script, guard: Guard) -> str:
             return f"len(set(map(id, {it}))) == {len(source.elements)}"
         case guards.AreNoneOf(ids=ids):
             return f"{constant(ids)}.isdisjoint(map(id, {it}))"
-        case guards.IsUnrelated(others=others):
+        case tensor_guards.IsUnrelated(others=others):
             return f"not {call(depends_on, it, expression(others))}"
-        case guards.IsOnlyView(others=impls):
+        case tensor_guards.IsOnlyView(others=impls):
             return f"{it}.view_base not in {tuple_of(f'{expression(impl)}.view_base' for impl in impls)}"
-        case guards.IsSameAddress(other=other):
+        case tensor_guards.IsSameAddress(other=other):
             return f"{it} == {expression(other)}"
-        case guards.AreApart(read=read, written_sizes=written_sizes, read_sizes=read_sizes):
+        case tensor_guards.AreApart(read=read, written_sizes=written_sizes, read_sizes=read_sizes):
             return call(Spans().are_apart, it, *map(expression, (written_sizes, read, read_sizes)))
         case sizes.HasFact(relation=relation, other=other):
             return f"{it} {relation} {expression(other)}"
@@ -170,14 +170,14 @@ def _statements(script: Script, guard: Guard) -> Iterator[str]:
     match guard:
         case guards.IsReadable(source):
             yield f"{script.variable(source)} = {script.reading(source)}"
-        case guards.HasVaryingSignature(source, signature=signature, address=address, found=found):
+        case tensor_guards.HasVaryingSignature(source, signature=signature, address=address, found=found):
             impl, name = script.variable(source), script.variable(found)
             yield f"{impl} = {script.reading(source)}"
             yield f"{name}, {script.variable(address)} = {impl}.binding or {impl}.bind()"
             dtype, shape, first = *signature[:2], 3 if guard.has_history else 4
             is_alike = f"{name}[0] is {script.constant(dtype)} and {name}[{first}:] == {script.keys(signature[first:])}"
             yield _require(f"{is_alike} and len({name}[1]) == {len(shape)}")
-        case guards.HasSignature(source, signature=signature, address=address):
+        case tensor_guards.HasSignature(source, signature=signature, address=address):
             impl, known = script.variable(source), script.constant(signature)
             yield f"{impl} = {script.reading(source)}"
             yield f"signature, {script.variable(address)} = {impl}.binding or {impl}.bind()"
@@ -195,9 +195,9 @@ def _read_by(guard: Guard) -> Sequence[Source]:
     match guard:
         case guards.IsReadable(source):
             return [source]
-        case guards.HasVaryingSignature(source, address=address, found=found):
+        case tensor_guards.HasVaryingSignature(source, address=address, found=found):
             return [source, address, found]
-        case guards.HasSignature(source, address=address):
+        case tensor_guards.HasSignature(source, address=address):
             return [source, address]
         case guards.HasElements(elements=elements):
             return elements

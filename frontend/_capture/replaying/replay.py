@@ -9,9 +9,9 @@ from __future__ import annotations
 from typing import Any
 
 from gradkiln._capture.guarding.finding import CallGuards
-from gradkiln._capture.guarding.guards import IsOnlyView
 from gradkiln._capture.guarding.script import Script, tuple_of
 from gradkiln._capture.guarding.sources import Source
+from gradkiln._capture.guarding.tensor_guards import IsOnlyView
 from gradkiln._capture.guarding.watching.changes import Appending, Binding, Change, Overwriting
 from gradkiln._capture.guarding.watching.holders import Contents, base_of, put_data, put_item, put_member, refill
 from gradkiln._capture.guarding.watching.objects import MISSING
