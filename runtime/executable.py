@@ -15,11 +15,12 @@ from gradkiln.ir.types import Array
 from gradkiln.runtime import recycling, signals
 from gradkiln.runtime.distributed.world import world
 from gradkiln.runtime.loader import load_object
-from gradkiln.runtime.pool import current_pool, pool_header
+from gradkiln.runtime.pool import Pool, current_pool, pool_header
 from gradkiln.runtime.program import SCRATCH_BYTES, Program
 from gradkiln.runtime.size_program import type_at, value_of
 from gradkiln.runtime.step_table import LoadedSizes, SizedTable, StepTable
 from gradkiln.runtime.storage import Storage, address_of, aligned_bytes, array_at
+from gradkiln.runtime.team import Team
 
 # A long program returns to Python about this often, in seconds, so that Ctrl-C is answered.
 _PAUSE_SECONDS = 0.1
@@ -37,7 +38,18 @@ class _Pauses(NamedTuple):
 class _Frame:
     """What a running call has to itself: its steps and numbers at its `sizes`, and the sources of its results."""
 
-    __slots__ = ("_program", "_sized", "_varying", "arena_bytes", "results", "sizes", "steps", "values", "work")
+    __slots__ = (
+        "_program",
+        "_sized",
+        "_varying",
+        "arena_bytes",
+        "results",
+        "sizes",
+        "steps",
+        "threads",
+        "values",
+        "work",
+    )
 
     def __init__(self, program: Program, table: StepTable, sizes: LoadedSizes | None) -> None:
         self._program = program
@@ -50,6 +62,8 @@ class _Frame:
         self._varying = [pair for pair in zip(self.results, shapes, strict=True) if min(pair[1], default=0) < 0]
         self.sizes: tuple[int, ...] | None = None
         self.arena_bytes = self.work = 0
+        # None stands for the process's pool.
+        self.threads: Pool | Team | None = None
 
     def fit(self, sizes: Sequence[int]) -> None:
         """Get ready for a call at these sizes, or raise `SizeError`."""
@@ -116,7 +130,7 @@ class Executable:
 
     def _run_steps(self, frame: _Frame, first: int, end: int, bases: bytes, scratch: int) -> int:
         """Run the steps from `first` up to `end`. Return 0, or 1 + the number of the step whose check failed."""
-        pool, stride = current_pool(self._load_pool), self._table.stride
+        pool, stride = frame.threads or current_pool(self._load_pool), self._table.stride
         stops = [number for number in self._collectives if first <= number < end] if self._collectives else ()
         for stop in (*stops, end):
             if failed := pool.run(pool.address, frame.steps + first * stride, stop - first, bases, scratch):
@@ -154,25 +168,40 @@ class Executable:
 
         `sizes` are the values of the symbols. If the program cannot take them, nothing is allocated or written.
         """
-        program, frame = self.program, self._take_frame(sizes)
+        frame = self._take_frame(sizes)
         try:
             results = [source.take() for source in frame.results]
+        except MemoryError as error:
+            raise self._out_of_memory(error) from None
+        self._run(frame, inputs, [result.address for result in results], sizes)
+        return results
+
+    def run_into(
+        self, inputs: Sequence[int], results: Sequence[int], sizes: Sequence[int], threads: Pool | Team | None
+    ) -> None:
+        """Do as `run` does, but put the results at these addresses, and use these threads if any are given."""
+        frame = self._take_frame(sizes)
+        frame.threads = threads
+        self._run(frame, inputs, results, sizes)
+
+    def _out_of_memory(self, error: MemoryError) -> MemoryError:
+        return MemoryError(f"{error} (the largest tensor is made at {self.program.largest or 'an unknown line'})")
+
+    def _run(self, frame: _Frame, inputs: Sequence[int], results: Sequence[int], sizes: Sequence[int]) -> None:
+        try:
             arena = recycling.take_arena(frame.arena_bytes)
         except MemoryError as error:
-            raise MemoryError(
-                f"{error} (the largest tensor is made at {program.largest or 'an unknown line'})"
-            ) from None
-        addresses = [result.address for result in results]
-        bases = self._bases.pack(*inputs, *addresses, *self._constants, arena.address + SCRATCH_BYTES)
+            raise self._out_of_memory(error) from None
+        bases = self._bases.pack(*inputs, *results, *self._constants, arena.address + SCRATCH_BYTES)
         pauses, most_work = self._pauses
         first, failed = self._run_harmless(frame, bases, arena.address) if pauses or frame.work > most_work else (0, 0)
-        failed = failed or self._run_steps(frame, first, len(program.steps), bases, arena.address)
+        failed = failed or self._run_steps(frame, first, len(self.program.steps), bases, arena.address)
         value = _failed_value(arena.memory) if failed else 0
         recycling.idle_arenas.append(arena)
+        frame.threads = None
         self._idle.append(frame)
         if failed:
             raise self._failure(failed - 1, value, sizes)
-        return results
 
     def _failure(self, step: int, value: int, sizes: Sequence[int]) -> Exception:
         check = self.program.steps[step].failure

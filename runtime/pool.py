@@ -74,6 +74,11 @@ def get_num_threads() -> int:
     return _process.threads or len(usable_cores())
 
 
+def chosen_threads() -> int | None:
+    """Return the number of threads, if it has been set."""
+    return _process.threads
+
+
 def set_default_threads(threads: int) -> None:
     """Use so many threads, unless the program has chosen a number."""
     if _process.threads is None:

@@ -6,6 +6,7 @@
  * A caller that finds the pool busy runs its program alone.
  */
 #include "pool.h"
+#include "team.h"
 
 #include <sched.h>
 #include <stdatomic.h>
@@ -106,19 +107,23 @@ static void share_step(struct pool *pool, const struct step *step, void *const *
         spin(turn);
 }
 
-uint64_t gradkiln_run(struct pool *pool, const struct step *steps, uint64_t count, void *const *bases, void *scratch) {
-    bool owns_pool = !atomic_exchange_explicit(&pool->is_busy, 1, memory_order_acquire);
-    bool has_workers = owns_pool && pool->threads > 1;
-    uint64_t failed = 0;
+/* Without a pool, the caller does all the work. */
+static uint64_t run_steps(struct pool *pool, const struct step *steps, uint64_t count, void *const *bases,
+                          void *scratch) {
     for (uint64_t number = 0; number < count; number++) {
         const struct step *step = &steps[number];
-        if (has_workers && step->parts > 1) {
+        if (pool && step->parts > 1) {
             share_step(pool, step, bases, scratch);
         } else if (step->kernel(bases, step->references, 0, step->tasks, scratch)) {
-            failed = number + 1;
-            break;
+            return number + 1;
         }
     }
+    return 0;
+}
+
+uint64_t gradkiln_run(struct pool *pool, const struct step *steps, uint64_t count, void *const *bases, void *scratch) {
+    bool owns_pool = !atomic_exchange_explicit(&pool->is_busy, 1, memory_order_acquire);
+    uint64_t failed = run_steps(owns_pool && pool->threads > 1 ? pool : NULL, steps, count, bases, scratch);
     if (owns_pool) atomic_store_explicit(&pool->is_busy, 0, memory_order_release);
     return failed;
 }
@@ -141,4 +146,48 @@ void gradkiln_stop(struct pool *pool) {
     atomic_store(&pool->is_stopping, 1);
     wake_workers(pool);
     for (uint64_t number = 1; number < pool->threads; number++) pthread_join(pool->members[number].thread, NULL);
+}
+
+/* A call on a team, as each of its threads gets it. */
+struct region {
+    struct team *team;
+    const struct step *steps;
+    uint64_t count;
+    void *const *bases;
+    void *scratch;
+    uint64_t failed;
+    _Atomic uint64_t is_over;
+};
+
+/* Thread 0 is the caller. The others are workers until it is done, and then go back to OpenMP. */
+static void join_region(void *argument) {
+    struct region *region = argument;
+    struct pool *pool = region->team->pool;
+    uint64_t number = (uint64_t)region->team->thread_number(), seen = 0;
+    if (number == 0) {
+        region->failed = run_steps(pool, region->steps, region->count, region->bases, region->scratch);
+        atomic_store_explicit(&region->is_over, 1, memory_order_release);
+    }
+    for (uint64_t turn = 0; !atomic_load_explicit(&region->is_over, memory_order_acquire); turn++) {
+        uint64_t epoch = atomic_load_explicit(&pool->epoch, memory_order_acquire);
+        if (epoch == seen) {
+            spin(turn);
+        } else {
+            take_part(pool, number, epoch, pool->members[number].scratch);
+            seen = epoch;
+            turn = 0;
+        }
+    }
+}
+
+uint64_t gradkiln_run_in_team(struct team *team, const struct step *steps, uint64_t count, void *const *bases,
+                              void *scratch) {
+    bool is_parallel = false;
+    for (uint64_t number = 0; number < count && !is_parallel; number++) is_parallel = steps[number].parts > 1;
+    if (!is_parallel || team->pool->threads == 1 || atomic_exchange_explicit(&team->is_busy, 1, memory_order_acquire))
+        return run_steps(NULL, steps, count, bases, scratch);
+    struct region region = {.team = team, .steps = steps, .count = count, .bases = bases, .scratch = scratch};
+    team->parallel(join_region, &region, (unsigned)team->pool->threads, 0);
+    atomic_store_explicit(&team->is_busy, 0, memory_order_release);
+    return region.failed;
 }

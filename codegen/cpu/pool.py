@@ -9,13 +9,14 @@ from gradkiln.codegen.cpu.target import Target, emit_object
 from gradkiln.runtime.cache import cached
 from gradkiln.runtime.pool import pool_header
 from gradkiln.runtime.size_program import sizes_header
+from gradkiln.runtime.team import team_header
 
 
 def pool_sources() -> dict[str, str]:
     """Return the text of the pool's C files by their names."""
     folder = resources.files(__package__)
     sources = {name: folder.joinpath(name).read_text(encoding="utf-8") for name in ("pool.c", "sizes.c")}
-    return {"pool.h": pool_header().text, "sizes.h": sizes_header().text, **sources}
+    return {"pool.h": pool_header().text, "sizes.h": sizes_header().text, "team.h": team_header().text, **sources}
 
 
 def _compiler_files() -> list[bytes]:
@@ -27,7 +28,7 @@ def _compile(architecture: str) -> bytes:
     # Loading the C compiler would add a tenth to every process's first call.
     from gradkiln.codegen.cc.driver import compile_c
 
-    exports = {name: name for name in (*pool_header().functions, *sizes_header().functions)}
+    exports = {name: name for name in (*pool_header().functions, *sizes_header().functions, *team_header().functions)}
     return compile_c(pool_sources(), architecture, exports).encode()
 
 

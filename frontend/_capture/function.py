@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 _OFF = ("", "0", "false", "no", "off")
 
 
+def is_eager_by_environment() -> bool:
+    """Whether `GRADKILN_EAGER` asks that nothing be compiled."""
+    return os.environ.get("GRADKILN_EAGER", "").strip().lower() not in _OFF
+
+
 class CompiledFunction:
     """A function that is traced once for each kind of call, and then runs as native code."""
 
@@ -56,7 +61,7 @@ class CompiledFunction:
             result = self._cache.run(self.__wrapped__, args, kwargs)
             if type(result) is not Miss:
                 return result
-            if os.environ.get("GRADKILN_EAGER", "").strip().lower() not in _OFF and self._may_run_eagerly:
+            if is_eager_by_environment() and self._may_run_eagerly:
                 return self.__wrapped__(*args, **kwargs)
             return self._call_first(args, kwargs)
         except Exception as error:

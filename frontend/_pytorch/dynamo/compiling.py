@@ -1,0 +1,95 @@
+"""From one graph of ATen ops to the function that AOTAutograd calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Mapping
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from gradkiln._pytorch.dynamo import nodes
+from gradkiln._pytorch.dynamo.options import Options, report_lacking
+from gradkiln._pytorch.dynamo.part import Part, Signature
+from gradkiln._pytorch.dynamo.recording import Bounds
+from gradkiln._pytorch.dynamo.splitting import Piece, Splitter
+from gradkiln._pytorch.graph import Graph
+from gradkiln._pytorch.reading.locations import location_of
+from gradkiln._pytorch.reading.reader import read
+from gradkiln.ir.graph import Location
+from gradkiln.ir.sizes import UNBOUNDED
+
+
+class Roles(NamedTuple):
+    """What is known of a graph's inputs and outputs.
+
+    Dynamo checks the layouts of the `guarded` inputs, and `weights` may be frozen. Only the backward graph gets the
+    `saved` outputs.
+    """
+
+    names: Mapping[fx.Node, str] = {}
+    guarded: Container[fx.Node] = ()
+    weights: Container[fx.Node] = ()
+    saved: Container[fx.Node] = ()
+
+
+class Split:
+    """A graph in parts, each of which has been read. `lacking` says what is left to PyTorch, with a line that uses it."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        reasons: dict[fx.Node, str] = {}
+        while True:
+            self._splitter = Splitter(module, reasons)
+            pieces = self._splitter.pieces
+            readings = {stage: read(piece.module, for_dynamo=True) for stage, piece in pieces.items()}
+            found = {pieces[n].origins[node]: why for n, each in readings.items() for node, why in each.lacking.items()}
+            if not found:
+                break
+            assert not found.keys() <= reasons.keys()
+            reasons |= found
+        self._graphs: dict[int, Graph] = {stage: reading.graph for stage, reading in readings.items()}
+        self.lacking: dict[str, Location | None] = {}
+        for node, why in reasons.items():
+            self.lacking.setdefault(why, location_of(node))
+
+    def compiled(self, name: str, roles: Roles, options: Options) -> Callable[[list[Any]], Any]:
+        """Return the function that runs the graph. Its parts are compiled when they are first called."""
+        report_lacking(self.lacking, options)
+        written = {nodes.base_of(node.args[0]) for node in self._splitter.writes if nodes.is_tensor(node.args[0])}
+        parts = {}
+        for stage, piece in self._splitter.pieces.items():
+            signature = Signature(
+                name if len(self._graphs) == 1 else f"{name}.part{stage}",
+                [roles.names.get(node, node.name) for node in piece.inputs],
+                _bounds(piece),
+                [place for place, node in enumerate(piece.inputs) if node not in roles.guarded],
+                [place for place, node in enumerate(piece.inputs) if node in roles.weights and node not in written],
+                [node in roles.saved for node in piece.outputs],
+            )
+            parts[stage] = _as_function(Part(self._graphs[stage], signature))
+        forward = self._splitter.joined(parts).forward
+
+        def run(arguments: list[Any]) -> Any:
+            results = forward(*arguments)
+            arguments.clear()
+            return results
+
+        vars(run)["_boxed_call"] = True
+        return run
+
+
+def _as_function(part: Part) -> Callable[..., Any]:
+    """Return a target for an FX node."""
+
+    def gradkiln_part(values: tuple[Any, ...], tensors: tuple[Any, ...]) -> list[Any]:
+        return part.run(values, tensors)
+
+    return gradkiln_part
+
+
+def _bounds(piece: Piece) -> list[Bounds]:
+    found = []
+    for symbol, node in zip(piece.symbols, piece.module.graph.nodes, strict=False):
+        known = nodes.fake(node).node.shape_env.var_to_range.get(symbol)
+        ends = (known.lower, known.upper) if known is not None and known.is_int else (0, UNBOUNDED)
+        found.append((int(max(ends[0], 0)), int(min(ends[1], UNBOUNDED))))
+    return found

@@ -1,0 +1,96 @@
+"""Notices cheaply when the weights that a program has folded are no longer those of a call.
+
+Their addresses tell whether they are the same memory, and their version counters whether it was written. But a write
+through `.data` or NumPy counts in no version, and nor does batch normalisation's to its statistics. So a few words of
+each weight are compared too.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradkiln._pytorch.dynamo.memory import span
+
+_SAMPLES = 4
+_WORD = 4
+_version = operator.attrgetter("_version")
+
+
+def _words(tensor: Any) -> range:
+    """Return the words of all memory that lie within a tensor."""
+    start = tensor.data_ptr()
+    return range(-(-start // _WORD), (start + span(tensor.shape, tensor.stride()) * tensor.itemsize) // _WORD)
+
+
+def can_freeze(tensor: Any) -> bool:
+    """Whether a write to the tensor would be noticed. One that was made under `inference_mode` has no version."""
+    return not tensor.is_inference() and bool(_words(tensor))
+
+
+class Frozen:
+    """The state of the tensors at some `places` among a part's inputs. It keeps none of them alive."""
+
+    def __init__(self, tensors: Sequence[Any], places: Sequence[int]) -> None:
+        self.places = places
+        weights = [tensors[place] for place in places]
+        self.addresses = [weight.data_ptr() for weight in weights]
+        self._versions = list(map(_version, weights))
+        # Another tensor may come to lie where one was freed.
+        freed: list[object] = []
+        self._freed = freed
+        self._storages = [weakref.ref(weight.untyped_storage(), freed.append) for weight in weights]
+        words = [_words(weight) for weight in weights]
+        # The ends are often padding, which training leaves alone.
+        spread = [each[len(each) * (2 * n + 1) // (2 * _SAMPLES + 1)] for each in words for n in range(_SAMPLES)]
+        first, last = min(spread, default=1), max(spread, default=1)
+        # Only the sampled words of this range are ever touched.
+        self._memory = np.frombuffer((ctypes.c_uint32 * (last + 1 - first)).from_address(first * _WORD), np.uint32)
+        self._indices = np.array(spread, np.int64) - first
+        self._samples = self._sampled()
+
+    def _sampled(self) -> bytes:
+        return self._memory[self._indices].tobytes()
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether some weight has been freed."""
+        return bool(self._freed)
+
+    def holds(self, tensors: Sequence[Any], addresses: Sequence[int]) -> bool:
+        """Whether a call's tensors, which lie at these addresses, have the same weights."""
+        places = self.places
+        if not places:
+            return True
+        if self._freed or [addresses[place] for place in places] != self.addresses:
+            return False
+        try:
+            return [tensors[place]._version for place in places] == self._versions and self._sampled() == self._samples
+        except RuntimeError:
+            return False
+
+    def moved(self, addresses: Sequence[int]) -> list[int]:
+        """Return the places at which a call has other memory."""
+        return [
+            place for place, address in zip(self.places, self.addresses, strict=True) if addresses[place] != address
+        ]
+
+    def outdated(self, tensors: Sequence[Any], addresses: Sequence[int]) -> list[int]:
+        """Return the places of the weights that have been freed, or that a call shows to have been written."""
+        found = []
+        for number, place in enumerate(self.places):
+            if self._storages[number]() is None:
+                found.append(place)
+            elif addresses[place] == self.addresses[number]:
+                tensor, samples = tensors[place], slice(number * _SAMPLES, (number + 1) * _SAMPLES)
+                is_same = np.array_equal(
+                    self._memory[self._indices[samples]], np.frombuffer(self._samples, np.uint32)[samples]
+                )
+                if not is_same or tensor.is_inference() or tensor._version != self._versions[number]:
+                    found.append(place)
+        return found

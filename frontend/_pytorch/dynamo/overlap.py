@@ -1,0 +1,111 @@
+"""Keeps a graph that writes to its inputs right when they share memory.
+
+AOTAutograd replaces each write by a new value, which is right only for the sharing that it was shown. Dynamo does not
+guard that. So each call is looked at, and one that shares otherwise goes through AOTAutograd again.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from gradkiln._capture.cache import MISSES_BEFORE_WARNING
+from gradkiln._pytorch.dynamo.memory import span
+
+Compiled = Callable[..., Any]
+
+
+def _has_address(obj: Any) -> bool:
+    is_plain = isinstance(obj, torch.Tensor) and type(obj).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return is_plain and obj.layout is torch.strided and not obj.is_meta
+
+
+def _nbytes(tensor: Any) -> int:
+    return int(span(tensor.shape, tensor.stride()) * tensor.itemsize)
+
+
+def _form(obj: Any) -> Hashable:
+    return (obj.shape, obj.stride()) if _has_address(obj) else obj if isinstance(obj, int) else None
+
+
+class Aliasing:
+    """Chooses what runs each call of Dynamo's `module`, whose inputs at some places are `written`.
+
+    `compiled` is what AOTAutograd has made of the `examples`, and `compile_for` asks it again.
+    """
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        written: Collection[int],
+        examples: Sequence[Any],
+        compiled: Compiled,
+        compile_for: Callable[[Sequence[Any]], Compiled],
+    ) -> None:
+        self._module, self._compiled, self._compile_for = module, compiled, compile_for
+        self._written = frozenset(written)
+        self._places = [place for place, example in enumerate(examples) if _has_address(example)]
+        fakes = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+        # None for a tensor whose sizes vary.
+        self._nbytes = [
+            None if getattr(fakes[place], "_has_symbolic_sizes_strides", True) else _nbytes(examples[place])
+            for place in self._places
+        ]
+        self._traced = self._sharing(examples)
+        self._others: dict[Hashable, Compiled] = {}
+
+    def _overlaps(self, inputs: Sequence[Any]) -> Iterator[tuple[int, int]]:
+        """Yield pairs of inputs whose spans of memory overlap, and of which one is written."""
+        starts = [inputs[place].data_ptr() for place in self._places]
+        reaching: list[tuple[int, int]] = []
+        furthest = 0
+        for start, place, nbytes in sorted(zip(starts, self._places, self._nbytes, strict=True)):
+            end = start + (_nbytes(inputs[place]) if nbytes is None else nbytes)
+            if start >= furthest:
+                reaching, furthest = [(end, place)], end
+            elif end > start:
+                others = (other for other_end, other in reaching if other_end > start)
+                yield from ((other, place) for other in others if {other, place} & self._written)
+                reaching.append((end, place))
+                furthest = max(furthest, end)
+
+    def _sharing(self, inputs: Sequence[Any]) -> Hashable:
+        """Describe how the inputs lie that share a storage with a written one, which is what AOTAutograd goes by."""
+        groups = defaultdict(list)
+        for place in self._places:
+            groups[inputs[place].untyped_storage()._cdata].append(place)
+        shared = [group for group in groups.values() if len(group) > 1 and not self._written.isdisjoint(group)]
+
+        def position(place: int) -> Hashable:
+            tensor = inputs[place]
+            return place, tensor.storage_offset(), tensor.untyped_storage().nbytes(), _form(tensor), _form(tensor._base)
+
+        return tuple(tuple(map(position, group)) for group in shared)
+
+    def call(self, *inputs: Any) -> Any:
+        """Run the graph."""
+        overlaps = list(self._overlaps(inputs))
+        if not (overlaps or self._traced):
+            return self._compiled(*inputs)
+        pairs = [(inputs[a], inputs[b]) for a, b in overlaps]
+        if any(a.dtype is not b.dtype or a.untyped_storage() is not b.untyped_storage() for a, b in pairs):
+            return self._left_to_pytorch("in another dtype or through another storage")(*inputs)
+        sharing = self._sharing(inputs)
+        if sharing == self._traced:
+            return self._compiled(*inputs)
+        key = sharing, tuple(map(_form, inputs))
+        if key not in self._others:
+            if len(self._others) >= MISSES_BEFORE_WARNING:
+                return self._left_to_pytorch("in ever new ways")(*inputs)
+            self._others[key] = self._compile_for(inputs)
+        return self._others[key](*inputs)
+
+    def _left_to_pytorch(self, how: str) -> Compiled:
+        message = f"gradkiln leaves this call to PyTorch, since it writes to an input whose memory another shares {how}"
+        warnings.warn(message, stacklevel=2)
+        return self._module  # type: ignore[no-any-return]

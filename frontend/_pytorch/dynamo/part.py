@@ -1,0 +1,195 @@
+"""A part of a graph that gradkiln compiles: its programs, and the choice of one for each call."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from gradkiln._backend.devices import HOST
+from gradkiln._capture.cache import MAX_TRACES, MISSES_BEFORE_WARNING, counters
+from gradkiln._capture.compiled import CompiledGraph, announce
+from gradkiln._capture.notices import warn_of_retracing
+from gradkiln._capture.recording.sizes import exactly
+from gradkiln._core.modes import modes
+from gradkiln._pytorch.dynamo.freezing import Frozen, can_freeze
+from gradkiln._pytorch.dynamo.memory import Geometry, Results, conformed, geometry
+from gradkiln._pytorch.dynamo.recording import Bounds, Recording
+from gradkiln._pytorch.dynamo.threads import shared_team
+from gradkiln._pytorch.formulas import value_of
+from gradkiln._pytorch.graph import Graph, Value
+from gradkiln.passes.pipeline import run_passes
+from gradkiln.runtime import claims, collector, forking, signals  # noqa: F401 (it registers what `fork` waits for)
+from gradkiln.runtime.executable import Executable
+from gradkiln.runtime.storage import CPU
+
+_MOST_PLANS = 256
+# A weight that has changed so often is an ordinary input from then on.
+_MOST_CHANGES = 2
+_SCALAR_BYTES = 8
+_address = torch._C.TensorBase.data_ptr
+
+
+class Signature(NamedTuple):
+    """What a part is told beside its graph. The places are among its tensors, and `internal` among its outputs.
+
+    Dynamo's guards vouch for the layouts of all but the `unguarded` inputs. The user never sees an `internal` output.
+    """
+
+    name: str
+    input_names: Sequence[str]
+    bounds: Sequence[Bounds]
+    unguarded: Sequence[int]
+    weights: Sequence[int]
+    internal: Sequence[bool]
+
+
+class _Program:
+    """A recording and its native code."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self._executable = Executable(HOST.build(run_passes(recording.graph)))
+        self._watched: CompiledGraph | None = None
+
+    def run(self, inputs: Sequence[int], results: Sequence[int], sizes: Sequence[int]) -> None:
+        """Read and write at these addresses, under the search for NaNs if there is one."""
+        if modes.nans is None:
+            self._executable.run_into(inputs, results, sizes, shared_team(self._executable))
+            return
+        self._watched = self._watched or CompiledGraph(self.recording.graph, {}, {})
+        for address, storage in zip(results, self._watched.run(inputs, sizes), strict=True):
+            ctypes.memmove(address, storage.address, storage.array.nbytes)
+
+
+class _Plan(NamedTuple):
+    """All that follows from the values of the symbols."""
+
+    program: _Program
+    sizes: tuple[int, ...]
+    # The addresses of the scalar inputs, and their memory.
+    scalars: list[int]
+    memory: Any
+    inputs: list[Geometry]
+    outputs: list[Geometry]
+
+
+class _Variant(NamedTuple):
+    """The programs for one set of weights, and their plans by the values of the symbols."""
+
+    frozen: Frozen
+    programs: list[_Program]
+    plans: dict[tuple[Any, ...], _Plan]
+
+
+class Part:
+    """Runs `graph`, whose inputs are symbols and then tensors. Several threads may call it at once."""
+
+    def __init__(self, graph: Graph, signature: Signature) -> None:
+        self._graph = graph
+        self._signature = signature
+        self._results = [Results(may_have_room=internal) for internal in signature.internal]
+        self._variants: list[_Variant] = []
+        self._changes = Counter[int]()
+
+    def run(self, values: tuple[Any, ...], tensors: Sequence[Any]) -> list[Any]:
+        """Return the outputs for some values of the symbols and some tensors."""
+        addresses, key = list(map(_address, tensors)), tuple(map(exactly, values))
+        variant = self._variant_for(tensors, addresses)
+        plan = variant.plans.get(key) if variant else None
+        if plan is None:
+            plan = claims.compiling(id(self), functools.partial(self._plan, key, values, tensors, addresses))
+        copies = []
+        for place in range(len(tensors)) if 0 in addresses else self._signature.unguarded:
+            tensor, expected = tensors[place], plan.inputs[place]
+            is_as_expected = tensor.stride() == expected.strides and tensor.shape == expected.shape
+            if not (is_as_expected and tensor.dtype is expected.dtype and addresses[place]) or tensor.is_neg():
+                copies.append(conformed(tensor, expected))
+                addresses[place] = _address(copies[-1])
+        recording = plan.program.recording
+        inputs = [addresses[place] for place in recording.tensors]
+        if recording.is_random:
+            seed = torch.empty(2, dtype=torch.int64, device=CPU).random_()
+            inputs.append(_address(seed))
+        outputs = list(map(Results.take, self._results, plan.outputs))
+        plan.program.run(inputs + plan.scalars, list(map(_address, outputs)), plan.sizes)
+        counters.runs += 1
+        return outputs
+
+    def _variant_for(self, tensors: Sequence[Any], addresses: Sequence[int]) -> _Variant | None:
+        for variant in self._variants:
+            if variant.frozen.holds(tensors, addresses):
+                return variant
+        return None
+
+    def _new_variant(self, tensors: Sequence[Any], addresses: Sequence[int]) -> _Variant:
+        """Drop the programs whose weights are out of date, and freeze those of a call."""
+        outdated = [variant.frozen.outdated(tensors, addresses) for variant in self._variants]
+        kept = [variant for variant, places in zip(self._variants, outdated, strict=True) if not places]
+        self._changes.update({place for places in outdated for place in places})
+        if len(kept) >= MAX_TRACES:
+            self._changes.update(dict.fromkeys(kept[-1].frozen.moved(addresses), _MOST_CHANGES))
+        steady = [place for place in self._signature.weights if self._changes[place] < _MOST_CHANGES]
+        variant = _Variant(Frozen(tensors, [place for place in steady if can_freeze(tensors[place])]), [], {})
+        self._variants = [*kept, variant]
+        return variant
+
+    def _plan(self, key: tuple[Any, ...], values: Sequence[Any], tensors: Sequence[Any], addresses: list[int]) -> _Plan:
+        variant = self._variant_for(tensors, addresses) or self._new_variant(tensors, addresses)
+        for program in variant.programs:
+            if numbers := program.recording.numbers(values):
+                break
+        else:
+            with signals.deferred(), collector.paused_if_alone(), signals.allowed():
+                program = self._compile(values, variant.frozen)
+            numbers = program.recording.numbers(values)
+            assert numbers, "a trace fits its own call"
+            variant.programs[:] = [program, *variant.programs[: MAX_TRACES - 1]]
+            if len(variant.programs) == MISSES_BEFORE_WARNING:
+                warn_of_retracing(self._signature.name, "its ops depend on the values of sizes or numbers that vary")
+        memory = ctypes.create_string_buffer(numbers.scalars)
+        scalars = [ctypes.addressof(memory) + offset for offset in range(0, len(numbers.scalars), _SCALAR_BYTES)]
+        plan = _Plan(program, numbers.sizes, scalars, memory, *self._geometries(values))
+        if len(variant.plans) >= _MOST_PLANS:
+            variant.plans.clear()
+        variant.plans[key] = plan
+        return plan
+
+    def _geometries(self, values: Sequence[Any]) -> tuple[list[Geometry], list[Geometry]]:
+        """Return those of the inputs and of the outputs."""
+        declared: Sequence[Any] = self._graph.inputs
+        symbols = dict(zip(declared, values, strict=False))
+        number: Callable[[Any], int] = functools.cache(lambda formula: value_of(formula, symbols))
+
+        # Few of a model's many tensors differ.
+        @functools.cache
+        def evaluated(dtype: str, shape: tuple[Any, ...], strides: tuple[Any, ...], offset: Any) -> Geometry:
+            return geometry(
+                getattr(torch, dtype), tuple(map(number, shape)), tuple(map(number, strides)), number(offset)
+            )
+
+        def of(tensors: Sequence[Value]) -> list[Geometry]:
+            return [evaluated(value.dtype.name, value.shape, value.strides, value.offset) for value in tensors]
+
+        return of(declared[len(values) :]), of(self._graph.outputs)
+
+    def _compile(self, values: Sequence[Any], frozen: Frozen) -> _Program:
+        signature = self._signature
+
+        def attempt(bounds: Sequence[Bounds] | None) -> _Program:
+            constants = dict(zip(frozen.places, frozen.addresses, strict=True))
+            recording = Recording(self._graph, signature.input_names, values, bounds, constants)
+            announce(signature.name, recording.graph, recording.graph, CPU)
+            return _Program(recording)
+
+        if values:
+            try:
+                return attempt(signature.bounds)
+            except (ArithmeticError, ValueError, RuntimeError):
+                # What runs at fixed sizes must also run once they vary, and an error should speak of plain numbers.
+                pass
+        return attempt(None)
