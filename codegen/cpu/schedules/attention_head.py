@@ -4,14 +4,14 @@ A block of scores is held transposed, in scratch memory, with a row for each key
 reduces over keys, so it never has to combine the lanes of a vector. As the microkernel's A may have any strides, K
 needs no packing: the block is K[keys] @ Q[queries]^T, and only Q is packed, once for all the blocks of keys.
 
-If the number of queries is symbolic, a kernel has code for each width of a block, and takes the narrowest that will do.
+A kernel has code for each width that a block of queries may need, and takes the narrowest that will do.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from gradkiln.codegen.cpu.pointer import CACHE_LINE, Pointer, StridedMatrix
 from gradkiln.codegen.cpu.schedules.dots import call_dots
 from gradkiln.codegen.cpu.schedules.microkernel import Microkernel, RegisterTile, call_microkernel, fitting_tiles
 from gradkiln.codegen.cpu.schedules.packing import Panel, pack
-from gradkiln.codegen.loops.kernel import Attention, moves
+from gradkiln.codegen.loops.kernel import Attention, Matrix, moves
 from gradkiln.codegen.loops.tiling import block_lengths, ceil_div, round_up
 from gradkiln.ir.sizes import Dim, is_symbolic, maximum, minimum, possible, upper_bound
 from gradkiln.ir.sizes.estimates import typical
@@ -44,6 +44,16 @@ def query_block_size(attention: Attention) -> Dim:
     for smaller, larger in itertools.pairwise(_QUERY_BLOCK_SIZES):
         size += (larger - smaller) * minimum(maximum(wanted - smaller, 0), 1)
     return size
+
+
+def _key_block_size(attention: Attention) -> Dim:
+    """Return how many keys a block of scores has. Blocks are about even, so that the last is not a few keys."""
+    if attention.causal:
+        # Square blocks meet a causal mask only on the diagonal.
+        return query_block_size(attention)
+    if is_symbolic(attention.keys) or attention.keys <= _KEY_BLOCK_SIZE:
+        return _KEY_BLOCK_SIZE
+    return round_up(ceil_div(attention.keys, ceil_div(attention.keys, _KEY_BLOCK_SIZE)), _QUERY_BLOCK_SIZES[0])
 
 
 def may_decode(attention: Attention) -> bool:
@@ -85,8 +95,7 @@ class Head:
         self.q, self.k, self.v = self.operands[:3]
         self.bias = self.operands[-1] if attention.has_bias else None
         self.query_block_size = query_block_size(attention)
-        # Square blocks meet a causal mask only on the diagonal.
-        self.key_block_size = self.query_block_size if attention.causal else _KEY_BLOCK_SIZE
+        self.key_block_size = _key_block_size(attention)
         self.register_lanes = ctx.target.lanes(attention.dtype)
         self._scratch_used = 0
         self.scores = self.allocate(self.key_block_size)
@@ -100,18 +109,33 @@ class Head:
         self._scratch_used += round_up(upper_bound(rows), self.register_lanes) * width
         return StridedMatrix(start, width)
 
-    def prefetch_next_head(self, row: Vec) -> None:
-        """Prefetch a row of the next head's Q, K, V and output. Rows may lie too far apart for the hardware to."""
-        attention, line = self.attention, CACHE_LINE // self.attention.dtype.itemsize
+    def prefetch_ahead(self, queries: Block, keys: Block, key: Vec, query: Vec) -> None:
+        """Prefetch a row of the next head, and of the next keys. Rows may lie too far apart for the hardware to."""
+        attention, fn, row = self.attention, self.fn, keys.first + key
         axes = [axis for axis, size in self.ctx.kernel.parallel_axes.items() if possible(size > 1)]
-        if not axes:
-            return
-        point = Point(self.ctx, indices=self._indices | {axes[-1]: self._indices[axes[-1]] + 1})
-        q, k, v, output = *attention.operands[:3], attention.results[0]
-        for matrices, width in ((q, k), attention.head_dim), ((v, output), attention.value_dim):
-            rows = [point.address(m.access) + row * m.strides[0] for m in matrices if m.strides[1] == 1]
+        if axes:
+            next_head = self._indices | {axes[-1]: self._indices[axes[-1]] + 1}
+            rows_in = attention.operands[: 4 if attention.is_backward else 3]
+            rows_out = attention.results[: 3 if attention.is_backward else 1]
+            # Each vector of queries asks for the rows that bear its own numbers.
+            first_query = queries.first + query
+            with fn.when((row >= first_query) & (row < first_query + self.lanes(queries))):
+                self._prefetch_rows((*rows_in, *rows_out), next_head, row)
+        if possible(attention.keys > _KEY_BLOCK_SIZE):
+            later = row + self.key_block_size
+            with fn.when(query.eq(0) & (later < attention.keys)):
+                self._prefetch_rows(attention.operands[1:3], self._indices, later)
+
+    def _prefetch_rows(self, matrices: Sequence[Matrix], head: dict[int, Vec], row: Vec) -> None:
+        point, line = Point(self.ctx, indices=head), CACHE_LINE // self.attention.dtype.itemsize
+        for width in dict.fromkeys(m.shape[1] for m in matrices):
+            starts = [
+                point.address(m.access) + row * m.strides[0]
+                for m in matrices
+                if (m.shape[1], m.strides[1]) == (width, 1)
+            ]
             with self.fn.loop(0, width, line) as column:
-                for start in rows:
+                for start in starts:
                     (start + column).prefetch()
 
     def query_block(self, first: Vec) -> Block:
@@ -120,13 +144,11 @@ class Head:
 
     def narrowed(self, block: Block) -> Iterator[Block]:
         """Yield a block of queries once for each width that it may need, under a test that it does."""
-        if block.possible_lengths:
-            yield block
-            return
         for narrower, width in itertools.pairwise((0, *_QUERY_BLOCK_SIZES)):
-            if width <= block.width:
+            lengths = [length for length in block.possible_lengths if narrower < length <= width]
+            if width <= block.width and (lengths or not block.possible_lengths):
                 with self.fn.when((block.length > narrower) & (block.length <= width)):
-                    yield block._replace(width=width)
+                    yield block._replace(width=width, possible_lengths=lengths)
 
     def lanes(self, block: Block) -> int:
         """Return how many of a block softmax takes at a time."""
@@ -138,7 +160,8 @@ class Head:
         return StridedMatrix(into, rows.width)
 
     def _pack(self, source: StridedMatrix, rows: Block, columns: Vec, into: Pointer, has_tail: bool) -> None:
-        panel = Panel(into, rows.width, self.register_lanes, one_of_many=not rows.possible_lengths)
+        has_one_width = not is_symbolic(self.attention.queries) and self.attention.queries % self.query_block_size == 0
+        panel = Panel(into, rows.width, self.register_lanes, one_of_many=not has_one_width)
         pack(source.from_row(rows.first).transposed(), panel, columns, rows.length, has_tail=has_tail)
 
     def matmul(
@@ -225,7 +248,7 @@ class Head:
 
     def query_mask(self, queries: Block, query: Vec) -> Vec | None:
         """Return which lanes of the vector from `query` on lie within the block, unless every block is whole."""
-        if self.attention.queries % queries.width == 0:
+        if self.attention.queries % queries.width == 0 or queries.possible_lengths == [queries.width]:
             return None
         return self.fn.first_lanes(queries.length - query, self.lanes(queries))
 

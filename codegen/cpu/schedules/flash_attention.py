@@ -6,7 +6,7 @@ order of the forward loops and the single division at their end, Dao, "FlashAtte
 
 Products run on the GEMM microkernel. Softmax is vectorised along the queries, as `attention_head.py` explains.
 Blocks that a causal mask hides are skipped. `_Decoding` serves a symbolic number of queries that turns out tiny.
-While the forward pass takes exponentials, it prefetches the next head.
+While either pass takes exponentials, it prefetches the next head and the next block of keys.
 """
 
 from __future__ import annotations
@@ -156,12 +156,9 @@ class _Forward:
         slot.store(correction)
 
         running.set(old_max.like(0))
-        first_query = self.queries.first + query
         with fn.loop(0, keys.length) as key:
-            # This loop has loads to spare. Each vector of queries asks for the rows that bear its own numbers.
-            row = keys.first + key
-            with fn.when((row >= first_query) & (row < first_query + lanes)):
-                head.prefetch_next_head(row)
+            # This loop has loads to spare.
+            head.prefetch_ahead(self.queries, keys, key, query)
             slot = head.scores.row(key) + query
             power = maths.exp_of_nonpositive(slot.load(lanes) - new_max)
             slot.store(power)
@@ -287,6 +284,7 @@ class _Backward:
         reciprocal = for_these_queries(reciprocals)
         delta = for_these_queries(self.delta.start)
         with head.fn.loop(0, keys.length) as key:
+            head.prefetch_ahead(queries, keys, key, query)
             shifted = head.score(queries, keys, key, query) - maximum
             weight = maths.apply("exp", [shifted], shifted.dtype) * reciprocal
             (head.scores.row(key) + query).store(weight)
