@@ -71,16 +71,16 @@ class Bindings:
         """Refuse a result that is not as PyTorch inferred it. This makes no fact."""
         if not isinstance(result, Tensor):
             raise RuntimeError(f"its translation gave {type(result).__name__} for a tensor, a fault of gradkiln's")
-        type = impl_of(result).type
-        if type.dtype is declared.dtype and type.shape == declared.shape:
+        dtype, sizes = impl_of(result).storage.dtype, shape_of(result)
+        if dtype is declared.dtype and sizes == declared.shape:
             return
-        if len(type.shape) == declared.ndim:
+        if len(sizes) == declared.ndim:
             self.learn_sizes(declared, result)
-        shape = list(map(hint, type.shape))
+        shape = list(map(hint, sizes))
         expected = [value_of(size, self.plain) if follows(size, self.plain) else str(size) for size in declared.shape]
-        if type.dtype is not declared.dtype or shape != expected:
+        if dtype is not declared.dtype or shape != expected:
             raise RuntimeError(
-                f"its result is {type.dtype.name}{shape}, where PyTorch inferred {declared.dtype.name}{expected}. "
+                f"its result is {dtype.name}{shape}, where PyTorch inferred {declared.dtype.name}{expected}. "
                 "Either these inputs break an assumption that PyTorch made in tracing, or the fault is gradkiln's"
             )
 

@@ -102,6 +102,7 @@ def expansions(op: Any) -> Iterator[Expansion]:
         yield Expansion(op.decompose, True)
     # An op that has a twin is decomposed as that, which gives it a gradient of its own.
     if op in decomposition_table and not twin:
-        yield Expansion(decomposition_table[op], False)
+        # PyTorch itself differentiates a few ops by their decompositions.
+        yield Expansion(decomposition_table[op], torch._C.DispatchKey.Autograd in op.py_kernels)
     if op.namespace == "prims" and hasattr(op, "impl_aten"):
         yield Expansion(op.impl_aten, True)
