@@ -75,7 +75,7 @@ class Bindings:
         if dtype is declared.dtype and sizes == declared.shape:
             return
         if len(sizes) == declared.ndim:
-            self.learn_sizes(declared, result)
+            self._learn_sizes(declared, result)
         shape = list(map(hint, sizes))
         expected = [value_of(size, self.plain) if follows(size, self.plain) else str(size) for size in declared.shape]
         if dtype is not declared.dtype or shape != expected:
@@ -84,7 +84,7 @@ class Bindings:
                 "Either these inputs break an assumption that PyTorch made in tracing, or the fault is gradkiln's"
             )
 
-    def learn_sizes(self, declared: Value, result: Tensor) -> None:
+    def _learn_sizes(self, declared: Value, result: Tensor) -> None:
         """Take the sizes that a result is the first to have, such as those that come from data."""
         for axis, size in enumerate(declared.shape):
             if type(size) is not int and not follows(size, self.known):

@@ -128,8 +128,9 @@ class _Interpreter:
             elif declared in self.graph.last_readers:
                 self.numbers.check_result(declared, result)
                 self.tensors[declared] = self.placed(node, declared, result)
-            elif result is not None and result.ndim == declared.ndim:
-                self.numbers.learn_sizes(declared, result)
+            elif result is not None and any(type(size) is not int for size in declared.shape):
+                # Its sizes may be used, though its elements are not.
+                self.numbers.check_result(declared, result)
 
     def placed(self, node: Node, declared: Value, result: Tensor) -> Tensor:
         """Return a result with memory of its own if PyTorch's has, and laid out as that is if this can be seen."""

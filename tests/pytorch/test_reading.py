@@ -120,7 +120,7 @@ def test_a_gradient_that_cannot_be_read_is_refused_by_name(without):
     without("hardswish hardswish_backward where.self")
     x = data(3).requires_grad_()
     (result,) = evaluate(graph_of(traced(F.hardswish, x)), [ours(x)])
-    with pytest.raises(NotImplementedError, match="gradient of hardswish .* hardswish_backward"):
+    with pytest.raises(NotImplementedError, match=r"gradient of hardswish .* hardswish_backward"):
         result.sum().backward()
 
 
@@ -135,7 +135,7 @@ def test_what_an_expansion_assumes_is_checked_and_leaves_the_program_alone():
     graph = graph_of(module)
     assert not environment.guards
     check(graph, lambda x: x / 2, data(9))
-    with pytest.raises(RuntimeError, match="halve_if_long.*serves only sizes for which s\\d+ > 4"):
+    with pytest.raises(RuntimeError, match=r"halve_if_long.*serves only sizes for which s\d+ > 4"):
         evaluate(graph, [gk.ones(3)])
 
     environment.frozen = True
@@ -273,7 +273,36 @@ def test_regions_keep_their_meaning():
     check(graph_of(exported(function, x, w)), function, x, w)
 
 
+def test_subgraphs_that_are_just_called_are_inlined():
+    @torch.compiler.nested_compile_region
+    def block(x):
+        return x.sin() * 2
+
+    def function(x):
+        kept = block(block(x)).cos()
+        return torch.ops.higher_order.hints_wrapper(lambda y: y + 1, (kept,), {}, hints={"outer": True})
+
+    x = data(3).requires_grad_()
+    module = torch.export.export(Model(function), (x,), strict=True).graph_module
+    assert {"invoke_subgraph", "hints_wrapper"} <= {getattr(node.target, "__name__", "") for node in module.graph.nodes}
+    check(graph_of(module), lambda x: ((x.sin() * 2).sin() * 2).cos() + 1, x)
+
+
 # Numbers.
+
+
+def test_writes_views_and_expansions_make_no_needless_fact(without):
+    def function(x):
+        y = x[:, ::2].sin().transpose(0, 1)
+        y += F.hardswish(y)
+        return y.cos().transpose(0, 1).view(-1) * 1
+
+    without("hardswish")
+    graph = graph_of(traced(function, data(4, 6), mode="symbolic"))
+    compiled = gk.compile(lambda inputs: evaluate(graph, inputs), dynamic=True)
+    for shape in (4, 6), (3, 2), (1, 7):
+        check(graph, function, data(*shape), run=lambda _, inputs: compiled(inputs))
+    assert len(gk.debug.explain(compiled).traces) == 1
 
 
 def test_formulas_stay_symbolic():
@@ -319,7 +348,7 @@ def test_sizes_from_data_and_assertions_on_them():
     check(graph, function, torch.tensor([1.0, 1, 1, -1]))
     with pytest.raises(RuntimeError, match="u0 <= 3"):
         evaluate(graph, [gk.ones(4)])
-    with pytest.raises(RuntimeError, match="the first is { } too large"):
+    with pytest.raises(RuntimeError, match=r"the first is \{ \} too large"):
         evaluate(graph, [gk.tensor([9.0, 0, 0, 0])])
     lacking = read(module, for_dynamo=True).lacking
     assert [text.split()[0] for text in lacking.values()] == ["item", "nonzero", "index.Tensor", "masked_select"]

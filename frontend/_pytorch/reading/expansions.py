@@ -10,7 +10,7 @@ import torch
 from torch._decomp import decomposition_table
 
 from gradkiln._pytorch.reading.plain import Lacking
-from gradkiln._pytorch.reading.schemas import functional_twin, schema_of
+from gradkiln._pytorch.reading.schemas import schema_of
 
 aten = torch.ops.aten
 
@@ -20,33 +20,6 @@ class Expansion(NamedTuple):
 
     function: Callable[..., Any]
     keeps_gradient: bool
-
-
-def _by_twin(op: Any, twin: Any, names: dict[str, str], /, *args: Any, **kwargs: Any) -> Any:
-    """Compute what an op stores, and then store it."""
-    schema, parameters = schema_of(op), schema_of(twin).parameters
-    given = schema.named(args, kwargs)
-    targets = [given[parameter.name] for parameter in schema.written]
-    named = {names[x.name]: given.get(x.name, x.default) for x in schema.parameters if x.name in names}
-    if any(x.name == "dtype" for x in parameters) and named.get("dtype") is None:
-        named["dtype"] = targets[0].dtype
-    positional = [named.pop(x.name, x.default) for x in parameters if not x.is_keyword]
-    results = twin(*positional, **named)
-    if torch.Tag.inplace_view in op.tags or schema_of(twin).is_view:
-        return results
-    if len(targets) == 1:
-        return _stored(targets[0], results)
-    return [_stored(target, result) for target, result in zip(targets, results, strict=True)]
-
-
-def _stored(target: Any, result: Any) -> Any:
-    if isinstance(target, list):
-        return [_stored(*pair) for pair in zip(target, result, strict=True)]
-    if target.shape == result.shape:
-        return target.copy_(result)
-    if target.numel():
-        raise Lacking("it resizes a tensor that has elements")
-    return result.to(target.dtype)
 
 
 def _resize(x: Any, size: Any, *, memory_format: Any = None) -> Any:
@@ -79,7 +52,8 @@ def _masked_select(x: Any, mask: Any) -> Any:
     return x.reshape(-1)[mask.reshape(-1)]
 
 
-_OWN: dict[Any, Callable[..., Any]] = {
+# For ops that PyTorch does not decompose.
+OWN: dict[Any, Callable[..., Any]] = {
     aten.index.Tensor: functools.partial(_without_masks, aten.index.Tensor),
     aten.index_put.default: functools.partial(_without_masks, aten.index_put.default),
     aten.masked_select.default: _masked_select,
@@ -93,15 +67,12 @@ _OWN: dict[Any, Callable[..., Any]] = {
 
 def expansions(op: Any) -> Iterator[Expansion]:
     """Yield the ways to expand an overload, the best first."""
-    if op in _OWN:
-        yield Expansion(_OWN[op], True)
+    if op in OWN:
+        yield Expansion(OWN[op], True)
         return
-    if twin := functional_twin(op):
-        yield Expansion(functools.partial(_by_twin, op, *twin), True)
     if schema_of(op).is_composite:
         yield Expansion(op.decompose, True)
-    # An op that has a twin is decomposed as that, which gives it a gradient of its own.
-    if op in decomposition_table and not twin:
+    if op in decomposition_table:
         # PyTorch itself differentiates a few ops by their decompositions.
         yield Expansion(decomposition_table[op], torch._C.DispatchKey.Autograd in op.py_kernels)
     if op.namespace == "prims" and hasattr(op, "impl_aten"):

@@ -13,11 +13,13 @@ from gradkiln._pytorch.evaluation import DIFFERENTIATED
 from gradkiln._pytorch.formulas import difference, follows, solved, sources, symbols_in
 from gradkiln._pytorch.graph import Formula, Gradient, Graph, Node, Number, Symbol, Value, leaves, values_in
 from gradkiln._pytorch.operators import OPERATORS
-from gradkiln._pytorch.reading.expansions import Expansion, expansions
+from gradkiln._pytorch.reading.derivatives import derivative_of
+from gradkiln._pytorch.reading.expansions import OWN, Expansion, expansions
 from gradkiln._pytorch.reading.plain import TORCH_DTYPE, Converter, Lacking
 from gradkiln._pytorch.reading.sandbox import Call, Recorder, Recording, Sandbox
 from gradkiln._pytorch.reading.schemas import Schema, completed, has_kernel, schema_of
 from gradkiln._pytorch.reading.sharing import Sharing
+from gradkiln._pytorch.reading.twins import functional_twin, through_twin
 from gradkiln.ir.graph import Location
 from gradkiln.ir.types import BOOL, F32, U8, Array
 
@@ -34,7 +36,7 @@ class Context:
     @functools.cached_property
     def sandbox(self) -> Sandbox:
         """Many graphs need none."""
-        return Sandbox(self.converter)
+        return Sandbox(self.converter, guards_inference=self.for_dynamo)
 
     def unguarded(self, guards: Sequence[Any]) -> list[Any]:
         """Return those of some conditions on sizes that are not known to hold, and that Dynamo will not check."""
@@ -151,9 +153,10 @@ class Lowering:
         """PyTorch's default dtype need not be gradkiln's."""
         if schema.has_options:
             given["dtype"] = TORCH_DTYPE[result.dtype]
-        elif result.dtype is not F32 and result.dtype.is_floating_point:
-            if not any(value.dtype.is_floating_point for value in values_in(given.values())):
-                raise Lacking(f"it promotes integers to {result.dtype.name}, PyTorch's default dtype")
+            return
+        is_other_float = result.dtype is not F32 and result.dtype.is_floating_point
+        if is_other_float and not any(value.dtype.is_floating_point for value in values_in(given.values())):
+            raise Lacking(f"it promotes integers to {result.dtype.name}, PyTorch's default dtype")
 
     def _note_sharing(self, schema: Schema, given: dict[str, Any], results: Sequence[Any]) -> None:
         if schema.written:
@@ -176,15 +179,28 @@ class Lowering:
         failure, count, known = Lacking(), len(self.nodes), set(self.known)
         self._expanding.append(key)
         try:
-            for expansion in expansions(call.op):
+            for way in self._ways(call, schema):
                 try:
-                    return self._expand_by(call, schema, expansion)
+                    return way()
                 except Lacking as error:
                     failure, self.known = failure if failure.args else error, set(known)
                     del self.nodes[count:]
         finally:
             self._expanding.pop()
         raise failure
+
+    def _ways(self, call: Call, schema: Schema) -> Iterator[Callable[[], None]]:
+        has_twin = call.op not in OWN and functional_twin(call.op) is not None
+        if has_twin:
+            yield functools.partial(self._expand_by_twin, call, schema)
+        for expansion in expansions(call.op):
+            # It is the twin that can be given PyTorch's gradient.
+            if expansion.keeps_gradient or not has_twin:
+                yield functools.partial(self._expand_by, call, schema, expansion)
+
+    def _expand_by_twin(self, call: Call, schema: Schema) -> None:
+        recording = through_twin(call, self.context.sandbox, self.context.converter.hints)
+        self._rename(self.replay(recording, call), call, schema)
 
     def _record(self, call: Call, function: Callable[..., Any], mode: Callable[[], Any]) -> Recording:
         # Some kernels take a way that can be differentiated only if they are asked to.
@@ -218,7 +234,8 @@ class Lowering:
         """Add the nodes for a call within `autocast`, with the casts that this makes."""
         schema = schema_of(call.op)
         is_cast = has_kernel(call.op, torch._C.DispatchKey.AutocastCPU)
-        if not is_cast and (not schema.is_composite or schema.written or (schema.may_share and schema.name != "einsum")):
+        computes = not schema.may_share or schema.name == "einsum"
+        if not (is_cast or (schema.is_composite and computes and not schema.written)):
             return self.lower(call)
 
         @contextlib.contextmanager
@@ -235,9 +252,9 @@ class Lowering:
         found = list(leaves([recording.returned]))
         if call is not None:
             found = _matched(found, call.results)
-        conditions = self.context.unguarded([*recording.guards, *recording.assertions])
+        conditions = self.context.unguarded(recording.conditions)
         waiting = [(self.context.converter.number(x, None), str(x)) for x in conditions]
-        for value, array in recording.constants.items():
+        for value, array in recording.constants:
             self.constant(value, array)
         for inner in recording.calls:
             waiting = self._require(waiting)
@@ -266,54 +283,23 @@ class Lowering:
     # Gradients.
 
     def _gradient(self, call: Call) -> Gradient:
-        """Return PyTorch's own derivative of an op, from which that of its decomposition may differ at the edges."""
-        inputs, results = values_in((*call.args, *call.kwargs.values())), call.results
-        floats = [place for place, x in enumerate(results) if type(x) is Value and x.dtype.is_floating_point]
-        grads = {place: Value(results[place].dtype, results[place].shape, results[place].strides) for place in floats}
-        differentiable: set[int] = set()
-        recordings: list[Recording | str | None] = []
-        for place, input in enumerate(inputs):
-            code = functools.partial(_backward, call, place, grads, differentiable)
-            try:
-                recordings.append(self.context.sandbox.record(code) if input.dtype.is_floating_point else None)
-            except Lacking as error:
-                differentiable.update(floats)
-                recordings.append(str(error) or str(error.__cause__).partition("\n")[0])
-        places = tuple(sorted(differentiable))
+        by_input, grads = derivative_of(call, self.context.sandbox)
+        results = [result if type(result) is Value else None for result in call.results]
         # A tensor may be given twice, and its gradients are then added up.
-        given = [*inputs, *(x if type(x) is Value else None for x in results), *(grads[place] for place in places)]
-        graphs = (self._backward_graph(x, given) if isinstance(x, Recording) else x for x in recordings)
-        return Gradient(schema_of(call.op).name, tuple(graphs), places)
+        inputs = [*values_in((*call.args, *call.kwargs.values())), *results, *grads.values()]
+        graphs = (self._backward_graph(x, inputs) if isinstance(x, Recording) else x for x in by_input)
+        return Gradient(schema_of(call.op).name, tuple(graphs), tuple(grads))
 
-    def _backward_graph(self, recording: Recording, inputs: Sequence[Value | None]) -> Graph | str | None:
-        if recording.returned is None:
-            return None
+    def _backward_graph(self, recording: Recording, inputs: Sequence[Value | None]) -> Graph | str:
         inner = Lowering(self.context, differentiable=False)
         inner.known = set(self.known)
         inner.define_inputs(inputs)
-        # The engine has switched history off, which is for the caller of this graph to decide.
-        calls = [call._replace(grad_enabled=None) for call in recording.calls]
         try:
-            outputs = inner.replay(recording._replace(calls=calls))
+            outputs = inner.replay(recording)
         except Lacking as error:
-            names = [schema_of(call.op).name for call in calls]
-            return str(error) or f"gradkiln lacks {', '.join(dict.fromkeys(x for x in names if x not in OPERATORS))}"
+            names = dict.fromkeys(schema_of(call.op).name for call in recording.calls)
+            return str(error) or f"gradkiln lacks {', '.join(name for name in names if name not in OPERATORS)}"
         return inner.sharing.graph(inputs, inner.nodes, outputs, ())
-
-
-def _backward(call: Call, place: int, grads: dict[int, Value], differentiable: set[int], recorder: Recorder) -> Any:
-    """Run an op, and record the backward pass to one of its tensors. Note the results from which that starts."""
-    args, kwargs = recorder.fake(list(call.args)), {name: recorder.fake(arg) for name, arg in call.kwargs.items()}
-    input = [x for x in leaves((*args, *kwargs.values())) if isinstance(x, torch.Tensor)][place].requires_grad_()
-    results = torch.utils._pytree.tree_leaves(call.op(*args, **kwargs))
-    recorder.name(results, call.results)
-    places = [index for index in grads if results[index].requires_grad]
-    if not places:
-        return None
-    differentiable.update(places)
-    given = [recorder.fake(grads[index]) for index in places]
-    with recorder:
-        return torch.autograd.grad([results[index] for index in places], input, given, allow_unused=True)[0]
 
 
 def _matched(found: list[Any], declared: Sequence[Any]) -> list[Any]:

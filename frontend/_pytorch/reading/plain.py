@@ -31,6 +31,13 @@ class Declaration(NamedTuple):
     hint: int | float | None
 
 
+def dtype_of(dtype: Any) -> DType:
+    """Return gradkiln's dtype for one of PyTorch's."""
+    if dtype not in DTYPE_OF:
+        raise Lacking(f"gradkiln has no dtype {str(dtype).removeprefix('torch.')}")
+    return DTYPE_OF[dtype]
+
+
 def array_of(tensor: Any) -> Array:
     """Return a copy of a real tensor's elements."""
     with torch.utils._python_dispatch._disable_current_modes():
@@ -44,8 +51,6 @@ def array_of(tensor: Any) -> Array:
 
 
 def _check_kind(tensor: Any) -> None:
-    if tensor.dtype not in DTYPE_OF:
-        raise Lacking(f"gradkiln has no dtype {str(tensor.dtype).removeprefix('torch.')}")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise Lacking(f"gradkiln has no {'nested' if tensor.is_nested else str(tensor.layout)[6:]} tensors")
     # A fake tensor's `device` goes through the dispatcher.
@@ -119,7 +124,7 @@ class Converter:
         if isinstance(obj, torch.Tensor):
             _check_kind(obj)
             shape, strides = tuple(map(self.plain, obj.shape)), tuple(map(self.plain, obj.stride()))
-            return Value(DTYPE_OF[obj.dtype], shape, strides, self.plain(obj.storage_offset()))
+            return Value(dtype_of(obj.dtype), shape, strides, self.plain(obj.storage_offset()))
         if isinstance(obj, SYMBOLIC):
             return self.symbolic(obj)
         return [self.plain(item) for item in obj] if isinstance(obj, list | tuple) else obj

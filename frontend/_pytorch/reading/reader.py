@@ -120,9 +120,11 @@ class _Reader:
             whole = self.values[node.args[0]]
             return whole[node.args[1]] if type(whole) is list else self.part_of_lacking(node)
         is_op = isinstance(target, torch._ops.OpOverload)
-        if isinstance(node.meta.get("val"), (*SYMBOLIC, int, float)) or (not is_op and target in _ARITHMETIC):
-            if not (is_op and schema_of(target).reads_data) and (number := self.number(node)) is not None:
-                return number
+        is_number = isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
+        if is_op and is_number and target.namespace in ("aten", "prim") and not schema_of(target).reads_data:
+            return self.declared(node)
+        if not is_op and (is_number or target in _ARITHMETIC):
+            return self.number(node)
         lowering.location, lowering.origin = location_of(node), _name(node)
         if isinstance(target, torch._ops.HigherOrderOperator) and target.name() in _CALLERS:
             return self.inlined(node)
@@ -149,14 +151,13 @@ class _Reader:
         return value
 
     def number(self, node: fx.Node) -> Any:
-        """Return the formula of a node that asks for a size, or computes on numbers. Return None for any other."""
+        """Return the formula of a node that computes on numbers."""
         declared, function = self.declared(node), _ARITHMETIC.get(node.target)
         # PyTorch's own formula is simplified. It may reorder floats, and may take what is to be checked for granted.
         is_integer = type(node.meta.get("val")) in (torch.SymInt, int) and type(declared) is not _Unread
         if function and not (is_integer and follows(declared, self.lowering.known)):
             return Formula(function, tuple(leaves(self.argument(node.args))))
-        is_foreign = isinstance(node.target, torch._ops.OpOverload) and node.target.namespace not in ("aten", "prim")
-        return None if is_foreign else declared
+        return declared
 
     def call(self, node: fx.Node) -> Any:
         schema = schema_of(node.target)

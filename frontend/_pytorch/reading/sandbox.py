@@ -52,13 +52,12 @@ class Call(NamedTuple):
 
 
 class Recording(NamedTuple):
-    """What some code did. It is right only where the `guards` hold, and raises where the `assertions` do not."""
+    """What some code did. That is right only where the `conditions` hold, which are sympy's."""
 
-    constants: dict[Value, Array]
-    calls: list[Call]
+    calls: Sequence[Call]
     returned: Any
-    guards: list[Any]
-    assertions: list[Any]
+    constants: Sequence[tuple[Value, Array]] = ()
+    conditions: Sequence[Any] = ()
 
 
 class _Converter(Converter):
@@ -83,8 +82,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def __init__(self, sandbox: Sandbox) -> None:
         super().__init__()
-        self._sandbox = sandbox
-        self.constants: dict[Value, Array] = {}
+        self.sandbox = sandbox
+        self.constants: list[tuple[Value, Array]] = []
         self.calls: list[Call] = []
         # By their `id`, with the tensors themselves to keep that theirs.
         self._values: dict[int, tuple[Value, Any]] = {}
@@ -94,8 +93,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if isinstance(argument, list):
             return [self.fake(item, requires_grad=requires_grad) for item in argument]
         if not isinstance(argument, Value):
-            return self._sandbox.number(argument) if isinstance(argument, Symbol | Formula) else argument
-        tensor = self._sandbox.tensor(argument)
+            return self.sandbox.number(argument) if isinstance(argument, Symbol | Formula) else argument
+        with self.sandbox.inferring():
+            tensor = self.sandbox.tensor(argument)
         self.name(tensor, argument)
         return tensor.requires_grad_() if requires_grad and argument.dtype.is_floating_point else tensor
 
@@ -112,19 +112,19 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if isinstance(argument, list | tuple):
             return [self.plain(item) for item in argument]
         if not isinstance(argument, torch.Tensor):
-            return self._sandbox.converter.plain(argument)
+            return self.sandbox.converter.plain(argument)
         if id(argument) not in self._values:
             self.name(argument, self._unseen(argument))
         return self._values[id(argument)][0]
 
     def _unseen(self, tensor: Any) -> Value:
         """Return the value of a constant, or of the new object that autograd makes for a saved tensor."""
-        found: Value = self._sandbox.converter.plain(tensor)
+        found: Value = self.sandbox.converter.plain(tensor)
         for value, other in self._values.values() if isinstance(tensor, FakeTensor) else ():
             is_alike = (value.shape, value.strides, value.offset) == (found.shape, found.strides, found.offset)
             if is_alike and other.untyped_storage()._cdata == tensor.untyped_storage()._cdata:
                 return value
-        self.constants[found] = array_of(tensor)
+        self.constants.append((found, array_of(tensor)))
         return found
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -133,8 +133,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return op(*args, **kwargs)
         # An op may change the shape of its argument, so the arguments come first.
         plain_args, plain_kwargs = self.plain(args), {name: self.plain(arg) for name, arg in kwargs.items()}
-        fake = op(*args, **kwargs)
-        returned = self._sandbox.converter.plain(fake)
+        with self.sandbox.inferring():
+            fake = op(*args, **kwargs)
+        returned = self.sandbox.converter.plain(fake)
         self.name(fake, returned)
         # Any other op only asks about sizes or types.
         if values_in([returned]) or not op._schema.returns or schema_of(op).reads_data:
@@ -145,8 +146,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 class Sandbox:
     """A shape environment whose symbols mirror the graph's, with a fake mode."""
 
-    def __init__(self, converter: Converter) -> None:
+    def __init__(self, converter: Converter, *, guards_inference: bool) -> None:
         self._outer = converter
+        self._guards_inference = guards_inference
         self._reset()
 
     def _reset(self) -> None:
@@ -193,12 +195,27 @@ class Sandbox:
             torch.empty(end, dtype=TORCH_DTYPE[value.dtype], device="cpu").as_strided(shape, strides, offset).detach()
         )
 
+    def inferring(self) -> Any:
+        """Return the context in which PyTorch only infers an op's result.
+
+        What it assumes for that, mostly to find strides, would refuse sizes that the op serves. An evaluation checks
+        the result's shape instead. But that check can only raise, whereas a guard of Dynamo's compiles again.
+        """
+        return contextlib.nullcontext() if self._guards_inference else self._environment.suppress_guards()
+
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:
         """Nothing that the caller has switched on has a say in here."""
-        with _disable_current_modes(), torch._C._DisableAutocast(), torch.inference_mode(False), torch.enable_grad():
-            with self._mode, enable_python_dispatcher(), self._environment.ignore_fresh_unbacked_symbols():
-                yield
+        with (
+            _disable_current_modes(),
+            torch._C._DisableAutocast(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            self._mode,
+            enable_python_dispatcher(),
+            self._environment.ignore_fresh_unbacked_symbols(),
+        ):
+            yield
 
     def record(self, code: Callable[[Recorder], Any]) -> Recording:
         """Run some code, which enters the recorder for the part that is to be noted."""
@@ -206,9 +223,9 @@ class Sandbox:
         try:
             with self._entered():
                 returned = recorder.plain(code(recorder))
-            assertions = itertools.chain(*environment.deferred_runtime_asserts.values())
-            guards, asserted = ([self.converter.renamed(x.expr) for x in xs] for xs in (environment.guards, assertions))
-            return Recording(recorder.constants, recorder.calls, returned, guards, asserted)
+            assumed = itertools.chain(environment.guards, *environment.deferred_runtime_asserts.values())
+            conditions = [self.converter.renamed(assumption.expr) for assumption in assumed]
+            return Recording(recorder.calls, returned, recorder.constants, conditions)
         except Lacking:
             raise
         except Exception as error:

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from gradkiln._ops.devices import contiguous_format, preserve_format
 from gradkiln._pytorch.graph import Formula, Symbol, Value
-from gradkiln._pytorch.reading.plain import DTYPE_OF, Lacking
+from gradkiln._pytorch.reading.plain import Lacking, dtype_of
 
-_DROPPED = frozenset({"layout", "device", "pin_memory"})
+DROPPED = frozenset({"layout", "device", "pin_memory"})
 # A schema's defaults give these as their numbers in C++.
 _SCALAR_TYPES = (
     torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64,
 )  # fmt: skip
 _MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format)
 # These return their argument or a view of it at times, and their schemas do not say so.
-_UNANNOTATED = frozenset(
-    ["type_as", "einsum", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "meshgrid", "cartesian_prod", "sum_to_size", "conj_physical", "to_dense", "dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "_unsafe_view"]
-)
+_UNANNOTATED = frozenset({
+    "type_as", "einsum", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "meshgrid", "cartesian_prod",
+    "sum_to_size", "conj_physical", "to_dense", "dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout",
+    "_unsafe_view",
+})  # fmt: skip
 # These are views by their schemas, but copy at times.
 _COPYING = frozenset(["reshape", "reshape_as", "flatten", "ravel", "contiguous", "to"])
 
@@ -98,18 +100,18 @@ def _constant(argument: Any) -> Any:
     if isinstance(argument, torch.memory_format):
         # Where the order of the axes can be seen, the result is laid out afterwards.
         return contiguous_format if argument is torch.contiguous_format else preserve_format
-    if isinstance(argument, torch.dtype) and argument in DTYPE_OF:
-        return DTYPE_OF[argument]
+    if isinstance(argument, torch.dtype):
+        return dtype_of(argument)
     if isinstance(argument, torch.Generator):
         raise Lacking("gradkiln cannot draw from a torch.Generator")
-    raise Lacking(f"gradkiln has no {argument if isinstance(argument, torch.dtype) else type(argument).__name__}")
+    raise Lacking(f"gradkiln has no {type(argument).__name__} arguments")
 
 
 def completed(schema: Schema, given: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Return every argument that a translation takes, in gradkiln's terms."""
     args, kwargs = [], {}
     for name, _, default, is_keyword, _, length in schema.parameters:
-        if name in _DROPPED:
+        if name in DROPPED:
             continue
         argument = _constant(given.get(name, default))
         if length and argument is not None and type(argument) is not list:
@@ -119,31 +121,3 @@ def completed(schema: Schema, given: Mapping[str, Any]) -> tuple[tuple[Any, ...]
         else:
             args.append(argument)
     return tuple(args), kwargs
-
-
-def _overloads(op: Any) -> Iterator[Any]:
-    """Yield the overloads among which the functional twin of one that writes may be."""
-    name = op._schema.name.partition("::")[2]
-    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-    for packet in (getattr(getattr(torch.ops, op.namespace), x, None) for x in (name, f"{name}_functional")):
-        if packet is not None:
-            yield from (getattr(packet, overload) for overload in packet.overloads())
-
-
-@functools.cache
-def functional_twin(op: Any) -> tuple[Any, dict[str, str]] | None:
-    """Return the overload that gives what an in-place or `out=` one stores, and its names for the arguments."""
-    schema = schema_of(op)
-    is_in_place = schema.written == schema.parameters[:1] and op._schema.name.endswith("_")
-    if not (schema.written and (is_in_place or all(parameter.is_keyword for parameter in schema.written))):
-        return None
-    inputs = [parameter for parameter in schema.parameters if is_in_place or not parameter.is_written]
-    wanted = [parameter.type for parameter in inputs]
-    for other in _overloads(op):
-        twin = schema_of(other)
-        # An `out=` overload has no options for its result.
-        options = (_DROPPED | {"dtype"}) - {parameter.name for parameter in inputs}
-        theirs = [parameter for parameter in twin.parameters if parameter.name not in options]
-        if not twin.written and [parameter.type for parameter in theirs] == wanted:
-            return other, {a.name: b.name for a, b in zip(inputs, theirs, strict=True)}
-    return None
