@@ -71,8 +71,8 @@ def _check(weight: Weight, given: Any) -> None:
 class Program:
     """A graph, and what to do before and after it.
 
-    Its inputs are the `weights`, the `literals` that the model's code spells out, the leaves of the arguments, and the
-    signature's roots. Its first outputs are copied to the inputs in `writes`, and the rest are the leaves of `result`.
+    Its inputs are the `weights`, the `literals` that the model's code spells out, and the leaves of the arguments.
+    Its first outputs are copied to the inputs in `writes`, and the rest are the leaves of `result`.
     """
 
     graph: Graph
@@ -90,13 +90,13 @@ class Program:
         """Return the model's result. Tensors that the graph makes go to the device of those that it is given."""
         for weight, given in zip(self.weights, weights, strict=True):
             _check(weight, given)
-        leaves, symbols = self.signature.bind(args, kwargs)
+        leaves = self.signature.bind(args, kwargs)
         devices = {str(x.device) for x in (*weights, *leaves) if isinstance(x, Tensor)}
         with switched(device=min(devices - {CPU}, default=CPU)):
             inputs = [*weights, *map(tensor, self.literals), *leaves]
             lost = self.lost if modes.grad_enabled and self.lost else LostGradient("", ())
             is_lost = any(inputs[place].requires_grad for place in lost.inputs)
-            outputs = evaluate(self.graph, [*inputs, *symbols.values()])
+            outputs = evaluate(self.graph, inputs)
         self._write_back(inputs, outputs[: len(self.writes)])
         results = outputs[len(self.writes) :]
         if is_lost:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from gradkiln._core.pytorch import kind_of
 from gradkiln._pytorch.exported.trees import Tree, flatten
-from gradkiln._pytorch.formulas import value_of
+from gradkiln._pytorch.formulas import symbols_in, value_of
 from gradkiln._pytorch.graph import Formula, Number, Symbol, Value
 from gradkiln._tensor import Tensor
 
@@ -125,8 +125,8 @@ class Signature:
             raise TypeError(f"the model was exported with the arguments ({names}), but {' and '.join(problems)}")
         return given
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[Symbol, Any]]:
-        """Check a call. Return its leaves, and the value of each symbol."""
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Check a call, and return its leaves."""
         given = self._by_name(args, kwargs)
         leaves = [leaf for name, tree in self.arguments.items() for leaf in flatten(tree, given[name], name)]
         sizes = {
@@ -147,11 +147,4 @@ class Signature:
                 used = [root.source for root in self.roots if root.symbol in symbols_in(condition.holds)]
                 values = " and ".join(f"{name} is {sizes[name][1]}" for name in used)
                 raise ValueError(f"the model was exported for sizes with {condition.text}, but {values}")
-        return leaves, symbols
-
-
-def symbols_in(number: Number) -> set[Symbol]:
-    """Return the symbols on which a number depends."""
-    if isinstance(number, Formula):
-        return set().union(*map(symbols_in, number.operands))
-    return {number} if isinstance(number, Symbol) else set()
+        return leaves

@@ -1,60 +1,18 @@
-"""How arguments and results are nested, with stand-ins for the classes that only PyTorch's side has."""
+"""How arguments and results are nested."""
 
 from __future__ import annotations
 
-import collections
-import functools
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from gradkiln._core.pytorch import kind_of
+from gradkiln._core.pytree import children
 from gradkiln._ops.arguments import Size
+from gradkiln._pytorch.exported.containers import Record, named_tuple
 
 
-class Record(dict[Any, Any]):
-    """Stands for an instance of a class that is registered with PyTorch, such as transformers' `ModelOutput`.
-
-    Its members can be had by key, as attributes and by position. The fields in `absent` are attributes that are None.
-    """
-
-    def __init__(self, members: Any = (), name: str = "Record", absent: tuple[str, ...] = ()) -> None:
-        super().__init__(members)
-        self._name, self._absent = name, absent
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.to_tuple()[key] if isinstance(key, int | slice) else super().__getitem__(key)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in self or name in vars(self).get("_absent", ()):
-            return self.get(name)
-        raise AttributeError(f"the result has no field {name!r}, only {list(self)}")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        (vars(self) if name.startswith("_") else self)[name] = value
-
-    def to_tuple(self) -> tuple[Any, ...]:
-        """Return the members in order."""
-        return tuple(self.values())
-
-    def __repr__(self) -> str:
-        return f"{self._name}({', '.join(f'{key}={value!r}' for key, value in self.items())})"
-
-
-def _new_named_tuple(name: str, fields: tuple[str, ...], items: Sequence[Any]) -> Any:
-    return _named_tuple(name, fields)(*items)
-
-
-@functools.cache
-def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
-    make: Any = collections.namedtuple
-    cls = make("Result", fields, rename=True)
-    cls.__name__ = name
-    cls.__reduce__ = lambda self: (_new_named_tuple, (name, fields, tuple(self)))
-    return cls
-
-
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Branch:
     """A container, whose `items` lie at `keys`. `name` is its class's, and `absent` has the fields that are None."""
 
@@ -88,7 +46,7 @@ def unflatten(tree: Tree, leaves: Sequence[Any]) -> Any:
         return leaves[tree]
     items = [unflatten(item, leaves) for item in tree.items]
     if tree.kind == "named tuple":
-        return _new_named_tuple(tree.name, tree.keys, items)
+        return named_tuple(tree.name, tree.keys, items)
     if tree.kind in ("dict", "record"):
         members = dict(zip(tree.keys, items, strict=True))
         return members if tree.kind == "dict" else Record(members, tree.name, tree.absent)
@@ -97,8 +55,8 @@ def unflatten(tree: Tree, leaves: Sequence[Any]) -> Any:
 
 def _members(tree: Branch, obj: Any) -> Mapping[Any, Any] | None:
     """Return what an argument holds, by the keys that the branch should have."""
-    if isinstance(obj, Mapping):
-        given = {key: x for key, x in obj.items() if x is not None or key not in tree.absent}
+    if isinstance(obj, Mapping) or dataclasses.is_dataclass(obj):
+        given = {key: x for key, x in children(obj).items() if x is not None or key not in tree.absent}
         return None if tree.kind in ("tuple", "list", "size") else given
     if tree.kind == "named tuple" and hasattr(obj, "_fields"):
         return dict(zip(obj._fields, obj, strict=True))

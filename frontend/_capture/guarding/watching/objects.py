@@ -49,7 +49,10 @@ MEMBERS: dict[type, tuple[str, ...]] = {
 _IDENTIFIED = (weakref.ref, contextvars.ContextVar, *weakref.ProxyTypes)
 _PLAIN_TYPES = frozenset({object, types.SimpleNamespace, types.CellType, *CONTAINERS, *MEMBERS} - {*_IDENTIFIED})
 _PLAIN_MODULES = ("abc", "argparse", "collections", "collections.abc", "typing")
-_PLAIN_PACKAGES = ("gradkiln.nn", "gradkiln.optim", "gradkiln.utils", "gradkiln._ops.complex_numbers")
+_PLAIN_PACKAGES = (
+    "gradkiln.nn", "gradkiln.optim", "gradkiln.utils", "gradkiln._ops.complex_numbers",
+    "gradkiln._pytorch.exported.module", "gradkiln._pytorch.exported.containers",
+)  # fmt: skip
 _PLAIN_CLASSES = (
     "Tensor", "Methods", "TensorBase", "ModuleBase", "Settings", "Size", "Generator", "ValuesAndIndices", "FunctionCtx",
 )  # fmt: skip

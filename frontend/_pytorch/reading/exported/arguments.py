@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from gradkiln._pytorch.exported.signature import Condition, Input, Root, Signature, symbols_in
+from gradkiln._pytorch.exported.signature import Condition, Input, Root, Signature
 from gradkiln._pytorch.exported.trees import Branch, Tree, leaf_paths
-from gradkiln._pytorch.formulas import FUNCTIONS, value_of
+from gradkiln._pytorch.formulas import symbols_in, value_of
 from gradkiln._pytorch.graph import Formula, Number, Symbol
 
 _CONSTANTS = (type(None), bool, int, float, str)
@@ -24,6 +24,7 @@ _OPERATORS = {
     ast.Add: "Add", ast.Mult: "Mul", ast.Pow: "Pow", ast.FloorDiv: "FloorDiv", ast.Mod: "Mod", ast.Div: "FloatTrueDiv",
     ast.Eq: "Equality", ast.NotEq: "Unequality", ast.Lt: "StrictLessThan", ast.LtE: "LessThan",
     ast.Gt: "StrictGreaterThan", ast.GtE: "GreaterThan", ast.And: "And", ast.Or: "Or", ast.Not: "Not",
+    ast.Sub: "Sub", ast.USub: "Neg", ast.BitAnd: "And", ast.BitOr: "Or",
 }  # fmt: skip
 _CALLS = {
     "max": "Max", "min": "Min", "sym_max": "Max", "sym_min": "Min", "abs": "Abs", "floor": "FloorToInt",
@@ -130,14 +131,12 @@ class _Conditions:
                 return self._leaf(leaf).shape[ast.literal_eval(axis)]
             case ast.Subscript() | ast.Attribute():
                 return self._leaf(node)
-            case ast.UnaryOp(ast.USub(), operand):
-                return Formula("Mul", (-1, self._number(operand)))
-            case ast.BinOp(left, ast.Sub(), right):
-                return Formula("Add", (self._number(left), Formula("Mul", (-1, self._number(right)))))
             case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
                 return self._formula(_OPERATORS[type(operator)], [left, right])
             case ast.UnaryOp(operator, operand):
                 return self._formula(_OPERATORS[type(operator)], [operand])
+            case ast.IfExp(condition, chosen, other):
+                return self._formula("Where", [condition, chosen, other])
             case ast.BoolOp(operator, operands):
                 return self._formula(_OPERATORS[type(operator)], operands)
             case ast.Call(ast.Name(name) | ast.Attribute(_, name), operands):
@@ -145,8 +144,6 @@ class _Conditions:
         raise LookupError(node)
 
     def _formula(self, function: str, operands: Sequence[ast.expr]) -> Number:
-        if function not in FUNCTIONS:
-            raise LookupError(function)
         return Formula(function, tuple(map(self._number, operands)))
 
     def read(self, code: str) -> Condition:

@@ -36,6 +36,9 @@ def _logged_errors() -> Iterator[list[BaseException]]:
 def _check_archive(path: str) -> None:
     try:
         with zipfile.ZipFile(path) as archive:
+            # What is left of a file may end with one of the archives within it.
+            if all(member.header_offset for member in archive.infolist()):
+                raise zipfile.BadZipFile
             names, damaged = archive.namelist(), archive.testzip()
     except zipfile.BadZipFile:
         raise RuntimeError(f"{path} is not a .pt2 file, or has been cut short") from None

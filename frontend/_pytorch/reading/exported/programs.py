@@ -6,8 +6,9 @@ import collections
 import dataclasses
 import inspect
 import itertools
+import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_leaves
 
+from gradkiln._core.frames import user_location
 from gradkiln._pytorch.exported.model import Mode, Model, Place
 from gradkiln._pytorch.exported.module import ImportedModule
 from gradkiln._pytorch.exported.program import LostGradient, Program, Slot, Weight
@@ -22,6 +24,7 @@ from gradkiln._pytorch.graph import Graph, Value
 from gradkiln._pytorch.reading.exported.arguments import read_signature, read_tree
 from gradkiln._pytorch.reading.exported.gradients import lost_gradient
 from gradkiln._pytorch.reading.exported.weights import array_of, copied, view_key
+from gradkiln._pytorch.reading.locations import location_of
 from gradkiln._pytorch.reading.reader import read
 
 _TABLES = {InputKind.PARAMETER: "_parameters", InputKind.BUFFER: "_buffers", InputKind.CONSTANT_TENSOR: "_constants"}
@@ -30,11 +33,15 @@ _MODE_ARGUMENTS = ("train", "training", "use_input_stats")
 
 
 class Export(NamedTuple):
-    """An `ExportedProgram`, and what only its module can tell: its `forward`, and a hook that export has dropped."""
+    """An `ExportedProgram`, and what only its module can tell.
+
+    That is its `forward`, a hook that export has dropped, and whether it drew from Python's or NumPy's generator.
+    """
 
     program: Any
     forward: inspect.Signature | None = None
     hook: str | None = None
+    has_drawn: bool = False
 
 
 class _Held(NamedTuple):
@@ -65,14 +72,15 @@ def places_of(paths: Mapping[str, object]) -> tuple[Place, ...]:
 def _refuse(lacking: Mapping[fx.Node, str]) -> None:
     """Raise one error for all that gradkiln lacks."""
     users = collections.defaultdict(list)
-    for node, what in lacking.items():
-        users[what].append(node)
+    for node, ops in lacking.items():
+        # A region such as `no_grad` is one node, which may lack several ops. Each has its reason in brackets.
+        for op in re.split(r", (?![^(]*\))", ops):
+            users[op].append(node)
     lines = []
-    for what, nodes in users.items():
-        frames = [line.strip() for line in (nodes[0].meta.get("stack_trace") or "").splitlines() if "File " in line]
-        own = [frame for frame in frames if torch.__path__[0] not in frame] or frames
-        where = f", at {own[-1].removeprefix('File ')}" if own else ""
-        lines.append(f"  {what}{where}" + (f" and in {len(nodes) - 1} more places" if nodes[1:] else ""))
+    for op, (first, *others) in users.items():
+        location = location_of(first)
+        where = f", at {location.file}:{location.line}" if location and location.file else ""
+        lines.append(f"  {op}{where}" + (f" and {len(others)} more" if others else ""))
     if lines:
         advice = 'torch.compile(model, backend="gradkiln") would leave these to PyTorch'
         raise NotImplementedError("\n".join(["gradkiln lacks what this model needs:", *lines, advice]))
@@ -89,9 +97,12 @@ class Importer:
         self._firsts: dict[Slot, Slot] = {}
         self._transient: set[str] = set()
 
-    def _slot(self, spec: Any) -> Slot:
+    def _slot(self, spec: Any, source: Any) -> Slot:
         if spec.kind is InputKind.CONSTANT_TENSOR:
-            return Slot(spec.target, 0, "_constants", spec.target)
+            # Those without a name are numbered in each program, so another mode may have used this one.
+            names = (spec.target + "_" * count for count in itertools.count())
+            slots = (Slot(name, 0, "_constants", name) for name in names)
+            return next(slot for slot in slots if view_key(self._sources.get(slot, source)) == view_key(source))
         owner, _, name = spec.target.rpartition(".")
         return Slot(spec.target, self._numbers[owner], _TABLES[spec.kind], name)
 
@@ -101,12 +112,12 @@ class Importer:
         for place, (spec, node) in enumerate(zip(program.graph_signature.input_specs, placeholders, strict=True)):
             if spec.kind in _TABLES:
                 self._transient.update([spec.target] if spec.persistent is False else [])
-                yield _Held(place, node, self._slot(spec), tensors[spec.target])
+                yield _Held(place, node, self._slot(spec, tensors[spec.target]), tensors[spec.target])
             elif spec.kind is not InputKind.USER_INPUT:
                 what = f"the object {spec.target}" if spec.target else "an effect token"
                 raise NotImplementedError(f"the program takes {what}, and gradkiln has only tensors and numbers")
 
-    def _tie(self, held: Iterable[_Held]) -> None:
+    def _tie(self, held: Sequence[_Held]) -> None:
         """A file has a tensor for each name. Of those that were one object, the graph reads only one."""
         views = collections.defaultdict(list)
         for item in held:
@@ -140,10 +151,11 @@ class Importer:
         tied = collections.defaultdict(list)
         for item in state:
             tied[self._firsts[item.slot]].append(item.slot)
-        inputs = (*(graph.inputs[place] for place in places), *(root.symbol for root in checked.roots))
+        inputs = tuple(graph.inputs[place] for place in places)
+        names = (*(item.slot.path for item in (*used, *literals)), *(leaf.path for leaf in checked.inputs))
         lost = _lost(export, state, [place for place in places if isinstance(graph.inputs[place], Value)])
         return Program(
-            dataclasses.replace(graph, inputs=inputs),
+            dataclasses.replace(graph, inputs=inputs, names=names),
             checked,
             weights=tuple(Weight(tuple(tied[self._firsts[item.slot]]), _value(graph, item.place)) for item in used),
             literals=tuple(array_of(item.source, item.slot.path).copy() for item in literals),
@@ -171,9 +183,9 @@ def _value(graph: Graph, place: int) -> Value:
 
 def _is_literal(item: _Held) -> bool:
     """Whether the model's code makes the tensor anew in each call, as `torch.tensor([1, 2])` does."""
-    is_copied = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in item.node.users)
-    is_lifted = item.slot.path.rpartition(".")[2].startswith("lifted_tensor_")
-    return item.slot.table == "_constants" and (is_copied or is_lifted)
+    copies = (torch.ops.aten.lift_fresh_copy.default, torch.ops.aten.clone.default)
+    is_lifted = item.slot.table == "_constants" and item.slot.path.rpartition(".")[2].startswith("lifted_tensor_")
+    return is_lifted and all(user.target in copies for user in item.node.users)
 
 
 def _writes(signature: Any) -> Iterator[int]:
@@ -229,16 +241,21 @@ def _module_paths(program: Any) -> Iterator[str]:
         yield from itertools.accumulate(path.split("."), "{}.{}".format)
 
 
+def warn(message: str) -> None:
+    """Warn at the user's line."""
+    file, line, *_ = user_location() or ("", 0)
+    warnings.warn_explicit(message, UserWarning, file, line)
+
+
 def _warn_of_shared_examples(program: Any, plain: Program, examples: Sequence[Any]) -> None:
     names = [spec.arg.name for spec in program.graph_signature.input_specs if spec.kind is InputKind.USER_INPUT]
     unused = {node.name for node in program.graph.find_nodes(op="placeholder") if not node.users}
     leaves = list(zip(plain.signature.inputs, names, examples, strict=True))
     for (leaf, name, example), (other, other_name, twin) in itertools.permutations(leaves, 2):
         if isinstance(example, torch.Tensor) and example is twin and name in unused and other_name not in unused:
-            warnings.warn(
+            warn(
                 f"{leaf.path} and {other.path} were one tensor at export, so the program reads {other.path} for both; "
-                "export it with a clone",
-                stacklevel=5,
+                "export it with a clone"
             )
 
 
