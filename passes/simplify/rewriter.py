@@ -25,6 +25,8 @@ from gradkiln.passes.simplify.products import simpler_contraction
 _FOLD_LIMIT = 4096
 # A GEMM, such as the Winograd transform of filters, is expensive enough to fold into so many times as many.
 _FOLD_GROWTH = 4
+# The terms of a reduction are not kept, so they too may be that many, and may come from so many ops in a row.
+_FOLD_DEPTH = 3
 
 
 def _simpler_where(mask: Symbol, a: Symbol, b: Symbol) -> Symbol | None:
@@ -67,6 +69,38 @@ def _static_array(value: Value) -> Array:
     return evaluate(value.node.op, [_static_array(operand) for operand in value.node.inputs], value.node.attrs)[0]
 
 
+def _largest_constant(values: Sequence[Value], depth: int) -> int | None:
+    """Return the elements of the largest constant that values come from, or None if they cannot be evaluated now.
+
+    Up to `depth` ops may lie between, which were left unfolded for their size.
+    """
+    limit = 0
+    for value in values:
+        root, layout = value.source()
+        node, found = root.node, None
+        if not node or is_symbolic((root.type, layout)):
+            return None
+        if root.traits.is_static:
+            found = root.type.numel if root.traits.is_constant else 0
+        elif depth and (node.op.is_elementwise or node.op.reads_at_indices):
+            found = None if is_symbolic(tuple(node.attrs.values())) else _largest_constant(node.inputs, depth - 1)
+            if found is not None and root.type.numel > _FOLD_GROWTH * found:
+                return None
+        if found is None:
+            return None
+        limit = max(limit, found)
+    return limit
+
+
+def _can_fold(op: Op, operands: Sequence[Symbol], type: TensorType) -> bool:
+    limit = _largest_constant([operand.value for operand in operands], _FOLD_DEPTH if op.is_reduction else 0)
+    if limit is None or is_symbolic(type):
+        return False
+    kept = _FOLD_GROWTH * limit if op.fusion is Fusion.GEMM else limit
+    read = _FOLD_GROWTH * limit if op.is_reduction else kept
+    return type.numel <= max(kept, _FOLD_LIMIT) and all(x.type.numel <= max(read, _FOLD_LIMIT) for x in operands)
+
+
 def _attribute_key(value: Any) -> Hashable:
     # Equality would confuse 0.0 with -0.0, and never match NaN.
     if isinstance(value, float):
@@ -106,7 +140,7 @@ class Rewriter(Builder):
             return op.decompose(*operands, **attrs)
         first = operands[0]
         if op.may_fail:
-            holds = first.type.is_empty or (self._can_fold([first], first.type) and _static_array(first.value).all())
+            holds = first.type.is_empty or (_can_fold(op, [first], first.type) and _static_array(first.value).all())
             return () if holds else None
         (type,) = op.result_types([operand.type for operand in operands], attrs)
         if type.is_empty:
@@ -126,8 +160,7 @@ class Rewriter(Builder):
         if op.is_elementwise and all(operand.value.traits.is_fill for operand in operands):
             elements = [np.array([fill_of(operand)], operand.dtype.numpy) for operand in operands]
             return first.full(evaluate(op, elements, attrs)[0].item(), type)
-        growth = _FOLD_GROWTH if op.fusion is Fusion.GEMM else 1
-        if not self._can_fold(operands, type, growth) or is_symbolic(tuple(attrs.values())):
+        if not _can_fold(op, operands, type) or is_symbolic(tuple(attrs.values())):
             return None
         arrays = [_static_array(operand.value) for operand in operands]
         (folded,) = evaluate(op, arrays, attrs)
@@ -137,16 +170,6 @@ class Rewriter(Builder):
         # An operand may be the user's own memory, which can change once this program is gone.
         is_new = not any(np.may_share_memory(folded, array) for array in arrays)
         return first.create("constant", type, value=interned(folded, self._allocate) if is_new else folded)
-
-    def _can_fold(self, operands: Sequence[Symbol], type: TensorType, growth: int = 1) -> bool:
-        limit = _FOLD_LIMIT
-        for operand in operands:
-            root, layout = operand.value.source()
-            if not root.traits.is_static or is_symbolic((root.type, layout, type)):
-                return False
-            if root.traits.is_constant:
-                limit = max(limit, growth * root.type.numel)
-        return max(type.numel, *(operand.type.numel for operand in operands)) <= limit
 
     def finish(self) -> Graph:
         """Return the new graph, without dead code or writes that change nothing."""

@@ -3,10 +3,14 @@
 import itertools
 
 import numpy as np
+from ir_text import kernels
 from symbolic_graphs import built
 
+import gradkiln as gk
+from gradkiln._capture.entry import capture_call
 from gradkiln.ir.interpreter import interpret
 from gradkiln.ir.types import F32, TensorType
+from gradkiln.passes.pipeline import run_passes
 from gradkiln.passes.simplify import products, simplify
 from gradkiln.passes.simplify.interning import Slabs
 
@@ -45,3 +49,15 @@ def test_only_second_copies_count_against_the_limit_on_panels(monkeypatch):
     monkeypatch.setattr(products, "_CONSTANT_PANEL_BYTES", 2 * weights[0].nbytes)
     assert [constant.shape[-1] for constant in constants(simplify(chain(weights)))] == [64, 64, 128]
     assert [constant.shape[-1] for constant in constants(simplify(chain(weights, lambda w: w * 2)))] == [64, 64, 64]
+
+
+def test_a_resized_constant_folds_though_its_taps_are_too_many_to_keep():
+    table, x = gk.randn(400, 20), gk.randn(400, 9)
+    taps, weights = gk.randint(20, (1, 36)), gk.rand(9, 4)
+
+    def embed(x):
+        return x + (table.gather(1, taps.expand(400, 36)).view(400, 9, 4) * weights).sum(-1)
+
+    compiled = gk.compile(embed, freeze=True)
+    assert kernels(run_passes(capture_call(compiled, (x,)).graph)) == ["add"]
+    np.testing.assert_allclose(compiled(x).numpy(), embed(x).numpy(), atol=1e-5)
