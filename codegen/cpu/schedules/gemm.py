@@ -238,12 +238,15 @@ class _GemmEmitter:
         ]
         lines = len(accesses) * self.plan.tile.mr * ceil_div(self.plan.tile.nr, self.line_elements)
         listed = fn.variable(fn.constant(0)) if lines > _MOST_PREFETCHES_AT_ONCE else None
+        # The user's tensors may start within a cache line, and a row of the tile then reaches into one more.
+        end = tile.end_column + self.line_elements if listed else tile.end_column
         with (
             fn.when(is_due),
             fn.loop(0, tile.rows) as row,
-            fn.loop(tile.first_column, tile.end_column, self.line_elements) as column,
+            fn.loop(tile.first_column, end, self.line_elements) as column,
         ):
-            point = tile.point.at(unravel(tile.first_row + row, m.tiled) | unravel(column, n.tiled))
+            within = column.at_most(tile.end_column - 1) if listed else column
+            point = tile.point.at(unravel(tile.first_row + row, m.tiled) | unravel(within, n.tiled))
             for access in accesses:
                 self.ask_for(point.address(access), listed)
         return Wishes(self.wishes, listed.get()) if listed else None
