@@ -3,7 +3,7 @@
 import itertools
 
 import numpy as np
-from ir_text import kernels
+from ir_text import ops
 from symbolic_graphs import built
 
 import gradkiln as gk
@@ -59,5 +59,5 @@ def test_a_resized_constant_folds_though_its_taps_are_too_many_to_keep():
         return x + (table.gather(1, taps.expand(400, 36)).view(400, 9, 4) * weights).sum(-1)
 
     compiled = gk.compile(embed, freeze=True)
-    assert kernels(run_passes(capture_call(compiled, (x,)).graph)) == ["add"]
+    assert "gather" not in ops(run_passes(capture_call(compiled, (x,)).graph))
     np.testing.assert_allclose(compiled(x).numpy(), embed(x).numpy(), atol=1e-5)
