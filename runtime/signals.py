@@ -88,7 +88,8 @@ def _stand_ins() -> list[_Noting]:
 
 def deliver_if_due() -> None:
     """Run the handlers of the signals that have come, if the innermost context lets them."""
-    if _main.pending and not _main.rules.is_deferring and _is_main():
+    # Within any call another signal may come, and have all the handlers run. So the list is looked at again.
+    if _main.pending and not _main.rules.is_deferring and _is_main() and _main.pending:
         is_urgent = _main.pending[0].func is signal.default_int_handler or len(_main.pending) > 1
         if is_urgent or _main.rules.is_ready():
             _deliver()
@@ -98,7 +99,9 @@ def _deliver() -> None:
     if _main.pending and (not _main.is_holding_back or _main.pending[0].func is signal.default_int_handler):
         try:
             with _main.rules.surrounding():
-                _main.pending.pop(0)()
+                # Another signal may have had all the handlers run meanwhile.
+                if _main.pending:
+                    _main.pending.pop(0)()
         finally:
             _deliver()
 

@@ -1,5 +1,6 @@
 """Other threads, signals, `fork`, debuggers and the collector, around a trace and around a call."""
 
+import contextlib
 import copy
 import functools
 import gc
@@ -20,6 +21,7 @@ from scripts import run_script
 import gradkiln as gk
 from gradkiln._capture.entry import capture_call
 from gradkiln._capture.guarding.watching.watcher import Watcher
+from gradkiln.runtime import signals
 
 X = gk.ones(2)
 # Signals need the main thread, which the workers of pytest-xdist may not give to tests.
@@ -389,3 +391,26 @@ def test_an_event_that_the_call_sets_is_set_each_time():
         done.clear()
         function()
         assert done.is_set()
+
+
+@on_the_main_thread
+@pytest.mark.parametrize("moment", ["deciding", "surrounding"])
+def test_a_signal_that_comes_while_another_is_being_delivered(moment):
+    handled, again, is_main = [], [signal.SIGUSR1], signals._is_main
+
+    def disturbed(now, result):
+        if now == moment and again:
+            signal.raise_signal(again.pop())
+        return result
+
+    before = signal.signal(signal.SIGUSR1, lambda number, _: handled.append(number))
+    try:
+        with (
+            signals.deferred(),
+            signals.allowed(lambda: disturbed("surrounding", contextlib.nullcontext())),
+            mock.patch.object(signals, "_is_main", lambda: disturbed("deciding", is_main())),
+        ):
+            signal.raise_signal(signal.SIGUSR1)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert handled == [signal.SIGUSR1] * 2
