@@ -108,7 +108,7 @@ def observed(run, groups, T=torch):
     # Within a batch, a tensor that no gradient reaches may be given zeros.
     found = {id(x): T.zeros_like(x) if grad is None else grad for x, grad in zip(inputs, grads, strict=True)}
     seen = [[*each, *(found.get(id(x), x) for x in tensors)] for each, tensors in zip(results, groups, strict=True)]
-    return seen if T is torch else [[torch.from_dlpack(x.detach()) for x in each] for each in seen]
+    return seen if T is torch else pytree.tree_map_only(gk.Tensor, lambda x: torch.from_dlpack(x.detach()), seen)
 
 
 def _eagerly(function, tensors, dtype=None):
