@@ -9,6 +9,7 @@ import collections
 import concurrent.futures
 import contextlib
 import functools
+import gc
 import multiprocessing
 import random
 import re
@@ -35,6 +36,8 @@ ANY_VALUES = re.compile(
 )
 # They do not say which of equal elements they choose.
 ANY_OF_TIES = "topk", "kthvalue", "mode"
+# PyTorch's own formula disagrees with finite differences: it keeps the gradient of the overwritten elements alone.
+WRONG_GRADIENTS = ("as_strided_scatter",)
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
@@ -118,6 +121,7 @@ def _eagerly(function, tensors, dtype=None):
 def samples(info, dtype, most=None):
     """Return the samples that eager PyTorch accepts, or a seeded choice of so many."""
     tracks = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu") and dtype.is_floating_point
+    tracks = tracks and info.name not in WRONG_GRADIENTS
     torch.manual_seed(0)
     offered, accepted = list(info.sample_inputs("cpu", dtype, requires_grad=tracks)), []
     for sample in random.Random(0).sample(offered, len(offered)):
@@ -251,6 +255,13 @@ def _as_gradkiln(tensor):
     return gk.from_dlpack(tensor.detach()).requires_grad_(tensor.requires_grad)
 
 
+def _runs(program, batch):
+    """Whether PyTorch can run what it has exported. It assumes too much of some sizes that come from data."""
+    with contextlib.suppress(RuntimeError):
+        return bool(_call(program.module(), batch))
+    return False
+
+
 def through_from_torch(batch):
     """Return a verdict and a note for each sample. Nothing runs in PyTorch here, so what is lacking is refused."""
     program = None
@@ -261,7 +272,9 @@ def through_from_torch(batch):
         is_refusal = isinstance(error, NotImplementedError)
         if len(batch) > 1:
             return [through_from_torch([sample])[0] for sample in batch]
-        return [(UNCAPTURED if program is None else REFUSED if is_refusal else WRONG, _reason(error))]
+        if program is None or not (is_refusal or _runs(program, batch)):
+            return [(UNCAPTURED, _reason(error))]
+        return [(REFUSED if is_refusal else WRONG, _reason(error))]
     return [(WRONG, text) if (text := _mistake(s, ours)) else (WHOLE, "") for s, ours in zip(batch, seen, strict=True)]
 
 
@@ -292,7 +305,7 @@ def check(name, route, dtype, most=None):
 
 def sweep(names, route, dtype, most=None):
     """Check entries in a process that is replaced if it dies. Print each and the counts, and return the outcomes."""
-    start_worker = functools.partial(concurrent.futures.ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
+    start_worker = functools.partial(concurrent.futures.ProcessPoolExecutor, 1, multiprocessing.get_context("fork"))
     worker, outcomes = start_worker(), {}
     for name in names:
         started = time.monotonic()
@@ -311,13 +324,20 @@ def sweep(names, route, dtype, most=None):
     return outcomes
 
 
-if __name__ == "__main__":
+def main(arguments=None):
+    # Collecting among PyTorch's tables would take much of the time.
+    gc.freeze()
+    gc.set_threshold(50_000)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="entries, such as div-floor_rounding; by default all")
     parser.add_argument("--route", choices=ROUTES, default="backend")
     parser.add_argument("--dtype", type=functools.partial(getattr, torch), nargs="+", default=[torch.float32])
     parser.add_argument("--most", type=int, help="samples of each entry; by default all")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     for each in options.dtype:
         known = [name for name in map(name_of, infos(each)) if name in options.names or not options.names]
         sweep(known, options.route, each, options.most)
+
+
+if __name__ == "__main__":
+    main()
