@@ -123,7 +123,7 @@ def samples(info, dtype, most=None):
     tracks = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu") and dtype.is_floating_point
     tracks = tracks and info.name not in WRONG_GRADIENTS
     torch.manual_seed(0)
-    offered, accepted = list(info.sample_inputs("cpu", dtype, requires_grad=tracks)), []
+    offered, accepted = list(info.sample_inputs_func(info, "cpu", dtype, tracks)), []
     for sample in random.Random(0).sample(offered, len(offered)):
         function, tensors = _of_tensors(info, sample)
         if len(accepted) == most or any(tensor.numel() > LARGEST for tensor in tensors):
