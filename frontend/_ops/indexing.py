@@ -71,12 +71,16 @@ def _pointwise_index(name: str, input: Tensor, dim: int, index: Tensor) -> tuple
     return x, part, checked(positions, x.shape[axis], axis, "RuntimeError"), axis
 
 
+def _is_empty(index: Tensor) -> bool:
+    """PyTorch looks at neither the dtype nor the shape of such an index. A size that only later is 0 needs no fact."""
+    return any(hint(size) == 0 and holds(size == 0) for size in shape_of(index))
+
+
 @with_numpy_keywords
 @at_users_line
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """For each element of `index`, take the element of `input` that has that index along `dim`."""
-    if any(hint(size) == 0 and holds(size == 0) for size in shape_of(index)):
-        # PyTorch then looks at neither its dtype nor its shape. A size that only later is 0 needs no fact.
+    if _is_empty(index):
         wrap_dim(dim, input.ndim)
         return input.flatten()[:0].reshape(index.shape).clone()
     _, part, positions, axis = _pointwise_index("gather", input, dim, index)
@@ -93,6 +97,10 @@ def scatter_operands(
     name: str, input: Tensor, dim: int, index: Tensor, src: Tensor | Scalar
 ) -> tuple[Operand, Operand, Operand, int]:
     """Return the input, the checked index, the values in the shape of that, and the axis."""
+    if _is_empty(index):
+        nothing = (0,) * max(input.ndim, 1)
+        index = wrap(read(index).reshape(nothing).cast(I64))
+        src = src.flatten()[:0].reshape(nothing) if isinstance(src, TensorBase) else src
     x, _, positions, axis = _pointwise_index(name, input, dim, index)
     if isinstance(src, TensorBase):
         values = _corner(name, _same_dtype(name, input, src), positions.shape)

@@ -1,4 +1,4 @@
-"""A seeded share of PyTorch's own samples, by both routes. `GRADKILN_TEST_SWEEP=all` runs all, and prints the counts."""
+"""A seeded share of PyTorch's own samples, by both routes. `GRADKILN_TEST_SWEEP=all` runs and counts all."""
 
 import os
 import random

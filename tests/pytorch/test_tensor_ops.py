@@ -197,3 +197,25 @@ def test_special_functions_keep_their_digits_over_the_whole_range(name, dtype, t
         expected = oracle(x.astype(np.float64)).astype(dtype)
     ours = OPERATORS[name].translate(gk.tensor(x)).numpy()
     np.testing.assert_allclose(ours, expected, tolerance, np.finfo(dtype).tiny)
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.RMSprop])
+def test_an_optimizer_that_works_on_lists_compiles_whole(optimizer):
+    def trained(wrap):
+        torch.manual_seed(0)
+        weights = [torch.randn(shape, requires_grad=True) for shape in ((3, 4), (5,))]
+        chosen = optimizer(weights, lr=0.1, foreach=True)
+
+        def update():
+            torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+            chosen.step()
+
+        step = wrap(update)
+        for _ in range(2):
+            for weight in weights:
+                weight.grad = torch.randn_like(weight)
+            step()
+        return weights
+
+    ours = trained(torch.compile(backend="gradkiln", options={"strict": True}))
+    torch.testing.assert_close(ours, trained(lambda update: update))

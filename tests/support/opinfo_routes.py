@@ -18,6 +18,7 @@ import warnings
 from typing import Any, NamedTuple
 
 import torch
+import torch._dynamo
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
@@ -38,6 +39,8 @@ ANY_VALUES = re.compile(
 ANY_OF_TIES = "topk", "kthvalue", "mode"
 # PyTorch's own formula disagrees with finite differences: it keeps the gradient of the overwritten elements alone.
 WRONG_GRADIENTS = ("as_strided_scatter",)
+# Dynamo raises these before it calls a back end.
+NOT_TRACED = torch._dynamo.exc.Unsupported, torch._dynamo.exc.TorchRuntimeError, torch._dynamo.exc.UserError
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
@@ -221,6 +224,8 @@ def _alone(sample, *, whole):
         (seen,), lacking = _compiled([sample], "gradkiln", whole=whole)
         mistake = _mistake(sample, seen)
     except Exception as error:
+        if whole and isinstance(error, NOT_TRACED):
+            return _alone(sample, whole=False)
         seen, lacking, mistake = None, "", _reason(error)
     if not mistake:
         return (PARTLY if lacking else WHOLE) if whole else UNCAPTURED, lacking

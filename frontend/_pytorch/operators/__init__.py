@@ -4,8 +4,10 @@ from gradkiln._pytorch.operators import aliasing as aliasing
 from gradkiln._pytorch.operators import checks as checks
 from gradkiln._pytorch.operators import copies as copies
 from gradkiln._pytorch.operators import creation as creation
+from gradkiln._pytorch.operators import distances as distances
 from gradkiln._pytorch.operators import grouped_products as grouped_products
 from gradkiln._pytorch.operators import indexing as indexing
+from gradkiln._pytorch.operators import lists as lists
 from gradkiln._pytorch.operators import masks as masks
 from gradkiln._pytorch.operators import nn as nn
 from gradkiln._pytorch.operators import ordering as ordering

@@ -41,10 +41,12 @@ def _to_copy(
 
 
 @translates("copy")
-def _copy(x: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
+def copy(x: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
+    """Return `source` in the shape, type and layout of `x`."""
     return inplace.copy_(creation.empty_like(x), source)
 
 
 @translates("fill.Scalar fill.Tensor zero prims.fill")
-def _fill(x: Tensor, value: Any = 0) -> Tensor:
+def fill(x: Tensor, value: Any = 0) -> Tensor:
+    """Return a tensor like `x` that holds one value."""
     return inplace.fill_(views.clone(x), value)

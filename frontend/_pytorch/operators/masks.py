@@ -29,7 +29,7 @@ def _places(chosen: Operand) -> Operand:
     return chosen.cast(I64).apply("cumsum", axis=0) - 1
 
 
-def _packed(values: Operand, chosen: Operand, length: Dim, fill: int) -> Operand:
+def packed(values: Operand, chosen: Operand, length: Dim, fill: int) -> Operand:
     """Return the first `length` of the chosen elements of a vector, followed by `fill`."""
     places = _places(chosen)
     # All the others go to one place beyond the end.
@@ -66,12 +66,12 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 @translates("masked_scatter_backward")
 def _masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Sequence[int]) -> Tensor:
     shape, chosen = as_shape([sizes]), _flat(read(mask).broadcast(shape_of(grad)))
-    return wrap(_packed(_flat(read(grad)), chosen, math.prod(shape), 0).reshape(shape))
+    return wrap(packed(_flat(read(grad)), chosen, math.prod(shape), 0).reshape(shape))
 
 
 @translates("nonzero_static")
 def _nonzero_static(x: Tensor, size: int, fill_value: int) -> Tensor:
     chosen, length = _flat(read(x).cast(BOOL)), as_dim(size)
-    found = _packed(chosen.indices(0), chosen, length, -1).reshape((length, 1))
+    found = packed(chosen.indices(0), chosen, length, -1).reshape((length, 1))
     digits = [(found / unit).zip("rem", maximum(n, 1)) for n, unit in zip(*dense(shape_of(x))[:2], strict=True)]
     return wrap((found < 0).where(fill_value, found.narrow(1, 0, 0).apply("concat", *digits, axis=1)))

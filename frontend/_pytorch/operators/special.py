@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from gradkiln._core.recorder import Operand
 from gradkiln._ops import special
 from gradkiln._ops.pointwise import elementwise
-from gradkiln._ops.special import is_negative, with_gradients
+from gradkiln._ops.special import is_negative, magnitude, with_gradients
 from gradkiln._pytorch.operators.record import translates
 
 if TYPE_CHECKING:
@@ -42,6 +42,12 @@ _formula("signbit", floating=False)(is_negative)
 @translates("polygamma")
 def _polygamma(order: int, x: Tensor) -> Tensor:
     return elementwise(special.polygamma(order), x, floating=True)
+
+
+@_formula("copysign.Tensor copysign.Scalar")
+@with_gradients(lambda g, a, y: g * a.eq(0).where(0, y / a), lambda g: g.full(0))
+def _copysign(a: Operand, b: Operand) -> Operand:
+    return is_negative(b).where(-magnitude(a), magnitude(a))
 
 
 @_formula("angle")

@@ -84,7 +84,7 @@ def _native_layer_norm(
     input: Tensor, shape: Shape, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> list[Tensor]:
     axes = tuple(range(input.ndim - len(shape), input.ndim))
-    statistics = _statistics(read(input), axes, eps, _reduced(shape_of(input), axes))
+    statistics = _statistics(read(input).detached(), axes, eps, _reduced(shape_of(input), axes))
     return [functional.layer_norm(input, shape, weight, bias, eps), *statistics]
 
 
@@ -184,7 +184,7 @@ def _native_batch_norm(
     result = _batch_norm(input, weight, bias, mean, variance, training, momentum, eps)
     if not training:
         return [result, input.new_empty(0), input.new_empty(0)]
-    return [result, *_statistics(read(input), _all_but_channels(input), eps, shape_of(input)[1:2])]
+    return [result, *_statistics(read(input).detached(), _all_but_channels(input), eps, shape_of(input)[1:2])]
 
 
 @translates("_native_batch_norm_legit.no_stats")
