@@ -108,7 +108,7 @@ def test_no_import_is_hidden_in_a_call():
     # The command line imports the module that its user names, and a .pt2 file names the classes of its results.
     assert [module for module, name in calls if name.endswith(("import_module", "__import__"))] == [
         "gradkiln._pytorch.reading.exported.files",
-        "gradkiln.cli.loading",
+        "gradkiln.cli.python_objects",
     ]
 
 

@@ -3,6 +3,7 @@
 Exporting, which `_export` drives, has these steps:
 
 1. `_tracing` traces each entry point, as `compile` would, with the symbols that `_dynamic_shapes` reads from `_dims`.
+   First, `_pytorch_models` imports a model of PyTorch's, and `_keywords` puts examples that have names in order.
 2. `_side_effects` turns the rebinding of attributes into writes, since an artifact has no Python objects.
 3. `_state` lays the tensors out in blocks, `_names` names them, and `_hyperparameters` adds the optimizers' numbers.
 4. `_narrowing` holds the facts about sizes against the declared ranges, and `_advice` words a refusal.
@@ -43,10 +44,15 @@ def export(
     state. `freeze=True` turns the state that none of them writes into constants. `targets` name the processors, and are
     by default all those of this machine's architecture. Nothing is run, and none of the caller's state changes.
 
+    Examples in a dict are passed by keyword. The module may be PyTorch's, as may the examples and the `Dim`s. A
+    `torch.export.ExportedProgram` brings its own examples and sizes, so `export(program, path)` is enough.
+
     `dynamic_shapes` says which axes vary, as in `torch.export`: `({0: Dim("batch", max=64)},)`. With several entry
     points it is a dict by their names, or else each may have its own as a third item.
     """
     if not isinstance(fn_or_module, dict):
+        if path is None and isinstance(example_args, str | os.PathLike):
+            example_args, path = None, example_args
         fn_or_module = {"main": (fn_or_module, example_args)}
         dynamic_shapes = {"main": dynamic_shapes}
     elif path is None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from gradkiln._core.dims import Dim, DimHint
 from gradkiln._core.modules import ModuleBase
+from gradkiln._core.pytorch import is_pytorch
 from gradkiln._core.pytree import children, is_container, with_children
 from gradkiln._tensor import Tensor
 from gradkiln.ir.printer import counted, printable
@@ -27,6 +28,19 @@ _RESERVED = re.compile(rf"min|max|inf|nan|true|false|{'|'.join(DTYPES)}|.*_by_\d
 
 class VaryingInt(int):
     """The example for an integer argument that varies. It counts as an input with one axis, of that size."""
+
+
+def _with_own_dims(spec: Any) -> Any:
+    """Return `dynamic_shapes` with gradkiln's Dims for PyTorch's, whose default ends count as left out."""
+    if is_pytorch(spec, "export.dynamic_shapes._DimHint"):
+        return DimHint(spec.type.name, spec.min, spec.max)
+    if is_pytorch(spec, "export.Dim"):
+        if hasattr(spec, "root"):
+            return (spec.fn(1) - spec.fn(0)) * _with_own_dims(spec.root) + spec.fn(0)
+        return Dim(spec.__name__, min=spec.min or None, max=spec.max if spec.max <= UNBOUNDED else None)
+    if is_container(spec) and not isinstance(spec, DimHint):
+        return with_children(spec, {key: _with_own_dims(item) for key, item in children(spec).items()})
+    return spec
 
 
 def _axis_specs(shape: Shape, spec: Any, path: str) -> dict[int, Any]:
@@ -123,7 +137,8 @@ def varying_axes(
         return args, list(map(_marked, examples))
     if not isinstance(spec, Mapping | tuple | list):
         raise TypeError(f"dynamic_shapes must be a tuple, or a dict by the arguments' names, but got {spec!r}")
-    specs = _member_specs(dict.fromkeys(names), _without_star(function, args, names, spec) or None, "the arguments")
+    spec = _without_star(function, args, names, _with_own_dims(spec))
+    specs = _member_specs(dict.fromkeys(names), spec or None, "the arguments")
     found: list[Varying] = []
     return [_with_varying_ints(arg, specs.get(name), name, found) for arg, name in named], found
 
@@ -180,10 +195,13 @@ def revised(dim: Any, place: str, advice: Mapping[str, Dim | int]) -> Any:
 
 
 class VaryingInputs:
-    """The inputs of an entry point in terms of `roots`, which are by the names of their symbols."""
+    """The inputs of an entry point in terms of `roots`, which are by the names of their symbols.
+
+    `axes` are those of each input that vary.
+    """
 
     def __init__(self, inputs: Sequence[tuple[str, Any]], varying: Sequence[Varying]) -> None:
-        self._inputs, self._varying = inputs, varying
+        self._inputs, self.axes = inputs, varying
         self._examples = [(int(x),) if isinstance(x, VaryingInt) else tuple(x.shape) for _, x in inputs]
         # For each input and axis that varies: the key of its root, and what the user wrote.
         self._axes: dict[tuple[int, int], tuple[object, Dim | DimHint]] = {}
@@ -210,7 +228,7 @@ class VaryingInputs:
             self.roots[self._symbols[key]] = root
 
     def _places(self) -> Iterator[tuple[int, int, Dim | DimHint, str]]:
-        for number, ((path, example), axes) in enumerate(zip(self._inputs, self._varying, strict=True)):
+        for number, ((path, example), axes) in enumerate(zip(self._inputs, self.axes, strict=True)):
             for axis, dim in axes.items():
                 yield number, axis, dim, path if isinstance(example, VaryingInt) else f"{path}.shape[{axis}]"
 

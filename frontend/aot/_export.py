@@ -17,6 +17,7 @@ from gradkiln.aot._modes import TraceSummary, check_modes
 from gradkiln.aot._narrowing import Narrowing
 from gradkiln.aot._plan import Plan, chosen_targets, refuse_collectives, save_artifact, simplified, with_frozen
 from gradkiln.aot._ports import Leaf, Ports
+from gradkiln.aot._pytorch_models import entry_specs
 from gradkiln.aot._side_effects import SideEffects, lower_side_effects
 from gradkiln.aot._state import StateLayout
 from gradkiln.aot._tracing import EntrySpec, TracedCall, trace_all
@@ -172,7 +173,7 @@ def traced(entries: Mapping[str, Any], freeze: bool) -> Plan:
         modes.trace.refuse("export() would write its file only while compiling; call it outside")
     if not entries:
         raise ValueError("there is no entry point to export")
-    specs = [EntrySpec.of(name, given) for name, given in entries.items()]
+    specs = entry_specs(entries)
     turns = claims.turns_of_others()
     linker = claims.claiming(lambda: _linked(specs), as_writer=True)
     plan = linker.plan

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradkiln._capture.guarding.watching.refs import Ref
+from gradkiln._pytorch.exported.module import ImportedModule
 from gradkiln._tensor import Tensor
 from gradkiln.aot._tracing import TracedCall
 from gradkiln.ir.printer import printable
@@ -24,7 +25,15 @@ def _outermost(refs: Sequence[Ref]) -> list[Ref]:
     """Return the modules that have tensors and are no other's child."""
     modules = {id(vars(r.obj)): r for r in reversed(refs) if isinstance(r.obj, Module) and "_modules" in vars(r.obj)}
     inner = {id(vars(child)) for ref in modules.values() for child in Module.children(ref.obj)}
-    return [ref for key, ref in reversed(modules.items()) if key not in inner and _tensors_of(ref.obj)]
+    found = [ref for key, ref in reversed(modules.items()) if key not in inner and _tensors_of(ref.obj)]
+    # Each import of a PyTorch model, or of a part of it, has modules of its own around the tensors that they share.
+    seen: set[int] = set()
+    for ref in sorted(found, key=lambda ref: -len(_tensors_of(ref.obj))):
+        own = {id(tensor) for _, tensor in _tensors_of(ref.obj)}
+        if isinstance(ref.obj, ImportedModule) and own <= seen:
+            found.remove(ref)
+        seen |= own
+    return found
 
 
 class StateNames:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -14,11 +14,13 @@ from gradkiln._capture.recording.trace import Shadow
 from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import CompileError, modes
 from gradkiln._core.modules import named_arguments
+from gradkiln._core.pytorch import is_pytorch
 from gradkiln._core.pytree import tree_map
 from gradkiln._core.tensors import new_tensor
-from gradkiln._ops.creation import tensor, zeros_like
+from gradkiln._ops.creation import adopt, tensor, zeros_like
 from gradkiln._tensor import Tensor
 from gradkiln.aot._dynamic_shapes import VaryingInputs, VaryingInt, varying_axes
+from gradkiln.aot._keywords import by_position
 from gradkiln.aot._trees import flatten, with_tensors
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import dense
@@ -66,10 +68,15 @@ class EntrySpec(NamedTuple):
         if not (isinstance(given, tuple | list) and len(given) in (2, 3) and callable(given[0])):
             raise TypeError(f"expected a function or a module, and its example arguments, for {name!r}")
         function, args, dynamic_shapes = given[0], given[1], given[2] if len(given) == 3 else None
-        if isinstance(args, Tensor | np.ndarray):
+        if isinstance(args, Mapping):
+            function, args, dynamic_shapes = by_position(function, args, dynamic_shapes)
+        if isinstance(args, Tensor | np.ndarray) or is_pytorch(args):
             args = (args,)
         if not isinstance(args, tuple | list):
-            raise TypeError(f"the example arguments of {name!r} must be a tuple, but got {type(args).__name__}")
+            raise TypeError(
+                f"the example arguments of {name!r} must be a tuple or a dict, but got {type(args).__name__}"
+            )
+        args = tree_map(adopt, args)
         named = named_arguments(function, args)
         tensors: list[tuple[str, Any]] = []
         # This refuses what cannot be an argument, before anything else walks through it.

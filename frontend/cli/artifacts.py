@@ -19,8 +19,8 @@ import gradkiln as gk
 from gradkiln.aot._trees import collect, unflatten
 from gradkiln.cli.errors import CommandError
 from gradkiln.cli.inputs import read_array
-from gradkiln.cli.loading import chosen_entry, refuse_overwriting
-from gradkiln.cli.onnx import is_onnx
+from gradkiln.cli.keywords import by_place, split_keyword
+from gradkiln.cli.loading import chosen_entry, needs_compiling, refuse_overwriting
 from gradkiln.cli.ranges import by_name
 from gradkiln.ir.printer import counted, printable
 from gradkiln.ir.types import BF16, Array, Shape, TensorType, dtype_of
@@ -38,9 +38,13 @@ def _loaded(options: Namespace) -> tuple[gk.aot.Program, list[str]]:
     """Return the program, and the files of its inputs."""
     if options.threads:
         gk.set_num_threads(options.threads)
-    if not is_onnx(options.artifact):
+    if not needs_compiling(options.artifact):
+        if options.input:
+            raise CommandError(f"--input is for a model that must be compiled, and {options.artifact} has its own")
         if options.dims and (options.inputs or options.run is not bench):
-            raise CommandError("--dim is for a file named .onnx, or for bench without files, which have their sizes")
+            raise CommandError(
+                "--dim is for a model that must be compiled, or for bench without files, which have their sizes"
+            )
         return gk.aot.load(options.artifact, options.device), options.inputs
     # Imported here so that running an artifact loads no compiler.
     from gradkiln.cli.compile import compile_for_this_machine
@@ -65,7 +69,8 @@ def _inputs(entry: gk.aot.EntryPoint, files: list[str]) -> list[Array]:
     ports = entry._entry.inputs
     if len(files) != len(ports):
         raise CommandError(f"{entry!r} takes {counted(len(ports), '.npy file')}, but got {len(files)}")
-    return list(map(_input, files, ports))
+    placed = by_place(list(map(split_keyword, files)), [port.name for port in ports])
+    return list(map(_input, placed.values(), ports))
 
 
 @contextlib.contextmanager
@@ -78,11 +83,8 @@ def _calling() -> Iterator[None]:
 
 def run(options: Namespace) -> None:
     """Call an entry point once, and write or print the results."""
-    refuse_overwriting(options.output, options.artifact, *options.inputs)
-    refuse_overwriting(options.save, *options.inputs)
-    # An artifact may be saved over itself, but not over the ONNX model that it came from.
-    if is_onnx(options.artifact):
-        refuse_overwriting(options.save, options.artifact)
+    refuse_overwriting(options.output, options.artifact, *options.inputs, *options.input)
+    refuse_overwriting(options.save, *options.inputs, *options.input)
     program, files = _loaded(options)
     entry = program[chosen_entry(program.entries, options.entry)]
     inputs = _inputs(entry, files)
@@ -159,8 +161,8 @@ def bench(options: Namespace) -> None:
     milliseconds = 1e3 * (time.perf_counter() - start)
     times_each = options.entry is None and not options.inputs
     names = program.entries if times_each else [chosen_entry(program.entries, options.entry)]
-    sizes = {} if is_onnx(options.artifact) else _chosen_sizes(options, [program[name] for name in names])
-    ready = "compiled" if is_onnx(options.artifact) else "loaded"
+    sizes = {} if needs_compiling(options.artifact) else _chosen_sizes(options, [program[name] for name in names])
+    ready = "compiled" if needs_compiling(options.artifact) else "loaded"
     print(f"{ready} for {program.target} in {milliseconds:.1f} ms; {gk.get_num_threads()} threads")
     for name in names:
         entry = program[name]

@@ -10,7 +10,6 @@ from gradkiln.aot import _plan
 from gradkiln.aot._export import traced
 from gradkiln.cli.errors import CommandError
 from gradkiln.cli.loading import PythonTarget, architecture, load_target, refuse_overwriting
-from gradkiln.cli.onnx import is_onnx
 from gradkiln.codegen.c.library import check_options
 from gradkiln.ir.printer import printable
 from gradkiln.runtime.artifact.contents import Contents
@@ -25,12 +24,18 @@ def _traced(found: PythonTarget, freeze: bool) -> _plan.Plan:
 
 
 def compile_for_this_machine(options: Namespace, path: Path) -> list[str]:
-    """Write the artifact of the ONNX model given to `run` or `bench`. Return the files that it still takes."""
-    found = load_target(options.artifact, options.inputs, options.dims)
+    """Write the artifact of the model given to `run` or `bench`. Return the files that it still takes."""
+    found = load_target(
+        options.artifact, options.input or options.inputs, options.dims, may_ignore_inputs=not options.input
+    )
     assert isinstance(found, PythonTarget)
     target = driver().arch if options.device == "cuda" else (requested_target() or runnable_targets()[-1])
-    _plan.save_artifact(_traced(found, freeze=True), [target], path)
-    return [file for file, x in zip(options.inputs, found.inputs.arguments, strict=False) if not x.decides]
+    refuse_overwriting(getattr(options, "save", None), found.file)
+    refuse_overwriting(getattr(options, "output", None), found.file)
+    _plan.save_artifact(_traced(found, freeze=found.is_imported), [target], path)
+    if isinstance(found.obj, dict) or (options.input and options.inputs):
+        return list(options.inputs)
+    return [x.file for x in found.inputs.arguments if x.file and not x.decides]
 
 
 def _plan_of(options: Namespace) -> _plan.Plan:
@@ -40,10 +45,10 @@ def _plan_of(options: Namespace) -> _plan.Plan:
     if not isinstance(found, Contents):
         refuse_overwriting(options.output, found.file if isinstance(found, PythonTarget) else options.target)
     if isinstance(found, PythonTarget):
-        fixed = [spec for spec, x in zip(options.input, found.inputs.arguments, strict=False) if x.decides]
+        fixed = [x.file for x in found.inputs.arguments if x.file and x.decides]
         if fixed:
             print(f"The values in {' and '.join(fixed)} decide a shape or a branch, and so are fixed in the result.")
-        return _traced(found, is_onnx(options.target) if options.freeze is None else options.freeze)
+        return _traced(found, found.is_imported if options.freeze is None else options.freeze)
     if options.freeze:
         raise CommandError(f"--freeze needs the Python source, and {options.target} is already traced")
     if isinstance(found, Contents):

@@ -13,8 +13,9 @@ from typing import Any
 from gradkiln._capture.capture import Capture
 from gradkiln._capture.entry import capture_call
 from gradkiln._tensor import Tensor
+from gradkiln.aot._keywords import plain_call
 from gradkiln.aot._plan import plan_of_artifact
-from gradkiln.aot._tracing import EntrySpec
+from gradkiln.aot._pytorch_models import entry_specs
 from gradkiln.cli.errors import CommandError
 from gradkiln.cli.loading import PythonTarget, architecture, chosen_entry, load_target, refuse_overwriting
 from gradkiln.cli.onnx import is_onnx
@@ -33,12 +34,13 @@ FORMATS = "text", "json", "dot", "html"
 
 
 def _traced(found: PythonTarget, options: Namespace) -> dict[str, Graph]:
-    if is_onnx(options.target):
+    # The weights of PyTorch's models come with flags of their own, which may freeze some.
+    if is_onnx(options.target) or (found.is_imported and not options.backward):
         found.obj.requires_grad_(options.backward)
 
     def trace(entries: Mapping[str, Any]) -> Capture:
         name = chosen_entry(list(entries), options.entry if isinstance(found.obj, dict) else None)
-        spec = EntrySpec.of(name, entries[name])
+        (spec,) = entry_specs({name: entries[name]})
         for path, example in spec.inputs:
             if isinstance(example, Tensor):
                 example.name = path
@@ -47,7 +49,7 @@ def _traced(found: PythonTarget, options: Namespace) -> dict[str, Graph]:
             function = with_backward(function, spec.examples) if options.backward else function
             return with_symbols(function, spec) if spec.varying.roots else function
 
-        return capture_call(spec.function, tuple(spec.examples), around=around)
+        return capture_call(*plain_call(spec.function, spec.examples), around=around)
 
     capture = found.traced(trace)
     return {"trace": capture.forward_graph(), "backward": capture.graph}

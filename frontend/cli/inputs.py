@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import ast
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import gradkiln as gk
 from gradkiln.cli.errors import CommandError
-from gradkiln.cli.ranges import SizeRange, parse_range
+from gradkiln.cli.keywords import is_constant, split_keyword
+from gradkiln.cli.ranges import SizeRange, by_name, parse_range
 from gradkiln.ir.types import DTYPES, Array, DType, TensorType, dtype_of
 
 _DTYPE_NAMES = DTYPES | {dtype.name: dtype for dtype in DTYPES.values()}
@@ -30,12 +32,18 @@ _MOST_EXAMPLES = 32
 
 
 class Input(NamedTuple):
-    """One argument. A size is a number or a name. `elements` are those of a file, which `decides` a shape or not."""
+    """One argument. A size is a number or a name. `elements` are those of a `file`, and it `decides` a shape or not.
+
+    One that `is_number` is an int, whose value is its only size.
+    """
 
     dtype: DType
     shape: tuple[int | str, ...]
     elements: Array | None = None
     decides: bool = False
+    file: str | None = None
+    keyword: str | None = None
+    is_number: bool = False
 
 
 def read_array(path: str) -> Array:
@@ -59,11 +67,11 @@ def _size(text: str) -> int | SizeRange:
     return found
 
 
-def parse_input(spec: str) -> tuple[Input, list[SizeRange]]:
+def _parse_input(spec: str) -> tuple[Input, list[SizeRange]]:
     """Read a `.npy` file, or a type such as `f32[n=1..64,784]`. Return the input, and the ranges that it mentions."""
     if spec.lower().endswith(".npy"):
         array = read_array(spec)
-        return Input(dtype_of(array.dtype), array.shape, array), []
+        return Input(dtype_of(array.dtype), array.shape, array, file=spec), []
     match = _TYPE.fullmatch(spec.strip())
     if not match or match[1].lower() not in _DTYPE_NAMES:
         valid = f"element types are {', '.join(DTYPES)}"
@@ -83,28 +91,42 @@ def _is_too_large(type: TensorType) -> bool:
 
 
 class Inputs(NamedTuple):
-    """All the arguments, and the range of each name in their shapes."""
+    """All the arguments, the range of each name in their shapes, and the options that are `constants`, by name.
+
+    `nest` takes an item for each argument and then for each constant, and arranges them as the model takes them.
+    """
 
     arguments: Sequence[Input] = ()
     ranges: Mapping[str, SizeRange] = {}
+    constants: Mapping[str, Any] = {}
+    nest: Callable[[Sequence[Any]], Any] = tuple
 
-    def dynamic_shapes(self) -> tuple[Any, ...] | None:
-        """Return the sizes that vary as `aot.export` takes them, or None if there are none."""
+    def entry(self, sizes: Mapping[str, int]) -> tuple[Any, Any]:
+        """Return the examples at some sizes, and their `dynamic_shapes`, as `aot.export` takes them."""
+        shapes = self._dynamic_shapes()
+        examples = self.nest([*self._examples(sizes), *self.constants.values()])
+        return examples, shapes and self.nest([*shapes, *[None] * len(self.constants)])
+
+    def _dynamic_shapes(self) -> tuple[Any, ...] | None:
         dims = {name: gk.aot.Dim(name, min=r.min, max=r.max) for name, r in self.ranges.items() if not r.is_fixed}
         axes = [
             {axis: dims[n] for axis, n in enumerate(x.shape) if n in dims and isinstance(n, str)}
             for x in self.arguments
         ]
-        return tuple(each or None for each in axes) if dims else None
+        specs = (each.get(0) if x.is_number else each or None for x, each in zip(self.arguments, axes, strict=True))
+        return tuple(specs) if dims else None
 
     def _types(self, sizes: Mapping[str, int]) -> list[TensorType]:
         shapes = (tuple(sizes[n] if isinstance(n, str) else n for n in x.shape) for x in self.arguments)
         return [TensorType(x.dtype, shape) for x, shape in zip(self.arguments, shapes, strict=True)]
 
-    def examples(self, sizes: Mapping[str, int]) -> tuple[Any, ...]:
+    def _examples(self, sizes: Mapping[str, int]) -> tuple[Any, ...]:
         """Return the arguments at some sizes. One that decides a shape is a list, and so is fixed when compiled."""
-        found = []
+        found: list[Any] = []
         for x, type in zip(self.arguments, self._types(sizes), strict=True):
+            if x.is_number:
+                found.append(type.shape[0])
+                continue
             if x.elements is None and _is_too_large(type):
                 raise CommandError(f"the input {type} is larger than {_LARGEST_INPUT >> 30} GiB or 32 dimensions")
             example = gk.from_numpy(np.zeros(type.shape, x.dtype.numpy) if x.elements is None else x.elements)
@@ -158,3 +180,19 @@ class Inputs(NamedTuple):
             if sizes not in found:
                 found.append(sizes)
         return [sizes for sizes in found if not any(map(_is_too_large, self._types(sizes)))] or found[:1]
+
+
+def parse_inputs(specs: Sequence[str]) -> Inputs:
+    """Read all that `--input` gives."""
+    arguments, ranges, constants = [], [], {}
+    named = list(map(split_keyword, specs))
+    for keyword, spec in named:
+        if keyword and sum(other == keyword for other, _ in named) > 1:
+            raise CommandError(f"the input {keyword!r} is given twice")
+        if keyword and is_constant(spec):
+            constants[keyword] = ast.literal_eval(spec)
+        else:
+            argument, mentioned = _parse_input(spec)
+            arguments.append(argument._replace(keyword=keyword))
+            ranges += mentioned
+    return Inputs(arguments, by_name(ranges), constants)

@@ -1,25 +1,22 @@
-"""Finds what a command is pointed at: Python objects, ONNX models, IR text, artifacts, and inputs for them."""
+"""Finds what a command is given: Python objects, ONNX models, .pt2 files, IR text, artifacts, and inputs for them."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import importlib
-import importlib.util
-import inspect
-import runpy
+import itertools
+import re
 import shlex
-import sys
-import traceback
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import gradkiln as gk
-from gradkiln.cli import onnx
+from gradkiln._core.pytorch import is_pytorch
+from gradkiln.cli import onnx, pytorch
 from gradkiln.cli.errors import CommandError
-from gradkiln.cli.inputs import Inputs, parse_input
+from gradkiln.cli.inputs import Inputs, parse_inputs
+from gradkiln.cli.keywords import split_keyword
+from gradkiln.cli.python_objects import KINDS, find_object, inputs_for, parse_reference, users_code
 from gradkiln.cli.ranges import SizeRange, by_name
 from gradkiln.ir.graph import Graph
 from gradkiln.ir.op import IRError
@@ -29,7 +26,8 @@ from gradkiln.runtime.targets import GPU_TARGETS
 
 _DEFAULT_ARCH = "sm_80"
 _LARGEST_TEXT = 1 << 30
-_KINDS = "a target such as model.py:step or package.module:step, or a file: an ONNX model, IR text or an artifact"
+# Each example for a PyTorch module takes seconds to try.
+_MOST_PYTORCH_EXAMPLES = 4
 _T = TypeVar("_T")
 
 
@@ -57,66 +55,80 @@ def refuse_overwriting(output: str | None, *inputs: str) -> None:
     """Refuse to write over a file that the command reads."""
     if not output or not Path(output).exists():
         return
-    for file in inputs:
+    for _, file in map(split_keyword, inputs):
         if Path(file).exists() and Path(file).samefile(output):
             raise CommandError(f"writing to {output} would destroy an input of the command; choose another name")
 
 
-def _check_count(obj: Any, examples: Sequence[object]) -> None:
-    function = obj.forward if isinstance(obj, gk.nn.Module) else obj
-    if callable(function):
-        try:
-            signature = inspect.signature(function)
-        except ValueError:
-            return
-        try:
-            signature.bind(*examples)
-        except TypeError as error:
-            names = ", ".join(signature.parameters)
-            raise CommandError(f"give one --input, such as 'f32[8,784]', for each of ({names}): {error}") from None
-
-
-@contextlib.contextmanager
-def users_code(file: str) -> Iterator[None]:
-    """Keep the user's prints out of the output, and report an error at its line in `file`."""
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    except (gk.CompileError, CommandError):
-        raise
-    except (Exception, SystemExit) as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-        place = f"{file}:{lines[-1]}" if lines else file
-        raise CommandError(f"{place}: {type(error).__name__}: {error}") from None
+def needs_compiling(model: str) -> bool:
+    """Whether `run` or `bench` is given the source of a model, and not an artifact."""
+    return onnx.is_onnx(model) or pytorch.is_pt2(model) or (not Path(model).exists() and bool(parse_reference(model)))
 
 
 class PythonTarget(NamedTuple):
-    """A function, a module or a dict of entry points, the file that defines it, and what to call it with."""
+    """A function, a module or a dict of entry points, the file that defines it, and what to call it with.
+
+    One that `is_imported` comes from ONNX or PyTorch.
+    """
 
     obj: Any
     file: str
     inputs: Inputs
+    is_imported: bool = False
+
+    def _at(self, sizes: Mapping[str, int], trace: Callable[[Mapping[str, Any]], _T]) -> _T:
+        entry = self.obj, *self.inputs.entry(sizes)
+        with users_code(self.file):
+            return trace({"main": entry})
 
     def traced(self, trace: Callable[[Mapping[str, Any]], _T]) -> _T:
         """Hand the entry points to `trace`, at the first example sizes that the model accepts."""
         if isinstance(self.obj, dict):
             with users_code(self.file):
                 return trace(self.obj)
-        candidates, errors = self.inputs.candidates(), []
+        is_slow = is_pytorch(self.obj, "nn.Module")
+        candidates = self.inputs.candidates()[: _MOST_PYTORCH_EXAMPLES if is_slow else None]
+        errors: list[CommandError] = []
         for sizes in candidates:
-            entry = self.obj, self.inputs.examples(sizes), self.inputs.dynamic_shapes()
             try:
-                with users_code(self.file):
-                    return trace({"main": entry})
+                return self._at(sizes, trace)
             except gk.aot.ConstraintViolationError as error:
-                raise CommandError(_narrowing(error)) from None
+                if not errors or 1 not in error.advice.values():
+                    raise CommandError(_narrowing(error)) from None
+                return self._beyond_one(sizes, error, f"with {_spelled(candidates[0])}: {errors[0]}", trace)
             except CommandError as error:
+                if is_slow and str(error) in map(str, errors):
+                    raise
                 errors.append(error)
         if len(candidates) == 1:
             raise errors[0]
-        first = ", ".join(f"{name}={size}" for name, size in candidates[0].items())
         advice = f"{len(candidates) - 1} other examples fail too; give one that fits, as in NAME=1..512@64"
-        raise CommandError(f"{errors[0]} (with {first}; {advice})")
+        raise CommandError(f"{errors[0]} (with {_spelled(candidates[0])}; {advice})")
+
+    def _beyond_one(
+        self,
+        sizes: Mapping[str, int],
+        error: gk.aot.ConstraintViolationError,
+        failure: str,
+        trace: Callable[[Mapping[str, Any]], _T],
+    ) -> _T:
+        """A size of 1 may fit only because it broadcasts. Try those with which a larger example has clashed."""
+        names = [name for name, size in error.advice.items() if size == 1]
+        mentioned = map(int, re.findall(r"(?<![\w:=.])[0-9]{1,9}\b", failure))
+        others = (size for size in dict.fromkeys(mentioned) if size > 1)
+        for size in itertools.islice(others, 8):
+            if all(self.inputs.ranges[name].nearest(size) == size for name in names):
+                try:
+                    return self._at({**sizes, **dict.fromkeys(names, size)}, trace)
+                except gk.aot.ConstraintViolationError as better:
+                    raise CommandError(_narrowing(better)) from None
+                except CommandError:
+                    continue
+        raise CommandError(f"{_narrowing(error)} ({failure})")
+
+
+def _spelled(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
 
 
 def _narrowing(error: gk.aot.ConstraintViolationError) -> str:
@@ -134,42 +146,6 @@ def _narrowing(error: gk.aot.ConstraintViolationError) -> str:
     )
 
 
-def _is_compilable(obj: object, module: str) -> bool:
-    """Whether a global is a `Module`, or a function that `module` defines and does not merely import."""
-    is_own = getattr(obj, "__module__", None) == module or isinstance(obj, gk.nn.Module)
-    return is_own and callable(obj) and not isinstance(obj, type)
-
-
-def _python_target(source: str, path: str, inputs: Inputs) -> PythonTarget:
-    name, *attributes = path.split(".")
-    sys.argv = [source]  # the file may parse its own arguments
-    if source.endswith(".py") or not all(map(str.isidentifier, source.split("."))):
-        file = source
-        if not Path(file).is_file():
-            raise CommandError(f"there is no file {source!r}")
-        sys.path.insert(0, str(Path(source).resolve().parent))
-        with users_code(source):
-            scope = runpy.run_path(source, run_name="__gradkiln_target__")
-    else:
-        sys.path.insert(0, str(Path.cwd()))
-        with users_code(source):
-            spec = importlib.util.find_spec(source)
-        if spec is None:
-            raise CommandError(f"there is no module {source!r}; expected {_KINDS}")
-        file = spec.origin or source
-        with users_code(file):
-            scope = vars(importlib.__import__(source, fromlist=["__name__"]))
-    if name not in scope:
-        usable = [key for key, obj in scope.items() if _is_compilable(obj, scope["__name__"])]
-        raise CommandError(f"{source} defines no {name!r}; its functions and modules are {', '.join(usable) or 'none'}")
-    with users_code(file):
-        obj = functools.reduce(getattr, attributes, scope[name])
-    if isinstance(obj, type) or not (callable(obj) or isinstance(obj, dict)):
-        raise CommandError(f"{path} in {source} must be a function, an instance of a Module, or a dict of entry points")
-    _check_count(obj, inputs.arguments)
-    return PythonTarget(obj, file, inputs)
-
-
 def _graph(path: Path) -> Graph:
     if path.stat().st_size > _LARGEST_TEXT:
         raise CommandError(f"{path} is no artifact, and IR text may have at most {_LARGEST_TEXT >> 30} GiB")
@@ -183,25 +159,42 @@ def _graph(path: Path) -> Graph:
         raise CommandError(f"{path}: {error}") from None
 
 
-def load_target(target: str, specs: Sequence[str], dims: Sequence[SizeRange]) -> PythonTarget | Graph | Contents:
+def _exported(source: Any, file: str, inputs: Inputs, dims: Sequence[SizeRange]) -> PythonTarget:
+    module = pytorch.load_model(source)
+    return PythonTarget(module, file, pytorch.inputs_of(module._model, inputs, dims), is_imported=True)
+
+
+def _with_dims(target: str, inputs: Inputs, dims: Sequence[SizeRange]) -> Inputs:
+    if unknown := [size.name for size in dims if size.name not in inputs.ranges]:
+        kinds = "a file named .onnx or .pt2, or a name in --input"
+        raise CommandError(f"--dim is for {kinds}, and {target} has no {unknown[0]!r}")
+    return inputs._replace(ranges=by_name([*inputs.ranges.values(), *dims]))
+
+
+def load_target(
+    target: str, specs: Sequence[str], dims: Sequence[SizeRange], *, may_ignore_inputs: bool = False
+) -> PythonTarget | Graph | Contents:
     """Return what a command's TARGET names, with the inputs that `--input` and `--dim` describe."""
-    parsed = list(map(parse_input, specs))
-    inputs = Inputs([x for x, _ in parsed], by_name(size for _, ranges in parsed for size in ranges))
+    inputs, path = parse_inputs(specs), Path(target)
     if onnx.is_onnx(target):
         model = onnx.load_model(target)
-        return PythonTarget(model, target, onnx.inputs_of(model, inputs, dims))
-    if unknown := [size.name for size in dims if size.name not in inputs.ranges]:
-        raise CommandError(f"--dim is for a file named .onnx or a name in --input, and {target} has no {unknown[0]!r}")
-    inputs = inputs._replace(ranges=by_name([*inputs.ranges.values(), *dims]))
-    source, _, name = target.rpartition(":")
-    path = Path(target)
-    found: PythonTarget | Graph | Contents
+        return PythonTarget(model, target, onnx.inputs_of(model, inputs, dims), is_imported=True)
+    if pytorch.is_pt2(target):
+        return _exported(target, target, inputs, dims)
     if path.is_file() and path.suffix != ".py":
+        _with_dims(target, inputs, dims)
         found = read_artifact(path) if path.suffix == ".gk" or is_sealed(path) else _graph(path)
-    elif source and all(map(str.isidentifier, name.split("."))):
-        found = _python_target(source, name, inputs)
-    else:
-        raise CommandError(f"expected {_KINDS}, but got {target!r}{'' if path.exists() else ', which does not exist'}")
-    if specs and not (isinstance(found, PythonTarget) and callable(found.obj)):
+        if specs:
+            raise CommandError(f"{target} has its own inputs; leave out --input")
+        return found
+    if not (reference := parse_reference(target)):
+        raise CommandError(f"expected {KINDS}, but got {target!r}{'' if path.exists() else ', which does not exist'}")
+    obj, file = find_object(reference, inputs)
+    if is_pytorch(obj, "export.ExportedProgram"):
+        return _exported(obj, file, inputs, dims)
+    inputs = _with_dims(target, inputs, dims)
+    if callable(obj):
+        return PythonTarget(obj, file, inputs_for(obj, inputs), is_pytorch(obj, "nn.Module"))
+    if specs and not may_ignore_inputs:
         raise CommandError(f"{target} has its own inputs; leave out --input")
-    return found
+    return PythonTarget(obj, file, Inputs())

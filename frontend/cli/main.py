@@ -18,8 +18,9 @@ from gradkiln.cli.ranges import SizeRange, parse_range
 from gradkiln.ir.sizes import SizeError
 from gradkiln.runtime.targets import TARGETS, requested_target
 
-_TARGET = (
-    "file.py:name or package.module:name (a function, a module or a compiled step), model.onnx, IR text, or an artifact"
+_SOURCES = (
+    "file.py:name or package.module:name (a function, a compiled step, a module of gradkiln's or PyTorch's, or a "
+    "function that returns one), model.onnx, or model.pt2 (which can run code when it is read, so it must be trusted)"
 )
 
 
@@ -59,18 +60,25 @@ def _add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cpu")
 
 
-def _add_target(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", metavar="TARGET", help=_TARGET)
-    summary = "such as 'f32[8,784]', 'f32[n=1..64,784]' or x.npy; one an argument"
+def _add_input(parser: argparse.ArgumentParser) -> None:
+    summary = "such as 'f32[8,784]', 'f32[n=1..64,784]', x.npy, 'mask=i64[1,n]' or use_cache=False; one an argument"
     parser.add_argument("--input", action="append", default=[], help=summary)
+
+
+def _add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="TARGET", help=f"IR text, an artifact, {_SOURCES}")
+    _add_input(parser)
     _add_dims(parser)
     _add_device(parser)
     parser.add_argument("--arch", metavar="SM", help="the CUDA architecture; default: sm_80")
 
 
 def _add_call(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("artifact", metavar="MODEL", help="an artifact, or model.onnx, which is compiled first")
-    parser.add_argument("inputs", nargs="*", metavar="X.npy", help="one for each input tensor")
+    parser.add_argument("artifact", metavar="MODEL", help=f"an artifact or, to be compiled first, {_SOURCES}")
+    parser.add_argument(
+        "inputs", nargs="*", metavar="X.npy", help="one for each input tensor, in order or as NAME=X.npy"
+    )
+    _add_input(parser)
     _add_dims(parser)
     parser.add_argument("--entry", metavar="NAME", help="the entry point, if there are several")
     parser.add_argument("--threads", type=_positive, metavar="N", help="default: one a core")
@@ -110,7 +118,7 @@ def _add_artifact_commands(commands: Any) -> None:
     parser = _command(commands, "compile", "write an artifact or a library", _compile)
     _add_target(parser)
     parser.add_argument("-o", "--output", metavar="PATH", help="the artifact, or the library's folder")
-    summary = "make the state that is never written constant; default: only for ONNX"
+    summary = "make the state that is never written constant; default: only for models from ONNX and PyTorch"
     parser.add_argument("--freeze", action=argparse.BooleanOptionalAction, help=summary)
     targets = f"any of {', '.join(TARGETS)}; default: all of this architecture"
     parser.add_argument("--target", dest="targets", nargs="+", action="extend", default=[], metavar="CPU", help=targets)

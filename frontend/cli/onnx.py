@@ -8,6 +8,7 @@ from pathlib import Path
 import gradkiln as gk
 from gradkiln.cli.errors import CommandError
 from gradkiln.cli.inputs import Input, Inputs
+from gradkiln.cli.keywords import by_place
 from gradkiln.cli.ranges import SizeRange, by_name
 from gradkiln.onnx import _graph
 
@@ -51,12 +52,13 @@ def _declared(graph: _graph.Graph, dims: Mapping[str, SizeRange]) -> Inputs:
 
 def _given(graph: _graph.Graph, given: Inputs, dims: Mapping[str, SizeRange]) -> Inputs:
     """Return the inputs of the command. Where `--dim` gives a range for one of their sizes, that is the example."""
-    if len(given.arguments) != len(graph.inputs):
+    if len(given.arguments) != len(graph.inputs) or given.constants:
         raise CommandError(_advice(graph))
+    placed = by_place([(x.keyword, x) for x in given.arguments], [x.name for x in graph.inputs])
     if any(size.is_fixed for size in dims.values()):
         raise CommandError("the inputs that are given have all their sizes; leave out --dim, or give it a range")
     arguments, ranges = [], list(given.ranges.values())
-    for declared, x in zip(graph.inputs, given.arguments, strict=True):
+    for declared, x in zip(graph.inputs, placed.values(), strict=True):
         decides = declared.name in graph.deciding
         if decides and x.elements is None:
             raise CommandError(f"the input {declared.name!r} decides a shape; {_advice(graph)}")
@@ -76,7 +78,7 @@ def _given(graph: _graph.Graph, given: Inputs, dims: Mapping[str, SizeRange]) ->
 def inputs_of(model: gk.onnx.Model, given: Inputs, ranges: Sequence[SizeRange]) -> Inputs:
     """Return the inputs that `--input` gives or else those that the model declares, with the `ranges` of `--dim`."""
     dims = by_name(ranges)
-    inputs = _given(model._graph, given, dims) if given.arguments else _declared(model._graph, dims)
+    inputs = _given(model._graph, given, dims) if given.arguments or given.constants else _declared(model._graph, dims)
     if unknown := [name for name in dims if name not in inputs.ranges]:
         shapes = (_named_shape(x, dims) for x in model._graph.inputs)
         names = dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, str))

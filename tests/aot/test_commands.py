@@ -176,3 +176,26 @@ def test_any_text_can_be_a_message(run):
     for count, error in ((3, ValueError), (2, IndexError)):
         with pytest.raises(error, match=re.escape(r"a\x00\x1b\ud800 %s")):
             gk.aot.load("m.gk")(np.zeros(count, np.int64), np.zeros(count, bool))
+
+
+@pytest.mark.parametrize(("body", "others"), [("x + y", ["--input", "f32[7]"]), ("x + table", [])])
+def test_a_size_is_not_advised_to_be_one_merely_because_that_broadcasts(run, body, others):
+    Path("adding.py").write_text(f"import gradkiln as gk\ntable = gk.ones(7)\ndef f(x, y=None): return {body}\n")
+    status, _, err = run("compile", "adding.py:f", "--input", "f32[n=1..64]", *others, "-o", "m.gk")
+    assert status == 1 and err.endswith("write n=7\n")
+
+
+def test_inputs_are_given_by_name(run):
+    Path("named.py").write_text("def f(x, unused=None, *, row, times=1): return x * times - row\n")
+    assert run("run", "named.py:f", "row=row.npy", "times=2", "x.npy", "-o", "out.npz", "--save", "m.gk")[0] == 0
+    assert np.array_equal(np.load("out.npz")["output"], 2 * X - X[1])
+    Path("x.npy").rename("lr=1.npy")
+    assert run("run", "m.gk", "x=lr=1.npy", "row=row.npy")[0] == run("run", "m.gk", "row.npy", "x=lr=1.npy")[0] == 0
+    assert run("run", "model.py:model", "lr=1.npy")[1].startswith("output: f32[2,2] = [[ 3.  3.]")
+    assert "'row' is given twice" in run("run", "m.gk", "row=row.npy", "row=row.npy")[2]
+
+
+def test_python_is_run_and_timed_without_an_artifact(run):
+    assert run("run", "model.py:entries", "row.npy", "--entry", "add")[1] == "output: f32[3] = [3. 4. 5.]\n"
+    assert "main at n=9: median" in run("bench", "model.py:model", "--input", "f32[n=1..64@9,3]", "--seconds", "0")[1]
+    assert "f32[4,5]" in run("dump", "gradkiln.nn:Linear(3, 5, bias=False)", "--input", "f32[4,3]")[1]

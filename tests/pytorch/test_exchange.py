@@ -16,7 +16,7 @@ torch = pytest.importorskip("torch")
 VIEWS = {
     "dense": lambda x: x,
     "permuted": lambda x: x.permute(2, 0, 1),
-    "gaps": lambda x: x[1:, ::2, 1:3],
+    "gaps": lambda x: x[:, ::2, 1:3],
     "expanded": lambda x: x[0, :, :1].expand(2, 3, 5),
     "scalar": lambda x: x[1, 1, 1],
     "empty": lambda x: x[:, :0],

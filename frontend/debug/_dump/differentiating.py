@@ -40,11 +40,12 @@ def with_backward(function: Callable[..., Any], examples: Sequence[Any]) -> Call
         example.requires_grad_(example.is_floating_point())
 
     @functools.wraps(function, updated=())
-    def both(*args: Any) -> Any:
+    def both(*args: Any, **kwargs: Any) -> Any:
         with enable_grad():
             # The function may write to its arguments, which it could not if they were the leaves.
             copies = iter([example.clone() for example in tensors])
-            outputs = _tensors_in(function(*(with_tensors(arg, copies) for arg in args)), "output")
+            args, kwargs = with_tensors((args, kwargs), copies)
+            outputs = _tensors_in(function(*args, **kwargs), "output")
         if getattr(modes.trace, "forward", None) is not None:
             raise CompileError("the function has a backward pass of its own; leave out --backward")
         tracked = [(path, output) for path, output in outputs if output.requires_grad]

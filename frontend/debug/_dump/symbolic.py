@@ -20,7 +20,7 @@ def with_symbols(function: Callable[..., Any], spec: EntrySpec) -> Callable[...,
     """Return a function whose arguments, which must be the examples of `spec`, have its sizes that vary."""
 
     @functools.wraps(function, updated=())
-    def declaring(*args: Any) -> Any:
+    def declaring(*args: Any, **kwargs: Any) -> Any:
         assert isinstance(modes.trace, Trace)
         sizes = modes.trace.sizes
         for (_, example), shape in zip(spec.inputs, spec.varying.declare(sizes.scope), strict=True):
@@ -29,6 +29,6 @@ def with_symbols(function: Callable[..., Any], spec: EntrySpec) -> Callable[...,
                 # Guards want a place at which to find each symbol. No call follows a dump, so any will do.
                 sizes.origins |= {name: Origin(name, example, Part.SHAPE) for name in spec.varying.roots}
                 shape_of(example)
-        return function(*args)
+        return function(*args, **kwargs)
 
     return declaring

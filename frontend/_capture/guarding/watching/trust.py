@@ -21,7 +21,7 @@ _LAYERS = (
     "gradkiln.amp.", "gradkiln.autograd._function.", "gradkiln.onnx._model.Model", "gradkiln._core.settings.",
     "gradkiln._core.grad_mode.GradMode.__call__", "gradkiln._ops.history.RemovableHandle", "gradkiln._core.pytree.",
     "gradkiln._capture.entry.", "gradkiln._capture.function.", "gradkiln._capture.modules.",
-    "gradkiln._pytorch.exported.module.", "gradkiln._pytorch.exported.containers.Record",
+    "gradkiln.aot._keywords.", "gradkiln._pytorch.exported.module.", "gradkiln._pytorch.exported.containers.Record",
 )  # fmt: skip
 # The tracer's own code, whose arguments do not count as read.
 _BOOKKEEPING = (
