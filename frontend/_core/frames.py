@@ -140,7 +140,7 @@ class Locator:
             own = user_location(self.backward)
             return self.rule.in_users_backward(own) if own else self.rule
         if source := self.source:
-            line = source if source.file else user_location(self._within) or source
-            return Location(line.file, line.line, ".".join(filter(None, (self.module, source.module))))
+            where = source if source.file else user_location(self._within) or source
+            return Location(where.file, where.line, ".".join(filter(None, (self.module, source.module))))
         line = user_location(self._within)
         return Location(*(line or ("", 0))[:2], self.module) if self.module else line

@@ -122,7 +122,7 @@ class _Interpreter:
         if len(results) != len(node.results):
             raise RuntimeError(f"it has {len(results)} results at these sizes, but was traced with {len(node.results)}")
         for declared, result in zip(node.results, results, strict=True):
-            if type(declared) is not Value:
+            if not isinstance(declared, Value):
                 if declared is not None and not self.numbers.match(declared, result):
                     raise RuntimeError(f"it gave {result}, where the model asserts {self.argument(declared)}")
             elif declared in self.graph.last_readers:

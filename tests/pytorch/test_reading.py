@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -387,3 +388,16 @@ def test_a_wrong_translation_is_caught(monkeypatch):
     monkeypatch.setitem(OPERATORS, "relu", OPERATORS["relu"]._replace(translate=lambda x: x[1:]))
     with pytest.raises(RuntimeError, match=r"relu.*float32\[2\], where PyTorch inferred float32\[3\]"):
         evaluate(graph, [gk.ones(3)])
+
+
+def test_a_value_is_freed_after_its_last_use(monkeypatch):
+    graph, seen, alive = graph_of(traced(lambda x: x.relu().relu().relu().relu(), data(3))), [], []
+
+    def relu(x):
+        alive.append(sum(reference() is not None for reference in seen))
+        seen.append(weakref.ref(result := gk.relu(x)))
+        return result
+
+    monkeypatch.setitem(OPERATORS, "relu", OPERATORS["relu"]._replace(translate=relu))
+    evaluate(graph, [gk.ones(3)])
+    assert alive == [0, 1, 1, 1]

@@ -38,7 +38,7 @@ def _as_strided_scatter(x: Any, source: Any, size: Any, stride: Any, storage_off
 
 def _without_masks(op: Any, x: Any, indices: Any, *rest: Any, **options: Any) -> Any:
     """Index by the places at which each mask is true."""
-    places = []
+    places: list[Any] = []
     for index in indices:
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
         if is_mask and not index.ndim:

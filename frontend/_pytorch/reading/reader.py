@@ -51,6 +51,8 @@ class _Unread(NamedTuple):
 
 
 def _name(node: fx.Node) -> str:
+    if node.target is operator.getitem:
+        return _name(node.args[0])
     if isinstance(node.target, torch._ops.OpOverload):
         return schema_of(node.target).name
     return node.name if node.op != "call_function" else getattr(node.target, "__name__", str(node.target))
