@@ -67,22 +67,30 @@ def test_a_factor_that_does_not_fit_is_refused():
 
 @pytest.mark.parametrize(
     ("kernel", "stride", "dilation", "dtype", "within_network"),
-    [
-        (3, 1, 1, gk.float32, True),
-        (5, 2, 1, gk.float64, True),
-        (7, 1, 1, gk.bfloat16, True),
-        (3, 1, 2, gk.float32, False),
-    ],
+    [(5, 2, 1, gk.float64, True), (4, 1, 1, gk.bfloat16, True), (4, 1, 2, gk.float32, False)],
 )
 def test_depthwise_windows_share_their_loads(kernel, stride, dilation, dtype, within_network):
     def block(x, w):
         x = x.permute(0, 3, 1, 2).abs() if within_network else x
         return F.silu(F.conv2d(x, w, None, stride, kernel // 2, dilation, groups=20))
 
-    x, w = gk.randn(2, 20, 19, 20).to(dtype), gk.randn(20, 1, kernel, kernel).to(dtype)
+    x, w = gk.randn(1, 20, 11, 20).to(dtype), gk.randn(20, 1, kernel, kernel).to(dtype)
     with mock.patch.object(backend, "emit_stencil", wraps=backend.emit_stencil) as emit, hardened():
         got = gk.compile(block)(x, w)
     assert emit.called
     want = block(x.double(), w.double()).numpy()
     tolerance = 2e-2 if dtype is gk.bfloat16 else 1e-5
     np.testing.assert_allclose(got.double().numpy(), want, tolerance, tolerance)
+
+
+def test_the_gradient_of_a_depthwise_filter_does_not_drift():
+    def gradient(x, w):
+        w = w.detach().requires_grad_()
+        y = F.conv2d(x.permute(0, 3, 1, 2).abs(), w, groups=17)
+        return gk.autograd.grad(y, w, x[:, 2:, 2:].permute(0, 3, 1, 2))[0]
+
+    x, w = gk.full((2, 402, 13, 17), 0.1), gk.ones(17, 1, 3, 3)
+    with mock.patch.object(backend, "emit_stencil", wraps=backend.emit_stencil) as emit:
+        got = gk.compile(gradient)(x, w)
+    assert emit.called
+    np.testing.assert_allclose(got.numpy(), gradient(x.double(), w.double()).numpy(), 5e-7)

@@ -304,19 +304,21 @@ def separable_gemm(dtype, target, length):
     return case.store(value, target, expected, (9 * row, 3 * row, row, 1))
 
 
-def windows(dtype, target, length):
+def windows(dtype, target, length, lines=2, taps=5):
     """A depthwise convolution, whose last block of windows is not whole."""
-    n, across, taps = length.size, 11, 5
-    rows = size_of(MANY_ROWS) if is_symbolic(n) else stencil._LARGE_POINTS // (across * 2 * taps * n) + 2
-    case, line, row = Case(length, (rows, across, 2, taps, n), reduction_axes=[2, 3]), (across + taps - 1) * n, n + GAP
-    x, w = case.numbers(dtype, rows + 1, across + taps - 1, n, below=4), case.numbers(dtype, 2, taps, n, below=4)
+    n, across = length.size, 11
+    rows = size_of(MANY_ROWS) if is_symbolic(n) else stencil._LARGE_POINTS // (across * lines * taps * n) + 2
+    case = Case(length, (rows, across, lines, taps, n), reduction_axes=[2, 3])
+    x = case.numbers(dtype, rows + lines - 1, across + taps - 1, n, below=4)
+    w = case.numbers(dtype, lines, taps, n, below=4)
+    line, row = (across + taps - 1) * n, n + GAP
     accesses = (
         loops.Access(case.operand(x, (line, n, 1)), (line, n, line, n, 1)),
         loops.Access(case.operand(w, (taps * n, n, 1)), (0, 0, taps * n, n, 1)),
     )
     product = case.add(loops.Apply(dtype, "mul", tuple(case.add(loops.Load(dtype, access)) for access in accesses)))
     total = case.add(loops.Reduction(dtype, "sum", product, is_scan=False))
-    expected = np.einsum("ranij,ijn->ran", np.lib.stride_tricks.sliding_window_view(x, (2, taps), (0, 1)), w)
+    expected = np.einsum("ranij,ijn->ran", np.lib.stride_tricks.sliding_window_view(x, (lines, taps), (0, 1)), w)
     return case.store(total, target, expected[:, :, None, None], (across * row, row, 0, 0, 1))
 
 
@@ -461,6 +463,7 @@ ALL_SCHEDULES = SCHEDULES | {
     "row_sums": Schedule(functools.partial(sums, False), lambda lanes: [*_short(lanes), *_long(4 * lanes)], _SUMS),
     "column_sums": Schedule(functools.partial(sums, True), _short, _SUMS),
     "softmax": Schedule(softmax, _beyond_the_row_cache, _FLOATS),
+    "long_windows": Schedule(functools.partial(windows, lines=24, taps=11), _in_chunks(stencil._CHUNK), _FLOATS),
     "cast_windows": Schedule(windows, _tails, tuple(itertools.product((F32, F64), DTYPES.values()))),
     "long_scan": Schedule(functools.partial(scan, True), _tails),
     **_attention("causal", "padded", "decoding"),
