@@ -1,7 +1,9 @@
 """Where gradkiln does not take one of PyTorch's objects, it says what that is and how to convert it."""
 
+import runpy
 import traceback
 import warnings
+from pathlib import Path
 
 import layer_table
 import op_table
@@ -114,3 +116,9 @@ def test_what_needs_no_conversion_works():
     assert OURS.to(torch.device("cpu")) is OURS
     assert torch.zeros(gk.tensor(2)).shape == (2,)
     assert torch.equal(torch.tensor(OURS), THEIRS)
+
+
+def test_a_pytorch_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.8.0+cpu"))
+    with pytest.raises(RuntimeError, match=r"needs PyTorch 2\.9 or newer .* this is 2\.8\.0"):
+        runpy.run_path(Path(gk.__file__).parent / "_pytorch" / "reading" / "__init__.py")
