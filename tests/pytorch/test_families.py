@@ -22,14 +22,15 @@ def batches(family):
 
 def step(model, batch):
     """Return the tensors among a model's outputs, and backpropagate through all of them."""
-    model.zero_grad()
     outputs = {key: value for key, value in model(**batch).items() if hasattr(value, "requires_grad")}
     sum((value * value).mean() for value in outputs.values()).backward()
     return {key: value.detach() for key, value in outputs.items()}
 
 
 def observed(model, outputs):
+    """Return all that a step has left, and clear the gradients."""
     gradients = {f"{path}.grad": p.grad for path, p in model.named_parameters() if p.grad is not None}
+    model.zero_grad()
     return {key: np.array(x.detach().numpy()) for key, x in (outputs | gradients | dict(model.named_buffers())).items()}
 
 
@@ -53,6 +54,8 @@ def test_every_weight_matters(name):
 def test_the_back_end(name):
     family = FAMILIES[name]
     model = randomized(family)
+    # A model's first call settles its configuration, which Dynamo cannot follow in one graph.
+    model(**batches(family)[0])
     twin = copy.deepcopy(model)
     torch.compiler.reset()
     compiled = torch.compile(twin, backend="gradkiln", fullgraph=True, options={"strict": True})
@@ -76,4 +79,4 @@ def test_from_torch(name):
     for batch in examples:
         converted = {key: gk.tensor(x.numpy()) if torch.is_tensor(x) else x for key, x in batch.items()}
         assert_same(observed(imported, compiled(imported, converted)), observed(model, step(model, batch)))
-    assert len(gk.debug.explain(compiled).traces) <= len(examples)
+    assert len(gk.debug.explain(compiled).traces) == 1

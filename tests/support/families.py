@@ -1,5 +1,6 @@
 """Tiny models of the families in `transformers` and `peft`, with random weights, and batches for them."""
 
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 import transformers as hf
 
 WORDS = 50
-ENCODER = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
 DECODER = ENCODER | {"vocab_size": WORDS, "num_attention_heads": 4, "num_key_value_heads": 2}
 VISION = ENCODER | {"image_size": 12, "patch_size": 4}
 TOKENS = {"vocab_size": WORDS, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -88,6 +89,13 @@ def made(model, **options):
     return build
 
 
+def gpt2():
+    model = made("GPT2LMHeadModel", **TOKENS, n_embd=16, n_layer=1, n_head=2)()
+    # Otherwise it logs a warning, at which Dynamo breaks the graph.
+    model.loss_type = "ForCausalLM"
+    return model
+
+
 def lora():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_alpha=6, target_modules=["q_proj", "v_proj", "down_proj"])
@@ -107,14 +115,14 @@ FAMILIES = {
     "roberta": Family(made("RobertaForMaskedLM", **ENCODER, **TOKENS), labelled_text),
     "distilbert": Family(
         made(
-            "DistilBertForSequenceClassification", **TOKENS, dim=16, n_layers=2, n_heads=2, hidden_dim=24, num_labels=3
+            "DistilBertForSequenceClassification", **TOKENS, dim=16, n_layers=1, n_heads=2, hidden_dim=24, num_labels=3
         ),
         classified_text,
     ),
-    "gpt2": Family(made("GPT2LMHeadModel", **TOKENS, n_embd=16, n_layer=2, n_head=2), labelled_text),
+    "gpt2": Family(gpt2, labelled_text),
     "llama": Family(made("LlamaForCausalLM", **DECODER), prompts, TEXT | {"labels": SENTENCES}),
     "qwen2": Family(
-        made("Qwen2ForCausalLM", **DECODER, use_sliding_window=True, sliding_window=3, max_window_layers=1),
+        made("Qwen2ForCausalLM", **DECODER, use_sliding_window=True, sliding_window=3, max_window_layers=0),
         labelled_text,
     ),
     "qwen3": Family(made("Qwen3ForCausalLM", **DECODER, head_dim=6, tie_word_embeddings=True), labelled_text),
@@ -132,7 +140,7 @@ FAMILIES = {
             relative_attention_max_distance=10,
         ),
         translations,
-        TEXT | {"labels": {0: "rows", 1: "answer"}},
+        TEXT | {"labels": {0: "rows", 1: "answer"}} if os.environ.get("GRADKILN_TEST_SWEEP") else None,
     ),
     "bart": Family(made("BartForConditionalGeneration", **SEQ2SEQ), translations),
     "whisper": Family(
@@ -158,8 +166,8 @@ FAMILIES = {
     "clip": Family(
         made(
             "CLIPModel",
-            text_config=ENCODER | TOKENS | {"eos_token_id": WORDS - 1, "num_hidden_layers": 1},
-            vision_config=VISION | {"num_hidden_layers": 1},
+            text_config=ENCODER | TOKENS | {"eos_token_id": WORDS - 1},
+            vision_config=VISION,
             projection_dim=8,
         ),
         captions,

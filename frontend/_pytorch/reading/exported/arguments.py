@@ -64,6 +64,7 @@ def read_tree(spec: Any, places: Iterator[int]) -> Tree:
 
 
 def _children(spec: Any) -> Sequence[Any]:
+    """PyTorch 2.9 has only the attribute, which later versions deprecate."""
     children: Sequence[Any] = spec.children() if hasattr(spec, "children") else spec.children_specs
     return children
 
@@ -168,7 +169,7 @@ def read_signature(program: Any, declared: Sequence[Any], forward: inspect.Signa
     inputs = tuple(itertools.starmap(Input, zip(paths, declared, strict=True)))
     parameters = forward.parameters.values() if forward else []
     own = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    conditions = map(_Conditions(arguments, inputs).read, getattr(program, "_guards_code", ()))
+    conditions = map(_Conditions(arguments, inputs).read, program._guards_code)
     return Signature(
         arguments,
         positional=(*names[:count], *own[count:]),
