@@ -14,7 +14,7 @@ from gradkiln._pytorch.operators.nn.gradients import pulled_back
 from gradkiln._pytorch.operators.record import translates
 from gradkiln._tensor import Tensor
 from gradkiln.ir.sizes import Dim, maximum
-from gradkiln.ir.types import I64
+from gradkiln.ir.types import BOOL, I64, TensorType
 
 # ATen's numbers for the modes of interpolation, and for those of padding.
 _LINEAR, _NEAREST, _CUBIC = range(3)
@@ -54,7 +54,8 @@ def _taps(coordinate: Operand, size: Dim, mode: int, padding: int, align_corners
         return [_Tap(_padded(below + step, size, padding, align_corners), cubic(d)) for step, d in distances]
     position = _padded(position, size, padding, align_corners)
     if mode == _NEAREST:
-        return [_Tap(position.detached().apply("rint"), position.full(1))]
+        # The weight is 1, but gives the grid a gradient of zeros.
+        return [_Tap(position.detached().apply("rint"), position.full(True, TensorType(BOOL, ())).where(1, position))]
     below = position.detached().apply("floor")
     return [_Tap(below, 1 - (position - below)), _Tap(below + 1, position - below)]
 

@@ -148,7 +148,9 @@ def _group_norm_backward(
     mask: Any,
 ) -> list[Tensor]:
     y, factor = _normalized(input, _in_groups(input, groups), (2, 3), mean, scale)
-    return _gradients(grad, y, factor, (2, 3), weight, (0, 3), _parameter(grad, (channels,), weight))
+    parameter = _parameter(grad, (channels,), weight)
+    # Unlike its kin, this op is inferred to give the input's gradient the dtype of the weight.
+    return _gradients(grad.to(parameter.dtype), y, factor, (2, 3), weight, (0, 3), parameter)
 
 
 @translates("instance_norm")
