@@ -12,7 +12,7 @@ from gradkiln.passes.fuse.ordering import order
 def fuse(graph: Graph) -> Graph:
     """Return `graph` with each working node in a kernel, and a `copy` wherever a value must lie in memory."""
     items, results = to_items(graph)
-    kernels = order(group(items), dict(zip(graph.writes, results[len(graph.outputs) :], strict=True)))
+    kernels = order(group(items, graph.writes), dict(zip(graph.writes, results[len(graph.outputs) :], strict=True)))
 
     builder = Builder(graph)
     computed: dict[Item, Symbol] = {}

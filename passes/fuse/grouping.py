@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -109,7 +110,8 @@ def _spreads_rows(layout: Layout, rows: Domain) -> bool:
 
 
 class _Grouper:
-    def __init__(self, items: list[Item]) -> None:
+    def __init__(self, items: list[Item], written: Container[Value]) -> None:
+        self.written = written
         self.groups: dict[Item, _Group] = {}
         self.row_domains = _row_domains(items)
 
@@ -154,9 +156,13 @@ class _Grouper:
         if len(missing) != 1:
             return False
         source, layout = missing[0]
-        if not isinstance(source, Item) or not is_reshape(layout, missing[0].type.numel):
+        if not is_reshape(layout, missing[0].type.numel):
             return False
-        is_shared = len(source.uses) > 1 or self.is_cheap(source, group)
+        if isinstance(source, Item):
+            is_shared = len(source.uses) > 1 or self.is_cheap(source, group)
+        else:
+            # An input is in memory anyway, but reading it later could keep a write to it from being made in place.
+            is_shared = source not in self.written
         return is_shared and typical(missing[0].type.nbytes) <= typical(item.node.types[0].nbytes)
 
     def work_of(self, item: Item, group: _Group, budget: int) -> float:
@@ -244,9 +250,9 @@ class _Grouper:
         self.groups[item] = home
 
 
-def group(items: list[Item]) -> list[list[Item]]:
-    """Return the items of each kernel, producers first."""
-    grouper = _Grouper(items)
+def group(items: list[Item], written: Container[Value]) -> list[list[Item]]:
+    """Return the items of each kernel, producers first. `written` are the inputs that the graph writes."""
+    grouper = _Grouper(items, written)
     for item in reversed(items):
         grouper.place(item)
     groups = dict.fromkeys(grouper.groups[item] for item in items)

@@ -64,6 +64,21 @@ def test_cheap_work_is_repeated_and_dear_work_is_stored(op, times):
     assert " ".join(kernels(graph)).split().count(op) == times
 
 
+def test_cheap_work_on_an_input_is_repeated_by_a_kernel_that_then_reads_that_instead():
+    graph = after(
+        "fuse",
+        """
+        input %x: f64[200,200]
+        input %w: f64[200,200]
+        %a: f64[200,200] = neg(%x)
+        %b: f64[200,200] = abs(%a)
+        %c: f64[200,200] = matmul(%b, %w)
+        %y: f64[200,200] = mul(%c, %a)
+        return %y""",
+    )
+    assert " ".join(kernels(graph)).split().count("neg") == 2
+
+
 def test_checks_run_first_and_in_order():
     graph = after(
         "fuse",
