@@ -149,7 +149,9 @@ def window_maximum(input: Tensor, axes: Sequence[Axis], return_indices: bool) ->
     index, is_inside = _image_indices(plain, axes)
     wins = (plain.eq(largest) | plain.is_nan()) & is_inside
     first = wins.where(index, math.prod(a.size for a in axes)).reduce("min", inner)
-    values = (wins & index.eq(first)).where(windows, 0).sum(inner) if windows.edge else largest
+    # The sum is there for its gradient alone, so compiled code never computes it.
+    edge = index.eq(first).where(windows, 0).sum(inner).edge if windows.edge else None
+    values = Operand(largest.data, largest.type, edge, fresh=True)
     return (wrap(values.reshape(shape)), wrap(first.reshape(shape))) if return_indices else wrap(values.reshape(shape))
 
 

@@ -6,11 +6,13 @@ import functools
 import math
 from typing import Any
 
-from gradkiln._core.tensors import as_dim, shape_of, wrap
-from gradkiln._ops.creation import arange, zeros_like
+from gradkiln._core.tensors import as_dim, read, shape_of, wrap
+from gradkiln._ops.creation import arange
 from gradkiln._pytorch.operators.nn.gradients import backward_of, pulled_back
 from gradkiln._pytorch.operators.record import translates
 from gradkiln._tensor import Tensor
+from gradkiln.ir.sizes import possible
+from gradkiln.ir.types import TensorType
 from gradkiln.nn import functional
 from gradkiln.nn.functional._convolution import Sizes, per_axis
 from gradkiln.nn.functional._pooling import (
@@ -27,12 +29,6 @@ from gradkiln.nn.functional._pooling import (
 
 def _of_floats(input: Any, *settings: Any) -> bool:
     return bool(input.dtype.is_floating_point)
-
-
-def _max_pool_backward(rank: int, grad: Tensor, input: Tensor, *rest: Any) -> Tensor:
-    *settings, indices = rest
-    axes = pooling_axes(rank, input, *settings)
-    return pulled_back(lambda x: window_elements(x, axes, indices), grad, input)[0]
 
 
 def _adaptive_avg_pool_backward(rank: int, grad: Tensor, input: Tensor) -> Tensor:
@@ -53,8 +49,22 @@ def _adaptive_max_pool(rank: int, input: Tensor, output_size: Any) -> tuple[Tens
 
 def _scattered(rank: int, grad: Tensor, input: Tensor, *rest: Any) -> Tensor:
     """Add each element of a gradient at its index in the flattened image. The last argument holds the indices."""
-    zeros = zeros_like(input).flatten(-rank)
-    return zeros.scatter_add(-1, rest[-1].flatten(-rank), grad.flatten(-rank)).reshape(input.shape)
+    *batch, channels = shape_of(input)[:-rank]
+    # Convolutions leave the channels last, and there neighbouring elements go to neighbouring places.
+    g, indices = (read(x.movedim(len(batch), -1).flatten(len(batch), -2)) for x in (grad, rest[-1]))
+    sizes = shape_of(input)[-rank:]
+    zeros = g.full(0, TensorType(g.dtype, (*batch, math.prod(sizes), channels)))
+    image = zeros.scatter(indices, g, len(batch), accumulate=True).reshape((*batch, *sizes, channels))
+    return wrap(image).movedim(-1, len(batch)).clone()
+
+
+def _max_pool_backward(rank: int, grad: Tensor, input: Tensor, *rest: Any) -> Tensor:
+    """Windows that overlap would take a pass over the image for each of their elements, so those scatter."""
+    *settings, indices = rest
+    axes = pooling_axes(rank, input, *settings)
+    if any(possible(axis.span > axis.stride) for axis in axes):
+        return _scattered(rank, grad, input, indices)
+    return pulled_back(lambda x: window_elements(x, axes, indices), grad, input)[0]
 
 
 translates("avg_pool1d", accepts=_of_floats)(functional.avg_pool1d)
