@@ -1,26 +1,35 @@
 """`torch.compile(backend="gradkiln")` against PyTorch's eager mode: what crosses the boundary, and how."""
 
 import copy
+import gc
+import logging
 import os
 import signal
 import threading
 import warnings
+import weakref
 
 import pytest
 
 import gradkiln as gk
 from gradkiln._capture.compiled import graph_listeners
+from gradkiln._pytorch.operators.record import OPERATORS
+from gradkiln.runtime.executable import Executable
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
+from gradkiln._pytorch.dynamo import part  # noqa: E402
+
 F = nn.functional
 
 
 @pytest.fixture(autouse=True)
-def fresh():
+def fresh(monkeypatch):
+    # While pytest's handlers are on this logger, PyTorch formats every graph for them.
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
     torch.compiler.reset()
     torch.manual_seed(0)
 
@@ -85,6 +94,7 @@ LAYOUTS = {
     "channels last": lambda: torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last),
     "windows": lambda: torch.randn(2, 3, 8).unfold(2, 5, 1),
     "negated": lambda: torch.randn(2, 3, 4, 5)._neg_view(),
+    "unaligned": lambda: torch.frombuffer(bytearray(481), dtype=torch.float32, offset=1).view(2, 3, 4, 5).normal_(),
     "empty": lambda: torch.randn(2, 0, 4, 5).mT,
 }
 
@@ -152,6 +162,15 @@ def test_an_output_may_be_written_before_backward():
     x = torch.randn(3, 4, requires_grad=True)
     compiled(lambda x: (x * 3).view(12))(x).mul_(2).sum().backward()
     assert (x.grad == 6).all()
+
+
+def test_a_graph_may_be_retained():
+    x, function = torch.zeros(3, requires_grad=True), compiled(lambda x: (x + 1).exp().log(), True)
+    function(x).sum().backward()
+    y = function(x).sum()
+    y.backward(retain_graph=True)
+    y.backward()
+    assert_close(x.grad, torch.full((3,), 3.0))
 
 
 # Sizes and numbers.
@@ -300,6 +319,19 @@ def test_a_checkpoint_sees_the_same_mask_again(where):
     assert_close(x.grad, 3 * y)
 
 
+def test_checkpoints_save_only_what_enters_each():
+    def function(x):
+        for _ in range(3):
+            x = checkpoint(lambda x: (x @ x).sin() @ x, x, use_reentrant=False)
+        return x
+
+    ours, saved = compiled(function), []
+    check(ours, function, lambda: [(torch.randn(4, 4) / 2).requires_grad_()])
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        ours(torch.randn(4, 4, requires_grad=True))
+    assert len(saved) == 3
+
+
 # Frozen weights.
 
 
@@ -335,6 +367,22 @@ def test_frozen_weights_are_never_stale(graphs):
             changes[0](first)
             assert_close(ours(first, x), first(x))
         assert [len(graph.inputs) for graph in graphs] == [2]
+
+
+def test_packed_weights_are_shared_and_go_with_the_model(monkeypatch):
+    constants = []
+    monkeypatch.setattr(
+        part, "Executable", lambda p: constants.append(list(map(weakref.ref, p.constants))) or Executable(p)
+    )
+    model, ours = nn.Linear(128, 256, bias=False), compiled(lambda model, x: model(x), freeze=True)
+    with torch.no_grad():
+        for x in (torch.randn(rows, 128) for rows in (9, 23, 70)):
+            assert_close(ours(model, x), model(x))
+    (static,), (dynamic,) = constants
+    assert static() is dynamic() and static().ctypes.data != model.weight.data_ptr()
+    del model
+    gc.collect()
+    assert static() is None
 
 
 def test_freezing_leaves_alone_what_is_trained():
@@ -382,6 +430,39 @@ def test_sizes_and_numbers_that_come_from_data():
     ours = compiled(function, strict=False)
     for values in ([1.0, -2, 3, 4], [-1.0, -1, -1, -2], [-1.0, 2, -3, -4], [1.0, 2, 3, 4]):
         check(ours, function, lambda: [torch.tensor(values, requires_grad=True)])  # noqa: B023
+
+
+def test_a_part_that_is_refused_while_it_is_recorded(monkeypatch):
+    def refuse(x):
+        raise NotImplementedError("not at these sizes")
+
+    monkeypatch.setitem(OPERATORS, "sin", OPERATORS["sin"]._replace(translate=refuse))
+    with pytest.warns(UserWarning, match="sin.*not at these sizes"):
+        check(
+            compiled(lambda x: x.sin() * x.shape[0], True, strict=False),
+            lambda x: x.sin() * 3,
+            lambda: [torch.randn(3)],
+        )
+    with pytest.raises(NotImplementedError, match="not at these sizes"):
+        compiled(lambda x: x.sin() + 1)(torch.randn(3))
+
+
+@pytest.mark.filterwarnings("ignore:gradkiln cannot compile")
+def test_control_flow_and_custom_ops_that_write():
+    @torch.library.custom_op("gradkiln_tests::halve_", mutates_args=["x"])
+    def halve_(x: torch.Tensor) -> None:
+        x.div_(2)
+
+    def function(x):
+        before = x + 1
+        halve_(x)
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (before,)) * x
+
+    ours = compiled(function, strict=False)
+    for sign in (1, -1):
+        x = torch.full((3,), 2.0 * sign)
+        assert_close(ours(x), sign * (torch.sin if sign > 0 else torch.cos)(torch.full((3,), 2.0 * sign + 1)))
+        assert (x == sign).all()
 
 
 def test_other_devices_and_subclasses():
@@ -436,6 +517,22 @@ def test_threads_and_fork():
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_ctrl_c_leaves_the_state_and_the_function_whole(monkeypatch):
+    def function(count, x):
+        count.add_((x @ x).sum())
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+
+    ours, count, x = compiled(function), torch.zeros(()), torch.ones(4, 4)
+    for owner, name in [(part, "run_passes"), (Executable, "_run_steps")]:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(owner, name, interrupted)
+            ours(count, x)
+    ours(count, x)
+    assert count == 64 and gc.isenabled()
 
 
 def test_the_debugging_tools(tmp_path, monkeypatch):

@@ -45,7 +45,10 @@ class _Compilers:
         inputs = module.graph.find_nodes(op="placeholder")
         names = dict(zip(inputs, self._input_names, strict=True)) if len(inputs) == len(self._input_names) else {}
         if self._is_guarded:
-            self._note_writes(torch._guards.TracingContext.get().fw_metadata.input_info)
+            metadata = torch._guards.TracingContext.get().fw_metadata
+            self._note_writes(metadata.input_info)
+            # No backward program writes to what was saved, so `retain_graph` always works.
+            metadata.bw_donated_idxs = []
         (output,) = module.graph.find_nodes(op="output")
         seen = len(output.args[0]) if self._saved_from is None else self._saved_from
         saved = set(output.args[0][seen:]) - {nodes.base_of(x) for x in output.args[0][:seen] if nodes.is_tensor(x)}
@@ -122,7 +125,7 @@ def compile_fx_graph(
     def call(*inputs: Any) -> Any:
         return module(*inputs) if modes.eager else compiled(*inputs)
 
-    return torch._dynamo.disable(call)  # type: ignore[no-any-return]
+    return call
 
 
 # `torch.compiler.reset()` calls it.

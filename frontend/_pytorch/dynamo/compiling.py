@@ -9,7 +9,7 @@ from torch import fx
 
 from gradkiln._pytorch.dynamo import nodes
 from gradkiln._pytorch.dynamo.options import Options, report_lacking
-from gradkiln._pytorch.dynamo.part import Part, Signature
+from gradkiln._pytorch.dynamo.part import Part, Refused, Signature
 from gradkiln._pytorch.dynamo.recording import Bounds
 from gradkiln._pytorch.dynamo.splitting import Piece, Splitter
 from gradkiln._pytorch.graph import Graph
@@ -33,7 +33,7 @@ class Roles(NamedTuple):
 
 
 class Split:
-    """A graph in parts, each of which has been read. `lacking` says what is left to PyTorch, with a line that uses it."""
+    """A graph in parts, each of which has been read. `lacking` is what PyTorch runs, with a line that uses it."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         reasons: dict[fx.Node, str] = {}
@@ -65,7 +65,7 @@ class Split:
                 [place for place, node in enumerate(piece.inputs) if node in roles.weights and node not in written],
                 [node in roles.saved for node in piece.outputs],
             )
-            parts[stage] = _as_function(Part(self._graphs[stage], signature))
+            parts[stage] = _as_function(Part(self._graphs[stage], signature), piece.module, options)
         forward = self._splitter.joined(parts).forward
 
         def run(arguments: list[Any]) -> Any:
@@ -77,11 +77,19 @@ class Split:
         return run
 
 
-def _as_function(part: Part) -> Callable[..., Any]:
-    """Return a target for an FX node."""
+def _as_function(part: Part, module: fx.GraphModule, options: Options) -> Callable[..., Any]:
+    """Return a target for an FX node. If the part is refused, PyTorch runs its `module`."""
+    is_refused = False
 
-    def gradkiln_part(values: tuple[Any, ...], tensors: tuple[Any, ...]) -> list[Any]:
-        return part.run(values, tensors)
+    def gradkiln_part(values: tuple[Any, ...], tensors: tuple[Any, ...]) -> Any:
+        nonlocal is_refused
+        if not is_refused:
+            try:
+                return part.run(values, tensors)
+            except Refused as error:
+                report_lacking({f"the ops around one that it refuses ({error})": None}, options)
+                is_refused = True
+        return module(*values, *tensors)
 
     return gradkiln_part
 

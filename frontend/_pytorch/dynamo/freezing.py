@@ -10,7 +10,7 @@ from __future__ import annotations
 import ctypes
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,13 +30,16 @@ def _words(tensor: Any) -> range:
 
 def can_freeze(tensor: Any) -> bool:
     """Whether a write to the tensor would be noticed. One that was made under `inference_mode` has no version."""
-    return not tensor.is_inference() and bool(_words(tensor))
+    return not tensor.is_inference() and bool(tensor.data_ptr() and _words(tensor))
 
 
 class Frozen:
-    """The state of the tensors at some `places` among a part's inputs. It keeps none of them alive."""
+    """The state of the tensors at some `places` among a part's inputs. It keeps none of them alive.
 
-    def __init__(self, tensors: Sequence[Any], places: Sequence[int]) -> None:
+    `on_freed` is called when one of them is freed.
+    """
+
+    def __init__(self, tensors: Sequence[Any], places: Sequence[int], on_freed: Callable[[], None]) -> None:
         self.places = places
         weights = [tensors[place] for place in places]
         self.addresses = [weight.data_ptr() for weight in weights]
@@ -44,7 +47,12 @@ class Frozen:
         # Another tensor may come to lie where one was freed.
         freed: list[object] = []
         self._freed = freed
-        self._storages = [weakref.ref(weight.untyped_storage(), freed.append) for weight in weights]
+
+        def note(storage: object) -> None:
+            freed.append(storage)
+            on_freed()
+
+        self._storages = [weakref.ref(weight.untyped_storage(), note) for weight in weights]
         words = [_words(weight) for weight in weights]
         # The ends are often padding, which training leaves alone.
         spread = [each[len(each) * (2 * n + 1) // (2 * _SAMPLES + 1)] for each in words for n in range(_SAMPLES)]
@@ -56,11 +64,6 @@ class Frozen:
 
     def _sampled(self) -> bytes:
         return self._memory[self._indices].tobytes()
-
-    @property
-    def is_gone(self) -> bool:
-        """Whether some weight has been freed."""
-        return bool(self._freed)
 
     def holds(self, tensors: Sequence[Any], addresses: Sequence[int]) -> bool:
         """Whether a call's tensors, which lie at these addresses, have the same weights."""

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 
-NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
+from gradkiln._pytorch.reading.plain import SYMBOLIC
 
 
 def fake(node: fx.Node) -> Any:
@@ -20,6 +20,11 @@ def fake(node: fx.Node) -> Any:
 def is_tensor(node: Any) -> bool:
     """Whether this is a node whose result is one tensor."""
     return isinstance(node, fx.Node) and isinstance(fake(node), torch.Tensor)
+
+
+def is_number(node: fx.Node) -> bool:
+    """Whether the node's result is a number, symbolic or not."""
+    return isinstance(fake(node), (*SYMBOLIC, int, float))
 
 
 def is_op(node: fx.Node) -> bool:
@@ -79,5 +84,5 @@ def is_dense(tensor: Any) -> bool:
 def symbols_in(node: fx.Node) -> set[Any]:
     """Return the symbols on which a number depends, or the sizes, strides and offsets of a node's tensors."""
     results = fake(node) if isinstance(fake(node), list | tuple) else [fake(node)]
-    symbolic = [x for x in results if isinstance(x, NUMBERS[:3]) or getattr(x, "_has_symbolic_sizes_strides", False)]
+    symbolic = [x for x in results if isinstance(x, SYMBOLIC) or getattr(x, "_has_symbolic_sizes_strides", False)]
     return set(free_symbols(symbolic)) if symbolic else set()

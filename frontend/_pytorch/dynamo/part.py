@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 from collections import Counter
@@ -15,7 +16,7 @@ from gradkiln._capture.cache import MAX_TRACES, MISSES_BEFORE_WARNING, counters
 from gradkiln._capture.compiled import CompiledGraph, announce
 from gradkiln._capture.notices import warn_of_retracing
 from gradkiln._capture.recording.sizes import exactly
-from gradkiln._core.modes import modes
+from gradkiln._core.modes import CompileError, modes
 from gradkiln._pytorch.dynamo.freezing import Frozen, can_freeze
 from gradkiln._pytorch.dynamo.memory import Geometry, Results, conformed, geometry
 from gradkiln._pytorch.dynamo.recording import Bounds, Recording
@@ -28,10 +29,15 @@ from gradkiln.runtime.executable import Executable
 from gradkiln.runtime.storage import CPU
 
 _MOST_PLANS = 256
-# A weight that has changed so often is an ordinary input from then on.
+# A weight is an ordinary input once it has changed so often, each time within so many calls of being frozen.
 _MOST_CHANGES = 2
+_FEW_CALLS = 16
 _SCALAR_BYTES = 8
 _address = torch._C.TensorBase.data_ptr
+
+
+class Refused(Exception):
+    """Recording a part has shown that gradkiln cannot do something in it."""
 
 
 class Signature(NamedTuple):
@@ -78,12 +84,19 @@ class _Plan(NamedTuple):
     outputs: list[Geometry]
 
 
-class _Variant(NamedTuple):
-    """The programs for one set of weights, and their plans by the values of the symbols."""
+class _Variant:
+    """The programs for one set of weights, and their plans by the values of the symbols. They go with the weights."""
 
-    frozen: Frozen
-    programs: list[_Program]
-    plans: dict[tuple[Any, ...], _Plan]
+    def __init__(self, tensors: Sequence[Any], places: Sequence[int]) -> None:
+        programs, plans = list[_Program](), dict[tuple[Any, ...], _Plan]()
+
+        def clear() -> None:
+            programs.clear()
+            plans.clear()
+
+        self.frozen = Frozen(tensors, places, clear)
+        self.programs, self.plans = programs, plans
+        self.calls = 0
 
 
 class Part:
@@ -123,6 +136,7 @@ class Part:
     def _variant_for(self, tensors: Sequence[Any], addresses: Sequence[int]) -> _Variant | None:
         for variant in self._variants:
             if variant.frozen.holds(tensors, addresses):
+                variant.calls += 1
                 return variant
         return None
 
@@ -130,11 +144,12 @@ class Part:
         """Drop the programs whose weights are out of date, and freeze those of a call."""
         outdated = [variant.frozen.outdated(tensors, addresses) for variant in self._variants]
         kept = [variant for variant, places in zip(self._variants, outdated, strict=True) if not places]
-        self._changes.update({place for places in outdated for place in places})
+        brief = [places for old, places in zip(self._variants, outdated, strict=True) if old.calls < _FEW_CALLS]
+        self._changes.update(set[int]().union(*brief))
         if len(kept) >= MAX_TRACES:
             self._changes.update(dict.fromkeys(kept[-1].frozen.moved(addresses), _MOST_CHANGES))
         steady = [place for place in self._signature.weights if self._changes[place] < _MOST_CHANGES]
-        variant = _Variant(Frozen(tensors, [place for place in steady if can_freeze(tensors[place])]), [], {})
+        variant = _Variant(tensors, [place for place in steady if can_freeze(tensors[place])])
         self._variants = [*kept, variant]
         return variant
 
@@ -187,9 +202,10 @@ class Part:
             return _Program(recording)
 
         if values:
-            try:
+            # What runs at fixed sizes must also run once they vary, and an error should speak of plain numbers.
+            with contextlib.suppress(Exception):
                 return attempt(signature.bounds)
-            except (ArithmeticError, ValueError, RuntimeError):
-                # What runs at fixed sizes must also run once they vary, and an error should speak of plain numbers.
-                pass
-        return attempt(None)
+        try:
+            return attempt(None)
+        except (NotImplementedError, CompileError) as error:
+            raise Refused(str(error)) from error

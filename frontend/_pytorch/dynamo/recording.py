@@ -20,7 +20,7 @@ from gradkiln._pytorch.evaluation import evaluate
 from gradkiln._pytorch.formulas import value_of
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Graph, Value
-from gradkiln.ir.layout import Layout, dense, is_permutation, may_repeat, memory_order
+from gradkiln.ir.layout import Layout, dense, is_permutation, may_repeat, memory_order, same_shape
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.sizes import UNBOUNDED, SizeSymbol, at_hints, holds, refined
 from gradkiln.ir.sizes.polynomials import Polynomial
@@ -160,7 +160,8 @@ class Recording:
         trace, layout = self._trace, self._layout_of(declared)
         value = trace.read(tensor)
         shape = impl_of(tensor).layout.shape
-        assert all(holds(ours == theirs) for ours, theirs in zip(shape, layout.shape, strict=True))
+        if not same_shape(shape, layout.shape):
+            raise NotImplementedError(f"a result of shape {list(shape)}, where PyTorch has {list(layout.shape)}")
         layout = refined(layout)
         type = _memory_type(declared.dtype, layout)
         if may_repeat(at_hints(layout)) or not is_permutation(layout, type.numel):

@@ -18,10 +18,11 @@ from torch._functorch.partitioners import default_partition, must_recompute
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from gradkiln._pytorch.dynamo import nodes
-from gradkiln._pytorch.dynamo.nodes import base_of, fake, is_tensor, maker_of
+from gradkiln._pytorch.dynamo.nodes import base_of, fake, is_number, is_tensor, maker_of
 
 aten = torch.ops.aten
 _TAG = "partitioner_tag"
+_FORWARD_WRITE = "must_be_in_forward"
 
 
 def _forward_nodes(graph: fx.Graph, outputs: int) -> list[fx.Node]:
@@ -43,28 +44,17 @@ class _Saving:
         self._outputs = outputs
         self._forward = dict.fromkeys(_forward_nodes(graph, outputs))
         calls = (node for node in graph.nodes if node.op not in ("placeholder", "output"))
-        self._backward = [node for node in calls if node not in self._forward and not self._is_forward_write(node)]
+        self._backward = [node for node in calls if node not in self._forward and node.meta.get(_TAG) != _FORWARD_WRITE]
         self._written = {
             base_of(node.args[0]) for node in graph.nodes if nodes.is_write(node) and is_tensor(node.args[0])
         }
         # What eager mode would keep. It may be that none of these is saved in the end.
         self._read = {
-            base_of(x)
-            for node in self._backward
-            for x in node.all_input_nodes
-            if is_tensor(x) and not self._is_number(node)
+            base_of(x) for node in self._backward for x in node.all_input_nodes if is_tensor(x) and not is_number(node)
         }
         self._copies: dict[fx.Node, fx.Node] = {}
         self._is_at_hand = functools.cache(self._find_at_hand)
         self._images = self._find_images()
-
-    @staticmethod
-    def _is_forward_write(node: fx.Node) -> bool:
-        return bool(node.meta.get(_TAG) == "must_be_in_forward")
-
-    @staticmethod
-    def _is_number(node: fx.Node) -> bool:
-        return isinstance(fake(node), nodes.NUMBERS)
 
     def _find_images(self) -> set[fx.Node]:
         """Return the results that a program keeps channels last: those of convolutions, and all that follow alike."""
@@ -90,14 +80,20 @@ class _Saving:
 
     def _is_repeated(self, node: fx.Node) -> bool:
         maker = maker_of(node)
-        if node not in self._forward or not nodes.is_op(maker) or self._is_number(node) or nodes.is_write(maker):
+        if node not in self._forward or not nodes.is_op(maker) or is_number(node) or nodes.is_write(maker):
             return False
         if any(base_of(operand) in self._written for operand in maker.all_input_nodes):
             return False
         if must_recompute(maker):
             # Random numbers are kept, and so are the results whose sizes come from data.
-            return not _draws(maker) and not maker.meta.get("unbacked_bindings")
+            return not (_draws(maker) or maker.meta.get("unbacked_bindings") or self._enters_checkpoint(node))
         return nodes.is_view(node) or self._is_cheap(node)
+
+    def _enters_checkpoint(self, node: fx.Node) -> bool:
+        """Whether a result of one checkpoint goes into another, which is to start from there."""
+        region = maker_of(node).meta.get("ac_graph_id")
+        users = (user for user in node.users if user in self._forward and user.target is not operator.getitem)
+        return any(must_recompute(user) and user.meta.get("ac_graph_id") != region for user in users)
 
     def _call(self, like: fx.Node, tag: str, result: Any, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         node = self._graph.call_function(op, args, kwargs)
@@ -106,8 +102,15 @@ class _Saving:
 
     def _for_backward(self, node: fx.Node) -> fx.Node:
         """Return what the backward pass uses for a value. New nodes go where the graph is inserting."""
-        if node not in self._copies:
-            self._copies[node] = self._new_copy(node)
+        # A checkpoint may be deeper than Python's stack.
+        waiting = [node]
+        while node not in self._copies:
+            last = waiting[-1]
+            operands = last.all_input_nodes if last not in self._copies and self._is_repeated(last) else ()
+            if missing := [operand for operand in operands if operand not in self._copies]:
+                waiting += missing
+            elif waiting.pop() not in self._copies:
+                self._copies[last] = self._new_copy(last)
         return self._copies[node]
 
     def _new_copy(self, node: fx.Node) -> fx.Node:
@@ -117,7 +120,8 @@ class _Saving:
             copy.meta.pop("recompute", None)
             copy.meta[_TAG] = "is_backward"
             return copy
-        if node in self._forward and maker.target is aten.native_dropout.default and must_recompute(maker):
+        is_dropout = node in self._forward and maker.target is aten.native_dropout.default
+        if is_dropout and must_recompute(maker) and not self._enters_checkpoint(node):
             mask = next((user for user in maker.users if user.args[1] == 1), None)
             source, p, is_training = maker.args
             if mask not in (None, node) and is_training and type(p) is float and p < 1:
@@ -143,7 +147,7 @@ class _Saving:
             # In order, so that the search never goes deep.
             self._is_at_hand(node)
         for node in self._backward:
-            if not self._is_number(node) and node.target is not operator.getitem:
+            if not is_number(node) and node.target is not operator.getitem:
                 with self._graph.inserting_before(node):
                     for operand in node.all_input_nodes:
                         if operand in self._forward:

@@ -21,10 +21,9 @@ from gradkiln._pytorch.dynamo import nodes
 from gradkiln._pytorch.dynamo.nodes import base_of, fake, is_tensor, maker_of
 from gradkiln._pytorch.formulas import value_of
 from gradkiln._pytorch.graph import Symbol
-from gradkiln._pytorch.reading.plain import Converter
+from gradkiln._pytorch.reading.plain import SYMBOLIC, Converter
 
 aten = torch.ops.aten
-_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 _BEFORE_ALL = -1
 
 
@@ -42,11 +41,13 @@ class Piece(NamedTuple):
 
 
 def _is_query(node: fx.Node) -> bool:
-    return getattr(node.target, "overloadpacket", node.target) in _QUERIES
+    """Whether the node asks about a tensor's sizes or strides."""
+    is_builtin = nodes.is_op(node) and node.target.namespace in ("aten", "prim")
+    return is_builtin and nodes.is_number(node) and not nodes.has_tag(node, torch.Tag.data_dependent_output)
 
 
 def _bare_symbol(number: Any) -> Any:
-    return number.node.expr if isinstance(number, nodes.NUMBERS[:3]) and number.node.expr.is_Symbol else None
+    return number.node.expr if isinstance(number, SYMBOLIC) and number.node.expr.is_Symbol else None
 
 
 def _formula(number: Any, symbols: list[Any]) -> Callable[..., Any]:
@@ -56,6 +57,13 @@ def _formula(number: Any, symbols: list[Any]) -> Callable[..., Any]:
         return value_of(formula, dict(zip(names, values, strict=True)))
 
     return size
+
+
+def _returned(node: fx.Node) -> fx.Node | None:
+    """A write returns its target, and some ops have None among their results."""
+    if node.target is operator.getitem and isinstance(results := fake(node.args[0]), list | tuple):
+        return None if results[node.args[1]] is None else node
+    return node.args[0] if nodes.is_write(node) else node
 
 
 def _by_name(symbols: Iterable[Any]) -> list[Any]:
@@ -69,13 +77,15 @@ class Splitter:
         self._module = module
         self._nodes = [node for node in module.graph.nodes if node.op != "output"]
         (output,) = module.graph.find_nodes(op="output")
-        # A write returns its target.
-        self._results = [x.args[0] if isinstance(x, fx.Node) and nodes.is_write(x) else x for x in output.args[0]]
+        self._results = list(fx.map_arg(output.args[0], _returned))
         # The nodes that PyTorch runs, with the inputs. Those that float are not in `_stages`.
         self._theirs: set[fx.Node] = set()
         self._stages: dict[fx.Node, int] = {}
         # For each symbol, a node of PyTorch's, and any query that gets the symbol's value from its result.
         self._sources: dict[Any, tuple[fx.Node, tuple[Any, ...]]] = {}
+        # The bases of the views that PyTorch makes.
+        self._viewed: set[fx.Node] = set()
+        self._floating: dict[fx.Node, set[fx.Node]] = {}
         self.writes = list(filter(nodes.is_write, self._nodes))
         self._schedule(lacking)
         self._keep_sole_views()
@@ -107,7 +117,9 @@ class Splitter:
             return (node,)
         if self._is_formula(node):
             return [self._sources[symbol][0] for symbol in nodes.symbols_in(node)]
-        return self._needs(node)
+        if node not in self._floating:
+            self._floating[node] = self._needs(node)
+        return self._floating[node]
 
     def _needs(self, node: fx.Node) -> set[fx.Node]:
         return {anchor for operand in node.all_input_nodes for anchor in self._anchors(operand)}
@@ -118,7 +130,7 @@ class Splitter:
     def _floats(self, node: fx.Node) -> bool:
         if node.target is operator.getitem:
             return node.args[0] not in self._stages
-        is_arithmetic = isinstance(fake(node), nodes.NUMBERS) and (_is_query(node) or not nodes.is_op(node))
+        is_arithmetic = _is_query(node) or (nodes.is_number(node) and not nodes.is_op(node))
         return node.op == "get_attr" or is_arithmetic or nodes.is_view(node)
 
     def _is_theirs(self, node: fx.Node, lacking: Container[fx.Node]) -> bool:
@@ -129,12 +141,10 @@ class Splitter:
             return node in lacking or base_of(node) in self._theirs
         return node in lacking or (nodes.is_op(node) and fake(node) is None and not any(map(is_tensor, node.args)))
 
-    def _may_write(self, node: fx.Node, stage: int) -> bool:
-        """Whether a part may write in place: without a stage of its own, and with no other input in that memory."""
-        target = node.args[0]
-        is_shared = any(other is not target and base_of(other) is target for other in self._theirs)
-        is_idle = stage > max((n for other, n in self._stages.items() if other not in self._theirs), default=0)
-        return target.op == "placeholder" and nodes.is_dense(fake(target)) and not is_shared and not is_idle
+    def _may_write(self, target: Any) -> bool:
+        """Whether a part may write in place, which it does to all of a span in which no other input may lie."""
+        is_input = is_tensor(target) and target.op == "placeholder"
+        return is_input and nodes.is_dense(fake(target)) and target not in self._viewed
 
     def _schedule(self, lacking: Container[fx.Node]) -> None:
         inputs = self._module.graph.find_nodes(op="placeholder")
@@ -144,7 +154,7 @@ class Splitter:
             self._note_symbols(node)
         # The earliest stage of a part after the last write, and after all nodes so far; that of PyTorch's next effect.
         after_write, after_all, next_effect = 0, 0, _BEFORE_ALL
-        has_written = False
+        last_part, has_written = 0, False
         for node in self._nodes[len(inputs) :]:
             is_theirs = self._is_theirs(node, lacking)
             if not is_theirs and self._floats(node):
@@ -157,7 +167,8 @@ class Splitter:
             stage = max([after_write, *(self._stages[need] + (need in self._theirs) for need in needs)])
             if nodes.is_write(node):
                 stage = max(stage, after_all)
-                is_theirs = is_theirs or not self._may_write(node, stage)
+                # A write is not worth a part of its own.
+                is_theirs = is_theirs or stage > last_part or not self._may_write(node.args[0])
             if is_theirs:
                 stage = max([after_write - 1, *(self._stages[need] for need in needs)])
                 if nodes.is_write(node) or has_written:
@@ -171,6 +182,9 @@ class Splitter:
             after_all = max(after_all, stage + is_theirs)
             if is_theirs:
                 self._note_symbols(node)
+                self._viewed.add(base_of(node))
+            else:
+                last_part = max(last_part, stage)
             if nodes.is_write(node):
                 after_write, has_written = after_all, True
 
@@ -188,6 +202,7 @@ class Splitter:
             is_whole = nodes.is_dense(result) and statically_known_true(result.storage_offset() == 0)
             if is_ready and is_whole and not nodes.is_write(base):
                 self._stages[node] = self._stages[base]
+        self._floating.clear()
 
     # Graphs.
 
@@ -226,7 +241,7 @@ class Splitter:
                 numbers = tuple(map(symbol, names))
                 if node not in self._stages or (self._stages[node] == stage and node not in self._theirs):
                     copies[node] = self._copy(node, graph, get, symbol)
-                elif isinstance(fake(node), nodes.NUMBERS):
+                elif nodes.is_number(node):
                     copies[node] = graph.call_function(_formula(fake(node), names), numbers)
                     copies[node].meta["val"] = fake(node)
                 else:

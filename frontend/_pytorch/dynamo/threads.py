@@ -33,7 +33,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 @functools.cache
 def _openmp() -> tuple[int, int] | None:
-    """Return the addresses of the functions that start a parallel region and number its threads, if PyTorch has them."""
+    """Return where OpenMP starts a parallel region and numbers its threads, if PyTorch has such functions."""
     library = ctypes.CDLL(torch._C.__file__)
     try:
         start, number = library.GOMP_parallel, library.omp_get_thread_num
