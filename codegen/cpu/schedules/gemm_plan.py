@@ -195,7 +195,7 @@ def _choose_m_and_tile(gemm: Gemm, axes: Axes, n: Dimension, target: Target) -> 
     def cycles_per_row(option: tuple[Dimension, RegisterTile]) -> float:
         m, tile = option
         rows = max(_least(m.length), _TRUSTED_ROWS) if is_symbolic(m.length) else m.length
-        is_scattered = m.stride != 1 and is_long_k_stride(gemm.a_k_strides[-1], gemm.dtype)
+        is_scattered = possible(m.stride != 1) and is_long_k_stride(gemm.a_k_strides[-1], gemm.dtype)
         return tile.cycles(rows, columns) / rows * (_SCATTERED_SLOWDOWN if is_scattered else 1)
 
     return min(((m, best_tile(m)) for m in options), key=cycles_per_row)
