@@ -1,6 +1,7 @@
 """The translations of `torch.nn.functional`'s ops against PyTorch, by both routes: results, gradients and buffers."""
 
 import copy
+import itertools
 import os
 
 import pytest
@@ -9,28 +10,26 @@ import gradkiln as gk
 
 torch = pytest.importorskip("torch")
 
-from pytorch_layers import FAMILIES, Family, trained  # noqa: E402
+from pytorch_layers import FAMILIES, Family, normalizations, trained  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:LSTM with projections")
 
-TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.bfloat16: 5e-2}
+# Even in float64, PyTorch's gradient of `hardsigmoid` is a float32 sixth.
+TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.bfloat16: 5e-2}
 SHAPES = [(3, 4, 9, 7), (5, 4, 10, 12)]
-VARIANTS = [(dtype, dynamic) for dtype in TOLERANCES for dynamic in (False, True)]
 
 
 def cases(*usual):
-    """Run each family in the usual variants, or in a sweep in all."""
-    variants = VARIANTS if os.environ.get("GRADKILN_TEST_SWEEP") else usual
-    return pytest.mark.parametrize(
-        ("family", "dtype", "dynamic"),
-        [
-            pytest.param(family, dtype, dynamic, id=f"{family.__name__}-{str(dtype)[6:]}-{'dynamic' * dynamic}")
-            for family in FAMILIES
-            for dtype, dynamic in variants
-        ],
-    )
+    """Run each family at fixed sizes in the usual dtypes, and one at symbolic sizes. A sweep runs every variant."""
+    chosen = [(family, dtype, False) for family in FAMILIES for dtype in usual] + [(normalizations, usual[0], True)]
+    if os.environ.get("GRADKILN_TEST_SWEEP"):
+        chosen = list(itertools.product(FAMILIES, TOLERANCES, (False, True)))
+    names = [
+        f"{family.__name__}-{str(dtype)[6:]}-{'dynamic' if dynamic else 'fixed'}" for family, dtype, dynamic in chosen
+    ]
+    return pytest.mark.parametrize(("family", "dtype", "dynamic"), chosen, ids=names)
 
 
 def built(family, dtype):
@@ -75,7 +74,7 @@ def ours(tensor):
     return gk.from_dlpack(tensor.detach().clone()).requires_grad_(tensor.requires_grad)
 
 
-@cases((torch.float32, False))
+@cases(torch.float32)
 def test_the_back_end_gives_pytorchs_results(family, dtype, dynamic):
     model = built(family, dtype)
     twin = copy.deepcopy(model)
@@ -86,7 +85,7 @@ def test_the_back_end_gives_pytorchs_results(family, dtype, dynamic):
             assert_same(found, outcome(model, model, images(model, shape, dtype)), dtype)
 
 
-@cases((torch.float64, True), (torch.bfloat16, False))
+@cases(torch.float64, torch.bfloat16)
 def test_an_imported_model_gives_pytorchs_results(family, dtype, dynamic):
     model = built(family, dtype)
     sizes = [[dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)] * len(model)] if dynamic else None

@@ -87,6 +87,7 @@ def activations():
         "sigmoid": torch.sigmoid,
         "tanh": torch.tanh,
         "glu": nn.GLU(1),
+        "rrelu": nn.RReLU().eval(),
         "prelu": nn.PReLU(4),
         "softmax": nn.Softmax(1),
         "log_softmax": nn.LogSoftmax(-1),
@@ -126,7 +127,8 @@ def pooling():
     return {
         "max": nn.MaxPool2d(3, 2, 1),
         "max_of_ties": lambda x: F.max_pool2d(x.relu(), 2, 1, dilation=2, return_indices=True),
-        "max_line": on_lines(nn.MaxPool1d(3, ceil_mode=True)),
+        "max_apart": nn.MaxPool2d(2, padding=1),
+        "max_line": on_lines(nn.MaxPool1d(3, ceil_mode=True, return_indices=True)),
         "max_volume": on_volumes(nn.MaxPool3d(2)),
         "average": nn.AvgPool2d(3, 2, 1, count_include_pad=False),
         "average_volume": Row(lambda x: F.avg_pool3d(x[:, None].double(), 2, divisor_override=3)),
@@ -141,7 +143,7 @@ def pooling():
 def resizing():
     def sampled(mode, padding, align_corners):
         def function(x, grid):
-            return F.grid_sample(x.double(), grid.double().expand(len(x), 3, 2, 2), mode, padding, align_corners)
+            return F.grid_sample(x.double(), grid.double().expand(x.size(0), 3, 2, 2), mode, padding, align_corners)
 
         return Row(function, (3, 2, 2))
 
@@ -156,7 +158,10 @@ def resizing():
         "bilinear": nn.Upsample((5, 11), mode="bilinear", align_corners=True),
         "bicubic": nn.Upsample((5, 11), mode="bicubic"),
         "antialiased": lambda x: F.interpolate(x.double(), (3, 11), mode="bilinear", antialias=True),
-        "antialiased_cubic": lambda x: F.interpolate(x.double(), scale_factor=0.5, mode="bicubic", antialias=True),
+        # PyTorch cannot trace this gradient at symbolic sizes.
+        "antialiased_cubic": lambda x: F.interpolate(
+            x[:2, :, :8, :6].double(), scale_factor=0.5, mode="bicubic", antialias=True
+        ),
         "grid": sampled("bilinear", "reflection", False),
         "nearest_grid": sampled("nearest", "zeros", True),
     }
@@ -193,6 +198,7 @@ def embeddings():
     return {
         "padded": Row(lambda x, layer: layer(labels(x)), nn.Embedding(5, 3, padding_idx=1)),
         "by_frequency": Row(lambda x, layer: layer(labels(x)), nn.Embedding(5, 3, scale_grad_by_freq=True)),
+        "limited": Row(lambda x, layer: layer(labels(x)), nn.Embedding(5, 3, max_norm=1.2)),
         "one_hot": lambda x: F.one_hot(labels(x), 4) * x.movedim(1, -1),
         "mean_bags": Row(bags, nn.EmbeddingBag(4, 3, padding_idx=2, include_last_offset=True)),
         "max_bags": Row(bags, nn.EmbeddingBag(4, 3, mode="max", padding_idx=0)),
@@ -212,6 +218,7 @@ def losses():
         "smoothed": lambda x: F.cross_entropy(x, labels(x), reduction="none", label_smoothing=0.1),
         "soft": lambda x: F.cross_entropy(x, x.flip(0).softmax(1)),
         "one_sample": lambda x: F.nll_loss(x[0, :, 0, 0], labels(x)[0, 0, 0], weight(x), reduction="sum"),
+        "margin": lambda x: F.multi_margin_loss(x[:, :, 0, 0].double(), labels(x)[:, 0, 0], 2, 1, weight(x).double()),
         "mse": lambda x: F.mse_loss(x, x.flip(0)),
         "smooth_l1": lambda x: F.smooth_l1_loss(x, x.flip(0), beta=0.5),
         "huber": lambda x: F.huber_loss(x, x.flip(0), reduction="none"),

@@ -7,6 +7,7 @@ from gradkiln._core.tensors import read, shape_of, wrap
 from gradkiln._ops import reductions
 from gradkiln._ops.arguments import wrap_dim
 from gradkiln._ops.pointwise import elementwise
+from gradkiln._ops.random import rand_like
 from gradkiln._pytorch.operators.nn.arguments import floats_of_one_dtype
 from gradkiln._pytorch.operators.nn.gradients import backward_of, gradient_from_results, pulled_back
 from gradkiln._pytorch.operators.record import translates
@@ -40,6 +41,21 @@ def _elu(input: Tensor, alpha: float, scale: float, input_scale: float) -> Tenso
 @translates("_prelu_kernel")
 def _prelu(input: Tensor, weight: Tensor) -> Tensor:
     return elementwise(lambda x, slope: (x > 0).where(x, x * slope), input, weight)
+
+
+@translates("rrelu")
+def _rrelu(input: Tensor, lower: float, upper: float, training: bool, generator: None) -> Tensor:
+    return _rrelu_with_slopes(input, input, lower, upper, training, generator)[0]
+
+
+@translates("rrelu_with_noise_functional")
+def _rrelu_with_slopes(
+    input: Tensor, slopes: Tensor, lower: float, upper: float, training: bool, generator: None
+) -> tuple[Tensor, Tensor]:
+    if not training:
+        return functional.leaky_relu(input, (lower + upper) / 2), slopes
+    drawn = (rand_like(input) * (upper - lower) + lower).masked_fill(input > 0, 1)
+    return input * drawn, drawn
 
 
 @translates("hardshrink")

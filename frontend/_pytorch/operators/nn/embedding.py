@@ -12,7 +12,10 @@ from gradkiln._tensor import Tensor
 from gradkiln.ir.types import I64, TensorType
 from gradkiln.nn import functional
 
-translates("one_hot", accepts=lambda classes, count: count != -1)(functional.one_hot)
+# PyTorch adds this to a length before it divides.
+_RENORM_MARGIN = 1e-7
+
+translates("one_hot")(functional.one_hot)
 
 
 def _scaled_by_frequency(rows: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
@@ -31,6 +34,15 @@ def _embedding(
     """A sparse gradient has the same elements as the dense one."""
     rows = functional.embedding(indices, weight, padding_idx if padding_idx >= 0 else None)
     return _scaled_by_frequency(rows, indices, weight) if scale_grad_by_freq else rows
+
+
+@translates("embedding_renorm")
+def _embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    """Shorten the rows that are named and too long."""
+    rows = functional.embedding(indices.flatten(), weight)
+    lengths = rows.norm(norm_type, 1, keepdim=True)
+    shortened = rows.where(~(lengths > max_norm), rows * (max_norm / (lengths + _RENORM_MARGIN)))
+    return weight.index_copy(0, indices.flatten().long(), shortened)
 
 
 @translates("embedding_dense_backward")
