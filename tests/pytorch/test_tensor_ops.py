@@ -10,6 +10,8 @@ import gradkiln as gk
 from gradkiln._pytorch.operators import OPERATORS
 
 torch = pytest.importorskip("torch")
+from gradkiln._pytorch.reading.expansions import expansions  # noqa: E402
+
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
 
@@ -131,6 +133,28 @@ def test_groups_of_rows_meet_their_own_matrices(ends):
     by_autodiff, right = (gk.autograd.grad(y, (x, matrices), grad) for y in (result, expected))
     for ours, theirs in zip((result, *by_formula, *by_autodiff), (expected, *right, *right), strict=True):
         assert gk.allclose(ours, theirs, atol=1e-5)
+
+
+def test_einsum_promotes_factors_that_it_does_not_contract():
+    def angles(x):
+        return [torch.einsum("i,j->ij", torch.arange(3), x[0])]
+
+    module = gk.from_torch(Model(angles), (tied(2, 0),))
+    assert_same(with_gradient(gk, module, gk.from_dlpack(tied(2, 0))), angles, tied(2, 0))
+
+
+def test_every_core_op_is_translated_or_decomposed():
+    schemas = (schema for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("aten::"))
+    named = {f"{schema.name[6:]}.{schema.overload_name}".rstrip("."): schema for schema in schemas}
+    ops = {
+        name: getattr(getattr(torch.ops.aten, s.name[6:]), s.overload_name or "default") for name, s in named.items()
+    }
+    core = {name: op for name, op in ops.items() if torch.Tag.core in op.tags and not name.startswith("sym_")}
+    assert len(core) > 150
+    assert {name for name, op in core.items() if name not in OPERATORS and not any(expansions(op))} == {
+        "_fft_c2r",
+        "_fft_r2c",
+    }
 
 
 def test_shifts_of_any_length_are_pytorchs():

@@ -19,8 +19,14 @@ translates("zeros")(creation.zeros)
 translates("ones")(creation.ones)
 translates("full")(creation.full)
 translates("eye eye.m")(creation.eye)
-translates("arange arange.start arange.start_step")(creation.arange)
 translates("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor")(creation.linspace)
+
+
+def _needs_no_rounding(*bounds: Any, dtype: DType) -> bool:
+    return dtype.is_floating_point or not any(isinstance(bound, float) and bound % 1 for bound in bounds)
+
+
+translates("arange arange.start arange.start_step", accepts=_needs_no_rounding)(creation.arange)
 
 
 @translates("scalar_tensor prims.scalar_tensor")

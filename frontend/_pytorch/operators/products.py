@@ -18,7 +18,12 @@ for _name in ["addmm", "baddbmm", "bmm", "dot", "matmul", "mm", "mv", "outer"]:
 translates("vdot")(products.dot)
 
 
-@translates("einsum")
+def _is_plain(equation: str, tensors: Sequence[Any], path: Sequence[int] | None) -> bool:
+    """PyTorch's decomposition promotes the factors that it does not contract, and follows a cheaper order if given."""
+    return len({tensor.dtype for tensor in tensors}) == 1 and (path is None or len(tensors) < 3)
+
+
+@translates("einsum", accepts=_is_plain)
 def _einsum(equation: str, tensors: Sequence[Tensor], path: Sequence[int] | None) -> Tensor:
     return einsum(equation, *tensors)
 
