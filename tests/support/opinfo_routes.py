@@ -132,6 +132,7 @@ def samples(info, dtype, most=None):
         if len(accepted) == most or any(tensor.numel() > LARGEST for tensor in tensors):
             continue
         is_random = bool(ANY_VALUES.fullmatch(info.name) or sample.kwargs.get("dropout_p"))
+        is_random |= "fractional" in info.name and "_random_samples" not in sample.kwargs
         is_random |= info.name.endswith("multi_head_attention_forward") and bool(sample.args[9])
         shown = pytree.tree_map_only(torch.Tensor, lambda x: list(x.shape), (sample.input, *sample.args, sample.kwargs))
         with contextlib.suppress(TypeError, RuntimeError, ValueError, IndexError):

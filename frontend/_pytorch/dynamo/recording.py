@@ -22,6 +22,7 @@ from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Graph, Value
 from gradkiln.ir.layout import Layout, dense, is_permutation, may_repeat, memory_order, same_shape
 from gradkiln.ir.ops import OPS
+from gradkiln.ir.ops.movement import separate_parts
 from gradkiln.ir.sizes import UNBOUNDED, SizeSymbol, at_hints, holds, refined
 from gradkiln.ir.sizes.polynomials import Polynomial
 from gradkiln.ir.sizes.symbolic import as_polynomial
@@ -168,7 +169,11 @@ class Recording:
             (memory,) = trace.emit(OPS["full"], (), {"type": type, "value": convert_scalar(0, type.dtype)})
             once = layout.without_repeats()
             (value,) = trace.emit(OPS["view"], [value], {"layout": dense(layout.shape)._replace(shape=once.shape)})
-            return trace.emit(OPS["update"], [memory, value], {"layout": once})[0]
+            # Strides may also make elements overlap, which one write cannot serve.
+            for place, part in separate_parts(once):
+                (elements,) = trace.emit(OPS["view"], [value], {"layout": part})
+                (memory,) = trace.emit(OPS["update"], [memory, elements], {"layout": place})
+            return memory
         order = memory_order(layout)
         if order == sorted(order):
             return value

@@ -15,7 +15,7 @@ from gradkiln.ir.types import F32, DType
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
 
-translates("zeros")(creation.zeros)
+translates("zeros _efficientzerotensor")(creation.zeros)
 translates("ones")(creation.ones)
 translates("full")(creation.full)
 translates("eye eye.m")(creation.eye)

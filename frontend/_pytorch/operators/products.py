@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from string import ascii_letters
 from typing import TYPE_CHECKING, Any
 
 from gradkiln._ops import products
@@ -26,6 +27,17 @@ def _is_plain(equation: str, tensors: Sequence[Any], path: Sequence[int] | None)
 @translates("einsum", accepts=_is_plain)
 def _einsum(equation: str, tensors: Sequence[Tensor], path: Sequence[int] | None) -> Tensor:
     return einsum(equation, *tensors)
+
+
+@translates("_trilinear")
+def _trilinear(a: Tensor, b: Tensor, c: Tensor, *dims: Any) -> Tensor:
+    """The first three lists are the dimensions that each factor lacks, and the fourth those that are summed."""
+    rank = a.ndim + len(dims[0])
+    *terms, result = (
+        "".join(ascii_letters[dim] for dim in range(rank) if dim not in absent and dim - rank not in absent)
+        for absent in dims[:4]
+    )
+    return einsum(f"{','.join(terms)}->{result}", a, b, c)
 
 
 @translates("addbmm")
