@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradkiln._core.recorder import with_history
 from gradkiln._core.tensors import read, shape_of, wrap
-from gradkiln._ops import reductions
+from gradkiln._ops import creation, reductions
 from gradkiln._ops.arguments import filled
 from gradkiln._pytorch.operators.masks import packed
 from gradkiln._pytorch.operators.nn.gradients import pulled_back
@@ -40,6 +40,9 @@ def _between(a: Tensor, b: Tensor, p: float, compute_mode: int | None = None) ->
 
 @translates("_cdist_backward")
 def _between_backward(grad: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Any:
+    if 0 in (*shape_of(grad), *shape_of(a)):
+        # PyTorch then does not broadcast it.
+        return creation.zeros_like(a)
     return pulled_back(lambda rows: _between(rows, b, p), grad, a.expand(*grad.shape[:-2], *a.shape[-2:]))
 
 

@@ -54,6 +54,11 @@ def _index_put(
     return masks.put_where(x, axis, mask, values, accumulate)
 
 
+@translates("take")
+def _take(x: Tensor, index: Tensor) -> Tensor:
+    return subscripts.getitem(x.flatten(), index)
+
+
 @translates("put")
 def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     return subscripts.index_put(x.flatten(), [index.flatten()], source.flatten(), accumulate).reshape(x.shape)
