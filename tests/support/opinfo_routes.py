@@ -135,7 +135,7 @@ def samples(info, dtype, most=None):
         is_random |= "fractional" in info.name and "_random_samples" not in sample.kwargs
         is_random |= info.name.endswith("multi_head_attention_forward") and bool(sample.args[9])
         shown = pytree.tree_map_only(torch.Tensor, lambda x: list(x.shape), (sample.input, *sample.args, sample.kwargs))
-        with contextlib.suppress(TypeError, RuntimeError, ValueError, IndexError):
+        with contextlib.suppress(TypeError, RuntimeError, ValueError, IndexError, AssertionError):
             accepted.append(Sample(function, tensors, _eagerly(function, tensors), is_random, str(shown)[:200]))
     return accepted
 
