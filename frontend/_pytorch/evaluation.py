@@ -18,6 +18,8 @@ from gradkiln.ir.graph import described
 # The op that gives the results of a decomposition PyTorch's own gradient. It takes a `Gradient`, the list of the
 # original op's tensors, and the list of those results.
 DIFFERENTIATED = "gradkiln.differentiated"
+# PyTorch 2.9 infers the input's narrow dtype for the gradients of float32 parameters, and widens them afterwards.
+_CAST_TO_INFERRED = ("native_layer_norm_backward",)
 
 
 class Decomposed(Function):
@@ -126,6 +128,7 @@ class _Interpreter:
                 if declared is not None and not self.numbers.match(declared, result):
                     raise RuntimeError(f"it gave {result}, where the model asserts {self.argument(declared)}")
             elif declared in self.graph.last_readers:
+                result = result.to(declared.dtype) if node.op in _CAST_TO_INFERRED else result
                 self.numbers.check_result(declared, result)
                 self.tensors[declared] = self.placed(node, declared, result)
             elif result is not None and any(type(size) is not int for size in declared.shape):

@@ -108,7 +108,13 @@ ROWS = {0: "rows"}
 
 FAMILIES = {
     "bert": Family(
-        made("BertForSequenceClassification", **ENCODER, vocab_size=WORDS, num_labels=3),
+        made(
+            "BertForSequenceClassification",
+            **ENCODER,
+            vocab_size=WORDS,
+            num_labels=3,
+            problem_type="single_label_classification",
+        ),
         text_pairs,
         TEXT | {"token_type_ids": SENTENCES, "labels": ROWS},
     ),

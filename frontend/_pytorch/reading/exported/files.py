@@ -21,7 +21,9 @@ def _logged_errors() -> Iterator[list[BaseException]]:
     errors: list[BaseException] = []
 
     def collect(record: logging.LogRecord) -> bool:
-        error = record.exc_info[1] if record.exc_info else None
+        # PyTorch 2.9 has the error among the message's arguments.
+        parts = record.exc_info or record.args or ()
+        error = next((part for part in parts if isinstance(part, BaseException)), None)
         errors.extend([error] if error else [])
         return error is None
 
@@ -51,6 +53,15 @@ def _check_archive(path: str) -> None:
         )
 
 
+def _with_frozen_parameters(program: Any) -> Any:
+    """PyTorch 2.9 has every parameter that it loads require grad. The graph still says which did."""
+    paths = program.graph_signature.inputs_to_parameters
+    for node in program.graph.find_nodes(op="placeholder"):
+        if node.name in paths and not node.meta["val"].requires_grad:
+            program.state_dict[paths[node.name]].requires_grad_(False)
+    return program
+
+
 def load_program(path: str) -> Any:
     """Return the `ExportedProgram` in a file. This imports the modules of the classes that the file names."""
     _check_archive(path)
@@ -58,7 +69,7 @@ def load_program(path: str) -> Any:
     while True:
         with _logged_errors() as errors, open(path, "rb") as file:
             try:
-                return torch.export.load(file)
+                return _with_frozen_parameters(torch.export.load(file))
             except Exception as error:
                 cause = errors[0] if errors else error
         found = _UNREGISTERED.search(str(cause))

@@ -57,6 +57,9 @@ class _Finder:
         verdicts = self._is_function(frames, len(node.meta.get("nn_module_stack", ())))
         for file, line, _, _ in itertools.compress(frames, verdicts):
             return f"the backward of the autograd.Function at {file}:{line}"
+        # In strict mode, PyTorch 2.9 leaves out the Function's own frames.
+        if frames and any(name == "autograd_function_apply" for name, _ in node.meta.get("source_fn_stack") or ()):
+            return f"the backward of the autograd.Function that runs at {frames[-1][0]}:{frames[-1][1]}"
         # Autograd makes such a view of an input that a Function returns unchanged.
         if node.target is torch.ops.aten.view_as.default and node.args[0] is node.args[1]:
             where = f" that runs at {frames[-1][0]}:{frames[-1][1]}" if frames else ""
