@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from gradkiln._ops import creation, pointwise, random
+from gradkiln._ops import creation, random
 from gradkiln._ops.devices import memory_format as Format
 from gradkiln._ops.devices import preserve_format
 from gradkiln._ops.dtypes import finfo, iinfo
@@ -53,11 +53,3 @@ _fills("random.to randint_like randint_like.generator randint_like.low_dtype", r
 _fills("randint_like.low_generator_dtype", random.random_)
 translates("bernoulli")(random.bernoulli)
 translates("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor")(random.normal)
-
-
-@translates("rrelu_with_noise_functional")
-def _rrelu(x: Tensor, noise: Tensor, low: float, high: float, training: bool, generator: None) -> list[Tensor]:
-    if not training:
-        return [pointwise.where(x > 0, x, x * ((low + high) / 2)), noise]
-    slopes = pointwise.where(x <= 0, random.uniform_(creation.empty_like(x), low, high), 1)
-    return [x * slopes, slopes]
