@@ -128,6 +128,26 @@ def test_convolutions_and_their_gradients(seed):
         assert_same(gk.compile(run)(), run(), exact=True)
 
 
+@pytest.mark.parametrize(("depth", "varies"), [(70, False), (300, True)])
+def test_a_weight_gradient_updates_several_large_tensors_in_its_epilogue(depth, varies):
+    """Their lines are listed for the microkernel to prefetch. At the lesser depth it has too few steps for them."""
+
+    def update(x, g, *states):
+        gradient = g.t() @ x
+        for scale, state in enumerate(states, 1):
+            state.add_(gradient, alpha=scale)
+
+    x, g = integers(depth, 130), integers(depth, 256)
+    ours, eager = ([integers(256, 130) + number for number in range(4)] for _ in range(2))
+    if varies:
+        gk.mark_dynamic(x, 0)
+        gk.mark_dynamic(g, 0)
+    with hardened():
+        gk.compile(update)(x, g, *ours)
+    update(x, g, *eager)
+    assert_same(ours, eager)
+
+
 @pytest.mark.parametrize(
     ("heads", "queries", "keys", "width", "value_width", "causal", "bias"),
     [

@@ -31,7 +31,7 @@ H, W = (size_of(SizeSymbol(name, 1, 1 << 40, 9)) for name in "hw")
 # Every tail of a tile or a vector, the edges of blocks, and several blocks.
 LENGTHS = {
     "b": [0, 1, 2, 3],
-    "m": [*range(35), 257, 264, 1030],
+    "m": [*range(35), 257, 390, 397, 1030],
     "n": [*range(35), 47, 48, 63, 64, 65, 80, 97, 130],
     "k": [*range(19), 33, 1024, 1025, 2100],
     "h": range(1, 20),

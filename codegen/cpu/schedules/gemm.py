@@ -237,7 +237,9 @@ class _GemmEmitter:
             if access.strides[-1] == 1 and any(moves(access.strides[axis]) for axis in m.tiled)
         ]
         lines = len(accesses) * self.plan.tile.mr * ceil_div(self.plan.tile.nr, self.line_elements)
-        listed = fn.variable(fn.constant(0)) if lines > _MOST_PREFETCHES_AT_ONCE else None
+        # After a long K the wait is too small a part to repay a test in every step.
+        is_worth_a_list = lines > _MOST_PREFETCHES_AT_ONCE and possible(math.prod(self.gemm.k_sizes) <= MAX_KC)
+        listed = fn.variable(fn.constant(0)) if is_worth_a_list else None
         # The user's tensors may start within a cache line, and a row of the tile then reaches into one more.
         end = tile.end_column + self.line_elements if listed else tile.end_column
         with (
