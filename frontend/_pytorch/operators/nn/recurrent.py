@@ -21,8 +21,9 @@ _ONEDNN_LSTM = 2
 def _weights(parameters: Sequence[Tensor], has_biases: bool) -> list[Tensor | None]:
     """Put the parameters of one direction of one layer in the order of `sweep`."""
     w_ih, w_hh, *rest = map(widened, parameters)
-    b_ih, b_hh, w_hr, *_ = *(() if has_biases else (None, None)), *rest, None
-    return [w_ih, b_ih, w_hh, b_hh, w_hr]
+    b_ih, b_hh = rest[:2] if has_biases else (None, None)
+    # A projection is the odd one at the end.
+    return [w_ih, b_ih, w_hh, b_hh, rest[-1] if len(rest) % 2 else None]
 
 
 def _recurrence(
