@@ -3,7 +3,7 @@
  * The calling thread runs the steps in order. For a parallel step it publishes a job under a new epoch, and every
  * thread claims its own part by advancing that part's claim to the epoch. The caller also claims whatever is still
  * free, so a sleeping or descheduled worker delays nothing. A successful claim proves that the job is still open.
- * A caller that finds the pool busy runs its program alone.
+ * A caller that finds the pool busy runs its program alone. A team does the same on threads that OpenMP lends it.
  */
 #include "pool.h"
 #include "team.h"

@@ -14,6 +14,7 @@ from gradkiln.runtime.header import Header
 from gradkiln.runtime.pool import pool_header
 from gradkiln.runtime.size_program import sizes_header
 from gradkiln.runtime.targets import host_architecture
+from gradkiln.runtime.team import team_header
 
 WARNINGS = "-Wall", "-Wextra", "-pedantic", "-Wconversion", "-Wshadow", "-Wcast-qual", "-Wmissing-prototypes", "-Werror"
 # gcc wants permission for XGETBV, and only its newest releases have __isb.
@@ -42,8 +43,9 @@ def layouts(header):
 
 
 def test_python_lays_the_structs_out_as_gcc_does():
-    lines, expected = ["#include <stddef.h>", "#include <stdio.h>", '#include "sizes.h"', "int main(void) {"], []
-    for tag, layout in (layouts(pool_header()) | layouts(sizes_header())).items():
+    includes = ["#include <stddef.h>", "#include <stdio.h>", '#include "sizes.h"', '#include "team.h"']
+    lines, expected = [*includes, "int main(void) {"], []
+    for tag, layout in (layouts(pool_header()) | layouts(sizes_header()) | layouts(team_header())).items():
         for name, number in layout.items():
             query = f"sizeof(struct {tag})" if name == "sizeof" else f"offsetof(struct {tag}, {name})"
             lines.append(f'printf("{tag}.{name} %zu\\n", {query});')

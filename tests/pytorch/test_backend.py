@@ -14,6 +14,7 @@ import pytest
 import gradkiln as gk
 from gradkiln._capture.compiled import graph_listeners
 from gradkiln._pytorch.operators.record import OPERATORS
+from gradkiln.runtime import pool
 from gradkiln.runtime.executable import Executable
 
 torch = pytest.importorskip("torch")
@@ -185,6 +186,17 @@ def test_one_program_serves_all_sizes(graphs):
         atol=1e-4,
         rtol=1e-4,
     )
+    assert len(graphs) == 2
+
+
+def test_one_program_serves_a_growing_cache_whose_tensors_each_have_a_symbol(graphs):
+    def function(new, keys, values):
+        keys, values = torch.cat([keys, new], 2), torch.cat([values, new], 2)
+        return F.scaled_dot_product_attention(new, keys, values), keys, values
+
+    ours = compiled(function)
+    for length in range(3, 7):
+        check(ours, function, lambda: [torch.randn(1, 2, n, 8) for n in (1, length, length)])  # noqa: B023
     assert len(graphs) == 2
 
 
@@ -518,6 +530,19 @@ def test_threads_and_fork():
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_pytorch_decides_the_number_of_threads_unless_gradkiln_has_been_told(monkeypatch):
+    monkeypatch.setattr(pool._process, "threads", None)
+    monkeypatch.setattr(pool._process, "pool", None)
+    function, x, threads = compiled(lambda x: x @ x), torch.ones(256, 256), torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        assert (function(x) == 256).all() and pool._process.pool is None
+        gk.set_num_threads(2)
+        assert (function(x) == 256).all() and pool._process.pool is not None
+    finally:
+        torch.set_num_threads(threads)
 
 
 def test_ctrl_c_leaves_the_state_and_the_function_whole(monkeypatch):

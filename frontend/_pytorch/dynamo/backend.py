@@ -20,7 +20,7 @@ from gradkiln.runtime import collector, signals
 
 
 class _Compilers:
-    """What AOTAutograd calls back for one of Dynamo's graphs."""
+    """What AOTAutograd calls back for one graph. It `is_guarded` if Dynamo is tracing, and will check each call."""
 
     def __init__(self, module: fx.GraphModule, options: Options, *, is_guarded: bool) -> None:
         self._options = options
@@ -113,7 +113,7 @@ def compile_fx_graph(
     checked = checked_options(mode, options)
     if is_eager_by_environment():
         return module.forward  # type: ignore[no-any-return]
-    compilers = _Compilers(module, checked, is_guarded=True)
+    compilers = _Compilers(module, checked, is_guarded=torch._guards.TracingContext.try_get() is not None)
     compiled = _through_aot_autograd(module, examples, compilers)
 
     def compile_for(inputs: Sequence[Any]) -> Callable[..., Any]:

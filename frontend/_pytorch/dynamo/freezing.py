@@ -7,7 +7,6 @@ each weight are compared too.
 
 from __future__ import annotations
 
-import ctypes
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,7 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln._pytorch.dynamo.memory import span
+from gradkiln._pytorch.dynamo.geometry import span
+from gradkiln.ir.types import I32, TensorType
+from gradkiln.runtime.storage import array_at
 
 _SAMPLES = 4
 _WORD = 4
@@ -58,12 +59,12 @@ class Frozen:
         spread = [each[len(each) * (2 * n + 1) // (2 * _SAMPLES + 1)] for each in words for n in range(_SAMPLES)]
         first, last = min(spread, default=1), max(spread, default=1)
         # Only the sampled words of this range are ever touched.
-        self._memory = np.frombuffer((ctypes.c_uint32 * (last + 1 - first)).from_address(first * _WORD), np.uint32)
+        self._memory = array_at(first * _WORD, TensorType(I32, (last + 1 - first,)))
         self._indices = np.array(spread, np.int64) - first
         self._samples = self._sampled()
 
     def _sampled(self) -> bytes:
-        return self._memory[self._indices].tobytes()
+        return bytes(self._memory[self._indices].data)
 
     def holds(self, tensors: Sequence[Any], addresses: Sequence[int]) -> bool:
         """Whether a call's tensors, which lie at these addresses, have the same weights."""
@@ -92,7 +93,7 @@ class Frozen:
             elif addresses[place] == self.addresses[number]:
                 tensor, samples = tensors[place], slice(number * _SAMPLES, (number + 1) * _SAMPLES)
                 is_same = np.array_equal(
-                    self._memory[self._indices[samples]], np.frombuffer(self._samples, np.uint32)[samples]
+                    self._memory[self._indices[samples]], np.frombuffer(self._samples, np.int32)[samples]
                 )
                 if not is_same or tensor.is_inference() or tensor._version != self._versions[number]:
                     found.append(place)

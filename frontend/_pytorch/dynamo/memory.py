@@ -5,35 +5,17 @@ from __future__ import annotations
 import math
 import sys
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+
+from gradkiln._pytorch.dynamo.geometry import Geometry
 
 # The allocator keeps smaller blocks itself. It may hand larger ones back to the system, whose new pages are slow.
 _LARGE_BYTES = 1 << 17
 # A result is usually still held when the next is made, so two alternate.
 _RECYCLED = 2
 _CPU = torch.device("cpu")
-
-
-class Geometry(NamedTuple):
-    """How a tensor lies in a storage of `nbytes`."""
-
-    dtype: Any
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-    nbytes: int
-
-
-def geometry(dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int = 0) -> Geometry:
-    """Return the geometry of a tensor whose storage ends with its last element."""
-    return Geometry(dtype, shape, strides, offset, (offset + span(shape, strides)) * dtype.itemsize)
-
-
-def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """Return how many elements lie from the first of a tensor to its last."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def conformed(tensor: Any, expected: Geometry) -> Any:

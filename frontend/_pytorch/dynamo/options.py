@@ -42,7 +42,10 @@ def report_lacking(lacking: Mapping[str, Location | None], options: Options) -> 
     if options.strict:
         raise NotImplementedError(f"gradkiln cannot compile {listed}. Without the option 'strict', PyTorch runs that")
     _reported.update(news)
-    warnings.warn(f"gradkiln cannot compile {listed}, so PyTorch runs that between compiled parts", stacklevel=2)
+    # The stack has only Dynamo's frames.
+    file, line = next((where[:2] for _, where in news if where and where.file), ("<torch.compile>", 0))
+    message = f"gradkiln cannot compile {listed}, so PyTorch runs that between compiled parts"
+    warnings.warn_explicit(message, UserWarning, file, line)
 
 
 def forget_reports() -> None:

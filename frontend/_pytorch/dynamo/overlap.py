@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from gradkiln._capture.cache import MISSES_BEFORE_WARNING
-from gradkiln._pytorch.dynamo.memory import span
+from gradkiln._pytorch.dynamo.geometry import span
 
 Compiled = Callable[..., Any]
 

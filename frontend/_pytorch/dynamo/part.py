@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
+import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,15 +14,15 @@ import torch
 from gradkiln._backend.devices import HOST
 from gradkiln._capture.cache import MAX_TRACES, MISSES_BEFORE_WARNING, counters
 from gradkiln._capture.compiled import CompiledGraph, announce
-from gradkiln._capture.notices import warn_of_retracing
+from gradkiln._capture.notices import RetraceWarning
 from gradkiln._capture.recording.sizes import exactly
 from gradkiln._core.modes import CompileError, modes
 from gradkiln._pytorch.dynamo.freezing import Frozen, can_freeze
-from gradkiln._pytorch.dynamo.memory import Geometry, Results, conformed, geometry
+from gradkiln._pytorch.dynamo.geometry import Geometries, Geometry
+from gradkiln._pytorch.dynamo.memory import Results, conformed
 from gradkiln._pytorch.dynamo.recording import Bounds, Recording
 from gradkiln._pytorch.dynamo.threads import shared_team
-from gradkiln._pytorch.formulas import value_of
-from gradkiln._pytorch.graph import Graph, Value
+from gradkiln._pytorch.graph import Graph
 from gradkiln.passes.pipeline import run_passes
 from gradkiln.runtime import claims, collector, forking, signals  # noqa: F401 (it registers what `fork` waits for)
 from gradkiln.runtime.executable import Executable
@@ -80,7 +80,8 @@ class _Plan(NamedTuple):
     # The addresses of the scalar inputs, and their memory.
     scalars: list[int]
     memory: Any
-    inputs: list[Geometry]
+    symbols: dict[Any, Any]
+    unguarded: list[tuple[int, Geometry]]
     outputs: list[Geometry]
 
 
@@ -105,6 +106,11 @@ class Part:
     def __init__(self, graph: Graph, signature: Signature) -> None:
         self._graph = graph
         self._signature = signature
+        declared: Sequence[Any] = graph.inputs
+        self._symbols, tensors = declared[: len(signature.bounds)], declared[len(signature.bounds) :]
+        self._inputs, self._outputs = Geometries(tensors), Geometries(graph.outputs)
+        self._unguarded = Geometries([tensors[place] for place in signature.unguarded])
+        self._why_retraced = "its ops depend on the values of sizes or numbers that vary"
         self._results = [Results(may_have_room=internal) for internal in signature.internal]
         self._variants: list[_Variant] = []
         self._changes = Counter[int]()
@@ -117,8 +123,9 @@ class Part:
         if plan is None:
             plan = claims.compiling(id(self), functools.partial(self._plan, key, values, tensors, addresses))
         copies = []
-        for place in range(len(tensors)) if 0 in addresses else self._signature.unguarded:
-            tensor, expected = tensors[place], plan.inputs[place]
+        # A tensor without an address is empty, or stands for zeros, or has been freed.
+        for place, expected in enumerate(self._inputs.at(plan.symbols)) if 0 in addresses else plan.unguarded:
+            tensor = tensors[place]
             is_as_expected = tensor.stride() == expected.strides and tensor.shape == expected.shape
             if not (is_as_expected and tensor.dtype is expected.dtype and addresses[place]) or tensor.is_neg():
                 copies.append(conformed(tensor, expected))
@@ -165,32 +172,17 @@ class Part:
             assert numbers, "a trace fits its own call"
             variant.programs[:] = [program, *variant.programs[: MAX_TRACES - 1]]
             if len(variant.programs) == MISSES_BEFORE_WARNING:
-                warn_of_retracing(self._signature.name, "its ops depend on the values of sizes or numbers that vary")
+                message = f"{self._signature.name} keeps being compiled anew, because {self._why_retraced}"
+                warnings.warn(message, RetraceWarning, stacklevel=1)
         memory = ctypes.create_string_buffer(numbers.scalars)
         scalars = [ctypes.addressof(memory) + offset for offset in range(0, len(numbers.scalars), _SCALAR_BYTES)]
-        plan = _Plan(program, numbers.sizes, scalars, memory, *self._geometries(values))
+        symbols = dict(zip(self._symbols, values, strict=True))
+        unguarded = list(zip(self._signature.unguarded, self._unguarded.at(symbols), strict=True))
+        plan = _Plan(program, numbers.sizes, scalars, memory, symbols, unguarded, self._outputs.at(symbols))
         if len(variant.plans) >= _MOST_PLANS:
             variant.plans.clear()
         variant.plans[key] = plan
         return plan
-
-    def _geometries(self, values: Sequence[Any]) -> tuple[list[Geometry], list[Geometry]]:
-        """Return those of the inputs and of the outputs."""
-        declared: Sequence[Any] = self._graph.inputs
-        symbols = dict(zip(declared, values, strict=False))
-        number: Callable[[Any], int] = functools.cache(lambda formula: value_of(formula, symbols))
-
-        # Few of a model's many tensors differ.
-        @functools.cache
-        def evaluated(dtype: str, shape: tuple[Any, ...], strides: tuple[Any, ...], offset: Any) -> Geometry:
-            return geometry(
-                getattr(torch, dtype), tuple(map(number, shape)), tuple(map(number, strides)), number(offset)
-            )
-
-        def of(tensors: Sequence[Value]) -> list[Geometry]:
-            return [evaluated(value.dtype.name, value.shape, value.strides, value.offset) for value in tensors]
-
-        return of(declared[len(values) :]), of(self._graph.outputs)
 
     def _compile(self, values: Sequence[Any], frozen: Frozen) -> _Program:
         signature = self._signature
@@ -203,8 +195,10 @@ class Part:
 
         if values:
             # What runs at fixed sizes must also run once they vary, and an error should speak of plain numbers.
-            with contextlib.suppress(Exception):
+            try:
                 return attempt(signature.bounds)
+            except Exception as error:
+                self._why_retraced = f"it fails with sizes that vary: {error}"
         try:
             return attempt(None)
         except (NotImplementedError, CompileError) as error:

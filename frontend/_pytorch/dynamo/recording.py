@@ -134,14 +134,13 @@ class Recording:
         return scalars.for_user((sign * size,))[0]
 
     def _layout_of(self, declared: plain.Value) -> Layout:
-        def dims() -> list[tuple[int, ...]]:
-            both = declared.shape, declared.strides
-            return [tuple(as_dim(value_of(number, self._symbols)) for number in numbers) for numbers in both]
+        def dims(numbers: Sequence[plain.Number]) -> tuple[int, ...]:
+            return tuple(as_dim(value_of(number, self._symbols)) for number in numbers)
 
         # Strides, and the span of memory, are polynomials only while it is known which axes are empty.
-        for size in dims()[0]:
+        for size in dims(declared.shape):
             holds(size > 0)
-        layout: Layout = refined(Layout(*dims()))
+        layout = refined(Layout(dims(declared.shape), dims(declared.strides)))
         return dense(layout.shape) if layout.is_empty else layout
 
     def _input(self, number: int, declared: plain.Value, name: str, frozen_at: int | None) -> Tensor:

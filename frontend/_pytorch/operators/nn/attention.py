@@ -12,7 +12,7 @@ from gradkiln._core.tensors import impl_of, read, shape_of, wrap
 from gradkiln._ops.views import without_repeats
 from gradkiln._pytorch.operators.record import translates
 from gradkiln._tensor import Tensor
-from gradkiln.ir.layout import dense
+from gradkiln.ir.layout import dense, same_shape
 from gradkiln.ir.op import Backward
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.ops.attention import WIDEST_HEAD
@@ -30,6 +30,9 @@ def _flash_step(
     """Return the operands and the attributes of the op `attention`."""
     q = read(query)
     k, v = (shared_heads(read(x), q) for x in (key, value))
+    # PyTorch's fake kernel does not tie these sizes, so each tensor of a cache may come with a symbol of its own.
+    if not (same_shape(k.shape[:-1], v.shape[:-1]) and same_shape(q.shape[::3], k.shape[::3])):
+        raise RuntimeError(f"the shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)} do not fit each other")
     bias = [] if mask is None else [attention_bias(mask, q, (*q.shape[:-1], k.shape[-2]))]
     # Asking makes this a fact, without which all the scores would be stored.
     holds(q.shape[-1] <= WIDEST_HEAD)
