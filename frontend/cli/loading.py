@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import gradkiln as gk
 from gradkiln._core.pytorch import is_pytorch
-from gradkiln.cli import onnx, pytorch
+from gradkiln.cli import onnx
 from gradkiln.cli.errors import CommandError
 from gradkiln.cli.inputs import Inputs, parse_inputs
 from gradkiln.cli.keywords import split_keyword
@@ -60,9 +60,14 @@ def refuse_overwriting(output: str | None, *inputs: str) -> None:
             raise CommandError(f"writing to {output} would destroy an input of the command; choose another name")
 
 
+def _is_pt2(target: str) -> bool:
+    """Whether a command's target is meant as a file from `torch.export.save`."""
+    return Path(target).suffix.lower() == ".pt2"
+
+
 def needs_compiling(model: str) -> bool:
     """Whether `run` or `bench` is given the source of a model, and not an artifact."""
-    return onnx.is_onnx(model) or pytorch.is_pt2(model) or (not Path(model).exists() and bool(parse_reference(model)))
+    return onnx.is_onnx(model) or _is_pt2(model) or (not Path(model).exists() and bool(parse_reference(model)))
 
 
 class PythonTarget(NamedTuple):
@@ -160,6 +165,9 @@ def _graph(path: Path) -> Graph:
 
 
 def _exported(source: Any, file: str, inputs: Inputs, dims: Sequence[SizeRange]) -> PythonTarget:
+    # Imported here so that running an artifact loads no table of ops.
+    from gradkiln.cli import pytorch
+
     module = pytorch.load_model(source)
     return PythonTarget(module, file, pytorch.inputs_of(module._model, inputs, dims), is_imported=True)
 
@@ -179,7 +187,7 @@ def load_target(
     if onnx.is_onnx(target):
         model = onnx.load_model(target)
         return PythonTarget(model, target, onnx.inputs_of(model, inputs, dims), is_imported=True)
-    if pytorch.is_pt2(target):
+    if _is_pt2(target):
         return _exported(target, target, inputs, dims)
     if path.is_file() and path.suffix != ".py":
         _with_dims(target, inputs, dims)

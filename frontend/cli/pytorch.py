@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import gradkiln as gk
@@ -18,11 +17,6 @@ from gradkiln.cli.ranges import SizeRange, by_name
 
 # The example for a size, if the file has none.
 _USUAL_SIZE = 8
-
-
-def is_pt2(target: str) -> bool:
-    """Whether a command's target is meant as a file from `torch.export.save`."""
-    return Path(target).suffix.lower() == ".pt2"
 
 
 def load_model(source: Any) -> Any:
