@@ -15,6 +15,8 @@ from gradkiln.ir.types import Array, DType, TensorType
 # The devices on which data may lie, as PyTorch names them.
 CPU, CUDA = "cpu", "cuda:0"
 _CACHE_LINE = 64
+# Finding an address takes longer than copying fewer bytes.
+_WORTH_ALIGNING = 1 << 16
 
 
 def address_of(array: Array) -> int:
@@ -33,6 +35,16 @@ def aligned_bytes(count: int) -> Array:
     raw = np.empty(count + _CACHE_LINE, np.uint8)
     start = -address_of(raw) % _CACHE_LINE
     return raw[start : start + count]
+
+
+def aligned_copy(array: Array) -> Array:
+    """Return a row-major copy, in this machine's order of bytes. A large one starts a cache line, as vectors prefer."""
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    if array.nbytes < _WORTH_ALIGNING or dtype.hasobject:
+        return np.array(array, dtype, order="C")
+    copy = aligned_bytes(array.nbytes).view(dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def owner_of(array: Array) -> int:

@@ -13,10 +13,7 @@ from gradkiln.ir.interpreter import evaluate
 from gradkiln.ir.op import Op
 from gradkiln.ir.types import Array, DType
 from gradkiln.runtime.program import Program
-from gradkiln.runtime.storage import CPU, Storage, address_of, aligned_bytes
-
-# New data of so many bytes, such as an optimizer's state, starts a cache line, so that no vector straddles two.
-_WORTH_ALIGNING = 1 << 16
+from gradkiln.runtime.storage import CPU, Storage, address_of, aligned_copy
 
 
 class CpuBackend(Backend):
@@ -60,12 +57,11 @@ class CpuBackend(Backend):
         flags = data.flags
         if flags.c_contiguous and flags.aligned and data.dtype.isnative:
             return data
-        dtype = data.dtype.newbyteorder("=")
-        if data.nbytes < _WORTH_ALIGNING:
-            return np.array(data, dtype, order="C")
-        copy = aligned_bytes(data.nbytes).view(dtype).reshape(data.shape)
-        copy[...] = data
-        return copy
+        return aligned_copy(data)
+
+    def copy(self, data: Array) -> Array:
+        """Return the elements in new memory, which starts a cache line if it is large."""
+        return aligned_copy(data)
 
     def assign(self, target: Array, data: Array) -> None:
         """Replace the elements of `target`."""

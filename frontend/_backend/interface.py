@@ -68,6 +68,10 @@ class Backend(abc.ABC):
     def contiguous(self, data: Any) -> Any:
         """Return the elements in row-major order, as kernels read them. They are copied only if they must be."""
 
+    def copy(self, data: Any) -> Any:
+        """Return the elements in row-major order, in new memory."""
+        return data.copy()
+
     @abc.abstractmethod
     def assign(self, target: Any, data: Any) -> None:
         """Replace the elements of `target`, by data from this device or from the host. The two may overlap."""

@@ -112,7 +112,7 @@ def wrap(operand: Operand, like: Layout | None = None) -> Tensor:
         storage = trace.storage(data)
     else:
         backend = backend_of(data)
-        storage = backend.storage(backend.contiguous(data) if operand.fresh else data.copy(), type.dtype)
+        storage = backend.storage(backend.contiguous(data) if operand.fresh else backend.copy(data), type.dtype)
         if modes.nans:
             refuse_nan_search(backend.device)
             modes.nans.stored(data, storage.array)

@@ -33,7 +33,7 @@ from gradkiln._ops.rearranging import stack
 from gradkiln.ir.layout import Layout
 from gradkiln.ir.sizes import Dim, is_symbolic, maximum, possible
 from gradkiln.ir.types import BF16, DTYPES, F32, F64, I64, Array, DType, Scalar, TensorType, dtype_of
-from gradkiln.runtime.storage import Storage
+from gradkiln.runtime.storage import Storage, aligned_copy
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
@@ -90,7 +90,7 @@ def tensor(data: Any, *, dtype: DType | None = None, device: Any = None, require
         dtype = dtype or (F64 if any(isinstance(part, np.float64) for part in data) else None)
         scalars = (p.reshape(()) if hasattr(type(p), "numel") and p.numel() == 1 else p for p in data)
         return finish(read(stack([tensor(part, dtype=dtype, device=place) for part in scalars])), place, requires_grad)
-    array = np.array(data, order="C")
+    array = aligned_copy(data) if type(data) is np.ndarray else np.array(data, order="C")
     if array.dtype.kind not in "biuf" and array.dtype != BF16.numpy:
         raise TypeError(f"cannot make a tensor of {type(data).__name__} with elements of type {array.dtype}")
     if dtype is None:

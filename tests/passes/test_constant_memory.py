@@ -1,4 +1,4 @@
-"""Where folded constants lie, and how many of them a program keeps."""
+"""Where folded constants and new tensors lie, and how many constants a program keeps."""
 
 import itertools
 
@@ -35,6 +35,14 @@ def test_packed_weights_start_cache_lines_and_keep_their_values():
     simplified, x = simplify(graph), RNG.standard_normal((5, 512), np.float32)
     assert [constant.ctypes.data % 64 for constant in constants(simplified)] == [0] * 4
     np.testing.assert_allclose(interpret(simplified, [x])[0], interpret(graph, [x])[0], atol=1e-4)
+
+
+def test_large_new_tensors_start_cache_lines():
+    for extra in range(4):
+        array = RNG.standard_normal((130 + extra, 129), np.float32).T
+        copy = gk.tensor(array)
+        assert np.array_equal(copy.numpy(), array) and not np.shares_memory(copy.numpy(), array)
+        assert copy.numpy().ctypes.data % 64 == gk.zeros_like(copy).numpy().ctypes.data % 64 == 0
 
 
 def test_slabs_hand_out_disjoint_memory_of_any_size():
