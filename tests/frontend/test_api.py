@@ -15,7 +15,16 @@ TABLE = {
     for owner, names in re.findall(r"^\| `(gradkiln[\w.]*)` \| `(.*)` \|$", PAGE.replace("`, `", " "), re.MULTILINE)
 }
 INTERNAL = {"cli", "codegen", "ir", "passes", "runtime"}
-OUR_OWN = {"CompileError", "RetraceWarning", "UncheckedWarning", "aot", "debug", "from_torch", "mark_dynamic", "gradient"}
+OUR_OWN = {
+    "CompileError",
+    "RetraceWarning",
+    "UncheckedWarning",
+    "aot",
+    "debug",
+    "from_torch",
+    "mark_dynamic",
+    "gradient",
+}
 # PyTorch keeps this one in a submodule.
 OUR_OWN.add("GradcheckError")
 # PyTorch's Python bindings add these parameters to what the schemas have.

@@ -183,6 +183,19 @@ def test_arguments_are_nested_and_named_as_in_the_model(nested, jit):
         assert pickle.loads(pickle.dumps(result)).scores["pair"].low.tolist() == [21, 24]
 
 
+def test_an_iterable_that_export_does_not_know_becomes_tuples():
+    class Cache:
+        def __init__(self, x):
+            self.x = x
+
+        def __iter__(self):
+            yield self.x + 1, None
+
+    imported = gk.from_torch(module_of(lambda self, x: Report(extra=Cache(x))), (torch.ones(1),))
+    ((keys, window),) = imported(gk.ones(1)).extra
+    assert keys.item() == 2 and window is None
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -310,6 +323,19 @@ def test_a_module_keeps_both_modes_and_a_mixed_one(jit):
         call(ours(x))
 
 
+def test_an_override_of_train_is_followed():
+    class Frozen(Noisy):
+        def train(self, mode=True):
+            super().train(mode)
+            self.norm.eval()
+            return self
+
+    model, x = Frozen(), torch.randn(5, 3)
+    imported = gk.from_torch(model, (x,)).train()
+    assert_close(imported(ours(x))[0], model.train()(x)[0])
+    assert imported.dropout.training and not imported.norm.training
+
+
 @pytest.mark.parametrize("is_training", [False, True])
 @pytest.mark.parametrize("layer", [nn.Dropout, lambda: nn.BatchNorm1d(3)])
 def test_a_program_has_only_the_mode_of_its_export(layer, is_training):
@@ -317,6 +343,14 @@ def test_a_program_has_only_the_mode_of_its_export(layer, is_training):
     with pytest.raises(NotImplementedError, match="give from_torch the PyTorch module itself"):
         imported.train(not is_training)
     assert imported.training is is_training is imported.train(is_training).training
+
+
+def test_the_module_of_a_program_has_that_mode_too():
+    x = torch.ones(2)
+    imported = gk.from_torch(export(nn.Dropout().eval(), (x,)).module(), (x,))
+    assert imported.eval()(gk.ones(2)).tolist() == [1, 1]
+    with pytest.raises(NotImplementedError, match="has no training mode"):
+        imported.train()
 
 
 def test_a_program_whose_ops_have_no_mode_takes_any():

@@ -30,13 +30,13 @@ class Place(NamedTuple):
 class Model:
     """`programs` begins with the mode in which the model was imported. A text says why a mode has no program.
 
-    `is_modeless` says that the first serves every mode. `transient` has the paths of unsaved buffers, and
-    `examples` the leaves of the arguments at export, with arrays for tensors, if those are known.
+    `switches` are the modes after `eval()` and after `train()`, which a model may have overridden. `transient` has the
+    paths of unsaved buffers, and `examples` the leaves of the arguments at export, with arrays for tensors, if known.
     """
 
     places: tuple[Place, ...]
     programs: Mapping[Mode, Program | str]
-    is_modeless: bool
+    switches: tuple[Mode, Mode]
     transient: frozenset[str]
     examples: tuple[Any, ...] | None
 
@@ -63,12 +63,17 @@ class Model:
 
     def program_for(self, mode: Mode) -> Program:
         """Return the program for a mode, or raise if there is none."""
-        found = self.programs.get(self.first_mode if self.is_modeless else mode)
+        found = self.programs.get(mode)
         if found is None:
-            odd = next(place.path for place, flag in zip(self.places, mode[1:], strict=True) if flag != mode[0])
+            paths = ["the model itself", *(place.path for place in self.places)]
+            differences = (
+                [path for path, ours, theirs in zip(paths, mode, known, strict=True) if ours != theirs]
+                for known in sorted(self.programs, key=lambda known: known[0] != mode[0])
+            )
             raise NotImplementedError(
-                f"an imported model switches between training and evaluation as a whole, but {odd} is in the other "
-                "mode; set the modes in the PyTorch model, and import it again"
+                "an imported model switches between training and evaluation as a whole, but "
+                f"{min(differences, key=len)[0]} is in the other mode; "
+                "set the modes in the PyTorch model, and import it again"
             )
         if isinstance(found, str):
             raise NotImplementedError(

@@ -69,9 +69,12 @@ class ImportedModule(Module):
 
     def train(self, mode: bool = True) -> Self:
         """Switch the mode, or raise if the model has no graph for the new one."""
-        if isinstance(mode, bool):
-            self._model.program_for((mode,) * len(self._model.first_mode))
-        return super().train(mode)
+        flags = self._model.switches[bool(mode)]
+        self._model.program_for(flags)
+        super().train(mode)
+        for part, flag in zip(self._parts(), flags, strict=True):
+            part.training = flag
+        return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Move the tensors to another device. The graph's dtypes are fixed."""

@@ -116,8 +116,8 @@ class Signature:
             if name not in self.defaults or not _is_same(given[name], self.defaults[name]):
                 problems.append(f"{name!r} is none of them")
         for name, tree in self.arguments.items():
-            is_default = isinstance(tree, int) and name in self.defaults
-            if name not in given and is_default and _is_same(self.defaults[name], self.inputs[tree].declared):
+            is_left_out = name not in given and name in self.defaults
+            if is_left_out and isinstance(tree, int) and _is_same(self.defaults[name], self.inputs[tree].declared):
                 given[name] = self.defaults[name]
         problems += [f"{name!r} is missing" for name in self.arguments if name not in given]
         if problems:

@@ -83,7 +83,7 @@ def _roots(inputs: Sequence[Input], ranges: Mapping[Any, Any]) -> Iterator[Root]
                 lowest, highest = (ends[symbol].lower, ends[symbol].upper) if symbol in ends else (0, None)
                 # Export reasons as if no size were 0 or 1, but PyTorch runs the program at those sizes too.
                 lowest = int(lowest) if lowest > 2 else 0
-                yield Root(symbol, name, factor, constant, lowest, int(highest) if _is_finite(highest) else None)
+                yield Root(symbol, name, factor, constant, lowest, _finite(highest))
     for name, size in sizes:
         if not symbols_in(size) <= found:
             raise NotImplementedError(
@@ -91,8 +91,8 @@ def _roots(inputs: Sequence[Input], ranges: Mapping[Any, Any]) -> Iterator[Root]
             )
 
 
-def _is_finite(end: Any) -> bool:
-    return end is not None and end.is_Integer
+def _finite(end: Any) -> int | None:
+    return int(end) if end is not None and end.is_Integer else None
 
 
 class _Conditions:

@@ -21,7 +21,7 @@ _FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)\n?(?: {4}(.*))?')
 _HARMLESS = torch.utils.checkpoint.__file__
 
 
-def _subclasses(cls: type) -> Iterator[Any]:
+def _subclasses(cls: Any) -> Iterator[Any]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

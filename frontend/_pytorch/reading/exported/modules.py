@@ -20,7 +20,7 @@ from gradkiln._pytorch.exported.module import ImportedModule
 from gradkiln._pytorch.exported.program import Program
 from gradkiln._pytorch.reading.exported.dims import Shapes
 from gradkiln._pytorch.reading.exported.exporting import exported
-from gradkiln._pytorch.reading.exported.programs import Importer, examples_of, places_of, warn
+from gradkiln._pytorch.reading.exported.programs import Importer, convert_program, examples_of, places_of, warn
 from gradkiln._pytorch.reading.exported.weights import array_of
 from gradkiln._tensor import Tensor
 
@@ -70,23 +70,28 @@ def _quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-def _other_modes(
-    module: Any, first: Mode, program: Program, read: Callable[[], Program | str]
-) -> Iterator[tuple[Mode, Program | str]]:
-    """Yield what `train()` and `eval()` make of a model. A failure matters only to those who use that mode."""
+def _mode_of(module: Any) -> Mode:
+    return tuple(part.training for _, part in module.named_modules(remove_duplicate=False))
+
+
+def _other_modes(module: Any, read: Callable[[], Program | str]) -> Iterator[tuple[Mode, Program | str | None]]:
+    """Yield the modes after `eval()` and `train()`, with a program if it is another than the present one.
+
+    A failure matters only to those who use that mode.
+    """
     # An override of `train` may merge weights, and then the graph is not all that differs.
     is_overridden = any(type(part).train is not torch.nn.Module.train for part in module.modules())
-    checksum = is_overridden and _checksum(module)
-    for mode in (False, True):
-        found: Program | str = program
-        with _switched(module, mode), _quietly():
-            if tuple(part.training for _, part in module.named_modules(remove_duplicate=False)) != first:
+    first, checksum = _mode_of(module), is_overridden and _checksum(module)
+    for is_training in (False, True):
+        found: Program | str | None = None
+        with _switched(module, is_training), _quietly():
+            if (mode := _mode_of(module)) != first:
                 try:
                     has_changed = is_overridden and _checksum(module) != checksum
                     found = "the PyTorch model's train() changes its weights" if has_changed else read()
                 except RuntimeError as error:
                     found = str(error)
-        yield (mode,) * len(first), found
+        yield mode, found
 
 
 def convert_module(
@@ -96,20 +101,23 @@ def convert_module(
     if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping):
         raise TypeError("example_args must be a tuple, as in from_torch(module, (x,)), and example_kwargs a dict")
     seen = {id(source) for source in (*module.parameters(), *module.buffers())}
-    examples = pytree.tree_map(lambda leaf: _example(leaf, seen), (tuple(args), dict(kwargs)))
+    positional, keywords = pytree.tree_map(lambda leaf: _example(leaf, seen), (tuple(args), dict(kwargs)))
     parts, varying = dict(module.named_modules(remove_duplicate=False)), Shapes(shapes)
     importer = Importer(places_of({path: id(part) for path, part in parts.items()}))
 
     def read() -> Program | str:
-        export = exported(module, *examples, varying)
+        export = exported(module, positional, keywords, varying)
         return f"it {_DRAWN}" if export.has_drawn else importer.program(export)
 
-    export = exported(module, *examples, varying)
+    export = exported(module, positional, keywords, varying)
     if export.has_drawn:
         # Some models draw for a LayerDrop even where they do not use it.
         warn(f"this {type(module).__name__} {_DRAWN}")
-    program, first = importer.program(export), tuple(part.training for part in parts.values())
-    programs: dict[Mode, Program | str] = {first: program}
-    for mode, found in () if has_one_mode else _other_modes(module, first, program, read):
-        programs.setdefault(mode, found)
-    return importer.module(programs, examples_of(export.program), is_modeless=False)
+    if isinstance(module, torch.fx.GraphModule) and "train" in vars(module):
+        # This is what `ExportedProgram.module()` gives. It has one mode, which its flags do not tell.
+        return convert_program(export.program)
+    first = _mode_of(module)
+    programs: dict[Mode, Program | str] = {first: importer.program(export)}
+    others = [(first, None)] * 2 if has_one_mode else list(_other_modes(module, read))
+    programs |= {mode: found for mode, found in others if found is not None}
+    return importer.module(programs, (others[0][0], others[1][0]), examples_of(export.program))

@@ -164,14 +164,16 @@ class Importer:
             lost=lost and LostGradient(lost.culprit, tuple(map(places.index, lost.inputs))),
         )
 
-    def module(self, programs: Mapping[Mode, Program | str], examples: Any, *, is_modeless: bool) -> ImportedModule:
+    def module(
+        self, programs: Mapping[Mode, Program | str], switches: tuple[Mode, Mode], examples: Any
+    ) -> ImportedModule:
         """Return the module, with copies of the tensors that its programs have noted."""
         firsts = {first.path: self._sources[first] for first in self._firsts.values()}
         copies = copied(firsts, {slot.path for slot in self._sources if slot.table == "_parameters"})
         leaves = examples and tuple(
             array_of(leaf, "an example").copy() if isinstance(leaf, torch.Tensor) else leaf for leaf in examples
         )
-        model = Model(self._places, programs, is_modeless, frozenset(self._transient), leaves)
+        model = Model(self._places, programs, switches, frozenset(self._transient), leaves)
         return ImportedModule(model, {slot: copies[self._firsts[slot].path] for slot in self._sources})
 
 
@@ -278,5 +280,9 @@ def convert_program(program: Any) -> ImportedModule:
         f"it was exported for {'training' if is_training else 'evaluation'}. Export it in the other mode, or give "
         "from_torch the PyTorch module itself, for both"
     )
-    programs: dict[Mode, Program | str] = {(is_training,) * count: plain, (not is_training,) * count: reason}
-    return importer.module(programs, examples, is_modeless=not signs)
+    switches = (False,) * count, (True,) * count
+    programs: dict[Mode, Program | str] = {
+        switches[is_training]: plain,
+        switches[not is_training]: reason if signs else plain,
+    }
+    return importer.module(programs, switches, examples)
