@@ -9,7 +9,9 @@ torch = pytest.importorskip("torch")
 import opinfo_routes  # noqa: E402
 
 # How many entries of each dtype an everyday run takes.
-SHARES = {torch.float32: 40, torch.float64: 4, torch.bfloat16: 4, torch.float16: 4, torch.int64: 6, torch.bool: 4}
+SHARES = {torch.float32: 24, torch.float64: 3, torch.bfloat16: 3, torch.float16: 3, torch.int64: 4, torch.bool: 3}
+# Those among them that need what gradkiln lacks, or that PyTorch does not capture.
+NOT_WHOLE = set()
 
 
 def _names(dtype):
@@ -25,7 +27,9 @@ CASES = [(route, dtype, name) for route in opinfo_routes.ROUTES for dtype in SHA
 
 @pytest.mark.parametrize(("route", "dtype", "name"), CASES, ids=str)
 def test_no_sample_is_wrong(route, dtype, name):
-    assert not opinfo_routes.check(name, route, dtype, most=3).notes.get(opinfo_routes.WRONG)
+    outcome = opinfo_routes.check(name, route, dtype, most=3)
+    assert not outcome.notes.get(opinfo_routes.WRONG)
+    assert outcome.verdict == opinfo_routes.WHOLE or name in NOT_WHOLE, outcome.notes
 
 
 @pytest.mark.skipif(os.environ.get("GRADKILN_TEST_SWEEP") != "all", reason="needs GRADKILN_TEST_SWEEP=all")
