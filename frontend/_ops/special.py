@@ -170,34 +170,9 @@ def ndtri(x: Operand) -> Operand:
     return _odd(centred, _inverse_erf(magnitude(centred), x.zip("minimum", 1 - x) * 2) * math.sqrt(2))
 
 
-def _flat_lgamma(special: Any, t: Any) -> Any:
-    x = 1.5 + t / 2
-    return special.gammaln(x) / ((x - 1) * (x - 2))
-
-
-def _lgamma_of_positive(x: Operand) -> Operand:
-    fraction = x - x.apply("floor")
-    factors = (x < 1).where(1 / x, 1)
-    for whole in range(1, _ASYMPTOTIC - 1):
-        factors = (x >= whole + 1).where(factors * (fraction + whole), factors)
-    # Taking out the zeros at 1 and 2 keeps the digits of the results beside them.
-    near = _interpolated(_flat_lgamma, 22, fraction * 2 - 1) * fraction * (fraction - 1) + factors.apply("log")
-    series = _polynomial(1 / (x * x), [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]) / x
-    far = (x - 0.5) * (x.apply("log") - 1) + (math.log(2 * math.pi) - 1) / 2 + series
-    return (x < _ASYMPTOTIC).where(near, far)
-
-
 def _reduced_angle(x: Operand) -> Operand:
     """Return `π x` less the nearest multiple of π."""
     return (x - x.apply("rint")) * math.pi
-
-
-@with_gradients(lambda g, x: g * polygamma(0)(x), in_float64=True)
-def lgamma(x: Operand) -> Operand:
-    """Return the logarithm of the gamma function's magnitude."""
-    positive = _lgamma_of_positive((x < 0).where(1 - x, magnitude(x)))
-    reflected = math.log(math.pi) - magnitude(_reduced_angle(x).apply("sin")).apply("log") - positive
-    return magnitude(x).eq(math.inf).where(math.inf, (x < 0).where(reflected, positive))
 
 
 def _polygamma_of_positive(order: int, x: Operand) -> Operand:
@@ -227,11 +202,38 @@ def polygamma(order: int) -> _Formula:
     @with_gradients(lambda g, x: g * polygamma(order + 1)(x), in_float64=True)
     def polygamma_function(x: Operand) -> Operand:
         positive, angle = _polygamma_of_positive(order, (x < 0).where(1 - x, x)), _reduced_angle(x)
-        reflected = positive * (-1) ** order - _polynomial(angle.apply("cos") / angle.apply("sin"), derivative.coef)
+        reflected = positive * (-1) ** order - _polynomial(
+            angle.apply("cos") / angle.apply("sin"), list(derivative.coef)
+        )
         at_poles = (-1) ** (order + 1) * math.inf if order else math.nan
         return (x < 0).where(angle.eq(0).where(at_poles, reflected), positive)
 
     return polygamma_function
+
+
+def _flat_lgamma(special: Any, t: Any) -> Any:
+    x = 1.5 + t / 2
+    return special.gammaln(x) / ((x - 1) * (x - 2))
+
+
+def _lgamma_of_positive(x: Operand) -> Operand:
+    fraction = x - x.apply("floor")
+    factors = (x < 1).where(1 / x, 1)
+    for whole in range(1, _ASYMPTOTIC - 1):
+        factors = (x >= whole + 1).where(factors * (fraction + whole), factors)
+    # Taking out the zeros at 1 and 2 keeps the digits of the results beside them.
+    near = _interpolated(_flat_lgamma, 22, fraction * 2 - 1) * fraction * (fraction - 1) + factors.apply("log")
+    series = _polynomial(1 / (x * x), [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]) / x
+    far = (x - 0.5) * (x.apply("log") - 1) + (math.log(2 * math.pi) - 1) / 2 + series
+    return (x < _ASYMPTOTIC).where(near, far)
+
+
+@with_gradients(lambda g, x: g * polygamma(0)(x), in_float64=True)
+def lgamma(x: Operand) -> Operand:
+    """Return the logarithm of the gamma function's magnitude."""
+    positive = _lgamma_of_positive((x < 0).where(1 - x, magnitude(x)))
+    reflected = math.log(math.pi) - magnitude(_reduced_angle(x).apply("sin")).apply("log") - positive
+    return magnitude(x).eq(math.inf).where(math.inf, (x < 0).where(reflected, positive))
 
 
 def _flat_i0e(special: Any, t: Any) -> Any:

@@ -73,9 +73,7 @@ def _scatter_type(*operands: TensorType, layout: Layout, axis: int, accumulate: 
     return _written_type(*operands, layout=layout, axis=axis)
 
 
-def _written(
-    put: Callable[..., None], base: Array, index: Array, value: Array, *, layout: Layout, axis: int
-) -> Array:
+def _written(put: Callable[..., None], base: Array, index: Array, value: Array, *, layout: Layout, axis: int) -> Array:
     """The indices count along `axis` of the region `layout`."""
     result = base.copy(order="C")
     if layout.numel and index.size:

@@ -98,7 +98,7 @@ def _scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: 
 
 @translates("scatter.reduce scatter.value_reduce")
 def _scatter_joined(x: Tensor, dim: int, index: Tensor, source: Any, reduce: str) -> Tensor:
-    values = source if isinstance(source, TensorBase) else creation.full(index.shape, source, dtype=x.dtype)
+    values: Any = source if isinstance(source, TensorBase) else creation.full(index.shape, source, dtype=x.dtype)
     return _scatter_reduce(x, dim, index, values, "sum" if reduce == "add" else "prod", include_self=True)
 
 
