@@ -23,6 +23,12 @@ def _share(route, dtype):
 
 
 CASES = [(route, dtype, name) for route in opinfo_routes.ROUTES for dtype in SHARES for name in _share(route, dtype)]
+# These have been wrong.
+CASES += [
+    ("backend", torch.bfloat16, "nn.functional.batch_norm"),
+    ("backend", torch.float32, "empty_strided"),
+    ("from_torch", torch.float32, "native_layer_norm"),
+]
 
 
 @pytest.mark.parametrize(("route", "dtype", "name"), CASES, ids=str)

@@ -80,8 +80,9 @@ def _of_tensors(info, sample):
     # An index of a tie is unspecified, and so is the gradient that follows it.
     keeps_values = info.name in ANY_OF_TIES and sample.input.unique().numel() < sample.input.numel()
 
-    def function(*given):
+    def function(*given, precision=None):
         filled = [leaf if place is None else given[place] for leaf, place in zip(leaves, places, strict=True)]
+        filled = [precision or x if isinstance(x, torch.dtype) and x.is_floating_point else x for x in filled]
         args, kwargs = pytree.tree_unflatten(filled, structure)
         results = info.op(*args, **kwargs)
         if keeps_values:
@@ -118,7 +119,7 @@ def observed(run, groups, T=torch):
 
 
 def _eagerly(function, tensors, dtype=None):
-    return observed(lambda groups: [function(*groups[0])], [[_fresh(x, dtype) for x in tensors]])[0]
+    return observed(lambda groups: [function(*groups[0], precision=dtype)], [[_fresh(x, dtype) for x in tensors]])[0]
 
 
 def samples(info, dtype, most=None):

@@ -205,6 +205,8 @@ def _fixed_batch_norm(
 def _functional_batch_norm(
     input: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, *settings: Any
 ) -> list[Tensor]:
+    # PyTorch infers float32 for the new statistics of a narrow float, and the parameters must be of their type.
+    weight, bias = (None if parameter is None else widened(parameter) for parameter in (weight, bias))
     mean, variance = widened(mean).clone(), widened(variance).clone()
     return [*_native_batch_norm(input, weight, bias, mean, variance, *settings), mean, variance]
 
