@@ -135,6 +135,9 @@ def pooling():
         "adaptive": nn.AdaptiveAvgPool2d((3, 2)),
         "whole": nn.AdaptiveAvgPool2d(1),
         "adaptive_max": nn.AdaptiveMaxPool2d((2, 3), return_indices=True),
+        "fractional": lambda x: F.fractional_max_pool2d(
+            x[:2, :, :8, :6], (2, 3), (4, 3), None, True, x[:2, :, 0, :2].detach().sigmoid()
+        ),
         "unfold": nn.Unfold(2, padding=1),
         "fold": lambda x: F.fold(x.flatten(2), (x.size(2) + 1, x.size(3) + 1), 2),
     }

@@ -1,7 +1,7 @@
 """Normalisation.
 
 The `native` forms also return the mean and the inverse deviation, which their backward ops take. PyTorch's graphs give
-those the input's dtype. A narrow float is too coarse for them, so the backward ops then compute them again.
+those the input's dtype. A narrow float is too coarse for the mean, so the backward ops then compute it again.
 """
 
 from __future__ import annotations

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from gradkiln._core.tensors import as_dim, read, shape_of, wrap
@@ -35,16 +36,41 @@ def _adaptive_avg_pool_backward(rank: int, grad: Tensor, input: Tensor) -> Tenso
     return pulled_back(lambda x: adaptive_avg_pool(rank, x, grad.shape[-rank:]), grad, input)[0]
 
 
-def _adaptive_max_pool(rank: int, input: Tensor, output_size: Any) -> tuple[Tensor, Tensor]:
-    """Reducing the last dimension first finds the first of equal maxima."""
+def _separable_maxima(
+    rank: int, input: Tensor, windows_along: Callable[[Tensor, int], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Return maxima and their indices. The function cuts a dimension, which it is given last, into windows.
+
+    Reducing the last dimension first finds the first of equal maxima.
+    """
     sizes = input.shape[-rank:]
     values, indices = input, arange(math.prod(sizes), device=input.device).view(sizes).expand(input.shape)
     for dim in range(-1, -rank - 1, -1):
-        count = as_dim(output_size[dim])
-        windows, places = (wrap(adaptive_windows_of(x.transpose(dim, -1), count)[0]) for x in (values, indices))
+        windows, places = (windows_along(x.transpose(dim, -1), dim) for x in (values, indices))
         largest, first = windows.max(-1, keepdim=True)
         values, indices = (x.squeeze(-1).transpose(dim, -1) for x in (largest, places.gather(-1, first)))
     return values.contiguous(), indices.contiguous()
+
+
+def _adaptive_max_pool(rank: int, input: Tensor, output_size: Any) -> tuple[Tensor, Tensor]:
+    return _separable_maxima(rank, input, lambda x, dim: wrap(adaptive_windows_of(x, as_dim(output_size[dim]))[0]))
+
+
+def _fractional_max_pool(
+    rank: int, input: Tensor, kernel: Any, output_size: Any, samples: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each channel's `samples` shift its windows. In two dimensions they start with the last, but not in three."""
+    samples = (samples if input.ndim == rank + 2 else samples[0])[..., *(None,) * (rank - 1), :]
+
+    def windows_along(x: Tensor, dim: int) -> Tensor:
+        count, room = output_size[dim], x.size(-1) - kernel[dim]
+        shift, number = samples[..., -1 - dim if rank == 2 else dim, None], arange(count, device=x.device)
+        step = shift.new_full((), room) / max(count - 1, 1)
+        starts = (((number + shift) * step).long() - (shift * step).long()).masked_fill(number == count - 1, room)
+        places = (starts[..., None] + arange(kernel[dim], device=x.device)).flatten(-2)
+        return x.gather(-1, places.expand(*x.shape[:-1], -1)).unflatten(-1, (count, kernel[dim]))
+
+    return _separable_maxima(rank, input, windows_along)
 
 
 def _scattered(rank: int, grad: Tensor, input: Tensor, *rest: Any) -> Tensor:
@@ -74,6 +100,7 @@ for _rank in (1, 2, 3):
     translates(f"adaptive_avg_pool{_rank}d")(functools.partial(adaptive_avg_pool, _rank))
     translates(f"adaptive_max_pool{_rank}d")(functools.partial(_adaptive_max_pool, _rank))
 for _rank in (2, 3):
+    translates(f"fractional_max_pool{_rank}d")(functools.partial(_fractional_max_pool, _rank))
     translates(f"max_pool{_rank}d_with_indices_backward")(functools.partial(_max_pool_backward, _rank))
     translates(f"avg_pool{_rank}d", accepts=_of_floats)(functools.partial(avg_pool, _rank))
     translates(f"avg_pool{_rank}d_backward")(backward_of(functools.partial(avg_pool, _rank)))
