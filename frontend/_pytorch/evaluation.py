@@ -36,6 +36,8 @@ class Decomposed(Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         """Run the graph of each gradient that is needed."""
+        if ctx.gradient.is_final and modes.grad_enabled:
+            raise NotImplementedError(f"the gradient of {ctx.gradient.op} is not supported with create_graph=True")
         given, found = [*ctx.saved_tensors, *(grads[place] for place in ctx.gradient.differentiable)], []
         for graph, is_needed in zip(ctx.gradient.by_input, ctx.enabled, strict=True):
             if is_needed and isinstance(graph, str):

@@ -78,12 +78,13 @@ class Gradient:
     """PyTorch's derivative of `op`, with an entry for each tensor that the op takes.
 
     A graph takes those tensors, the op's results, and the gradients of the results at the places `differentiable`. None
-    stands for no gradient, and a text says why there is no graph.
+    stands for no gradient, and a text says why there is no graph. One that `is_final` has no gradient in its turn.
     """
 
     op: str
     by_input: tuple[Graph | str | None, ...]
     differentiable: tuple[int, ...]
+    is_final: bool = False
 
 
 @dataclass(frozen=True, eq=False)

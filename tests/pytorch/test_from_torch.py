@@ -445,7 +445,7 @@ def between_layers(function):
     return module_of(lambda self, x: self.last(function(self.first(x))), first=nn.Linear(2, 2), last=nn.Linear(2, 1))
 
 
-@pytest.mark.parametrize("route", ["module", "strict", "file"])
+@pytest.mark.parametrize("route", ["strict", "file"])
 @pytest.mark.parametrize("function", [Rounding, Reversal])
 def test_a_custom_backward_is_never_replaced_in_silence(function, route, tmp_path):
     model, x = between_layers(lambda x: function.apply(x)), torch.randn(3, 2)

@@ -226,7 +226,7 @@ class Lowering:
             # Below autograd, composite ops reach the recorder whole, and so can be found in the table.
             found = self.replay(self._record(call, expansion.function, torch._C._AutoDispatchBelowAutograd), call)
         if own_gradient:
-            self.emit(DIFFERENTIATED, [self._gradient(call), inputs, found], {}, call.results, True)
+            self.emit(DIFFERENTIATED, [self._gradient(call, schema.name), inputs, found], {}, call.results, True)
         else:
             self._rename(found, call, schema)
 
@@ -282,13 +282,18 @@ class Lowering:
 
     # Gradients.
 
-    def _gradient(self, call: Call) -> Gradient:
+    def lower_function(self, function: Any, inputs: list[Value], found: list[Value], results: list[Value]) -> None:
+        """Give the results that have been `found` for a custom `autograd.Function` its backward pass."""
+        gradient = self._gradient(Call(function, inputs, {}, results), str(function), is_final=True)
+        self.emit(DIFFERENTIATED, [gradient, inputs, found], {}, results, True)
+
+    def _gradient(self, call: Call, name: str, *, is_final: bool = False) -> Gradient:
         by_input, grads = derivative_of(call, self.context.sandbox)
         results = [result if type(result) is Value else None for result in call.results]
         # A tensor may be given twice, and its gradients are then added up.
         inputs = [*values_in((*call.args, *call.kwargs.values())), *results, *grads.values()]
         graphs = (self._backward_graph(x, inputs) if isinstance(x, Recording) else x for x in by_input)
-        return Gradient(schema_of(call.op).name, tuple(graphs), tuple(grads))
+        return Gradient(name, tuple(graphs), tuple(grads), is_final)
 
     def _backward_graph(self, recording: Recording, inputs: Sequence[Value | None]) -> Graph | str:
         inner = Lowering(self.context, differentiable=False)

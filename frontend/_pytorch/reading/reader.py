@@ -13,6 +13,7 @@ from torch import fx
 
 from gradkiln._pytorch.formulas import follows
 from gradkiln._pytorch.graph import Formula, Graph, Symbol, Value, leaves, values_in
+from gradkiln._pytorch.reading.derivatives import FUNCTION
 from gradkiln._pytorch.reading.locations import location_of
 from gradkiln._pytorch.reading.lowering import Context, Lowering
 from gradkiln._pytorch.reading.plain import SYMBOLIC, Lacking, array_of
@@ -167,6 +168,10 @@ class _Reader:
         if "val" not in node.meta and node.target._schema.returns and node.users:
             raise Lacking("PyTorch has not inferred its result")
         returned = self.converter.plain(node.meta.get("val"))
+        if FUNCTION in node.meta:
+            self.lowering.origin = str(node.meta[FUNCTION])
+            self.lowering.lower_function(node.meta[FUNCTION], args[0], args[1], returned)
+            return returned
         call = Call(node.target, args, kwargs, returned)
         # The tensors that get another shape or lose their history, and are other values from now on.
         changed: dict[fx.Node, Value] = {}

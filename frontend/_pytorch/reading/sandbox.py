@@ -48,7 +48,7 @@ class Call(NamedTuple):
     @property
     def results(self) -> tuple[Any, ...]:
         """What it returns, flat."""
-        return tuple(leaves([self.returned])) if self.op._schema.returns else ()
+        return tuple(leaves([self.returned])) if self.returned is not None or self.op._schema.returns else ()
 
 
 class Recording(NamedTuple):

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import io
+import itertools
 import random
-from collections.abc import Iterable
+import re
+import sys
+import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from gradkiln._pytorch.reading.exported.dims import Shapes
+from gradkiln._pytorch.reading.exported.functions import Functions
 from gradkiln._pytorch.reading.exported.programs import Export
+from gradkiln._pytorch.reading.exported.results import exportable
 
-_LEAVES = (torch.Tensor, str, bytes)
+_BLAMES_OBSERVER = re.compile(r"Caused by: .* in __torch_function__")
 # What to add to PyTorch's own message, by a phrase in it.
 _ADVICE = {
     "not a known type": "If that is a cache, pass use_cache=False among the examples",
@@ -47,17 +54,6 @@ class _Observer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return result
 
 
-def _is_opaque(leaf: Any) -> bool:
-    return isinstance(leaf, Iterable) and not isinstance(leaf, _LEAVES)
-
-
-def _exportable(result: Any) -> Any:
-    """Return a result with a tuple for each iterable that export does not know, such as a cache of transformers."""
-    if not any(map(_is_opaque, pytree.tree_leaves(result))):
-        return result
-    return pytree.tree_map(lambda leaf: _exportable(tuple(leaf)) if _is_opaque(leaf) else leaf, result)
-
-
 class _Generators:
     """The states of Python's and NumPy's generators."""
 
@@ -75,20 +71,46 @@ class _Generators:
         return has_drawn
 
 
+@contextlib.contextmanager
+def _without_failed_graph() -> Iterator[None]:
+    """Hold back what goes to stderr, and drop it on an error: export prints there all the graph that it has by then."""
+    with contextlib.redirect_stderr(io.StringIO()) as held:
+        yield
+    sys.stderr.write(held.getvalue())
+
+
+def _explained(error: Exception) -> str:
+    """Return PyTorch's message, with advice. Where it blames the observer, it is made to name the model's line."""
+    text, frames = str(error).strip(), traceback.extract_tb(error.__traceback__)
+    for frame, inner in itertools.pairwise(frames):
+        if inner.name.endswith(("torch_function__", "torch_function")):
+            blame = f"Caused by: {frame.filename}:{frame.lineno}, in {frame.line}"
+            text = "\n".join(blame if _BLAMES_OBSERVER.match(line) else line for line in text.splitlines())
+            break
+    advice = "".join(f"\n{advice}" for phrase, advice in _ADVICE.items() if phrase in text)
+    return f"{type(error).__name__}: {text}{advice}"
+
+
 def exported(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Shapes) -> Export:
     """Export a module in its present mode."""
-    observer, generators, program = _Observer(), _Generators(), None
+    observer, functions, generators, program = _Observer(), Functions(), _Generators(), None
     while program is None:
         try:
             # Without grad mode, export would not mark the model's own `no_grad` regions.
-            with module.register_forward_hook(lambda _, __, result: _exportable(result)), torch.enable_grad(), observer:
+            with (
+                module.register_forward_hook(lambda _, __, result: exportable(result)),
+                torch.enable_grad(),
+                observer,
+                functions.noted(),
+                _without_failed_graph(),
+            ):
                 program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes.spec(), strict=False)
         except Exception as error:
             if not shapes.narrow(str(error)):
-                advice = "".join(f"\n{text}" for phrase, text in _ADVICE.items() if phrase in str(error))
-                problem = f"{type(error).__name__}: {str(error).strip()}{advice}"
+                problem = _explained(error)
                 raise RuntimeError(f"torch.export cannot export this {type(module).__name__}. {problem}") from error
         finally:
             has_drawn = generators.rewind()
+    functions.attach(program.graph_module)
     hooks = (f"the backward hook of {path or 'the model'}" for path, m in module.named_modules() if m._backward_hooks)
     return Export(program, inspect.signature(module.forward), observer.hook or next(hooks, None), has_drawn)

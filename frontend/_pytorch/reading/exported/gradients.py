@@ -1,6 +1,7 @@
 """Finds where export has kept a forward computation but dropped the backward function that went with it.
 
-That is the fate of every custom `autograd.Function`, and so of a module's backward hooks. The graph has no mark for it.
+That is the fate of a module's backward hooks, and of each custom `autograd.Function` that `functions.py` has not kept.
+The graph has no mark for it.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import fx
+
+from gradkiln._pytorch.reading.exported import functions
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)\n?(?: {4}(.*))?')
 # Its backward pass only computes the forward one again.
@@ -54,6 +57,8 @@ class _Finder:
 
     def culprit(self, node: fx.Node) -> str | None:
         frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+        if any(file == functions.__file__ for file, *_ in frames):
+            return None
         verdicts = self._is_function(frames, len(node.meta.get("nn_module_stack", ())))
         for file, line, _, _ in itertools.compress(frames, verdicts):
             return f"the backward of the autograd.Function at {file}:{line}"
