@@ -1,4 +1,4 @@
-"""What `from_torch` adds to `torch.export`: custom backward passes, results of unknown classes, and plainer failures."""
+"""What `from_torch` adds to `torch.export`: custom backward passes, results of unknown classes, plainer failures."""
 
 import dataclasses
 import pickle

@@ -23,7 +23,9 @@ SHAPES = [(3, 4, 9, 7), (5, 4, 10, 12)]
 
 def cases(*usual):
     """Run each family at fixed sizes in the usual dtypes, and one narrow and symbolic. A sweep runs every variant."""
-    chosen = [(family, dtype, False) for family in FAMILIES for dtype in usual] + [(normalizations, torch.bfloat16, True)]
+    chosen = [(family, dtype, False) for family in FAMILIES for dtype in usual] + [
+        (normalizations, torch.bfloat16, True)
+    ]
     if os.environ.get("GRADKILN_TEST_SWEEP"):
         chosen = list(itertools.product(FAMILIES, TOLERANCES, (False, True)))
     names = [
