@@ -29,8 +29,8 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = "\n".join(blocks("python", [page]))
     assert "assert " in source
-    if "import onnx" in source:
-        pytest.importorskip("onnx")
+    for extra in re.findall(r"^(?:import|from) (onnx|torch|transformers)\b", source, re.MULTILINE):
+        pytest.importorskip(extra)
     exec(compile(source, str(page), "exec"), {"__name__": "example"})
 
 
@@ -97,7 +97,8 @@ def test_links_lead_somewhere(page):
     ):
         text = (page.parent / file).read_text(encoding="utf-8", errors="replace")
         assert not anchor or anchor in [
-            title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.MULTILINE)
+            re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
+            for title in re.findall(r"^#+ (.*)", text, re.MULTILINE)
         ]
 
 
