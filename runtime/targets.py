@@ -15,15 +15,27 @@ _TARGETS = {
     "aarch64": ("aarch64", ""),
 }
 TARGETS = tuple(_TARGETS)
+# Those with instructions for dot products of narrow elements, and the features that each adds to its level.
+EXTENDED_TARGETS = {
+    "x86-64-v3+vnni": ("avxvnni",),
+    "x86-64-v4+vnni": ("avx512vnni",),
+    "x86-64-v4+bf16": ("avx512vnni", "avx512bf16"),
+    "aarch64+dotprod": ("dotprod",),
+}
 # A device also runs the PTX of any earlier architecture.
 GPU_TARGETS = tuple(f"sm_{number}" for number in (75, 80, 86, 89, 90, 100, 120))
 
 
+def level_of(name: str) -> str:
+    """Return the target that an extended one adds to, and any other itself."""
+    if name not in _TARGETS and name not in EXTENDED_TARGETS:
+        raise ValueError(f"unknown target {name!r}; the targets are {', '.join(TARGETS)}")
+    return name.partition("+")[0]
+
+
 def architecture_of(name: str) -> str:
     """Return `x86_64` or `aarch64`."""
-    if name not in _TARGETS:
-        raise ValueError(f"unknown target {name!r}; the targets are {', '.join(TARGETS)}")
-    return _TARGETS[name][0]
+    return _TARGETS[level_of(name)][0]
 
 
 def host_architecture() -> str:

@@ -13,12 +13,19 @@ import llvmlite.binding as llvm
 from gradkiln.ir.types import DType
 from gradkiln.runtime import signals
 from gradkiln.runtime.cache import cached
-from gradkiln.runtime.targets import architecture_of, host_architecture, requested_target, runnable_targets
+from gradkiln.runtime.targets import (
+    EXTENDED_TARGETS,
+    architecture_of,
+    host_architecture,
+    level_of,
+    requested_target,
+    runnable_targets,
+)
 
 
 @dataclass(frozen=True)
 class Target:
-    """A processor. Schedules use only the width and the number of its vector registers."""
+    """A processor. Schedules use only its vector registers' width and number, and its `dot_products.py`."""
 
     triple: str
     cpu: str
@@ -26,10 +33,14 @@ class Target:
     vector_bytes: int
     registers: int
 
+    def has(self, feature: str) -> bool:
+        """Whether `features` adds one of LLVM's, such as `avx512vnni`."""
+        return f"+{feature}" in self.features.split(",")
+
     @property
     def has_avx512(self) -> bool:
         """Whether LLVM may select AVX-512 instructions."""
-        return self.cpu == "x86-64-v4" or "+avx512f" in self.features.split(",")
+        return self.cpu == "x86-64-v4" or self.has("avx512f")
 
     @property
     def interleave(self) -> int:
@@ -48,9 +59,10 @@ _REGISTERS = {"x86-64-v2": (16, 16), "x86-64-v3": (32, 16), "x86-64-v4": (64, 32
 def named_target(name: str) -> Target:
     """Return a target by its name, whether or not this machine can run it."""
     triple = f"{architecture_of(name)}-unknown-linux-gnu"
-    cpu, features = ("generic", "+neon") if name == "aarch64" else (name, "")
-    vector_bytes, registers = _REGISTERS[name]
-    return Target(triple, cpu, features, vector_bytes, registers)
+    level = level_of(name)
+    cpu, features = ("generic", ["neon"]) if level == "aarch64" else (level, [])
+    features += EXTENDED_TARGETS.get(name, ())
+    return Target(triple, cpu, ",".join(f"+{feature}" for feature in features), *_REGISTERS[level])
 
 
 @functools.cache
