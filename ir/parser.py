@@ -32,14 +32,14 @@ from gradkiln.ir.verifier import verify
 _MAX_NESTING = 100
 # What each attribute holds. A pair is a list of the second.
 _ATTRIBUTES: dict[str, Any] = {
-    **dict.fromkeys(("axis", "depth", "groups", "limit", "ranks", "root"), int),
+    **dict.fromkeys(("axis", "bits", "depth", "group", "groups", "limit", "ranks", "root"), int),
     **dict.fromkeys(("axes", "sizes", "size", "stride", "padding", "dilation"), (tuple, int)),
     **dict.fromkeys(("accumulate", "causal", "descending"), bool),
     **dict.fromkeys(("combine", "error", "message", "why"), str),
     **dict.fromkeys(("eps", "freedom", "scale"), float),
     **{"dtype": DType, "layout": Layout, "layouts": (tuple, Layout), "factor": (tuple, float)},
 }
-_MAY_BE_SYMBOLIC = ("freedom", "layout", "layouts", "limit", "size", "sizes")
+_MAY_BE_SYMBOLIC = ("freedom", "group", "layout", "layouts", "limit", "size", "sizes")
 
 
 def _checked(key: str, value: Any) -> Any:

@@ -12,6 +12,7 @@ from gradkiln.ir.ops import (
     movement,
     neural,
     products,
+    quantization,
     reductions,
     running_products,
     sources,
@@ -20,6 +21,6 @@ from gradkiln.ir.ops import (
 
 _FAMILIES = (
     sources, movement, elementwise, trigonometry, reductions, running_products, float_products, products, indexing,
-    neural, attention, convolution, collectives, calls,
+    neural, attention, convolution, quantization, collectives, calls,
 )  # fmt: skip
 OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.RECORDS}
