@@ -13,6 +13,7 @@ import changing
 import costs
 import guards
 import onnx_files
+import pretrained
 import shipping
 import symbolic
 import traffic
@@ -22,7 +23,7 @@ from runners import OURS, OURS_CROWDED, OURS_EAGER, PEERS, TUNED, Entrant
 
 PARTS = (
     "workloads", "awkward", "modes", "compiling", "waiting", "guards", "shipping", "onnx", "traffic", "symbolic",
-    "changing", "ranks",
+    "changing", "pretrained", "ranks",
 )  # fmt: skip
 
 
@@ -146,6 +147,25 @@ def _changing():
             _row(title, way, f"{traces:.0f}", f"{whole:.2f}", f"{1e3 * step:.3g}")
 
 
+def _pretrained(options):
+    peers = [peer for peer in pretrained.PEERS if peer not in options.without]
+    runners, results = (*peers, pretrained.BACKEND, OURS), {}
+    _header("Workload", *(f"{runner}, ms" for runner in runners), "Speedup")
+    for name in pretrained.WORKLOADS:
+        if name.startswith(tuple(options.only)):
+            entrants = [pretrained.PretrainedEntrant(runner, name) for runner in runners]
+            figures = results[name] = race([entrant for entrant in entrants if entrant.can_run])
+            times = (f"{1e3 * figures[runner].call:.3g}" if runner in figures else "" for runner in runners)
+            _row(f"`{name}`", *times, f"{min(figures[p].call for p in peers if p in figures) / figures[OURS].call:.2f}")
+    if "torch.compile" in peers:
+        firsts = "Its first calls, s", "torch.compile's, s", "Ratio"
+        _header("Workload", "The back end's speedup over torch.compile", *firsts)
+        for name, figures in results.items():
+            ours, theirs = figures[pretrained.BACKEND], figures["torch.compile"]
+            firsts = f"{ours.first:.1f}", f"{theirs.first:.1f}", f"{ours.first / theirs.first:.2f}"
+            _row(f"`{name}`", f"{theirs.call / ours.call:.2f}", *firsts)
+
+
 def _ranks():
     command = ["mpiexec", "-n", "2", sys.executable, Path(__file__).with_name("scaling.py")]
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
@@ -189,7 +209,8 @@ def main():
     parser.add_argument(
         "--only", nargs="+", default=[""], metavar="NAME", help="workloads, or the starts of their names"
     )
-    parser.add_argument("--without", nargs="+", choices=PEERS[1:], default=(), help="peers to leave out")
+    peers = *PEERS[1:], "openvino"
+    parser.add_argument("--without", nargs="+", choices=peers, default=(), help="peers to leave out")
     parser.add_argument("--chart", metavar="FILE", help="draw the main workloads here")
     options = parser.parse_args()
     if "workloads" in options.parts:
@@ -217,6 +238,8 @@ def main():
         _symbolic(options)
     if "changing" in options.parts:
         _changing()
+    if "pretrained" in options.parts:
+        _pretrained(options)
     if "ranks" in options.parts:
         _ranks()
     if "gpu" in options.parts:

@@ -61,6 +61,16 @@ def onnxruntime_function(model):
     return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0]
 
 
+def openvino_function(model):
+    """The same in OpenVINO, for a model given as bytes. Left to itself, it would compute in `bfloat16` where it can."""
+    import openvino
+
+    core, threads = openvino.Core(), len(os.sched_getaffinity(0))
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "ENABLE_HYPER_THREADING": True}
+    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+    return lambda *inputs: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+
 def _on_the_gpu(runner, T, work):
     # By default PyTorch's convolutions round to TF32, which is not float32.
     T.backends.cudnn.allow_tf32, T.backends.cudnn.benchmark = False, True
@@ -95,16 +105,21 @@ def in_pytorch_style(runner, T, work, device="cpu", marked=()):
         T.set_grad_enabled(False)
         model = T.compile(model, freeze=True) if is_ours else model
         return lambda *others: model(*(others or args))
+    step = training_step(T, model, work.optimizer)
+    run = T.compile(step) if is_ours else step
+    return lambda *others: run(*(others or args))
 
-    kind, options = work.optimizer
+
+def training_step(T, model, recipe):
+    """Return a function that trains on one batch. `model` gives the loss, and `recipe` names the optimizer."""
+    kind, options = recipe
     optimizer = getattr(T.optim, kind)(model.parameters(), **options, fused=True)
 
-    def step(x, y):
+    def step(*batch):
         optimizer.zero_grad()
-        loss = model(x, y)
+        loss = model(*batch)
         loss.backward()
         optimizer.step()
         return loss.detach()
 
-    run = T.compile(step) if is_ours else step
-    return lambda *others: run(*(others or args))
+    return step
