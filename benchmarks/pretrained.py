@@ -1,4 +1,4 @@
-"""Races models from `transformers`, unchanged, by both of gradkiln's routes. A call serves all of a workload's batches."""
+"""Races models from `transformers`, unchanged, by both routes. A call serves all of a workload's batches."""
 
 import importlib
 from typing import NamedTuple

@@ -27,11 +27,13 @@ def blocks(language, pages=PAGES):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks("python", [page])], ids=lambda page: page.name)
 def test_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    source = "\n".join(blocks("python", [page]))
-    assert "assert " in source
-    for extra in re.findall(r"^(?:import|from) (onnx|torch|transformers)\b", source, re.MULTILINE):
-        pytest.importorskip(extra)
-    exec(compile(source, str(page), "exec"), {"__name__": "example"})
+    examples, names = blocks("python", [page]), {"__name__": "example"}
+    assert "assert " in "".join(examples)
+    for source in examples:
+        # The examples before one that needs an extra have run by now.
+        for extra in re.findall(r"^(?:import|from) (onnx|torch|transformers)\b", source, re.MULTILINE):
+            pytest.importorskip(extra)
+        exec(compile(source, str(page), "exec"), names)
 
 
 COMMANDS = [block for block in blocks("sh") if block.startswith("gradkiln ")]
