@@ -7,7 +7,7 @@
 | The node becomes a `Gemm` value, whose axes are batch, M, N and K | `loops/lowering.py`, `loops/kernel.py` |
 | A cost model picks the MR x NR register tile | `choose_tile` in `microkernel.py` |
 | MC and KC are chosen, and whether to pack B | `gemm_plan.py` |
-| The loops below are emitted | here |
+| The loops below are emitted | `gemm_tiles.py` for the outer three and the epilogue, and here |
 | The FMAs are emitted | `microkernel.py`, or `dots.py` for few rows |
 
     for each matrix of the batch:                          parallel
@@ -44,23 +44,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
-from gradkiln.codegen.cpu.context import KernelContext, Work, scaled
+from gradkiln.codegen.cpu.context import KernelContext, Work
 from gradkiln.codegen.cpu.emitter import Variable, Vec
 from gradkiln.codegen.cpu.point import Point
 from gradkiln.codegen.cpu.pointer import CACHE_LINE, Pointer
 from gradkiln.codegen.cpu.schedules.gemm_panel import KBlock, PanelProduct, packed_elements
-from gradkiln.codegen.cpu.schedules.gemm_plan import MAX_KC, Dimension, Reading, has_tail, plan_gemm
+from gradkiln.codegen.cpu.schedules.gemm_plan import MAX_KC, Reading, plan_gemm
+from gradkiln.codegen.cpu.schedules.gemm_tiles import LARGE_BYTES, Tile, TileLoops
 from gradkiln.codegen.cpu.schedules.microkernel import Prefetch, Wishes
 from gradkiln.codegen.loops.builder import unravel
 from gradkiln.codegen.loops.kernel import Gemm, moves
 from gradkiln.codegen.loops.tiling import ceil_div
-from gradkiln.ir.sizes import Dim, is_symbolic, maximum, minimum, possible, provable
+from gradkiln.ir.sizes import Dim, maximum, minimum, possible, provable
 from gradkiln.ir.types import I64
 
-# A matrix of fewer bytes is probably in the L2 cache already, and is not prefetched.
-_LARGE_BYTES = 1 << 17
 # With a shorter K, a tile ends before the epilogue's prefetches do, and would only wait for them.
 _K_THAT_HIDES_PREFETCHES = 64
 # A core keeps track of about so many lines that it waits for.
@@ -74,55 +72,13 @@ def emit_gemm(ctx: KernelContext, gemm: Gemm) -> Work:
     return emitter.work()
 
 
-class _Tile(NamedTuple):
-    """Where a register tile lies in C. `point` has the indices of every axis that is not tiled."""
-
-    point: Point
-    first_row: Vec
-    rows: Vec
-    first_column: Vec
-    end_column: Vec
-
-
-class _GemmEmitter:
+class _GemmEmitter(TileLoops):
     def __init__(self, ctx: KernelContext, gemm: Gemm) -> None:
-        self.ctx = ctx
-        self.fn = ctx.fn
-        self.gemm = gemm
-        self.plan = plan_gemm(gemm, ctx.kernel.domain.sizes, ctx.target)
-        self.vector_axis = len(ctx.kernel.domain.sizes) - 1
+        super().__init__(ctx, gemm, plan_gemm(gemm, ctx.kernel.domain.sizes, ctx.target))
         self.line_elements = CACHE_LINE // gemm.dtype.itemsize
-        self.c_bytes = ctx.kernel.domain.numel * gemm.dtype.itemsize
         # Scratch memory holds the packed panel, a wish for each step along K, and then the sums.
         self.wishes = (ctx.scratch.as_type(gemm.dtype) + packed_elements(self.plan.tile)).as_type(I64)
         self.sums = (self.wishes + MAX_KC).as_type(gemm.dtype)
-
-    def work(self) -> Work:
-        plan, tile = self.plan, self.plan.tile
-        # A symbolic size counts whole tiles. With few rows, that is about what reading B from memory takes.
-        rows, down = (tile.mr, ceil_div(plan.m.length, tile.mr)) if is_symbolic(plan.m.length) else (plan.m.length, 1)
-        columns_of_tiles = math.prod(plan.batch.values()) * plan.n_panels
-        steps = columns_of_tiles * plan.m.repeats * down * math.prod(self.gemm.k_sizes)
-        multiplying = scaled(steps, tile.cycles(rows, tile.nr))
-        epilogue = scaled(self.ctx.kernel.domain.numel, self.ctx.cycles_per_vector() / tile.lanes)
-        return Work(columns_of_tiles * plan.m_tiles, multiplying + epilogue)
-
-    def task_loop(self) -> None:
-        """Emit the three outer loops as one, which cuts the thread's tasks into runs of tiles that share a panel."""
-        ctx, plan = self.ctx, self.plan
-        outside = Point(ctx, self.vector_axis, plan.tile.lanes)
-        outside.hoist(store.value for store in ctx.kernel.stores)
-        task = self.fn.variable(ctx.first_task)
-        with self.fn.repeat(lambda: task.get() < ctx.end_task):
-            matrix, task_in_matrix = divmod(task.get(), plan.m_tiles * plan.n_panels)
-            block, task_in_block = divmod(task_in_matrix, plan.tiles_per_block * plan.n_panels)
-            # The last block of rows has only the tiles that remain.
-            tiles_in_block = (-block * plan.tiles_per_block + plan.m_tiles).at_most(plan.tiles_per_block)
-            panel, tile_in_block = divmod(task_in_block, tiles_in_block)
-            count = (tiles_in_block - tile_in_block).at_most(ctx.end_task - task.get())
-            matrix_point = outside.at(unravel(matrix, plan.batch))
-            self.macrokernel(matrix_point, panel, block * plan.tiles_per_block + tile_in_block, count)
-            task.set(task.get() + count)
 
     def macrokernel(self, matrix: Point, panel: Vec, first_tile: Vec, count: Vec) -> None:
         """Emit the two inner loops, which compute `count` consecutive tiles of one panel."""
@@ -146,7 +102,7 @@ class _GemmEmitter:
             with fn.loop(0, count) as index:
                 point, first_row = self.locate(panel_point, plan.m, first_tile + index, mr, plan.height)
                 rows = (plan.m.length - first_row).at_most(plan.height)
-                tile = _Tile(point, first_row, rows, first_column, end_column)
+                tile = Tile(point, first_row, rows, first_column, end_column)
                 a = point.address(self.gemm.a) + (first_row * plan.m.stride + k_block.a_offset)
                 sums = self.sums + index * sums_per_tile
                 is_last_k = k_number.eq(plan.k.blocks - 1)
@@ -154,16 +110,6 @@ class _GemmEmitter:
                 product.multiply(a, rows, sums, k_number > 0, prefetch_for(index) if prefetch_for else None, wishes)
                 with fn.when(is_last_k):
                     self.epilogue(tile, sums)
-
-    def locate(self, point: Point, dimension: Dimension, number: Vec, most: int, size: Dim) -> tuple[Point, Vec]:
-        """Find tile or panel `number`, of as many as it takes with `most` rows or columns each. They have `size`.
-
-        Return its outer indices, and its first row or column.
-        """
-        along_tiled = -1  # stands for the tiled axes together
-        indices = unravel(number, {**dimension.outer, along_tiled: ceil_div(dimension.length, most)})
-        first = indices.pop(along_tiled) * size
-        return point.at(indices), first
 
     def k_block(self, number: Vec) -> KBlock:
         gemm, k = self.gemm, self.plan.k
@@ -195,7 +141,7 @@ class _GemmEmitter:
         plan, k_strides = self.plan, self.gemm.b_k_strides
         nr, kc = plan.tile.nr, plan.k.kc
         b_bytes = plan.n_panels * math.prod(self.gemm.k_sizes) * nr * self.gemm.dtype.itemsize
-        if provable(b_bytes < _LARGE_BYTES) or plan.readings == {Reading.DOTS}:
+        if provable(b_bytes < LARGE_BYTES) or plan.readings == {Reading.DOTS}:
             return None
         carry, next_k_number = divmod(k_number + 1, plan.k.blocks)
         start = self.address_in_b(matrix, panel + carry, next_k_number)
@@ -221,13 +167,13 @@ class _GemmEmitter:
             return strip_of_columns
         return None
 
-    def prefetch_for_epilogue(self, tile: _Tile, is_last_k: Vec) -> Wishes | None:
+    def prefetch_for_epilogue(self, tile: Tile, is_last_k: Vec) -> Wishes | None:
         """Prefetch what a tile's epilogue will load and store, so that it arrives during the last microkernel.
 
         If that is much, as for an optimizer, return a list of it for the microkernel to work through.
         """
         fn, m, n = self.fn, self.plan.m, self.plan.n
-        margin = minimum(self.c_bytes - _LARGE_BYTES, math.prod(self.gemm.k_sizes) - _K_THAT_HIDES_PREFETCHES)
+        margin = minimum(self.c_bytes - LARGE_BYTES, math.prod(self.gemm.k_sizes) - _K_THAT_HIDES_PREFETCHES)
         if provable(margin < 0):
             return None
         is_due = is_last_k if provable(margin >= 0) else is_last_k & (fn.integer(margin) >= 0)
@@ -264,34 +210,3 @@ class _GemmEmitter:
             listed.set(count + 1)
         with self.fn.when(count >= self.plan.k.kc):
             line.prefetch()
-
-    def epilogue(self, tile: _Tile, sums: Pointer) -> None:
-        """Evaluate the rest of the kernel on a finished tile, whose MR x NR elements are at `sums`."""
-        fn, plan, kernel = self.fn, self.plan, self.ctx.kernel
-        lanes = self.epilogue_lanes()
-        with fn.loop(0, tile.rows) as row:
-            row_point = tile.point.at(unravel(tile.first_row + row, plan.m.tiled))
-            # Where column 0 of C would be, if the tile reached that far.
-            row_of_sums = sums + (row * plan.tile.nr - tile.first_column)
-            row_point.hoist(store.value for store in kernel.stores)
-            row_point.lanes = lanes
-
-            def finish(point: Point, column: Vec) -> None:
-                point.known[kernel.values.index(self.gemm)] = (row_of_sums + column).load(lanes)
-                point.store(kernel.stores)
-
-            if len(plan.n.tiled) == 1:
-                row_point.vector_loop(
-                    tile.first_column, tile.end_column, lambda point: finish(point, point.indices[self.vector_axis])
-                )
-            else:
-                with fn.loop(tile.first_column, tile.end_column, lanes) as column:
-                    finish(row_point.at(unravel(column, plan.n.tiled)), column)
-
-    def epilogue_lanes(self) -> int:
-        """Interleave several vectors, to overlap their chains of arithmetic, if C may be large and tiles are whole."""
-        tile, n = self.plan.tile, self.plan.n
-        if provable(self.c_bytes < _LARGE_BYTES) or has_tail(n.length, tile.nr) or len(n.tiled) > 1:
-            return tile.lanes
-        vectors = max(count for count in range(1, self.ctx.target.interleave + 1) if tile.vectors % count == 0)
-        return vectors * tile.lanes
