@@ -5,10 +5,14 @@ import threading
 import time
 from concurrent.futures import Future
 
+from comparing import assert_same, plain
+
+import gradkiln as gk
 from gradkiln.runtime.claims import board
 
 # Only a test that fails waits so long.
 PATIENCE = 60
+X = gk.ones(2)
 
 
 def started(work):
@@ -73,3 +77,35 @@ class Pause:
     def __exit__(self, *exception):
         self.resume()
         self._future.result(PATIENCE)
+
+
+def traces():
+    return gk.debug.counters()["traces"]
+
+
+class Training:
+    """A small model, its optimizer and their step, which calls `pause` at its end."""
+
+    def __init__(self, jit=gk.compile, pause=lambda: None):
+        gk.manual_seed(1)
+        self.model = gk.nn.Linear(2, 2)
+        self.optimizer = gk.optim.Adam(self.model.parameters(), 0.01)
+        self.pause = pause
+        self.step = jit(self.eager_step)
+
+    def eager_step(self, x):
+        self.optimizer.zero_grad()
+        self.model(x).square().mean().backward()
+        self.optimizer.step()
+        self.pause()
+
+    @property
+    def steps(self):
+        return self.optimizer.state[self.model.bias]["step"].item()
+
+    def assert_as_after(self, steps):
+        twin = Training(lambda function: function)
+        for _ in range(steps):
+            twin.step(X)
+        assert self.steps == steps
+        assert_same(plain(self.model.weight), plain(twin.model.weight))
