@@ -135,7 +135,7 @@ class Function(FunctionBuilder["Vec"]):
             return self.constant(values[0], dtype)
         element = type_name(dtype)
         elements = ", ".join(f"{element} {_literal(value, dtype)}" for value in values)
-        return Vec(self, f"<{elements}>", dtype, len(values))
+        return Vec(self, f"<{elements}>", dtype, len(values), tuple(values))
 
     def first_lanes(self, count: Vec | Dim, lanes: int) -> Vec:
         """Return a mask that is true in the first `count` lanes. A count that is not a number must fit in 32 bits."""
@@ -219,16 +219,20 @@ class Variable(NamedTuple):
 
 
 class Vec(Register):
-    """A register of one or more lanes. Scalars and Python numbers are broadcast to the lanes of the other operand."""
+    """A register of one or more lanes. Scalars and Python numbers are broadcast to the lanes of the other operand.
 
-    __slots__ = ("dtype", "fn", "lanes", "ref", "type")
+    A constant that was given lane by lane keeps its `numbers`.
+    """
+
+    __slots__ = ("dtype", "fn", "lanes", "numbers", "ref", "type")
     fn: Function
 
-    def __init__(self, fn: Function, ref: str, dtype: DType, lanes: int = 1) -> None:
+    def __init__(self, fn: Function, ref: str, dtype: DType, lanes: int = 1, numbers: tuple[Scalar, ...] = ()) -> None:
         self.fn = fn
         self.ref = ref
         self.dtype = dtype
         self.lanes = lanes
+        self.numbers = numbers
         self.type = type_name(dtype, lanes)
 
     def __str__(self) -> str:

@@ -102,8 +102,11 @@ class Pointer:
         owners = [lanes] * (lanes * next_power_of_two(stride))
         for lane in range(lanes):
             owners[lane * stride] = lane
-        mask = mask or self.fn.constant(True, BOOL, lanes)
-        return owners, mask.shuffle(mask.like(False), owners)
+        if mask and not mask.numbers:
+            return owners, mask.shuffle(mask.like(False), owners)
+        # If LLVM 22 folds this shuffle itself, then on AVX2 a second load reads a register that is masked off whole.
+        exists = [*(mask.numbers if mask else [True] * lanes), False]
+        return owners, self.fn.vector([exists[owner] for owner in owners], BOOL)
 
     def _lane_offsets(self, lanes: int, stride: Dim) -> Vec | None:
         return None if stride == 1 else self.fn.lane_offsets(stride, lanes)

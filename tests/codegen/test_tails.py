@@ -10,7 +10,7 @@ import kernel_cases
 import pytest
 from comparing import assert_same
 from fenced import Runner
-from kernel_cases import ALL_SCHEDULES, SCHEDULES, Length, elementwise
+from kernel_cases import ALL_SCHEDULES, SCHEDULES, Length, alike_strided, elementwise
 
 import gradkiln as gk
 from gradkiln.codegen.cpu.schedules import short_axis
@@ -82,6 +82,11 @@ def test_a_kernel_with_a_version_for_a_short_hint_serves_that_and_other_lengths(
         a, b = rng.choice(schedule.pairs)
         cases = [schedule.make(a, b, Length.symbolic(n)) for n in (hint - 1, hint, hint + 1, 37)]
         assert runner.problems(cases) == [None] * len(cases), f"{a.short} to {b.short}, with a hint of {hint}"
+
+
+def test_strided_loads_with_one_mask_read_no_register_beyond_their_tail(runner):
+    cases = [alike_strided(stride, F32, F32, Length.fixed(n)) for stride, n in ((2, 9), (3, 3), (4, 19))]
+    assert runner.problems(cases) == [None] * len(cases)
 
 
 def test_the_sweep_sees_each_kind_of_fault(runner):

@@ -173,6 +173,15 @@ def strided(stride, source, target, length):
     return case.store(case.load(x, (stride,)), target, x, (stride,))
 
 
+def alike_strided(stride, source, target, length):
+    """Three loads and three stores have equal masks, which LLVM makes one."""
+    case, n = Case(length, (ROWS, length.size)), length.size
+    for _ in range(3):
+        x, strides = case.numbers(source, ROWS, n), (stride * n + GAP, stride)
+        case.store(case.load(x, strides), target, x, strides)
+    return case
+
+
 def stride_of_length(source, target, length):
     return strided(length.size % 7 + 1, source, target, length)
 
@@ -191,18 +200,20 @@ def gather(source, target, length):
     return case.store(case.add(loops.Load(source, access)), target, expected, (1,))
 
 
-def scatter(by_lane, source, target, length):
-    """Adds to whole rows, or else to a row of each lane's own. Narrow floats cannot be added, and are replaced."""
+def scatter(by_lane, source, target, length, combine="add"):
+    """Joins values to whole rows, or else to a row of each lane's own. Narrow floats, only stored, are replaced."""
     n, places = length.size, _places(length)
+    combine = "" if target.is_narrow else "or" if target is BOOL else combine
+    join = {"": lambda _, new: new, "or": np.logical_or, "add": np.add, "maximum": np.maximum, "mul": np.multiply}
     case = Case(length, (ROWS, n), reduction_axes=[0])
     x, before = case.numbers(source, ROWS, n, below=40), case.numbers(target, places, n, below=40)
     index, after = case.numbers(I64, ROWS, n if by_lane else 1, below=3), before.copy()
     for row in range(ROWS if after.size else 0):
         place = index[row].clip(0, len(after) - 1), np.arange(length.number)
-        after[place] = _as(x[row], target) if target.is_narrow else after[place] + _as(x[row], target)
+        after[place] = join[combine](after[place], _as(x[row], target))
     indirect = loops.IndirectIndex(case.load(index, (n, 1) if by_lane else (1, 0)), n + GAP, places)
     access = loops.Access(case.result(after, (n + GAP, 1), before), (0, 1), indirect)
-    case.stores.append(loops.Store(access, case.cast(case.load(x, (n, 1)), target), not target.is_narrow))
+    case.stores.append(loops.Store(access, case.cast(case.load(x, (n, 1)), target), combine))
     return case
 
 
@@ -291,14 +302,15 @@ def gemm(is_transposed, source, target, length, depth=3):
     return case.store(value, target, expected, (n + GAP, 1))
 
 
-def separable_gemm(dtype, target, length):
+def separable_gemm(dtype, target, length, stride=1):
     """The factor has a row of zeros, and every kind of weight."""
     case, n = Case(length, (ROWS, 3, 3, length.size)), length.size
     factor = ((2.0, 1.0, 0.0, -1.0), (0.0, 0.0, 0.0, 0.0), (-1.0, 0.0, 3.0, 0.0))
     x = case.numbers(dtype, ROWS, 4, 4, n, below=4)
     a = loops.Access(case.operand(np.kron(factor, factor).astype(dtype.numpy), (16, 1)), (0, 48, 16, 0))
-    b = loops.Access(case.operand(x, (16 * n, 4 * n, n, 1)), (16 * n, 0, 0, 1))
-    value = case.add(loops.Gemm(dtype, a, b, (4, 4), (4, 1), (4 * n, n), factor))
+    step = stride * n
+    b = loops.Access(case.operand(x, (16 * step, 4 * step, step, stride)), (16 * step, 0, 0, stride))
+    value = case.add(loops.Gemm(dtype, a, b, (4, 4), (4, 1), (4 * step, step), factor))
     assert separable.is_separable(case.values[value], case.domain.sizes)
     expected, row = np.einsum("ip,jq,rpqn->rijn", factor, factor, x), n + GAP
     return case.store(value, target, expected, (9 * row, 3 * row, row, 1))
@@ -320,6 +332,27 @@ def windows(dtype, target, length, lines=2, taps=5):
     total = case.add(loops.Reduction(dtype, "sum", product, is_scan=False))
     expected = np.einsum("ranij,ijn->ran", np.lib.stride_tricks.sliding_window_view(x, (lines, taps), (0, 1)), w)
     return case.store(total, target, expected[:, :, None, None], (across * row, row, 0, 0, 1))
+
+
+def planar_windows(stride, dtype, target, length):
+    """A depthwise convolution whose vectors run along a row of the image, and whose blocks run down a column."""
+    n, down, taps = length.size, 11, 4
+    rows = size_of(MANY_ROWS) if is_symbolic(n) else stencil._LARGE_POINTS // (down * taps * taps * n) + 2
+    case = Case(length, (rows, down, taps, taps, n), reduction_axes=[2, 3])
+    height, width = stride * (down - 1) + taps, stride * (n - 1) + taps
+    x, w = case.numbers(dtype, rows, height, width, below=4), case.numbers(dtype, rows, taps, taps, below=4)
+    image, row = height * width, n + GAP
+    accesses = (
+        loops.Access(case.operand(x, (image, width, 1)), (image, stride * width, width, 1, stride)),
+        loops.Access(case.operand(w, (taps * taps, taps, 1)), (taps * taps, 0, taps, 1, 0)),
+    )
+    product = case.add(loops.Apply(dtype, "mul", tuple(case.add(loops.Load(dtype, access)) for access in accesses)))
+    total = case.add(loops.Reduction(dtype, "sum", product, is_scan=False))
+    expected = sum(
+        x[:, i::stride, j::stride][:, :down, : length.number] * w[:, i, j, None, None]
+        for i, j in np.ndindex(taps, taps)
+    )
+    return case.store(total, target, expected[:, :, None, None], (down * row, row, 0, 0, 1))
 
 
 def _attention_sizes(form, n):
@@ -459,12 +492,22 @@ SCHEDULES = {
 # These add most where a size is symbolic.
 ALL_SCHEDULES = SCHEDULES | {
     "boxes": Schedule(boxes, _tails),
+    **{f"alike_stride{stride}": Schedule(functools.partial(alike_strided, stride)) for stride in (2, 3, 4)},
     "stride_of_length": Schedule(stride_of_length),
     "row_sums": Schedule(functools.partial(sums, False), lambda lanes: [*_short(lanes), *_long(4 * lanes)], _SUMS),
     "column_sums": Schedule(functools.partial(sums, True), _short, _SUMS),
     "softmax": Schedule(softmax, _beyond_the_row_cache, _FLOATS),
     "long_windows": Schedule(functools.partial(windows, lines=24, taps=11), _in_chunks(stencil._CHUNK), _FLOATS),
     "cast_windows": Schedule(windows, _tails, tuple(itertools.product((F32, F64), DTYPES.values()))),
+    **{
+        f"planar_windows{stride}": Schedule(
+            functools.partial(planar_windows, stride), _in_chunks(stencil._CHUNK), _FLOATS
+        )
+        for stride in (1, 2)
+    },
+    "strided_separable_gemm": Schedule(functools.partial(separable_gemm, stride=3), _tails, _FLOATS),
+    "scatter_maxima": Schedule(functools.partial(scatter, True, combine="maximum")),
+    "scatter_products": Schedule(functools.partial(scatter, False, combine="mul")),
     "long_scan": Schedule(functools.partial(scan, True), _tails),
     **_attention("causal", "padded", "decoding"),
 }
