@@ -210,6 +210,19 @@ def write_to_a_result_like_its_operand(x):
     return x * 1
 
 
+def write_to_an_unsafe_chunk(x):
+    y = x * 2
+    y.unsafe_chunk(2)[0].add_(1)
+    y.unsafe_split(3)[1].add_(2)
+    return y * 1
+
+
+def write_to_running_statistics(x):
+    source = x.new_ones(6)
+    mean, variance = source[::2].contiguous(), source[1::2].contiguous()
+    return F.batch_norm(x, mean, variance, training=True) * 1, source * 1, mean * 1
+
+
 def strided(x):
     y = x.t().sin()
     return y.as_strided((2, 3), (1, 2), 1) + y[:, 1:].as_strided((2, 3), (3, 1))
@@ -226,6 +239,7 @@ def strided_write(x):
     [
         (in_place, True), (outs, False), (view_of_channels_last, True), (write_through_reshape, True),
         (write_to_a_result_like_its_operand, False), (strided, True), (strided_write, True),
+        (write_to_an_unsafe_chunk, False), (write_to_running_statistics, False),
     ],
 )  # fmt: skip
 def test_writes_and_views_are_pytorchs(function, requires_grad):

@@ -159,11 +159,11 @@ class Lowering:
             raise Lacking(f"it promotes integers to {result.dtype.name}, PyTorch's default dtype")
 
     def _note_sharing(self, schema: Schema, given: dict[str, Any], results: Sequence[Any]) -> None:
-        if schema.written:
-            self.sharing.note_writes(values_in(given.get(parameter.name) for parameter in schema.written))
+        self.sharing.note_writes(schema.targets(given))
         if schema.may_share:
-            candidates = [given.get(parameter.name) for parameter in schema.written or schema.parameters]
-            shared = next(filter(None, (values_in([candidate]) for candidate in candidates)), [])
+            # The results lie in the first argument that is written, or else in the first that has tensors.
+            candidates = (values_in([given.get(parameter.name)]) for parameter in schema.written or schema.parameters)
+            shared = next((tensors for tensors in candidates if tensors), [])
             for result in values_in(results):
                 for source in shared:
                     self.sharing.link(result, source, is_view=schema.is_view and len(shared) == 1)
@@ -171,6 +171,7 @@ class Lowering:
     # Expansion.
 
     def _expand(self, call: Call, schema: Schema) -> None:
+        """Lower a call in the first of its ways that works, and take back the nodes of those that do not."""
         # A decomposition may lead back to its op, and that is progress only if the arguments have changed.
         arguments = leaves((*call.args, *call.kwargs.values()))
         key = call.op, *((x.dtype, x.shape, x.strides) if type(x) is Value else str(x) for x in arguments)
@@ -183,7 +184,9 @@ class Lowering:
                 try:
                     return way()
                 except Lacking as error:
-                    failure, self.known = failure if failure.args else error, set(known)
+                    # The first reason that has a text is the one to report.
+                    failure = failure if failure.args else error
+                    self.known = set(known)
                     del self.nodes[count:]
         finally:
             self._expanding.pop()
@@ -203,6 +206,7 @@ class Lowering:
         self._rename(self.replay(recording, call), call, schema)
 
     def _record(self, call: Call, function: Callable[..., Any], mode: Callable[[], Any]) -> Recording:
+        """Run a function on fake tensors for a call's arguments, within the context that `mode` gives."""
         # Some kernels take a way that can be differentiated only if they are asked to.
         requires_grad = self._differentiable and self.grad_enabled is not False and not schema_of(call.op).written
 
@@ -218,6 +222,7 @@ class Lowering:
         return self.context.sandbox.record(code)
 
     def _expand_by(self, call: Call, schema: Schema, expansion: Expansion) -> None:
+        """Lower a call by an expansion. If that has another gradient, it runs without history and gets PyTorch's."""
         inputs = values_in((*call.args, *call.kwargs.values()))
         has_floats = all(any(x.dtype.is_floating_point for x in xs) for xs in (inputs, values_in(call.results)))
         needs_gradient = self._differentiable and self.grad_enabled is not False and has_floats
@@ -234,6 +239,7 @@ class Lowering:
         """Add the nodes for a call within `autocast`, with the casts that this makes."""
         schema = schema_of(call.op)
         is_cast = has_kernel(call.op, torch._C.DispatchKey.AutocastCPU)
+        # Of the ops that may return a view, only this one may also multiply.
         computes = not schema.may_share or schema.name == "einsum"
         if not (is_cast or (schema.is_composite and computes and not schema.written)):
             return self.lower(call)
@@ -296,6 +302,7 @@ class Lowering:
         return Gradient(name, tuple(graphs), tuple(grads), is_final)
 
     def _backward_graph(self, recording: Recording, inputs: Sequence[Value | None]) -> Graph | str:
+        """Return the graph of a recorded backward pass, or what it lacks."""
         inner = Lowering(self.context, differentiable=False)
         inner.known = set(self.known)
         inner.define_inputs(inputs)

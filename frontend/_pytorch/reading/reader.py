@@ -79,6 +79,7 @@ class _Reader:
             return _Unread(str(error))
 
     def argument(self, argument: Any) -> Any:
+        """Return the plain form of a node's argument."""
         if isinstance(argument, fx.Node):
             value = self.values[argument]
             if type(value) is _Unread:
@@ -102,11 +103,11 @@ class _Reader:
                     self.values[node] = self.value(node)
                 except Lacking as error:
                     self.lacking.setdefault(node, f"{_name(node)} ({error})" if str(error) else _name(node))
-                    self.values[node] = self.declared(node)
-                    self.lowering.define(list(leaves([self.values[node]])))
+                    self.values[node] = self.assumed(node)
         return ()
 
     def output(self, node: fx.Node) -> Any:
+        """Return the value of a node that the graph returns, and note it if that cannot be had."""
         value = self.values[node]
         if type(value) is _Unread:
             self.lacking.setdefault(node, f"{_name(node)} ({value.reason})")
@@ -116,12 +117,13 @@ class _Reader:
         return value
 
     def value(self, node: fx.Node) -> Any:
+        """Read one node, or raise `Lacking`."""
         target, lowering = node.target, self.lowering
         if node.op == "get_attr":
             return self.attribute(functools.reduce(getattr, target.split("."), self.module))
         if target is operator.getitem:
             whole = self.values[node.args[0]]
-            return whole[node.args[1]] if type(whole) is list else self.part_of_lacking(node)
+            return whole[node.args[1]] if type(whole) is list else self.assumed(node)
         is_op = isinstance(target, torch._ops.OpOverload)
         is_number = isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
         if is_op and is_number and target.namespace in ("aten", "prim") and not schema_of(target).reads_data:
@@ -137,12 +139,14 @@ class _Reader:
             return None
         return self.call(node)
 
-    def part_of_lacking(self, node: fx.Node) -> Any:
+    def assumed(self, node: fx.Node) -> Any:
+        """Return a result of a lacking op as if it were there, so that reading goes on and finds all that lacks."""
         value = self.declared(node)
         self.lowering.define(list(leaves([value])))
         return value
 
     def attribute(self, attribute: Any) -> Any:
+        """Return a constant tensor's value, or a subgraph as it is."""
         if not isinstance(attribute, torch.Tensor):
             return attribute
         try:
@@ -163,7 +167,7 @@ class _Reader:
         return declared
 
     def call(self, node: fx.Node) -> Any:
-        schema = schema_of(node.target)
+        """Lower an overload's node, and return its results."""
         args, kwargs = self.argument(node.args), {name: self.argument(arg) for name, arg in node.kwargs.items()}
         if "val" not in node.meta and node.target._schema.returns and node.users:
             raise Lacking("PyTorch has not inferred its result")
@@ -173,26 +177,30 @@ class _Reader:
             self.lowering.lower_function(node.meta[FUNCTION], args[0], args[1], returned)
             return returned
         call = Call(node.target, args, kwargs, returned)
-        # The tensors that get another shape or lose their history, and are other values from now on.
-        changed: dict[fx.Node, Value] = {}
-        if schema.written:
-            given = schema.named(node.args, node.kwargs)
-            for parameter, result in zip(schema.written, call.results, strict=False):
-                target = given.get(parameter.name)
-                is_moved = torch.Tag.inplace_view in node.target.tags or parameter.is_keyword
-                if is_moved and schema.may_share and isinstance(target, fx.Node):
-                    old = self.values[target]
-                    if old in self.inputs and (old.shape, old.strides) != (result.shape, result.strides):
-                        raise Lacking("it changes the shape or the strides of an input")
-                    changed[target] = result
+        replaced = self.replaced(node, call)
         if self.autocast is None:
             self.lowering.lower(call)
         else:
             self.lowering.lower_in_autocast(call, self.autocast)
-        self.values.update(changed)
+        self.values.update(replaced)
         return returned
 
+    def replaced(self, node: fx.Node, call: Call) -> dict[fx.Node, Value]:
+        """Return the new values of the tensors that an op such as `squeeze_`, `detach_` or an `out=` one redefines."""
+        schema, replaced = schema_of(node.target), {}
+        given = schema.named(node.args, node.kwargs)
+        for parameter, result in zip(schema.written, call.results, strict=False):
+            target = given.get(parameter.name)
+            is_redefined = torch.Tag.inplace_view in node.target.tags or parameter.is_keyword
+            if is_redefined and schema.may_share and isinstance(target, fx.Node):
+                old = self.values[target]
+                if old in self.inputs and (old.shape, old.strides) != (result.shape, result.strides):
+                    raise Lacking("it changes the shape or the strides of an input")
+                replaced[target] = result
+        return replaced
+
     def inlined(self, node: fx.Node) -> Any:
+        """Read the body of a higher-order op in its place, in the mode that the op sets."""
         name, args = node.target.name(), node.args
         body = next(self.values[arg] for arg in args if isinstance(arg, fx.Node))
         operands = args[1] if name in ("hints_wrapper", "strict_mode") else args[_CALLERS[name] :]

@@ -121,7 +121,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         """Return the value of a constant, or of the new object that autograd makes for a saved tensor."""
         found: Value = self.sandbox.converter.plain(tensor)
         for value, other in self._values.values() if isinstance(tensor, FakeTensor) else ():
-            is_alike = (value.shape, value.strides, value.offset) == (found.shape, found.strides, found.offset)
+            is_alike = vars(value) == vars(found)
             if is_alike and other.untyped_storage()._cdata == tensor.untyped_storage()._cdata:
                 return value
         self.constants.append((found, array_of(tensor)))

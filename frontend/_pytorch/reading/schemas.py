@@ -1,4 +1,4 @@
-"""What an op's schema says: its arguments, which of them it writes or views, and its functional twin."""
+"""What an op's schema says, or should say: its arguments, and which of them it writes or views."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradkiln._ops.devices import contiguous_format, preserve_format
-from gradkiln._pytorch.graph import Formula, Symbol, Value
+from gradkiln._pytorch.graph import Formula, Symbol, Value, values_in
 from gradkiln._pytorch.reading.plain import Lacking, dtype_of
 
 DROPPED = frozenset({"layout", "device", "pin_memory"})
@@ -22,8 +22,10 @@ _MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format)
 _UNANNOTATED = frozenset({
     "type_as", "einsum", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "meshgrid", "cartesian_prod",
     "sum_to_size", "conj_physical", "to_dense", "dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout",
-    "_unsafe_view",
+    "_unsafe_view", "unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes",
 })  # fmt: skip
+# These write their running statistics if the argument named here is true, and their schemas do not say so.
+_TRACKING = {"batch_norm": "training", "native_batch_norm": "training", "instance_norm": "use_input_stats"}
 # These are views by their schemas, but copy at times.
 _COPYING = frozenset(["reshape", "reshape_as", "flatten", "ravel", "contiguous", "to"])
 
@@ -55,6 +57,13 @@ class Schema(NamedTuple):
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Return the arguments of a call by name."""
         return {**{parameter.name: arg for parameter, arg in zip(self.parameters, args, strict=False)}, **kwargs}
+
+    def targets(self, given: Mapping[str, Any]) -> list[Value]:
+        """Return the tensors that a call writes, from its `named` arguments."""
+        names = [parameter.name for parameter in self.written]
+        if self.name in _TRACKING and given[_TRACKING[self.name]]:
+            names += ["running_mean", "running_var"]
+        return values_in(given.get(name) for name in names)
 
 
 def _parameter(argument: Any) -> Parameter:

@@ -31,6 +31,7 @@ class Sharing:
         self._addressed: list[Value] = []
 
     def _group(self, value: Value) -> Value:
+        """Return the tensor that stands for a group, by union-find."""
         root = value
         while root in self._parents:
             root = self._parents[root]
@@ -65,6 +66,7 @@ class Sharing:
         return Layout(shape, strides, value_of(value.offset, self._hints))
 
     def _order(self, value: Value) -> tuple[int, ...] | None:
+        """Return a value's axes from the longest stride to the shortest, or None if it has gaps or overlaps."""
         layout = self._layout(value)
         if is_contiguous(layout):
             return tuple(range(value.ndim))
@@ -85,11 +87,10 @@ class Sharing:
         arrangements = {}
         for value in new:
             order, group = self._order(value), self._group(value)
-            if order is not None or group in addressed:
-                arrangements[value] = Arrangement(order, group in written)
-            else:
+            if order is None and group not in addressed:
                 # Gaps cannot be seen, but elements that share memory could not be written.
-                arrangements[value] = Arrangement(tuple(range(value.ndim)), group in written)
+                order = tuple(range(value.ndim))
+            arrangements[value] = Arrangement(order, group in written)
         nodes = [self._relaxed(node, written | addressed, seen) if node.op in _STRIDED else node for node in nodes]
         return Graph(tuple(inputs), tuple(nodes), tuple(outputs), tuple(names), arrangements)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gradkiln._pytorch.formulas import value_of
-from gradkiln._pytorch.graph import Formula, Symbol, Value, values_in
+from gradkiln._pytorch.graph import Formula, Symbol, Value
 from gradkiln._pytorch.reading.plain import TORCH_DTYPE, Lacking, dtype_of
 from gradkiln._pytorch.reading.sandbox import Call, Recorder, Recording, Sandbox
 from gradkiln._pytorch.reading.schemas import DROPPED, schema_of
@@ -60,7 +60,7 @@ def through_twin(call: Call, sandbox: Sandbox, hints: Mapping[Symbol, Any]) -> R
     assert found is not None
     twin, names = found
     given, parameters = schema.named(call.args, call.kwargs), schema_of(twin).parameters
-    targets = values_in(given[parameter.name] for parameter in schema.written)
+    targets = schema.targets(given)
     kwargs = {names[x.name]: given.get(x.name, x.default) for x in schema.parameters if x.name in names}
     if any(x.name == "dtype" for x in parameters) and kwargs.get("dtype") is None:
         kwargs["dtype"] = TORCH_DTYPE[targets[0].dtype]
