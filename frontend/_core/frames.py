@@ -108,6 +108,8 @@ class Locator:
         self.module = ""
         # While an imported graph runs, where its node came from. That module's path is within `module`.
         self.source: Location | None = None
+        # And the name of that node's op.
+        self.source_op = ""
         # While a VJP runs, where its forward op came from, and the code that runs the pass.
         self.rule: Location | None = None
         self.backward: CodeType | None = None

@@ -64,14 +64,14 @@ class _Interpreter:
         try:
             for node in self.graph.nodes:
                 if locator:
-                    locator.source = node.location or outer
+                    locator.source, locator.source_op = node.location or outer, node.origin or node.op
                 self.step(node)
                 for operand in node.operands:
                     if last_readers[operand] is node:
                         self.tensors.pop(operand, None)
         finally:
             if locator:
-                locator.source = outer
+                locator.source, locator.source_op = outer, ""
         return [self.argument(output) for output in self.graph.outputs]
 
     def input(self, declared: Value, given: Tensor) -> Tensor:

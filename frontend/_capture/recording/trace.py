@@ -193,6 +193,8 @@ class Trace:
                 f"the call has over {MAX_OPS:,} ops; compile the body of a long loop, and keep the loop outside"
             )
         graph.location = self.locator.locate()
+        if op.may_fail and self.locator.source_op:
+            attrs = {**attrs, "message": f"{self.locator.source_op}: {attrs['message']}"}
         if self.sizes.scope.has_symbols:
             attrs = {name: self.scalars.settled(value) for name, value in attrs.items()}
             for operand in operands:
