@@ -22,12 +22,10 @@ from gradkiln.ir.sizes import UNBOUNDED
 class Roles(NamedTuple):
     """What is known of a graph's inputs and outputs.
 
-    Dynamo checks the layouts of the `guarded` inputs, and `weights` may be frozen. Only the backward graph gets the
-    `saved` outputs.
+    The inputs in `weights` may be frozen. Only the backward graph gets the `saved` outputs.
     """
 
     names: Mapping[fx.Node, str] = {}
-    guarded: Container[fx.Node] = ()
     weights: Container[fx.Node] = ()
     saved: Container[fx.Node] = ()
 
@@ -36,6 +34,8 @@ class Split:
     """A graph in parts, each of which has been read. `lacking` is what PyTorch runs, with a line that uses it."""
 
     def __init__(self, module: fx.GraphModule) -> None:
+        self._written = nodes.written_in(module.graph)
+        # Only reading a piece shows what gradkiln lacks. The graph is then cut again, around that.
         reasons: dict[fx.Node, str] = {}
         while True:
             self._splitter = Splitter(module, reasons)
@@ -54,16 +54,17 @@ class Split:
     def compiled(self, name: str, roles: Roles, options: Options) -> Callable[[list[Any]], Any]:
         """Return the function that runs the graph. Its parts are compiled when they are first called."""
         report_lacking(self.lacking, options)
-        written = {nodes.base_of(node.args[0]) for node in self._splitter.writes if nodes.is_tensor(node.args[0])}
         parts = {}
         for stage, piece in self._splitter.pieces.items():
+            places = {node: place for place, node in enumerate(piece.inputs)}
+            written = nodes.written_in(piece.module.graph)
             signature = Signature(
-                name if len(self._graphs) == 1 else f"{name}.part{stage}",
-                [roles.names.get(node, node.name) for node in piece.inputs],
-                _bounds(piece),
-                [place for place, node in enumerate(piece.inputs) if node not in roles.guarded],
-                [place for place, node in enumerate(piece.inputs) if node in roles.weights and node not in written],
-                [node in roles.saved for node in piece.outputs],
+                name=name if len(self._graphs) == 1 else f"{name}.part{stage}",
+                input_names=[roles.names.get(node, node.name) for node in piece.inputs],
+                bounds=_bounds(piece),
+                written=[places[piece.origins[node]] for node in written],
+                weights=[places[node] for node in piece.inputs if node in roles.weights and node not in self._written],
+                internal=[node in roles.saved for node in piece.outputs],
             )
             parts[stage] = _as_function(Part(self._graphs[stage], signature), piece.module, options)
         forward = self._splitter.joined(parts).forward
@@ -73,6 +74,7 @@ class Split:
             arguments.clear()
             return results
 
+        # AOTAutograd then passes one list, and holds no other reference to what was saved for a backward graph.
         vars(run)["_boxed_call"] = True
         return run
 
@@ -95,6 +97,7 @@ def _as_function(part: Part, module: fx.GraphModule, options: Options) -> Callab
 
 
 def _bounds(piece: Piece) -> list[Bounds]:
+    """Return what PyTorch has proved of each of a piece's symbols, which are its first inputs."""
     found = []
     for symbol, node in zip(piece.symbols, piece.module.graph.nodes, strict=False):
         known = nodes.fake(node).node.shape_env.var_to_range.get(symbol)

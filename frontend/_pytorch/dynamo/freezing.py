@@ -2,12 +2,11 @@
 
 Their addresses tell whether they are the same memory, and their version counters whether it was written. But a write
 through `.data` or NumPy counts in no version, and nor does batch normalisation's to its statistics. So a few words of
-each weight are compared too.
+each weight are compared too. That notices a write to all of a weight, but may miss one to some of it.
 """
 
 from __future__ import annotations
 
-import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +19,6 @@ from gradkiln.runtime.storage import array_at
 
 _SAMPLES = 4
 _WORD = 4
-_version = operator.attrgetter("_version")
 
 
 def _words(tensor: Any) -> range:
@@ -44,8 +42,8 @@ class Frozen:
         self.places = places
         weights = [tensors[place] for place in places]
         self.addresses = [weight.data_ptr() for weight in weights]
-        self._versions = list(map(_version, weights))
-        # Another tensor may come to lie where one was freed.
+        self._versions = [weight._version for weight in weights]
+        # Another tensor may come to lie where one was freed. `note` must not refer to `self`, which would be a cycle.
         freed: list[object] = []
         self._freed = freed
 
@@ -54,17 +52,14 @@ class Frozen:
             on_freed()
 
         self._storages = [weakref.ref(weight.untyped_storage(), note) for weight in weights]
-        words = [_words(weight) for weight in weights]
         # The ends are often padding, which training leaves alone.
-        spread = [each[len(each) * (2 * n + 1) // (2 * _SAMPLES + 1)] for each in words for n in range(_SAMPLES)]
-        first, last = min(spread, default=1), max(spread, default=1)
-        # Only the sampled words of this range are ever touched.
+        words = [_words(weight) for weight in weights]
+        sampled = [each[len(each) * (2 * n + 1) // (2 * _SAMPLES + 1)] for each in words for n in range(_SAMPLES)]
+        first, last = min(sampled, default=1), max(sampled, default=1)
+        # One array spans all the weights, so that one call of NumPy reads all samples. Nothing else in it is touched.
         self._memory = array_at(first * _WORD, TensorType(I32, (last + 1 - first,)))
-        self._indices = np.array(spread, np.int64) - first
-        self._samples = self._sampled()
-
-    def _sampled(self) -> bytes:
-        return bytes(self._memory[self._indices].data)
+        self._indices = np.array(sampled, np.int64).reshape(len(weights), _SAMPLES) - first
+        self._samples = self._memory[self._indices]
 
     def holds(self, tensors: Sequence[Any], addresses: Sequence[int]) -> bool:
         """Whether a call's tensors, which lie at these addresses, have the same weights."""
@@ -74,9 +69,11 @@ class Frozen:
         if self._freed or [addresses[place] for place in places] != self.addresses:
             return False
         try:
-            return [tensors[place]._version for place in places] == self._versions and self._sampled() == self._samples
+            versions = [tensors[place]._version for place in places]
         except RuntimeError:
+            # One was made under `inference_mode`.
             return False
+        return versions == self._versions and bool(self._memory[self._indices].tobytes() == self._samples.tobytes())
 
     def moved(self, addresses: Sequence[int]) -> list[int]:
         """Return the places at which a call has other memory."""
@@ -91,10 +88,8 @@ class Frozen:
             if self._storages[number]() is None:
                 found.append(place)
             elif addresses[place] == self.addresses[number]:
-                tensor, samples = tensors[place], slice(number * _SAMPLES, (number + 1) * _SAMPLES)
-                is_same = np.array_equal(
-                    self._memory[self._indices[samples]], np.frombuffer(self._samples, np.int32)[samples]
-                )
+                tensor = tensors[place]
+                is_same = np.array_equal(self._memory[self._indices[number]], self._samples[number])
                 if not is_same or tensor.is_inference() or tensor._version != self._versions[number]:
                     found.append(place)
         return found

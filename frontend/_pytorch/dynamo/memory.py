@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import sys
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 from gradkiln._pytorch.dynamo.geometry import Geometry
 
@@ -18,19 +20,55 @@ _RECYCLED = 2
 _CPU = torch.device("cpu")
 
 
-def conformed(tensor: Any, expected: Geometry) -> Any:
-    """Return the tensor if a program may read it at its address, or else a copy that it may."""
+class Inputs:
+    """Checks that a part's tensors lie as its programs expect, at some values of the symbols.
+
+    Dynamo's guards are not enough. They take an optimizer's tensors and the keys of a dict on trust, and say nothing of
+    what a custom op or a hook has made.
+    """
+
+    def __init__(self, expected: Sequence[Geometry], names: Sequence[str]) -> None:
+        self._expected, self._names = expected, names
+        # It finds in one native call that tensors are like the last which needed no copy.
+        self._guard: Any = None
+
+    def copies(self, tensors: Sequence[Any], addresses: Sequence[int]) -> dict[int, Any]:
+        """Return a copy, by its place, of each tensor that a program may not read at its address."""
+        # A tensor without an address is empty, or stands for zeros, or has been freed.
+        if self._guard and self._guard.check(*tensors) and 0 not in addresses:
+            return {}
+        copies = {}
+        for place, (tensor, expected) in enumerate(zip(tensors, self._expected, strict=True)):
+            is_exact = tensor.stride() == expected.strides and tensor.shape == expected.shape
+            if (
+                is_exact
+                and tensor.dtype is expected.dtype
+                and tensor.is_cpu
+                and addresses[place]
+                and not tensor.is_neg()
+            ):
+                continue
+            if (copy := _conformed(tensor, expected, self._names[place])) is not tensor:
+                copies[place] = copy
+        if not copies:
+            self._guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return copies
+
+
+def _conformed(tensor: Any, expected: Geometry, name: str) -> Any:
+    """Return the tensor if it differs only in strides that do not matter, or else a copy that is as expected."""
     if tensor.dtype is not expected.dtype or tensor.shape != expected.shape or not tensor.is_cpu:
         raise RuntimeError(
-            f"PyTorch promised a tensor of {expected.dtype} and shape {list(expected.shape)} on the CPU, but gave one "
-            f"of {tensor.dtype} and shape {list(tensor.shape)} on {tensor.device}; is an op's fake kernel wrong?"
+            f"the graph was compiled for {name} as {expected.dtype}{list(expected.shape)} on the CPU, but that is "
+            f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}. If it has been converted since, call "
+            "torch.compiler.reset(). If a custom op has made it, that op's fake kernel is wrong"
         )
     axes = zip(expected.shape, expected.strides, tensor.stride(), strict=True)
     is_in_place = all(ours == theirs or size == 1 for size, ours, theirs in axes)
     if not math.prod(expected.shape) or (is_in_place and not tensor.is_neg() and tensor.data_ptr()):
         return tensor
     if not tensor._is_zerotensor() and not tensor.data_ptr():
-        raise RuntimeError(f"the storage of a tensor of shape {list(tensor.shape)} has been freed")
+        raise RuntimeError(f"the storage of {name} has been freed")
     once = tuple(slice(None if stride else 1) for stride in expected.strides)
     copy = torch.empty_strided(expected.shape, expected.strides, dtype=expected.dtype, device=_CPU)
     copy[once].copy_(tensor.detach()[once])
@@ -38,6 +76,7 @@ def conformed(tensor: Any, expected: Geometry) -> Any:
 
 
 def _references(storage: Any) -> tuple[int, int, int]:
+    """Count the tensors on a storage, which every view, array and DLPack capsule holds, and Python's references."""
     return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage), weakref.getweakrefcount(storage)
 
 

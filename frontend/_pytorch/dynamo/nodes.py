@@ -67,6 +67,11 @@ def base_of(node: fx.Node) -> fx.Node:
     return node
 
 
+def written_in(graph: fx.Graph) -> set[fx.Node]:
+    """Return the nodes to whose memory the graph writes."""
+    return {base_of(node.args[0]) for node in graph.nodes if is_write(node) and is_tensor(node.args[0])}
+
+
 def is_dense(tensor: Any) -> bool:
     """Whether a fake tensor provably has no gaps and no repeats. Asking makes no guard."""
     if tensor.layout is not torch.strided:

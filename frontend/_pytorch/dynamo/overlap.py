@@ -6,7 +6,6 @@ guard that. So each call is looked at, and one that shares otherwise goes throug
 
 from __future__ import annotations
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
@@ -16,6 +15,8 @@ from torch import fx
 
 from gradkiln._capture.cache import MISSES_BEFORE_WARNING
 from gradkiln._pytorch.dynamo.geometry import span
+from gradkiln._pytorch.dynamo.inputs import attributes_of, inputs_of
+from gradkiln._pytorch.dynamo.options import Options, report_lacking
 
 Compiled = Callable[..., Any]
 
@@ -36,7 +37,8 @@ def _form(obj: Any) -> Hashable:
 class Aliasing:
     """Chooses what runs each call of Dynamo's `module`, whose inputs at some places are `written`.
 
-    `compiled` is what AOTAutograd has made of the `examples`, and `compile_for` asks it again.
+    The module's attributes count as its first inputs. `compiled` is what AOTAutograd has made of the `examples`, and
+    `compile_for` asks it again.
     """
 
     def __init__(
@@ -46,22 +48,21 @@ class Aliasing:
         examples: Sequence[Any],
         compiled: Compiled,
         compile_for: Callable[[Sequence[Any]], Compiled],
+        options: Options,
     ) -> None:
         self._module, self._compiled, self._compile_for = module, compiled, compile_for
-        self._written = frozenset(written)
+        self._written, self._options = frozenset(written), options
+        self._attributes = tuple(attributes_of(module).values())
+        given, examples = inputs_of(module, examples), (*self._attributes, *examples)
         self._places = [place for place, example in enumerate(examples) if _has_address(example)]
-        fakes = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-        # None for a tensor whose sizes vary.
-        self._nbytes = [
-            None if getattr(fakes[place], "_has_symbolic_sizes_strides", True) else _nbytes(examples[place])
-            for place in self._places
-        ]
-        self._traced = self._sharing(examples)
-        self._others: dict[Hashable, Compiled] = {}
+        self._nbytes = [_nbytes(examples[place]) if given[place].has_fixed_sizes else None for place in self._places]
+        self._traced_sharing = self._sharing(examples)
+        self._by_sharing: dict[Hashable, Compiled] = {}
 
     def _overlaps(self, inputs: Sequence[Any]) -> Iterator[tuple[int, int]]:
         """Yield pairs of inputs whose spans of memory overlap, and of which one is written."""
         starts = [inputs[place].data_ptr() for place in self._places]
+        # In the order of addresses: the ends and the places of the inputs that may reach the next, and the last end.
         reaching: list[tuple[int, int]] = []
         furthest = 0
         for start, place, nbytes in sorted(zip(starts, self._places, self._nbytes, strict=True)):
@@ -89,23 +90,26 @@ class Aliasing:
 
     def call(self, *inputs: Any) -> Any:
         """Run the graph."""
-        overlaps = list(self._overlaps(inputs))
-        if not (overlaps or self._traced):
-            return self._compiled(*inputs)
-        pairs = [(inputs[a], inputs[b]) for a, b in overlaps]
+        return self._choose(inputs)(*inputs)
+
+    def _choose(self, arguments: Sequence[Any]) -> Compiled:
+        inputs = (*self._attributes, *arguments)
+        pairs = [(inputs[a], inputs[b]) for a, b in self._overlaps(inputs)]
+        if not (pairs or self._traced_sharing):
+            return self._compiled
         if any(a.dtype is not b.dtype or a.untyped_storage() is not b.untyped_storage() for a, b in pairs):
-            return self._left_to_pytorch("in another dtype or through another storage")(*inputs)
+            return self._left_to_pytorch("in another dtype or through another storage")
         sharing = self._sharing(inputs)
-        if sharing == self._traced:
-            return self._compiled(*inputs)
+        if sharing == self._traced_sharing:
+            return self._compiled
         key = sharing, tuple(map(_form, inputs))
-        if key not in self._others:
-            if len(self._others) >= MISSES_BEFORE_WARNING:
-                return self._left_to_pytorch("in ever new ways")(*inputs)
-            self._others[key] = self._compile_for(inputs)
-        return self._others[key](*inputs)
+        if key not in self._by_sharing:
+            if len(self._by_sharing) >= MISSES_BEFORE_WARNING:
+                return self._left_to_pytorch("in ever new ways")
+            self._by_sharing[key] = self._compile_for(arguments)
+        return self._by_sharing[key]
 
     def _left_to_pytorch(self, how: str) -> Compiled:
-        message = f"gradkiln leaves this call to PyTorch, since it writes to an input whose memory another shares {how}"
-        warnings.warn(message, stacklevel=2)
+        what = f"a call that writes to an input whose memory another shares {how}"
+        report_lacking({what: None}, self._options)
         return self._module  # type: ignore[no-any-return]

@@ -7,7 +7,7 @@ import functools
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -19,7 +19,7 @@ from gradkiln._capture.recording.sizes import exactly
 from gradkiln._core.modes import CompileError, modes
 from gradkiln._pytorch.dynamo.freezing import Frozen, can_freeze
 from gradkiln._pytorch.dynamo.geometry import Geometries, Geometry
-from gradkiln._pytorch.dynamo.memory import Results, conformed
+from gradkiln._pytorch.dynamo.memory import Inputs, Results
 from gradkiln._pytorch.dynamo.recording import Bounds, Recording
 from gradkiln._pytorch.dynamo.threads import shared_team
 from gradkiln._pytorch.graph import Graph
@@ -28,12 +28,22 @@ from gradkiln.runtime import claims, collector, forking, signals  # noqa: F401 (
 from gradkiln.runtime.executable import Executable
 from gradkiln.runtime.storage import CPU
 
-_MOST_PLANS = 256
+_T = TypeVar("_T")
+
+# For so many values of the symbols, a call works nothing out.
+_MOST_REMEMBERED = 256
 # A weight is an ordinary input once it has changed so often, each time within so many calls of being frozen.
 _MOST_CHANGES = 2
 _FEW_CALLS = 16
 _SCALAR_BYTES = 8
 _address = torch._C.TensorBase.data_ptr
+
+
+def _remembered(cache: dict[Any, _T], key: tuple[Any, ...], entry: _T) -> _T:
+    if len(cache) >= _MOST_REMEMBERED:
+        cache.clear()
+    cache[key] = entry
+    return entry
 
 
 class Refused(Exception):
@@ -43,13 +53,13 @@ class Refused(Exception):
 class Signature(NamedTuple):
     """What a part is told beside its graph. The places are among its tensors, and `internal` among its outputs.
 
-    Dynamo's guards vouch for the layouts of all but the `unguarded` inputs. The user never sees an `internal` output.
+    `weights` may be frozen. The user never sees an `internal` output.
     """
 
     name: str
     input_names: Sequence[str]
     bounds: Sequence[Bounds]
-    unguarded: Sequence[int]
+    written: Sequence[int]
     weights: Sequence[int]
     internal: Sequence[bool]
 
@@ -72,25 +82,32 @@ class _Program:
             ctypes.memmove(address, storage.address, storage.array.nbytes)
 
 
-class _Plan(NamedTuple):
-    """All that follows from the values of the symbols."""
+class _Layouts(NamedTuple):
+    """How the tensors lie at some values of the symbols."""
 
-    program: _Program
-    sizes: tuple[int, ...]
-    # The addresses of the scalar inputs, and their memory.
-    scalars: list[int]
-    memory: Any
-    symbols: dict[Any, Any]
-    unguarded: list[tuple[int, Geometry]]
+    inputs: Inputs
     outputs: list[Geometry]
 
 
+class _Plan(NamedTuple):
+    """The program for some values of the symbols, with its sizes and the addresses of its scalars in `memory`."""
+
+    program: _Program
+    sizes: tuple[int, ...]
+    scalars: list[int]
+    memory: Any
+
+
 class _Variant:
-    """The programs for one set of weights, and their plans by the values of the symbols. They go with the weights."""
+    """The programs for one set of frozen weights, and their plans by the values of the symbols.
+
+    Dynamo gives all instances of a class one graph, so a part may have many. Without `freeze` it has one.
+    """
 
     def __init__(self, tensors: Sequence[Any], places: Sequence[int]) -> None:
         programs, plans = list[_Program](), dict[tuple[Any, ...], _Plan]()
 
+        # Packed weights go with the model.
         def clear() -> None:
             programs.clear()
             plans.clear()
@@ -109,36 +126,43 @@ class Part:
         declared: Sequence[Any] = graph.inputs
         self._symbols, tensors = declared[: len(signature.bounds)], declared[len(signature.bounds) :]
         self._inputs, self._outputs = Geometries(tensors), Geometries(graph.outputs)
-        self._unguarded = Geometries([tensors[place] for place in signature.unguarded])
         self._why_retraced = "its ops depend on the values of sizes or numbers that vary"
         self._results = [Results(may_have_room=internal) for internal in signature.internal]
         self._variants: list[_Variant] = []
+        self._layouts: dict[tuple[Any, ...], _Layouts] = {}
+        # By the place of a weight, how often it has changed soon after it was frozen.
         self._changes = Counter[int]()
 
     def run(self, values: tuple[Any, ...], tensors: Sequence[Any]) -> list[Any]:
         """Return the outputs for some values of the symbols and some tensors."""
-        addresses, key = list(map(_address, tensors)), tuple(map(exactly, values))
+        key = tuple(map(exactly, values))
+        layouts = self._layouts.get(key) or self._new_layouts(key, values)
+        addresses = list(map(_address, tensors))
+        copies = layouts.inputs.copies(tensors, addresses)
+        given = tensors
+        if copies:
+            tensors = [copies.get(place, tensor) for place, tensor in enumerate(given)]
+            addresses = list(map(_address, tensors))
         variant = self._variant_for(tensors, addresses)
         plan = variant.plans.get(key) if variant else None
         if plan is None:
             plan = claims.compiling(id(self), functools.partial(self._plan, key, values, tensors, addresses))
-        copies = []
-        # A tensor without an address is empty, or stands for zeros, or has been freed.
-        for place, expected in enumerate(self._inputs.at(plan.symbols)) if 0 in addresses else plan.unguarded:
-            tensor = tensors[place]
-            is_as_expected = tensor.stride() == expected.strides and tensor.shape == expected.shape
-            if not (is_as_expected and tensor.dtype is expected.dtype and addresses[place]) or tensor.is_neg():
-                copies.append(conformed(tensor, expected))
-                addresses[place] = _address(copies[-1])
         recording = plan.program.recording
         inputs = [addresses[place] for place in recording.tensors]
         if recording.is_random:
             seed = torch.empty(2, dtype=torch.int64, device=CPU).random_()
             inputs.append(_address(seed))
-        outputs = list(map(Results.take, self._results, plan.outputs))
+        outputs = list(map(Results.take, self._results, layouts.outputs))
         plan.program.run(inputs + plan.scalars, list(map(_address, outputs)), plan.sizes)
         counters.runs += 1
+        for place in copies.keys() & self._signature.written if copies else ():
+            given[place].detach().copy_(copies[place])
         return outputs
+
+    def _new_layouts(self, key: tuple[Any, ...], values: Sequence[Any]) -> _Layouts:
+        symbols = dict(zip(self._symbols, values, strict=True))
+        inputs = Inputs(self._inputs.at(symbols), self._signature.input_names)
+        return _remembered(self._layouts, key, _Layouts(inputs, self._outputs.at(symbols)))
 
     def _variant_for(self, tensors: Sequence[Any], addresses: Sequence[int]) -> _Variant | None:
         for variant in self._variants:
@@ -149,11 +173,16 @@ class Part:
 
     def _new_variant(self, tensors: Sequence[Any], addresses: Sequence[int]) -> _Variant:
         """Drop the programs whose weights are out of date, and freeze those of a call."""
-        outdated = [variant.frozen.outdated(tensors, addresses) for variant in self._variants]
-        kept = [variant for variant, places in zip(self._variants, outdated, strict=True) if not places]
-        brief = [places for old, places in zip(self._variants, outdated, strict=True) if old.calls < _FEW_CALLS]
-        self._changes.update(set[int]().union(*brief))
+        kept, changed_soon = [], set[int]()
+        for old in self._variants:
+            outdated = old.frozen.outdated(tensors, addresses)
+            if not outdated:
+                kept.append(old)
+            elif old.calls < _FEW_CALLS:
+                changed_soon.update(outdated)
+        self._changes.update(changed_soon)
         if len(kept) >= MAX_TRACES:
+            # There are too many models to have programs for each. From now on, only what they share is frozen.
             self._changes.update(dict.fromkeys(kept[-1].frozen.moved(addresses), _MOST_CHANGES))
         steady = [place for place in self._signature.weights if self._changes[place] < _MOST_CHANGES]
         variant = _Variant(tensors, [place for place in steady if can_freeze(tensors[place])])
@@ -176,13 +205,7 @@ class Part:
                 warnings.warn(message, RetraceWarning, stacklevel=1)
         memory = ctypes.create_string_buffer(numbers.scalars)
         scalars = [ctypes.addressof(memory) + offset for offset in range(0, len(numbers.scalars), _SCALAR_BYTES)]
-        symbols = dict(zip(self._symbols, values, strict=True))
-        unguarded = list(zip(self._signature.unguarded, self._unguarded.at(symbols), strict=True))
-        plan = _Plan(program, numbers.sizes, scalars, memory, symbols, unguarded, self._outputs.at(symbols))
-        if len(variant.plans) >= _MOST_PLANS:
-            variant.plans.clear()
-        variant.plans[key] = plan
-        return plan
+        return _remembered(variant.plans, key, _Plan(program, numbers.sizes, scalars, memory))
 
     def _compile(self, values: Sequence[Any], frozen: Frozen) -> _Program:
         signature = self._signature

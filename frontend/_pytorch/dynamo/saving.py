@@ -45,9 +45,7 @@ class _Saving:
         self._forward = dict.fromkeys(_forward_nodes(graph, outputs))
         calls = (node for node in graph.nodes if node.op not in ("placeholder", "output"))
         self._backward = [node for node in calls if node not in self._forward and node.meta.get(_TAG) != _FORWARD_WRITE]
-        self._written = {
-            base_of(node.args[0]) for node in graph.nodes if nodes.is_write(node) and is_tensor(node.args[0])
-        }
+        self._written = nodes.written_in(graph)
         # What eager mode would keep. It may be that none of these is saved in the end.
         self._read = {
             base_of(x) for node in self._backward for x in node.all_input_nodes if is_tensor(x) and not is_number(node)
