@@ -54,21 +54,18 @@ class _Sizes:
 
     def __init__(self, model: Model, given: Mapping[int, Input], ranges: Mapping[str, SizeRange]) -> None:
         self.ranges = dict(ranges)
-        self._examples: dict[str, int] = {}
+        self._examples = {} if model.examples is None else model.signature.sizes_of(model.examples)
         self._given: dict[str, int | str] = {}
         axes = {}
         for place, leaf in enumerate(model.signature.inputs):
             for axis, (name, size) in enumerate(leaf.sizes()):
                 axes[name] = size
-                if model.examples is not None:
-                    example = model.examples[place]
-                    self._examples[name] = example.shape[axis] if isinstance(leaf.declared, Value) else example
                 if place in given:
                     self._given[name] = given[place].shape[axis]
         self._chosen: dict[Number, int | str] = {}
         self._values: dict[Symbol, int] = {}
         self._axes = axes
-        for symbol, source, factor, constant, lowest, highest in model.signature.roots:
+        for symbol, source, factor, constant, lowest, highest, _ in model.signature.roots:
             usual = factor * SizeRange("", lowest, highest).nearest(_USUAL_SIZE) + constant
             equal = [self._given[name] for name, size in axes.items() if size == axes[source] and name in self._given]
             self._chosen[axes[source]] = chosen = self._choose(source, next(iter(equal), source), usual)

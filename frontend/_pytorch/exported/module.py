@@ -15,7 +15,18 @@ from gradkiln.nn._modules.module import Module
 _AGAIN = "change the PyTorch model, and import it again"
 
 
-class Part(Module):
+class _Container(Module):
+    """Finds its members as a `Sequential`, a `ModuleDict` or a `ParameterList` does, any of which it may stand for."""
+
+    def __getitem__(self, key: int | slice | str) -> Any:
+        members: dict[str, Any] = self._modules or self._parameters
+        if isinstance(key, str):
+            return members[key]
+        found = list(members.values())[key]
+        return ModuleList(found) if isinstance(key, slice) and self._modules else found
+
+
+class Part(_Container):
     """Holds the weights of a submodule. Its code has become part of the whole model's graph."""
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -35,12 +46,8 @@ class Parts(Part):
     def __iter__(self) -> Iterator[Module]:
         return iter(self._modules.values())
 
-    def __getitem__(self, index: int | slice) -> Any:
-        found = list(self)[index]
-        return ModuleList(found) if isinstance(found, list) else found
 
-
-class ImportedModule(Module):
+class ImportedModule(_Container):
     """What `from_torch` returns. `constants` are the tensors of the model that are neither parameters nor buffers."""
 
     def __init__(self, model: Model, tensors: Mapping[Slot, Tensor]) -> None:

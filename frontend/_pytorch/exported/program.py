@@ -42,10 +42,10 @@ class LostGradient(NamedTuple):
 
 
 class _WithoutGradient(Function):
-    """The identity, with a backward pass that raises."""
+    """The identity, with a backward pass that raises. The result has history even if only `source` has."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, culprit: str) -> Tensor:
+    def forward(ctx: Any, x: Tensor, source: Tensor, culprit: str) -> Tensor:
         ctx.culprit = culprit
         return x
 
@@ -95,13 +95,15 @@ class Program:
         with switched(device=min(devices - {CPU}, default=CPU)):
             inputs = [*weights, *map(tensor, self.literals), *leaves]
             lost = self.lost if modes.grad_enabled and self.lost else LostGradient("", ())
-            is_lost = any(inputs[place].requires_grad for place in lost.inputs)
+            source = next((inputs[place] for place in lost.inputs if inputs[place].requires_grad), None)
             outputs = evaluate(self.graph, inputs)
         self._write_back(inputs, outputs[: len(self.writes)])
         results = outputs[len(self.writes) :]
-        if is_lost:
+        if source is not None:
             results = [
-                _WithoutGradient.apply(x, lost.culprit) if isinstance(x, Tensor) and x.requires_grad else x
+                _WithoutGradient.apply(x, source, lost.culprit)
+                if isinstance(x, Tensor) and x.is_floating_point()
+                else x
                 for x in results
             ]
         return unflatten(self.result, results)

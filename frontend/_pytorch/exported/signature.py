@@ -29,7 +29,10 @@ class Input(NamedTuple):
 
 
 class Root(NamedTuple):
-    """A symbol, with its range. The size called `source` is `factor * symbol + constant`."""
+    """A symbol, with its range. The size called `source` is `factor * symbol + constant`.
+
+    `reason` says why `lowest` is higher than the model was exported for, if it is.
+    """
 
     symbol: Symbol
     source: str
@@ -37,6 +40,7 @@ class Root(NamedTuple):
     constant: int
     lowest: int
     highest: int | None
+    reason: str = ""
 
     def solve(self, size: Any) -> Any:
         """Return the symbol's value in a call."""
@@ -46,6 +50,11 @@ class Root(NamedTuple):
                 form = f"{self.constant % self.factor} more than a" if self.constant % self.factor else "a"
                 raise ValueError(f"{self.source} must be {form} multiple of {self.factor}, but is {size}")
             value //= self.factor
+        if value < self.lowest and self.reason:
+            raise ValueError(
+                f"{self.source} must be at least {self.factor * self.lowest + self.constant}, but is {size}: "
+                f"{self.reason}. For this size, import the model again without letting it vary"
+            )
         if value < self.lowest or (self.highest is not None and value > self.highest):
             side, end = ("least", self.lowest) if value < self.lowest else ("most", self.highest or 0)
             limit = f"at {side} {self.factor * end + self.constant}"
@@ -66,13 +75,8 @@ def _is_same(given: Any, constant: Any) -> bool:
     return same_kind and bool(repr(float(given)) == repr(constant) if type(constant) is float else given == constant)
 
 
-def _fixed(path: str, constant: Any, given: Any) -> ValueError:
-    shown = "a tensor" if isinstance(given, Tensor) else reprlib.repr(given)
-    return ValueError(f"{path} was fixed at export as {constant!r}, but is {shown}")
-
-
-def _sizes_of(leaf: Input, given: Any) -> Sequence[Any]:
-    """Check all but the sizes of a leaf, and return those."""
+def _check_kind(leaf: Input, given: Any) -> None:
+    """Check all but the sizes of a leaf."""
     path, declared = leaf
     if isinstance(declared, Value):
         if not isinstance(given, Tensor):
@@ -81,14 +85,12 @@ def _sizes_of(leaf: Input, given: Any) -> Sequence[Any]:
             raise TypeError(f"expected {path} to be {declared.dtype.name}, as at export, but got {given.dtype.name}")
         if given.ndim != declared.ndim:
             raise ValueError(f"expected {path} to have {declared.ndim} dimensions, but got shape {list(given.shape)}")
-        return given.shape
-    if isinstance(declared, Symbol | Formula):
+    elif isinstance(declared, Symbol | Formula):
         if not isinstance(given, int) or isinstance(given, bool):
             raise TypeError(f"expected {path} to be an int, but got {kind_of(given)}")
-        return [given]
-    if not _is_same(given, declared):
-        raise _fixed(path, declared, given)
-    return []
+    elif not _is_same(given, declared):
+        shown = "a tensor" if isinstance(given, Tensor) else reprlib.repr(given)
+        raise ValueError(f"{path} was fixed at export as {declared!r}, but is {shown}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,18 +127,27 @@ class Signature:
             raise TypeError(f"the model was exported with the arguments ({names}), but {' and '.join(problems)}")
         return given
 
+    def sizes_of(self, leaves: Sequence[Any]) -> dict[str, Any]:
+        """Return the sizes of a call's leaves by name. Its tensors may be any library's."""
+        return {
+            name: given.shape[axis] if isinstance(leaf.declared, Value) else given
+            for leaf, given in zip(self.inputs, leaves, strict=True)
+            for axis, (name, _) in enumerate(leaf.sizes())
+        }
+
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """Check a call, and return its leaves."""
         given = self._by_name(args, kwargs)
         leaves = [leaf for name, tree in self.arguments.items() for leaf in flatten(tree, given[name], name)]
-        sizes = {
-            name: (declared, size)
-            for leaf, value in zip(self.inputs, leaves, strict=True)
-            for (name, declared), size in zip(leaf.sizes(), _sizes_of(leaf, value), strict=True)
-        }
-        symbols = {root.symbol: root.solve(sizes[root.source][1]) for root in self.roots}
-        for name, (declared, size) in sizes.items():
-            if size != (expected := value_of(declared, symbols)):
+        for leaf, value in zip(self.inputs, leaves, strict=True):
+            _check_kind(leaf, value)
+        self._check_sizes(self.sizes_of(leaves))
+        return leaves
+
+    def _check_sizes(self, sizes: Mapping[str, Any]) -> None:
+        symbols = {root.symbol: root.solve(sizes[root.source]) for root in self.roots}
+        for name, declared in (pair for leaf in self.inputs for pair in leaf.sizes()):
+            if (size := sizes[name]) != (expected := value_of(declared, symbols)):
                 if isinstance(declared, int):
                     advice = "name it in dynamic_shapes to let it vary"
                     raise ValueError(f"{name} was fixed at export as {declared}, but is {size}; {advice}")
@@ -145,6 +156,5 @@ class Signature:
         for condition in self.conditions:
             if not value_of(condition.holds, symbols):
                 used = [root.source for root in self.roots if root.symbol in symbols_in(condition.holds)]
-                values = " and ".join(f"{name} is {sizes[name][1]}" for name in used)
+                values = " and ".join(f"{name} is {sizes[name]}" for name in used)
                 raise ValueError(f"the model was exported for sizes with {condition.text}, but {values}")
-        return leaves

@@ -82,6 +82,7 @@ def _roots(inputs: Sequence[Input], ranges: Mapping[Any, Any]) -> Iterator[Root]
                 found.add(symbol)
                 lowest, highest = (ends[symbol].lower, ends[symbol].upper) if symbol in ends else (0, None)
                 # Export reasons as if no size were 0 or 1, but PyTorch runs the program at those sizes too.
+                # Where there is a module to ask, `small_sizes.py` takes back those at which that is wrong.
                 lowest = int(lowest) if lowest > 2 else 0
                 yield Root(symbol, name, factor, constant, lowest, _finite(highest))
     for name, size in sizes:

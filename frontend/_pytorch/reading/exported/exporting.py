@@ -6,18 +6,18 @@ import contextlib
 import inspect
 import io
 import itertools
-import random
 import re
 import sys
 import traceback
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from gradkiln._pytorch.reading.exported.dims import Shapes
 from gradkiln._pytorch.reading.exported.functions import Functions
+from gradkiln._pytorch.reading.exported.isolation import Generators, numbers_of, restored
+from gradkiln._pytorch.reading.exported.observer import Observer
 from gradkiln._pytorch.reading.exported.programs import Export
 from gradkiln._pytorch.reading.exported.results import exportable
 
@@ -28,47 +28,6 @@ _ADVICE = {
     "specialized it to be a constant (1)": "A size that varies must be at least 2 in the example",
     "data-dependent": 'torch.compile(module, backend="gradkiln") can run Python that depends on a tensor\'s data',
 }
-
-
-class _Observer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Notices the hooks that a model puts on its tensors, which leave no trace in the graph.
-
-    It also answers `if torch.rand(()) < 0`, which export cannot. Many models train with such a LayerDrop of 0.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.hook: str | None = None
-        # The results of `rand` and of such a comparison, while no other op has come since.
-        self._uniform = self._false = None
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.Tensor.register_hook:
-            self.hook = "a hook that the model puts on a tensor"
-        if function is torch.Tensor.__bool__ and args[0] is self._false:
-            return False
-        result = function(*args, **(kwargs or {}))
-        is_less = function in (torch.Tensor.__lt__, torch.Tensor.lt) and len(args) == 2 and args[0] is self._uniform
-        is_false = is_less and type(args[1]) in (int, float) and args[1] <= 0
-        self._uniform, self._false = result if function is torch.rand else None, result if is_false else None
-        return result
-
-
-class _Generators:
-    """The states of Python's and NumPy's generators."""
-
-    def __init__(self) -> None:
-        self._python, self._numpy = random.getstate(), np.random.get_state()
-
-    def rewind(self) -> bool:
-        """Go back to those states, and return whether anything was drawn."""
-        has_drawn = random.getstate() != self._python or not all(
-            map(np.array_equal, np.random.get_state(), self._numpy)
-        )
-        if has_drawn:
-            random.setstate(self._python)
-            np.random.set_state(self._numpy)
-        return has_drawn
 
 
 @contextlib.contextmanager
@@ -93,17 +52,17 @@ def _explained(error: Exception) -> str:
 
 def exported(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Shapes) -> Export:
     """Export a module in its present mode."""
-    observer, functions, generators, program = _Observer(), Functions(), _Generators(), None
+    observer, functions, generators, program = Observer(), Functions(), Generators(), None
+    before, after = numbers_of(module), {}
+
+    def finish(_: Any, __: Any, result: Any) -> Any:
+        after.update(numbers_of(module))
+        return exportable(result)
+
     while program is None:
         try:
-            # Without grad mode, export would not mark the model's own `no_grad` regions.
-            with (
-                module.register_forward_hook(lambda _, __, result: exportable(result)),
-                torch.enable_grad(),
-                observer,
-                functions.noted(),
-                _without_failed_graph(),
-            ):
+            with restored(module), observer, functions.noted(), _without_failed_graph():
+                module.register_forward_hook(finish)
                 program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes.spec(), strict=False)
         except Exception as error:
             if not shapes.narrow(str(error)):
@@ -113,4 +72,5 @@ def exported(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], shapes:
             has_drawn = generators.rewind()
     functions.attach(program.graph_module)
     hooks = (f"the backward hook of {path or 'the model'}" for path, m in module.named_modules() if m._backward_hooks)
-    return Export(program, inspect.signature(module.forward), observer.hook or next(hooks, None), has_drawn)
+    hook = observer.hook or next(hooks, None)
+    return Export(program, inspect.signature(module.forward), hook, has_drawn, has_assigned=after != before)

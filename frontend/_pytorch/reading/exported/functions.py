@@ -8,13 +8,15 @@ from __future__ import annotations
 import contextlib
 import inspect
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import fx
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointFunction
 
 from gradkiln._pytorch.reading.derivatives import FUNCTION
 
@@ -33,6 +35,23 @@ def _floats(returned: Any) -> list[Any]:
 
 def _run(cls: Any, *args: Any, **kwargs: Any) -> Any:
     return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
+
+
+def _traced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Apply a Function within an export, which does not see autograd switch history back on afterwards.
+
+    So a `no_grad` within the Function would seem to last until the end of the model.
+    """
+    returned = function(*args, **kwargs)
+    torch.set_grad_enabled(torch.is_grad_enabled())
+    return returned
+
+
+def _marked_as_lost(returned: Any, inputs: Sequence[Any]) -> Any:
+    """`lost_gradient` knows this view, and refuses the gradients of all that has been read by now."""
+    for input in inputs:
+        input.view_as(input)
+    return returned
 
 
 class Application(NamedTuple):
@@ -73,20 +92,27 @@ class Functions:
         self._thread = threading.get_ident()
 
     def _apply(self, cls: Any, *args: Any, **kwargs: Any) -> Any:
-        inputs = [x for x in args if isinstance(x, torch.Tensor)]
-        is_plain = threading.get_ident() == self._thread and torch.is_grad_enabled() and not kwargs and inputs
-        if not is_plain or torch.is_autocast_enabled("cpu") or not _can_run_later(cls, args):
+        if threading.get_ident() != self._thread:
             return _run(cls, *args, **kwargs)
-        application = Application(cls, tuple(... if isinstance(x, torch.Tensor) else x for x in args))
+        if cls is CheckpointFunction:
+            # It would run without history, and its backward pass only makes up for that.
+            function, _, *operands = args
+            return function(*operands)
+        inputs = [x for x in args if isinstance(x, torch.Tensor)]
+        if not (inputs and torch.is_grad_enabled()):
+            return _traced(_run, cls, *args, **kwargs)
+        if kwargs or torch.is_autocast_enabled("cpu") or not _can_run_later(cls, args):
+            return _marked_as_lost(_traced(_run, cls, *args, **kwargs), inputs)
+        return self._kept(Application(cls, tuple(... if isinstance(x, torch.Tensor) else x for x in args)), inputs)
+
+    def _kept(self, application: Application, inputs: list[Any]) -> Any:
         versions = [x._version for x in inputs]
-        returned = application.forward(*inputs)
+        returned = _traced(application.forward, *inputs)
         results = _floats(returned)
         # PyTorch refuses a write to a Function's view that has history, so a copy can stand for that.
         is_view = any(not x.requires_grad and torch._C._is_alias_of(x, y) for x in results for y in inputs)
         if is_view or versions != [x._version for x in inputs]:
-            # `lost_gradient` knows this view, and refuses the gradients of all that has been read by now.
-            inputs[0].view_as(inputs[0])
-            return returned
+            return _marked_as_lost(returned, inputs)
         if not results:
             return returned
         self._applications.append(application)
@@ -97,15 +123,13 @@ class Functions:
 
     @contextlib.contextmanager
     def noted(self) -> Iterator[None]:
-        """Note each Function. No mode sees one, and every `apply` passes through this base class."""
-        outer = vars(_SingleLevelFunction).get("apply")
-        _SingleLevelFunction.apply = classmethod(lambda *args, **kwargs: self._apply(*args, **kwargs))
-        try:
+        """Note each Function. No mode sees one, and every `apply` passes through this base class.
+
+        Other threads' Functions run as usual, but only one thread at a time may be in here.
+        """
+        apply = classmethod(lambda *args, **kwargs: self._apply(*args, **kwargs))
+        with mock.patch.object(_SingleLevelFunction, "apply", apply):
             yield
-        finally:
-            del _SingleLevelFunction.apply
-            if outer:
-                _SingleLevelFunction.apply = outer
 
     def attach(self, module: fx.GraphModule) -> None:
         """Tell the nodes of the exported graph their Functions."""

@@ -14,14 +14,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import fx
 
 from gradkiln._pytorch.reading.exported import functions
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)\n?(?: {4}(.*))?')
-# Its backward pass only computes the forward one again.
-_HARMLESS = torch.utils.checkpoint.__file__
 
 
 def _subclasses(cls: Any) -> Iterator[Any]:
@@ -53,7 +50,7 @@ class _Finder:
             # The class may not exist in the process that reads a file, and nor may its source.
             may_be = name == "forward" and len(frames) > modules and place > 0
             is_applied = may_be and (".apply(" in frames[place - 1][3] or _is_in_static_method(file, int(line)))
-            yield file != _HARMLESS and (is_applied or (file, int(line)) in self._lines)
+            yield is_applied or (file, int(line)) in self._lines
 
     def culprit(self, node: fx.Node) -> str | None:
         frames = _FRAME.findall(node.meta.get("stack_trace") or "")

@@ -35,13 +35,15 @@ _MODE_ARGUMENTS = ("train", "training", "use_input_stats")
 class Export(NamedTuple):
     """An `ExportedProgram`, and what only its module can tell.
 
-    That is its `forward`, a hook that export has dropped, and whether it drew from Python's or NumPy's generator.
+    That is its `forward`, a hook that export has dropped, whether it drew from Python's or NumPy's generator, and
+    whether it assigned a new number to an attribute.
     """
 
     program: Any
     forward: inspect.Signature | None = None
     hook: str | None = None
     has_drawn: bool = False
+    has_assigned: bool = False
 
 
 class _Held(NamedTuple):
