@@ -108,3 +108,16 @@ def test_sizes_that_must_not_all_be_1():
     with pytest.raises(ValueError, match="Expected more than 1 value per channel"):
         imported(gk.ones(1, 3, 1))
     assert imported.eval()(gk.ones(1, 3, 1)).shape == (1, 3, 1)
+
+
+def test_sizes_that_are_equal_in_the_examples_are_tried_together_and_apart(tmp_path):
+    def forward(self, x, y):
+        return x.sum() * (2 if x.shape[0] > 1 or y.shape[0] == 1 else 3) + y.sum()
+
+    model, args, n = module_of(forward).eval(), (torch.ones(3), torch.ones(3)), gk.aot.Dim("n", min=1)
+    imported = gk.from_torch(model, args, dynamic_shapes=({0: Dim.AUTO}, {0: Dim.AUTO}))
+    assert [imported(gk.ones(rows), gk.ones(1)).item() for rows in (1, 4)] == [3, 9]
+    with pytest.raises(ValueError, match=r"x.shape\[0\] > 1 or no less than y.shape\[0\]"):
+        imported(gk.ones(1), gk.ones(4))
+    gk.aot.export(model, args, tmp_path / "m.gk", dynamic_shapes=({0: n}, {0: n}))
+    assert gk.aot.load(tmp_path / "m.gk")(gk.ones(1), gk.ones(1)).item() == 3

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.export.dynamic_shapes import _IntWrapper
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_leaves
 
@@ -265,7 +266,9 @@ def _warn_of_shared_examples(program: Any, plain: Program, examples: Sequence[An
 
 def examples_of(program: Any) -> list[Any] | None:
     """Return the leaves of the arguments at export, if the program has kept them."""
-    return tree_leaves(program.example_inputs) if program.example_inputs else None
+    if not program.example_inputs:
+        return None
+    return [leaf.val if isinstance(leaf, _IntWrapper) else leaf for leaf in tree_leaves(program.example_inputs)]
 
 
 def convert_program(program: Any) -> ImportedModule:

@@ -7,9 +7,11 @@ Instead, the model and its program are both run in PyTorch at those sizes.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 
 from gradkiln._pytorch.exported.signature import Condition, Root, Signature
 from gradkiln._pytorch.formulas import value_of
@@ -28,19 +30,59 @@ def _objection(trial: Trial, roots: Sequence[Root], value: int) -> str | None:
     return None
 
 
-def _narrowed(trial: Trial, root: Root) -> Root:
-    for value in (1, 0):
-        if root.lowest <= value and (objection := _objection(trial, [root], value)):
-            return root._replace(lowest=value + 1, reason=f"at {root.factor * value + root.constant}, {objection}")
-    return root
+def _size(root: Root, value: int) -> int:
+    return root.factor * value + root.constant
+
+
+def _largest(roots: Sequence[Root]) -> Formula:
+    return Formula("Max", tuple(root.symbol for root in roots))
+
+
+def _not_all(roots: Sequence[Root], value: int, objection: str) -> Condition:
+    text = " or ".join(f"{root.source} > {_size(root, value)}" for root in roots)
+    return Condition(Formula("StrictGreaterThan", (_largest(roots), value)), f"{text} (otherwise {objection})")
+
+
+def _not_alone(root: Root, group: Sequence[Root], value: int, objection: str) -> Condition:
+    holds = Formula("GreaterThan", (root.symbol, Formula("Min", (_largest(group), value + 1))))
+    others = " and ".join(other.source for other in group if other is not root)
+    return Condition(holds, f"{root.source} > {_size(root, value)} or no less than {others} (otherwise {objection})")
+
+
+def _limits(trial: Trial, group: Sequence[Root], value: int) -> Iterator[Root | Condition]:
+    """Yield narrower roots and new conditions for some symbols that are equal in the examples.
+
+    Those may be one size that export has not tied, such as the batch of tokens and that of their mask.
+    """
+    together = _objection(trial, group, value)
+    alone = [together] if len(group) == 1 else [_objection(trial, [root], value) for root in group]
+    for root, objection in zip(group, alone, strict=True):
+        if objection and together:
+            yield root._replace(lowest=value + 1, reason=f"at {_size(root, value)}, {objection}")
+        elif objection:
+            yield _not_alone(root, group, value, objection)
+    if together and not any(alone):
+        yield _not_all(group, value, together)
+
+
+def _with(signature: Signature, limit: Root | Condition) -> Signature:
+    if isinstance(limit, Condition):
+        return dataclasses.replace(signature, conditions=(*signature.conditions, limit))
+    roots = tuple(limit if root.symbol == limit.symbol else root for root in signature.roots)
+    return dataclasses.replace(signature, roots=roots)
 
 
 def without_wrong_sizes(trial: Trial) -> Signature:
     """Return a signature that refuses the sizes below 2 at which a module and its exported program differ."""
-    roots, conditions = tuple(_narrowed(trial, root) for root in trial.signature.roots), trial.signature.conditions
-    small = [root for root in roots if root.lowest <= 1]
-    if len(small) > 1 and (objection := _objection(trial, small, 1)):
-        holds = Formula("StrictGreaterThan", (Formula("Max", tuple(root.symbol for root in small)), 1))
-        text = " or ".join(f"{root.source} > {root.factor + root.constant}" for root in small)
-        conditions += (Condition(holds, f"{text} (otherwise {objection})"),)
-    return dataclasses.replace(trial.signature, roots=roots, conditions=conditions)
+    signature = trial.signature
+    for value in (1, 0):
+        groups = collections.defaultdict(list)
+        for root in signature.roots:
+            if root.lowest <= value:
+                groups[trial.usual[root.symbol]].append(root)
+        limits = [limit for group in groups.values() for limit in _limits(trial, group, value)]
+        small = [root for group in groups.values() for root in group]
+        if value and len(groups) > 1 and not limits and (objection := _objection(trial, small, value)):
+            limits.append(_not_all(small, value, objection))
+        signature = functools.reduce(_with, limits, signature)
+    return signature

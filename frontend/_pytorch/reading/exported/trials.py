@@ -15,6 +15,7 @@ from gradkiln._pytorch.exported.signature import Signature
 from gradkiln._pytorch.formulas import value_of
 from gradkiln._pytorch.graph import Symbol, Value
 from gradkiln._pytorch.reading.exported.isolation import Generators, numbers_of, quietly, restored
+from gradkiln._pytorch.reading.exported.programs import examples_of
 from gradkiln._pytorch.reading.exported.results import exportable
 
 _Copier = Callable[[Any], Any]
@@ -48,7 +49,7 @@ class Trial:
     """
 
     def __init__(self, module: Any, program: Any, signature: Signature) -> None:
-        examples = pytree.tree_leaves(program.example_inputs)
+        examples = examples_of(program) or []
         self._module, self._program, self.signature = module, program, signature
         self._examples = list(map(_telling, examples))
         sizes = signature.sizes_of(examples)
