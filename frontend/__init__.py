@@ -37,6 +37,7 @@ from gradkiln._ops.shapes import *
 from gradkiln._ops.subscripts import *
 from gradkiln._ops.views import *
 from gradkiln._pytorch.exported.entry import from_torch as from_torch
+from gradkiln._quantization.entry import quantize as quantize
 from gradkiln._serialization import load as load
 from gradkiln._serialization import save as save
 from gradkiln._tensor import TYPED as _TYPED

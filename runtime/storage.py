@@ -76,15 +76,19 @@ _snapshots: dict[int, dict[int, weakref.ref[Snapshot]]] = {}
 
 
 class Storage:
-    """Contiguous elements, which tensors view. `version` counts the writes made through gradkiln."""
+    """Contiguous elements, which tensors view. `version` counts the writes made through gradkiln.
 
-    __slots__ = ("_address", "array", "dtype", "version")
+    `decoded` is the front-end's note on a quantised weight, or None.
+    """
+
+    __slots__ = ("_address", "array", "decoded", "dtype", "version")
     device = CPU
 
     def __init__(self, array: Array, dtype: DType, address: int = 0) -> None:
         self.array = array
         self.dtype = dtype
         self.version = 0
+        self.decoded: Any = None
         self._address = address
 
     @property

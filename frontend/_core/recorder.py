@@ -125,6 +125,13 @@ def converted(data: Any, type: TensorType, dtype: DType) -> Any:
     return data if dtype is type.dtype else _apply(OPS["cast"], [data], [type], {"dtype": dtype})[0].data
 
 
+def apply_to_stored(op: str, operands: Sequence[Operand], **attrs: Any) -> Operand:
+    """Apply an op to operands whose data really has their types, narrow or not, and leave no history."""
+    (result,) = _apply(OPS[op], [x.data for x in operands], [x.type for x in operands], attrs)
+    result.fresh = True
+    return result
+
+
 def _widened(type: TensorType) -> TensorType:
     return TensorType(F32, type.shape) if type.dtype.is_narrow else type
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from gradkiln._backend.devices import backend_of, on_host
+from gradkiln._core.decoded import RoundingWeight
 from gradkiln._core.impl import CUT_OFF, LEAF, UNREAD, TensorImpl, compact, escaped_error
 from gradkiln._core.modes import modes, refuse_nan_search
 from gradkiln._core.pytorch import kind_of
@@ -84,9 +85,16 @@ def fix_symbols(value: object) -> None:
 def read(tensor: TensorBase) -> Operand:
     """Return the tensor's present value."""
     impl = impl_of(tensor)
-    data, type = impl.storage.read(impl.layout), impl.type
-    data = converted(data, type, F32) if type.dtype.is_narrow else data
-    operand = Operand(data, type, impl.edge() if modes.grad_enabled else None)
+    type, decoded, edge = impl.type, impl.storage.decoded, impl.edge() if modes.grad_enabled else None
+    if not type.dtype.is_narrow:
+        data = impl.storage.read(impl.layout)
+    elif decoded:
+        data = decoded.unrounded.read(impl.layout)
+    else:
+        data = converted(impl.storage.read(impl.layout), type, F32)
+    operand = (
+        RoundingWeight(data, type, edge, decoded.group) if decoded and decoded.group else Operand(data, type, edge)
+    )
     operand.needs_cpu = bool(type.shape) and impl.storage.device == CPU
     return operand
 
@@ -189,6 +197,8 @@ def write(tensor: TensorBase, value: Operand, *, from_old: bool = True) -> None:
     """Replace the tensor's elements by a value of its type, which is normally computed `from_old` ones."""
     impl = impl_of(tensor)
     view_base = impl.view_base
+    if impl.storage.decoded:
+        impl.storage.decoded.refuse("write to")
     if may_repeat(impl.layout) and not _rule_out_repeats(impl.layout):
         raise RuntimeError("cannot write to a tensor in which several elements share one memory location; clone() it")
     tracked = modes.grad_enabled and (value.edge is not None or view_base.edge is not None or view_base.role == CUT_OFF)

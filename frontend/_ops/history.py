@@ -85,6 +85,8 @@ def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
     if requires_grad and not impl.type.dtype.is_floating_point:
         raise RuntimeError(f"only floating-point tensors can require gradients, not {impl.type.dtype.name}")
     if bool(requires_grad) != (impl.view_base.edge is not None):
+        if impl.storage.decoded:
+            impl.storage.decoded.refuse("train")
         note_identity(input)
         impl.restart(input, requires_grad)
     return input
@@ -109,6 +111,8 @@ def set_data(input: Tensor, data: Tensor) -> None:
     """Make the tensor a view of other memory, and keep its identity, gradient and history."""
     note_identity(input)
     impl, new = impl_of(input), impl_of(data)
+    if impl.storage.decoded:
+        impl.storage.decoded.refuse("set the data of")
     edge = impl.edge()
     role = LEAF if impl.is_leaf else DERIVED
     if edge is not None and not (

@@ -10,6 +10,7 @@ import numpy as np
 from gradkiln._ops.creation import from_numpy, tensor
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import BOOL, Array, DType
+from gradkiln.nn._modules import quantized
 from gradkiln.nn._modules.module import Module
 from gradkiln.nn.parameter import Parameter
 from gradkiln.onnx._graph import Graph, Input
@@ -89,7 +90,11 @@ class Model(Module):
         return {n: x if isinstance(x, Tensor) or n in self._graph.deciding else tensor(x) for n, x in checked.items()}
 
     def _weights(self) -> dict[str, Tensor]:
-        held = dict([*self.named_parameters(remove_duplicate=False), *self.named_buffers(remove_duplicate=False)])
+        held: dict[str, Any] = dict(self.named_parameters(remove_duplicate=False))
+        held.update(self.named_buffers(remove_duplicate=False))
+        for path, owner in self.named_modules(remove_duplicate=False):
+            for name in quantized.encodings_of(owner):
+                held[f"{path}.{name}" if path else name] = quantized.decoded(owner, name)
         for weight in self._graph.weights.values():
             if weight.path not in held or held[weight.path].dtype is not weight.dtype:
                 raise RuntimeError(f"the ONNX graph needs its weight {weight.path!r}, as {weight.dtype.name}")

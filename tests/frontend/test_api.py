@@ -22,6 +22,7 @@ OUR_OWN = {
     "aot",
     "debug",
     "from_torch",
+    "quantize",
     "mark_dynamic",
     "gradient",
 }

@@ -13,6 +13,7 @@ import operator
 import numpy as np
 
 from gradkiln._capture.recording.possible_views import PossibleViews
+from gradkiln._core.decoded import Decoded
 from gradkiln._core.modes import RootTracer, Tracer, modes
 from gradkiln.ir.graph import Graph, Location, Value
 from gradkiln.ir.layout import Layout, dense, is_permutation, is_reshape, memory_order
@@ -42,6 +43,8 @@ def _written(trace: RootTracer, old: Value, layout: Layout, data: Value) -> Valu
 class TracedStorage:
     """The memory of a tensor that the trace made."""
 
+    decoded: Decoded | None = None
+
     def __init__(self, trace: RootTracer, value: Value) -> None:
         self.trace = trace
         self.value = value
@@ -68,6 +71,8 @@ class TracedStorage:
 
 class Window:
     """A span of the caller's memory. Once merged, it is the part of `parent` that starts `offset` elements in."""
+
+    decoded: Decoded | None = None
 
     def __init__(
         self, memory: OuterMemory, dtype: DType, start: int, shape: Shape, device: str, writable: bool = True

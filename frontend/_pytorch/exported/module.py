@@ -9,6 +9,7 @@ from gradkiln._ops.creation import empty
 from gradkiln._pytorch.exported.model import Model
 from gradkiln._pytorch.exported.program import Slot
 from gradkiln._tensor import Tensor
+from gradkiln.nn._modules import quantized
 from gradkiln.nn._modules.containers import ModuleList
 from gradkiln.nn._modules.module import Module
 
@@ -85,8 +86,11 @@ class ImportedModule(_Container):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Move the tensors to another device. The graph's dtypes are fixed."""
-        tensors = [*self.parameters(), *self.buffers(), *self._constants.values()]
-        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        dtypes = [tensor.dtype for tensor in (*self.parameters(), *self._constants.values())]
+        for part in self.modules():
+            dtypes += [buffer.dtype for buffer in quantized.others(part, list(part.buffers(recurse=False)))]
+            dtypes += [encoding.dtype for encoding in quantized.encodings_of(part).values()]
+        for dtype in dict.fromkeys(dtypes):
             if (new := fn(empty(0, dtype=dtype)).dtype) is not dtype:
                 raise NotImplementedError(
                     f"cannot convert an imported model from {dtype.name} to {new.name}, since its graph has fixed "
@@ -112,8 +116,12 @@ class ImportedModule(_Container):
         weights = []
         for slots, _ in program.weights:
             first, *tied = [getattr(parts[part], table).get(name) for _, part, table, name in slots]
+            weight = first
+            if first is None:
+                first, *tied = [quantized.identity(parts[slot.part], slot.name) for slot in slots]
+                weight = quantized.decoded(parts[slots[0].part], slots[0].name)
             if tied and any(other is not first for other in tied):
                 paths = " and ".join(slot.path for slot in slots)
                 raise RuntimeError(f"{paths} were exported as one tensor, but are no longer tied; {_AGAIN}")
-            weights.append(first)
+            weights.append(weight)
         return program.run(weights, args, kwargs)

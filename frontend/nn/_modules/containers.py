@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections import OrderedDict
-from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, MutableMapping, ValuesView
 from typing import Any, ClassVar, Self, TypeAlias
 
+from gradkiln._ops.encodings import is_decoded
 from gradkiln._tensor import Tensor
 from gradkiln.nn._modules.module import Module
+from gradkiln.nn._modules.quantized import DecodingTable, encodings_of
 from gradkiln.nn.parameter import Parameter
 
 _Pairs: TypeAlias = "Mapping[str, Any] | Iterable[tuple[str, Any]] | _Named"
@@ -19,8 +21,10 @@ class _Container(Module):
 
     _HOLDS_PARAMETERS: ClassVar[bool] = False
 
-    def _entries(self) -> dict[str, Any]:
-        return self._parameters if self._HOLDS_PARAMETERS else self._modules
+    def _entries(self) -> MutableMapping[str, Any]:
+        if not self._HOLDS_PARAMETERS:
+            return self._modules
+        return DecodingTable(self) if encodings_of(self) else self._parameters
 
     def _put(self, name: str, value: Any) -> None:
         if not isinstance(name, str):
@@ -28,7 +32,7 @@ class _Container(Module):
         if not self._HOLDS_PARAMETERS:
             self.add_module(name, value)
         elif isinstance(value, Tensor) and not isinstance(value, Parameter):
-            self.register_parameter(name, Parameter(value))
+            self.register_parameter(name, Parameter(value, not is_decoded(value)))
         else:
             self.register_parameter(name, value)
 
@@ -232,7 +236,7 @@ class ParameterDict(_Named):
 
     def get(self, key: str, default: Any = None) -> Any:
         """Return a parameter, or `default` if there is none of that name."""
-        return self._parameters.get(key, default)
+        return self._entries().get(key, default)
 
     def setdefault(self, key: str, default: Any = None) -> Any:
         """Return a parameter, after adding `default` if there is none of that name."""
@@ -242,7 +246,8 @@ class ParameterDict(_Named):
 
     def popitem(self) -> tuple[str, Any]:
         """Remove the parameter that was added last, and return it with its name."""
-        return self._parameters.popitem()
+        name = next(reversed(self), "")
+        return name, self.pop(name)
 
     def copy(self) -> ParameterDict:
         """Return another container of the same parameters."""

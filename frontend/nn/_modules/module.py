@@ -16,6 +16,7 @@ from gradkiln._ops.creation import adopt, empty
 from gradkiln._ops.history import RemovableHandle, clear_grads
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import BF16, F16, F32, F64, DType
+from gradkiln.nn._modules import quantized
 from gradkiln.nn._modules.hooks import Hook, call_with_hooks
 from gradkiln.nn._modules.loading import IncompatibleKeys, Reported, Slot, load
 from gradkiln.nn.parameter import Parameter
@@ -123,6 +124,8 @@ class Module(ModuleBase):
             if not replace and hasattr(self, name):
                 raise KeyError(f"attribute {name!r} already exists")
             (self._registry_of(name) or vars(self)).pop(name, None)
+        elif entries[name] is None:
+            quantized.discard(self, name)
         entries[name] = value
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
@@ -175,7 +178,8 @@ class Module(ModuleBase):
         registry = self._registry_of(name)
         if registry is None:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return registry[name]
+        found = registry[name]
+        return quantized.decoded(self, name) if found is None else found
 
     def __setattr__(self, name: str, value: Any) -> None:
         for registry, kind in (("_parameters", Parameter), ("_modules", Module)):
@@ -191,6 +195,7 @@ class Module(ModuleBase):
         if registry is None:
             super().__delattr__(name)
         else:
+            quantized.discard(self, name)
             del registry[name]
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
@@ -333,7 +338,8 @@ class Module(ModuleBase):
         if recurse:
             for child in self.children():
                 child._apply(fn)
-        for tensor in (*self.parameters(recurse=False), *self.buffers(recurse=False)):
+        quantized.convert(self, fn)
+        for tensor in quantized.others(self, [*self.parameters(recurse=False), *self.buffers(recurse=False)]):
             for part in (tensor, tensor.grad):
                 if part is not None:
                     data = part.data
@@ -386,7 +392,9 @@ class Module(ModuleBase):
         return ""
 
     def __repr__(self) -> str:
-        lines = [*self.extra_repr().splitlines(), *(f"({name}): {child!r}" for name, child in self._modules.items())]
+        lines = self.extra_repr().splitlines()
+        lines += [f"({name}): {how.scheme}{list(how.shape)}" for name, how in quantized.encodings_of(self).items()]
+        lines += [f"({name}): {child!r}" for name, child in self._modules.items()]
         body = "\n".join(lines)
         if self._modules or len(lines) > 1:
             body = "\n" + textwrap.indent(body, "  ") + "\n"

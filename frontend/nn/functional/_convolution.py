@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 
+from gradkiln._core.decoded import RoundingWeight
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import read, wrap
 from gradkiln._ops.arguments import integers
@@ -53,7 +54,7 @@ def _operands(
         or not all(x.shape[2:] + kernel)
     ):
         raise RuntimeError(f"{name}: input {x.type} does not fit weight {w.type} in {groups} group(s)")
-    return x, w
+    return w.images(x) if isinstance(w, RoundingWeight) else x, w
 
 
 def _finish(name: str, y: Operand, bias: Tensor | None, input: Tensor) -> Tensor:

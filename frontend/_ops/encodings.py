@@ -1,0 +1,92 @@
+"""How a quantised weight is stored, and the ops that give it back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from gradkiln._core.decoded import Decoded
+from gradkiln._core.modes import modes
+from gradkiln._core.recorder import Operand, apply_to_stored
+from gradkiln._core.tensors import fix_symbols, impl_of, read, shape_of, wrap
+from gradkiln.ir.layout import inverse_order
+from gradkiln.ir.types import BF16, F16, F32, I8, DType, Shape, TensorType
+
+if TYPE_CHECKING:
+    from gradkiln._tensor import Tensor
+
+FLOAT_TYPES = {"bf16": BF16, "f16": F16}
+INTEGER_BITS = {"int8": 8, "int4": 4}
+SCHEMES = (*FLOAT_TYPES, *INTEGER_BITS)
+
+
+def is_decoded(tensor: Tensor) -> bool:
+    """Whether a tensor is a quantised weight, or a view of one."""
+    return impl_of(tensor).storage.decoded is not None
+
+
+def _as_stored(tensor: Tensor) -> Operand:
+    """Read a tensor without widening it, so that kernels are handed the narrow data."""
+    impl = impl_of(tensor)
+    return Operand(impl.storage.read(impl.layout), impl.type)
+
+
+# With slots, a compiled function's guards see one object and nothing within it.
+@dataclass(frozen=True, slots=True, eq=False)
+class Encoding:
+    """All about a quantised weight of this `shape` and `dtype` but its numbers.
+
+    A float scheme stores the weight as it is shaped. For an integer one, the axes are put in `order`, and become a
+    matrix with rows of `length`: the terms that a product sums. Rows are padded to whole groups, each with a scale.
+    """
+
+    name: str
+    scheme: str
+    shape: Shape
+    dtype: DType
+    order: tuple[int, ...] = ()
+    length: int = 0
+    group: int = 0
+    rounds_activations: bool = False
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """What the tensors that hold the numbers are called."""
+        return ("codes", "scales") if self.scheme in INTEGER_BITS else ("codes",)
+
+    def _dequantized(self, codes: Tensor, scales: Tensor) -> Operand:
+        stored, bits = _as_stored(codes), INTEGER_BITS[self.scheme]
+        zeros = stored.full(0, TensorType(I8, (1, 1)))
+        if scales.requires_grad and modes.grad_enabled:
+            matrix = stored.apply("dequantize", read(scales).cast(F32), zeros, bits=bits)
+        else:
+            matrix = apply_to_stored("dequantize", [stored, _as_stored(scales), zeros], bits=bits)
+        arranged = matrix.narrow(1, 0, self.length).reshape(tuple(self.shape[axis] for axis in self.order))
+        return arranged.permute(inverse_order(self.order))
+
+    def _check(self, parts: Sequence[Tensor]) -> None:
+        expected = [self.shape]
+        if self.scheme in INTEGER_BITS:
+            rows, groups = math.prod(self.shape) // self.length, -(-self.length // self.group)
+            expected = [(rows, groups * self.group * INTEGER_BITS[self.scheme] // 8), (rows, groups)]
+        for kind, part, shape in zip(self.parts, parts, expected, strict=True):
+            fix_symbols(shape_of(part))
+            if part.shape != shape:
+                raise RuntimeError(f"the {kind} of {self.name!r} need shape {list(shape)}, not {list(part.shape)}")
+
+    def decode(self, *parts: Tensor) -> Tensor:
+        """Return the weight, as a new tensor that cannot be written."""
+        self._check(parts)
+        if self.scheme in INTEGER_BITS:
+            numbers = self._dequantized(*parts)
+        else:
+            numbers = apply_to_stored("cast", [_as_stored(parts[0])], dtype=F32)
+        wide = wrap(numbers)
+        weight = wide.to(self.dtype)
+        storage, unrounded = impl_of(weight).storage, impl_of(wide).storage if self.dtype.is_narrow else None
+        storage.decoded = Decoded(self.name, self.group if self.rounds_activations else 0, unrounded)
+        if modes.trace is None and not weight.is_cuda:
+            storage.array.flags.writeable = False
+        return weight
