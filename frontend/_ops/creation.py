@@ -172,7 +172,8 @@ def from_pytorch(source: Any) -> Tensor:
         raise TypeError(f"the PyTorch tensor is {'nested' if source.is_nested else layout}; pass a dense one")
     if source.is_meta:
         raise TypeError("the PyTorch tensor is on the meta device, so it has no data")
-    plain = source.detach().resolve_neg()
+    # A negation, or a tensor of zeros, may be only a flag.
+    plain = source.detach().clone() if source._is_zerotensor() else source.detach().resolve_neg()
     # On the CPU there is no stream to wait for, and this is many times quicker than `__dlpack__`.
     return from_dlpack(sys.modules["torch"].to_dlpack(plain) if plain.is_cpu else plain)
 

@@ -45,7 +45,8 @@ def export(
     by default all those of this machine's architecture. Nothing is run, and none of the caller's state changes.
 
     Examples in a dict are passed by keyword. The module may be PyTorch's, as may the examples and the `Dim`s. A
-    `torch.export.ExportedProgram` brings its own examples and sizes, so `export(program, path)` is enough.
+    `torch.export.ExportedProgram` brings its own examples and sizes, so `export(program, path)` is enough. So does the
+    path of a `.pt2` file, which can run code when it is read.
 
     `dynamic_shapes` says which axes vary, as in `torch.export`: `({0: Dim("batch", max=64)},)`. With several entry
     points it is a dict by their names, or else each may have its own as a third item.

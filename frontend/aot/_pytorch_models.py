@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,6 +46,12 @@ def _with_defaults(name: str, module: ImportedModule, args: Any, shapes: Any) ->
     return module, args, shapes
 
 
+def _imported(program: Any) -> ImportedModule:
+    module = from_torch(program)
+    assert isinstance(module, ImportedModule)
+    return module
+
+
 class _Importer:
     """Imports the models of one export. What they share in PyTorch, they share afterwards."""
 
@@ -61,9 +68,7 @@ class _Importer:
         return module
 
     def _of_program(self, program: Any) -> ImportedModule:
-        module = from_torch(program)
-        assert isinstance(module, ImportedModule)
-        return self._sharing(module, {**program.constants, **program.state_dict})
+        return self._sharing(_imported(program), {**program.constants, **program.state_dict})
 
     def _of_module(self, name: str, model: Any, *rest: Any) -> EntrySpec:
         from gradkiln._pytorch.reading.exported.varying import import_varying
@@ -82,6 +87,8 @@ class _Importer:
         given = (given, None) if is_pytorch(given, "export.ExportedProgram") else given
         if isinstance(given, tuple | list) and len(given) in (2, 3):
             model, args, shapes = (*given, None)[:3]
+            if isinstance(model, str | os.PathLike) and os.fspath(model).lower().endswith(".pt2"):
+                return EntrySpec.of(name, _with_defaults(name, _imported(model), args, shapes))
             if is_pytorch(model, "nn.Module"):
                 return self._of_module(name, model, args, shapes)
             if is_pytorch(model, "export.ExportedProgram"):

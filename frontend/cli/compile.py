@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from gradkiln._core.pytorch import is_pytorch
 from gradkiln.aot import _plan
 from gradkiln.aot._export import traced
 from gradkiln.cli.errors import CommandError
@@ -19,8 +22,17 @@ from gradkiln.runtime.cuda.driver import driver
 from gradkiln.runtime.targets import requested_target, runnable_targets
 
 
+def _is_training(model: Any) -> bool:
+    """Whether a PyTorch module has dropout or batch normalisation in training mode, as a new one has."""
+    kinds = "nn.modules.dropout._DropoutNd", "nn.modules.batchnorm._BatchNorm"
+    return any(part.training and is_pytorch(part, kind) for part in model.modules() for kind in kinds)
+
+
 def _traced(found: PythonTarget, freeze: bool) -> _plan.Plan:
-    return found.traced(lambda entries: traced(entries, freeze))
+    plan = found.traced(lambda entries: traced(entries, freeze))
+    if is_pytorch(found.obj, "nn.Module") and _is_training(found.obj):
+        print("The model is in training mode. For inference, call its eval() in the source.", file=sys.stderr)
+    return plan
 
 
 def compile_for_this_machine(options: Namespace, path: Path) -> list[str]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import re
 import shlex
+import zipfile
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -61,8 +63,18 @@ def refuse_overwriting(output: str | None, *inputs: str) -> None:
 
 
 def _is_pt2(target: str) -> bool:
-    """Whether a command's target is meant as a file from `torch.export.save`."""
-    return Path(target).suffix.lower() == ".pt2"
+    """Whether a command's target is meant as a file from `torch.export.save`.
+
+    Reading one can run code, so only the name can say so.
+    """
+    path = Path(target)
+    if path.suffix.lower() == ".pt2":
+        return True
+    if path.is_file():
+        with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            if any(name.endswith("/archive_format") for name in archive.namelist()):
+                raise CommandError(f"{target} is from torch.export.save; if you trust it, give it the suffix .pt2")
+    return False
 
 
 def needs_compiling(model: str) -> bool:

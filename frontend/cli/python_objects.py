@@ -141,7 +141,9 @@ def find_object(reference: Reference, inputs: Inputs) -> tuple[Any, str]:
                 raise CommandError(f"{path} takes no such inputs, and returns no module; leave out --input")
     is_known = callable(obj) or isinstance(obj, dict) or is_pytorch(obj, "export.ExportedProgram")
     if isinstance(obj, type) or not is_known:
-        raise CommandError(f"{path} in {source} must be a function, an instance of a Module, or a dict of entry points")
+        kinds = "a function, an instance of a Module, or a dict of entry points"
+        advice = f"; to make an instance, write '{source}:{path}()'" if isinstance(obj, type) else ""
+        raise CommandError(f"{path} in {source} must be {kinds}{advice}")
     return obj, file
 
 

@@ -79,7 +79,8 @@ def test_a_gradient_is_not_cut_off_in_silence():
             convert(theirs)
 
 
-def test_a_lazy_negation_is_applied():
+def test_lazy_negations_and_zeros_are_applied():
+    assert gk.tensor(torch._efficientzerotensor(300)).tolist() == [0] * 300
     theirs = torch.tensor([1 + 2j]).conj().imag
     assert gk.tensor(theirs).tolist() == gk.as_tensor(theirs).tolist() == [-2]
     with pytest.raises(BufferError, match="resolve_neg"):

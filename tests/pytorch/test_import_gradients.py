@@ -110,7 +110,8 @@ def test_a_custom_backward_is_kept(name):
             np.testing.assert_allclose(own.grad.numpy(), theirs.grad, rtol=1e-4, atol=1e-5)
     with pytest.raises(NotImplementedError, match=r"autograd\.Function \w+ is not supported with create_graph"):
         gk.autograd.grad(imported(gk.ones(3, 2)).sum(), imported.first.weight, create_graph=True)
-    assert "apply" not in vars(torch.autograd.function._SingleLevelFunction)
+    with gk.no_grad():
+        assert not imported(gk.ones(3, 2)).requires_grad
 
 
 @pytest.mark.parametrize("reason", REFUSED)

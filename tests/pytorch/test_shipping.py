@@ -117,7 +117,8 @@ def test_an_integer_argument_varies(tmp_path):
 
 
 def test_an_exported_program_brings_its_examples_and_ranges(tmp_path, program):
-    gk.aot.export(program, tmp_path / "m.gk", targets=WIDEST)
+    torch.export.save(program, tmp_path / "m.pt2")
+    gk.aot.export(tmp_path / "m.pt2", tmp_path / "m.gk", targets=WIDEST)
     loaded = gk.aot.load(tmp_path / "m.gk")
     for sizes in (1, 1), (30, 12):
         assert_agrees(loaded, *sizes, scale=2)
@@ -188,6 +189,7 @@ def test_a_module_becomes_a_library_whose_tensors_have_its_names(run, files):
         (("model.py:model", "--input", "ids=i64[2]"), "for each of (x, unused, mask, scale)"),
         (("model.py:model", "--input", "f32[1,n=1..99@8,3]"), "write n=1..16"),
         (("model.py:Net(open)", "--input", "f32[1,2,3]"), "must be literals"),
+        (("model.py:Net", "--input", "f32[1,2,3]"), "write 'model.py:Net()'"),
     ],
 )
 def test_a_mistake_gets_one_line_and_nothing_is_written(run, files, arguments, message):
@@ -209,6 +211,17 @@ def test_a_damaged_file_is_refused(run, files):
         Path("bad.PT2").write_bytes(contents)
         status, _, err = run("dump", "bad.PT2")
         assert (status, err.count("\n")) == (1, 1) and message in err
+
+
+def test_a_misnamed_file_is_not_read(run, files):
+    Path("m.pt2").rename("m.pt")
+    for command in "dump", "run":
+        assert "if you trust it, give it the suffix .pt2" in run(command, "m.pt")[2]
+
+
+def test_a_model_that_is_still_training_is_pointed_out(run):
+    status, _, err = run("bench", "torch.nn:Dropout()", "--input", "f32[4]", "--seconds", "0")
+    assert status == 0 and "call its eval()" in err
 
 
 def test_the_source_is_not_written_over(run, files):

@@ -35,10 +35,11 @@ def _is_close(a: Any, b: Any) -> bool:
         return type(a) is type(b) and bool(a == b or (a != a and b != b))
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
-    if not (a.is_floating_point() and a.numel()):
+    if not a.is_floating_point():
         return bool(torch.equal(a, b))
     # Two ways to one result differ in rounding. The scale is not the largest element, which may be a mask's.
-    tolerance, scale = torch.finfo(a.dtype).eps ** 0.5, a.nan_to_num(0, 0, 0).abs().double().median().item()
+    ordinary = a[a.isfinite() & (a != 0)]
+    tolerance, scale = torch.finfo(a.dtype).eps ** 0.5, ordinary.abs().median().item() if len(ordinary) else 0
     return bool(torch.allclose(a, b, tolerance, tolerance * scale, equal_nan=True))
 
 
