@@ -2,6 +2,8 @@
 
 Each sample's results, writes to its arguments and gradients are compared with eager PyTorch's. Run this file for the
 counts, or with the names of entries for details. `--help` lists the options.
+
+A sample is "miscaptured" if it differs from eager mode, but just as it does with PyTorch's own back end `aot_eager`.
 """
 
 import argparse
@@ -11,7 +13,6 @@ import contextlib
 import functools
 import gc
 import multiprocessing
-import random
 import re
 import time
 import warnings
@@ -21,23 +22,22 @@ import torch
 import torch._dynamo
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradkiln as gk
 
 # From best to worst. An entry has the verdict of its worst sample.
-WHOLE, PARTLY, UNCAPTURED, WRONG = VERDICTS = "whole", "partly in PyTorch", "not captured", "wrong"
-REFUSED = "refused"
+VERDICTS = "whole", "partly in PyTorch", "refused", "not captured", "miscaptured", "wrong"
+WHOLE, PARTLY, REFUSED, UNCAPTURED, MISCAPTURED, WRONG = VERDICTS
 LARGEST = 100_000
 # One program for several samples is much quicker to build.
 BATCH = 16
-# Their elements are drawn from another generator, or unspecified.
-ANY_VALUES = re.compile(
-    r"rand.*|.*empty.*|.*dropout.*|normal|bernoulli|multinomial|uniform|exponential|cauchy|geometric|log_normal"
-    r"|nn.functional.rrelu|resize_|resize_as_|.*_lowrank"
-)
+# Their elements are unspecified.
+ANY_VALUES = re.compile(r".*empty.*|resize_|resize_as_")
 # They do not say which of equal elements they choose.
 ANY_OF_TIES = "topk", "kthvalue", "mode"
 # PyTorch's own formula disagrees with finite differences: it keeps the gradient of the overwritten elements alone.
+# The back end is given that formula, but an imported model has the true gradient.
 WRONG_GRADIENTS = ("as_strided_scatter",)
 # Dynamo raises these before it calls a back end.
 NOT_TRACED = torch._dynamo.exc.Unsupported, torch._dynamo.exc.TorchRuntimeError, torch._dynamo.exc.UserError
@@ -122,22 +122,45 @@ def _eagerly(function, tensors, dtype=None):
     return observed(lambda groups: [function(*groups[0], precision=dtype)], [[_fresh(x, dtype) for x in tensors]])[0]
 
 
-def samples(info, dtype, most=None):
-    """Return the samples that eager PyTorch accepts, or a seeded choice of so many."""
+class _Draws(TorchDispatchMode):
+    """Notes whether any op draws random numbers, which gradkiln takes from another generator."""
+
+    has_drawn = False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        before = torch.get_rng_state()
+        result = op(*args, **kwargs or {})
+        self.has_drawn |= torch.Tag.nondeterministic_seeded in op.tags and not before.equal(torch.get_rng_state())
+        return result
+
+
+def sample_of(function, tensors, text, has_any_values=False):
+    with _Draws() as draws:
+        function(*map(_fresh, tensors))
+    return Sample(function, tensors, _eagerly(function, tensors), has_any_values or draws.has_drawn, text)
+
+
+def _spread(items, most):
+    """Put first so many items that lie evenly apart."""
+    first = {(2 * n + 1) * len(items) // (2 * most) for n in range(most or 0)}
+    return [items[place] for place in sorted(range(len(items)), key=lambda place: place not in first)]
+
+
+def samples(info, route, dtype, most=None):
+    """Return the samples that eager PyTorch accepts, or so many from all over their list."""
     tracks = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu") and dtype.is_floating_point
-    tracks = tracks and info.name not in WRONG_GRADIENTS
+    tracks = tracks and not (route == "from_torch" and info.name in WRONG_GRADIENTS)
     torch.manual_seed(0)
-    offered, accepted = list(info.sample_inputs_func(info, "cpu", dtype, tracks)), []
-    for sample in random.Random(0).sample(offered, len(offered)):
+    accepted = []
+    for sample in _spread(list(info.sample_inputs_func(info, "cpu", dtype, tracks)), most):
+        if len(accepted) == most:
+            break
         function, tensors = _of_tensors(info, sample)
-        if len(accepted) == most or any(tensor.numel() > LARGEST for tensor in tensors):
+        if any(tensor.numel() > LARGEST for tensor in tensors):
             continue
-        is_random = bool(ANY_VALUES.fullmatch(info.name) or sample.kwargs.get("dropout_p"))
-        is_random |= "fractional" in info.name and "_random_samples" not in sample.kwargs
-        is_random |= info.name.endswith("multi_head_attention_forward") and bool(sample.args[9])
         shown = pytree.tree_map_only(torch.Tensor, lambda x: list(x.shape), (sample.input, *sample.args, sample.kwargs))
         with contextlib.suppress(TypeError, RuntimeError, ValueError, IndexError, AssertionError):
-            accepted.append(Sample(function, tensors, _eagerly(function, tensors), is_random, str(shown)[:200]))
+            accepted.append(sample_of(function, tensors, str(shown)[:200], bool(ANY_VALUES.fullmatch(info.name))))
     return accepted
 
 
@@ -147,7 +170,7 @@ def _difference(ours, theirs, has_any_values, allowances=None):
         return f"{len(ours)} results instead of {len(theirs)}"
     for place, (a, b) in enumerate(zip(ours, theirs, strict=True)):
         if not isinstance(b, torch.Tensor):
-            if a != b and a == a:
+            if a != b and (a == a or b == b):
                 return f"result {place} is {a}, not {b}"
             continue
         if (a.dtype, a.shape) != (b.dtype, b.shape):
@@ -234,19 +257,29 @@ def _alone(sample, *, whole):
     try:
         (theirs,), _ = _compiled([sample], "aot_eager", whole=whole)
     except Exception as error:
+        if seen is not None:
+            return WRONG, mistake
         return _alone(sample, whole=False) if whole else (UNCAPTURED, _reason(error))
     is_shared = seen is not None and not _mistake(sample._replace(expected=theirs), seen)
-    return (UNCAPTURED, f"aot_eager differs from eager mode too: {mistake}") if is_shared else (WRONG, mistake)
+    return MISCAPTURED if is_shared else WRONG, mistake
+
+
+def _apart(batch, mistake):
+    """Judge alone the samples that went wrong among others, which is a mistake even if each is right alone."""
+    verdicts = [_alone(sample, whole=True) for sample in batch]
+    if all(verdict in (WHOLE, PARTLY) for verdict, _ in verdicts):
+        return [(WRONG, f"only among other samples: {mistake}")] * len(batch)
+    return verdicts
 
 
 def through_the_back_end(batch):
     """Return a verdict and a note for each sample."""
     try:
         seen, lacking = _compiled(batch, "gradkiln", whole=True)
-    except Exception:
-        return [_alone(sample, whole=True) for sample in batch]
-    verdict = PARTLY if lacking else WHOLE, lacking
-    return [_alone(s, whole=True) if _mistake(s, ours) else verdict for s, ours in zip(batch, seen, strict=True)]
+    except Exception as error:
+        return _apart(batch, _reason(error))
+    verdict, mistakes = (PARTLY if lacking else WHOLE, lacking), map(_mistake, batch, seen)
+    return [_apart([sample], text)[0] if text else verdict for sample, text in zip(batch, mistakes, strict=True)]
 
 
 class _Model(torch.nn.Module):
@@ -301,12 +334,12 @@ def check(name, route, dtype, most=None):
     counts, notes = collections.Counter(), collections.defaultdict(list)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        chosen = samples(info, dtype, most)
+        chosen = samples(info, route, dtype, most)
         for batch in (chosen[start : start + BATCH] for start in range(0, len(chosen), BATCH)):
             for sample, (verdict, note) in zip(batch, ROUTES[route](batch), strict=True):
                 counts[verdict] += 1
-                notes[verdict].append(f"{sample.text}: {note}" if verdict == WRONG else note)
-    worst = next((verdict for verdict in (WRONG, UNCAPTURED, REFUSED, PARTLY, WHOLE) if counts[verdict]), None)
+                notes[verdict].append(f"{sample.text}: {note}" if verdict in (WRONG, MISCAPTURED) else note)
+    worst = next((verdict for verdict in reversed(VERDICTS) if counts[verdict]), None)
     return Outcome(worst, counts, dict(notes))
 
 
