@@ -157,13 +157,12 @@ opaque.register_fake(torch.empty_like)
 def test_each_lacking_op_is_named_once_with_its_reason():
     def function(x):
         chosen = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
-        return opaque(x).relu(), torch.fft.rfft(x).abs(), x.to("meta"), chosen
+        return opaque(x).relu(), torch.fft.rfft(x).log().abs(), x.to("meta"), chosen
 
     assert sorted(read(exported(function, data(4))).lacking.values()) == [
-        "abs (gradkiln has no dtype complex64)",
         "cond",
-        "fft_rfft (gradkiln has no dtype complex64)",
         "gradkiln_test.opaque",
+        "log (gradkiln has no complex log)",
         "to.dtype_layout (a tensor is on the device meta, and not on the CPU)",
     ]
 

@@ -78,6 +78,8 @@ class _Compilers:
         if not self._options.freeze:
             return set()
         places = [place for place in static if nodes.is_tensor(inputs[place]) and not nodes.symbols_in(inputs[place])]
+        # A part is given a new view of a complex tensor in each call.
+        places = [place for place in places if not nodes.is_complex(inputs[place])]
         return {inputs[place] for place in places if self._saved_from is None or not examples[place].requires_grad}
 
     def backward(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from gradkiln._pytorch.dynamo import nodes
+from gradkiln._pytorch.dynamo.memory import through_real_views
 from gradkiln._pytorch.dynamo.options import Options, report_lacking
 from gradkiln._pytorch.dynamo.part import Part, Refused, Signature
 from gradkiln._pytorch.dynamo.recording import Bounds
@@ -81,13 +82,13 @@ class Split:
 
 def _as_function(part: Part, module: fx.GraphModule, options: Options) -> Callable[..., Any]:
     """Return a target for an FX node. If the part is refused, PyTorch runs its `module`."""
-    is_refused = False
+    is_refused, run = False, through_real_views(part.run, module.graph)
 
     def gradkiln_part(values: tuple[Any, ...], tensors: tuple[Any, ...]) -> Any:
         nonlocal is_refused
         if not is_refused:
             try:
-                return part.run(values, tensors)
+                return run(values, tensors)
             except Refused as error:
                 report_lacking({f"the ops around one that it refuses ({error})": None}, options)
                 is_refused = True

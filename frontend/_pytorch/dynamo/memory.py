@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
 
+from gradkiln._pytorch.dynamo import nodes
 from gradkiln._pytorch.dynamo.geometry import Geometry
 
 # The allocator keeps smaller blocks itself. It may hand larger ones back to the system, whose new pages are slow.
@@ -18,6 +19,22 @@ _LARGE_BYTES = 1 << 17
 # A result is usually still held when the next is made, so two alternate.
 _RECYCLED = 2
 _CPU = torch.device("cpu")
+
+
+def through_real_views(run: Callable[..., list[Any]], graph: Any) -> Callable[..., list[Any]]:
+    """Let a part, which has each complex tensor as its `view_as_real`, take and give those of its FX graph."""
+    (output,) = graph.find_nodes(op="output")
+    taken = [nodes.is_complex(node) for node in graph.find_nodes(op="placeholder") if nodes.is_tensor(node)]
+    given = list(map(nodes.is_complex, output.args[0]))
+
+    def converted(values: tuple[Any, ...], tensors: Sequence[Any]) -> list[Any]:
+        pairs = zip(tensors, taken, strict=True)
+        results = run(values, [torch.view_as_real(x.resolve_conj()) if is_complex else x for x, is_complex in pairs])
+        pairs = zip(results, given, strict=True)
+        # Autograd forbids writes to a view that is made within a Function, and does not take a detached one for that.
+        return [torch.view_as_complex(x).detach() if is_complex else x for x, is_complex in pairs]
+
+    return converted if any(taken + given) else run
 
 
 class Inputs:

@@ -22,6 +22,11 @@ def is_tensor(node: Any) -> bool:
     return isinstance(node, fx.Node) and isinstance(fake(node), torch.Tensor)
 
 
+def is_complex(node: fx.Node) -> bool:
+    """Whether the node's result is a complex tensor."""
+    return is_tensor(node) and fake(node).is_complex()
+
+
 def is_number(node: fx.Node) -> bool:
     """Whether the node's result is a number, symbolic or not."""
     return isinstance(fake(node), (*SYMBOLIC, int, float))
@@ -57,7 +62,8 @@ def maker_of(node: fx.Node) -> fx.Node:
 def is_view(node: fx.Node) -> bool:
     """Whether the result shares the memory of the first argument."""
     maker = maker_of(node)
-    return is_op(maker) and maker.target.is_view
+    # PyTorch's derivatives take the conjugate even of a plain number.
+    return is_op(maker) and maker.target.is_view and isinstance(maker.args[0], fx.Node)
 
 
 def base_of(node: fx.Node) -> fx.Node:

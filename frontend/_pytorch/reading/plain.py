@@ -117,14 +117,18 @@ class Converter:
         """Convert a `SymInt` or the like."""
         return self.number(number.node.expr, number.node.shape_env)
 
+    def tensor(self, fake: Any, dtype: Any) -> Value:
+        """Return a new value that is laid out as a tensor is."""
+        _check_kind(fake)
+        shape, strides = tuple(map(self.plain, fake.shape)), tuple(map(self.plain, fake.stride()))
+        return Value(dtype_of(dtype), shape, strides, self.plain(fake.storage_offset()))
+
     def plain(self, obj: Any) -> Any:
         """Convert tensors and symbolic numbers, alone or in lists. Each tensor gives a new `Value`."""
         if type(obj) is int or obj is None:
             return obj
         if isinstance(obj, torch.Tensor):
-            _check_kind(obj)
-            shape, strides = tuple(map(self.plain, obj.shape)), tuple(map(self.plain, obj.stride()))
-            return Value(dtype_of(obj.dtype), shape, strides, self.plain(obj.storage_offset()))
+            return self.tensor(obj, obj.dtype)
         if isinstance(obj, SYMBOLIC):
             return self.symbolic(obj)
         return [self.plain(item) for item in obj] if isinstance(obj, list | tuple) else obj

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,14 @@ from torch import fx
 
 from gradkiln._pytorch.formulas import follows
 from gradkiln._pytorch.graph import Formula, Graph, Symbol, Value, leaves, values_in
+from gradkiln._pytorch.reading.complex_numbers.pairs import (
+    Pair,
+    has_complex,
+    interleaved,
+    is_transform,
+    lower_complex,
+    pair_for,
+)
 from gradkiln._pytorch.reading.derivatives import FUNCTION
 from gradkiln._pytorch.reading.locations import location_of
 from gradkiln._pytorch.reading.lowering import Context, Lowering
@@ -74,9 +82,14 @@ class _Reader:
     def declared(self, node: fx.Node) -> Any:
         """Return a node's value as PyTorch has inferred it."""
         try:
-            return self.converter.plain(node.meta.get("val"))
+            return self.plain(node.meta.get("val"))
         except Lacking as error:
             return _Unread(str(error))
+
+    def plain(self, fake: Any) -> Any:
+        if isinstance(fake, list | tuple):
+            return [self.plain(item) for item in fake]
+        return pair_for(fake, self.converter) if has_complex(fake) else self.converter.plain(fake)
 
     def argument(self, argument: Any) -> Any:
         """Return the plain form of a node's argument."""
@@ -171,7 +184,12 @@ class _Reader:
         args, kwargs = self.argument(node.args), {name: self.argument(arg) for name, arg in node.kwargs.items()}
         if "val" not in node.meta and node.target._schema.returns and node.users:
             raise Lacking("PyTorch has not inferred its result")
-        returned = self.converter.plain(node.meta.get("val"))
+        returned = self.plain(node.meta.get("val"))
+        if is_transform(node.target) or any(type(leaf) is Pair for leaf in leaves((*args, *kwargs.values(), returned))):
+            if FUNCTION in node.meta:
+                raise Lacking("a custom Function takes or gives complex numbers")
+            lower_complex(self.lowering, Call(node.target, args, kwargs, returned))
+            return returned
         if FUNCTION in node.meta:
             self.lowering.origin = str(node.meta[FUNCTION])
             self.lowering.lower_function(node.meta[FUNCTION], args[0], args[1], returned)
@@ -216,22 +234,58 @@ class _Reader:
         return _as_lists(returned)
 
 
+class _Outermost(_Reader):
+    """Reads the graph itself, into which and out of which a complex tensor passes as the real one in its memory."""
+
+    def input(self, node: fx.Node, *, may_be_complex: bool) -> tuple[Any, Any]:
+        """Return what the plain graph takes for a placeholder, and what that stands for."""
+        value = self.declared(node)
+        if type(value) is not Pair:
+            return value if isinstance(value, Value | Formula | Symbol | int | float) else None, value
+        if not may_be_complex:
+            return None, _Unread("it takes a complex argument or parameter")
+        return interleaved(value), value
+
+    def output(self, node: fx.Node) -> Any:
+        value = super().output(node)
+        if type(value) is not Pair:
+            return value
+        if not self.lowering.context.for_dynamo or node.meta["val"].is_conj():
+            self.lacking.setdefault(node, f"{_name(node)} (it gives a complex result)")
+            return None
+        real = interleaved(value)
+        lower_complex(self.lowering, Call(torch.ops.aten.view_as_real.default, [value], {}, real))
+        return real
+
+
 def _as_lists(returned: Any) -> Any:
     return [_as_lists(item) for item in returned] if isinstance(returned, list | tuple) else returned
 
 
-def read(module: fx.GraphModule, *, for_dynamo: bool = False, names: Mapping[str, str] | None = None) -> Reading:
+def read(
+    module: fx.GraphModule,
+    *,
+    for_dynamo: bool = False,
+    names: Mapping[str, str] | None = None,
+    constants: Container[str] = (),
+) -> Reading:
     """Return the plain graph, with one input for each placeholder. Errors call those by their `names`.
 
     A graph `for_dynamo` is compiled and never differentiated. So an op whose sizes come from data is lacking, and what
     an expansion assumes of sizes is for Dynamo to guard. In any other graph, each evaluation checks that.
+
+    A complex input or output is its `view_as_real`. Only a graph `for_dynamo` may have those, but for the placeholders
+    that are named as `constants`.
     """
     lowering = Lowering(Context(for_dynamo=for_dynamo), differentiable=not for_dynamo)
-    reader = _Reader(module, lowering)
+    reader = _Outermost(module, lowering)
     placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
-    values = [reader.declared(node) for node in placeholders]
-    inputs = [x if isinstance(x, Value | Formula | Symbol | int | float) else None for x in values]
+    found = [reader.input(node, may_be_complex=for_dynamo or node.name in constants) for node in placeholders]
+    inputs, values = [input for input, _ in found], [value for _, value in found]
     lowering.define_inputs(inputs)
+    for input, value in found:
+        if type(value) is Pair:
+            lower_complex(lowering, Call(torch.ops.aten.view_as_complex.default, [input], {}, value))
     returned = _as_lists(reader.run(values))
     outputs = returned if isinstance(returned, list) else [returned]
     labels = [(names or {}).get(node.name, node.name) for node in placeholders]

@@ -29,6 +29,7 @@ class Sharing:
         self._bases: dict[Value, Value] = {}
         self._written: list[Value] = []
         self._addressed: list[Value] = []
+        self._copied: list[Value] = []
 
     def _group(self, value: Value) -> Value:
         """Return the tensor that stands for a group, by union-find."""
@@ -50,12 +51,22 @@ class Sharing:
         if is_view:
             self._bases[result] = self.base(source)
 
-    def note_writes(self, values: Iterable[Value]) -> None:
+    def note_copies(self, values: Iterable[Value]) -> None:
+        """Note that in PyTorch some tensors share memory with complex or reinterpreted ones, which are copies."""
+        self._copied += values
+
+    def _check_is_no_copy(self, values: Iterable[Value]) -> None:
+        if self._copied and not set(map(self._group, values)).isdisjoint(map(self._group, self._copied)):
+            raise Lacking("its tensor shares memory with a complex or reinterpreted one")
+
+    def note_writes(self, values: Sequence[Value]) -> None:
         """Note that some tensors are written."""
+        self._check_is_no_copy(values)
         self._written += values
 
     def note_addressing(self, source: Value, view: Value) -> None:
         """Note that a view names places in memory, which must be among those that the tensor's base spans."""
+        self._check_is_no_copy([source])
         (first, last), (start, end) = self._layout(self.base(source)).span(), self._layout(view).span()
         if start < end and not first <= start < end <= last:
             raise Lacking("it reads memory beyond the tensor that it is given")

@@ -34,7 +34,7 @@ def test_a_lacking_op_runs_in_pytorch_between_few_parts(graphs):
 
 def test_strict_lists_all_that_is_lacking_in_both_directions():
     with pytest.raises(RuntimeError, match=r"_fft_r2c.*twice.*_fft_c2c"):
-        compiled(lambda x: torch.fft.rfft(x).abs() * twice(x.detach()).sum())(torch.randn(3, 4, requires_grad=True))
+        compiled(lambda x: torch.fft.rfft(x).abs() * twice(x.detach()).sum())(torch.randn(2048, requires_grad=True))
 
 
 @pytest.mark.filterwarnings("ignore:gradkiln cannot compile")

@@ -136,7 +136,8 @@ class Importer:
     def program(self, export: Export) -> Program:
         """Return the plain program, and note the tensors that it needs."""
         program, signature = export.program, export.program.graph_signature
-        reading = read(program.graph_module)
+        fixed = (InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+        reading = read(program.graph_module, constants={x.arg.name for x in signature.input_specs if x.kind in fixed})
         _refuse(reading.lacking)
         graph, held = reading.graph, list(self._held(program))
         literals = [item for item in held if _is_literal(item)]

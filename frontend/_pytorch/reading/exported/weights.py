@@ -17,7 +17,8 @@ from gradkiln.runtime.storage import CPU
 
 
 def array_of(source: Any, path: str) -> Array:
-    """Return a tensor's elements, which may share its memory."""
+    """Return a tensor's elements, which may share its memory. A complex one gives its `view_as_real`."""
+    source = torch.view_as_real(source.resolve_conj()) if source.is_complex() else source
     try:
         imported: Tensor = adopt(source.detach() if source.is_meta else source.detach().cpu())
         return imported.numpy()
