@@ -18,5 +18,6 @@ from gradkiln._pytorch.operators import rearranging as rearranging
 from gradkiln._pytorch.operators import reductions as reductions
 from gradkiln._pytorch.operators import scatter_reductions as scatter_reductions
 from gradkiln._pytorch.operators import special as special
+from gradkiln._pytorch.operators import triangular as triangular
 from gradkiln._pytorch.operators import views as views
 from gradkiln._pytorch.operators.record import OPERATORS as OPERATORS
