@@ -191,6 +191,8 @@ def apply(op: str, operands: Sequence[_R], dtype: DType, maths: Callable[..., _R
     """Apply the elementwise op of that name, whose result has `dtype`. `maths` takes a C name and operands."""
     if op in _MATHS and dtype.is_floating_point:
         return maths(_MATHS[op], *operands)
+    if op == "bitcast":
+        return operands[0].convert("bitcast", dtype)
     return cast(operands[0], dtype) if op == "cast" else _MEANINGS[op](*operands)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from gradkiln._core.recorder import Operand, with_history
 from gradkiln.ir.op import opaque_op, partials
-from gradkiln.ir.types import BOOL, F64
+from gradkiln.ir.types import BOOL, F32, F64, I32, I64
 
 _HALF_ROOT_PI = math.sqrt(math.pi) / 2
 # Beyond this, adding 1 to a square changes nothing.
@@ -47,10 +47,10 @@ def magnitude(x: Operand) -> Operand:
 
 
 def is_negative(x: Operand) -> Operand:
-    """Tell which elements have their sign bit set. NaN counts as positive, since no op keeps its sign."""
+    """Tell which elements have their sign bit set."""
     if not x.dtype.is_floating_point:
         return x.full(False) if x.dtype is BOOL else x < 0
-    return x.eq(0).where(1 / x, x) < 0
+    return (x.apply("bitcast", dtype=I64) if x.dtype is F64 else x.cast(F32).apply("bitcast", dtype=I32)) < 0
 
 
 def _odd(x: Operand, of_magnitude: Operand) -> Operand:

@@ -154,6 +154,12 @@ def _cast_type(x: TensorType, *, dtype: DType) -> TensorType:
     return TensorType(dtype, x.shape)
 
 
+def _bitcast_type(x: TensorType, *, dtype: DType) -> TensorType:
+    require(isinstance(dtype, DType) and dtype.itemsize == x.dtype.itemsize, "expected an element type of equal size")
+    require(not any(each is BOOL or each.is_narrow for each in (x.dtype, dtype)), "the element type is not supported")
+    return TensorType(dtype, x.shape)
+
+
 def _where_type(condition: TensorType, a: TensorType, b: TensorType) -> TensorType:
     require(a == b and condition == TensorType(BOOL, a.shape), "expected a mask and two operands of one type")
     return a
@@ -260,6 +266,7 @@ RECORDS = (
         stores=True,
         only_moves=True,
     ),
+    Op("bitcast", Kind.ELEMENTWISE, _bitcast_type, lambda x, *, dtype: x.view(dtype.numpy).copy()),
     Op(
         "where",
         Kind.ELEMENTWISE,

@@ -10,6 +10,7 @@ import gradkiln as gk
 from gradkiln._pytorch.operators import OPERATORS
 
 torch = pytest.importorskip("torch")
+from gradkiln._pytorch.reading.complex_numbers.fourier import TRANSFORMS  # noqa: E402
 from gradkiln._pytorch.reading.expansions import expansions  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
@@ -151,10 +152,40 @@ def test_every_core_op_is_translated_or_decomposed():
     }
     core = {name: op for name, op in ops.items() if torch.Tag.core in op.tags and not name.startswith("sym_")}
     assert len(core) > 150
-    assert {name for name, op in core.items() if name not in OPERATORS and not any(expansions(op))} == {
-        "_fft_c2r",
-        "_fft_r2c",
-    }
+    assert not {name for name, op in core.items() if name not in OPERATORS | TRANSFORMS and not any(expansions(op))}
+
+
+@pytest.mark.parametrize("source", ["uint8", "int16", "float32", "int64", "float64"])
+def test_a_view_of_another_dtype_has_the_same_bytes(source):
+    bits = np.random.default_rng(0).integers(256, size=(3, 16), dtype=np.uint8)
+    dtypes = gk.uint8, gk.int8, gk.int16, gk.int32, gk.int64, gk.float32, gk.float64
+
+    def views(x):
+        return [OPERATORS["view.dtype"].translate(x, dtype) for dtype in dtypes]
+
+    for function in (views, gk.compile(views)):
+        for dtype, view in zip(dtypes, function(gk.tensor(bits.view(source))), strict=True):
+            assert view.dtype is dtype and view.numpy().view(np.uint8).tolist() == bits.tolist()
+
+
+@pytest.mark.parametrize(("rows", "unit"), [(1, False), (37, False), (64, True)])
+def test_a_triangular_solve_is_as_precise_as_substitution(rows, unit):
+    generator = torch.Generator().manual_seed(0)
+    matrix, sides = (torch.randn(2, rows, columns, generator=generator) for columns in (rows, 5))
+    matrix = (matrix + torch.eye(rows) * 3).masked_fill(torch.ones(rows, rows).triu(1) > 0, math.nan)
+    options = {"upper": False, "left": True, "unitriangular": unit}
+    exact = torch.linalg.solve_triangular(matrix.double(), sides.double(), **options)
+    ours = OPERATORS["linalg_solve_triangular"].translate(*map(gk.from_dlpack, (matrix, sides)), **options)
+    errors = [
+        (found - exact).abs().max()
+        for found in (torch.from_dlpack(ours), torch.linalg.solve_triangular(matrix, sides, **options))
+    ]
+    assert errors[0] <= 4 * errors[1] + 1e-7 * exact.abs().max()
+
+
+def test_the_sign_of_nan_is_seen():
+    x = gk.tensor([math.nan, -math.nan, 0.0, -0.0])
+    assert OPERATORS["signbit"].translate(x).tolist() == [False, True, False, True]
 
 
 def test_shifts_of_any_length_are_pytorchs():

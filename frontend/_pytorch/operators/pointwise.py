@@ -25,6 +25,7 @@ _by_name(pointwise, "{0}.Tensor {0}.Scalar {0}.Scalar_Tensor", "bitwise_and bitw
 _by_name(derived, "{0}", "acos asin atan atan2 cosh exp2 frac log10 log2 nan_to_num sinh tan")
 _by_name(derived, "{0} {0}.Tensor", "clamp_max clamp_min")
 
+translates("_neg_view")(pointwise.neg)
 translates("sgn")(pointwise.sign)
 translates("round.decimals")(pointwise.round)
 translates("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")(pointwise.div)

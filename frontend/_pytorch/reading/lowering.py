@@ -24,6 +24,8 @@ from gradkiln.ir.graph import Location
 from gradkiln.ir.types import BOOL, F32, U8, Array
 
 _DEEPEST = 24
+# These views read the same memory in another way, and are translated as copies.
+_COPIED_VIEWS = ("view.dtype", "_neg_view")
 
 
 class Context:
@@ -145,8 +147,12 @@ class Lowering:
         args, kwargs = completed(schema, given)
         if operator.accepts and not operator.accepts(*args, **kwargs):
             return False
-        self.emit(schema.name, args, kwargs, results, not schema.may_share)
-        self._note_sharing(schema, given, results)
+        is_copied_view = schema.name in _COPIED_VIEWS
+        self.emit(schema.name, args, kwargs, results, is_copied_view or not schema.may_share)
+        if is_copied_view:
+            self.sharing.note_copies([given["self"], *results])
+        else:
+            self._note_sharing(schema, given, results)
         return True
 
     def _spell_out_dtype(self, schema: Schema, given: dict[str, Any], result: Value) -> None:
