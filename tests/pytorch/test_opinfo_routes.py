@@ -1,46 +1,61 @@
-"""A seeded share of PyTorch's own samples, by both routes. `GRADKILN_TEST_SWEEP=all` runs and counts all."""
+"""A share of PyTorch's own samples, by both routes. `GRADKILN_TEST_SWEEP=all` runs and counts all."""
 
 import os
-import random
 
 import pytest
+
+from gradkiln._pytorch.operators import OPERATORS
+from gradkiln._pytorch.operators.record import Operator
 
 torch = pytest.importorskip("torch")
 import opinfo_routes  # noqa: E402
 
-# How many entries of each dtype an everyday run takes.
-SHARES = {torch.float32: 24, torch.float64: 3, torch.bfloat16: 3, torch.float16: 3, torch.int64: 4, torch.bool: 3}
-# Those among them that need what gradkiln lacks, or that PyTorch does not capture.
-NOT_WHOLE = set()
-
-
-def _names(dtype):
-    return list(map(opinfo_routes.name_of, opinfo_routes.infos(dtype)))
-
-
-def _share(route, dtype):
-    return sorted(random.Random(f"{route} {dtype}").sample(_names(dtype), SHARES[dtype]))
-
-
-CASES = [(route, dtype, name) for route in opinfo_routes.ROUTES for dtype in SHARES for name in _share(route, dtype)]
-# These have been wrong.
-CASES += [
-    ("backend", torch.bfloat16, "nn.functional.batch_norm"),
-    ("backend", torch.float32, "empty_strided"),
-    ("from_torch", torch.float32, "native_layer_norm"),
-]
+DTYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.bool
+# Both routes take these whole. They are translations and decompositions that the tests of models do not reach.
+WHOLE = {
+    torch.float32: """
+        addbmm as_strided cdist diagonal_scatter empty_strided fft.irfft histc index_reduce-mean kthvalue
+        linalg.solve_triangular native_layer_norm nn.functional.pdist nn.functional.unfold put renorm xlogy
+    """,
+    torch.float64: "div-floor_rounding logit",
+    torch.bfloat16: "lerp nn.functional.batch_norm",
+    torch.float16: "addr nanmean",
+    torch.int64: "bucketize remainder",
+    torch.bool: "cummax masked_scatter",
+}
+CASES = [(route, dtype, name) for route in opinfo_routes.ROUTES for dtype in WHOLE for name in WHOLE[dtype].split()]
 
 
 @pytest.mark.parametrize(("route", "dtype", "name"), CASES, ids=str)
-def test_no_sample_is_wrong(route, dtype, name):
+def test_samples_are_whole_and_right(route, dtype, name):
     outcome = opinfo_routes.check(name, route, dtype, most=3)
-    assert not outcome.notes.get(opinfo_routes.WRONG)
-    assert outcome.verdict == opinfo_routes.WHOLE or name in NOT_WHOLE, outcome.notes
+    assert outcome.verdict == opinfo_routes.WHOLE, outcome.notes
+
+
+@pytest.mark.parametrize(
+    ("route", "verdict"), [("backend", opinfo_routes.PARTLY), ("from_torch", opinfo_routes.REFUSED)]
+)
+def test_a_lacking_op_is_not_counted_as_whole(route, verdict):
+    assert opinfo_routes.check("linalg.det", route, torch.float32, most=1).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("route", "op", "fault"),
+    [
+        ("backend", "tanh", lambda x: x.tanh() * 1.001),
+        ("backend", "tanh_backward", lambda grad, y: grad * (1.001 - y * y)),
+        ("from_torch", "tanh", lambda x: x.tanh().detach() + (x - x.detach())),
+    ],
+    ids=["result", "gradient", "imported gradient"],
+)
+def test_a_small_fault_is_found(route, op, fault, monkeypatch):
+    monkeypatch.setitem(OPERATORS, op, Operator(fault, None))
+    assert opinfo_routes.check("tanh", route, torch.float32).verdict == opinfo_routes.WRONG
 
 
 @pytest.mark.skipif(os.environ.get("GRADKILN_TEST_SWEEP") != "all", reason="needs GRADKILN_TEST_SWEEP=all")
-@pytest.mark.parametrize("dtype", SHARES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("route", opinfo_routes.ROUTES)
 def test_no_sample_of_any_entry_is_wrong(route, dtype):
-    outcomes = opinfo_routes.sweep(_names(dtype), route, dtype)
+    outcomes = opinfo_routes.sweep(map(opinfo_routes.name_of, opinfo_routes.infos(dtype)), route, dtype)
     assert not [name for name, outcome in outcomes.items() if outcome.verdict == opinfo_routes.WRONG]
