@@ -71,6 +71,7 @@ def apply_diff(diff, root):
 
 def test_the_recipes_for_extending_work(tmp_path):
     pytest.importorskip("onnx")
+    pytest.importorskip("torch")
     page, layers = [ROOT / "docs" / "extending.md"], ("ir", "passes", "codegen", "runtime")
     for folder in ("frontend", "tests", *layers):
         shutil.copytree(ROOT / folder, tmp_path / folder)
