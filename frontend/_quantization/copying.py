@@ -90,7 +90,7 @@ def _encoding(name: str, weight: Tensor, roles: Collection[Role], options: Optio
 
 def _finite(array: Array, problem: str) -> Array:
     if not np.isfinite(array).all():
-        raise ValueError(f"{problem}; mend it, or leave it alone with skip=")
+        raise ValueError(f"{problem}; mend it, or skip it")
     return array
 
 

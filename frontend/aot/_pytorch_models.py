@@ -84,6 +84,8 @@ class _Importer:
 
     def spec_of(self, name: str, given: Any) -> EntrySpec:
         """Check an entry point, and import its model if that is PyTorch's."""
+        if isinstance(given, EntrySpec):
+            return given
         given = (given, None) if is_pytorch(given, "export.ExportedProgram") else given
         if isinstance(given, tuple | list) and len(given) in (2, 3):
             model, args, shapes = (*given, None)[:3]

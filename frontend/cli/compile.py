@@ -13,6 +13,7 @@ from gradkiln.aot import _plan
 from gradkiln.aot._export import traced
 from gradkiln.cli.errors import CommandError
 from gradkiln.cli.loading import PythonTarget, architecture, load_target, refuse_overwriting
+from gradkiln.cli.quantizing import check_quantizing, traced_quantized
 from gradkiln.codegen.c.library import check_options
 from gradkiln.ir.printer import printable
 from gradkiln.runtime.artifact.contents import Contents
@@ -52,6 +53,7 @@ def compile_for_this_machine(options: Namespace, path: Path) -> list[str]:
 
 def _plan_of(options: Namespace) -> _plan.Plan:
     found = load_target(options.target, options.input, options.dims)
+    check_quantizing(options, found)
     refuse_overwriting(options.output, *options.input)
     # An artifact may be rebuilt in place.
     if not isinstance(found, Contents):
@@ -60,6 +62,8 @@ def _plan_of(options: Namespace) -> _plan.Plan:
         fixed = [x.file for x in found.inputs.arguments if x.file and x.decides]
         if fixed:
             print(f"The values in {' and '.join(fixed)} decide a shape or a branch, and so are fixed in the result.")
+        if options.quantize:
+            return traced_quantized(found, options)
         return _traced(found, found.is_imported if options.freeze is None else options.freeze)
     if options.freeze:
         raise CommandError(f"--freeze needs the Python source, and {options.target} is already traced")

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gradkiln import __version__
+from gradkiln._ops.encodings import SCHEMES
 from gradkiln.cli import artifacts, cache, demo
 from gradkiln.cli.errors import CommandError
 from gradkiln.cli.ranges import SizeRange, parse_range
@@ -120,6 +121,10 @@ def _add_artifact_commands(commands: Any) -> None:
     parser.add_argument("-o", "--output", metavar="PATH", help="the artifact, or the library's folder")
     summary = "make the state that is never written constant; default: only for models from ONNX and PyTorch"
     parser.add_argument("--freeze", action=argparse.BooleanOptionalAction, help=summary)
+    parser.add_argument("--quantize", choices=SCHEMES, help="store a module's weights so, and freeze it by default")
+    parser.add_argument("--activations", choices=("int8",), help="with --quantize: round what the weights multiply too")
+    summary = "with --quantize: a weight or a submodule to leave alone"
+    parser.add_argument("--skip", action="append", default=[], metavar="NAME", help=summary)
     targets = f"any of {', '.join(TARGETS)}; default: all of this architecture"
     parser.add_argument("--target", dest="targets", nargs="+", action="extend", default=[], metavar="CPU", help=targets)
     parser.add_argument("--emit", choices=("artifact", "c"), default="artifact", help="default: %(default)s")
