@@ -49,10 +49,12 @@ def host_family() -> list[str]:
 
 
 @functools.cache
-def runnable_targets() -> list[str]:
-    """Return the targets whose code this machine can run, the widest last."""
+def runnable_targets(*, extended: bool = False) -> list[str]:
+    """Return the targets whose code this machine can run, the best last. The `extended` ones count if asked for."""
     features = llvm.get_host_cpu_features()
-    return [name for name in host_family() if all(map(features.get, _TARGETS[name][1].split()))]
+    levels = [name for name in host_family() if all(map(features.get, _TARGETS[name][1].split()))]
+    extras = [name for name, needed in EXTENDED_TARGETS.items() if extended and all(map(features.get, needed))]
+    return [name for level in levels for name in (level, *extras) if level_of(name) == level]
 
 
 def requested_target() -> str | None:

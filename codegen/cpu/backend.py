@@ -20,6 +20,7 @@ from gradkiln.codegen.cpu.schedules.short_axis import emit_versions
 from gradkiln.codegen.cpu.schedules.sort import emit_sort
 from gradkiln.codegen.cpu.schedules.stencil import emit_stencil, find_stencil
 from gradkiln.codegen.cpu.schedules.transpose import emit_transpose, find_transpose
+from gradkiln.codegen.cpu.schedules.word_gemm import emit_word_gemm, has_words
 from gradkiln.codegen.cpu.target import Target, emit_object
 from gradkiln.codegen.loops.kernel import Argsort, Attention, Gemm, HostCollective, Kernel
 from gradkiln.codegen.loops.lowering import Launch, lower
@@ -45,6 +46,8 @@ class KernelFunction(NamedTuple):
 def _schedule(ctx: KernelContext) -> Work:
     """Choose a kernel's schedule, and have it write the body of the function."""
     anchor = ctx.kernel.anchor
+    if isinstance(anchor, Gemm) and has_words(ctx.kernel, anchor):
+        return emit_word_gemm(ctx, anchor)
     if isinstance(anchor, Gemm):
         return (emit_separable if is_separable(anchor, ctx.kernel.domain.sizes) else emit_gemm)(ctx, anchor)
     if isinstance(anchor, Attention):

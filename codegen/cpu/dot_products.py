@@ -8,7 +8,7 @@
 Integer sums are exact on every target, and wrap as `int32` does. x86's `pmaddubsw` saturates, so it is used only for
 factors whose stated range rules that out. `vdpbf16ps` counts denormal factors and sums as zero.
 
-A register of words is of `int32`. What depends on one operand alone is emitted for each use, and LLVM shares it.
+A register of words has any 32-bit type. What depends on one operand alone is emitted for each use; LLVM shares it.
 """
 
 from __future__ import annotations
@@ -40,6 +40,11 @@ class Factors(NamedTuple):
 
     left: Factor
     right: Factor
+
+    @staticmethod
+    def of(dtypes: tuple[DType, DType] | None) -> Factors | None:
+        """Return the factors of a GEMM's `words`, if it has any."""
+        return Factors(*map(Factor, dtypes)) if dtypes else None
 
     @property
     def accumulator(self) -> DType:
@@ -83,14 +88,16 @@ def has_instruction(target: Target, factors: Factors) -> bool:
     return target.has("avx512bf16") if factors.left.dtype is BF16 else _has_vnni(target) or target.has("dotprod")
 
 
-def multiply_add(sums: Vec, left: Vec, right: Vec, factors: Factors) -> Vec:
+def multiply_add(sums: Vec, left: Vec, right: Vec, factors: Factors | None) -> Vec:
     """Return `sums` plus, in each lane, the dot product of the words `left` and `right`, which may be scalars.
 
-    `sums` has 4 lanes or more, a power of two.
+    `sums` has 4 lanes or more, a power of two. Without `factors` the operands are plain numbers of its type.
     """
+    if factors is None:
+        return left.fma(right, sums)
     target, lanes = sums.fn.module.target, sums.lanes
-    assert lanes >= 4 and sums.dtype is factors.accumulator and left.dtype is right.dtype is I32
-    left, right = left.splat(lanes), right.splat(lanes)
+    assert lanes >= 4 and sums.dtype is factors.accumulator
+    left, right = (_bits_as(words.splat(lanes), I32) for words in (left, right))
     if lanes > target.lanes(I32):
         low, high = (multiply_add(*x, factors) for x in zip(sums.halves(), left.halves(), right.halves(), strict=True))
         return low.shuffle(high, range(lanes))
@@ -104,6 +111,8 @@ def multiply_add(sums: Vec, left: Vec, right: Vec, factors: Factors) -> Vec:
 
 def _bits_as(value: Vec, dtype: DType) -> Vec:
     """Return the same register, divided into other elements."""
+    if value.dtype is dtype:
+        return value
     lanes = value.lanes * value.dtype.itemsize // dtype.itemsize
     return value.fn.value(f"bitcast {value} to {type_name(dtype, lanes)}", dtype, lanes)
 

@@ -123,6 +123,8 @@ class Gemm:
 
     A is constant along the last axis of the domain, which therefore belongs to N. If there is a `factor`, A is the
     Kronecker product of that matrix with itself.
+
+    A and B may be narrower than the sum. A back end may then restate the GEMM in 32-bit `words` of those two types.
     """
 
     dtype: DType
@@ -132,6 +134,7 @@ class Gemm:
     a_k_strides: tuple[int, ...]
     b_k_strides: tuple[int, ...]
     factor: tuple[tuple[float, ...], ...] = ()
+    words: tuple[DType, DType] | None = None
 
     def classify_axes(self, sizes: Shape) -> GemmAxes:
         """Sort the axes of the domain into batch, M and N."""

@@ -6,14 +6,17 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, dense
 from gradkiln.ir.op import require_fixed
+from gradkiln.ir.ops.products import accumulator_of
 from gradkiln.ir.sizes import Dim, maximum, minimum, possible, provable
 from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.types import Shape, TensorType
+
+_E = TypeVar("_E", bound=Expr)
 
 # So many channels fill a register tile by themselves.
 _WIDE = 32
@@ -39,22 +42,26 @@ def _box(shape: Shape, starts: Sequence[Dim], sizes: Sequence[Dim]) -> Layout:
     return layout
 
 
-def padded(x: Expr, before: Sequence[Dim], after: Sequence[Dim]) -> Expr:
-    """Return `[batch, channels, *S]` as `[batch, *S, channels]`, with zeros around each spatial axis."""
+def padded(x: _E, before: Sequence[Dim], after: Sequence[Dim], border: _E | None = None) -> _E:
+    """Return `[batch, channels, *S]` as `[batch, *S, channels]`, with zeros around each spatial axis.
+
+    A `border` takes their place. It has one element, or one for each sample.
+    """
     x = x.permute((0, *range(2, len(x.shape)), 1))
     batch, *sizes, channels = x.shape
     shape = (batch, *map(sum, zip(before, sizes, after, strict=True)), channels)
-    return x.full(0, TensorType(x.dtype, shape)).apply("update", x, layout=_box(shape, before, sizes))
+    base = border.broadcast(shape) if border else x.full(0, TensorType(x.dtype, shape))
+    return base.apply("update", x, layout=_box(shape, before, sizes))
 
 
-def channels_first(x: Expr) -> Expr:
+def channels_first(x: _E) -> _E:
     """Return `[batch, *S, channels]` as `[batch, channels, *S]`."""
     return x.permute((0, len(x.shape) - 1, *range(1, len(x.shape) - 1)))
 
 
-def _patches(image: Expr, kernel: Shape, points: Shape, windows: Windows) -> Expr:
+def patches(image: _E, kernel: Shape, points: Shape, windows: Windows, border: _E | None = None) -> _E:
     """Return `[batch, *points, groups, 1, *kernel, channels of a group]`."""
-    image = padded(image, windows.padding, windows.padding)
+    image = padded(image, windows.padding, windows.padding, border)
     sample, *units, _ = dense(image.shape).strides
     channels = image.shape[-1] // windows.groups
     shape = (image.shape[0], *points, windows.groups, 1, *kernel, channels)
@@ -63,7 +70,15 @@ def _patches(image: Expr, kernel: Shape, points: Shape, windows: Windows) -> Exp
     )
 
 
-def _depthwise_channels_first(image: Expr, filters: Expr, size: Shape, windows: Windows) -> Expr:
+def grouped(filters: _E, groups: int) -> _E:
+    """Return `[1, *ones, groups, features of a group, *kernel, channels of a group]`, to contract with `patches`."""
+    features, channels, *kernel = filters.shape
+    rank = len(kernel)
+    split = filters.reshape((*(1,) * (rank + 1), groups, features // groups, channels, *kernel))
+    return split.permute((*range(rank + 3), *range(rank + 4, 2 * rank + 4), rank + 3))
+
+
+def _depthwise_channels_first(image: _E, filters: _E, size: Shape, windows: Windows) -> _E:
     """Weigh windows of an image that lies channels first. Transposing it would cost more than all the arithmetic."""
     (batch, channels, *sizes), kernel = image.shape, filters.shape[2:]
     shape = (batch, channels, *(n + 2 * pad for n, pad in zip(sizes, windows.padding, strict=True)))
@@ -71,35 +86,32 @@ def _depthwise_channels_first(image: Expr, filters: Expr, size: Shape, windows: 
     image = image.full(0, TensorType(image.dtype, shape)).apply("update", image, layout=interior)
     sample, channel, *units = dense(shape).strides
     strides = sample, channel, *_times(units, windows.stride), *_times(units, windows.dilation)
-    patches = image.view(Layout((batch, channels, *size, *kernel), strides))
+    taps = image.view(Layout((batch, channels, *size, *kernel), strides))
     weights = filters.reshape((channels, *(1,) * len(size), *kernel))
-    return (patches * weights).sum(range(-len(size), 0)).reshape((batch, channels, *size))
+    return (taps * weights).sum(range(-len(size), 0)).reshape((batch, channels, *size))
 
 
-def response(image: Expr, filters: Expr, size: Shape, windows: Windows) -> Expr:
+def response(image: _E, filters: _E, size: Shape, windows: Windows) -> _E:
     """Convolve."""
     (features, channels, *kernel), rank = filters.shape, len(size)
-    ones = (1,) * (rank + 1)
     is_depthwise = channels == 1 and features == windows.groups
     # This is the one layout that is chosen before the vote in `passes/simplify/layouts.py`. That vote hears only a
     # value's neighbours, and not the GEMMs that read it, nor the filters' gradient, which shares a channels-last padded
     # image. So within a network it would often leave the channels first, at the price of transposes and a second copy.
-    if is_depthwise and image.is_graph_input:
+    if is_depthwise and image.is_graph_input and not image.dtype.is_narrow:
         return _depthwise_channels_first(image, filters, size, windows)
-    grouped = filters.reshape((*ones, windows.groups, features // windows.groups, channels, *kernel))
-    grouped = grouped.permute((*range(rank + 3), *range(rank + 4, 2 * rank + 4), rank + 3))
-    result = _patches(image, tuple(kernel), size, windows).contract(grouped, rank + 1)
+    result = patches(image, tuple(kernel), size, windows).contract(grouped(filters, windows.groups), rank + 1)
     return channels_first(result.reshape((image.shape[0], *size, features)))
 
 
-def filters_gradient(image: Expr, response: Expr, size: Shape, windows: Windows) -> Expr:
+def filters_gradient(image: _E, response: _E, size: Shape, windows: Windows) -> _E:
     """Correlate an image with a response."""
     (batch, features, *points), rank = response.shape, len(size)
     terms, group, own = range(rank + 1), rank + 1, rank + 2
     order = (group, *range(own + 1, 2 * rank + 4), own, *terms)
-    grouped = response.reshape((batch, windows.groups, features // windows.groups, *points, *(1,) * (rank + 1)))
-    grouped = grouped.permute((1, *range(rank + 3, 2 * rank + 4), 2, 0, *range(3, rank + 3)))
-    result = _patches(image, size, tuple(points), windows).permute(order).contract(grouped, rank + 1)
+    right = response.reshape((batch, windows.groups, features // windows.groups, *points, *(1,) * (rank + 1)))
+    right = right.permute((1, *range(rank + 3, 2 * rank + 4), 2, 0, *range(3, rank + 3)))
+    result = patches(image, size, tuple(points), windows).permute(order).contract(right, rank + 1)
     result = result.permute((0, rank + 2, rank + 1, *range(1, rank + 1)))
     return result.reshape((features, image.shape[1] // windows.groups, *size))
 
@@ -164,7 +176,7 @@ def _phases(geometry: Shape, channels: Dim) -> list[_Phases]:
     return found
 
 
-def image_gradient(filters: Expr, response: Expr, size: Shape, windows: Windows) -> Expr:
+def image_gradient(filters: _E, response: _E, size: Shape, windows: Windows) -> _E:
     """Convolve transposed. Each residue of the stride takes only the taps that reach it."""
     (batch, features, *points), (_, channels, *kernel), groups = response.shape, filters.shape, windows.groups
     require_fixed(tuple(kernel), "for a transposed convolution, the size of the kernel")
@@ -184,7 +196,7 @@ def image_gradient(filters: Expr, response: Expr, size: Shape, windows: Windows)
         margin + _largest((p.image_end(stride) for p in axis), n)
         for margin, axis, n, stride in zip(margins, axes, size, strides, strict=True)
     ]
-    type = TensorType(filters.dtype, (batch, *extents, groups * channels))
+    type = TensorType(accumulator_of(response.dtype, filters.dtype), (batch, *extents, groups * channels))
     covered = all(map(_cover, axes, size, strides))
     image = filters.create("empty", type) if covered else filters.full(0, type)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,10 +12,25 @@ from gradkiln.ir.layout import broadcast_shapes, inverse_order
 from gradkiln.ir.op import Op, partials, require
 from gradkiln.ir.sizes import Dim, exact_quotient, is_symbolic, possible
 from gradkiln.ir.traits import Kind
-from gradkiln.ir.types import BOOL, Array, TensorType
+from gradkiln.ir.types import BF16, BOOL, F32, I8, I32, U8, Array, DType, TensorType, dtype_of
+
+_E = TypeVar("_E", bound=Expr)
 
 # Every target's tiles read panels of these widths where they lie.
 PANEL_WIDTHS = (64, 48, 32)
+# The narrow factors that processors multiply a word of so many bytes at a time, and the type of their sums.
+WORD_BYTES = 4
+_ACCUMULATORS = {(U8, I8): I32, (I8, U8): I32, (BF16, BF16): F32}
+
+
+def accumulator_of(a: DType, b: DType) -> DType:
+    """Return the type in which a contraction multiplies and sums such factors."""
+    return _ACCUMULATORS.get((a, b), a)
+
+
+def is_in_words(a: DType, b: DType) -> bool:
+    """Whether a contraction of such factors is wider than they are."""
+    return (a, b) in _ACCUMULATORS
 
 
 def panel_width(columns: Dim) -> Dim:
@@ -30,17 +45,25 @@ def _matmul_type(a: TensorType, b: TensorType) -> TensorType:
     return TensorType(a.dtype, (*a.shape[:-1], b.shape[-1]))
 
 
-def _matmul_parts(a: Expr, b: Expr) -> Expr:
-    *batch, rows, depth = a.shape
-    return a.reshape((*batch, rows, 1, depth)).contract(b.transposed().reshape((*batch, 1, b.shape[-1], depth)))
+def as_rows(a: _E) -> _E:
+    """Return the left matrices of a product as the operand of a contraction."""
+    return a.reshape((*a.shape[:-1], 1, a.shape[-1]))
+
+
+def as_columns(b: _E) -> _E:
+    """Return the right matrices of a product as the operand of a contraction."""
+    *batch, depth, columns = b.shape
+    return b.transposed().reshape((*batch, 1, columns, depth))
 
 
 def _contract_type(a: TensorType, b: TensorType, *, depth: int) -> TensorType:
-    require(a.dtype is b.dtype is not BOOL, "expected numbers of one element type")
+    dtype = accumulator_of(a.dtype, b.dtype)
+    is_plain = a.dtype is b.dtype is not BOOL and not dtype.is_narrow
+    require(is_plain or is_in_words(a.dtype, b.dtype), "expected numbers of one element type, or u8 and i8")
     require(len(a.shape) == len(b.shape) >= depth > 0, "expected operands of one rank, and some axes to sum")
     require(a.shape[-depth:] == b.shape[-depth:], "the summed axes differ")
     require(all(x == y or 1 in (x, y) for x, y in zip(a.shape, b.shape, strict=True)), "the shapes do not broadcast")
-    return TensorType(a.dtype, broadcast_shapes(a.shape[:-depth], b.shape[:-depth]))
+    return TensorType(dtype, broadcast_shapes(a.shape[:-depth], b.shape[:-depth]))
 
 
 def _contract_flops(a: TensorType, b: TensorType, *, depth: int) -> int:
@@ -64,10 +87,11 @@ def _contract(a: Array, b: Array, *, depth: int) -> Any:
     batch = [axis for axis in range(len(shape)) if a.shape[axis] == b.shape[axis]]
     rows, columns = ([axis for axis, size in enumerate(shape) if x.shape[axis] != size] for x in (b, a))
     order, terms = [*batch, *rows, *columns], range(len(shape), a.ndim)
+    accumulator = accumulator_of(dtype_of(a.dtype), dtype_of(b.dtype)).numpy
 
     def matrices(x: Array, own: list[int]) -> Array:
         sizes = (math.prod(x.shape[axis] for axis in axes) for axes in (batch, own, terms))
-        return x.transpose(*order, *terms).reshape(*sizes)
+        return x.transpose(*order, *terms).reshape(*sizes).astype(accumulator, copy=False)
 
     product = matrices(a, rows) @ matrices(b, columns).mT
     return product.reshape([shape[axis] for axis in order]).transpose(inverse_order(order))
@@ -89,10 +113,11 @@ RECORDS = (
         _matmul_type,
         np.matmul,
         partials("a b", lambda g, b: g @ b.transposed(), lambda g, a: a.transposed() @ g),
-        _matmul_parts,
+        lambda a, b: as_rows(a).contract(as_columns(b)),
     ),
     # The sum over the last `depth` axes of a product that broadcasts. It arises only after backward.
-    Op("contract", Kind.CONTRACTION, _contract_type, _contract, flops=_contract_flops),
+    # Bytes of opposite signs are multiplied and summed in int32, and bfloat16 in float32.
+    Op("contract", Kind.CONTRACTION, _contract_type, _contract, flops=_contract_flops, stores=True),
     # The same, where the first operand is the Kronecker product of a small matrix with itself, whose rows `factor`
     # lists. A back end may multiply by that along each axis in turn, and skip its zeros.
     Op(

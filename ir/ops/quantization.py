@@ -151,14 +151,20 @@ def _fake_quantize(x: Array, *, axis: int, group: int) -> Any:
     return _dequantize(_quantize(x, scales, zeros), scales, zeros, bits=8)
 
 
-def _fake_parts(x: Expr, *, axis: int, group: Dim) -> Expr:
-    if x.type.is_empty:
-        return x
+def symmetric_codes(x: _E, *, axis: int, group: Dim) -> tuple[_E, _E, _E]:
+    """Return the codes, scales and zero points to which `fake_quantize` rounds."""
     counts = _group_counts(x.shape, axis, group)
     groups = x.reshape((*counts[: axis + 1], group, *counts[axis + 1 :])).apply("abs")
     scales = (groups.reduce("max", [axis + 1]) / LARGEST_CODE).zip("maximum", _LEAST_SCALE).reshape(counts)
     zeros = x.full(0, TensorType(I8, (1,) * len(x.shape)))
-    return x.apply("quantize", scales, zeros).apply("dequantize", scales, zeros, bits=8)
+    return x.apply("quantize", scales, zeros), scales, zeros
+
+
+def _fake_parts(x: Expr, *, axis: int, group: Dim) -> Expr:
+    if x.type.is_empty:
+        return x
+    codes, scales, zeros = symmetric_codes(x, axis=axis, group=group)
+    return codes.apply("dequantize", scales, zeros, bits=8)
 
 
 RECORDS = (

@@ -15,6 +15,7 @@ from gradkiln.ir.graph import Graph, Node, Symbol
 from gradkiln.ir.ops import OPS
 from gradkiln.passes.simplify.interning import Slabs
 from gradkiln.passes.simplify.layouts import Layouts
+from gradkiln.passes.simplify.narrow_products import NarrowProducts
 from gradkiln.passes.simplify.peeling import peel
 from gradkiln.passes.simplify.products import Panels, ragged_columns, transposed_product
 from gradkiln.passes.simplify.rewriter import Rewriter
@@ -24,9 +25,12 @@ from gradkiln.passes.simplify.stacking import Stacks
 
 def _decomposed(graph: Graph) -> Graph:
     rewriter = Rewriter(graph)
+    narrow_products = NarrowProducts(rewriter.symbols)
 
     def rule(node: Node, operands: list[Symbol]) -> Sequence[Symbol] | None:
-        return transposed_product(node, rewriter.symbols, rewriter.uses)
+        if result := narrow_products.emit(node, operands):
+            return [result]
+        return transposed_product(node, narrow_products.factors, rewriter.uses)
 
     rewriter.translate(rule)
     return rewriter.finish()

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from gradkiln.ir.graph import Graph, Node, Symbol, Value
 from gradkiln.ir.layout import broadcast_shapes, coalesce, inverse_order
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.ops.products import PANEL_WIDTHS, panel_width
+from gradkiln.ir.ops.products import PANEL_WIDTHS, accumulator_of, as_columns, as_rows, is_in_words, panel_width
 from gradkiln.ir.sizes import Dim, exact_quotient, is_symbolic, possible, provable, upper_bound
 from gradkiln.ir.sizes.estimates import typical
 from gradkiln.passes.simplify import split_k
 from gradkiln.passes.simplify.interning import is_interned
 from gradkiln.passes.simplify.movement import source_of
+from gradkiln.passes.simplify.words import word_product
 
 # With fewer columns, most lanes of a register tile would idle.
 _FEWEST_COLUMNS = 4
@@ -48,6 +49,9 @@ def simpler_contraction(a: Symbol, b: Symbol, *, depth: int) -> Symbol | None:
     # Little or nothing is reused, and a reduction reads each operand once.
     shape = broadcast_shapes(a.shape[:-depth], b.shape[:-depth])
     rank = len(shape)
+    if is_in_words(a.dtype, b.dtype):
+        dtype = accumulator_of(a.dtype, b.dtype)
+        a, b = (x.broadcast(shape + x.shape[rank:]).cast(dtype) for x in (a, b))
     if typical(math.prod(a.shape[rank + 1 :])) >= _LONG_SUM:
         # One sample at a time, whose operands stay in the cache for all the results.
         order = (rank, *range(rank), *range(rank + 1, rank + depth))
@@ -55,17 +59,19 @@ def simpler_contraction(a: Symbol, b: Symbol, *, depth: int) -> Symbol | None:
     return (a * b).sum(range(-depth, 0)).reshape(shape)
 
 
-def transposed_product(node: Node, symbols: Mapping[Value, Symbol], uses: Mapping[Value, int]) -> list[Symbol] | None:
+def transposed_product(
+    node: Node, factors: Callable[[Node], tuple[Symbol, Symbol] | None], uses: Mapping[Value, int]
+) -> list[Symbol] | None:
     """Compute a product that is only used transposed, such as a weight's gradient, the other way round."""
     product = node.inputs[0].node if node.op.is_view else None
     if not product or product.op is not OPS["matmul"] or uses[node.inputs[0]] > 1:
         return None
     layout = node.attrs["layout"]
-    if coalesce(layout).strides[-1:] != node.inputs[0].type.shape[-1:]:
+    if coalesce(layout).strides[-1:] != node.inputs[0].type.shape[-1:] or not (matrices := factors(product)):
         return None
-    a, b = (symbols[value] for value in product.inputs)
+    a, b = matrices
     a.builder.graph.location = product.location
-    return [(b.transposed() @ a.transposed()).transposed().view(layout)]
+    return [as_rows(b.transposed()).contract(as_columns(a.transposed())).transposed().view(layout)]
 
 
 def _in_panels(x: Symbol, other: Symbol, own: range, width: Dim) -> tuple[Symbol, Symbol]:
@@ -126,9 +132,11 @@ class Panels:
 
     def contract(self, node: Node, a: Symbol, b: Symbol) -> Symbol:
         """Emit the contraction `node`."""
-        shape = node.types[0].shape
-        a, b = self._right(a, b, len(shape), self._readers[node.inputs[1]])
-        return deep_product(a, b, node.attrs["depth"]).reshape(shape)
+        shape, depth, readers = node.types[0].shape, node.attrs["depth"], self._readers[node.inputs[1]]
+        if is_in_words(a.dtype, b.dtype):
+            return word_product(a, b, depth, is_reused=self._is_reused(b, readers)).reshape(shape)
+        a, b = self._right(a, b, len(shape), readers)
+        return deep_product(a, b, depth).reshape(shape)
 
 
 def ragged_columns(graph: Graph) -> dict[Node, Dim]:
@@ -154,6 +162,8 @@ def deep_product(a: Symbol, b: Symbol, depth: int) -> Symbol:
     """Contract, with a transposed left operand in panels if its terms would evict each other from the caches."""
     rank, layout = len(a.shape) - depth, source_of(a)[1]
     shape = broadcast_shapes(a.shape[:rank], b.shape[:rank])
+    if is_in_words(a.dtype, b.dtype):
+        return word_product(a, b, depth).reshape(shape)
     row_axes = [axis for axis in range(rank) if b.shape[axis] == 1 and possible(a.shape[axis] > 1)]
     axis = next((axis for axis in row_axes if layout.strides[axis] == 1), None)
     terms = typical(math.prod(a.shape[rank:]))

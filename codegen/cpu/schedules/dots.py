@@ -13,6 +13,7 @@ and from memory only once:
 
 from __future__ import annotations
 
+from gradkiln.codegen.cpu.dot_products import Factors, multiply_add
 from gradkiln.codegen.cpu.emitter import Function, Vec
 from gradkiln.codegen.cpu.pointer import Pointer, StridedMatrix
 from gradkiln.ir.types import BOOL, I64, DType
@@ -31,6 +32,7 @@ def call_dots(
     *,
     most_rows: int,
     has_tail: bool,
+    factors: Factors | None = None,
 ) -> None:
     """Emit C = A B, or C += A B if `accumulate` is true, for these `sizes` of M, N and K.
 
@@ -39,7 +41,7 @@ def call_dots(
     assert a.column_stride == b.row_stride == c.column_stride == 1
     fn = c.start.fn
     heights = tuple(height for height in _HEIGHTS if height <= most_rows)
-    helper = fn.module.helper("dots", _PARAMS, _write_dots, c.start.dtype, heights, has_tail)
+    helper = fn.module.helper("dots", _PARAMS, _write_dots, c.start.dtype, factors, heights, has_tail)
     strides = map(fn.integer, (a.row_stride, b.column_stride, c.row_stride))
     fn.call(helper, a.start, b.start, c.start, *sizes, *strides, accumulate)
 
@@ -61,7 +63,9 @@ def _sums_of_lanes(vectors: list[Vec]) -> Vec:
     return total
 
 
-def _dot_products(rows: list[Pointer], columns: list[Pointer], length: Vec, ahead: Vec, has_tail: bool) -> list[Vec]:
+def _dot_products(
+    rows: list[Pointer], columns: list[Pointer], length: Vec, ahead: Vec, factors: Factors | None, has_tail: bool
+) -> list[Vec]:
     """Return a vector for each row, of its products with the columns. Prefetch what lies `ahead` of the columns."""
     fn, dtype = length.fn, rows[0].dtype
     lanes = fn.module.target.lanes(dtype)
@@ -72,7 +76,7 @@ def _dot_products(rows: list[Pointer], columns: list[Pointer], length: Vec, ahea
         for row, totals in zip(rows, sums, strict=True):
             a_vector = (row + k).load(lanes, mask)
             for b_vector, total in zip(b_vectors, totals, strict=True):
-                total.set(a_vector.fma(b_vector, total.get()))
+                total.set(multiply_add(total.get(), a_vector, b_vector, factors))
 
     end = length & -lanes
     upcoming = [column + ahead for column in columns]
@@ -86,7 +90,7 @@ def _dot_products(rows: list[Pointer], columns: list[Pointer], length: Vec, ahea
     return [_sums_of_lanes([total.get() for total in totals]) for totals in sums]
 
 
-def _write_dots(fn: Function, dtype: DType, heights: tuple[int, ...], has_tail: bool) -> None:
+def _write_dots(fn: Function, dtype: DType, factors: Factors | None, heights: tuple[int, ...], has_tail: bool) -> None:
     a, b, c = (Pointer(fn, f"%a{number}", dtype) for number in range(3))
     rows, columns, length, a_stride, b_stride, c_stride = (Vec(fn, f"%a{number}", I64) for number in range(3, 9))
     accumulate = Vec(fn, "%a9", BOOL)
@@ -102,6 +106,6 @@ def _write_dots(fn: Function, dtype: DType, heights: tuple[int, ...], has_tail: 
             first, done = done, rows & -height
             with fn.loop(first, done, height) as i:
                 of_a = [a + (i + row) * a_stride for row in range(height)]
-                for row, products in enumerate(_dot_products(of_a, of_b, length, b_stride * width, has_tail)):
+                for row, products in enumerate(_dot_products(of_a, of_b, length, b_stride * width, factors, has_tail)):
                     place = c + ((i + row) * c_stride + j)
                     place.store(accumulate.select(products + place.load(width), products))

@@ -110,6 +110,7 @@ class PanelProduct:
                 StridedMatrix(sums, plan.tile.nr),
                 (rows, self._columns, self._k.length),
                 accumulate,
+                factors=plan.tile.factors,
                 most_rows=upper_bound(plan.m.length),
                 has_tail=has_tail(self._gemm.k_sizes[-1], plan.tile.lanes),
             )

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+from gradkiln.codegen.cpu.dot_products import Factors
 from gradkiln.codegen.cpu.schedules.microkernel import (
     MOST_ROWS_APART,
     RegisterTile,
@@ -183,13 +184,14 @@ def _choose_m_and_tile(gemm: Gemm, axes: Axes, n: Dimension, target: Target) -> 
     single_row = Dimension({}, {}, 0)
     options = [Dimension.ending_at(axis, axes, gemm.a.strides) for axis in reversed(axes)] or [single_row]
     columns = min(upper_bound(n.length), _MANY_COLUMNS) if is_symbolic(n.length) else n.length
+    factors = Factors.of(gemm.words)
 
     def best_tile(m: Dimension) -> RegisterTile:
         if not is_symbolic(m.length):
-            return choose_tile(target, gemm.dtype, m.length, columns, m.stride)
+            return choose_tile(target, gemm.dtype, m.length, columns, m.stride, factors)
         # Each height takes code, and a taller tile would gain little.
         rows = min(upper_bound(m.length), _MANY_ROWS)
-        tiles = fitting_tiles(target, gemm.dtype, min(rows, MOST_ROWS_APART), m.stride)
+        tiles = fitting_tiles(target, gemm.dtype, min(rows, MOST_ROWS_APART), m.stride, factors)
         return min(tiles, key=lambda tile: tile.cycles(rows, columns))
 
     def cycles_per_row(option: tuple[Dimension, RegisterTile]) -> float:

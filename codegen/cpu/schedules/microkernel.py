@@ -11,6 +11,8 @@ This is the sequence of rank-1 updates of BLIS (Van Zee and van de Geijn, "BLIS:
 BLAS Functionality", 2015). Unlike there, it is generated for each tile and set of strides, and A may have any strides.
 GEMM and FlashAttention both call it. In LLVM text its functions are named `multiply`.
 
+The elements of A and B may be words of narrow factors, whose multiply-add is in `dot_products.py`.
+
 A stride or a length that is not a number is a parameter of the function, so callers that differ only there share one.
 Where the number of rows is not known either, the function has the loops above once for each height up to MR.
 """
@@ -22,6 +24,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+from gradkiln.codegen.cpu.dot_products import Factors, flip, has_instruction, multiply_add, needs_flip
 from gradkiln.codegen.cpu.emitter import Function, Variable, Vec
 from gradkiln.codegen.cpu.pointer import CACHE_LINE, Pointer
 from gradkiln.codegen.cpu.target import Target
@@ -51,12 +54,16 @@ Operand: TypeAlias = Vec | Dim
 
 
 class RegisterTile(NamedTuple):
-    """The shape of the block of C in registers: `mr` rows, each of so many `vectors` of `lanes` elements."""
+    """The shape of the block of C in registers: `mr` rows, each of so many `vectors` of `lanes` elements.
+
+    If there are `factors`, each element of A and B is a word of those.
+    """
 
     dtype: DType
     mr: int
     vectors: int
     lanes: int
+    factors: Factors | None = None
 
     @property
     def nr(self) -> int:
@@ -87,26 +94,36 @@ def _fits_registers(tile: RegisterTile, target: Target) -> bool:
     broadcast_of_a = 1
     # The targets with 16 registers need a spare one: they have no mask registers, and the oldest has no FMA.
     spare = 1 if target.registers <= 16 else 0
+    if tile.factors and not has_instruction(target, tile.factors):
+        # Each word is split into its even and odd elements, with the help of a mask.
+        row_of_b, broadcast_of_a, spare = 2 * row_of_b, 2, 2
+    elif tile.factors and needs_flip(target, tile.factors):
+        accumulators, spare = accumulators + tile.vectors, 1
     return accumulators + row_of_b + broadcast_of_a + spare <= target.registers
 
 
-def fitting_tiles(target: Target, dtype: DType, m: int, a_row_stride: Dim) -> list[RegisterTile]:
+def fitting_tiles(
+    target: Target, dtype: DType, m: int, a_row_stride: Dim, factors: Factors | None = None
+) -> list[RegisterTile]:
     """Return the tiles of at most `m` rows that fit the registers, and whose rows of A fit the L1 cache together."""
     if is_symbolic(a_row_stride):
         max_mr = min(_CACHE_WAYS, MOST_ROWS_APART)
     else:
         max_mr = _MAX_MR if a_row_stride * dtype.itemsize % _CACHE_WAY_BYTES else _CACHE_WAYS
     heights, lanes = range(1, min(m, max_mr) + 1), target.lanes(dtype)
-    tiles = (RegisterTile(dtype, mr, vectors, lanes) for vectors in range(1, _MAX_VECTORS + 1) for mr in heights)
+    widths = range(1, _MAX_VECTORS + 1)
+    tiles = (RegisterTile(dtype, mr, vectors, lanes, factors) for vectors in widths for mr in heights)
     return [tile for tile in tiles if _fits_registers(tile, target)]
 
 
-def choose_tile(target: Target, dtype: DType, m: int, n: int, a_row_stride: Dim) -> RegisterTile:
+def choose_tile(
+    target: Target, dtype: DType, m: int, n: int, a_row_stride: Dim, factors: Factors | None = None
+) -> RegisterTile:
     """Return the tile that covers an `m` x `n` result in the fewest cycles, of all that fit the registers.
 
     For a large float32 result, MR x NR is often 6 x 16 with AVX2, and 6 x 64 with AVX-512.
     """
-    return min(fitting_tiles(target, dtype, m, a_row_stride), key=lambda tile: tile.cycles(m, n))
+    return min(fitting_tiles(target, dtype, m, a_row_stride, factors), key=lambda tile: tile.cycles(m, n))
 
 
 class Microkernel(NamedTuple):
@@ -242,6 +259,9 @@ def _write_tile(
         masks[column] = None if is_whole else fn.first_lanes(remaining, tile.lanes)
     zeros = fn.constant(0, tile.dtype, tile.lanes)
     sums = {(row, column): fn.variable(zeros) for row in range(tile.mr) for column in masks}
+    # What flipping A adds to each row is the sum that it gives a row of zeros.
+    flips = tile.factors is not None and needs_flip(fn.module.target, tile.factors)
+    excess = {column: fn.variable(zeros) for column in masks if flips}
 
     prefetch_steps = [prefetch_step]
     for size in reversed(kernel.inner_k_sizes):
@@ -260,7 +280,10 @@ def _write_tile(
                 (upcoming + line * CACHE_LINE // tile.dtype.itemsize).prefetch()
         if wishes:
             _grant_wish(*wishes)
-        _rank_one_update(kernel, a, b, sums, masks)
+        _rank_one_update(kernel, a, b, sums, excess, masks)
+    if flips:
+        for (_, column), total in sums.items():
+            total.set(total.get() - excess[column].get())
 
     def address_in_c(row: int, column: int) -> Pointer:
         return c + (kernel.c_row_stride * row + column)
@@ -286,15 +309,23 @@ def is_long_k_stride(stride: Operand, dtype: DType) -> bool:
     return not isinstance(stride, int) or stride * dtype.itemsize >= _LONG_K_STRIDE_BYTES
 
 
-def _rank_one_update(kernel: Microkernel, a: Pointer, b: Pointer, sums: _Accumulators, masks: _Masks) -> None:
+def _rank_one_update(
+    kernel: Microkernel, a: Pointer, b: Pointer, sums: _Accumulators, excess: dict[int, Variable], masks: _Masks
+) -> None:
     """Add the outer product of the column of A at `a` and the row of B at `b` to the tile."""
     tile = kernel.tile
     a_k_stride = kernel.a_k_strides[-1]
     if is_long_k_stride(a_k_stride, tile.dtype):
         (a + (a_k_stride * _A_PREFETCH_DISTANCE + (tile.mr - 1))).prefetch(near=True)
     b_vectors = {column: (b + column).load(tile.lanes, mask) for column, mask in masks.items()}
+    factors = tile.factors.flipped() if tile.factors and excess else tile.factors
+
+    def add(a_element: Vec, totals: dict[int, Variable]) -> None:
+        a_element = flip(a_element) if excess else a_element
+        for column, total in totals.items():
+            total.set(multiply_add(total.get(), a_element, b_vectors[column], factors))
+
     for row in range(tile.mr):
-        a_element = (a + kernel.a_row_stride * row).load().splat(tile.lanes)
-        for column, b_vector in b_vectors.items():
-            total = sums[row, column]
-            total.set(a_element.fma(b_vector, total.get()))
+        add((a + kernel.a_row_stride * row).load().splat(tile.lanes), {column: sums[row, column] for column in masks})
+    if excess:
+        add(a.fn.constant(0, tile.dtype, tile.lanes), excess)

@@ -29,7 +29,9 @@ from gradkiln.codegen.cuda.point import Point, dot
 from gradkiln.codegen.cuda.schedules.thread_tile import ThreadTile
 from gradkiln.codegen.loops.builder import unravel
 from gradkiln.codegen.loops.kernel import Access, Axes, Gemm
+from gradkiln.codegen.loops.scalar import cast
 from gradkiln.codegen.loops.tiling import ceil_div, next_power_of_two
+from gradkiln.ir.types import DType
 
 # BM x BN, the largest first. The large tiles fit a thread's registers only with one 32-bit accumulator an element.
 _LARGE_TILES = ((128, 128), (128, 64))
@@ -92,6 +94,8 @@ class _GlobalMatrix(NamedTuple):
     axes: Axes
     k_axes: Axes
     k_strides: Sequence[int]
+    # The type of the sums, to which narrower elements are widened as they are loaded.
+    dtype: DType
 
 
 class _SharedTile:
@@ -105,7 +109,7 @@ class _SharedTile:
         self._has_tail = self._k % tiling.bk != 0
         # Shared memory has a row for each k.
         self._row_stride = size + _PADDING
-        self._shared = fn.shared(tiling.bk * self._row_stride, self._global.dtype)
+        self._shared = fn.shared(tiling.bk * self._row_stride, source.dtype)
 
         # The row or column, and the k, of each element that this thread moves. To coalesce, neighbouring threads
         # follow the shorter stride.
@@ -120,7 +124,7 @@ class _SharedTile:
             matrix.at(unravel((first + index).at_most(last), source.axes)).offset(source.access)
             for index, _ in self._elements
         ]
-        self._registers = [fn.variable(fn.constant(0, self._global.dtype)) for _ in self._elements]
+        self._registers = [fn.variable(fn.constant(0, source.dtype)) for _ in self._elements]
 
     def load_registers(self, first_k: Reg) -> None:
         """Load the thread's part of the block of K that starts at `first_k`, with zeros beyond the end of K."""
@@ -128,6 +132,7 @@ class _SharedTile:
             k = first_k + k_in_block
             indices = unravel(k.at_most(self._k - 1) if self._has_tail else k, self._source.k_axes)
             element = self._global.load(start + dot(self._fn, indices, self._source.k_strides))
+            element = cast(element, self._source.dtype)
             register.set((k < self._k).select(element, 0) if self._has_tail else element)
 
     def store_shared(self) -> None:
@@ -171,8 +176,8 @@ class _GemmEmitter:
         first_column = n_tile * tiling.bn
 
         k_axes = dict(enumerate(gemm.k_sizes))
-        global_a = _GlobalMatrix(gemm.a, self.axes.m, k_axes, gemm.a_k_strides)
-        global_b = _GlobalMatrix(gemm.b, self.axes.n, k_axes, gemm.b_k_strides)
+        global_a = _GlobalMatrix(gemm.a, self.axes.m, k_axes, gemm.a_k_strides, gemm.dtype)
+        global_b = _GlobalMatrix(gemm.b, self.axes.n, k_axes, gemm.b_k_strides, gemm.dtype)
         a = _SharedTile(matrix, global_a, first_row, tiling.bm, tiling)
         b = _SharedTile(matrix, global_b, first_column, tiling.bn, tiling)
         c = ThreadTile(self.fn, gemm.dtype, (tiling.bm, tiling.bn), (tiling.threads_down, tiling.threads_across))

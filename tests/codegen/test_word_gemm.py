@@ -1,0 +1,114 @@
+"""The GEMM of bytes and of bfloat16 against exact arithmetic: on every target, with extreme codes and every tail.
+
+A run checks a seeded share of the shapes. GRADKILN_TEST_SWEEP=all checks them all.
+"""
+
+import itertools
+import os
+import random
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from fenced import Runner
+from kernel_cases import GAP, Case, Length
+
+from gradkiln.codegen.cpu.backend import emit_module
+from gradkiln.codegen.cpu.schedules.gemm_plan import MAX_KC
+from gradkiln.codegen.cpu.target import emit_assembly, named_target
+from gradkiln.codegen.loops import kernel as loops
+from gradkiln.codegen.loops.lowering import Launch
+from gradkiln.ir.op import IRError
+from gradkiln.ir.ops.products import accumulator_of
+from gradkiln.ir.sizes import is_symbolic
+from gradkiln.ir.types import BF16, I8, U8
+from gradkiln.runtime.targets import runnable_targets
+
+IS_WHOLE = os.environ.get("GRADKILN_TEST_SWEEP") == "all"
+SHARE = 3
+PAIRS = [(U8, I8), (I8, U8), (BF16, BF16)]
+TARGETS = {name: named_target(name) for name in [*runnable_targets(extended=True), "aarch64", "aarch64+dotprod"]}
+if "x86-64-v4+vnni" in TARGETS:
+    # The generator then writes what it does for AVX-VNNI, which few processors with AVX-512 have.
+    TARGETS["256-bit vnni"] = replace(TARGETS["x86-64-v4+vnni"], vector_bytes=32, registers=16)
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def runner(request, tmp_path_factory):
+    return Runner(TARGETS[request.param], tmp_path_factory.mktemp("fenced"))
+
+
+def _factors(case, dtype, *shape):
+    """Bytes are mostly extreme, and the first two rows wholly so, since that is where 16 bits would saturate."""
+    shape = case.fixed(shape)
+    if dtype is BF16:
+        return case.rng.integers(-31, 32, shape).astype(np.float32).astype(dtype.numpy)
+    low, high = np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max
+    codes = case.rng.integers(low - 256, high + 256, shape).clip(low, high)
+    codes[:1], codes[1:2] = high, low
+    return codes.astype(dtype.numpy)
+
+
+def word_gemm(pair, is_packed, length, rows, words, columns):
+    """B lies as a linear layer's weight does, or else with the words of its columns side by side."""
+    case, unit = Case(length, (rows, columns)), 4 // pair[0].itemsize
+    a, b = _factors(case, pair[0], rows, words, unit), _factors(case, pair[1], columns, words, unit)
+    strides = (unit, columns * unit, 1) if is_packed else (words * unit, unit, 1)
+    left = loops.Access(case.operand(a, (words * unit, unit, 1)), (words * unit, 0))
+    right = loops.Access(case.operand(b, strides), (0, strides[0]))
+    terms = ((words, unit), (unit, 1), strides[1:]) if is_packed else ((words * unit,), (1,), (1,))
+    value = case.add(loops.Gemm(dtype := accumulator_of(*pair), left, right, *terms))
+    exact = np.einsum("mwu,nwu->mn", *(x.astype(np.float32).astype(np.int64) for x in (a, b)))
+    return case.store(value, dtype, exact, (columns + GAP, 1))
+
+
+def test_every_tail_is_exact(runner, request):
+    lanes, rng = runner.target.vector_bytes // 4, random.Random(request.node.name)
+    shapes = [
+        *((7, 3, columns) for columns in range(2, 5 * lanes + 2)),
+        *((rows, 5, 2 * lanes + 1) for rows in range(2, 34)),
+        *((rows, words, 6) for rows in (2, 30) for words in (*range(1, lanes + 2), *range(32, 33 + lanes))),
+        *((rows, MAX_KC + more, 9) for rows in (3, 30) for more in (0, 1)),
+    ]
+    for pair in PAIRS:
+        points = list(itertools.product((False, True), shapes))
+        points = points if IS_WHOLE else rng.sample(points, SHARE)
+        cases = [word_gemm(pair, is_packed, Length.fixed(0), *shape) for is_packed, shape in points]
+        assert {point: problem for point, problem in zip(points, runner.problems(cases), strict=True) if problem} == {}
+
+
+def test_one_kernel_serves_every_size(runner, request):
+    forms = list(itertools.product(PAIRS, (False, True), range(3)))
+    for pair, is_packed, axis in forms if IS_WHOLE else [random.Random(request.node.name).choice(forms)]:
+        cases = []
+        for length in map(Length.symbolic, (*range(70), MAX_KC + 1)):
+            shape = [length.size if place == axis else size for place, size in enumerate((3, 37, 21))]
+            cases.append(word_gemm(pair, is_packed, length, *shape))
+        assert is_symbolic(length.size) and len({case.kernel for case in cases}) == 1
+        assert runner.problems(cases) == [None] * len(cases), (pair, is_packed, axis)
+
+
+def _source(case, name):
+    return emit_module([Launch(case.kernel, [], [])], named_target(name))[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "pair", "instruction"),
+    [
+        ("x86-64-v3+vnni", (U8, I8), r"\{vex\}\s+vpdpbusd"),
+        ("x86-64-v4+vnni", (U8, I8), "vpdpbusd"),
+        ("x86-64-v4+bf16", (BF16, BF16), "vdpbf16ps"),
+        ("aarch64+dotprod", (U8, I8), "sdot"),
+    ],
+)
+def test_a_target_uses_its_instruction(name, pair, instruction):
+    source = _source(word_gemm(pair, True, Length.fixed(0), 2, 8, 16), name)
+    assert re.search(instruction, emit_assembly(source, named_target(name)))
+
+
+def test_operands_that_are_not_in_words_are_refused():
+    case = word_gemm((U8, I8), False, Length.fixed(0), 2, 8, 16)
+    case.values[0] = replace(case.values[0], k_sizes=(31,))
+    with pytest.raises(IRError, match="in words"):
+        _source(case, "x86-64-v2")
