@@ -39,6 +39,29 @@ def test_the_model_decides_only_the_ends_that_gradkilns_dim_leaves_open():
         gk.from_torch(model, args, dynamic_shapes=({0: gk.aot.Dim("n", max=9)},))
 
 
+def test_what_pytorch_cannot_prove_for_gradkilns_dim_is_checked_at_each_call():
+    def forward(self, x):
+        # XLNet's shift of relative positions, for whose strides PyTorch asks that (2n - 1) % n != 0.
+        n = x.shape[0]
+        shifted = x.repeat(1, 2).reshape(2 * n, n)[1:].reshape(n, 2 * n - 1)
+        return shifted * 2 if n % 5 else shifted
+
+    model, n = module_of(forward), gk.aot.Dim("n", max=20)
+    imported = gk.from_torch(model, (torch.ones(3, 3),), dynamic_shapes=({0: n, 1: n},))
+    for call in (imported, gk.compile(imported, dynamic=True)):
+        x = torch.randn(7, 7)
+        assert_close(call(ours(x)), model(x))
+        with pytest.raises(RuntimeError, match=r"Mod\(.*5\)"):
+            call(gk.ones(10, 10))
+
+
+def test_strided_filters_decide_the_shortest_length():
+    model = nn.Sequential(nn.Conv1d(1, 2, 10, 5), nn.Conv1d(2, 2, 3, 2)).eval()
+    imported = gk.from_torch(model, (torch.ones(2, 1, 112),), dynamic_shapes=({2: gk.aot.Dim("samples")},))
+    x = torch.randn(2, 1, 57)
+    assert_close(imported(ours(x)), model(x))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_what_python_decided_from_sizes_is_checked(strict, tmp_path):
     def forward(self, *xs):

@@ -12,6 +12,12 @@ from gradkiln._core.dims import Dim as OwnDim
 from gradkiln._core.dims import DimHint
 
 _SUGGESTED_RANGE = re.compile(r"^\s*(\w+) = Dim\('\1'(?:, min=(\d+))?(?:, max=(\d+))?\)$", re.MULTILINE)
+# Where a size is divided, PyTorch suggests a multiple in the place of a range, and gives the range only in this way.
+_NEEDED_RANGE = re.compile(
+    r"values of (\w+) = .* generated guard (?:(\d+) <= L\S+)?(?: and )?(?:L\S+ <= (\d+))?$", re.M
+)
+# A condition with a product, a quotient or a remainder. Most come from inferring strides, and hold for every size.
+_UNPROVED = re.compile(r"satisfy the generated guard .*[*%/]")
 
 
 class Shapes:
@@ -22,6 +28,8 @@ class Shapes:
         # By the name that PyTorch is given for a `Dim`: the user's, and the ends that the model has needed.
         self._roots: dict[str, OwnDim] = {}
         self._needed: dict[str, tuple[int | None, int | None]] = {}
+        # Whether the conditions that PyTorch cannot prove for a whole range become checks at each call.
+        self.defers = False
 
     def _root(self, root: OwnDim) -> Any:
         name = root.name if root.name.isidentifier() else f"dim_{root.name.encode().hex()}"
@@ -49,13 +57,18 @@ class Shapes:
         return convert(self._spec)
 
     def narrow(self, error: str) -> bool:
-        """Take the open ends from the ranges that PyTorch's error suggests. Return whether that changes any."""
+        """Take the open ends from the ranges that PyTorch's error suggests, and defer what it could not prove.
+
+        Return whether that changes anything.
+        """
+        was_deferring = self.defers
+        self.defers |= bool(self._roots) and _UNPROVED.search(error) is not None
         before = dict(self._needed)
-        for name, lowest, highest in _SUGGESTED_RANGE.findall(error):
+        for name, lowest, highest in _NEEDED_RANGE.findall(error) + _SUGGESTED_RANGE.findall(error):
             if root := self._roots.get(name):
                 self._needed[name] = (
                     int(lowest) if lowest and root.min is None else root.min,
                     int(highest) if highest and root.max is None else root.max,
                 )
                 before.setdefault(name, (root.min, root.max))
-        return self._needed != before
+        return self._needed != before or self.defers != was_deferring

@@ -63,7 +63,8 @@ def exported(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], shapes:
         try:
             with restored(module), observer, functions.noted(), _without_failed_graph():
                 module.register_forward_hook(finish)
-                program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes.spec(), strict=False)
+                sizes = {"dynamic_shapes": shapes.spec(), "prefer_deferred_runtime_asserts_over_guards": shapes.defers}
+                program = torch.export.export(module, args, kwargs, strict=False, **sizes)
         except Exception as error:
             if not shapes.narrow(str(error)):
                 problem = _explained(error)
