@@ -11,6 +11,7 @@ import gradkiln as gk
 
 torch = pytest.importorskip("torch")
 
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 
@@ -152,6 +153,7 @@ def opaque(x: torch.Tensor) -> torch.Tensor:
 
 
 opaque.register_fake(torch.empty_like)
+opaque.register_vmap(lambda _, dims, x: (opaque(x), dims[0]))
 
 
 def test_each_lacking_op_is_named_once_with_its_reason():
@@ -302,6 +304,28 @@ def test_subgraphs_that_are_just_called_are_inlined():
     check(graph_of(module), lambda x: ((x.sin() * 2).sin() * 2).cos() + 1, x)
 
 
+def test_vmap_is_read_as_ops_on_whole_tensors():
+    def function(x):
+        # As in the masks of Gemma 3, whose images attend in both directions.
+        is_positive, places = x[:, 0] > 0, torch.arange(x.shape[0])
+        sees = lambda query, key: (is_positive[query] & is_positive[key]) | (key <= query)  # noqa: E731
+        with TransformGetItemToIndex():
+            mask = torch.vmap(torch.vmap(sees, (None, 0)), (0, None))(places, places)
+        return mask.float() @ torch.vmap(lambda row: row.outer(row.sin()))(x).sum(1)
+
+    graph = graph_of(exported(function, data(4, 3), dims=({0: torch.export.Dim.DYNAMIC},)))
+    compiled = gk.compile(lambda inputs: evaluate(graph, inputs), dynamic=True)
+    for rows in (4, 7):
+        check(graph, function, data(rows, 3).requires_grad_(), run=lambda _, inputs: compiled(inputs))
+    assert len(gk.debug.explain(compiled).traces) == 1
+
+
+def test_a_vmap_that_cannot_be_read_is_named():
+    lacking = read(exported(torch.vmap(lambda row: opaque(row)), data(4, 3))).lacking
+    assert list(lacking.values()) == ["vmap (gradkiln lacks an op within it)"]
+    assert torch._C._functorch.peek_interpreter_stack() is None
+
+
 # Numbers.
 
 
@@ -366,6 +390,22 @@ def test_sizes_from_data_and_assertions_on_them():
         evaluate(graph, [gk.tensor([9.0, 0, 0, 0])])
     lacking = read(module, for_dynamo=True).lacking
     assert [text.split()[0] for text in lacking.values()] == ["item", "nonzero", "index.Tensor", "masked_select"]
+
+
+@pytest.mark.parametrize("for_dynamo", [False, True])
+def test_a_number_that_is_only_asserted_is_checked_by_the_program(for_dynamo):
+    def function(x):
+        # As a multimodal model checks that its prompt has a place for each feature of an image.
+        torch._check_tensor_all(x[0] < 5)
+        torch._check((x > 0).sum().item() == x.shape[0])
+        return x * 2
+
+    graph = graph_of(exported(function, torch.ones(3), dims=({0: torch.export.Dim.DYNAMIC},)), for_dynamo=for_dynamo)
+    compiled = gk.compile(lambda x: evaluate(graph, [x]), dynamic=True)
+    assert_same(compiled(gk.ones(4)), torch.full((4,), 2.0))
+    for wrong in [9.0, 1.0], [1.0, -1.0]:
+        with pytest.raises(RuntimeError, match="the value that the model asserts"):
+            compiled(gk.tensor(wrong))
 
 
 # Locations and faults.

@@ -51,6 +51,11 @@ def _assert_async(condition: Tensor, message: str = "expected a tensor with one 
     require(condition != 0, message.replace("{}", "{ }"))
 
 
+@translates("gradkiln.assert_item")
+def _assert_item(x: Tensor, number: int) -> None:
+    require(x.long() == number, "a tensor does not hold the value that the model asserts")
+
+
 @translates("_assert_tensor_metadata")
 def _assert_metadata(x: Tensor, size: Sequence[int] | None, stride: Any, dtype: DType | None) -> None:
     """The strides are PyTorch's own affair, and held when it traced the model."""

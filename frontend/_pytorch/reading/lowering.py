@@ -123,10 +123,18 @@ class Lowering:
         """Add the nodes for a call, or else add none and raise `Lacking`."""
         schema = schema_of(call.op)
         given = schema.named(call.args, call.kwargs)
-        if schema.reads_data and self.context.for_dynamo and _reads_data(schema, given):
+        if self._is_asserted_item(schema, given, call.returned):
+            self.emit("gradkiln.assert_item", [given["self"], call.returned], {}, [], False)
+        elif schema.reads_data and self.context.for_dynamo and _reads_data(schema, given):
             raise Lacking("a size or a number comes from its data")
-        if not self._translate(call, schema, given):
+        elif not self._translate(call, schema, given):
             self._expand(call, schema)
+
+    def _is_asserted_item(self, schema: Schema, given: dict[str, Any], number: Any) -> bool:
+        """Whether a tensor is read as a number that is known, as after `torch._check`. A program can check that."""
+        if schema.name not in ("item", "_local_scalar_dense") or given["self"].dtype.is_floating_point:
+            return False
+        return number is not None and follows(number, self.known)
 
     def _translate(self, call: Call, schema: Schema, given: dict[str, Any]) -> bool:
         """Add the node of an op that the table has and accepts."""

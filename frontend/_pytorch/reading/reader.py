@@ -24,6 +24,7 @@ from gradkiln._pytorch.reading.complex_numbers.pairs import (
 from gradkiln._pytorch.reading.derivatives import FUNCTION
 from gradkiln._pytorch.reading.locations import location_of
 from gradkiln._pytorch.reading.lowering import Context, Lowering
+from gradkiln._pytorch.reading.mapped import results_of, unmapped, with_regions
 from gradkiln._pytorch.reading.plain import SYMBOLIC, Lacking, array_of
 from gradkiln._pytorch.reading.sandbox import Call
 from gradkiln._pytorch.reading.schemas import schema_of
@@ -106,8 +107,10 @@ class _Reader:
         """Read the nodes, and return what the graph does."""
         self.inputs = set(values_in(inputs))
         given = iter(inputs)
-        for node in self.module.graph.nodes:
-            if node.op == "placeholder":
+        for node in with_regions(self.module.graph.nodes):
+            if isinstance(node, list):
+                self.read_mapped(node)
+            elif node.op == "placeholder":
                 self.values[node] = next(given)
             elif node.op == "output":
                 return fx.node.map_arg(node.args[0], self.output)
@@ -118,6 +121,20 @@ class _Reader:
                     self.lacking.setdefault(node, f"{_name(node)} ({error})" if str(error) else _name(node))
                     self.values[node] = self.assumed(node)
         return ()
+
+    def read_mapped(self, region: list[fx.Node]) -> None:
+        """Read the nodes of a `vmap`, or note that it is lacking."""
+        lowering, results = self.lowering, results_of(region)
+        lowering.location, lowering.origin = location_of(region[0]), "vmap"
+        try:
+            if self.autocast is not None:
+                raise Lacking("it is within autocast")
+            recording = unmapped(region, self.argument, lowering.context.sandbox)
+            lowering.replay(recording)
+            self.values.update(zip(results, recording.returned, strict=True))
+        except Lacking as error:
+            self.lacking[region[0]] = f"vmap ({str(error) or 'gradkiln lacks an op within it'})"
+            self.values.update({node: self.assumed(node) for node in results})
 
     def output(self, node: fx.Node) -> Any:
         """Return the value of a node that the graph returns, and note it if that cannot be had."""
