@@ -36,10 +36,12 @@ def observed(model, outputs):
 
 def assert_same(ours, theirs):
     assert list(ours) == list(theirs)
-    # A gradient that is zero by symmetry, as a key's bias has, is rounding noise.
     noise = 1e-6 * max(abs(value).max() for key, value in theirs.items() if key.endswith(".grad"))
     for key, value in theirs.items():
-        tolerance = 1e-4 * abs(value).max() + noise
+        assert np.isfinite(value).all(), key
+        # Softmax ignores the bias of its keys, whose gradient is then only rounding noise.
+        is_noise = key.endswith(("key.bias.grad", "k_lin.bias.grad", "k_proj.bias.grad")) and abs(value).max() < noise
+        tolerance = noise if is_noise else 1e-4 * abs(value).max()
         np.testing.assert_allclose(ours[key], value, rtol=0, atol=tolerance, err_msg=key, strict=True)
 
 

@@ -215,6 +215,6 @@ def randomized(family):
             else:
                 parameter.normal_(0 if name.endswith("bias") else 1, 0.2)
         for name, buffer in model.named_buffers():
-            if "running_" in name:
+            if "running_" in name or name.endswith("logits_bias"):
                 buffer.uniform_(0.5, 1.5)
     return model
