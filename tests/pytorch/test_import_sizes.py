@@ -144,3 +144,16 @@ def test_sizes_that_are_equal_in_the_examples_are_tried_together_and_apart(tmp_p
         imported(gk.ones(1), gk.ones(4))
     gk.aot.export(model, args, tmp_path / "m.gk", dynamic_shapes=({0: n}, {0: n}))
     assert gk.aot.load(tmp_path / "m.gk")(gk.ones(1), gk.ones(1)).item() == 3
+
+
+def test_a_batch_of_1_is_not_lost_to_a_square_example():
+    """In PyTorch a mask of one row would be broadcast, which the graph cannot do. But it may go with one row."""
+
+    def forward(self, x, mask):
+        return x * (mask if mask.shape[0] == 1 else mask[torch.arange(x.shape[0])])
+
+    x, axes = torch.ones(3, 3), {0: Dim.AUTO, 1: Dim.AUTO}
+    imported = gk.from_torch(module_of(forward).eval(), (x, x), dynamic_shapes=(axes, axes))
+    assert imported(gk.ones(1, 4), gk.full((1, 4), 2.0)).tolist() == [[2] * 4]
+    with pytest.raises(ValueError, match=r"no less than x.shape\[0\] \("):
+        imported(gk.ones(2, 4), gk.ones(1, 4))

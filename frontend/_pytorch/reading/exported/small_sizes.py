@@ -10,24 +10,12 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from gradkiln._pytorch.exported.signature import Condition, Root, Signature
 from gradkiln._pytorch.formulas import value_of
-from gradkiln._pytorch.graph import Formula
+from gradkiln._pytorch.graph import Formula, Symbol
 from gradkiln._pytorch.reading.exported.trials import Trial
-
-
-def _objection(trial: Trial, roots: Sequence[Root], value: int) -> str | None:
-    """Say why the program must not run where some symbols have a value, if there is a reason."""
-    symbols = trial.usual | {root.symbol: value for root in roots}
-    with contextlib.suppress(ArithmeticError):
-        if all(value_of(condition.holds, symbols) for condition in trial.signature.conditions):
-            difference = trial.difference(symbols)
-            # If the two differ at the example's own sizes too, as by their random draws, size is not the cause.
-            return None if difference is None or trial.difference(trial.usual) else difference
-    return None
 
 
 def _size(root: Root, value: int) -> int:
@@ -49,40 +37,67 @@ def _not_alone(root: Root, group: Sequence[Root], value: int, objection: str) ->
     return Condition(holds, f"{root.source} > {_size(root, value)} or no less than {others} (otherwise {objection})")
 
 
-def _limits(trial: Trial, group: Sequence[Root], value: int) -> Iterator[Root | Condition]:
-    """Yield narrower roots and new conditions for some symbols that are equal in the examples.
-
-    Those may be one size that export has not tied, such as the batch of tokens and that of their mask.
-    """
-    together = _objection(trial, group, value)
-    alone = [together] if len(group) == 1 else [_objection(trial, [root], value) for root in group]
-    for root, objection in zip(group, alone, strict=True):
-        if objection and together:
-            yield root._replace(lowest=value + 1, reason=f"at {_size(root, value)}, {objection}")
-        elif objection:
-            yield _not_alone(root, group, value, objection)
-    if together and not any(alone):
-        yield _not_all(group, value, together)
+def _axis(root: Root) -> str:
+    return root.source.rpartition(".")[2]
 
 
-def _with(signature: Signature, limit: Root | Condition) -> Signature:
-    if isinstance(limit, Condition):
-        return dataclasses.replace(signature, conditions=(*signature.conditions, limit))
-    roots = tuple(limit if root.symbol == limit.symbol else root for root in signature.roots)
-    return dataclasses.replace(signature, roots=roots)
+class _Narrower:
+    """Narrows `signature`, a finding at a time."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self.signature = trial, trial.signature
+
+    def _symbols(self, roots: Sequence[Root], value: int) -> dict[Symbol, int]:
+        return self._trial.usual | {root.symbol: value for root in roots}
+
+    def _objection(self, roots: Sequence[Root], value: int) -> str | None:
+        """Say why the program must not run where some symbols have a value, if a call could still give them that."""
+        symbols = self._symbols(roots, value)
+        if any(symbols[root.symbol] < root.lowest for root in self.signature.roots):
+            return None
+        with contextlib.suppress(ArithmeticError):
+            if all(value_of(condition.holds, symbols) for condition in self.signature.conditions):
+                difference = self._trial.difference(symbols)
+                # If the two differ at the example's own sizes too, as by their random draws, size is not the cause.
+                return None if difference is None or self._trial.difference(self._trial.usual) else difference
+        return None
+
+    def _require(self, condition: Condition) -> None:
+        self.signature = dataclasses.replace(self.signature, conditions=(*self.signature.conditions, condition))
+
+    def try_alone(self, root: Root, equals: Sequence[Root], value: int) -> None:
+        """Try one symbol. `equals` are those that have its value in the examples.
+
+        Some of those may be the same size, which export has not tied, as with the batch of tokens and that of their
+        mask. Then it may be small when they are too.
+        """
+        if (objection := self._objection([root], value)) is None:
+            return
+        for group in [other for other in equals if _axis(other) == _axis(root)], equals:
+            if len(group) > 1 and not self._trial.difference(self._symbols(group, value)):
+                return self._require(_not_alone(root, group, value, objection))
+        narrower = root._replace(lowest=value + 1, reason=f"at {_size(root, value)}, {objection}")
+        roots = tuple(narrower if other.symbol == root.symbol else other for other in self.signature.roots)
+        self.signature = dataclasses.replace(self.signature, roots=roots)
+
+    def try_together(self, roots: Sequence[Root], value: int) -> None:
+        """Try several symbols at once."""
+        if len(roots) > 1 and (objection := self._objection(roots, value)):
+            self._require(_not_all(roots, value, objection))
 
 
 def without_wrong_sizes(trial: Trial) -> Signature:
     """Return a signature that refuses the sizes below 2 at which a module and its exported program differ."""
-    signature = trial.signature
+    narrower = _Narrower(trial)
     for value in (1, 0):
         groups = collections.defaultdict(list)
-        for root in signature.roots:
+        for root in narrower.signature.roots:
             if root.lowest <= value:
                 groups[trial.usual[root.symbol]].append(root)
-        limits = [limit for group in groups.values() for limit in _limits(trial, group, value)]
-        small = [root for group in groups.values() for root in group]
-        if value and len(groups) > 1 and not limits and (objection := _objection(trial, small, value)):
-            limits.append(_not_all(small, value, objection))
-        signature = functools.reduce(_with, limits, signature)
-    return signature
+        for group in groups.values():
+            for root in group:
+                narrower.try_alone(root, group, value)
+            narrower.try_together(group, value)
+        if value and len(groups) > 1:
+            narrower.try_together([root for root in narrower.signature.roots if root.lowest <= value], value)
+    return narrower.signature
