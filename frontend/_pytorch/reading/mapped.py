@@ -27,7 +27,7 @@ _INDEXING = "torch._dynamo._trace_wrapped_higher_order_op.ModIndex"
 
 def with_regions(nodes: Iterable[fx.Node]) -> Iterator[fx.Node | list[fx.Node]]:
     """Yield a graph's nodes, with a list for the calls within each outermost `vmap`. Its constants come before it."""
-    region, depth = [], 0
+    region, depth = list[fx.Node](), 0
     for node in nodes:
         if node.target is predispatch.lazy_load_decompositions:
             continue
