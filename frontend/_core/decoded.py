@@ -16,9 +16,10 @@ from gradkiln.ir.types import F32, TensorType
 
 
 class Decoded(NamedTuple):
-    """The note. `unrounded` is the same weight's storage in float32, and `group` is 0 if no activations are rounded.
+    """The note. `group` is 0 if no activations are rounded.
 
-    A narrow float is read from `unrounded`, since no kernel could absorb a decoding that is rounded once more.
+    A narrow float is read from `unrounded`, if it has that storage in float32, since no kernel could absorb a decoding
+    that is rounded once more.
     """
 
     name: str

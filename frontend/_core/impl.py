@@ -171,7 +171,8 @@ class TensorImpl:
         storage, (shape, strides, offset) = self.storage, self.layout
         # The stride of a unit axis addresses nothing, and changes as a sequence is cropped from a growing one.
         strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
-        signature = storage.dtype, shape, strides, self.is_view, storage.writable, storage.device
+        rounding = storage.decoded.group if storage.decoded else 0
+        signature = storage.dtype, shape, strides, self.is_view, storage.writable, storage.device, rounding
         self.binding = _shared(signature), storage.address + offset * storage.dtype.itemsize
         return self.binding
 

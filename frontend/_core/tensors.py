@@ -88,7 +88,7 @@ def read(tensor: TensorBase) -> Operand:
     type, decoded, edge = impl.type, impl.storage.decoded, impl.edge() if modes.grad_enabled else None
     if not type.dtype.is_narrow:
         data = impl.storage.read(impl.layout)
-    elif decoded:
+    elif decoded and decoded.unrounded:
         data = decoded.unrounded.read(impl.layout)
     else:
         data = converted(impl.storage.read(impl.layout), type, F32)

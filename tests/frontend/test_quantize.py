@@ -11,6 +11,7 @@ from exporting import exported
 import gradkiln as gk
 import gradkiln.nn.functional as F
 from gradkiln import nn
+from gradkiln._capture.entry import capture_call
 
 # The most that a scheme may add to normal weights, as a share of their norm.
 ERRORS = {"bf16": 0.002, "f16": 0.0003, "int8": 0.006, "int4": 0.085}
@@ -187,6 +188,20 @@ def test_adapters_get_the_gradients_of_a_float_model(jit):
 
     assert_same(jit(gradients)(small), gradients(decoded_twin(base, small)))
     assert [name for name, _ in small.named_parameters()] == ["0.bias", "2.bias"]
+
+
+@pytest.mark.parametrize(("scheme", "freeze"), [("int4", True), ("bf16", False)])
+def test_a_compiled_call_keeps_no_wide_weight_for_a_later_backward(scheme, freeze):
+    small, x = gk.quantize(nn.Linear(64, 48), scheme), gk.randn(2, 64, requires_grad=True)
+    assert [value.type.shape for value in capture_call(small, (x,)).graph.outputs] == [(2, 48)]
+    assert_same(*(gk.autograd.grad(run(x).square().sum(), x) for run in (gk.compile(small, freeze=freeze), small)))
+
+
+def test_a_weight_that_is_passed_to_a_compiled_function_still_rounds():
+    weight, x, linear = gk.quantize(nn.Linear(32, 4), "int8", "int8").weight, gk.randn(2, 32), gk.compile(F.linear)
+    plain = weight.numpy()
+    for each in (weight, gk.from_numpy(plain)):
+        assert_same(linear(x, each), F.linear(x, each))
 
 
 def test_gradients_pass_through_rounding_and_reach_scales_that_ask(jit):

@@ -21,7 +21,8 @@ _ROLES = {
 
 @record
 class HasSignature(Guard):
-    """The tensor has this `TensorImpl.bind` signature: dtype, shape, strides, is it a view, is it writable, device.
+    """The tensor has this `TensorImpl.bind` signature: dtype, shape, strides, is it a view, is it writable, device,
+    and how a quantised weight has activations rounded.
 
     Checking reads the source and the `address`, for later guards and the replay.
     """
@@ -39,7 +40,7 @@ class HasSignature(Guard):
 
     def now(self, roots: Roots) -> str:
         impl = self.source.read(roots)
-        was_view, was_writable, device = self.signature[3:]
+        was_view, was_writable, device, rounding = self.signature[3:]
         traits = [f"{impl.type} with strides {impl.layout.strides}"]
         if impl.is_view != was_view:
             traits.append("a view" if impl.is_view else "a base")
@@ -47,6 +48,8 @@ class HasSignature(Guard):
             traits.append("writable" if impl.storage.writable else "read-only")
         if impl.storage.device != device:
             traits.append(f"on {impl.storage.device}")
+        if impl.bind()[0][-1] != rounding:
+            traits.append("quantised in another way")
         return f"it is now {', '.join(traits)}"
 
 

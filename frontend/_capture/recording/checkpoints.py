@@ -49,8 +49,14 @@ def recipe_for(call: Node, wanted: Iterable[Value]) -> Recipe:
 
 
 def is_free(value: Value) -> bool:
-    """Whether a value takes no work, as a view or a constant does, and so is always made again."""
-    return value.node is not None and value.node.op.is_free
+    """Whether a value takes no work, as a view or a constant does, and so is always made again.
+
+    That goes for widened data too: its reader decodes it in registers, and to keep it would be to store it wide.
+    """
+    if (node := value.node) is None:
+        return False
+    is_widened = node.op is OPS["dequantize"] or (node.op is OPS["cast"] and node.inputs[0].type.dtype.is_narrow)
+    return node.op.is_free or is_widened
 
 
 def ancestry(value: Value, known: Container[Value]) -> Iterator[Value]:

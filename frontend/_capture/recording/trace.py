@@ -274,6 +274,8 @@ class Trace:
         is_argument, is_parameter = self.is_argument(tensor), getattr(type(tensor), "_is_parameter", False)
         layout = self.sizes.layout_of(tensor, self.path(tensor), is_argument=is_argument, is_parameter=is_parameter)
         window = self.memory.window(real.storage, real.bind()[1], layout)
+        # The program is handed only the decoded numbers.
+        window.decoded = real.storage.decoded and real.storage.decoded._replace(unrounded=None)
         impl = TensorImpl.new_base(window, layout, self, real.view_base.role)
         impl.grad, impl.is_view = UNREAD, real.is_view
         if real.view_base.edge is not None and real.is_leaf:
