@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
+import sys
 
 import llvmlite.binding as llvm
 
@@ -22,14 +24,18 @@ EXTENDED_TARGETS = {
     "x86-64-v4+bf16": ("avx512vnni", "avx512bf16"),
     "aarch64+dotprod": ("dotprod",),
 }
+# Every target, each after those that it is better than.
+CPU_TARGETS = tuple(name for level in TARGETS for name in (level, *EXTENDED_TARGETS) if name.partition("+")[0] == level)
 # A device also runs the PTX of any earlier architecture.
 GPU_TARGETS = tuple(f"sm_{number}" for number in (75, 80, 86, 89, 90, 100, 120))
+# Where Linux tells of AArch64's dot product: a key of `getauxval`, and a bit of its value.
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 
 def level_of(name: str) -> str:
     """Return the target that an extended one adds to, and any other itself."""
-    if name not in _TARGETS and name not in EXTENDED_TARGETS:
-        raise ValueError(f"unknown target {name!r}; the targets are {', '.join(TARGETS)}")
+    if name not in CPU_TARGETS:
+        raise ValueError(f"unknown target {name!r}; the targets are {', '.join(CPU_TARGETS)}")
     return name.partition("+")[0]
 
 
@@ -49,17 +55,26 @@ def host_family() -> list[str]:
 
 
 @functools.cache
+def host_features() -> dict[str, bool]:
+    """Return whether this processor has each of LLVM's features."""
+    features = dict(llvm.get_host_cpu_features())
+    if host_architecture() == "aarch64" and sys.platform == "linux":
+        features["dotprod"] = bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
+    return features
+
+
+@functools.cache
 def runnable_targets(*, extended: bool = False) -> list[str]:
     """Return the targets whose code this machine can run, the best last. The `extended` ones count if asked for."""
-    features = llvm.get_host_cpu_features()
+    features = host_features()
     levels = [name for name in host_family() if all(map(features.get, _TARGETS[name][1].split()))]
     extras = [name for name, needed in EXTENDED_TARGETS.items() if extended and all(map(features.get, needed))]
-    return [name for level in levels for name in (level, *extras) if level_of(name) == level]
+    return [name for name in CPU_TARGETS if level_of(name) in levels and name in (*levels, *extras)]
 
 
 def requested_target() -> str | None:
     """Return `GRADKILN_TARGET`, if it is set."""
     name = os.environ.get("GRADKILN_TARGET")
-    if name and name not in runnable_targets():
-        raise ValueError(f"GRADKILN_TARGET is {name!r}, but this machine can run only {', '.join(runnable_targets())}")
+    if name and name not in (runnable := runnable_targets(extended=True)):
+        raise ValueError(f"GRADKILN_TARGET is {name!r}, but this machine can run only {', '.join(runnable)}")
     return name or None

@@ -21,7 +21,7 @@ from gradkiln.runtime.artifact.container import Sealed
 from gradkiln.runtime.artifact.contents import Contents
 from gradkiln.runtime.artifact.shapes import axis_of, spell_axis, spell_range, spell_type
 from gradkiln.runtime.files import replace_file
-from gradkiln.runtime.targets import GPU_TARGETS, architecture_of, host_architecture
+from gradkiln.runtime.targets import GPU_TARGETS, architecture_of, host_architecture, level_of
 
 # These would clash with the example's file, or with `gradkiln_run` and `pthread_create`, which the library calls.
 _TAKEN_NAMES = ("main", "gradkiln", "pthread")
@@ -101,7 +101,7 @@ def _object_file(contents: Contents, graphs: Sequence[Graph], weights: Sealed, n
         source, steps[target] = emit_steps(graphs, named_target(target), prefix=f"t{number}k")
         kernels.append(source)
     contents = contents._replace(manifest=with_steps(contents.manifest, steps))
-    architecture, baseline = architecture_of(targets[0]), named_target(targets[0])
+    architecture, baseline = architecture_of(targets[0]), named_target(level_of(targets[0]))
     # The runtime must run on any processor of the architecture, if only to refuse it.
     if architecture == "x86_64":
         baseline = replace(baseline, cpu="x86-64")

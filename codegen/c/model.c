@@ -79,7 +79,7 @@ const model_tensor *model_state_at(size_t index) {
     return index < tables.block_count ? &tables.blocks[index].description : NULL;
 }
 
-/* Returns the number of the widest target that this processor runs, or -1. The widest is the last. */
+/* Returns the number of the best target that this processor runs, or -1. The best is the last. */
 static int choose_target(void) {
     int target = (int)tables.target_count - 1;
     while (target >= 0 && !processor_runs(tables.targets[target])) target--;

@@ -1,12 +1,13 @@
 /* Asks the processor what it can run. */
 #include "processor.h"
 
+#include <stdint.h>
+#include <string.h>
+
 #ifdef __x86_64__
 
 #include <cpuid.h>
 #include <immintrin.h>
-#include <stdint.h>
-#include <string.h>
 
 enum { EAX, EBX, ECX, EDX };
 
@@ -18,6 +19,9 @@ enum { MOVBE = 1 << 22, POPCNT = 1 << 23, OSXSAVE = 1 << 27, AVX = 1 << 28, F16C
 enum { BMI1 = 1 << 3, AVX2 = 1 << 5, BMI2 = 1 << 8 };
 enum { AVX512F = 1 << 16, AVX512DQ = 1 << 17, AVX512CD = 1 << 28, AVX512BW = 1 << 30 };
 #define AVX512VL (1u << 31)
+enum { AVX512VNNI = 1 << 11 };
+/* These are in its subleaf 1. */
+enum { AVXVNNI = 1 << 4, AVX512BF16 = 1 << 5 };
 
 #define EXTENDED_LEAF 0x80000001
 enum { LZCNT = 1 << 5 };
@@ -29,6 +33,14 @@ static bool has_features(uint32_t leaf, int which, uint32_t features) {
     int registers[4];
     __cpuidex(registers, (int)leaf, 0);
     return ((uint32_t)registers[which] & features) == features;
+}
+
+static bool has_later_features(uint32_t features) {
+    int registers[4];
+    __cpuidex(registers, STRUCTURED_LEAF, 0);
+    if (registers[EAX] < 1) return false;
+    __cpuidex(registers, STRUCTURED_LEAF, 1);
+    return ((uint32_t)registers[EAX] & features) == features;
 }
 
 /* This faults without OSXSAVE. */
@@ -49,18 +61,24 @@ static bool runs_v4(void) {
            system_saves(ZMM_STATE);
 }
 
+static bool runs_v4_vnni(void) { return runs_v4() && has_features(STRUCTURED_LEAF, ECX, AVX512VNNI); }
+
 bool processor_runs(const char *target) {
     if (!strcmp(target, "x86-64-v2")) return runs_v2();
     if (!strcmp(target, "x86-64-v3")) return runs_v3();
-    return !strcmp(target, "x86-64-v4") && runs_v4();
+    if (!strcmp(target, "x86-64-v3+vnni")) return runs_v3() && has_later_features(AVXVNNI);
+    if (!strcmp(target, "x86-64-v4")) return runs_v4();
+    if (!strcmp(target, "x86-64-v4+vnni")) return runs_v4_vnni();
+    return !strcmp(target, "x86-64-v4+bf16") && runs_v4_vnni() && has_later_features(AVX512BF16);
 }
 
 #else
 
-/* AArch64 has one target, which every processor runs. */
+#include <sys/auxv.h>
+
 bool processor_runs(const char *target) {
-    (void)target;
-    return true;
+    if (!strcmp(target, "aarch64")) return true;
+    return !strcmp(target, "aarch64+dotprod") && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
 }
 
 #endif

@@ -33,6 +33,10 @@ void __cpuidex(int registers[4], int leaf, int subleaf);
 #else
 /* <arm_acle.h> */
 void __isb(unsigned int option);
+/* <sys/auxv.h> */
+#define AT_HWCAP 16
+#define HWCAP_ASIMDDP (1 << 20)
+unsigned long getauxval(unsigned long key);
 #endif
 
 /* <pthread.h>, <sched.h> */

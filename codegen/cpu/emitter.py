@@ -71,6 +71,8 @@ class Module:
         width = 8 * self.target.vector_bytes
         # Naming the processor lets one object file hold functions for several.
         settings = f'"min-legal-vector-width"="{width}" "target-cpu"="{self.target.cpu}"'
+        if self.target.features:
+            settings += f' "target-features"="{self.target.features}"'
         attributes = f"attributes #0 = {{ noinline nounwind {settings} }}"
         return "\n".join([*map(str, self.functions), *self.declarations, attributes, ""])
 

@@ -17,6 +17,7 @@ from gradkiln.runtime.targets import (
     EXTENDED_TARGETS,
     architecture_of,
     host_architecture,
+    host_features,
     level_of,
     requested_target,
     runnable_targets,
@@ -68,7 +69,7 @@ def named_target(name: str) -> Target:
 @functools.cache
 def _native() -> Target:
     widest = named_target(runnable_targets()[-1])
-    features = llvm.get_host_cpu_features().flatten()
+    features = ",".join(f"{'+' if has else '-'}{name}" for name, has in sorted(host_features().items()))
     return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, widest.vector_bytes, widest.registers)
 
 

@@ -113,7 +113,7 @@ class _OnCpu(LoadedArtifact):
     backend = BACKENDS[CPU]
 
     def __init__(self, path: Path, contents: Contents) -> None:
-        runnable = runnable_targets()
+        runnable = runnable_targets(extended=True)
         if limit := requested_target():
             runnable = runnable[: runnable.index(limit) + 1]
         contents, target = _trusted_code(path, contents, runnable)

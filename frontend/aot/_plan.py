@@ -25,12 +25,13 @@ from gradkiln.ir.ops import OPS
 from gradkiln.ir.parser import parse_graph
 from gradkiln.ir.printer import format_graph, printable
 from gradkiln.ir.sizes import hint, is_symbolic
-from gradkiln.ir.types import Array, TensorType
+from gradkiln.ir.traits import Fusion
+from gradkiln.ir.types import BF16, I8, U8, Array, TensorType
 from gradkiln.passes.pipeline import run_passes
 from gradkiln.runtime.artifact.container import ArtifactError, bytes_of
 from gradkiln.runtime.artifact.contents import Contents, write_artifact
 from gradkiln.runtime.artifact.manifest import Binding, Entry, Manifest, Port, Tree
-from gradkiln.runtime.targets import GPU_TARGETS, TARGETS, host_family
+from gradkiln.runtime.targets import CPU_TARGETS, GPU_TARGETS, host_family, level_of
 from gradkiln.runtime.version import VERSION
 
 
@@ -44,11 +45,11 @@ class Plan(NamedTuple):
 
 
 def chosen_targets(names: Sequence[str] | str | None) -> list[str]:
-    """Return the targets that the user names, the widest last, or else all of this machine's architecture."""
+    """Return the targets that the user names, the best last, or else all of this machine's architecture."""
     if names is None:
         names = host_family()
     names = [names] if isinstance(names, str) else list(names)
-    known = (*TARGETS, *GPU_TARGETS)
+    known = (*CPU_TARGETS, *GPU_TARGETS)
     unknown = [name for name in names if name not in known]
     if unknown or not names:
         problem = f"unknown target {unknown[0]!r}" if unknown else "no target is given"
@@ -188,8 +189,19 @@ def simplified(plan: Plan) -> Plan:
     return Plan(manifest, graphs, plan.state, constants.arrays)
 
 
+def _with_extensions(targets: Sequence[str], graphs: Sequence[Graph]) -> tuple[str, ...]:
+    """Add to each target its versions with dot-product instructions, if a product has use for those."""
+    products = [node for graph in graphs for node in graph.nodes if node.op.fusion is Fusion.GEMM]
+    factors = [{x.type.dtype for x in node.inputs[:2]} for node in products if node.types[0].dtype not in (U8, I8)]
+    useful = {"bf16"} if {BF16} in factors else set()
+    if any(dtypes <= {U8, I8} for dtypes in factors):
+        useful |= {"vnni", "dotprod"}
+    added = [name for name in CPU_TARGETS if level_of(name) in targets and name.partition("+")[2] in useful]
+    return tuple(chosen_targets([*targets, *added]))
+
+
 def _without_code(plan: Plan, targets: Sequence[str]) -> tuple[Contents, list[Graph]]:
-    manifest = replace(plan.manifest, producer=f"gradkiln {VERSION}", targets=tuple(targets))
+    manifest = replace(plan.manifest, producer=f"gradkiln {VERSION}", targets=_with_extensions(targets, plan.graphs))
     contents = Contents(manifest, plan.state, plan.constants, [format_graph(g).encode() for g in plan.graphs], {})
     return contents, [run_passes(graph, first="fuse") for graph in plan.graphs]
 
@@ -204,7 +216,7 @@ def save_artifact(plan: Plan, targets: Sequence[str], path: Path) -> None:
     """Generate the code of a simplified program, and write the artifact."""
     contents, graphs = _without_code(plan, targets)
     code, steps = {}, {}
-    for name in targets:
+    for name in contents.manifest.targets:
         if name in GPU_TARGETS:
             modules, steps[name] = _cuda_steps(graphs, name)
             code[name] = json.dumps(modules).encode(), b""

@@ -17,7 +17,7 @@ from gradkiln.cli import artifacts, cache, demo
 from gradkiln.cli.errors import CommandError
 from gradkiln.cli.ranges import SizeRange, parse_range
 from gradkiln.ir.sizes import SizeError
-from gradkiln.runtime.targets import TARGETS, requested_target
+from gradkiln.runtime.targets import CPU_TARGETS, requested_target
 
 _SOURCES = (
     "file.py:name or package.module:name (a function, a compiled step, a module of gradkiln's or PyTorch's, or a "
@@ -125,7 +125,7 @@ def _add_artifact_commands(commands: Any) -> None:
     parser.add_argument("--activations", choices=("int8",), help="with --quantize: round what the weights multiply too")
     summary = "with --quantize: a weight or a submodule to leave alone"
     parser.add_argument("--skip", action="append", default=[], metavar="NAME", help=summary)
-    targets = f"any of {', '.join(TARGETS)}; default: all of this architecture"
+    targets = f"any of {', '.join(CPU_TARGETS)}; default: all of this architecture"
     parser.add_argument("--target", dest="targets", nargs="+", action="extend", default=[], metavar="CPU", help=targets)
     parser.add_argument("--emit", choices=("artifact", "c"), default="artifact", help="default: %(default)s")
     parser.add_argument("--name", default="model", help="of the C library and its functions; default: %(default)s")
