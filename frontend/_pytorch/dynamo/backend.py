@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.utils import flatten_graph_inputs
+from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.aot_autograd import aot_module_simplified
 
 from gradkiln._capture.function import is_eager_by_environment
@@ -17,7 +18,7 @@ from gradkiln._pytorch.dynamo import nodes
 from gradkiln._pytorch.dynamo.compiling import Roles, Split
 from gradkiln._pytorch.dynamo.inputs import Input, inputs_of
 from gradkiln._pytorch.dynamo.options import Options, checked_options, forget_reports, report_lacking
-from gradkiln._pytorch.dynamo.overlap import Aliasing
+from gradkiln._pytorch.dynamo.overlap import Aliasing, Effects
 from gradkiln._pytorch.dynamo.saving import partition
 from gradkiln.runtime import collector, signals
 
@@ -34,8 +35,7 @@ class _Compilers:
         self._name = code[0].co_qualname if code else "graph"
         # In training, the number of the forward graph's outputs that precede those which it saves.
         self._saved_from: int | None = None
-        # The places of the inputs that the graph may write to.
-        self.written: Sequence[int] = ()
+        self.effects = Effects()
 
     def partition(self, joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **hints: Any) -> Any:
         """Return the forward and the backward graph."""
@@ -58,11 +58,13 @@ class _Compilers:
             metadata = torch._guards.TracingContext.get().fw_metadata
             # No backward program writes to what was saved, so `retain_graph` always works.
             metadata.bw_donated_idxs = []
-            self.written = [place for place, each in enumerate(metadata.input_info) if each.mutates_data]
+            written = [place for place, each in enumerate(metadata.input_info) if each.mutates_data]
             if is_as_given:
                 roles = roles._replace(weights=self._weights(inputs, examples, metadata.static_input_indices))
-            elif self.written:
-                self.written = range(len(self._given))
+            elif written:
+                written = list(range(len(self._given)))
+            kinds = {each.output_type for each in metadata.output_info}
+            self.effects = Effects(written, bool(kinds & {OutputType.is_input, OutputType.alias_of_input}))
         return Split(module).compiled(self._name, roles, self._options)
 
     def _only_saved(self, graph: fx.Graph) -> set[fx.Node]:
@@ -126,8 +128,8 @@ def compile_fx_graph(
     def compile_for(inputs: Sequence[Any]) -> Callable[..., Any]:
         return _through_aot_autograd(module, inputs, _Compilers(given, checked, is_traced=False))
 
-    if compilers.written:
-        compiled = Aliasing(module, compilers.written, examples, compiled, compile_for, checked).call
+    if compilers.effects.written:
+        compiled = Aliasing(module, compilers.effects, examples, compiled, compile_for, checked).call
 
     def call(*inputs: Any) -> Any:
         return module(*inputs) if modes.eager else compiled(*inputs)

@@ -124,6 +124,7 @@ class Results:
     def __init__(self, *, may_have_room: bool) -> None:
         self._may_have_room = may_have_room
         self._blocks: list[_Block] = []
+        self._is_first = True
 
     def take(self, geometry: Geometry) -> Any:
         """Return a tensor whose memory nothing else refers to."""
@@ -140,5 +141,6 @@ class Results:
             block = _Block(nbytes)
             blocks = [block, *[old for old in blocks if old.nbytes >= nbytes][: _RECYCLED - 1]]
         tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(block.storage, offset, shape, strides)
-        self._blocks = blocks
+        # Dynamo's first graph often serves one call, before the sizes vary. It must not keep a model's activations.
+        self._blocks, self._is_first = [] if self._is_first else blocks, False
         return tensor

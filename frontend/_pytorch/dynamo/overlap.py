@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
 from gradkiln._capture.cache import MISSES_BEFORE_WARNING
 from gradkiln._pytorch.dynamo.geometry import span
@@ -19,6 +20,13 @@ from gradkiln._pytorch.dynamo.inputs import attributes_of, inputs_of
 from gradkiln._pytorch.dynamo.options import Options, report_lacking
 
 Compiled = Callable[..., Any]
+
+
+class Effects(NamedTuple):
+    """The places of the inputs that a graph may write to, and whether it returns any input or a view of one."""
+
+    written: Collection[int] = ()
+    returns_inputs: bool = False
 
 
 def _has_address(obj: Any) -> bool:
@@ -35,7 +43,7 @@ def _form(obj: Any) -> Hashable:
 
 
 class Aliasing:
-    """Chooses what runs each call of Dynamo's `module`, whose inputs at some places are `written`.
+    """Chooses what runs each call of Dynamo's `module`, which writes to inputs.
 
     The module's attributes count as its first inputs. `compiled` is what AOTAutograd has made of the `examples`, and
     `compile_for` asks it again.
@@ -44,14 +52,15 @@ class Aliasing:
     def __init__(
         self,
         module: fx.GraphModule,
-        written: Collection[int],
+        effects: Effects,
         examples: Sequence[Any],
         compiled: Compiled,
         compile_for: Callable[[Sequence[Any]], Compiled],
         options: Options,
     ) -> None:
         self._module, self._compiled, self._compile_for = module, compiled, compile_for
-        self._written, self._options = frozenset(written), options
+        self._written, self._returns_inputs = frozenset(effects.written), effects.returns_inputs
+        self._options = options
         self._attributes = tuple(attributes_of(module).values())
         given, examples = inputs_of(module, examples), (*self._attributes, *examples)
         self._places = [place for place, example in enumerate(examples) if _has_address(example)]
@@ -100,16 +109,23 @@ class Aliasing:
         if any(a.dtype is not b.dtype or a.untyped_storage() is not b.untyped_storage() for a, b in pairs):
             return self._left_to_pytorch("in another dtype or through another storage")
         sharing = self._sharing(inputs)
+        if sharing and self._returns_inputs:
+            # AOTAutograd merges such inputs into one tensor, and would take the returned views of that.
+            return self._left_to_pytorch("and returns a view of an input")
         if sharing == self._traced_sharing:
             return self._compiled
         key = sharing, tuple(map(_form, inputs))
         if key not in self._by_sharing:
             if len(self._by_sharing) >= MISSES_BEFORE_WARNING:
                 return self._left_to_pytorch("in ever new ways")
-            self._by_sharing[key] = self._compile_for(arguments)
+            try:
+                self._by_sharing[key] = self._compile_for(arguments)
+            except (DataDependentOutputException, DynamicOutputShapeException):
+                # Only Dynamo can give symbols to the sizes and the numbers that come from data.
+                self._by_sharing[key] = self._left_to_pytorch("in a new way, and that takes sizes from data")
         return self._by_sharing[key]
 
     def _left_to_pytorch(self, how: str) -> Compiled:
-        what = f"a call that writes to an input whose memory another shares {how}"
+        what = f"a call that writes to an input that shares memory with another {how}"
         report_lacking({what: None}, self._options)
         return self._module  # type: ignore[no-any-return]

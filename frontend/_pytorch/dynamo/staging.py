@@ -79,8 +79,10 @@ class Stages:
         return node in self.of and node not in self.in_pytorch
 
     def is_formula(self, node: fx.Node) -> bool:
-        """Whether the node asks for a size that symbols give, so that it does not need its tensor."""
-        if not _is_query(node) or node.args[0] in self.in_pytorch:
+        """Whether the node gets a size that symbols give, so that it does not need its operand."""
+        # A nested region returns the sizes that it saves for its backward pass.
+        is_returned = node.target is operator.getitem and nodes.is_number(node)
+        if not (is_returned or _is_query(node)) or node.args[0] in self.in_pytorch:
             return False
         return nodes.symbols_in(node) <= self.sources.keys()
 
@@ -123,7 +125,7 @@ class Stages:
 
     def _floats(self, node: fx.Node) -> bool:
         if node.target is operator.getitem:
-            return node.args[0] not in self.of
+            return node.args[0] not in self.of or self.is_formula(node)
         is_arithmetic = _is_query(node) or (nodes.is_number(node) and not nodes.is_op(node))
         return node.op == "get_attr" or is_arithmetic or nodes.is_view(node)
 

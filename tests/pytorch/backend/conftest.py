@@ -12,6 +12,8 @@ def fresh(monkeypatch):
     logger = logging.getLogger("torch.__trace")
     monkeypatch.setattr(logger, "propagate", True)
     monkeypatch.setattr(logger, "handlers", [])
+    # No test may find a C++ compiler.
+    monkeypatch.setenv("PATH", "")
     torch.compiler.reset()
     torch.manual_seed(0)
 

@@ -1,9 +1,13 @@
 """The tensors and the numbers that enter and leave a compiled function, at fixed sizes and at varying ones."""
 
+import gc
+
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
+from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 from torch_backend import LAYOUTS, check, check_training, compiled  # noqa: E402
 
@@ -39,7 +43,8 @@ def test_views_among_the_outputs_share_memory_as_in_pytorch(requires_grad):
 
 def test_outputs_belong_to_the_caller():
     function, x = compiled(lambda x: x + 1), torch.zeros(1 << 16)
-    holders = [lambda y: y, lambda y: y[5:], lambda y: y.untyped_storage(), lambda y: y.numpy()]
+    function(x)
+    holders = [lambda y: y, lambda y: y[5:], lambda y: y.untyped_storage(), lambda y: y.numpy(), np.from_dlpack]
     for hold in holders:
         held = hold(function(x))
         for _ in range(3):
@@ -52,6 +57,15 @@ def test_outputs_belong_to_the_caller():
     function(x).share_memory_()
     assert not any(function(x).is_shared() for _ in range(2))
     assert len({function(x).data_ptr() for _ in range(5)}) == 1
+
+
+def test_memory_is_kept_from_the_second_call_until_a_reset():
+    function, x = compiled(lambda x: x + 1), torch.zeros(1 << 16)
+    first, second = (StorageWeakRef(function(x).untyped_storage()) for _ in range(2))
+    assert first.expired() and not second.expired()
+    torch.compiler.reset()
+    gc.collect()
+    assert second.expired()
 
 
 # Sizes and numbers.

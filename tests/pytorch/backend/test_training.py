@@ -77,6 +77,17 @@ def test_a_compiled_optimizer_follows_its_parameters_into_another_layout():
         assert_close(models[0].state_dict(), models[1].state_dict())
 
 
+def test_nested_regions_at_sizes_that_vary():
+    @torch.compiler.nested_compile_region
+    def block(x):
+        return x.sin().mean(0) * x
+
+    def function(x):
+        return block(block(x))
+
+    check(compiled(function, True), function, lambda: [torch.randn(3, 4, requires_grad=True)])
+
+
 def test_compiled_autograd(graphs):
     model = nn.Linear(3, 2)
     with torch._dynamo.compiled_autograd._enable(compiled):

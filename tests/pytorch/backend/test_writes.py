@@ -37,6 +37,31 @@ def test_inputs_that_overlap_only_in_some_calls(order):
         check(ours, function, lambda: [(base := torch.randn(12))[first : first + 4], base[second : second + 4]])  # noqa: B023
 
 
+def test_a_view_of_an_input_that_overlaps_another():
+    def function(x, y):
+        y.add_(1)
+        return x[1]
+
+    def make():
+        base = torch.randn(3, 3)
+        return [base.T, base[1:]]
+
+    with pytest.warns(UserWarning, match="returns a view of an input"):
+        check(compiled(function, strict=False), function, make)
+
+
+def test_a_new_overlap_beside_sizes_that_come_from_data():
+    def function(x, y):
+        x.add_(1)
+        return y[y > 0].sum()
+
+    ours = compiled(function, strict=False)
+    with pytest.warns(UserWarning, match="gradkiln cannot compile") as caught:
+        check(ours, function, lambda: [torch.randn(4), torch.randn(4)])
+        check(ours, function, lambda: [(base := torch.randn(5))[1:], base[:4]])
+    assert "in a new way" in str(caught[-1].message)
+
+
 def test_interleaved_inputs_are_both_written():
     def function(x, y):
         x.add_(1)
