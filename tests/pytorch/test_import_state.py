@@ -175,10 +175,10 @@ def test_a_count_of_calls_is_warned_of_and_the_model_is_left_as_it_was():
         self.width = x.shape[0]
         return x * self.steps
 
-    model = module_of(forward, steps=0).eval()
+    model = module_of(forward, steps=0, width=0).eval()
     with pytest.warns(UserWarning, match="change the number steps") as caught:
         gk.from_torch(model, (torch.ones(2),))
-    assert len(caught) == 1 and model.steps == 0 and not hasattr(model, "width")
+    assert len(caught) == 1 and model.steps == model.width == 0
 
 
 def test_the_callers_modes_are_no_part_of_the_model():

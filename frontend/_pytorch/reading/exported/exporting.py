@@ -21,7 +21,7 @@ from gradkiln._pytorch.reading.exported.observer import Observer
 from gradkiln._pytorch.reading.exported.programs import Export
 from gradkiln._pytorch.reading.exported.results import exportable
 
-_BLAMES_OBSERVER = re.compile(r"Caused by: .* in __torch_function__")
+_BLAMES_OBSERVER = re.compile(r"Caused by: .* in __torch_function__.*")
 # What to add to PyTorch's own message, by a phrase in it.
 _ADVICE = {
     "not a known type": "If that is a cache, pass use_cache=False among the examples",
@@ -44,7 +44,7 @@ def _explained(error: Exception) -> str:
     for frame, inner in itertools.pairwise(frames):
         if inner.name.endswith(("torch_function__", "torch_function")):
             blame = f"Caused by: {frame.filename}:{frame.lineno}, in {frame.line}"
-            text = "\n".join(blame if _BLAMES_OBSERVER.match(line) else line for line in text.splitlines())
+            text = blame.join(_BLAMES_OBSERVER.split(text))
             break
     advice = "".join(f"\n{advice}" for phrase, advice in _ADVICE.items() if phrase in text)
     return f"{type(error).__name__}: {text}{advice}"

@@ -42,7 +42,10 @@ def _traced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
     So a `no_grad` within the Function would seem to last until the end of the model.
     """
-    returned = function(*args, **kwargs)
+    fake_mode = torch._guards.detect_fake_mode()
+    # In PyTorch 2.9, the cache of fake results fails on a saved result whose sizes vary.
+    with mock.patch.object(fake_mode, "cache_enabled", False) if fake_mode else contextlib.nullcontext():
+        returned = function(*args, **kwargs)
     torch.set_grad_enabled(torch.is_grad_enabled())
     return returned
 
@@ -99,7 +102,8 @@ class Functions:
             function, _, *operands = args
             return function(*operands)
         inputs = [x for x in args if isinstance(x, torch.Tensor)]
-        if not (inputs and torch.is_grad_enabled()):
+        # A checkpoint that is not reentrant may have a Function too, which only saves its inputs.
+        if not (inputs and torch.is_grad_enabled()) or cls.__module__ == CheckpointFunction.__module__:
             return _traced(_run, cls, *args, **kwargs)
         if kwargs or torch.is_autocast_enabled("cpu") or not _can_run_later(cls, args):
             return _marked_as_lost(_traced(_run, cls, *args, **kwargs), inputs)

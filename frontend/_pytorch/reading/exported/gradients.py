@@ -10,10 +10,11 @@ import inspect
 import itertools
 import linecache
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import fx
 
 from gradkiln._pytorch.reading.exported import functions
@@ -27,9 +28,8 @@ def _subclasses(cls: Any) -> Iterator[Any]:
         yield from _subclasses(subclass)
 
 
-def _function_lines() -> set[tuple[str, int | None]]:
-    """Return the lines in the `forward` of each Function that exists."""
-    codes = (getattr(inspect.unwrap(cls.forward), "__code__", None) for cls in _subclasses(torch.autograd.Function))
+def _forward_lines(classes: Iterable[Any]) -> set[tuple[str, int | None]]:
+    codes = (getattr(inspect.unwrap(cls.forward), "__code__", None) for cls in classes)
     return {(code.co_filename, line) for code in codes if code for _, _, line in code.co_lines()}
 
 
@@ -43,14 +43,17 @@ class _Finder:
     """Judges nodes by the frames of `forward` methods that made them."""
 
     def __init__(self) -> None:
-        self._lines = _function_lines()
+        self._lines = _forward_lines(_subclasses(torch.autograd.Function))
+        self._reentrant = _forward_lines([torch.utils.checkpoint.CheckpointFunction])
 
     def _is_function(self, frames: Sequence[tuple[str, ...]], modules: int) -> Iterator[bool]:
         for place, (file, line, name, _) in enumerate(frames):
             # The class may not exist in the process that reads a file, and nor may its source.
             may_be = name == "forward" and len(frames) > modules and place > 0
             is_applied = may_be and (".apply(" in frames[place - 1][3] or _is_in_static_method(file, int(line)))
-            yield is_applied or (file, int(line)) in self._lines
+            # Of checkpoints, only the reentrant kind runs without history.
+            is_harmless = file == torch.utils.checkpoint.__file__ and (file, int(line)) not in self._reentrant
+            yield not is_harmless and (is_applied or (file, int(line)) in self._lines)
 
     def culprit(self, node: fx.Node) -> str | None:
         frames = _FRAME.findall(node.meta.get("stack_trace") or "")
