@@ -23,6 +23,8 @@ _E = TypeVar("_E", bound=Expr)
 LARGEST_CODE = 127
 # A smaller scale would be denormal, and too coarse to keep the codes within their range.
 _LEAST_SCALE = float(np.finfo(np.float32).tiny)
+# The last place of this float32 is 1. So adding it rounds a small number, and leaves that integer in the low bits.
+_ROUNDER = 1.5 * 2**23
 
 
 def block_of(shape: Shape, counts: Shape) -> Shape:
@@ -47,6 +49,13 @@ def _blockwise(op: str, x: _E, y: _E) -> _E:
     if all(count == 1 or count == size for size, count in zip(x.shape, y.shape, strict=True)):
         return x.zip(op, y)
     return x.reshape(_split(x.shape, y.shape)).zip(op, y.reshape(_split(y.shape, y.shape))).reshape(x.shape)
+
+
+def _spread(y: _E, shape: Shape) -> _E:
+    """Repeat each element of `y` over its block."""
+    if all(count == 1 or count == size for size, count in zip(shape, y.shape, strict=True)):
+        return y.broadcast(shape)
+    return y.reshape(_split(y.shape, y.shape)).broadcast(_split(shape, y.shape)).reshape(shape)
 
 
 def _blockwise_arrays(function: Any, x: Array, y: Array) -> None:
@@ -122,10 +131,19 @@ def _quantize(x: Array, scales: Array, zeros: Array) -> Any:
     return np.where(np.isnan(numbers), 0, numbers.clip(limits.min, limits.max)).astype(zeros.dtype)
 
 
+def rounded_codes(steps: _E, zeros: _E) -> _E:
+    """Round, add the zero points and saturate. Each line is one instruction, since a GEMM's epilogue waits for all."""
+    zero = _spread(zeros.cast(I32), steps.shape)
+    lowest, highest = ((extreme(zeros.dtype, highest=end) - zero).cast(F32) for end in (False, True))
+    if zeros.dtype.is_signed:
+        steps = steps.eq(steps).where(steps, (-zero).cast(F32))
+    steps = (steps > lowest).where(steps, lowest)
+    steps = (steps < highest).where(steps, highest)
+    return ((steps + _ROUNDER).apply("bitcast", dtype=I32) + zero).cast(zeros.dtype)
+
+
 def _quantize_parts(x: Expr, scales: Expr, zeros: Expr) -> Expr:
-    numbers = _blockwise("add", _blockwise("div", x, scales.cast(F32)).apply("rint"), zeros.cast(F32))
-    lowest, highest = (extreme(zeros.dtype, highest=end) for end in (False, True))
-    return numbers.zip("maximum", lowest).zip("minimum", highest).cast(zeros.dtype)
+    return rounded_codes(_blockwise("div", x, scales.cast(F32)), zeros)
 
 
 def _group_counts(shape: Shape, axis: int, group: Dim) -> Shape:

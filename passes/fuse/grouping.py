@@ -20,6 +20,7 @@ from gradkiln.ir.layout import Layout, coalesce, dense, is_reshape
 from gradkiln.ir.sizes import possible
 from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.traits import Fusion
+from gradkiln.ir.types import BOOL
 from gradkiln.passes.fuse.items import Edge, Item
 
 # Past these, a kernel runs out of address registers, or takes long to compile, and saves little more.
@@ -104,6 +105,20 @@ def _row_domains(items: list[Item]) -> dict[Item, Domain]:
     return domains
 
 
+def _narrowings(items: list[Item]) -> set[Item]:
+    """Find the items that would end a GEMM's epilogue well, since they cast its results to one or two bytes."""
+    epilogues: set[Item | Value] = set()
+    found = set()
+    for item in items:
+        sources = [o for o in item.operands if o.source in epilogues and is_reshape(o.layout, o.type.numel)]
+        if item.node.op.fusion is Fusion.GEMM or (item.node.op.is_elementwise and sources):
+            epilogues.add(item)
+            dtype = item.node.types[0].dtype
+            if sources and dtype is not BOOL and dtype.itemsize <= 2 < sources[0].type.dtype.itemsize:
+                found.add(item)
+    return found
+
+
 def _spreads_rows(layout: Layout, rows: Domain) -> bool:
     """Whether `layout` repeats each row's value over that row."""
     return coalesce(layout) == coalesce(dense(rows.row_shape).broadcast(rows.sizes))
@@ -114,9 +129,13 @@ class _Grouper:
         self.written = written
         self.groups: dict[Item, _Group] = {}
         self.row_domains = _row_domains(items)
+        self.narrowings = _narrowings(items)
 
     def streamed_form(self, item: Item, group: _Group, uses: list[tuple[Item, int]]) -> _Form | None:
         """Return the form in which `group` can take the item's elements from registers, if there is one."""
+        if item in self.narrowings and group.form.anchor and group.form.anchor.node.op.fusion is Fusion.GEMM:
+            # Its own GEMM could not follow it into this kernel, and would have to store wider results.
+            return None
         form: _Form | None = group.form
         for consumer, index in uses:
             operand = consumer.operands[index]

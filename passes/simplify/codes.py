@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
+
+import numpy as np
 
 from gradkiln.ir.graph import Node, Symbol, Value
 from gradkiln.ir.layout import Layout, compose, dense
@@ -18,6 +21,9 @@ _REACH = 10
 _LEAST_SCALE, _LARGEST_SCALE = 1e-30, 1e30
 # These commute with a function of each element that never decreases.
 _ORDER_KEEPING = {OPS[name] for name in ("view", "copy", "update", "concat", "max", "min", "maximum", "minimum")}
+# How a bound on the magnitude of a result follows from those of the operands, and one that is far from overflow.
+_BOUNDS: dict[str, Callable[[list[float]], float]] = {"add": sum, "mul": math.prod, "cast": max, "where": max}
+_FINITE = 1e36
 
 
 class Codes(NamedTuple):
@@ -68,7 +74,31 @@ def with_sign(codes: Symbol, dtype: DType) -> Symbol:
     if codes.dtype is dtype:
         return codes
     root, layout = source_of(codes)
+    node = root.value.node
+    if node and node.op is OPS["xor"] and fill_of(Symbol(root.builder, node.inputs[1])) in (128, -128):
+        cast = node.inputs[0].node
+        if cast and cast.op is OPS["cast"] and cast.inputs[0].type.dtype is dtype:
+            return Symbol(root.builder, cast.inputs[0]).view(layout)
     return root.cast(dtype).zip("xor", 128).view(layout)
+
+
+def _magnitude(value: Value, reach: int) -> float:
+    """Return a bound on the magnitude of a simplified value. It is infinite, or NaN, if there is none."""
+    root = value.source()[0]
+    node = root.node
+    if not root.type.dtype.is_floating_point:
+        return 256.0**root.type.dtype.itemsize
+    if node and (node.op.is_fill or node.op.is_constant):
+        return float(np.abs(node.attrs.get("value", 0)).max())
+    if not node or not reach or node.op.name not in _BOUNDS or root.type.dtype.is_narrow:
+        return math.inf
+    bounds = [_magnitude(operand, reach - 1) for operand in node.inputs]
+    return _BOUNDS[node.op.name](bounds) if all(bound < _FINITE for bound in bounds) else math.inf
+
+
+def is_finite(x: Symbol) -> bool:
+    """Whether a value provably is, as one that follows from integers and constants by a few sums and products is."""
+    return _magnitude(x.value, _REACH) < _FINITE
 
 
 class Tracer:
@@ -145,13 +175,16 @@ class Tracer:
         zeros, scales = inner.zeros.reshape((1,) * len(shape)), inner.scales and inner.scales.reshape((1,) * len(shape))
         return Codes(zeros.broadcast(shape).apply("update", inner.codes, **node.attrs), zeros, scales)
 
-    def requantized(self, node: Node) -> Symbol | None:
+    def scale(self, quantize: Node) -> float | None:
+        """Return the scale of a `quantize`, if it has only one, which is known, positive and of no extreme size."""
+        scales = self._symbols[quantize.inputs[1]]
+        scale = None if quantize.types[0].is_empty else fill_of(_compact(scales.cast(F32)))
+        return scale if scale is not None and _LEAST_SCALE < scale < _LARGEST_SCALE else None
+
+    def requantized(self, node: Node, scale: float) -> Symbol | None:
         """Return the result of a `quantize` from codes whose numbers were only moved and compared, as in pooling."""
-        scales, zeros = (self._symbols[value] for value in node.inputs[1:])
-        if node.types[0].is_empty:
-            return None
-        scale, zero = fill_of(_compact(scales.cast(F32))), fill_of(_compact(zeros))
-        if scale is None or zero is None or not _LEAST_SCALE < scale < _LARGEST_SCALE:
+        zeros = self._symbols[node.inputs[2]]
+        if (zero := fill_of(_compact(zeros))) is None:
             return None
 
         def codes_of(value: Value, reach: int) -> Symbol | None:

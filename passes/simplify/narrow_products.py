@@ -19,9 +19,10 @@ from gradkiln.ir.op import Op
 from gradkiln.ir.ops import OPS, channels_last, winograd
 from gradkiln.ir.ops.channels_last import Windows
 from gradkiln.ir.ops.products import as_columns, as_rows
+from gradkiln.ir.ops.quantization import rounded_codes
 from gradkiln.ir.sizes import Dim, possible
 from gradkiln.ir.types import F32, I8, I32, U8, Shape
-from gradkiln.passes.simplify.codes import Codes, Tracer, with_sign
+from gradkiln.passes.simplify.codes import Codes, Tracer, is_finite, with_sign
 from gradkiln.passes.simplify.movement import fill_of
 
 # Up to so many terms, no sum of products of centred bytes leaves the range of int32.
@@ -63,20 +64,26 @@ class NarrowProducts:
         self._tracer = Tracer(symbols)
         # The products that became integer ones.
         self._of_bytes: set[Node] = set()
+        # The nodes that depend on one with scales, and so differ from eager mode in rounding anyway.
+        self._rounded: set[Node | None] = set()
 
     def emit(self, node: Node, operands: list[Symbol]) -> Symbol | None:
         """Return what stands for a node, if a rule applies."""
+        if self._rounded and any(value.node in self._rounded for value in node.inputs):
+            self._rounded.add(node)
         if node.op is OPS["quantize"]:
-            return self._tracer.requantized(node)
+            return self._quantize(node, operands[0], operands[2])
         if node.op is OPS["dequantize"]:
             return self._unsigned(node, *operands)
         if (node.op is not OPS["matmul"] and node.op not in _CONVOLUTIONS) or node.types[0].is_empty:
             return None
-        if node.op in _CONVOLUTIONS:
-            return self._integer_convolution(node) or self._bfloat16_convolution(node, operands)
-        if product := self._integer_matmul(node):
+        if product := self._integer_convolution(node) if node.op in _CONVOLUTIONS else self._integer_matmul(node):
             self._of_bytes.add(node)
+            if product.dtype is F32:
+                self._rounded.add(node)
             return product
+        if node.op in _CONVOLUTIONS:
+            return self._bfloat16_convolution(node, operands)
         narrow = self._bfloat16_matrices(node)
         return narrow and as_rows(narrow[0]).contract(as_columns(narrow[1]))
 
@@ -84,6 +91,18 @@ class NarrowProducts:
         """Return the matrices whose contraction a `matmul` is, unless it needs an epilogue too."""
         a, b = (self._symbols[value] for value in matmul.inputs)
         return None if matmul in self._of_bytes else self._bfloat16_matrices(matmul) or (a, b)
+
+    def _quantize(self, node: Node, x: Symbol, zeros: Symbol) -> Symbol | None:
+        if (scale := self._tracer.scale(node)) is None:
+            return None
+        if codes := self._tracer.requantized(node, scale):
+            return codes
+        if node not in self._rounded:
+            return None
+        # A division would take longer than the sums of a shallow product. Unsigned codes, which the next product
+        # wants, differ from signed ones only in what NaN becomes.
+        dtype = U8 if is_finite(x) else zeros.dtype
+        return with_sign(rounded_codes(x * (1 / scale), with_sign(zeros, dtype)), zeros.dtype)
 
     def _unsigned(self, node: Node, codes: Symbol, scales: Symbol, zeros: Symbol) -> Symbol | None:
         """Read signed activations as a product would, so that a residual connection needs no second copy of them."""

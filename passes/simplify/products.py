@@ -44,7 +44,9 @@ def simpler_contraction(a: Symbol, b: Symbol, *, depth: int) -> Symbol | None:
     last_of_a, last_of_b = sizes[-1] if sizes else (1, 1)
     if last_of_b == 1 and columns > 1:
         return b.contract(a, depth)
-    if rows > 1 and terms > 1 and columns >= _FEWEST_COLUMNS and last_of_a == 1 and possible(last_of_b > 1):
+    # Words repay even one row: a reduction would have to widen each of their terms.
+    has_rows = rows > 1 or (a.dtype.itemsize == 1 and is_in_words(a.dtype, b.dtype) and b.is_constant)
+    if has_rows and terms > 1 and columns >= _FEWEST_COLUMNS and last_of_a == 1 and possible(last_of_b > 1):
         return None
     # Little or nothing is reused, and a reduction reads each operand once.
     shape = broadcast_shapes(a.shape[:-depth], b.shape[:-depth])

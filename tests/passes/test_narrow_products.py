@@ -204,11 +204,27 @@ def test_activations_stay_bytes_through_padding_pooling_and_residual_connections
     x = x.view(Layout((2, 32, 12, 12, 3, 3), (*outer, 2 * line, 2, line, 1))).reduce("max", [4, 5])
     x = rounded(x.reshape((2, 32, 12, 12)).apply("relu"), 16)
     y = rounded(layer(x, 3, padding=1).zip("maximum", 0), 2**14)
-    y = rounded(layer(y, 1), 2**20)
+    x, y = rounded(layer(x, 1), 2**14), rounded(layer(y, 1), 2**20)
     graph = program.check((x + y).apply("quantize", x.full(2**20, ones), x.full(0, ones._replace(dtype=U8))), sizes=[0])
-    assert factors(graph) == [{U8, I8}] * 3 and stored(graph) <= {U8, I8}
+    assert factors(graph) == [{U8, I8}] * 4 and stored(graph) <= {U8, I8}
     weights = [node.types[0] for node in graph.nodes if node.op.is_constant and node.types[0].numel > 500]
-    assert sorted(type.nbytes for type in weights) == [32 * 32, 32 * 9 * 4, 32 * 9 * 32]
+    assert sorted(type.nbytes for type in weights) == [32 * 32, 32 * 32, 32 * 9 * 4, 32 * 9 * 32]
+
+
+def test_a_frozen_weight_is_padded_and_packed_once():
+    program = Program()
+    graph = program.check(program.codes(U8, (1, 1023)).cast(I32) @ program.codes(I8, (1023, 64), frozen=True).cast(I32))
+    assert [node.types[0].nbytes for node in graph.nodes if node.op.is_constant] == [1024 * 64]
+    assert factors(graph) == [{U8, I8}] and not stored(graph) - {U8}
+
+
+@pytest.mark.parametrize("bias", [1.0, np.nan, np.inf])
+def test_requantising_to_signed_codes_rounds_ties_to_even_and_gives_nan_the_code_zero(bias):
+    program, ones = Program(), TensorType(F32, (1, 1))
+    a, b = (program.tensor(I8, (9, 9), lambda shape: program.rng.integers(-9, 9, shape)) for _ in range(2))
+    one, zero = a.full(1, ones), a.full(0, ones._replace(dtype=I8))
+    x = a.apply("dequantize", one, zero, bits=8) @ b.apply("dequantize", one, zero, bits=8)
+    program.check((x + bias).apply("quantize", one * 2, zero + 7), sizes=[0])
 
 
 def test_a_row_that_is_not_finite_spoils_its_results_alone():
