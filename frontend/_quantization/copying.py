@@ -73,7 +73,7 @@ def _encoding(name: str, weight: Tensor, roles: Collection[Role], options: Optio
     *leading, rows, columns = range(len(shape))
     if Role.COLUMNS in roles and Role.TABLE not in roles:
         order, length = (*leading, columns, rows), shape[rows]
-    elif roles or len(shape) == 2 or shape[-1] >= _WIDEST_FILTER:
+    elif roles or len(shape) == 2 or shape[0] == 1 or shape[-1] >= _WIDEST_FILTER:
         order, length = (*leading, rows, columns), shape[columns]
     else:
         # Convolutions run channels last. In 8 bits one scale serves a whole filter, so that its sum stays an integer.
