@@ -137,9 +137,10 @@ def vocabulary(repository):
     return b"".join(bytes([len(word), *map(spelled.get, word)]) for word in sorted(numbers, key=numbers.get))
 
 
-def export(repository, folder):
+def export(repository, folder, target=None):
     """Compile the model as one would at a prompt, write its vocabulary, and link the C program."""
     command = ["gradkiln", "compile", f"{__file__}:entry_points({repository!r})", "--freeze", "--emit", "c"]
+    command += ["--target", target] if target else []
     subprocess.run([sys.executable, "-m", *command, "--name", "smol", "-o", folder], check=True)
     (folder / "vocabulary.bin").write_bytes(vocabulary(repository))
     sources = Path(__file__).with_suffix(".c"), folder / "smol.o"
@@ -151,9 +152,10 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=REPOSITORY, help="a SmolLM2, by name or folder; default: %(default)s")
     parser.add_argument("--tokens", type=int, default=LONGEST_REPLY, help="the longest reply; default: %(default)s")
     parser.add_argument("--export", type=Path, metavar="FOLDER", help="build the C program there, and do not talk")
+    parser.add_argument("--target", metavar="CPU", help="of the export; default: all of this architecture")
     options = parser.parse_args()
     if options.export:
-        export(options.model, options.export)
+        export(options.model, options.export, options.target)
     else:
         if sys.stdin.isatty():
             print("Type a message. The first reply waits for the compiler, and Ctrl-D ends the talk.")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from comparing import assert_same
+from exporting import WIDEST
 
 import gradkiln as gk
 
@@ -59,7 +60,7 @@ def test_the_c_program_says_what_python_does(example, tiny, tmp_path, capsys):
     example["talk"](tiny, MESSAGES.splitlines(keepends=True), 6)
     replies = capsys.readouterr().out
     assert len(set(replies.split("\n"))) == 4
-    example["export"](tiny, tmp_path / "smol")
+    example["export"](tiny, tmp_path / "smol", WIDEST)
 
     def chat(text):
         return subprocess.run(["./chat", "6"], input=text, cwd=tmp_path / "smol", capture_output=True, encoding="utf-8")

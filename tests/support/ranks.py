@@ -202,6 +202,16 @@ def buffers_follow_rank_0():
         assert_identical_on_all_ranks(model)
 
 
+def quantised_weights_are_sent_only_at_the_start():
+    gk.manual_seed(dist.get_rank())
+    for broadcast_buffers in (False, True):
+        model = DistributedDataParallel(gk.quantize(nn.Linear(4, 3), "int4"), broadcast_buffers=broadcast_buffers)
+        assert_identical_on_all_ranks(model)
+        model.module.weight_codes.fill_(dist.get_rank())
+        model(gk.ones(2, 4)).sum().backward()
+        assert model.module.weight_codes.eq(dist.get_rank()).all()
+
+
 def only_backward_through_the_wrapper_averages():
     rank, size = dist.get_rank(), dist.get_world_size()
     model, x = DistributedDataParallel(nn.Linear(1, 1, bias=False)), gk.full((1, 1), float(rank))
@@ -308,6 +318,7 @@ SCENARIOS = [
     ragged_batches,
     collectives_of_sizes_that_vary,
     buffers_follow_rank_0,
+    quantised_weights_are_sent_only_at_the_start,
     only_backward_through_the_wrapper_averages,
     a_gradient_penalty_by_itself,
     parameters_that_are_returned_as_they_are,

@@ -86,11 +86,9 @@ class ImportedModule(_Container):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Move the tensors to another device. The graph's dtypes are fixed."""
-        dtypes = [tensor.dtype for tensor in (*self.parameters(), *self._constants.values())]
-        for part in self.modules():
-            dtypes += [buffer.dtype for buffer in quantized.others(part, list(part.buffers(recurse=False)))]
-            dtypes += [encoding.dtype for encoding in quantized.encodings_of(part).values()]
-        for dtype in dict.fromkeys(dtypes):
+        tensors = [*self.parameters(), *quantized.other_buffers(self), *self._constants.values()]
+        decoded = [how.dtype for part in self.modules() for how in quantized.encodings_of(part).values()]
+        for dtype in dict.fromkeys([*(tensor.dtype for tensor in tensors), *decoded]):
             if (new := fn(empty(0, dtype=dtype)).dtype) is not dtype:
                 raise NotImplementedError(
                     f"cannot convert an imported model from {dtype.name} to {new.name}, since its graph has fixed "

@@ -339,7 +339,7 @@ class Module(ModuleBase):
             for child in self.children():
                 child._apply(fn)
         quantized.convert(self, fn)
-        for tensor in quantized.others(self, [*self.parameters(recurse=False), *self.buffers(recurse=False)]):
+        for tensor in (*self.parameters(recurse=False), *quantized.other_buffers(self, recurse=False)):
             for part in (tensor, tensor.grad):
                 if part is not None:
                     data = part.data

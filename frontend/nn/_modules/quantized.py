@@ -31,10 +31,17 @@ def _parts(module: ModuleBase, name: str) -> list[Tensor]:
     return [vars(module)["_buffers"][buffer] for buffer in buffer_names(name, encodings_of(module)[name])]
 
 
-def others(module: ModuleBase, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Return the tensors that hold no part of this very module's quantised weights."""
-    parts = {id(part) for name in encodings_of(module) for part in _parts(module, name)}
-    return [tensor for tensor in tensors if id(tensor) not in parts]
+def stored(root: Any, *, recurse: bool = True) -> list[Tensor]:
+    """Return the buffers of a module that hold quantised weights, each once."""
+    owners = root.modules() if recurse else [root]
+    parts = [part for module in owners for name in encodings_of(module) for part in _parts(module, name)]
+    return list({id(part): part for part in parts}.values())
+
+
+def other_buffers(root: Any, *, recurse: bool = True) -> list[Tensor]:
+    """Return the rest of its buffers."""
+    parts = set(map(id, stored(root, recurse=recurse)))
+    return [buffer for buffer in root.buffers(recurse) if id(buffer) not in parts]
 
 
 def install(module: ModuleBase, name: str, encoding: Encoding, parts: Sequence[Tensor]) -> None:

@@ -22,6 +22,7 @@ from gradkiln._tensor import Tensor
 from gradkiln.distributed._collectives import barrier, exchanged
 from gradkiln.distributed._group import joined, refuse_tracing
 from gradkiln.nn._modules.module import Module
+from gradkiln.nn._modules.quantized import other_buffers, stored
 from gradkiln.nn.parallel._buckets import in_buckets
 
 _DEFAULT_BUCKET_MIB = 25
@@ -96,7 +97,7 @@ class DistributedDataParallel(Module):
                 "DistributedDataParallel is not needed for a module with no parameter that requires grad"
             )
         if init_sync:
-            self._take_from_first([*module.parameters(), *(module.buffers() if broadcast_buffers else ())])
+            self._take_from_first([*module.parameters(), *(module.buffers() if broadcast_buffers else stored(module))])
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         """Run the module on this rank's batch. Nothing is sent."""
@@ -164,4 +165,4 @@ class DistributedDataParallel(Module):
                 # The user may hold other views of an older `.grad`.
                 grads[number].copy_(mean)
         if self.broadcast_buffers:
-            self._take_from_first(list(self.module.buffers()))
+            self._take_from_first(other_buffers(self.module))
