@@ -107,6 +107,18 @@ def test_a_draw_that_export_fixes_is_warned_of():
         gk.from_torch(module_of(lambda self, x: x * np.random.rand()), (torch.ones(2),))
 
 
+def test_a_seed_that_export_drops_is_warned_of():
+    def forward(self, x):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            return x + torch.rand(2)
+
+    before = torch.manual_seed(0).get_state()
+    with pytest.warns(UserWarning, match="seeds PyTorch's generator"):
+        gk.from_torch(module_of(forward), (torch.ones(2),))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_a_layer_drop_of_zero_does_not_keep_a_model_from_training():
     model = module_of(lambda self, x: -x if self.training and torch.rand([]) < 0.0 else x + self.training)
     assert gk.from_torch(model.eval(), (torch.ones(1),)).train()(gk.ones(1)).item() == 2

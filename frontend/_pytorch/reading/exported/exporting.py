@@ -61,7 +61,7 @@ def exported(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], shapes:
 
     while program is None:
         try:
-            with restored(module), observer, functions.noted(), _without_failed_graph():
+            with restored(module), observer.watching(), functions.noted(), _without_failed_graph():
                 module.register_forward_hook(finish)
                 sizes = {"dynamic_shapes": shapes.spec(), "prefer_deferred_runtime_asserts_over_guards": shapes.defers}
                 program = torch.export.export(module, args, kwargs, strict=False, **sizes)
@@ -74,4 +74,4 @@ def exported(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], shapes:
     functions.attach(program.graph_module)
     hooks = (f"the backward hook of {path or 'the model'}" for path, m in module.named_modules() if m._backward_hooks)
     hook = observer.hook or next(hooks, None)
-    return Export(program, inspect.signature(module.forward), hook, has_drawn, has_assigned=after != before)
+    return Export(program, inspect.signature(module.forward), hook, has_drawn, after != before, observer.has_seeded)

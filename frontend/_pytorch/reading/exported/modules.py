@@ -26,6 +26,7 @@ from gradkiln._pytorch.reading.exported.trials import Trial
 from gradkiln._pytorch.reading.exported.weights import array_of
 from gradkiln._tensor import Tensor
 
+_SEEDED = "seeds PyTorch's generator, which export drops, so its random numbers will differ from call to call"
 _DRAWN = "draws from Python's or NumPy's generator, and every call would repeat the draw that was made at export"
 # `torch.export` keeps its state in globals, and so does what we put around it.
 _EXPORTING = threading.RLock()
@@ -109,7 +110,9 @@ class _Exporter:
 
     def program_or_reason(self) -> Program | str:
         export = self.export()
-        return f"it {_DRAWN}" if export.has_drawn else self.program(export)
+        if export.has_drawn or export.has_seeded:
+            return f"it {_DRAWN if export.has_drawn else _SEEDED}"
+        return self.program(export)
 
 
 def _converted(module: Any, exporter: _Exporter, has_one_mode: bool) -> ImportedModule:
@@ -117,6 +120,8 @@ def _converted(module: Any, exporter: _Exporter, has_one_mode: bool) -> Imported
     if export.has_drawn:
         # Some models draw for a LayerDrop even where they do not use it.
         warn(f"this {name} {_DRAWN}")
+    if export.has_seeded:
+        warn(f"this {name} {_SEEDED}")
     if isinstance(module, torch.fx.GraphModule) and "train" in vars(module):
         # This is what `ExportedProgram.module()` gives. It has one mode, which its flags do not tell.
         return convert_program(export.program)

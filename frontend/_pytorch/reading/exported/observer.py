@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 _DATA: Any = torch.Tensor.data
+# No model chooses this one.
+_MARKER_SEED = 0x6B696C6E_5EED
 
 
 def _without_history(x: Any) -> Any:
@@ -15,15 +19,25 @@ def _without_history(x: Any) -> Any:
 
 
 class Observer(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """`hook` describes a hook that the model has put on a tensor, which leaves no trace in the graph."""
+    """`hook` describes a hook that the model has put on a tensor, and `has_seeded` tells if it seeded PyTorch."""
 
     def __init__(self) -> None:
         super().__init__()
         self.hook: str | None = None
+        self.has_seeded = False
         # The results of `rand` and of its comparison with 0, while no other op has come since.
         self._uniform = self._false = None
 
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Watch the calls within, under a seed that shows whether the model sets its own."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(_MARKER_SEED)
+            with self:
+                yield
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_seeded |= torch.default_generator.initial_seed() != _MARKER_SEED
         if function is torch.Tensor.register_hook:
             self.hook = "a hook that the model puts on a tensor"
         # Export sees neither of these.

@@ -36,8 +36,8 @@ _MODE_ARGUMENTS = ("train", "training", "use_input_stats")
 class Export(NamedTuple):
     """An `ExportedProgram`, and what only its module can tell.
 
-    That is its `forward`, a hook that export has dropped, whether it drew from Python's or NumPy's generator, and
-    whether it assigned a new number to an attribute.
+    That is its `forward`, a hook that export has dropped, whether it drew from Python's or NumPy's generator,
+    whether it assigned a new number to an attribute, and whether it seeded PyTorch's generator.
     """
 
     program: Any
@@ -45,6 +45,7 @@ class Export(NamedTuple):
     hook: str | None = None
     has_drawn: bool = False
     has_assigned: bool = False
+    has_seeded: bool = False
 
 
 class _Held(NamedTuple):
