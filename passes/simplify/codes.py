@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
-
-import numpy as np
 
 from gradkiln.ir.graph import Node, Symbol, Value
 from gradkiln.ir.layout import Layout, compose, dense
@@ -21,9 +18,6 @@ _REACH = 10
 _LEAST_SCALE, _LARGEST_SCALE = 1e-30, 1e30
 # These commute with a function of each element that never decreases.
 _ORDER_KEEPING = {OPS[name] for name in ("view", "copy", "update", "concat", "max", "min", "maximum", "minimum")}
-# How a bound on the magnitude of a result follows from those of the operands, and one that is far from overflow.
-_BOUNDS: dict[str, Callable[[list[float]], float]] = {"add": sum, "mul": math.prod, "cast": max, "where": max}
-_FINITE = 1e36
 
 
 class Codes(NamedTuple):
@@ -80,25 +74,6 @@ def with_sign(codes: Symbol, dtype: DType) -> Symbol:
         if cast and cast.op is OPS["cast"] and cast.inputs[0].type.dtype is dtype:
             return Symbol(root.builder, cast.inputs[0]).view(layout)
     return root.cast(dtype).zip("xor", 128).view(layout)
-
-
-def _magnitude(value: Value, reach: int) -> float:
-    """Return a bound on the magnitude of a simplified value. It is infinite, or NaN, if there is none."""
-    root = value.source()[0]
-    node = root.node
-    if not root.type.dtype.is_floating_point:
-        return 256.0**root.type.dtype.itemsize
-    if node and (node.op.is_fill or node.op.is_constant):
-        return float(np.abs(node.attrs.get("value", 0)).max())
-    if not node or not reach or node.op.name not in _BOUNDS or root.type.dtype.is_narrow:
-        return math.inf
-    bounds = [_magnitude(operand, reach - 1) for operand in node.inputs]
-    return _BOUNDS[node.op.name](bounds) if all(bound < _FINITE for bound in bounds) else math.inf
-
-
-def is_finite(x: Symbol) -> bool:
-    """Whether a value provably is, as one that follows from integers and constants by a few sums and products is."""
-    return _magnitude(x.value, _REACH) < _FINITE
 
 
 class Tracer:
@@ -181,7 +156,7 @@ class Tracer:
         scale = None if quantize.types[0].is_empty else fill_of(_compact(scales.cast(F32)))
         return scale if scale is not None and _LEAST_SCALE < scale < _LARGEST_SCALE else None
 
-    def requantized(self, node: Node, scale: float) -> Symbol | None:
+    def moved_codes(self, node: Node, scale: float) -> Symbol | None:
         """Return the result of a `quantize` from codes whose numbers were only moved and compared, as in pooling."""
         zeros = self._symbols[node.inputs[2]]
         if (zero := fill_of(_compact(zeros))) is None:

@@ -19,11 +19,11 @@ from gradkiln.ir.op import Op
 from gradkiln.ir.ops import OPS, channels_last, winograd
 from gradkiln.ir.ops.channels_last import Windows
 from gradkiln.ir.ops.products import as_columns, as_rows
-from gradkiln.ir.ops.quantization import rounded_codes
 from gradkiln.ir.sizes import Dim, possible
 from gradkiln.ir.types import F32, I8, I32, U8, Shape
-from gradkiln.passes.simplify.codes import Codes, Tracer, is_finite, with_sign
+from gradkiln.passes.simplify.codes import Codes, Tracer, with_sign
 from gradkiln.passes.simplify.movement import fill_of
+from gradkiln.passes.simplify.requantizing import requantized
 
 # Up to so many terms, no sum of products of centred bytes leaves the range of int32.
 _MOST_TERMS = 2**31 // 255**2
@@ -95,14 +95,9 @@ class NarrowProducts:
     def _quantize(self, node: Node, x: Symbol, zeros: Symbol) -> Symbol | None:
         if (scale := self._tracer.scale(node)) is None:
             return None
-        if codes := self._tracer.requantized(node, scale):
+        if codes := self._tracer.moved_codes(node, scale):
             return codes
-        if node not in self._rounded:
-            return None
-        # A division would take longer than the sums of a shallow product. Unsigned codes, which the next product
-        # wants, differ from signed ones only in what NaN becomes.
-        dtype = U8 if is_finite(x) else zeros.dtype
-        return with_sign(rounded_codes(x * (1 / scale), with_sign(zeros, dtype)), zeros.dtype)
+        return requantized(x, scale, zeros) if node in self._rounded else None
 
     def _unsigned(self, node: Node, codes: Symbol, scales: Symbol, zeros: Symbol) -> Symbol | None:
         """Read signed activations as a product would, so that a residual connection needs no second copy of them."""
