@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gradkiln._core.decoded import Decoded
+from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import modes
 from gradkiln._core.recorder import Operand, apply_to_stored
-from gradkiln._core.tensors import fix_symbols, impl_of, read, shape_of, wrap
+from gradkiln._core.tensors import fix_symbols, impl_of, new_tensor, read, shape_of, wrap
 from gradkiln.ir.layout import inverse_order
 from gradkiln.ir.types import BF16, F16, F32, I8, DType, Shape, TensorType
 
@@ -25,6 +26,15 @@ SCHEMES = (*FLOAT_TYPES, *INTEGER_BITS)
 def is_decoded(tensor: Tensor) -> bool:
     """Whether a tensor is a quantised weight, or a view of one."""
     return impl_of(tensor).storage.decoded is not None
+
+
+def unrounded(tensor: Tensor) -> Tensor | None:
+    """Return a quantised weight of a narrow float type in float32, still as such a weight. Otherwise return None."""
+    impl = impl_of(tensor)
+    storage = impl.storage.decoded and impl.storage.decoded.unrounded
+    if not storage or tensor.requires_grad:
+        return None
+    return new_tensor(TensorImpl.new_base(storage, impl.layout, impl.trace))
 
 
 def _as_stored(tensor: Tensor) -> Operand:
@@ -85,8 +95,9 @@ class Encoding:
             numbers = apply_to_stored("cast", [_as_stored(parts[0])], dtype=F32)
         wide = wrap(numbers)
         weight = wide.to(self.dtype)
-        storage, unrounded = impl_of(weight).storage, impl_of(wide).storage if self.dtype.is_narrow else None
-        storage.decoded = Decoded(self.name, self.group if self.rounds_activations else 0, unrounded)
+        storage, note = impl_of(weight).storage, Decoded(self.name, self.group if self.rounds_activations else 0, None)
+        impl_of(wide).storage.decoded = note
+        storage.decoded = note._replace(unrounded=impl_of(wide).storage) if self.dtype.is_narrow else note
         if modes.trace is None and not weight.is_cuda:
             storage.array.flags.writeable = False
         return weight

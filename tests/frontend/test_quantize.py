@@ -304,6 +304,13 @@ def test_an_onnx_graph_tells_how_weights_are_read(tmp_path, monkeypatch):
     assert_same(gk.compile(small, freeze=True)(ids), decoded_twin(model, small)(ids))
 
 
+def test_a_layer_that_widens_its_weights_still_rounds_activations(jit):
+    cell, x = nn.RNNCell(32, 8, bias=False).half(), gk.randn(2, 32).half()
+    small = gk.quantize(cell, "int8", "int8")
+    expected = F.linear(rounded(x.float(), 32), small.weight_ih.float().clone()).tanh().half()
+    assert error(jit(small)(x), expected) < 2**-11 < error(gk.quantize(cell, "int8")(x), expected)
+
+
 def test_a_pytorch_graph_tells_how_weights_are_read():
     torch = pytest.importorskip("torch")
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from gradkiln._ops.encodings import unrounded
 from gradkiln._tensor import Tensor
 
 
 def widened(input: Tensor) -> Tensor:
     """Return float16 and bfloat16 as float32, and any other tensor as it is."""
-    return input.float() if input.dtype.is_floating_point and input.dtype.itemsize < 4 else input
+    if not input.dtype.is_narrow:
+        return input
+    weight = unrounded(input)
+    return input.float() if weight is None else weight
