@@ -43,6 +43,13 @@ def _as_stored(tensor: Tensor) -> Operand:
     return Operand(impl.storage.read(impl.layout), impl.type)
 
 
+def dequantize(codes: Operand, scales: Tensor, zeros: Operand, bits: int) -> Operand:
+    """Apply the op of that name. Narrow scales are widened first only if they need a gradient."""
+    if scales.requires_grad and modes.grad_enabled:
+        return codes.apply("dequantize", read(scales).cast(F32), zeros, bits=bits)
+    return apply_to_stored("dequantize", [codes, _as_stored(scales), zeros], bits=bits)
+
+
 # With slots, a compiled function's guards see one object and nothing within it.
 @dataclass(frozen=True, slots=True, eq=False)
 class Encoding:
@@ -68,11 +75,7 @@ class Encoding:
 
     def _dequantized(self, codes: Tensor, scales: Tensor) -> Operand:
         stored, bits = _as_stored(codes), INTEGER_BITS[self.scheme]
-        zeros = stored.full(0, TensorType(I8, (1, 1)))
-        if scales.requires_grad and modes.grad_enabled:
-            matrix = stored.apply("dequantize", read(scales).cast(F32), zeros, bits=bits)
-        else:
-            matrix = apply_to_stored("dequantize", [stored, _as_stored(scales), zeros], bits=bits)
+        matrix = dequantize(stored, scales, stored.full(0, TensorType(I8, (1, 1))), bits)
         arranged = matrix.narrow(1, 0, self.length).reshape(tuple(self.shape[axis] for axis in self.order))
         return arranged.permute(inverse_order(self.order))
 

@@ -15,7 +15,7 @@ import functools
 import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -28,23 +28,16 @@ from gradkiln.ir.types import F32, Array, DType, TensorType, dtype_of
 from gradkiln.nn.functional._precision import widened
 from gradkiln.onnx._graph import Body, Graph, Node, Use
 from gradkiln.onnx._operators import OPERATORS
+from gradkiln.onnx._operators.record import Unrounded
 from gradkiln.onnx._shape_arithmetic import symbolic_results
 from gradkiln.onnx._size_arrays import SizeArray, numbers_of
 from gradkiln.runtime.storage import CPU
 
-
-class _Unrounded(NamedTuple):
-    """A value of a narrow float type, not yet rounded to it."""
-
-    tensor: Tensor
-    dtype: DType
-
-
-Value = Tensor | Array | SizeArray | _Unrounded
+Value = Tensor | Array | SizeArray | Unrounded
 
 
 def _type_of(value: Value) -> TensorType:
-    if isinstance(value, _Unrounded):
+    if isinstance(value, Unrounded):
         return TensorType(value.dtype, shape_of(value.tensor))
     if isinstance(value, Tensor):
         return TensorType(value.dtype, shape_of(value))
@@ -141,14 +134,14 @@ class _Interpreter:
             return value
         if folds:
             return _as_tensor(value)
-        if place not in node.same_type_inputs:
+        if place not in node.same_type_inputs or use is Use.STORED:
             return self.tensor(name, value)
-        return value.tensor if isinstance(value, _Unrounded) else widened(self.tensor(name, value))
+        return value.tensor if isinstance(value, Unrounded) else widened(self.tensor(name, value))
 
     def apply(self, node: Node, values: MutableMapping[str, Value]) -> Sequence[Value]:
         given = [_input(name, use, values) for name, use in zip(node.inputs, node.uses, strict=True)]
         dtype = _common_dtype(node, values)
-        if SizeArray in map(type, given) and not any(isinstance(value, Tensor | _Unrounded) for value in given):
+        if SizeArray in map(type, given) and not any(isinstance(value, Tensor | Unrounded) for value in given):
             decides = not self.deciding.isdisjoint(node.outputs)
             with _within(node):
                 results = symbolic_results(node, given, decides, lambda arrays: self.translated(node, arrays, dtype))
@@ -160,27 +153,35 @@ class _Interpreter:
             translated = self.translated(node, given, dtype)
         return self.run(translated[0], ChainMap({}, values)) if isinstance(translated[0], Body) else translated
 
+    def folds(self, node: Node, given: Sequence[Value | TensorType | None]) -> bool:
+        """Whether to evaluate a node at once. A quantised weight stays narrow, unless it decides a shape."""
+        elements = [value for value in given if value is not None and not isinstance(value, TensorType)]
+        if not elements or not all(isinstance(value, np.ndarray) for value in elements):
+            return False
+        stored = (x for x, use in zip(given, node.uses, strict=True) if use is Use.STORED and isinstance(x, np.ndarray))
+        return all(x.size <= 1 for x in stored) or not self.deciding.isdisjoint(node.outputs)
+
     def translated(self, node: Node, given: Sequence[Value | TensorType | None], dtype: DType) -> list[Any]:
         """Return what a node's translation gives: its results, or the branch to take. `dtype` is that of its inputs."""
-        elements = [value for value in given if value is not None and not isinstance(value, TensorType)]
-        folds = bool(elements) and all(isinstance(value, np.ndarray) for value in elements)
+        folds = self.folds(node, given)
         mode = switched(trace=None, nans=None, device=CPU) if folds else contextlib.nullcontext()
         with mode:
             args = [self.argument(node, place, value, folds=folds) for place, value in enumerate(given)]
             result = OPERATORS[node.op].translate(*args, **node.attributes)
             if isinstance(result, Body):
                 return [result]
-            results = list(result[: len(node.outputs)]) if isinstance(result, tuple | list) else [result]
+            is_several = isinstance(result, tuple | list) and not isinstance(result, Unrounded)
+            results = list(result[: len(node.outputs)]) if is_several else [result]
             if folds:
-                return [x.numpy() if isinstance(x, Tensor) else x for x in results]
+                return [_as_tensor(x).numpy() if isinstance(x, Tensor | Unrounded) else x for x in results]
         is_wide = [
             dtype.is_narrow and place in node.same_type_outputs and isinstance(x, Tensor)
             for place, x in enumerate(results)
         ]
-        if node.inputs and results[0] is args[0] and isinstance(given[0], _Unrounded):
+        if node.inputs and results[0] is args[0] and isinstance(given[0], Unrounded):
             # A cast to the same type changes nothing.
             results[0], is_wide[0] = given[0], False
-        return [_Unrounded(widened(x), dtype) if wide else x for x, wide in zip(results, is_wide, strict=True)]
+        return [Unrounded(widened(x), dtype) if wide else x for x, wide in zip(results, is_wide, strict=True)]
 
     def run(self, body: Body, values: MutableMapping[str, Value]) -> list[Value]:
         values.update(body.constants)

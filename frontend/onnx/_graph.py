@@ -20,6 +20,7 @@ class Use(enum.Enum):
     INTS = enum.auto()  # likewise, as a list of integers, which may be symbolic
     TYPE = enum.auto()  # only the shape and the element type
     SIZES = enum.auto()  # as `KNOWN`, but the elements may be symbolic
+    STORED = enum.auto()  # as `STATISTIC`, but narrow data that must stay so: it is not widened, nor its node folded
 
     @property
     def decides(self) -> bool:

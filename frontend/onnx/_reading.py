@@ -15,8 +15,9 @@ from onnx import checker, defs, external_data_helper, helper, inliner, numpy_hel
 from gradkiln.ir.types import Array
 from gradkiln.onnx._errors import ModelError
 from gradkiln.onnx._graph import Body, Graph, Input, Node
+from gradkiln.onnx._nibbles import in_bytes, nibble_values, with_nibbles
 from gradkiln.onnx._operators import DEFINED_BY_ONNX, OPERATORS
-from gradkiln.onnx._support import STANDARD_DOMAINS, check_support, element_type, name_of, opset_of, plain_value
+from gradkiln.onnx._support import STANDARD_DOMAINS, check_support, element_type, name_of, op_of, opset_of, plain_value
 from gradkiln.onnx._weights import untied, weights_of
 
 _T = TypeVar("_T")
@@ -53,7 +54,7 @@ def _attribute(attribute: onnx.AttributeProto, is_type: bool, opset: int) -> Any
     if isinstance(value, onnx.GraphProto):
         return _body(value, opset)
     if isinstance(value, onnx.TensorProto):
-        return numpy_helper.to_array(value)
+        return in_bytes(numpy_helper.to_array(value))
     if is_type:
         return element_type(value) if value else None
     return value
@@ -64,22 +65,36 @@ def _for_each(items: Sequence[_T], names: Sequence[str]) -> tuple[_T, ...]:
     return tuple(items[min(place, len(items) - 1)] for place in range(len(names)))
 
 
+def _check_signature(node: Node) -> Node:
+    """Do for a node of another domain what onnx's checker does for a standard one."""
+    operator, inputs = OPERATORS[node.op], dict(enumerate(node.inputs))
+    missing = [name for place, name in operator.required_inputs.items() if not inputs.get(place)]
+    missing += sorted(operator.required_attributes.difference(node.attributes))
+    if missing:
+        raise ValueError(f"{node} lacks its {', '.join(missing)}")
+    if len(inputs) > operator.most_inputs or len(node.outputs) != 1:
+        raise ValueError(f"{node} cannot have {len(inputs)} inputs and {len(node.outputs)} outputs")
+    return node
+
+
 def _node(node: onnx.NodeProto, opset: int) -> Node:
-    operator = OPERATORS[node.op_type]
+    operator = OPERATORS[op_of(node)]
     inputs, outputs = list(node.input), list(node.output)
     for names in (inputs, outputs):
         while names and not names[-1]:
             names.pop()
     attributes = {a.name: _attribute(a, a.name in operator.element_types, opset) for a in node.attribute}
     attributes |= {key: x for key, x in (("opset", opset), ("outputs", len(outputs))) if key in operator.context}
+    uses, untyped = _for_each(operator.uses, inputs), (frozenset[int](), frozenset[int]())
+    plain = Node(op_of(node), name_of(node), tuple(inputs), uses, tuple(outputs), attributes, untyped)
+    if node.domain not in STANDARD_DOMAINS:
+        return _check_signature(plain)
     schema = defs.get_schema(node.op_type, opset)
 
     def same_type(formal: Sequence[defs.OpSchema.FormalParameter], names: list[str]) -> frozenset[int]:
         return frozenset(n for n, x in enumerate(_for_each(formal, names)) if x.type_str == schema.outputs[0].type_str)
 
-    uses = _for_each(operator.uses, inputs)
-    typing = same_type(schema.inputs, inputs), same_type(schema.outputs, outputs)
-    return Node(node.op_type, name_of(node), tuple(inputs), uses, tuple(outputs), attributes, typing)
+    return plain._replace(same_type=(same_type(schema.inputs, inputs), same_type(schema.outputs, outputs)))
 
 
 def _body(graph: onnx.GraphProto, opset: int) -> Body:
@@ -115,9 +130,10 @@ def _take_initializers(model: onnx.ModelProto, source: str, path: Path | None) -
             if str(folder) != os.fsencode(folder).decode(errors="replace"):
                 raise ModelError(f"cannot read {part}: onnx opens no folder whose path is not UTF-8; rename it")
         with _reporting(f"cannot read {part}"):
-            arrays[tensor.name] = numpy_helper.to_array(tensor, str(folder))
+            arrays[tensor.name] = in_bytes(numpy_helper.to_array(tensor, str(folder)))
     inputs = [value for value in graph.input if value.name not in arrays]
-    inputs += [helper.make_tensor_value_info(x.name, x.data_type, x.dims) for x in graph.initializer]
+    for name, array in arrays.items():
+        inputs.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape))
     del graph.initializer[:], graph.input[:]
     graph.input.extend(inputs)
     if path is not None:
@@ -152,6 +168,7 @@ def read_model(model: onnx.ModelProto, source: str, path: Path | None) -> tuple[
             entry.domain = "" if entry.domain in STANDARD_DOMAINS else entry.domain
         model = inliner.inline_local_functions(model, convert_version=True) if model.functions else model
         check_support(model, source)
+        nibbles = nibble_values(model.graph)
         arrays = _take_initializers(model, source, path)
         inputs = tuple(_input(value) for value in model.graph.input if value.name not in arrays)
         _check(model)
@@ -162,6 +179,7 @@ def read_model(model: onnx.ModelProto, source: str, path: Path | None) -> tuple[
             check_support(model, source, is_expanded=True)
         body = _body(model.graph, opset_of(model))
     body = untied(body, arrays) if model.producer_name == "pytorch" else body
+    body = with_nibbles(body, arrays, nibbles)
     deciding = body.deciding(set())
     weights = weights_of(body, arrays, deciding)
     body = body._replace(constants={name: array for name, array in arrays.items() if name not in weights})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import onnx
@@ -10,6 +10,7 @@ from onnx import defs, helper
 
 from gradkiln.ir.types import DType, dtype_of
 from gradkiln.onnx._errors import UnsupportedError
+from gradkiln.onnx._nibbles import BYTE_TYPES, nibble_values, takes_nibbles
 from gradkiln.onnx._operators import DEFINED_BY_ONNX, NEWEST_OPSET, OLDEST_OPSET, OPERATORS
 
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -23,13 +24,18 @@ _Lacks = Iterator[tuple[str, str]]
 
 
 def element_type(code: int) -> DType:
-    """Return the element type that ONNX numbers so."""
-    return dtype_of(helper.tensor_dtype_to_np_dtype(code))
+    """Return the element type that ONNX numbers so, or for 4 bits the one that holds them."""
+    return BYTE_TYPES.get(code) or dtype_of(helper.tensor_dtype_to_np_dtype(code))
 
 
 def opset_of(model: onnx.ModelProto) -> int:
     """Return the model's version of the standard operators."""
     return max((entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS), default=0)
+
+
+def op_of(node: onnx.NodeProto) -> str:
+    """Return the name of a node's operator, after its domain unless that is the standard one."""
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
 
 
 def name_of(node: onnx.NodeProto) -> str:
@@ -64,32 +70,45 @@ def _version(op: str, opset: int) -> str | None:
     return f"operator {op} as opset {since} changed it" if since > NEWEST_OPSET else None
 
 
-def _node(node: onnx.NodeProto, opset: int, is_expanded: bool) -> _Lacks:
-    op = node.op_type
-    user = f"node {name_of(node)!r}"
-    is_standard = node.domain in STANDARD_DOMAINS
-    operator = OPERATORS.get(op) if is_standard else None
-    if operator is None and (is_expanded or not is_standard or op not in DEFINED_BY_ONNX):
-        yield f"operator {op if is_standard else f'{node.domain}.{op}'}", user
-    elif problem := _version(op, opset):
+def _inputs(node: onnx.NodeProto, nibbles: Container[str]) -> Iterator[str]:
+    op = op_of(node)
+    lacking = OPERATORS[op].lacking_inputs if op in OPERATORS else {}
+    for place, name in enumerate(node.input):
+        if name and place in lacking:
+            yield f"input {lacking[place]} of {op}"
+        elif name in nibbles and not takes_nibbles(node, place):
+            yield f"a 4-bit input of {op}"
+
+
+def _node(node: onnx.NodeProto, opset: int, is_expanded: bool, nibbles: Container[str], is_main: bool) -> _Lacks:
+    op, user = op_of(node), f"node {name_of(node)!r}"
+    operator = OPERATORS.get(op)
+    if operator is None and (is_expanded or op not in DEFINED_BY_ONNX):
+        yield f"operator {op}", user
+    elif node.domain in STANDARD_DOMAINS and (problem := _version(op, opset)):
         yield problem, user
+    yield from ((problem, user) for problem in _inputs(node, nibbles))
+    if not is_main and any(name in nibbles for name in node.input):
+        yield "a 4-bit value within a branch", user
+    types = []
     for attribute in node.attribute:
         name, value = attribute.name, plain_value(attribute)
         if operator and name not in operator.attributes:
             yield f"attribute {name} of {op}", user
         elif operator and name in operator.element_types and isinstance(value, int):
-            if value:
-                yield from _type(value, user)
+            types += [value] if value else []
         elif operator and name in operator.choices:
             items = value if isinstance(value, list) else [value]
             yield from ((f"attribute {name}={x!r} of {op}", user) for x in items if x not in operator.choices[name])
         if isinstance(value, onnx.TensorProto):
-            yield from _type(value.data_type, user)
+            types.append(value.data_type)
         elif isinstance(value, onnx.GraphProto):
-            yield from _graph(value, opset, is_expanded)
+            yield from _graph(value, opset, is_expanded, nibbles, is_main=False)
+    gives_nibbles = any(name in nibbles for name in node.output)
+    yield from (lack for code in types if not (gives_nibbles and code in BYTE_TYPES) for lack in _type(code, user))
 
 
-def _graph(graph: onnx.GraphProto, opset: int, is_expanded: bool) -> _Lacks:
+def _graph(graph: onnx.GraphProto, opset: int, is_expanded: bool, nibbles: Container[str], is_main: bool) -> _Lacks:
     readers = {name: node for node in reversed(graph.node) for name in (*node.input, *node.output)}
 
     def user(role: str, name: str) -> str:
@@ -102,17 +121,20 @@ def _graph(graph: onnx.GraphProto, opset: int, is_expanded: bool) -> _Lacks:
                 yield f"a value of {kind.replace('_', ' ')}", user(role, value.name)
             elif role == "input" or value.type.tensor_type.elem_type:
                 yield from _type(value.type.tensor_type.elem_type, user(role, value.name))
+            if value.name in nibbles and value.type.tensor_type.elem_type not in BYTE_TYPES:
+                yield "a 4-bit output", user(role, value.name)
     for tensor in graph.initializer:
-        yield from _type(tensor.data_type, user("initializer", tensor.name))
+        if tensor.name not in nibbles:
+            yield from _type(tensor.data_type, user("initializer", tensor.name))
     yield from (("a sparse tensor", user("initializer", sparse.values.name)) for sparse in graph.sparse_initializer)
     for node in graph.node:
-        yield from _node(node, opset, is_expanded)
+        yield from _node(node, opset, is_expanded, nibbles, is_main)
 
 
 def check_support(model: onnx.ModelProto, source: str, *, is_expanded: bool = False) -> None:
     """Raise one error with all that is lacking. Until it `is_expanded`, it may have operators that ONNX defines."""
     users: dict[str, dict[str, None]] = {}
-    for problem, user in _graph(model.graph, opset_of(model), is_expanded):
+    for problem, user in _graph(model.graph, opset_of(model), is_expanded, nibble_values(model.graph), True):
         users.setdefault(problem, {})[user] = None
     lines = []
     for problem, names in users.items():

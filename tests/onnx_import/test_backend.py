@@ -6,16 +6,17 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from comparing import assert_same
 from onnx import helper
 from onnx_models import normal, parsed
-from onnx_nodes import quarters, tally
+from onnx_nodes import cases, quarters, tally
 
 import gradkiln as gk
 from gradkiln.onnx import backend
 from gradkiln.onnx._operators import DEFINED_BY_ONNX, OPERATORS
 
 # How many pass in each quarter of this version's tests. Other versions have other tests.
-COUNTED_VERSION, PASSED = "1.24.0", (421, 428, 419, 433)
+COUNTED_VERSION, PASSED = "1.24.0", (424, 430, 421, 437)
 
 
 @pytest.mark.parametrize("part", range(len(PASSED)))
@@ -25,10 +26,27 @@ def test_each_node_test_passes_or_is_refused(part):
     assert len(passed) == PASSED[part] or onnx.__version__ != COUNTED_VERSION
 
 
+def test_the_node_tests_with_4_bits_pass_once_those_are_within_the_graph():
+    chosen = [case for case in cases() if case.name.endswith(("quantizelinear_int4", "quantizelinear_uint4"))]
+    for case in chosen:
+        model = onnx.ModelProto.FromString(case.model.SerializeToString())
+        graph, (inputs, (expected,)) = model.graph, case.data_sets[0]
+        for declared, x in zip(graph.input, inputs, strict=True):
+            graph.initializer.append(x if isinstance(x, onnx.TensorProto) else onnx.numpy_helper.from_array(x))
+            graph.initializer[-1].name = declared.name
+        graph.node.append(helper.make_node("Cast", [graph.output[0].name], ["wide"], to=onnx.TensorProto.FLOAT))
+        graph.output[0].CopyFrom(helper.make_empty_tensor_value_info("wide"))
+        expected = onnx.numpy_helper.to_array(expected) if isinstance(expected, onnx.TensorProto) else expected
+        assert_same(backend.prepare(model).run([])[0], expected.astype(np.float32), exact=True, where=case.name)
+    assert len(chosen) == 4
+
+
 def test_the_manual_lists_the_operators():
     page = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text(encoding="utf-8")
-    listed = re.search(r"^Abs, .*?\n\n", page, re.MULTILINE | re.DOTALL)[0]
-    assert re.findall(r"\w+", listed) == sorted([*OPERATORS, *DEFINED_BY_ONNX])
+    others, standard = (
+        re.findall(r"\w+", x) for x in re.findall(r"(?ms)(?<=\n\n)(?:Abs|DequantizeLinear), .*?\n\n", page)
+    )
+    assert standard + [f"com.microsoft.{name}" for name in others] == sorted([*OPERATORS, *DEFINED_BY_ONNX])
 
 
 def test_it_specialises_on_inputs_that_decide_a_shape_and_on_no_other():

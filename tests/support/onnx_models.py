@@ -16,7 +16,9 @@ def normal(*shape):
 
 
 def parsed(text, opset=17, weights=None):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}, "acme" : 1]>\n{text}')
+    model = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["" : {opset}, "acme" : 1, "com.microsoft" : 1]>\n{text}'
+    )
     model.graph.initializer.extend(numpy_helper.from_array(np.asarray(x), name) for name, x in (weights or {}).items())
     return model
 
@@ -36,9 +38,11 @@ def one_node(op, inputs, opset, outputs=1, **attributes):
     fixed = [
         numpy_helper.from_array(np.asarray(x), name) for name, x in zip(names[1:], inputs[1:], strict=True) if name
     ]
-    node, ends = helper.make_node(op, names, results, **attributes), map(helper.make_empty_tensor_value_info, results)
-    graph = helper.make_graph([node], "one", [given], list(ends), fixed)
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
+    domain, _, op = op.rpartition(".")
+    node = helper.make_node(op, names, results, domain=domain, **attributes)
+    graph = helper.make_graph([node], "one", [given], list(map(helper.make_empty_tensor_value_info, results)), fixed)
+    opsets = [helper.make_opsetid(*entry) for entry in {domain: 1, "": opset}.items()]
+    return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
 
 def by_onnxruntime(model, *inputs):

@@ -2,10 +2,13 @@
 
 from gradkiln.onnx._operators import (
     attention,
+    block_weights,
     elementwise,
     indexing,
     normalization,
+    on_codes,
     products,
+    quantization,
     recurrent,
     reductions,
     resizing,
@@ -30,14 +33,20 @@ _FAMILIES = (
     sampling,
     attention,
     recurrent,
+    quantization,
+    on_codes,
+    block_weights,
 )
+# An operator of another domain has that before its name.
 OPERATORS: dict[str, Operator] = {
-    name: operator(translate) for family in _FAMILIES for name, translate in family.TRANSLATIONS.items()
+    name: operator(translate, is_standard="." not in name)
+    for family in _FAMILIES
+    for name, translate in family.TRANSLATIONS.items()
 }
 
 # ONNX defines these as functions of the others, and its definitions are used.
 DEFINED_BY_ONNX = (
-    "AffineGrid", "BlackmanWindow", "CausalConvWithState", "CenterCropPad", "DynamicQuantizeLinear", "GeGLU",
-    "GroupedMatMul", "HammingWindow", "HannWindow", "MeanVarianceNormalization", "NegativeLogLikelihoodLoss",
-    "RotaryEmbedding", "SoftmaxCrossEntropyLoss", "SwiGLU",
+    "AffineGrid", "BlackmanWindow", "CausalConvWithState", "CenterCropPad", "GeGLU", "GroupedMatMul", "HammingWindow",
+    "HannWindow", "MeanVarianceNormalization", "NegativeLogLikelihoodLoss", "RotaryEmbedding",
+    "SoftmaxCrossEntropyLoss", "SwiGLU",
 )  # fmt: skip

@@ -56,7 +56,7 @@ def _axes(
     return axes
 
 
-def _convolve(
+def convolution(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -68,6 +68,7 @@ def _convolve(
     pads: _Sizes = None,
     strides: _Sizes = None,
 ) -> Tensor:
+    """Translate `Conv`, for floats or integers."""
     axes = _axes(x, weight.shape[2:], strides, dilations, pads, auto_pad)
     padding = [a.before for a in axes]
     if any(is_symbolic((a.before, a.after)) or a.before != a.after for a in axes):
@@ -173,7 +174,7 @@ def _spatial(x: Tensor) -> list[int]:
 
 TRANSLATIONS: Translations = {
     "AveragePool": _average_pool,
-    "Conv": _convolve,
+    "Conv": convolution,
     "ConvTranspose": _convolve_transposed,
     "GlobalAveragePool": lambda x: x.mean(_spatial(x), True),
     "GlobalLpPool": lambda x, *, p=2: x.norm(p, _spatial(x), True),

@@ -1,0 +1,165 @@
+"""From numbers to integer codes and back. The passes make integer kernels of the products between the two."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from gradkiln._core.tensors import read, shape_of, wrap
+from gradkiln._ops.arguments import wrap_dim
+from gradkiln._ops.creation import ones, zeros
+from gradkiln._ops.dtypes import iinfo
+from gradkiln._ops.encodings import dequantize
+from gradkiln._ops.pointwise import where
+from gradkiln._tensor import Tensor
+from gradkiln.ir.layout import replaced
+from gradkiln.ir.sizes import is_symbolic, provable
+from gradkiln.ir.types import F32, I8, U8, DType
+from gradkiln.nn import functional as F
+from gradkiln.onnx._errors import UnsupportedError
+from gradkiln.onnx._operators.record import Statistic, Stored, Translations, Unrounded, unrounded
+
+BYTES = (I8, U8)
+
+
+def _table(setting: Tensor, shape: Sequence[int], axis: int | None, block_size: int) -> Tensor:
+    """Give scales or zero points the rank of the numbers. Without an axis, they broadcast as in NumPy."""
+    single = (1,) * len(shape)
+    if setting.numel() == 1:
+        return setting.reshape(single)
+    most, blocked, table = tuple(shape), None, setting
+    if axis is None:
+        table = setting.reshape(*single[setting.ndim :], *setting.shape)
+    elif block_size:
+        blocked = wrap_dim(axis, len(shape))
+        most = replaced(most, blocked, -(-shape[blocked] // block_size))
+    else:
+        table = setting.reshape(replaced(single, wrap_dim(axis, len(shape)), -1))
+    # Where one element serves a whole axis, nothing is asked of that axis's size, which may be symbolic.
+    varying = (place for place, n in enumerate(shape_of(table)) if not provable(n == 1) or place == blocked)
+    if table.ndim != len(shape) or any(table.size(place) != most[place] for place in varying):
+        how = "" if axis is None else f" along axis {axis}" + (f" in blocks of {block_size}" if block_size else "")
+        raise RuntimeError(f"scales or zero points of shape {list(setting.shape)} do not fit {list(shape)}{how}")
+    return table
+
+
+def _decoded(codes: Tensor, scales: Tensor, points: Tensor, bits: int) -> Tensor:
+    return wrap(dequantize(read(codes), scales, read(points), bits))
+
+
+def _from_nibbles(codes: Tensor, tables: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
+    """Decode bytes that each hold two of the codes of a tensor of `shape`."""
+    # Axes that share their tables are merged until a row ends with a whole byte, as 3 x 3 filters need.
+    last = len(shape) - 1
+    while last and math.prod(shape[last:]) % 2 and all(math.prod(x.shape[last - 1 :]) == 1 for x in tables):
+        last -= 1
+    if math.prod(shape[last:]) % 2:
+        plain = _decoded(codes.flatten(), ones(1, dtype=F32), zeros(1, dtype=codes.dtype), 4)
+        return _decoded(plain.to(codes.dtype).reshape(shape), tables[0], tables[1], 8)
+    scales, points = (x.flatten(last) for x in tables)
+    return _decoded(codes.reshape(*shape[:last], -1), scales, points, 4).reshape(shape)
+
+
+def dequantized(
+    codes: Tensor,
+    scale: Tensor,
+    zero: Tensor | None,
+    axis: int | None = None,
+    block_size: int = 0,
+    packed: tuple[int, ...] | None = None,
+) -> Tensor:
+    """Return `(codes - zero) * scale` in float32. If bytes hold two codes each, `packed` is the shape of those."""
+    if codes.is_floating_point() or not scale.is_floating_point() or block_size < 0:
+        raise RuntimeError(f"cannot dequantise {codes.dtype.name} by {scale.dtype.name} in blocks of {block_size}")
+    zero = zeros((), dtype=codes.dtype) if zero is None else zero
+    if packed:
+        zero = zero.to(codes.dtype)
+    elif codes.dtype not in BYTES or zero.dtype is not codes.dtype:
+        codes, zero = codes.int(), zero.int()
+    shape = packed or tuple(codes.shape)
+    tables = [_table(x, shape, axis, block_size) for x in (scale, zero)]
+    count = max(x.size(axis) for x in tables) if block_size and axis is not None else 1
+    if axis is None or count == 1 or (not is_symbolic(shape_of(codes)) and count * block_size == shape[axis]):
+        if packed:
+            return _from_nibbles(codes, tables, packed)
+        return _decoded(codes, tables[0], tables[1], 8 * codes.element_size())
+    # The last block is short, and is filled up.
+    axis = wrap_dim(axis, len(shape))
+    whole, inner = replaced(shape, axis, count * block_size), math.prod(shape[axis + 1 :])
+    missing = (whole[axis] - shape[axis]) * inner
+    if packed and not (shape[axis] * inner % 2 or missing % 2):
+        filled = F.pad(codes.reshape(*shape[:axis], -1), [0, missing // 2])
+        return _from_nibbles(filled, tables, whole).narrow(axis, 0, shape[axis])
+    if packed:
+        codes = dequantized(codes, ones((), dtype=F32), None, packed=packed).to(codes.dtype)
+    filled = F.pad(codes, [0, 0] * (len(shape) - 1 - axis) + [0, whole[axis] - shape[axis]])
+    return _decoded(filled, tables[0], tables[1], 8 * codes.element_size()).narrow(axis, 0, shape[axis])
+
+
+def quantized(x: Tensor, scale: Tensor, zero: Tensor, axis: int | None = None, block_size: int = 0) -> Tensor:
+    """Return the nearest codes, in the type of `zero`. The division has the precision of `scale`."""
+    if not scale.is_floating_point():
+        raise UnsupportedError("a scale that is an integer is not supported")
+
+    def spread(setting: Tensor) -> Tensor:
+        table = _table(setting, x.shape, axis, block_size)
+        if axis is None or not block_size or table.size(axis) == 1:
+            return table
+        return table.repeat_interleave(block_size, axis).narrow(axis, 0, x.size(axis))
+
+    x, scales, points = x.to(scale.dtype), spread(scale), spread(zero)
+    if zero.dtype not in BYTES:
+        limits = iinfo(zero.dtype)
+        return ((x / scales).round().float() + points).clamp(limits.min, limits.max).to(zero.dtype)
+    if scale.dtype is not F32:
+        x, scales = (x / scales).float(), ones((1,) * x.ndim, dtype=F32)
+    return wrap(read(x).apply("quantize", read(scales), read(points)))
+
+
+def _quantize(
+    x: Tensor,
+    scale: Statistic,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: DType | None = None,
+    precision: DType | None = None,
+    saturate: int = 1,
+    nibbles: bool = False,
+) -> Tensor:
+    dtype = output_dtype or (U8 if zero is None else zero.dtype)
+    zero = zeros((), dtype=dtype) if zero is None else zero.to(dtype)
+    codes = quantized(x, scale.to(precision or scale.dtype), zero, axis, block_size)
+    return codes.clamp(*((-8, 7) if dtype is I8 else (0, 15))) if nibbles else codes
+
+
+def _dequantize(
+    x: Stored,
+    scale: Stored,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: DType | None = None,
+    packed: tuple[int, ...] | None = None,
+) -> Tensor | Unrounded:
+    return unrounded(dequantized(x, scale, zero, axis, block_size, packed), output_dtype or scale.dtype)
+
+
+def _quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes span the range of the numbers, widened to hold 0."""
+    low, high = (wrap(read(x).reduce(end, range(x.ndim)).reshape(())) for end in ("min", "max"))
+    low, high = low.clamp(max=0), high.clamp(min=0)
+    scale = where(high == low, 1, (high - low) / 255)
+    zero = (-low / scale).clamp(0, 255).round().to(U8)
+    return quantized(x, scale, zero), scale, zero
+
+
+TRANSLATIONS: Translations = {
+    "DequantizeLinear": _dequantize,
+    "DynamicQuantizeLinear": _quantize_dynamically,
+    "QuantizeLinear": _quantize,
+    "com.microsoft.DequantizeLinear": _dequantize,
+    "com.microsoft.QuantizeLinear": _quantize,
+}

@@ -1,0 +1,105 @@
+"""Files as ONNX Runtime's quantisers write them: their results, and that they run and are stored as integers."""
+
+import os
+import re
+
+import numpy as np
+import onnx
+import pytest
+from onnx_models import by_onnxruntime, normal, parsed, relative_error
+from onnxruntime import quantization
+from onnxruntime.quantization import QuantFormat, QuantType
+
+import gradkiln as gk
+from gradkiln.runtime.targets import runnable_targets
+
+# A window of 9 elements has no mean that lies halfway between two codes, where any two runtimes may differ.
+CONVNET = """g (float[batch,3,12,12] x) => (float[batch,32] y) {
+    a = Conv<pads=[1,1,1,1]>(x, first, bias) b = Relu(a) c = MaxPool<kernel_shape=[2,2], strides=[2,2]>(b)
+    d = Conv<pads=[1,1,1,1]>(c, second) e = Add(c, d) f = LeakyRelu<alpha=0.1>(e) g = Sigmoid(f) h = Mul(f, g)
+    i = Concat<axis=1>(h, c) j = AveragePool<kernel_shape=[3,3]>(i) k = GlobalAveragePool(j) l = Flatten(k)
+    m = Gemm<transB=1>(l, head, offsets) n = MatMul(m, last) y = Softmax(n) }"""
+ENCODER = """g (int64[batch,5] x) => (float[batch,5,64] y) {
+    a = Gather(table, x) b = MatMul(a, up) c = Add(b, bias) d = Relu(c) e = MatMul(d, down) y = Add(a, e) }"""
+SHAPES = {
+    CONVNET: {
+        "first": (96, 3, 3, 3), "bias": (96,), "second": (96, 96, 3, 3), "head": (512, 192), "offsets": (512,),
+        "last": (512, 32),
+    },
+    ENCODER: {"table": (1000, 64), "up": (64, 1024), "bias": (1024,), "down": (1024, 64)},
+}  # fmt: skip
+
+
+def samples(text, count):
+    return normal(count, 3, 12, 12) if text is CONVNET else np.random.default_rng(count).integers(0, 1000, (count, 5))
+
+
+def save_float_model(text):
+    weights = {name: normal(*shape) / np.float32(12) for name, shape in SHAPES[text].items()}
+    model = parsed(text, 21, weights)
+    del model.opset_import[1:]
+    for node in model.graph.node:
+        node.name = node.output[0]
+    onnx.save(model, "float.onnx")
+
+
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self):
+        self.batches = iter([{"x": samples(CONVNET, 8)}])
+
+    def get_next(self):
+        return next(self.batches, None)
+
+
+def assert_runs_narrow(run, text, operators):
+    """Check the file `small.onnx`, eagerly and as an artifact, and return the artifact's simplified graph."""
+    assert operators <= {node.op_type for node in onnx.load("small.onnx").graph.node}
+    options = "--dim", "batch=1..16", "--target", runnable_targets()[-1]
+    assert run("compile", "small.onnx", *options, "-o", "small.gk")[0] == 0
+    model, program = gk.onnx.load("small.onnx"), gk.aot.load("small.gk")
+    for x in samples(text, 3), samples(text, 8):
+        (exact,), (theirs,) = by_onnxruntime("float.onnx", x), by_onnxruntime("small.onnx", x)
+        for ours in model(x).detach(), program(x):
+            # The two are much closer to each other than either is to float32.
+            assert relative_error(ours, theirs) < 0.35 * relative_error(theirs, exact)
+    graph = run("dump", "small.gk", "--after", "simplify")[1]
+    widths = {"f32": 4, "i32": 4, "i64": 8, "f16": 2, "bf16": 2}
+    constants = re.findall(r"input %constant\S*: (\w+)\[([\d,]+)\]", graph)
+    stored = sum(widths.get(dtype, 1) * np.prod(list(map(int, shape.split(",")))) for dtype, shape in constants)
+    assert 0.8 < stored / os.path.getsize("small.onnx") < 1.1
+    return graph
+
+
+def products(graph):
+    """Return the element type of each product, or that it decodes its weight."""
+    return sorted(
+        "decoding" if kind else dtype for dtype, kind in re.findall(r": (\w+)\[.*\] = (decoding_)?contract", graph)
+    )
+
+
+@pytest.mark.parametrize(
+    ("format", "activations", "per_channel"),
+    [
+        (QuantFormat.QDQ, QuantType.QInt8, True),
+        (QuantFormat.QDQ, QuantType.QUInt8, False),
+        (QuantFormat.QOperator, QuantType.QUInt8, True),
+        (QuantFormat.QOperator, QuantType.QInt8, False),
+    ],
+)
+def test_static_quantisation(run, format, activations, per_channel):
+    save_float_model(CONVNET)
+    # With all 8 bits of the weights, ONNX Runtime's sums would saturate on AVX2.
+    options = {"activation_type": activations, "per_channel": per_channel, "reduce_range": True}
+    quantization.quantize_static("float.onnx", "small.onnx", Calibration(), format, **options)
+    names = {node.op_type for node in parsed(CONVNET).graph.node} - {"Relu", "MaxPool", "Flatten", "Gemm"}
+    operators = {"QGemm", *(f"QLinear{name}" for name in names)} if format is QuantFormat.QOperator else names
+    assert set(products(assert_runs_narrow(run, CONVNET, operators))) == {"i32"}
+
+
+@pytest.mark.parametrize(("text", "weights"), [(ENCODER, QuantType.QInt8), (CONVNET, QuantType.QUInt8)], ids=[0, 1])
+def test_dynamic_quantisation(run, text, weights):
+    save_float_model(text)
+    options = {"weight_type": weights, "per_channel": text is ENCODER, "reduce_range": True}
+    quantization.quantize_dynamic("float.onnx", "small.onnx", **options)
+    operators = {"DynamicQuantizeLinear", "MatMulInteger", "Gather" if text is ENCODER else "ConvInteger"}
+    assert set(products(assert_runs_narrow(run, text, operators))) == {"i32"}
