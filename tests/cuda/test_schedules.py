@@ -196,3 +196,11 @@ def test_training_steps_match_eager_mode(device, name):
     found = from_device(train(copy.deepcopy(model).cuda(), x.cuda(), y.cuda(), gk.compile))
     assert gk.debug.counters()["traces"] == traces + 1
     assert_same(found, fetched(train(model, x, y, lambda step: step)))
+
+
+def test_products_of_bytes_and_of_bfloat16(device):
+    def products(a, b):
+        halves = a.to(gk.int8).div(9).round().bfloat16(), b.bfloat16()
+        return (a.int() - 3) @ (b * 42).int(), halves[0] @ halves[1]
+
+    check(products, integers(6, 7).mul(40).to(gk.uint8), integers(7, 5, dtype="int8"), exact=True)
