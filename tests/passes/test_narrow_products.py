@@ -13,7 +13,7 @@ from ir_text import ops
 
 from gradkiln.ir.graph import Builder, Graph, Symbol
 from gradkiln.ir.interpreter import interpret
-from gradkiln.ir.layout import Layout, dense
+from gradkiln.ir.layout import Layout, dense, replaced
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.parser import parse_graph
 from gradkiln.ir.printer import format_graph
@@ -21,6 +21,7 @@ from gradkiln.ir.sizes import SizeSymbol, size_of, symbols_of, value_at
 from gradkiln.ir.types import BF16, F32, I8, I32, U8, TensorType
 from gradkiln.ir.verifier import verify
 from gradkiln.passes.pipeline import run_passes
+from gradkiln.passes.simplify import split_k
 
 EXAMPLES = int(os.environ.get("GRADKILN_TEST_EXAMPLES", "12"))
 N = SizeSymbol("n", 0, 500, 9)
@@ -54,6 +55,16 @@ class Program:
     def numbers(self, shape, dtype=F32, *, frozen=False):
         return self.tensor(dtype, shape, lambda s: self.rng.integers(-9, 9, s).astype(np.float32), frozen=frozen)
 
+    def part(self, make, shape):
+        """Return a tensor that may be a slice of another, backwards or with gaps, or may repeat along an axis."""
+        axis, form = self.random.randrange(len(shape)), self.random.randrange(8)
+        size = shape[axis]
+        if form > 3:
+            return make(shape)
+        whole = make(replaced(tuple(shape), axis, [size + 4, size + 1, 2 * size + 1, 1][form]))
+        start, step = [(1, 1), (size, -1), (1, 2), (0, 0)][form]
+        return whole.view(dense(whole.shape).sliced(axis, start, size, step))
+
     def operand(self, kind, shape, axis):
         """Return numbers that lie in any order, and whose scale and zero point may vary along `axis`.
 
@@ -64,10 +75,10 @@ class Program:
         stored, frozen = [shape[a] for a in order], pick([False, not self.has_weight])
         self.has_weight |= frozen
         if kind == "bfloat16":
-            x = self.numbers(stored, BF16, frozen=frozen).cast(F32)
+            x = self.part(lambda shape: self.numbers(shape, BF16, frozen=frozen), stored).cast(F32)
         else:
             tables = [pick([[1] * len(shape), [shape[a] if a == axis else 1 for a in order]]) for _ in range(2)]
-            codes = self.codes(pick([U8, I8]), stored, frozen=frozen)
+            codes = self.part(lambda shape: self.codes(pick([U8, I8]), shape, frozen=frozen), stored)
             zeros = self.codes(codes.dtype, tables[0], frozen=pick([False, True]))
             zeros = pick([zeros, zeros, zeros.full(0), zeros.full(128)])
             x = codes.cast(I32) - zeros.cast(I32)
@@ -147,6 +158,33 @@ def test_a_convolution_of_narrow_operands_is_exact(seed):
     graph = program.check(*results, sizes=(0, 1, 6))
     if channels > 1 and features > 1 and (groups == 1 or kind != "bfloat16"):
         assert KINDS[kind] in factors(graph), format_graph(graph)
+
+
+@pytest.mark.parametrize("kind", ["int32", "bfloat16"])
+@pytest.mark.parametrize("terms", [4098, 16 * size_of(N) + 3], ids=str)
+def test_a_long_sum_is_split(kind, terms, monkeypatch):
+    monkeypatch.setattr(split_k, "_LONG_CONTRACTION", 64)
+    program = Program(1)
+    graph = program.check(program.operand(kind, (6, terms), 0) @ program.operand(kind, (terms, 8), 1), sizes=(0, 5))
+    assert KINDS[kind] in factors(graph) and "sum" in ops(graph)
+
+
+def test_the_weight_gradients_of_an_unrolled_loop_are_one_product():
+    program = Program()
+    steps = [[program.numbers((3, 32), BF16).cast(F32) for _ in range(2)] for _ in range(3)]
+    first, second, third = (x.transposed() @ g for x, g in steps)
+    assert factors(program.check(first + second + third, sizes=[0])) == [{BF16}]
+
+
+@pytest.mark.parametrize("dtype", [U8, I8], ids=str)
+def test_quantize_rounds_and_saturates_as_its_record_says(dtype):
+    program = Program()
+    numbers = np.concatenate(
+        [np.arange(-600, 600) / 2, [np.nan, np.inf, -np.inf, 3e38, -3e38, 2**23, -0.0, 0.49999997]]
+    )
+    x = program.tensor(F32, (6, len(numbers)), lambda shape: np.broadcast_to(numbers, shape))
+    zeros = [program.codes(dtype, shape) for shape in ((1, 1), (6, 1), (3, 2))]
+    program.check(*(x.apply("quantize", program.scales((6, 1)), zero) for zero in zeros), sizes=[0] * 3)
 
 
 def test_sums_in_int32_wrap_and_those_of_floats_do_not():
