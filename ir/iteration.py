@@ -69,7 +69,7 @@ class OverResults(Iteration):
 
     def shape(self, operands: Sequence[Shape], attrs: Attrs) -> Shape:
         """Return the shape of the result."""
-        a, b = operands
+        a, b, *_ = operands
         return broadcast_shapes(a[: -attrs["depth"]], b[: -attrs["depth"]])
 
     def reads(self, shape: Shape, operands: Sequence[Layout], attrs: Attrs) -> list[Layout | None]:

@@ -32,7 +32,7 @@ from gradkiln.ir.verifier import verify
 _MAX_NESTING = 100
 # What each attribute holds. A pair is a list of the second.
 _ATTRIBUTES: dict[str, Any] = {
-    **dict.fromkeys(("axis", "bits", "depth", "group", "groups", "limit", "ranks", "root"), int),
+    **dict.fromkeys(("axis", "bits", "depth", "group", "groups", "limit", "ranks", "root", "zero"), int),
     **dict.fromkeys(("axes", "sizes", "size", "stride", "padding", "dilation"), (tuple, int)),
     **dict.fromkeys(("accumulate", "causal", "descending"), bool),
     **dict.fromkeys(("combine", "error", "message", "why"), str),

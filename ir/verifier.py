@@ -58,7 +58,8 @@ def _verify_nodes(graph: Graph) -> None:
         types = node.op.result_types([value.type for value in node.inputs], node.attrs)
         if types != tuple(value.type for value in node.outputs):
             raise IRError(f"node {position} ({node.op.name}) gives {', '.join(map(str, types))}, not what it declares")
-        if not (node.op.is_free or node.op.stores) and any(value.type.dtype.is_narrow for value in node.inputs):
+        takes_narrow = node.op.is_free or node.op.stores or node.op.reads_at_indices
+        if not takes_narrow and any(value.type.dtype.is_narrow for value in node.inputs):
             raise IRError(f"node {position} ({node.op.name}) computes on a type that is only stored; cast it to f32")
         for value in node.outputs:
             define(value)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from gradkiln.codegen.cpu.context import KernelContext, Work
 from gradkiln.codegen.cpu.emitter import Module
 from gradkiln.codegen.cpu.pool import pool_object
+from gradkiln.codegen.cpu.schedules.decoding_gemm import emit_decoding_gemm
 from gradkiln.codegen.cpu.schedules.flash_attention import emit_attention
 from gradkiln.codegen.cpu.schedules.gemm import emit_gemm
 from gradkiln.codegen.cpu.schedules.loop_nest import emit_loop_nest
@@ -46,6 +47,8 @@ class KernelFunction(NamedTuple):
 def _schedule(ctx: KernelContext) -> Work:
     """Choose a kernel's schedule, and have it write the body of the function."""
     anchor = ctx.kernel.anchor
+    if isinstance(anchor, Gemm) and anchor.decoding:
+        return emit_decoding_gemm(ctx, anchor, anchor.decoding)
     if isinstance(anchor, Gemm) and has_words(ctx.kernel, anchor):
         return emit_word_gemm(ctx, anchor)
     if isinstance(anchor, Gemm):

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gradkiln.codegen.cpu.emitter import Vec, type_name
+from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.target import Target
 from gradkiln.ir.types import BF16, F32, I8, I16, I32, U8, DType
 
@@ -97,7 +97,7 @@ def multiply_add(sums: Vec, left: Vec, right: Vec, factors: Factors | None) -> V
         return left.fma(right, sums)
     target, lanes = sums.fn.module.target, sums.lanes
     assert lanes >= 4 and sums.dtype is factors.accumulator
-    left, right = (_bits_as(words.splat(lanes), I32) for words in (left, right))
+    left, right = (words.splat(lanes).bits_as(I32) for words in (left, right))
     if lanes > target.lanes(I32):
         low, high = (multiply_add(*x, factors) for x in zip(sums.halves(), left.halves(), right.halves(), strict=True))
         return low.shuffle(high, range(lanes))
@@ -107,14 +107,6 @@ def multiply_add(sums: Vec, left: Vec, right: Vec, factors: Factors | None) -> V
         excess = multiply_add(sums.like(0), left.like(_TOP_BITS), right, factors.flipped())
         return multiply_add(sums, flip(left), right, factors.flipped()) - excess
     return (_aarch64 if target.triple.startswith(("aarch64", "arm64")) else _x86)(sums, left, right, factors)
-
-
-def _bits_as(value: Vec, dtype: DType) -> Vec:
-    """Return the same register, divided into other elements."""
-    if value.dtype is dtype:
-        return value
-    lanes = value.lanes * value.dtype.itemsize // dtype.itemsize
-    return value.fn.value(f"bitcast {value} to {type_name(dtype, lanes)}", dtype, lanes)
 
 
 def _call(name: str, like: Vec, *operands: Vec | str) -> Vec:
@@ -128,13 +120,13 @@ def _bfloat16(sums: Vec, left: Vec, right: Vec) -> Vec:
         pairs = (f"{type} {sums.fn.assign(f'bitcast {words} to {type}')}" for words in (left, right))
         return _call(f"x86.avx512bf16.dpbf16ps.{32 * sums.lanes}", sums, sums, *pairs)
     # A bfloat16 is the upper half of a float32. The instruction takes the odd elements first too.
-    sums = _bits_as(left & 0xFFFF0000, F32).fma(_bits_as(right & 0xFFFF0000, F32), sums)
-    return _bits_as(left << 16, F32).fma(_bits_as(right << 16, F32), sums)
+    sums = (left & 0xFFFF0000).bits_as(F32).fma((right & 0xFFFF0000).bits_as(F32), sums)
+    return (left << 16).bits_as(F32).fma((right << 16).bits_as(F32), sums)
 
 
 def _even_and_odd(words: Vec, factor: Factor) -> tuple[Vec, Vec]:
     """Widen the even bytes to 16 bits, and the odd ones, each where its pair of bytes lies."""
-    pairs = _bits_as(words, I16)
+    pairs = words.bits_as(I16)
     if factor.dtype.is_signed:
         return (pairs << 8) >> 8, pairs >> 8
     return pairs & 0xFF, pairs.binary("lshr", 8)
@@ -149,7 +141,7 @@ def _x86(sums: Vec, left: Vec, right: Vec, factors: Factors) -> Vec:
     has_vnni = _has_vnni(sums.fn.module.target)
     cannot_saturate = 2 * factors.left.largest * factors.right.largest < 1 << 15
     if factors.signs_differ and (has_vnni or cannot_saturate):
-        unsigned, signed = (_bits_as(x, I8) for x in ((right, left) if factors.left.dtype is I8 else (left, right)))
+        unsigned, signed = (x.bits_as(I8) for x in ((right, left) if factors.left.dtype is I8 else (left, right)))
         if has_vnni:
             return _call(f"x86.avx512.vpdpbusd.{32 * sums.lanes}", sums, sums, unsigned, signed)
         ones = sums.fn.constant(1, I16, 2 * sums.lanes)
@@ -157,8 +149,8 @@ def _x86(sums: Vec, left: Vec, right: Vec, factors: Factors) -> Vec:
     if factors.left.dtype is factors.right.dtype is I8 and factors.right.largest < 128 and sums.lanes < 16:
         # `psignb` moves the left signs to the right, where no byte is -128. AVX-512 lacks it.
         psignb = "x86.avx2.psign.b" if sums.lanes == 8 else "x86.ssse3.psign.b.128"
-        a, b = _bits_as(left, I8), _bits_as(right, I8)
-        magnitudes, signed = (_bits_as(_call(psignb, a, x, a), I32) for x in (a, b))
+        a, b = left.bits_as(I8), right.bits_as(I8)
+        magnitudes, signed = (_call(psignb, a, x, a).bits_as(I32) for x in (a, b))
         return _x86(sums, magnitudes, signed, factors._replace(left=Factor(U8, factors.left.largest)))
     for a, b in zip(_even_and_odd(left, factors.left), _even_and_odd(right, factors.right), strict=True):
         sums += _call(pmaddwd, sums, a, b)
@@ -168,7 +160,7 @@ def _x86(sums: Vec, left: Vec, right: Vec, factors: Factors) -> Vec:
 def _aarch64(sums: Vec, left: Vec, right: Vec, factors: Factors) -> Vec:
     sign = "u" if factors.left.dtype is factors.right.dtype is U8 else "s"
     if sums.fn.module.target.has("dotprod"):
-        return _call(f"aarch64.neon.{sign}dot.v4i32.v16i8", sums, sums, _bits_as(left, I8), _bits_as(right, I8))
+        return _call(f"aarch64.neon.{sign}dot.v4i32.v16i8", sums, sums, left.bits_as(I8), right.bits_as(I8))
     # A product of two bytes fits 16 bits, which are signed if either byte is.
     for a, b in zip(_even_and_odd(left, factors.left), _even_and_odd(right, factors.right), strict=True):
         sums += _call(f"aarch64.neon.{sign}addlp.v4i32.v8i16", sums, a * b)

@@ -312,6 +312,13 @@ class Vec(Register):
         """Append a conversion."""
         return self.derive(f"{instruction} {self} to {type_name(dtype, self.lanes)}", dtype)
 
+    def bits_as(self, dtype: DType) -> Vec:
+        """Return the same register, divided into other elements."""
+        if dtype is self.dtype:
+            return self
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self.fn.value(f"bitcast {self} to {type_name(dtype, lanes)}", dtype, lanes)
+
     def select(self, a: Vec | Scalar, b: Vec | Scalar) -> Vec:
         """Choose `a` where this mask is true, and `b` elsewhere. At most one may be a number."""
         model = next(x for x in (a, b) if isinstance(x, Vec))

@@ -115,6 +115,29 @@ class GemmAxes(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class Table:
+    """Something for each row or column of a GEMM and each group of its terms, such as the scales."""
+
+    access: Access
+    k_strides: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Decoding:
+    """How the narrow B of a GEMM is read. It comes from a `decoding_contract` node, which gives the meaning.
+
+    The last axis of K counts the 32-bit words of B in a group, and the axis before it the groups. The terms of a word
+    are contiguous in both operands. If A is of codes too, `a_tables` are its scales and its sums.
+    """
+
+    bits: int
+    zero: int
+    scales: Table | None
+    zeros: Table | None
+    a_tables: tuple[Table, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Gemm:
     """An element of C = A B: the sum over k of `a[point, k] * b[point, k]`. It comes from a `contract` node.
 
@@ -135,6 +158,18 @@ class Gemm:
     b_k_strides: tuple[int, ...]
     factor: tuple[tuple[float, ...], ...] = ()
     words: tuple[DType, DType] | None = None
+    decoding: Decoding | None = None
+
+    @property
+    def of_rows(self) -> list[Access]:
+        """What is read for each row: A and its tables."""
+        return [self.a, *(table.access for table in (self.decoding.a_tables if self.decoding else ()))]
+
+    @property
+    def of_columns(self) -> list[Access]:
+        """What is read for each column: B and its tables."""
+        tables = (self.decoding.scales, self.decoding.zeros) if self.decoding else ()
+        return [self.b, *(table.access for table in tables if table)]
 
     def classify_axes(self, sizes: Shape) -> GemmAxes:
         """Sort the axes of the domain into batch, M and N."""

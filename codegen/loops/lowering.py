@@ -12,6 +12,7 @@ from gradkiln.codegen.loops.kernel import (
     Attention,
     Check,
     Constant,
+    Decoding,
     Gemm,
     HostCollective,
     IndirectIndex,
@@ -22,13 +23,15 @@ from gradkiln.codegen.loops.kernel import (
     Matrix,
     Reduction,
     Store,
+    Table,
 )
 from gradkiln.ir.access import node_domain, read_layouts, write_layout
 from gradkiln.ir.domain import Domain
 from gradkiln.ir.graph import Buffer, Graph, Node, Value
-from gradkiln.ir.layout import Layout
+from gradkiln.ir.layout import Layout, coalesce
 from gradkiln.ir.op import IRError
 from gradkiln.ir.ops import OPS
+from gradkiln.ir.ops.decoding import has_whole_words, named
 from gradkiln.ir.sizes import Dim, possible
 from gradkiln.ir.traits import Kind
 from gradkiln.ir.types import BOOL, F32, I64, DType, convert_scalar
@@ -140,6 +143,18 @@ class _Lowering:
         operands = self.addressed(node, 0), self.addressed(node, 1)
         return Gemm(node.types[0].dtype, *operands, depth.sizes, *steps, _factor(node, left.numel))
 
+    def decoding_gemm(self, node: Node) -> Gemm:
+        rank, (a, b, *_) = len(node.types[0].shape), _layouts(node)
+        if not all(has_whole_words(a, b)):
+            raise IRError("a decoding_contract needs contiguous terms, as `simplify` leaves them")
+        words, terms = a.shape[-2:]
+        (b_step,) = coalesce(b.permuted([len(b.shape) - 3, len(b.shape) - 2])).strides or b.shape[-1:]
+        steps = (*a.strides[rank:-3], words * terms, terms), (*b.strides[rank:-3], words * b_step, b_step)
+        parts = named([Table(self.addressed(node, n), x.strides[rank:]) for n, x in enumerate(_layouts(node))])
+        a_tables = tuple(filter(None, (parts.a_scales, parts.a_sums)))
+        decoding = Decoding(node.attrs["bits"], node.attrs["zero"], parts.scales, parts.zeros, a_tables)
+        return Gemm(F32, parts.a.access, parts.b.access, a.shape[rank:-1], *steps, decoding=decoding)
+
     def matrix(self, value: Value, layout: Layout) -> Matrix:
         heads = layout.permuted(range(len(layout.shape) - 2))
         return Matrix(self.access(value, heads), layout.shape[-2:], layout.strides[-2:])
@@ -182,6 +197,8 @@ class _Lowering:
             case Kind.SORT:
                 keys = self.addressed(node, 0)
                 self.define(node, self.add(Argsort(node.types[0].dtype, keys, node.attrs["descending"])))
+            case Kind.CONTRACTION if op is OPS["decoding_contract"]:
+                self.define(node, self.add(self.decoding_gemm(node)))
             case Kind.CONTRACTION:
                 self.define(node, self.add(self.gemm(node)))
             case Kind.GATHER:

@@ -17,6 +17,7 @@ from gradkiln.codegen.loops.kernel import (
     Load,
     Matrix,
     Reduction,
+    Table,
     moves,
 )
 from gradkiln.codegen.loops.lowering import Launch
@@ -50,6 +51,15 @@ def _gemm(gemm: Gemm) -> str:
     a = _access(gemm.a, *zip(ks, gemm.a_k_strides, strict=True))
     b = _access(gemm.b, *zip(ks, gemm.b_k_strides, strict=True))
     ranges = ", ".join(f"{k} < {size}" for k, size in zip(ks, gemm.k_sizes, strict=True))
+    if decoding := gemm.decoding:
+
+        def entry(table: Table | None, text: str) -> str:
+            return text.format(_access(table.access, *zip(ks, table.k_strides, strict=False))) if table else ""
+
+        zero = f" - {decoding.zero}" if decoding.zero else ""
+        zero += entry(decoding.zeros, " - {}")
+        b = f"({decoding.bits}-bit numbers at {b}{zero}){entry(decoding.scales, ' * {}')}"
+        a = f"(numbers at {a}){''.join(entry(scales, ' * {}') for scales in decoding.a_tables[:1])}"
     return f"sum of {a} * {b} for {ranges}"
 
 

@@ -6,6 +6,7 @@ from gradkiln.ir.ops import (
     calls,
     collectives,
     convolution,
+    decoding,
     elementwise,
     float_products,
     indexing,
@@ -21,6 +22,6 @@ from gradkiln.ir.ops import (
 
 _FAMILIES = (
     sources, movement, elementwise, trigonometry, reductions, running_products, float_products, products, indexing,
-    neural, attention, convolution, quantization, collectives, calls,
+    neural, attention, convolution, quantization, decoding, collectives, calls,
 )  # fmt: skip
 OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.RECORDS}

@@ -82,7 +82,8 @@ def _separable_flops(a: TensorType, b: TensorType, depth: int) -> int:
     return 2 * (b.numel // terms) * rows * columns * (rows + columns)
 
 
-def _contract(a: Array, b: Array, *, depth: int) -> Any:
+def contraction(a: Array, b: Array, *, depth: int) -> Any:
+    """Multiply arrays, with broadcasting, and sum over the last `depth` axes."""
     shape = broadcast_shapes(a.shape[:-depth], b.shape[:-depth])
     batch = [axis for axis in range(len(shape)) if a.shape[axis] == b.shape[axis]]
     rows, columns = ([axis for axis, size in enumerate(shape) if x.shape[axis] != size] for x in (b, a))
@@ -117,14 +118,14 @@ RECORDS = (
     ),
     # The sum over the last `depth` axes of a product that broadcasts. It arises only after backward.
     # Bytes of opposite signs are multiplied and summed in int32, and bfloat16 in float32.
-    Op("contract", Kind.CONTRACTION, _contract_type, _contract, flops=_contract_flops, stores=True),
+    Op("contract", Kind.CONTRACTION, _contract_type, contraction, flops=_contract_flops, stores=True),
     # The same, where the first operand is the Kronecker product of a small matrix with itself, whose rows `factor`
     # lists. A back end may multiply by that along each axis in turn, and skip its zeros.
     Op(
         "separable_contract",
         Kind.CONTRACTION,
         _separable_type,
-        lambda a, b, depth, factor: _contract(a, b, depth=depth),
+        lambda a, b, depth, factor: contraction(a, b, depth=depth),
         shortcut=_plain_contraction,
         flops=lambda a, b, depth, factor: _separable_flops(a, b, depth),
     ),

@@ -83,11 +83,16 @@ def _dequantize_type(codes: TensorType, scales: TensorType, zeros: TensorType, *
     return TensorType(F32, shape)
 
 
+def unpacked(codes: Array) -> Array:
+    """Return the two 4-bit codes of each byte, along the last axis."""
+    # A shift to the right extends the sign, if the type has one.
+    pairs = np.stack([codes << 4 >> 4, codes >> 4], -1)
+    return pairs.reshape(*codes.shape[:-1], 2 * codes.shape[-1])
+
+
 def _dequantize(codes: Array, scales: Array, zeros: Array, *, bits: int) -> Any:
     if bits == 4:
-        # A shift to the right extends the sign, if the type has one.
-        pairs = np.stack([codes << 4 >> 4, codes >> 4], -1)
-        codes = pairs.reshape(*codes.shape[:-1], 2 * codes.shape[-1])
+        codes = unpacked(codes)
     numbers = np.array(codes, np.int32 if bits == 32 else np.float32, order="C")
     if zeros.any():
         _blockwise_arrays(np.subtract, numbers, zeros)

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from gradkiln.ir.graph import Graph, Node, Symbol
 from gradkiln.ir.ops import OPS
+from gradkiln.passes.simplify.absorbing import Absorber
 from gradkiln.passes.simplify.interning import Slabs
 from gradkiln.passes.simplify.layouts import Layouts
 from gradkiln.passes.simplify.narrow_products import NarrowProducts
@@ -21,10 +22,11 @@ from gradkiln.passes.simplify.products import Panels, ragged_columns, transposed
 from gradkiln.passes.simplify.rewriter import Rewriter
 from gradkiln.passes.simplify.split_k import ragged_rows
 from gradkiln.passes.simplify.stacking import Stacks
+from gradkiln.passes.simplify.word_panels import WordPanels
 
 
 def _decomposed(graph: Graph) -> Graph:
-    rewriter = Rewriter(graph)
+    rewriter = Absorber(graph)
     narrow_products = NarrowProducts(rewriter.symbols)
 
     def rule(node: Node, operands: list[Symbol]) -> Sequence[Symbol] | None:
@@ -40,10 +42,15 @@ def _arranged(graph: Graph) -> Graph:
     # What this sweep folds is the final form of the weights.
     rewriter = Rewriter(graph, Slabs().take)
     layouts, panels, stacks = Layouts(graph), Panels(graph), Stacks(graph, rewriter.uses)
+    word_panels = WordPanels(graph, rewriter)
 
     def rule(node: Node, operands: list[Symbol]) -> Sequence[Symbol] | None:
         if node.op is OPS["contract"]:
             return [stacks.contract(node, *operands) or panels.contract(node, *operands)]
+        if node.op is OPS["decoding_contract"]:
+            return word_panels.contract(node, operands)
+        if node.op is OPS["gather"]:
+            return word_panels.gather(node, operands)
         return layouts.emit(node, operands)
 
     rewriter.translate(rule)

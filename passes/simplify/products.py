@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from gradkiln.ir.graph import Graph, Node, Symbol, Value
 from gradkiln.ir.layout import broadcast_shapes, coalesce, inverse_order
 from gradkiln.ir.ops import OPS
+from gradkiln.ir.ops.decoding import has_whole_words
 from gradkiln.ir.ops.products import PANEL_WIDTHS, accumulator_of, as_columns, as_rows, is_in_words, panel_width
 from gradkiln.ir.sizes import Dim, exact_quotient, is_symbolic, possible, provable, upper_bound
 from gradkiln.ir.sizes.estimates import typical
@@ -59,6 +60,14 @@ def simpler_contraction(a: Symbol, b: Symbol, *, depth: int) -> Symbol | None:
         order = (rank, *range(rank), *range(rank + 1, rank + depth))
         return (a.permute(order) * b.permute(order)).sum(range(1 - depth, 0)).sum([0]).reshape(shape)
     return (a * b).sum(range(-depth, 0)).reshape(shape)
+
+
+def with_whole_words(a: Symbol, b: Symbol, *tables: Symbol, **attrs: int) -> Symbol | None:
+    """Apply a decoding contraction to copies of the operands that its kernel cannot read in place, if there are any."""
+    fits = has_whole_words(source_of(a)[1], source_of(b)[1])
+    why = "a product that decodes needs contiguous terms"
+    a, b = (x if fit else x.apply("copy", why=why) for x, fit in zip((a, b), fits, strict=True))
+    return None if all(fits) else a.apply("decoding_contract", b, *tables, **attrs)
 
 
 def transposed_product(

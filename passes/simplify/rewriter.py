@@ -9,24 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.ir.graph import Builder, Graph, Symbol, Value
+from gradkiln.ir.graph import Builder, Graph, Symbol
 from gradkiln.ir.interpreter import evaluate
 from gradkiln.ir.layout import is_reshape
 from gradkiln.ir.op import Op
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.sizes import is_symbolic, possible
-from gradkiln.ir.traits import Fusion
-from gradkiln.ir.types import Array, TensorType
+from gradkiln.ir.types import Array, TensorType, dtype_of
+from gradkiln.passes.simplify.folding import can_fold, static_array
 from gradkiln.passes.simplify.interning import interned, own_bytes
 from gradkiln.passes.simplify.movement import fill_of, simpler_update, simpler_view, source_of
-from gradkiln.passes.simplify.products import simpler_contraction
-
-# A folded constant may have this many elements, or as many as the constant that it comes from.
-_FOLD_LIMIT = 4096
-# A GEMM, such as the Winograd transform of filters, is expensive enough to fold into so many times as many.
-_FOLD_GROWTH = 4
-# The terms of a reduction are not kept, so they too may be that many, and may come from so many ops in a row.
-_FOLD_DEPTH = 3
+from gradkiln.passes.simplify.products import simpler_contraction, with_whole_words
 
 
 def _simpler_where(mask: Symbol, a: Symbol, b: Symbol) -> Symbol | None:
@@ -41,6 +34,7 @@ _PATTERNS: dict[Op, Callable[..., Symbol | None]] = {
     OPS["where"]: _simpler_where,
     OPS["update"]: simpler_update,
     OPS["contract"]: simpler_contraction,
+    OPS["decoding_contract"]: with_whole_words,
 }
 
 
@@ -62,43 +56,6 @@ def _with_contiguous_rows(op: Op, operands: Sequence[Symbol], attrs: Mapping[str
         if possible(source_of(x)[1].strides[-1] != 1) and possible(x.shape[-1] != 1):
             fixed[index] = x.apply("copy", why="attention needs contiguous rows")
     return None if fixed == list(operands) else fixed[0].apply(op.name, *fixed[1:], **attrs)
-
-
-def _static_array(value: Value) -> Array:
-    assert value.node is not None
-    return evaluate(value.node.op, [_static_array(operand) for operand in value.node.inputs], value.node.attrs)[0]
-
-
-def _largest_constant(values: Sequence[Value], depth: int) -> int | None:
-    """Return the elements of the largest constant that values come from, or None if they cannot be evaluated now.
-
-    Up to `depth` ops may lie between, which were left unfolded for their size.
-    """
-    limit = 0
-    for value in values:
-        root, layout = value.source()
-        node, found = root.node, None
-        if not node or is_symbolic((root.type, layout)):
-            return None
-        if root.traits.is_static:
-            found = root.type.numel if root.traits.is_constant else 0
-        elif depth and (node.op.is_elementwise or node.op.reads_at_indices):
-            found = None if is_symbolic(tuple(node.attrs.values())) else _largest_constant(node.inputs, depth - 1)
-            if found is not None and root.type.numel > _FOLD_GROWTH * found:
-                return None
-        if found is None:
-            return None
-        limit = max(limit, found)
-    return limit
-
-
-def _can_fold(op: Op, operands: Sequence[Symbol], type: TensorType) -> bool:
-    limit = _largest_constant([operand.value for operand in operands], _FOLD_DEPTH if op.is_reduction else 0)
-    if limit is None or is_symbolic(type):
-        return False
-    kept = _FOLD_GROWTH * limit if op.fusion is Fusion.GEMM else limit
-    read = _FOLD_GROWTH * limit if op.is_reduction else kept
-    return type.numel <= max(kept, _FOLD_LIMIT) and all(x.type.numel <= max(read, _FOLD_LIMIT) for x in operands)
 
 
 def _attribute_key(value: Any) -> Hashable:
@@ -140,7 +97,7 @@ class Rewriter(Builder):
             return op.decompose(*operands, **attrs)
         first = operands[0]
         if op.may_fail:
-            holds = first.type.is_empty or (_can_fold(op, [first], first.type) and _static_array(first.value).all())
+            holds = first.type.is_empty or (can_fold(op, [first], first.type) and static_array(first.value).all())
             return () if holds else None
         (type,) = op.result_types([operand.type for operand in operands], attrs)
         if type.is_empty:
@@ -160,16 +117,22 @@ class Rewriter(Builder):
         if op.is_elementwise and all(operand.value.traits.is_fill for operand in operands):
             elements = [np.array([fill_of(operand)], operand.dtype.numpy) for operand in operands]
             return first.full(evaluate(op, elements, attrs)[0].item(), type)
-        if not _can_fold(op, operands, type) or is_symbolic(tuple(attrs.values())):
+        if not can_fold(op, operands, type) or is_symbolic(tuple(attrs.values())):
             return None
-        arrays = [_static_array(operand.value) for operand in operands]
+        arrays = [static_array(operand.value) for operand in operands]
         (folded,) = evaluate(op, arrays, attrs)
         if folded.size == 1:
             return first.full(folded.item(), type)
         folded = np.ascontiguousarray(folded)
         # An operand may be the user's own memory, which can change once this program is gone.
         is_new = not any(np.may_share_memory(folded, array) for array in arrays)
-        return first.create("constant", type, value=interned(folded, self._allocate) if is_new else folded)
+        return self.constant(folded) if is_new else first.create("constant", type, value=folded)
+
+    def constant(self, array: Array) -> Symbol:
+        """Emit a constant that was computed from others."""
+        type = TensorType(dtype_of(array.dtype), array.shape)
+        value = interned(np.ascontiguousarray(array), self._allocate)
+        return self.emit(OPS["constant"], (), {"type": type, "value": value})[0]
 
     def finish(self) -> Graph:
         """Return the new graph, without dead code or writes that change nothing."""

@@ -178,4 +178,5 @@ def test_the_table_covers_every_op_of_the_ir_and_its_text():
     # A tensor's pieces are views, so `split` appears only in history and in IR text. Collectives need ranks,
     # `full_symbolic` needs symbols, and `separable_contract` a large convolution. Codes have tests of their own.
     unseen = {name for name in OPS.keys() - seen if not OPS[name].is_collective}
-    assert unseen == {"split", "full_symbolic", "separable_contract", "dequantize", "quantize", "fake_quantize"}
+    of_codes = {"dequantize", "quantize", "fake_quantize", "decoding_contract"}
+    assert unseen == {"split", "full_symbolic", "separable_contract", *of_codes}

@@ -27,10 +27,10 @@ _NUMBER = re.compile(r"(?<=[\[,= ])(-?\d+(?:\.0)?)(?=[\],)>])")
 
 
 def built(function, *shapes, dtype=F64):
-    """Return the graph of a function that is written in the IR's own notation."""
+    """Return the graph of a function that is written in the IR's own notation. A shape may be a whole type."""
     signature = Graph(symbols=tuple(sorted(symbols_of(shapes), key=str)))
     for shape in shapes:
-        signature.add_input(TensorType(dtype, shape))
+        signature.add_input(shape if isinstance(shape, TensorType) else TensorType(dtype, shape))
     builder = Builder(signature)
     builder.graph.outputs = [function(*builder.symbols.values()).value]
     return builder.graph

@@ -21,7 +21,7 @@ from gradkiln.codegen.cpu.schedules.microkernel import (
     is_long_k_stride,
 )
 from gradkiln.codegen.cpu.target import Target
-from gradkiln.codegen.loops.kernel import Axes, Gemm
+from gradkiln.codegen.loops.kernel import Access, Axes, Gemm
 from gradkiln.codegen.loops.tiling import ceil_div, round_up
 from gradkiln.ir.sizes import (
     Dim,
@@ -69,14 +69,14 @@ class Dimension(NamedTuple):
     stride: Dim
 
     @staticmethod
-    def ending_at(last: int, axes: Axes, strides: Sequence[Dim]) -> Dimension:
-        """Tile the axis `last`, merged with as many of the `axes` just before it as an operand's `strides` allow."""
+    def ending_at(last: int, axes: Axes, accesses: Sequence[Access]) -> Dimension:
+        """Tile the axis `last`, merged with as many of the `axes` just before it as an operand's `accesses` allow."""
         first = last
-        while first - 1 in axes and strides[first - 1] == strides[first] * axes[first]:
+        while first - 1 in axes and all(x.strides[first - 1] == x.strides[first] * axes[first] for x in accesses):
             first -= 1
         tiled = {axis: axes[axis] for axis in range(first, last + 1)}
         outer = {axis: size for axis, size in axes.items() if axis not in tiled}
-        return Dimension(outer, tiled, strides[last])
+        return Dimension(outer, tiled, accesses[0].strides[last])
 
     @property
     def length(self) -> Dim:
@@ -162,7 +162,7 @@ def plan_gemm(gemm: Gemm, sizes: Shape, target: Target) -> GemmPlan:
 def _choose_n(gemm: Gemm, axes: Axes, target: Target) -> Dimension:
     """Vectors run along the last axis of the domain, so N is tiled there."""
     *earlier, last = axes
-    n = Dimension.ending_at(last, axes, gemm.b.strides)
+    n = Dimension.ending_at(last, axes, gemm.of_columns)
     if has_tail(axes[last], target.lanes(F32)):
         # If axes were merged, one vector of the epilogue would straddle two indices of the axis before.
         return Dimension({axis: axes[axis] for axis in earlier}, {last: axes[last]}, n.stride)
@@ -182,7 +182,7 @@ def _least(size: Dim) -> int:
 def _choose_m_and_tile(gemm: Gemm, axes: Axes, n: Dimension, target: Target) -> tuple[Dimension, RegisterTile]:
     """Try tiling M at each of its axes, with the best register tile for that, and take what needs the fewest cycles."""
     single_row = Dimension({}, {}, 0)
-    options = [Dimension.ending_at(axis, axes, gemm.a.strides) for axis in reversed(axes)] or [single_row]
+    options = [Dimension.ending_at(axis, axes, gemm.of_rows) for axis in reversed(axes)] or [single_row]
     columns = min(upper_bound(n.length), _MANY_COLUMNS) if is_symbolic(n.length) else n.length
     factors = Factors.of(gemm.words)
 

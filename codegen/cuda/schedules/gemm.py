@@ -25,13 +25,12 @@ from typing import NamedTuple
 
 from gradkiln.codegen.cuda.context import Grid, KernelContext
 from gradkiln.codegen.cuda.emitter import Function, Memory, Reg
-from gradkiln.codegen.cuda.point import Point, dot
+from gradkiln.codegen.cuda.point import Point
+from gradkiln.codegen.cuda.schedules.gemm_operands import GlobalMatrix, operands_of
 from gradkiln.codegen.cuda.schedules.thread_tile import ThreadTile
 from gradkiln.codegen.loops.builder import unravel
-from gradkiln.codegen.loops.kernel import Access, Axes, Gemm
-from gradkiln.codegen.loops.scalar import cast
+from gradkiln.codegen.loops.kernel import Gemm
 from gradkiln.codegen.loops.tiling import ceil_div, next_power_of_two
-from gradkiln.ir.types import DType
 
 # BM x BN, the largest first. The large tiles fit a thread's registers only with one 32-bit accumulator an element.
 _LARGE_TILES = ((128, 128), (128, 64))
@@ -87,24 +86,12 @@ def _elements_of_thread(fn: Function, threads: int, outer: int, inner: int) -> I
         yield row + start // inner, column + start % inner
 
 
-class _GlobalMatrix(NamedTuple):
-    """A or B in global memory. Its own `axes` are those of M or of N."""
-
-    access: Access
-    axes: Axes
-    k_axes: Axes
-    k_strides: Sequence[int]
-    # The type of the sums, to which narrower elements are widened as they are loaded.
-    dtype: DType
-
-
 class _SharedTile:
     """A block's `size` rows of A, or columns of B, from `first` on. They pass through shared memory by blocks of K."""
 
-    def __init__(self, matrix: Point, source: _GlobalMatrix, first: Reg, size: int, tiling: _Tiling) -> None:
+    def __init__(self, matrix: Point, source: GlobalMatrix, first: Reg, size: int, tiling: _Tiling) -> None:
         self._fn = fn = matrix.ctx.fn
         self._source = source
-        self._global = matrix.ctx.params[source.access.param]
         self._k = math.prod(source.k_axes.values())
         self._has_tail = self._k % tiling.bk != 0
         # Shared memory has a row for each k.
@@ -113,26 +100,23 @@ class _SharedTile:
 
         # The row or column, and the k, of each element that this thread moves. To coalesce, neighbouring threads
         # follow the shorter stride.
-        own_stride = abs(source.access.strides[max(source.axes)]) if source.axes else math.inf
-        if abs(source.k_strides[-1]) < own_stride:
+        if source.has_closer_terms:
             self._elements = list(_elements_of_thread(fn, tiling.threads, size, tiling.bk))
         else:
             self._elements = [(index, k) for k, index in _elements_of_thread(fn, tiling.threads, tiling.bk, size)]
         # Beyond the edge a tile repeats the last row or column, whose results are never stored.
         last = math.prod(source.axes.values()) - 1
-        self._starts = [
-            matrix.at(unravel((first + index).at_most(last), source.axes)).offset(source.access)
-            for index, _ in self._elements
+        self._readers = [
+            source.reader(matrix.at(unravel((first + index).at_most(last), source.axes))) for index, _ in self._elements
         ]
         self._registers = [fn.variable(fn.constant(0, source.dtype)) for _ in self._elements]
 
     def load_registers(self, first_k: Reg) -> None:
         """Load the thread's part of the block of K that starts at `first_k`, with zeros beyond the end of K."""
-        for (_, k_in_block), start, register in zip(self._elements, self._starts, self._registers, strict=True):
+        for (_, k_in_block), read, register in zip(self._elements, self._readers, self._registers, strict=True):
             k = first_k + k_in_block
             indices = unravel(k.at_most(self._k - 1) if self._has_tail else k, self._source.k_axes)
-            element = self._global.load(start + dot(self._fn, indices, self._source.k_strides))
-            element = cast(element, self._source.dtype)
+            element = read(indices)
             register.set((k < self._k).select(element, 0) if self._has_tail else element)
 
     def store_shared(self) -> None:
@@ -159,7 +143,8 @@ class _GemmEmitter:
         self.matrices = math.prod(self.axes.batch.values())
         self.m = math.prod(self.axes.m.values())
         self.n = math.prod(self.axes.n.values())
-        self.k = math.prod(gemm.k_sizes)
+        self.a, self.b = operands_of(gemm, self.axes)
+        self.k = math.prod(self.a.k_axes.values())
         self.has_second_accumulators = self.k > _LONG_K and gemm.dtype.is_floating_point
         is_short_of_registers = self.has_second_accumulators or gemm.dtype.itemsize > 4
         tiles = _SMALL_TILES if is_short_of_registers else _LARGE_TILES + _SMALL_TILES
@@ -175,11 +160,8 @@ class _GemmEmitter:
         first_row = m_tile * tiling.bm
         first_column = n_tile * tiling.bn
 
-        k_axes = dict(enumerate(gemm.k_sizes))
-        global_a = _GlobalMatrix(gemm.a, self.axes.m, k_axes, gemm.a_k_strides, gemm.dtype)
-        global_b = _GlobalMatrix(gemm.b, self.axes.n, k_axes, gemm.b_k_strides, gemm.dtype)
-        a = _SharedTile(matrix, global_a, first_row, tiling.bm, tiling)
-        b = _SharedTile(matrix, global_b, first_column, tiling.bn, tiling)
+        a = _SharedTile(matrix, self.a, first_row, tiling.bm, tiling)
+        b = _SharedTile(matrix, self.b, first_column, tiling.bn, tiling)
         c = ThreadTile(self.fn, gemm.dtype, (tiling.bm, tiling.bn), (tiling.threads_down, tiling.threads_across))
         sums = self.main_loop(a, b, c)
         self.epilogue(matrix, first_row, first_column, c, sums)

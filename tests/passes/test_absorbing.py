@@ -1,0 +1,109 @@
+"""Products and gathers read narrow weights themselves, and no pass widens one. The oracle is the graph as written."""
+
+import numpy as np
+import pytest
+from ir_text import ops
+from symbolic_graphs import built, check_passes
+
+from gradkiln.ir.sizes import SizeSymbol, size_of
+from gradkiln.ir.types import BF16, F16, F32, I8, I64, U8, TensorType, dtype_of
+from gradkiln.passes.pipeline import run_passes
+
+ROWS = size_of(SizeSymbol("m", 0, 1 << 20, 2))
+RNG = np.random.default_rng(0)
+
+
+def constant(x, array):
+    return x.create("constant", TensorType(dtype_of(array.dtype), array.shape), value=array)
+
+
+def codes(x, shape, bits, blocks, dtype=I8, has_zeros=False):
+    """Return a weight of `shape`, with so many `blocks` along each axis."""
+    stored = RNG.integers(0, 256, (*shape[:-1], shape[-1] * bits // 8), np.uint8).view(dtype.numpy)
+    scales = constant(x, (RNG.choice([-1, 1, 2], blocks) / 2.0 ** (bits + 4)).astype(BF16.numpy))
+    zeros = x.full(3 * (dtype is U8), TensorType(dtype, (1,) * len(shape)))
+    if has_zeros:
+        zeros = constant(x, RNG.integers(0, 8, blocks).astype(dtype.numpy))
+    return constant(x, stored).apply("dequantize", scales, zeros, bits=bits)
+
+
+def floats(x, shape, dtype):
+    return constant(x, (RNG.normal(size=shape) / 16).astype(dtype.numpy)).cast(F32)
+
+
+def rounded(x, group=32):
+    return x.apply("fake_quantize", axis=len(x.shape) - 1, group=group)
+
+
+def convolved(x, filters):
+    """The filters lie channels last."""
+    filters, ones = filters.reshape((32, 3, 3, 32)).permute((0, 3, 1, 2)), (1, 1)
+    return x.apply("conv", filters, size=x.shape[2:], stride=ones, padding=ones, dilation=ones, groups=1)
+
+
+def tied(x, weight):
+    """Some indices lie beyond each end of the table."""
+    rows = (x.narrow(1, 0, 1) * 150).cast(I64).broadcast((x.shape[0], weight.shape[1]))
+    return weight.apply("gather", rows, axis=0) @ weight.transposed()
+
+
+def constant_bytes(graph):
+    return sum(node.types[0].nbytes for node in graph.nodes if node.op.is_constant)
+
+
+LINE, IMAGE = (ROWS, 128), (2, 32, 5, 4)
+ABSORBED = {
+    "bf16": (lambda x: x @ floats(x, (96, 128), BF16).transposed(), LINE),
+    "f16 by columns": (lambda x: x @ floats(x, (128, 64), F16), (3, 128)),
+    "on the left": (lambda x: codes(x, (96, 128), 8, (96, 1)) @ x, (128, 5)),
+    "one row": (lambda x: x @ codes(x, (96, 128), 4, (96, 4), U8, True).transposed(), (1, 128)),
+    "4 bits by columns": (lambda x: x @ codes(x, (128, 64), 4, (4, 64), U8), (6, 128)),
+    "one scale": (lambda x: x @ codes(x, (64, 1200), 8, (1, 1)).transposed(), (5, 1200)),
+    "some rows": (lambda x: x @ codes(x, (128, 128), 4, (128, 2)).narrow(0, 64, 64).transposed(), (5, 128)),
+    "groups of both": (lambda x: rounded(x) @ codes(x, (190, 128), 4, (190, 4)).transposed(), LINE),
+    "finer rows": (lambda x: rounded(x, 16) @ codes(x, (64, 128), 8, (64, 2), U8, True).transposed(), (9, 128)),
+    "coarser rows": (lambda x: rounded(x, 128) @ codes(x, (64, 128), 8, (64, 4)).transposed(), (2, 128)),
+    "a batch": (
+        lambda x: rounded(x) @ codes(x, (64, 128), 8, (64, 4)).transposed().broadcast((3, 128, 64)),
+        (3, 4, 128),
+    ),
+    "transposed rows": (lambda x: x.transposed() @ floats(x, (64, 128), BF16).transposed(), (128, 7)),
+    "tied floats": (lambda x: tied(x, floats(x, (190, 128), BF16)), (9, 2)),
+    "tied codes": (lambda x: tied(x, codes(x, (96, 128), 4, (96, 4), U8, True)), (ROWS, 2)),
+    "filters": (lambda x: convolved(x, floats(x, (32, 32, 3, 3), F16).permute((0, 2, 3, 1))), IMAGE),
+    "filters of codes": (lambda x: convolved(x, codes(x, (32, 3, 3, 32), 4, (32, 3, 3, 1))), IMAGE),
+    "filters in a row": (lambda x: convolved(x, codes(x, (32, 288), 4, (32, 9))), IMAGE),
+}
+DECODED_WHOLE = {
+    "groups across": (lambda x: x @ codes(x, (128, 64), 4, (128, 2)), (6, 128)),
+    "no whole words": (lambda x: x @ codes(x, (64, 126), 8, (64, 1)).transposed(), (6, 126)),
+    "few columns": (lambda x: x @ floats(x, (8, 1024), BF16).transposed(), (6, 1024)),
+    "elementwise": (lambda x: x * codes(x, (64, 128), 4, (64, 4)), (64, 128)),
+}
+
+
+@pytest.mark.parametrize("name", ABSORBED | DECODED_WHOLE)
+def test_a_weight_stays_narrow_and_is_kept_once(name):
+    function, shape = (ABSORBED | DECODED_WHOLE)[name]
+    graph = built(function, shape, dtype=F32)
+    simplified = check_passes(graph, [(0,), (1,), (13,)] if graph.symbols else [])["simplify"]
+    assert ("decoding_contract" in ops(simplified)) == (name in ABSORBED)
+    # Panels may be padded, small scales widened, and a tied gather has a table of offsets.
+    assert constant_bytes(simplified) <= 1.02 * constant_bytes(graph) + 1100
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_weight_that_is_an_input_is_read_where_it_lies(bits):
+    def product(x, stored, scales):
+        weight = stored.apply("dequantize", scales, stored.full(0, TensorType(I8, (1, 1))), bits=bits)
+        return rounded(x) @ weight.transposed()
+
+    graph = built(product, LINE, TensorType(I8, (70, 16 * bits)), (70, 4), dtype=F32)
+    simplified = check_passes(graph, [(1,), (13,)])["simplify"]
+    (node,) = (node for node in simplified.nodes if node.op.name == "decoding_contract")
+    assert node.inputs[1].source()[0] is simplified.inputs[1]
+
+
+def test_arithmetic_on_a_narrow_constant_is_folded_if_it_ends_narrow():
+    graph = built(lambda x: x + (floats(x, (128, 64), BF16) * 3).cast(BF16).cast(F32), (128, 64), dtype=F32)
+    assert "mul" not in ops(run_passes(graph, "simplify"))
