@@ -194,6 +194,7 @@ class Stages:
             if node in self.of or not self.is_compiled(base) or shown[base] > 1 or nodes.is_write(base):
                 continue
             is_ready = all(self._first_part_with(need) <= self.of[base] for need in self._needs(node))
-            if is_ready and nodes.is_dense(result) and statically_known_true(result.storage_offset() == 0):
+            is_plain = nodes.is_dense(result) and not result.is_conj()
+            if is_ready and is_plain and statically_known_true(result.storage_offset() == 0):
                 self.of[node] = self.of[base]
         self._anchors_of_floating.clear()
