@@ -1,5 +1,6 @@
 """Races ONNX files, compiled from the command line, against ONNX Runtime."""
 
+import os
 import subprocess
 import sys
 from typing import NamedTuple
@@ -16,27 +17,31 @@ class FileEntrant(NamedTuple):
     name: str
     path: str
     inputs: tuple
+    tolerance: float = 1e-4
 
     def load(self):
         """There is nothing to build."""
         return None, None
 
+    def function(self):
+        """Return the runner's function of the inputs."""
+        if self.runner != OURS:
+            return onnxruntime_function(self.path)
+        import gradkiln as gk
+
+        return gk.aot.load(self.path)
+
     def prepare(self, T, work):
         """Return a function that makes one call."""
-        if self.runner == OURS:
-            import gradkiln as gk
-
-            function = gk.aot.load(self.path)
-        else:
-            function = onnxruntime_function(self.path)
+        function = self.function()
         return lambda: function(*self.inputs)
 
 
-def minilm_path():
-    """Return the ONNX file of all-MiniLM-L6-v2."""
+def minilm_path(name="model"):
+    """Return an ONNX file of all-MiniLM-L6-v2."""
     from huggingface_hub import hf_hub_download
 
-    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")
 
 
 def compile_file(path, options, artifact):
@@ -67,3 +72,64 @@ def entrants(name, folder):
     pair = FileEntrant("onnxruntime", name, path, inputs), FileEntrant(OURS, name, artifact, inputs)
     theirs, ours = (entrant.prepare(None, None)() for entrant in pair)
     return pair, np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+
+
+def _quantized_minilm(folder):
+    """The sentences are random tokens, each with its own length."""
+    path, inputs, options = _minilm(folder)
+    masks = [(np.arange(128) < length)[None].astype(np.int64) for length in range(8, 128, 8)]
+    others = [(integers(f"x{place}", 30522, 1, 128) * mask, mask, 0 * mask) for place, mask in enumerate(masks)]
+    return path, minilm_path("model_quantized"), [inputs, *others], options
+
+
+def _crops(count):
+    """Return random squares of the photograph that comes with matplotlib, as ResNet takes them."""
+    from matplotlib.cbook import get_sample_data
+    from PIL import Image
+
+    photo, generator, crops = Image.open(get_sample_data("grace_hopper.jpg")), np.random.default_rng(0), []
+    for side in generator.integers(224, min(photo.size), count):
+        left, top = (generator.integers(size - side) for size in photo.size)
+        pixels = np.asarray(photo.resize((224, 224), box=(left, top, left + side, top + side))) / 255
+        crops.append(((pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).transpose(2, 0, 1)[None])
+    return [np.ascontiguousarray(crop, np.float32) for crop in crops]
+
+
+def _quantized_resnet50(folder):
+    """Activations are unsigned and weights are signed, with a scale for each channel: ONNX Runtime's fastest on x86."""
+    import torch
+    import transformers
+    from onnxruntime import quantization
+
+    crops, path, small = _crops(32), str(folder / "resnet50.onnx"), str(folder / "resnet50_int8.onnx")
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+    torch.onnx.export(model, (torch.tensor(crops[0]),), path, input_names=["x"], external_data=False, verbose=False)
+
+    class Calibration(quantization.CalibrationDataReader):
+        batches = iter([{"x": crop} for crop in crops[:16]])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    types = {"activation_type": quantization.QuantType.QUInt8, "weight_type": quantization.QuantType.QInt8}
+    quantization.quantize_static(path, small, Calibration(), quantization.QuantFormat.QDQ, per_channel=True, **types)
+    return path, small, [(crop,) for crop in crops[16:]], []
+
+
+QUANTIZED = {
+    "all-MiniLM-L6-v2, dynamic int8, 1 x 128 tokens": _quantized_minilm,
+    "ResNet-50, int8 QDQ, one image": _quantized_resnet50,
+}
+
+
+def quantized_entrants(name, folder):
+    """Compile a quantised model. Return the two runners, their distances from float32, and the two files' sizes."""
+    (original, path, calls, options), artifact = QUANTIZED[name](folder), str(folder / "model.gk")
+    compile_file(path, options, artifact)
+    pair = FileEntrant("onnxruntime", name, path, calls[0]), FileEntrant(OURS, name, artifact, calls[0])
+    functions = onnxruntime_function(original), *(entrant.function() for entrant in pair)
+    exact, *results = (np.stack([function(*inputs) for inputs in calls]) for function in functions)
+    distances = [np.linalg.norm(result - exact) / np.linalg.norm(exact) for result in results]
+    # One code that is rounded the other way changes many later ones, so the runners agree no better than with float32.
+    pair = [entrant._replace(tolerance=2 * distances[0]) for entrant in pair]
+    return pair, distances, [os.path.getsize(entrant.path) for entrant in pair]

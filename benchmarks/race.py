@@ -73,7 +73,7 @@ def _serve(pipe, entrant, folder):
 
 def _check(entrant, result, expected):
     # A loss is compared after two updates, which magnify rounding.
-    tolerance = 2e-3 if entrant.name.startswith("train") else 1e-4
+    tolerance = getattr(entrant, "tolerance", 2e-3 if entrant.name.startswith("train") else 1e-4)
     if not (error := np.linalg.norm(result - expected) / np.linalg.norm(expected)) < tolerance:
         raise SystemExit(f"{entrant.name}: {entrant.runner} is off by {error:.2g}")
 

@@ -113,6 +113,15 @@ def _onnx():
             entrants, error = costs.in_a_new_process(onnx_files.entrants, name, Path(folder))
             theirs, ours = (figures.call for figures in race(entrants).values())
         _row(name, f"{1e3 * theirs:.3g}", f"{1e3 * ours:.3g}", f"{theirs / ours:.2f}", f"{error:.1e}")
+    ratios = "Distance from float32", "Over onnxruntime's", "Artifact, MB", "Over the file's size"
+    _header("Quantised model", "onnxruntime, ms", "gradkiln, ms", "Speedup", *ratios)
+    for name in onnx_files.QUANTIZED:
+        with tempfile.TemporaryDirectory() as folder:
+            entrants, distances, sizes = costs.in_a_new_process(onnx_files.quantized_entrants, name, Path(folder))
+            theirs, ours = (figures.call for figures in race(entrants).values())
+        speeds = f"{1e3 * theirs:.3g}", f"{1e3 * ours:.3g}", f"{theirs / ours:.2f}"
+        accuracy = f"{distances[1]:.3f}", f"{distances[1] / distances[0]:.2f}"
+        _row(name, *speeds, *accuracy, f"{sizes[1] / 1e6:.1f}", f"{sizes[1] / sizes[0]:.2f}")
 
 
 def _traffic():
