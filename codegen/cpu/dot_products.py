@@ -13,7 +13,7 @@ A register of words has any 32-bit type. What depends on one operand alone is em
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from gradkiln.codegen.cpu.emitter import Vec
 from gradkiln.codegen.cpu.target import Target
@@ -21,6 +21,9 @@ from gradkiln.ir.types import BF16, F32, I8, I16, I32, U8, DType
 
 # The top bit of each byte of a word.
 _TOP_BITS = 0x80808080
+# Which elements of the words are multiplied: False stands for the even ones, and True for the odd.
+Halves: TypeAlias = tuple[bool, ...]
+_BOTH = (True, False)
 
 
 class Factor(NamedTuple):
@@ -88,10 +91,21 @@ def has_instruction(target: Target, factors: Factors) -> bool:
     return target.has("avx512bf16") if factors.left.dtype is BF16 else _has_vnni(target) or target.has("dotprod")
 
 
-def multiply_add(sums: Vec, left: Vec, right: Vec, factors: Factors | None) -> Vec:
+def passes(target: Target, factors: Factors | None) -> list[Halves]:
+    """Return the loops over K in which a register tile is best summed.
+
+    Without an instruction, the odd elements get one and the even another. Together they would need twice the
+    registers for their operands, and each sum would wait for two additions in a row.
+    """
+    is_widened = factors and not has_instruction(target, factors) and not (factors.left.limit or factors.right.limit)
+    return [(is_odd,) for is_odd in _BOTH] if is_widened else [_BOTH]
+
+
+def multiply_add(sums: Vec, left: Vec, right: Vec, factors: Factors | None, halves: Halves = _BOTH) -> Vec:
     """Return `sums` plus, in each lane, the dot product of the words `left` and `right`, which may be scalars.
 
     `sums` has 4 lanes or more, a power of two. Without `factors` the operands are plain numbers of its type.
+    `halves` may be one of the `passes`.
     """
     if factors is None:
         return left.fma(right, sums)
@@ -99,14 +113,15 @@ def multiply_add(sums: Vec, left: Vec, right: Vec, factors: Factors | None) -> V
     assert lanes >= 4 and sums.dtype is factors.accumulator
     left, right = (words.splat(lanes).bits_as(I32) for words in (left, right))
     if lanes > target.lanes(I32):
-        low, high = (multiply_add(*x, factors) for x in zip(sums.halves(), left.halves(), right.halves(), strict=True))
+        parts = zip(sums.halves(), left.halves(), right.halves(), strict=True)
+        low, high = (multiply_add(*part, factors, halves) for part in parts)
         return low.shuffle(high, range(lanes))
     if factors.left.dtype is BF16:
-        return _bfloat16(sums, left, right)
+        return _bfloat16(sums, left, right, halves)
     if needs_flip(target, factors):
         excess = multiply_add(sums.like(0), left.like(_TOP_BITS), right, factors.flipped())
         return multiply_add(sums, flip(left), right, factors.flipped()) - excess
-    return (_aarch64 if target.triple.startswith(("aarch64", "arm64")) else _x86)(sums, left, right, factors)
+    return (_aarch64 if target.is_aarch64 else _x86)(sums, left, right, factors, halves)
 
 
 def _call(name: str, like: Vec, *operands: Vec | str) -> Vec:
@@ -114,25 +129,27 @@ def _call(name: str, like: Vec, *operands: Vec | str) -> Vec:
     return like.derive(like.fn.external(f"llvm.{name}", like.type, list(map(str, operands))))
 
 
-def _bfloat16(sums: Vec, left: Vec, right: Vec) -> Vec:
+def _bfloat16(sums: Vec, left: Vec, right: Vec, halves: Halves) -> Vec:
     if sums.fn.module.target.has("avx512bf16"):
         type = f"<{2 * sums.lanes} x bfloat>"
         pairs = (f"{type} {sums.fn.assign(f'bitcast {words} to {type}')}" for words in (left, right))
         return _call(f"x86.avx512bf16.dpbf16ps.{32 * sums.lanes}", sums, sums, *pairs)
-    # A bfloat16 is the upper half of a float32. The instruction takes the odd elements first too.
-    sums = (left & 0xFFFF0000).bits_as(F32).fma((right & 0xFFFF0000).bits_as(F32), sums)
-    return (left << 16).bits_as(F32).fma((right << 16).bits_as(F32), sums)
+    for is_odd in halves:
+        # A bfloat16 is the upper half of a float32.
+        a, b = ((words & 0xFFFF0000 if is_odd else words << 16).bits_as(F32) for words in (left, right))
+        sums = a.fma(b, sums)
+    return sums
 
 
-def _even_and_odd(words: Vec, factor: Factor) -> tuple[Vec, Vec]:
-    """Widen the even bytes to 16 bits, and the odd ones, each where its pair of bytes lies."""
+def _widened(words: Vec, factor: Factor, is_odd: bool) -> Vec:
+    """Widen the even bytes or the odd ones to 16 bits, each where its pair of bytes lies."""
     pairs = words.bits_as(I16)
     if factor.dtype.is_signed:
-        return (pairs << 8) >> 8, pairs >> 8
-    return pairs & 0xFF, pairs.binary("lshr", 8)
+        return (pairs if is_odd else pairs << 8) >> 8
+    return pairs.binary("lshr", 8) if is_odd else pairs & 0xFF
 
 
-def _x86(sums: Vec, left: Vec, right: Vec, factors: Factors) -> Vec:
+def _x86(sums: Vec, left: Vec, right: Vec, factors: Factors, halves: Halves) -> Vec:
     pmaddwd, pmaddubsw = {
         4: ("x86.sse2.pmadd.wd", "x86.ssse3.pmadd.ub.sw.128"),
         8: ("x86.avx2.pmadd.wd", "x86.avx2.pmadd.ub.sw"),
@@ -151,17 +168,18 @@ def _x86(sums: Vec, left: Vec, right: Vec, factors: Factors) -> Vec:
         psignb = "x86.avx2.psign.b" if sums.lanes == 8 else "x86.ssse3.psign.b.128"
         a, b = left.bits_as(I8), right.bits_as(I8)
         magnitudes, signed = (_call(psignb, a, x, a).bits_as(I32) for x in (a, b))
-        return _x86(sums, magnitudes, signed, factors._replace(left=Factor(U8, factors.left.largest)))
-    for a, b in zip(_even_and_odd(left, factors.left), _even_and_odd(right, factors.right), strict=True):
-        sums += _call(pmaddwd, sums, a, b)
+        return _x86(sums, magnitudes, signed, factors._replace(left=Factor(U8, factors.left.largest)), halves)
+    for is_odd in halves:
+        sums += _call(pmaddwd, sums, _widened(left, factors.left, is_odd), _widened(right, factors.right, is_odd))
     return sums
 
 
-def _aarch64(sums: Vec, left: Vec, right: Vec, factors: Factors) -> Vec:
+def _aarch64(sums: Vec, left: Vec, right: Vec, factors: Factors, halves: Halves) -> Vec:
     sign = "u" if factors.left.dtype is factors.right.dtype is U8 else "s"
     if sums.fn.module.target.has("dotprod"):
         return _call(f"aarch64.neon.{sign}dot.v4i32.v16i8", sums, sums, left.bits_as(I8), right.bits_as(I8))
     # A product of two bytes fits 16 bits, which are signed if either byte is.
-    for a, b in zip(_even_and_odd(left, factors.left), _even_and_odd(right, factors.right), strict=True):
-        sums += _call(f"aarch64.neon.{sign}addlp.v4i32.v8i16", sums, a * b)
+    for is_odd in halves:
+        products = _widened(left, factors.left, is_odd) * _widened(right, factors.right, is_odd)
+        sums += _call(f"aarch64.neon.{sign}addlp.v4i32.v8i16", sums, products)
     return sums

@@ -35,6 +35,6 @@ def _compile(architecture: str) -> bytes:
 @functools.cache
 def pool_object(target: Target) -> bytes:
     """Return the thread pool as an object file. The disk cache keeps its LLVM text too."""
-    architecture = "x86_64" if target.triple.startswith("x86_64") else "aarch64"
+    architecture = "aarch64" if target.is_aarch64 else "x86_64"
     key = f"pool for {architecture}\n{pool_sources()}\n{_compiler_files()}"
     return emit_object(cached(key, lambda: _compile(architecture)).decode(), target)

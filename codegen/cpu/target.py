@@ -39,6 +39,11 @@ class Target:
         return f"+{feature}" in self.features.split(",")
 
     @property
+    def is_aarch64(self) -> bool:
+        """Whether the architecture is AArch64, and not x86-64."""
+        return not self.triple.startswith("x86_64")
+
+    @property
     def has_avx512(self) -> bool:
         """Whether LLVM may select AVX-512 instructions."""
         return self.cpu == "x86-64-v4" or self.has("avx512f")

@@ -24,7 +24,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from gradkiln.codegen.cpu.dot_products import Factors, flip, has_instruction, multiply_add, needs_flip
+from gradkiln.codegen.cpu.dot_products import Factors, Halves, flip, has_instruction, multiply_add, needs_flip, passes
 from gradkiln.codegen.cpu.emitter import Function, Variable, Vec
 from gradkiln.codegen.cpu.pointer import CACHE_LINE, Pointer
 from gradkiln.codegen.cpu.target import Target
@@ -95,10 +95,13 @@ def _fits_registers(tile: RegisterTile, target: Target) -> bool:
     # The targets with 16 registers need a spare one: they have no mask registers, and the oldest has no FMA.
     spare = 1 if target.registers <= 16 else 0
     if tile.factors and not has_instruction(target, tile.factors):
-        # Each word is split into its even and odd elements, with the help of a mask.
-        row_of_b, broadcast_of_a, spare = 2 * row_of_b, 2, 2
+        # Widening takes a mask, and integers are multiplied into a register of their own.
+        spare = 1 if tile.dtype.is_floating_point and target.vector_bytes > 16 else 2
     elif tile.factors and needs_flip(target, tile.factors):
         accumulators, spare = accumulators + tile.vectors, 1
+    if tile.factors and target.is_aarch64:
+        # There LLVM loads the whole column of A before it multiplies.
+        broadcast_of_a = tile.mr
     return accumulators + row_of_b + broadcast_of_a + spare <= target.registers
 
 
@@ -247,7 +250,7 @@ def _write_tile(
     wishes: tuple[Variable, Vec] | None,
 ) -> None:
     tile = kernel.tile
-    a, b, c, upcoming = (Pointer(fn, f"%a{number}", tile.dtype) for number in range(4))
+    c = Pointer(fn, "%a2", tile.dtype)
     k_length = Vec(fn, "%a4", I64)
     prefetch_step = Vec(fn, "%a5", I64)
     accumulate = Vec(fn, "%a6", BOOL)
@@ -266,21 +269,21 @@ def _write_tile(
     prefetch_steps = [prefetch_step]
     for size in reversed(kernel.inner_k_sizes):
         prefetch_steps.insert(0, prefetch_steps[0] * size)
-    with contextlib.ExitStack() as k_loops:
-        for axis, size in enumerate((k_length, *kernel.inner_k_sizes)):
-            k = k_loops.enter_context(fn.loop(0, size))
-            a += k * kernel.a_k_strides[axis]
-            b += k * kernel.b_k_strides[axis]
-            if variant.most_lines:
-                upcoming += k * prefetch_steps[axis]
-        if variant.most_lines:
-            upcoming.prefetch()
-        with contextlib.nullcontext() if needs_every_line is None else fn.when(needs_every_line):
-            for line in range(1, variant.most_lines):
-                (upcoming + line * CACHE_LINE // tile.dtype.itemsize).prefetch()
-        if wishes:
-            _grant_wish(*wishes)
-        _rank_one_update(kernel, a, b, sums, excess, masks)
+    for number, halves in enumerate(passes(fn.module.target, tile.factors)):
+        a, b, upcoming = (Pointer(fn, f"%a{parameter}", tile.dtype) for parameter in (0, 1, 3))
+        prefetches = variant.most_lines > 0 and number == 0
+        with contextlib.ExitStack() as k_loops:
+            for axis, size in enumerate((k_length, *kernel.inner_k_sizes)):
+                k = k_loops.enter_context(fn.loop(0, size))
+                a += k * kernel.a_k_strides[axis]
+                b += k * kernel.b_k_strides[axis]
+                if prefetches:
+                    upcoming += k * prefetch_steps[axis]
+            if prefetches:
+                _prefetch_lines(upcoming, variant.most_lines, needs_every_line)
+            if wishes:
+                _grant_wish(*wishes)
+            _rank_one_update(kernel, a, b, sums, excess, masks, halves)
     if flips:
         for (_, column), total in sums.items():
             total.set(total.get() - excess[column].get())
@@ -297,6 +300,13 @@ def _write_tile(
         address_in_c(row, column).store(total.get(), masks[column])
 
 
+def _prefetch_lines(start: Pointer, most: int, needs_every_line: Vec | None) -> None:
+    start.prefetch()
+    with contextlib.nullcontext() if needs_every_line is None else start.fn.when(needs_every_line):
+        for line in range(1, most):
+            (start + line * CACHE_LINE // start.dtype.itemsize).prefetch()
+
+
 def _grant_wish(place: Variable, end: Vec) -> None:
     """Prefetch the address that is listed at `place`, and move on, unless the list has ended."""
     with end.fn.when(place.get() < end):
@@ -310,7 +320,13 @@ def is_long_k_stride(stride: Operand, dtype: DType) -> bool:
 
 
 def _rank_one_update(
-    kernel: Microkernel, a: Pointer, b: Pointer, sums: _Accumulators, excess: dict[int, Variable], masks: _Masks
+    kernel: Microkernel,
+    a: Pointer,
+    b: Pointer,
+    sums: _Accumulators,
+    excess: dict[int, Variable],
+    masks: _Masks,
+    halves: Halves,
 ) -> None:
     """Add the outer product of the column of A at `a` and the row of B at `b` to the tile."""
     tile = kernel.tile
@@ -323,7 +339,7 @@ def _rank_one_update(
     def add(a_element: Vec, totals: dict[int, Variable]) -> None:
         a_element = flip(a_element) if excess else a_element
         for column, total in totals.items():
-            total.set(multiply_add(total.get(), a_element, b_vectors[column], factors))
+            total.set(multiply_add(total.get(), a_element, b_vectors[column], factors, halves))
 
     for row in range(tile.mr):
         add((a + kernel.a_row_stride * row).load().splat(tile.lanes), {column: sums[row, column] for column in masks})
