@@ -118,6 +118,14 @@ def test_a_decomposed_op_has_pytorchs_gradient_at_its_edges(name, compiled, with
     check(graph, EDGES[name], x, run=(lambda _, inputs: run(inputs)) if compiled else evaluate)
 
 
+def test_cosine_windows():
+    def function(x):
+        hann, hamming = torch.hann_window, torch.hamming_window
+        return hann(6) * x, hann(5, False, dtype=torch.float64), hann(1), hamming(4), hamming(5, False, 0.6, 0.3)
+
+    check(graph_of(traced(function, data(6))), function, data(6))
+
+
 def test_a_gradient_that_cannot_be_read_is_refused_by_name(without):
     without("hardswish hardswish_backward where.self")
     x = data(3).requires_grad_()

@@ -29,7 +29,8 @@ def _forward_nodes(graph: fx.Graph, outputs: int) -> list[fx.Node]:
     """Return the calls up to the last of the forward pass."""
     calls = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
     results = set(filter(is_tensor, graph.find_nodes(op="output")[0].args[0][:outputs]))
-    is_tagged = any(_TAG in node.meta for node in calls)
+    # PyTorch 2.9 tags only the backward pass.
+    is_tagged = any(node.meta.get(_TAG) == "is_forward" for node in calls)
     ends = [
         n for n, node in enumerate(calls) if (node.meta.get(_TAG) == "is_forward" if is_tagged else node in results)
     ]

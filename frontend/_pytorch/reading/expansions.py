@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -52,10 +53,25 @@ def _masked_select(x: Any, mask: Any) -> Any:
     return x.reshape(-1)[mask.reshape(-1)]
 
 
-# For ops that PyTorch does not decompose.
+def _cosine_window(
+    length: Any, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46, *, dtype: Any = None, **placement: Any
+) -> Any:
+    """Hamming's window, of which Hann's is a case."""
+    dtype = dtype or torch.get_default_dtype()
+    if length <= 1:
+        return torch.ones(length, dtype=dtype)
+    turns = torch.arange(length, dtype=torch.float64) / (length if periodic else length - 1)
+    return (alpha - beta * torch.cos(2 * math.pi * turns)).to(dtype)
+
+
+_HAMMING = ("default", "periodic", "periodic_alpha", "periodic_alpha_beta")
+# For ops that PyTorch does not decompose, at least in its oldest version that we take.
 OWN: dict[Any, Callable[..., Any]] = {
     aten.index.Tensor: functools.partial(_without_masks, aten.index.Tensor),
     aten.index_put.default: functools.partial(_without_masks, aten.index_put.default),
+    aten.hann_window.default: functools.partial(_cosine_window, alpha=0.5, beta=0.5),
+    aten.hann_window.periodic: functools.partial(_cosine_window, alpha=0.5, beta=0.5),
+    **{getattr(aten.hamming_window, overload): _cosine_window for overload in _HAMMING},
     aten.masked_select.default: _masked_select,
     aten.resize_.default: _resize,
     aten.as_strided_scatter.default: _as_strided_scatter,

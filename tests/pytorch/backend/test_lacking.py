@@ -38,6 +38,7 @@ def test_strict_lists_all_that_is_lacking_in_both_directions():
 
 
 @pytest.mark.filterwarnings("ignore:gradkiln cannot compile")
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
 def test_sizes_and_numbers_that_come_from_data():
     def function(x):
         picked = x.exp()[x > 0]

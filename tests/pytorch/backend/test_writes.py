@@ -50,6 +50,7 @@ def test_a_view_of_an_input_that_overlaps_another():
         check(compiled(function, strict=False), function, make)
 
 
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_a_new_overlap_beside_sizes_that_come_from_data():
     def function(x, y):
         x.add_(1)
