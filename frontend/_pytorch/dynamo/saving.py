@@ -16,6 +16,7 @@ import torch
 from torch import fx
 from torch._functorch.partitioners import default_partition, must_recompute
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.passes.shape_prop import _extract_tensor_metadata
 
 from gradkiln._pytorch.dynamo import nodes
 from gradkiln._pytorch.dynamo.nodes import base_of, fake, is_number, is_tensor, maker_of
@@ -204,4 +205,8 @@ def partition(joint: fx.GraphModule, inputs: Any, outputs: int, hints: Mapping[s
     saving = _Saving(joint.graph, outputs)
     saving.repeat()
     saving.lay_out_gradients()
+    for node in filter(is_tensor, joint.graph.nodes):
+        # PyTorch 2.9 takes a node without this for a tuple, and its own passes leave some so.
+        if "tensor_meta" not in node.meta:
+            node.meta["tensor_meta"] = _extract_tensor_metadata(fake(node), include_contiguity=False)
     return default_partition(joint, inputs, num_fwd_outputs=outputs, **hints)
