@@ -43,6 +43,8 @@ from gradkiln._serialization import save as save
 from gradkiln._tensor import TYPED as _TYPED
 from gradkiln._tensor import Tensor as Tensor
 from gradkiln.amp import autocast as autocast
+from gradkiln.amp import get_autocast_dtype as get_autocast_dtype
+from gradkiln.amp import is_autocast_enabled as is_autocast_enabled
 from gradkiln.backends import get_float32_matmul_precision as get_float32_matmul_precision
 from gradkiln.backends import set_float32_matmul_precision as set_float32_matmul_precision
 from gradkiln.ir import types as _types

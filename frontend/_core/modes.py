@@ -11,7 +11,7 @@ from gradkiln._core.frames import Locator
 from gradkiln.ir.graph import Graph, Location, Node, Value
 from gradkiln.ir.op import Op
 from gradkiln.ir.sizes import Dim, SizeScope
-from gradkiln.ir.types import Array, DType, Shape
+from gradkiln.ir.types import BF16, Array, DType, Shape
 from gradkiln.runtime.storage import CPU
 
 _T = TypeVar("_T")
@@ -22,6 +22,16 @@ class Finished(NamedTuple):
 
     inputs: set[int] | None
     renewed: set[int]
+
+
+class Autocast(NamedTuple):
+    """Whether products on the CPU cast their operands, and to what."""
+
+    enabled: bool = False
+    dtype: DType = BF16
+
+    def __repr__(self) -> str:
+        return f"{'on' if self.enabled else 'off'} ({self.dtype.name})"
 
 
 # What a `backward()` ends with: functions, each with a number that orders them.
@@ -178,6 +188,9 @@ class _Modes(threading.local):
     grad_enabled: bool = True
     # While this is set, nothing switches history on.
     inference: bool = False
+    autocast: Autocast = Autocast()
+    # What it was outside each region that is open.
+    outer_autocasts: tuple[Autocast, ...] = ()
     # The top of the stack of traces. None is eager mode, which may also interrupt a trace for a while.
     trace: Tracer | None = None
     # Where new tensors lie.

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from gradkiln._core.pytorch import kind_of
+from gradkiln._ops.autocast import follows_autocast
 from gradkiln._ops.rearranging import stack
 from gradkiln._ops.shapes import broadcast_tensors
 
@@ -70,11 +71,13 @@ def complex(real: Tensor, imag: Tensor) -> Complex:
     return Complex(*(part.clone() for part in broadcast_tensors(real, imag)))
 
 
+@follows_autocast
 def polar(abs: Tensor, angle: Tensor) -> Complex:
     """Return the complex numbers with these lengths and angles."""
     return Complex(abs * angle.cos(), abs * angle.sin())
 
 
+@follows_autocast
 def view_as_complex(input: Tensor) -> Complex:
     """Take the last dimension, of size 2, as real and imaginary parts."""
     if input.shape[-1:] != (2,):

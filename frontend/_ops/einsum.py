@@ -7,8 +7,11 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from gradkiln._core.modes import modes
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import read, wrap
+from gradkiln._ops.arguments import promote_types
+from gradkiln._ops.autocast import is_autocast, with_rounded_gradient
 from gradkiln.ir.layout import Layout, broadcast_shapes, dense
 from gradkiln.ir.types import BOOL, I64
 
@@ -54,7 +57,8 @@ def _term(value: Operand, labels: list[str], sizes: dict[str, int]) -> _Term:
 
 def einsum(equation: str, *operands: Any) -> Tensor:
     """Multiply tensors, and sum over the labels that the result lacks, as in `"bij,bjk->bik"`."""
-    values = [read(tensor) for tensor in (operands[0] if isinstance(operands[0], list | tuple) else operands)]
+    tensors = operands[0] if isinstance(operands[0], list | tuple) else operands
+    values, casts = list(map(read, tensors)), all(map(is_autocast, tensors))
     match = re.fullmatch(rf"({_TERM}(?:,{_TERM})*)(?:->({_TERM}))?", equation.replace(" ", ""))
     if not match or match[1].count(",") + 1 != len(values):
         raise RuntimeError(f"einsum: {equation!r} is no equation for {len(values)} operands")
@@ -62,7 +66,7 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     dtype = values[0].dtype
     sizes: dict[str, int] = {}
     for labels, value in zip(inputs, values, strict=True):
-        if len(labels) != len(value.shape) or value.dtype is not dtype:
+        if len(labels) != len(value.shape) or (value.dtype is not dtype and not casts):
             raise RuntimeError(f"einsum: {equation!r} does not fit {', '.join(str(value.type) for value in values)}")
         for label, size in zip(labels, value.shape, strict=True):
             try:
@@ -85,6 +89,13 @@ def einsum(equation: str, *operands: Any) -> Tensor:
         batch = [label for label in left.labels if label in right.labels and label in needed]
         inner = [label for label in left.labels if label in right.labels and label not in needed]
         rows, columns = ([label for label in t.labels if label in needed and label not in batch] for t in (left, right))
-        product = left.arranged(batch, rows, inner) @ right.arranged(batch, inner, columns)
+        a, b = left.arranged(batch, rows, inner), right.arranged(batch, inner, columns)
+        if casts:
+            # To PyTorch a step that sums is `bmm`, and any other is `mul`.
+            dtype = modes.autocast.dtype if inner else promote_types(a.dtype, b.dtype)
+            a, b = a.cast(dtype), b.cast(dtype)
+        product = a @ b
+        if casts and inner:
+            product.edge = product.edge and with_rounded_gradient(product.edge)
         left = _Term(product.reshape(tuple(sizes[label] for label in batch + rows + columns)), batch + rows + columns)
     return wrap(left.arranged(*([label] for label in output)).cast(dtype))

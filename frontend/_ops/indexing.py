@@ -8,6 +8,7 @@ from gradkiln._core.frames import at_users_line
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import TensorBase, element_type, impl_of, read, shape_of, wrap
 from gradkiln._ops.arguments import check_fits, check_no_wrap, operand_as, with_numpy_keywords, wrap_dim
+from gradkiln._ops.autocast import follows_autocast
 from gradkiln.ir.layout import Layout, dense, replaced, same_shape
 from gradkiln.ir.sizes import Dim, hint, holds
 from gradkiln.ir.types import BOOL, I32, I64, Scalar, Shape, TensorType
@@ -177,6 +178,7 @@ def _index_write(name: str, input: Tensor, dim: int, index: Tensor, source: Tens
 
 
 @with_numpy_keywords
+@follows_autocast
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """Write the slices of `source` to the listed indices of `dim`."""
     return _index_write("index_copy", input, dim, index, source, accumulate=False)

@@ -12,6 +12,7 @@ from gradkiln._core.modes import modes
 from gradkiln._core.tensors import TensorBase, check_writable, detached, impl_of, read, shape_of, write
 from gradkiln._core.viewability import note_identity
 from gradkiln._ops.arguments import as_number, category, check_fill
+from gradkiln._ops.autocast import without_autocast
 from gradkiln._ops.history import set_data
 from gradkiln._ops.subscripts import assigned
 from gradkiln._ops.views import without_repeats
@@ -36,6 +37,9 @@ def in_place(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callable[Co
     name = f"{function.__name__}_"
 
     def method(self: Tensor, /, *args: _P.args, **kwargs: _P.kwargs) -> Tensor:
+        if modes.autocast.enabled:
+            with without_autocast():
+                return method(self, *args, **kwargs)
         result, type = read(function(self, *args, **kwargs)), impl_of(self).type
         if not same_shape(result.shape, type.shape):
             raise RuntimeError(f"{name}: a result of shape {list(result.shape)} does not fit shape {list(type.shape)}")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import element_type, read, wrap
 from gradkiln._ops.arguments import check_no_wrap
+from gradkiln._ops.autocast import follows_autocast
 from gradkiln.ir.layout import broadcast_shapes
 from gradkiln.ir.types import BOOL, Scalar, TensorType
 
@@ -33,6 +34,7 @@ def product(a: Operand, b: Operand) -> Operand:
     return result.reshape((*batch, *rows, b.shape[-1]))
 
 
+@follows_autocast
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     """Multiply vectors, matrices, or batches of matrices, which broadcast."""
     return wrap(product(read(input), read(other)))
@@ -41,7 +43,7 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 def _exact(name: str, rank: int, a: Tensor, b: Tensor) -> Tensor:
     if a.ndim != rank or b.ndim != rank or a.shape[:-2] != b.shape[:-2]:
         raise RuntimeError(f"{name} expects two matching {rank}-d tensors, but got {list(a.shape)} and {list(b.shape)}")
-    return matmul(a, b)
+    return wrap(product(read(a), read(b)))
 
 
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
@@ -49,11 +51,13 @@ def dot(input: Tensor, tensor: Tensor) -> Tensor:
     return _exact("dot", 1, input, tensor)
 
 
+@follows_autocast
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
     """Multiply two matrices."""
     return _exact("mm", 2, input, mat2)
 
 
+@follows_autocast
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     """Multiply two batches of matrices."""
     return _exact("bmm", 3, input, mat2)
@@ -63,7 +67,7 @@ def mv(input: Tensor, vec: Tensor) -> Tensor:
     """Multiply a matrix and a vector."""
     if (input.ndim, vec.ndim) != (2, 1):
         raise RuntimeError(f"mv expects a matrix and a vector, but got {list(input.shape)} and {list(vec.shape)}")
-    return matmul(input, vec)
+    return wrap(product(read(input), read(vec)))
 
 
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
@@ -85,11 +89,13 @@ def _added(name: str, input: Tensor, result: Tensor, beta: Scalar, alpha: Scalar
     return wrap(scaled + addend)
 
 
+@follows_autocast
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     """Return `beta * input + alpha * (mat1 @ mat2)`."""
     return _added("addmm", input, mm(mat1, mat2), beta, alpha)
 
 
+@follows_autocast
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     """Return `beta * input + alpha * (batch1 @ batch2)`."""
     return _added("baddbmm", input, bmm(batch1, batch2), beta, alpha)

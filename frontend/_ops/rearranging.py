@@ -19,6 +19,7 @@ from gradkiln._ops.arguments import (
     wrap_dim,
     wrap_dims,
 )
+from gradkiln._ops.autocast import follows_autocast
 from gradkiln.ir.layout import dense, replaced, same_shape
 from gradkiln.ir.sizes import Dim, maximum, minimum
 from gradkiln.ir.types import Scalar, Shape, TensorType
@@ -168,6 +169,11 @@ def _extended(x: Operand, pad: Shape, mode: str) -> Operand:
     return x
 
 
+@follows_autocast
+def _pad_from_border(input: Tensor, amounts: Shape, mode: str) -> Tensor:
+    return wrap(_extended(read(input), amounts, mode))
+
+
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Scalar | None = None) -> Tensor:
     """Add elements before and after each dimension, from the last; a negative amount crops."""
     if mode not in ("constant", "reflect", "replicate", "circular"):
@@ -178,7 +184,10 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Scalar
     if mode != "constant":
         if value:
             raise RuntimeError(f"pad mode {mode!r} takes no value")
-        return wrap(_extended(read(input), pad, mode))
+        # PyTorch has no autocast rule for these two.
+        if mode == "circular" or (mode == "reflect" and len(pad) > 4):
+            return wrap(_extended(read(input), pad, mode))
+        return _pad_from_border(input, pad, mode)
     x = read(input)
     shape = shape_of(input)
     starts = [0] * input.ndim

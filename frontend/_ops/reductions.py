@@ -11,6 +11,7 @@ from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import TensorBase, as_dim, impl_of, read, shape_of, wrap
 from gradkiln._ops import pointwise
 from gradkiln._ops.arguments import Dims, as_dtype, with_numpy_keywords, wrap_dim, wrap_dims
+from gradkiln._ops.autocast import follows_autocast
 from gradkiln.ir.sizes import is_symbolic, maximum
 from gradkiln.ir.types import BOOL, F32, I64, U8, DType
 
@@ -58,6 +59,7 @@ def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType 
 
 
 @with_numpy_keywords
+@follows_autocast
 def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """Multiply the elements along `dim`, or all of them."""
     x, axes = _summable(input, dtype), wrap_dims(dim, input.ndim)

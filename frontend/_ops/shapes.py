@@ -9,6 +9,7 @@ from gradkiln._core.modes import modes
 from gradkiln._core.tensors import TensorBase, shape_of
 from gradkiln._ops import creation, indexing, rearranging, views
 from gradkiln._ops.arguments import Size, as_shape, integers, with_numpy_keywords, wrap_dim, wrap_dims
+from gradkiln._ops.autocast import follows_autocast
 from gradkiln.ir import layout
 
 if TYPE_CHECKING:
@@ -150,6 +151,7 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     return matrix
 
 
+@follows_autocast
 def trace(input: Tensor) -> Tensor:
     """Return the sum of a matrix's diagonal."""
     if input.ndim != 2:

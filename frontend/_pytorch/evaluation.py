@@ -7,6 +7,7 @@ from typing import Any
 
 from gradkiln._core.modes import modes, switched
 from gradkiln._core.tensors import impl_of
+from gradkiln._ops.autocast import without_autocast
 from gradkiln._pytorch.arranging import arranged, lies_as
 from gradkiln._pytorch.bindings import Bindings
 from gradkiln._pytorch.graph import Formula, Gradient, Graph, Node, Symbol, Value
@@ -55,6 +56,11 @@ class _Interpreter:
         self.numbers = Bindings(outer)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
+        # The graph's dtypes are fixed, so autocast must not change them, here or in a gradient.
+        with without_autocast():
+            return self._run(inputs)
+
+    def _run(self, inputs: Sequence[Any]) -> list[Any]:
         self.numbers.bind_inputs(self.graph, inputs)
         for declared, given in zip(self.graph.inputs, inputs, strict=True):
             if type(declared) is Value:

@@ -21,6 +21,7 @@ import numpy as np
 
 from gradkiln._core.modes import CompileError, modes, switched
 from gradkiln._core.tensors import array_of, read, shape_of, wrap
+from gradkiln._ops.autocast import warn_of_fixed_dtypes, without_autocast
 from gradkiln._ops.creation import full, tensor
 from gradkiln._tensor import Tensor
 from gradkiln.ir.sizes import is_symbolic
@@ -207,6 +208,7 @@ def evaluate(graph: Graph, values: dict[str, Value]) -> list[Tensor]:
     """Return the outputs for the given inputs and weights. Constants go to the device on which those lie."""
     devices = {str(x.device) for x in values.values() if isinstance(x, Tensor)}
     interpreter = _Interpreter(graph.body, sorted(name for name in graph.deciding if isinstance(values[name], Tensor)))
-    with switched(device=min(devices - {CPU}, default=CPU)):
+    warn_of_fixed_dtypes("an ONNX model")
+    with switched(device=min(devices - {CPU}, default=CPU)), without_autocast():
         outputs = interpreter.run(graph.body, values)
         return [_output(_as_tensor(x)) for x in outputs]

@@ -28,9 +28,9 @@ def same_elements(iterable: Iterable[object], expected: Sequence[object]) -> boo
     return all(map(operator.is_, found, expected)) or all(map(is_same, found, expected))
 
 
-def recall(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], grad_enabled: bool) -> Any:
+def recall(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], switches: dict[str, Any]) -> Any:
     """Call a cached function as the trace did."""
-    with switched(grad_enabled=grad_enabled):
+    with switched(**switches):
         return function(*args, **kwargs)
 
 

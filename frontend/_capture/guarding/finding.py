@@ -45,7 +45,12 @@ from gradkiln.ir.graph import Location
 _BULK = 1000
 # These are made anew where they are used, and only their contents matter.
 _MADE_ON_USE = (slice, types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
-_MODES = {"grad_enabled": "the grad mode", "inference": "the inference mode", "device": "the default device"}
+_MODES = {
+    "grad_enabled": "the grad mode",
+    "inference": "the inference mode",
+    "device": "the default device",
+    "autocast": "autocast",
+}
 
 
 class TensorSources(NamedTuple):
@@ -297,7 +302,9 @@ class _Walk(Reads):
 
     def _recall(self, call: Recall) -> None:
         kwargs = tuple((name, self.operand(value)) for name, value in call.kwargs.items())
-        source = CachedCall(self.operand(call.function), self.operand(call.args), kwargs, call.grad_enabled)
+        source = CachedCall(
+            self.operand(call.function), self.operand(call.args), kwargs, call.grad_enabled, call.autocast
+        )
         self.line = call.line
         self._read_once(source, call.result, call.path)
         self.match(source, call.result, call.path)

@@ -24,7 +24,7 @@ _KNOWN_NAMES = {
     name: name
     for names in (
         *map(dir, (*MEMBERS, type, types.CellType)),
-        ("_impl", "layout", "grad", "grad_enabled", "inference", "device"),
+        ("_impl", "layout", "grad", "grad_enabled", "inference", "device", "autocast"),
     )
     for name in names
 }
@@ -132,9 +132,10 @@ class Script:
                 return f"id({self.variable(packed)}) + {bytes.__basicsize__ - 1 + nbytes}"
             case sources.Before(address, nbytes):
                 return f"{expression(address)} - {nbytes}"
-            case sources.CachedCall(function, args, kwargs, grad_enabled):
+            case sources.CachedCall(function, args, kwargs, grad_enabled, autocast):
                 entries = ", ".join(f"{self.constant(name)}: {expression(value)}" for name, value in kwargs)
-                return self.call(recall, expression(function), expression(args), f"{{{entries}}}", str(grad_enabled))
+                switches = self.constant({"grad_enabled": grad_enabled, "autocast": autocast})
+                return self.call(recall, expression(function), expression(args), f"{{{entries}}}", switches)
             case sources.Root(name):
                 return name
         raise TypeError(f"no code reads a {type(source).__name__}")

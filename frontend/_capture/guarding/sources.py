@@ -16,6 +16,7 @@ from typing import Any, TypeVar, dataclass_transform
 from gradkiln._capture.guarding.miss import Roots
 from gradkiln._capture.guarding.watching.holders import item, member
 from gradkiln._capture.guarding.watching.objects import MISSING
+from gradkiln._core.modes import Autocast
 from gradkiln.ir.sizes import symbols_of, value_at
 
 _T = TypeVar("_T")
@@ -151,6 +152,7 @@ class CachedCall(Source):
     args: Source
     kwargs: tuple[tuple[str, Source], ...]
     grad_enabled: bool
+    autocast: Autocast
 
     def follow(self, reader: Reader) -> Any:
         raise LookupError("a cache may have dropped the result, and an explanation must not run the user's function")

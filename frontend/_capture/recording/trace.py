@@ -153,8 +153,11 @@ class Trace:
             try:
                 # What surrounds this call may not surround the next, so `after_backward` applies to it as a whole.
                 traced = switched(trace=self, locator=self.locator, after_backward=(), grad_enabled=modes.grad_enabled)
-                with traced, self.sizes.scope:
+                regions = modes.outer_autocasts
+                with traced, switched(autocast=modes.autocast, outer_autocasts=regions), self.sizes.scope:
                     result = self.call(function, args, kwargs)
+                    if modes.outer_autocasts != regions:
+                        self.refuse("an autocast region reaches beyond the compiled function; use `with`")
                     self.final_grad_mode = modes.grad_enabled
             finally:
                 self.after_call()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from gradkiln._core.modes import modes, switched
+from gradkiln._ops.autocast import warn_of_fixed_dtypes
 from gradkiln._ops.creation import tensor
 from gradkiln._pytorch.evaluation import evaluate
 from gradkiln._pytorch.exported.signature import Signature
@@ -90,6 +91,7 @@ class Program:
         """Return the model's result. Tensors that the graph makes go to the device of those that it is given."""
         for weight, given in zip(self.weights, weights, strict=True):
             _check(weight, given)
+        warn_of_fixed_dtypes("a model from from_torch()")
         leaves = self.signature.bind(args, kwargs)
         devices = {str(x.device) for x in (*weights, *leaves) if isinstance(x, Tensor)}
         with switched(device=min(devices - {CPU}, default=CPU)):

@@ -165,8 +165,8 @@ class MultiheadAttention(Module):
         if need_weights:
             scores = widened(q) @ widened(k).mT * self.head_dim**-0.5
             weights = functional.dropout((scores if mask is None else scores + mask).softmax(-1), dropout)
-            heads = (weights @ widened(v)).to(v.dtype)
-            weights = (weights.mean(1) if average_attn_weights else weights).to(v.dtype)
+            heads = (weights @ widened(v)).to(q.dtype)
+            weights = (weights.mean(1) if average_attn_weights else weights).to(q.dtype)
             weights = weights if batched else weights.squeeze(0)
         else:
             heads = functional.scaled_dot_product_attention(q, k, v, mask, dropout, causal)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from gradkiln._core.tensors import element_type
+from gradkiln._ops.autocast import is_autocast
 from gradkiln._ops.creation import empty, zeros
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import DType, Shape
@@ -76,7 +77,7 @@ class Recurrent(Configured):
             raise ValueError(f"{name} expects {batched_rank - 1} or {batched_rank} dimensions, not {input.ndim}")
         if input.shape[-1] != self.input_size:
             raise RuntimeError(f"{name} expects {self.input_size} features, but got shape {list(input.shape)}")
-        if element_type(input) is not weight.dtype:
+        if element_type(input) is not weight.dtype and not is_autocast(input):
             error = ValueError if batched_rank == 3 else RuntimeError
             raise error(f"{name} has {weight.dtype.name} weights, but the input is {input.dtype.name}")
 
@@ -86,13 +87,14 @@ class Recurrent(Configured):
         if self.mode == "LSTM":
             shapes.append((*leading, self.hidden_size))
         if hx is None:
-            return [widened(zeros(shape, dtype=input.dtype, device=input.device)) for shape in shapes]
+            hx = [zeros(shape, dtype=input.dtype, device=input.device) for shape in shapes]
         state = list(hx) if isinstance(hx, Sequence) else [hx]
-        if [(element_type(part), part.shape) for part in state] != [(input.dtype, shape) for shape in shapes]:
+        found = [(input.dtype if is_autocast(part) else element_type(part), part.shape) for part in state]
+        if found != [(input.dtype, shape) for shape in shapes]:
             expected = " and ".join(f"{input.dtype.name}{list(shape)}" for shape in shapes)
             given = " and ".join(f"{part.dtype.name}{list(part.shape)}" for part in state)
             raise RuntimeError(f"{type(self).__name__} expects a hidden state of {expected}, but got {given}")
-        return [widened(part) for part in state]
+        return state if is_autocast(input) else [widened(part) for part in state]
 
     def _weights(self, suffix: str = "") -> list[Any]:
         """Return the weight and bias for the input and then for the hidden state, and the projection."""
@@ -100,9 +102,13 @@ class Recurrent(Configured):
         weights = [getattr(self, name + suffix, None) for name in names]
         return [None if weight is None else widened(weight) for weight in weights]
 
+    def _result_dtype(self, input: Tensor) -> DType | None:
+        """Return the dtype of the results, or None if autocast leaves that to the arithmetic."""
+        return None if is_autocast(input) else input.dtype
+
     @staticmethod
-    def _final_state(state: State, dtype: DType) -> Any:
-        parts = tuple(part.to(dtype) for part in state)
+    def _final_state(state: State, dtype: DType | None) -> Any:
+        parts = tuple(part.to(dtype or part.dtype) for part in state)
         return parts if len(parts) > 1 else parts[0]
 
 
@@ -125,7 +131,7 @@ class _Cell(Recurrent):
         state = self._initial_state(hx, input, input.shape[:-1], self.hidden_size)
         w_ih, b_ih, w_hh, b_hh, _ = self._weights()
         products = functional.linear(widened(input), w_ih, b_ih), functional.linear(state[0], w_hh, b_hh)
-        return self._final_state(RECURRENCES[self.mode].step(*products, state), input.dtype)
+        return self._final_state(RECURRENCES[self.mode].step(*products, state), self._result_dtype(input))
 
 
 class RNNCell(_Cell):

@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from gradkiln._core.modes import modes
+from gradkiln._ops.autocast import is_autocast
 from gradkiln._ops.creation import empty
 from gradkiln._ops.rearranging import cat, stack
 from gradkiln._tensor import Tensor
@@ -115,8 +117,11 @@ class RNNBase(Recurrent):
         initial = self._initial_state(hx, input, leading, self.proj_size or self.hidden_size)
         layers = [list(map(self._weights, self._suffixes(layer))) for layer in range(self.num_layers)]
         x, final = run_layers(self.mode, x, initial, layers, self.dropout if self.training else 0.0)
-        output = x.to(input.dtype)
-        return output.transpose(0, 1) if swapped else output, self._final_state(final, input.dtype)
+        # PyTorch takes a plain LSTM as one op, all of whose results have the dtype of autocast.
+        is_whole = self.mode == "LSTM" and not self.proj_size and is_autocast(input)
+        dtype = modes.autocast.dtype if is_whole else self._result_dtype(input)
+        output = x.to(dtype or x.dtype)
+        return output.transpose(0, 1) if swapped else output, self._final_state(final, dtype)
 
 
 class RNN(RNNBase):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import element_type, read, shape_of, write
 from gradkiln._ops.arguments import check_fits
+from gradkiln._ops.autocast import follows_autocast
 from gradkiln._ops.pointwise import elementwise
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import broadcasts_to
@@ -55,6 +56,7 @@ def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
     return leaky_relu(input, negative_slope, inplace=True)
 
 
+@follows_autocast
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """Scale the negative elements by `weight`: one slope in all, or one for each channel of dimension 1."""
     _require_floats("prelu", input)

@@ -8,6 +8,7 @@ from gradkiln._core.frames import at_users_line
 from gradkiln._core.recorder import Operand, create
 from gradkiln._core.tensors import array_of, as_dim, element_type, for_user, impl_of, read, shape_of, wrap
 from gradkiln._ops.arguments import promote_types
+from gradkiln._ops.autocast import follows_autocast
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import same_shape, same_type
 from gradkiln.ir.sizes import Dim, holds, maximum
@@ -63,6 +64,7 @@ def _weighted(losses: Operand, labels: Operand, weight: Tensor | None) -> tuple[
 
 
 @at_users_line
+@follows_autocast
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -81,6 +83,7 @@ def nll_loss(
 
 
 @at_users_line
+@follows_autocast
 def cross_entropy(
     input: Tensor,
     target: Tensor,

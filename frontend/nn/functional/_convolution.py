@@ -9,6 +9,7 @@ from gradkiln._core.decoded import RoundingWeight
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import read, wrap
 from gradkiln._ops.arguments import integers
+from gradkiln._ops.autocast import follows_autocast
 from gradkiln._ops.rearranging import pad
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import same_type
@@ -66,6 +67,7 @@ def _finish(name: str, y: Operand, bias: Tensor | None, input: Tensor) -> Tensor
     return wrap(y.reshape(y.shape[-input.ndim :]))
 
 
+@follows_autocast
 def convolve(
     rank: int,
     input: Tensor,
@@ -97,6 +99,7 @@ def convolve(
     return _finish(name, y, bias, input)
 
 
+@follows_autocast
 def convolve_transposed(
     rank: int,
     input: Tensor,

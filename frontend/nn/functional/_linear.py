@@ -9,6 +9,7 @@ import operator
 from gradkiln._core.frames import at_users_line
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import as_dim, impl_of, read, shape_of, wrap
+from gradkiln._ops.autocast import follows_autocast
 from gradkiln._ops.indexing import along, checked, index_operand
 from gradkiln._ops.products import product
 from gradkiln._ops.views import without_repeats
@@ -22,6 +23,7 @@ from gradkiln.nn.functional._dropout import dropped
 from gradkiln.nn.functional._sizes import varies
 
 
+@follows_autocast
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `input @ weight.T + bias`."""
     x, w = read(input), read(weight)
@@ -88,6 +90,7 @@ def shared_heads(x: Operand, query: Operand) -> Operand:
     return grouped.reshape((*batch, wanted, length, width))
 
 
+@follows_autocast
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

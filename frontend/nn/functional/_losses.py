@@ -8,6 +8,7 @@ from collections.abc import Callable
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import shape_of, wrap
 from gradkiln._ops.arguments import common_dtype, operand_as
+from gradkiln._ops.autocast import follows_autocast
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import broadcast_shapes, broadcasts_to, same_shape
 from gradkiln.ir.types import I64, TensorType
@@ -46,7 +47,7 @@ def _distances(
 ) -> tuple[Operand, Operand | None]:
     """Return the weighted cost of each difference, and the weights."""
     if not same_shape(shape_of(input), shape_of(target)):
-        warnings.warn(f"{name} broadcasts shapes {shown_shape(input)} and {shown_shape(target)}", stacklevel=3)
+        warnings.warn(f"{name} broadcasts shapes {shown_shape(input)} and {shown_shape(target)}", stacklevel=4)
     x, y = _pair(name, input, target)
     if weight is None:
         return cost(x - y), None
@@ -56,6 +57,7 @@ def _distances(
     return cost(x - y) * weights, weights
 
 
+@follows_autocast
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -70,6 +72,7 @@ def mse_loss(
     return reduced(losses, reduction, weights)
 
 
+@follows_autocast
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -93,6 +96,7 @@ def _smooth_abs(difference: Operand, width: float) -> Operand:
     return near.where(small * small * (0.5 / width), size - 0.5 * width)
 
 
+@follows_autocast
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,
@@ -108,6 +112,7 @@ def smooth_l1_loss(
     return reduced(_distances("smooth_l1_loss", lambda d: _smooth_abs(d, beta), input, target)[0], reduction)
 
 
+@follows_autocast
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
@@ -136,6 +141,7 @@ def _floored(log: Operand) -> Operand:
     return (log < _LEAST_LOG).where(_LEAST_LOG, log)
 
 
+@follows_autocast
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -162,6 +168,7 @@ def binary_cross_entropy(
     return reduced(_scaled(losses + push, weight), reduction)
 
 
+@follows_autocast
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -179,6 +186,7 @@ def binary_cross_entropy_with_logits(
     return reduced(_scaled(_scaled(y * log1p_exp(-x), pos_weight) + (1 - y) * log1p_exp(x), weight), reduction)
 
 
+@follows_autocast
 def kl_div(
     input: Tensor,
     target: Tensor,
@@ -192,7 +200,7 @@ def kl_div(
     if not (input.dtype.is_floating_point and target.dtype.is_floating_point):
         raise RuntimeError(f"kl_div needs floating-point tensors, not {input.dtype.name} and {target.dtype.name}")
     if reduction == "mean":
-        warnings.warn("kl_div: 'mean' divides by the number of classes too; 'batchmean' does not", stacklevel=2)
+        warnings.warn("kl_div: 'mean' divides by the number of classes too; 'batchmean' does not", stacklevel=3)
     x, y = _pair("kl_div", input, target)
     losses = y.exp() * (y - x) if log_target else y * (y.eq(0).where(1, y).apply("log") - x)
     if reduction == "batchmean":

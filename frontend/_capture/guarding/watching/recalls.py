@@ -91,7 +91,7 @@ class Recalls:
         kwargs = {key: self._repeatable(operand, ref.path) for key, operand in native.kwargs.items()}
         given = [state.refs.get(id(operand)) for operand in _leaves((*args, *kwargs.values()))]
         is_state, path = all(other.is_state for other in given if other), f"{ref.path}(...)"
-        is_private = state.running.is_library
+        is_private, autocast = state.running.is_library, modes.autocast
 
         def note(result: object) -> None:
             if result is NULL:
@@ -102,6 +102,6 @@ class Recalls:
                 asked, whether = (function, function.cache_info().misses), f"whether {ref.path} keeps its cache"
                 state.recalls.append(Recall(_is_uncleared, asked, {}, True, True, whether, line))
             state.reach(result, path, ref.via, is_state=is_state, is_private=is_private)
-            state.recalls.append(Recall(function, args, kwargs, grad_enabled, result, path, line, is_state))
+            state.recalls.append(Recall(function, args, kwargs, grad_enabled, result, path, line, is_state, autocast))
 
         state.afterwards(note)

@@ -32,7 +32,7 @@ from gradkiln._capture.guarding.watching.objects import (
 from gradkiln._capture.guarding.watching.refs import Ref, Spelling
 from gradkiln._capture.guarding.watching.trust import Author, belongs_to_library, is_internal
 from gradkiln._core.frames import Origin, origin, user_location
-from gradkiln._core.modes import CompileError
+from gradkiln._core.modes import Autocast, CompileError
 from gradkiln._core.modules import ModuleBase
 from gradkiln._core.tensors import TensorBase
 from gradkiln.ir.graph import Location
@@ -79,6 +79,7 @@ class Recall(NamedTuple):
     line: Location | None
     # Whether it is given none of the call's arguments.
     is_state: bool = True
+    autocast: Autocast = Autocast()
 
 
 class State:
