@@ -11,9 +11,9 @@ from gradkiln._core.modes import Autocast, modes
 from gradkiln._core.pytree import tree_map
 from gradkiln._ops.autocast import enter_region, is_eligible, leave_region
 from gradkiln.ir.types import BF16, F16, DType
-from gradkiln.runtime.storage import CPU, CUDA
+from gradkiln.runtime.storage import CPU
 
-__all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd", "get_autocast_dtype", "is_autocast_enabled"]
+__all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -21,7 +21,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 def _is_cpu(device_type: str) -> bool:
     if not isinstance(device_type, str):
         raise ValueError(f'device_type must be a string such as "cpu", but is {device_type!r}')
-    if device_type not in (CPU, CUDA):
+    if device_type not in (CPU, "cuda"):
         raise RuntimeError(f"autocast knows no device_type {device_type!r}")
     return device_type == CPU
 

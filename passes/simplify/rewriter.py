@@ -15,7 +15,7 @@ from gradkiln.ir.layout import is_reshape
 from gradkiln.ir.op import Op
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.sizes import is_symbolic, possible
-from gradkiln.ir.types import Array, TensorType, dtype_of
+from gradkiln.ir.types import F32, Array, DType, TensorType, dtype_of
 from gradkiln.passes.simplify.folding import can_fold, static_array
 from gradkiln.passes.simplify.interning import interned, own_bytes
 from gradkiln.passes.simplify.movement import fill_of, simpler_update, simpler_view, source_of
@@ -29,8 +29,23 @@ def _simpler_where(mask: Symbol, a: Symbol, b: Symbol) -> Symbol | None:
     return a if fill else b
 
 
+def _simpler_cast(x: Symbol, *, dtype: DType) -> Symbol | None:
+    """Return the narrow float that was widened, in place of narrowing it again."""
+    root, layout = x.value.source()
+    if (
+        dtype.is_narrow
+        and x.dtype is F32
+        and root.node
+        and root.node.op is OPS["cast"]
+        and root.node.inputs[0].type.dtype is dtype
+    ):
+        return Symbol(x.builder, root.node.inputs[0]).view(layout)
+    return None
+
+
 # Rewrites of one op each that look at what makes its operands. An op's own `shortcut` sees only their types.
 _PATTERNS: dict[Op, Callable[..., Symbol | None]] = {
+    OPS["cast"]: _simpler_cast,
     OPS["where"]: _simpler_where,
     OPS["update"]: simpler_update,
     OPS["contract"]: simpler_contraction,

@@ -29,7 +29,7 @@ OUR_OWN = {
 # PyTorch keeps this one in a submodule.
 OUR_OWN.add("GradcheckError")
 # PyTorch's Python bindings add these parameters to what the schemas have.
-BINDINGS_OWN = ("input", "requires_grad", "as_tuple", "device", "non_blocking", "memory_format")
+BINDINGS_OWN = ("input", "requires_grad", "as_tuple", "device", "device_type", "non_blocking", "memory_format")
 
 
 def found(root, path):
