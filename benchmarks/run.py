@@ -12,6 +12,7 @@ from pathlib import Path
 import changing
 import costs
 import guards
+import mixed
 import onnx_files
 import pretrained
 import shipping
@@ -23,7 +24,7 @@ from runners import OURS, OURS_CROWDED, OURS_EAGER, PEERS, TUNED, Entrant
 
 PARTS = (
     "workloads", "awkward", "modes", "compiling", "waiting", "guards", "shipping", "onnx", "traffic", "symbolic",
-    "changing", "pretrained", "ranks",
+    "changing", "pretrained", "autocast", "ranks",
 )  # fmt: skip
 
 
@@ -175,6 +176,17 @@ def _pretrained(options):
             _row(f"`{name}`", f"{theirs.call / ours.call:.2f}", *firsts)
 
 
+def _autocast(options):
+    peers = [peer for peer in ("torch", "torch.compile") if peer not in options.without]
+    _header("Workload", "float32, ms", *(f"{runner} in autocast, ms" for runner in (*peers, OURS)), "Over float32")
+    for name in mixed.WORKLOADS:
+        if name.startswith(tuple(options.only)):
+            times = [1e3 * figures.call for figures in race(mixed.entrants(name, peers)).values()]
+            _row(f"`{name}`", *(f"{time:.3g}" for time in times), f"{times[0] / times[-1]:.2f}")
+    plain, narrow = (costs.in_a_new_process(mixed.demo_loss, is_mixed) for is_mixed in (False, True))
+    print(f"\nThe demo's validation loss is {plain:.4f} in float32, and {narrow:.4f} in autocast.")
+
+
 def _ranks():
     command = ["mpiexec", "-n", "2", sys.executable, Path(__file__).with_name("scaling.py")]
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
@@ -249,6 +261,8 @@ def main():
         _changing()
     if "pretrained" in options.parts:
         _pretrained(options)
+    if "autocast" in options.parts:
+        _autocast(options)
     if "ranks" in options.parts:
         _ranks()
     if "gpu" in options.parts:
