@@ -7,7 +7,7 @@
 
 #include "smol.h"
 
-enum { CONTEXT = 2048, LONGEST_REPLY = 256, MOST_WORDS = 1 << 16, LONGEST_LINE = 1 << 14 };
+enum { CONTEXT = 1024, LONGEST_REPLY = 256, MOST_WORDS = 1 << 16, LONGEST_LINE = 1 << 14 };
 
 /* Each starts with its length. */
 static unsigned char *words[MOST_WORDS];
@@ -42,7 +42,7 @@ static int find(const char *text, size_t length) {
 }
 
 static void append(int token) {
-    if (token_count == CONTEXT) fail("the talk has outgrown its 2048 tokens");
+    if (token_count == CONTEXT) fail("the talk has outgrown its 1024 tokens");
     /* The vocabulary lacks a few bytes, which are left out. */
     if (token < word_count) tokens[token_count++] = token;
 }

@@ -22,8 +22,8 @@ import gradkiln.nn.functional as F
 from gradkiln import nn
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# chat.c has these too.
-CONTEXT, LONGEST_REPLY = 2048, 256
+# chat.c has these too. An export stores the cache as well, which takes 46 kB for each token of the context.
+CONTEXT, LONGEST_REPLY = 1024, 256
 OPENING = "<|im_start|>system\nYou are a helpful assistant."
 TURN = "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 

@@ -66,4 +66,4 @@ def test_the_c_program_says_what_python_does(example, tiny, tmp_path, capsys):
         return subprocess.run(["./chat", "6"], input=text, cwd=tmp_path / "smol", capture_output=True, encoding="utf-8")
 
     assert chat(MESSAGES).stdout == replies
-    assert "outgrown" in chat("cat " * 2048).stderr
+    assert "outgrown" in chat("cat " * 1024).stderr
