@@ -20,6 +20,7 @@ from gradkiln.passes.simplify.folding import can_fold, static_array
 from gradkiln.passes.simplify.interning import interned, own_bytes
 from gradkiln.passes.simplify.movement import fill_of, simpler_update, simpler_view, source_of
 from gradkiln.passes.simplify.products import simpler_contraction, with_whole_words
+from gradkiln.passes.simplify.shared_heads import tiled_with_shared_heads, whole_with_shared_heads
 
 
 def _simpler_where(mask: Symbol, a: Symbol, b: Symbol) -> Symbol | None:
@@ -50,6 +51,8 @@ _PATTERNS: dict[Op, Callable[..., Symbol | None]] = {
     OPS["update"]: simpler_update,
     OPS["contract"]: simpler_contraction,
     OPS["decoding_contract"]: with_whole_words,
+    OPS["attention"]: whole_with_shared_heads,
+    OPS["attend"]: tiled_with_shared_heads,
 }
 
 
@@ -109,7 +112,8 @@ class Rewriter(Builder):
     def _rewrite(self, op: Op, operands: Sequence[Symbol], attrs: Mapping[str, Any]) -> Any:
         """Return the result, or a tuple of them, in a simpler form. Return None if there is none."""
         if op.decompose:
-            return op.decompose(*operands, **attrs)
+            pattern = _PATTERNS.get(op)
+            return (pattern and pattern(*operands, **attrs)) or op.decompose(*operands, **attrs)
         first = operands[0]
         if op.may_fail:
             holds = first.type.is_empty or (can_fold(op, [first], first.type) and static_array(first.value).all())
