@@ -37,6 +37,11 @@ class DType:
         # Such a type is only stored: it is widened to compute, and rounded when a result is stored.
         self.is_narrow = self.is_floating_point and self.itemsize < 4
 
+    @property
+    def is_compact(self) -> bool:
+        """Whether weights are kept in this type to be small: as narrow floats, or as codes."""
+        return self.is_narrow or self.short in ("i8", "u8")
+
     def __repr__(self) -> str:
         return f"gradkiln.{self.name}"
 

@@ -32,6 +32,21 @@ def _overwritten(kernels: list[list[Item]], writes: Mapping[Value, Edge]) -> lis
     return [(value, item) for value, item in pairs if isinstance(value, Item) or not value.traits.is_undefined]
 
 
+def _widening(kernels: list[list[Item]], graph: nx.DiGraph) -> set[int]:
+    """Return the kernels that only decode narrow inputs and constants. Their results are large, and can wait."""
+
+    def reads_narrow_data(item: Item) -> bool:
+        return any(isinstance(x.source, Value) and x.type.dtype.is_compact for x in item.operands)
+
+    found: set[int] = set()
+    for index in nx.topological_sort(graph):
+        is_plain = all(item.node.op.fusion is Fusion.LOOP_NEST and not item.is_result for item in kernels[index])
+        earlier = set(graph.predecessors(index))
+        if is_plain and (earlier or any(map(reads_narrow_data, kernels[index]))) and earlier <= found:
+            found.add(index)
+    return found
+
+
 def order(kernels: list[list[Item]], writes: Mapping[Value, Edge]) -> list[list[Item]]:
     """Return the kernels in running order: checks as early as can be, the rest where their main work was written."""
     number = {item: index for index, kernel in enumerate(kernels) for item in kernel}
@@ -56,7 +71,8 @@ def order(kernels: list[list[Item]], writes: Mapping[Value, Edge]) -> list[list[
 
     # A kernel is due where its main item stood, or earlier if a kernel that needs it is. Checks come first.
     written = [max(kernel, key=_weight).position for kernel in kernels]
-    due = list(written)
+    last, widening = max(written, default=0), _widening(kernels, graph)
+    due = [last if index in widening else position for index, position in enumerate(written)]
     for rank, check in enumerate(checks):
         due[number[check]] = rank - len(checks)
     for index in reversed(list(nx.topological_sort(graph))):

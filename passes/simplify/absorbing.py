@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln.ir.domain import Domain
-from gradkiln.ir.graph import Graph, Symbol, Value
+from gradkiln.ir.graph import Builder, Graph, Symbol, Value
 from gradkiln.ir.layout import Layout, broadcast_shapes, coalesce, dense, inverse_order, is_reshape, reshape
 from gradkiln.ir.op import Op
 from gradkiln.ir.ops import OPS
@@ -21,7 +22,7 @@ from gradkiln.ir.ops.movement import strided
 from gradkiln.ir.ops.products import WORD_BYTES
 from gradkiln.ir.ops.quantization import unpacked
 from gradkiln.ir.sizes import is_symbolic, possible
-from gradkiln.ir.types import I32, Shape
+from gradkiln.ir.types import F32, I8, I32, U8, Shape, TensorType
 from gradkiln.passes.simplify.encodings import Encoding
 from gradkiln.passes.simplify.folding import static_array
 from gradkiln.passes.simplify.movement import fill_of, source_of
@@ -78,25 +79,49 @@ class Absorber(Rewriter):
     def _rewrite(self, op: Op, operands: Sequence[Symbol], attrs: Mapping[str, Any]) -> Any:
         if op is OPS["contract"]:
             a, b = operands
-            if product := self._product(a, b, attrs["depth"]) or self._product(b, a, attrs["depth"]):
-                return product
+            # Narrow floats that are an input on the left are activations.
+            left = self._weight(a)
+            is_on_the_left = left and (left.data.is_constant or left.scales is not None)
+            for x, w in [(a, b), (b, a)] if is_on_the_left else [(a, b)]:
+                if product := self._product(x, w, attrs["depth"]):
+                    return product
         if op is OPS["gather"] and (rows := self._gather(operands[0], operands[1], attrs["axis"])):
             return rows
         result = super()._rewrite(op, operands, attrs)
-        if op is OPS["dequantize"] or op is OPS["fake_quantize"]:
+        if op is OPS["fake_quantize"] and not result.value.source()[0].traits.is_static:
+            self._rounded.add(result.value.source()[0])
+        elif encoding := self._encoding(op, operands, attrs):
+            # The plain op, if it has no simpler form, is appended here so that it can be remembered.
+            result = result or Builder.emit(self, op, operands, attrs)[0]
             root, layout = result.value.source()
-            if op is OPS["fake_quantize"]:
-                self._rounded.add(root)
-            elif operands[0].dtype is not I32 and is_reshape(layout, root.type.numel):
-                self._encodings[root] = Encoding(result.shape, operands[0], attrs["bits"], *operands[1:])
+            if is_reshape(layout, root.type.numel):
+                self._encodings[root] = encoding
         return result
+
+    def _encoding(self, op: Op, operands: Sequence[Symbol], attrs: Mapping[str, Any]) -> Encoding | None:
+        """Return how an op's result is encoded. `codes.float() * scales` counts as `dequantize`, for constant codes."""
+        if op is OPS["dequantize"] and operands[0].dtype is not I32:
+            shape = op.result_types([x.type for x in operands], attrs)[0].shape
+            return Encoding(shape, operands[0], attrs["bits"], *operands[1:])
+        if op is OPS["cast"] and attrs["dtype"] is F32:
+            (x,) = operands
+            if x.dtype.is_narrow:
+                return Encoding(x.shape, x, bits=16)
+            if x.dtype in (I8, U8) and x.is_constant:
+                ones = (1,) * len(x.shape)
+                return Encoding(x.shape, x, 8, x.full(1, TensorType(F32, ones)), x.full(0, TensorType(x.dtype, ones)))
+        for x, factor in itertools.permutations(operands) if op is OPS["mul"] else ():
+            (root, layout), (scales, spread) = x.value.source(), source_of(factor)
+            codes = self._encodings.get(root) if root.node and root.node.op is OPS["cast"] else None
+            if codes and codes.bits == 8 and is_reshape(layout, root.type.numel) and not is_symbolic(spread):
+                zeros = x.full(0, TensorType(codes.data.dtype, (1,) * len(x.shape)))
+                return Encoding(x.shape, codes.data.reshape(x.shape), 8, scales.view(spread.without_repeats()), zeros)
+        return None
 
     def _weight(self, x: Symbol) -> Encoding | None:
         """Return the encoding of what `x` is a view of, if that is a narrow constant or input of fixed sizes."""
         root = x.value.source()[0]
-        encoding, node = self._encodings.get(root), root.node
-        if not encoding and node and node.op is OPS["cast"] and node.inputs[0].type.dtype.is_narrow:
-            encoding = Encoding(root.type.shape, Symbol(self, node.inputs[0]), bits=16)
+        encoding = self._encodings.get(root)
         if not encoding or is_symbolic(encoding.shape) or root.type.is_empty:
             return None
         data = encoding.data.value.source()[0]

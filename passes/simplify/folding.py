@@ -9,7 +9,7 @@ from gradkiln.ir.interpreter import evaluate
 from gradkiln.ir.op import Op
 from gradkiln.ir.sizes import is_symbolic
 from gradkiln.ir.traits import Fusion
-from gradkiln.ir.types import I8, U8, Array, DType, TensorType
+from gradkiln.ir.types import Array, TensorType
 
 # A folded constant may have this many elements, or as many as the constant that it comes from.
 _FOLD_LIMIT = 4096
@@ -19,11 +19,6 @@ _FOLD_GROWTH = 4
 _FOLD_DEPTH = 3
 # Only something as small as a bias is kept in a wider type than it came in.
 _WIDENED_BYTES = 4096
-
-
-def _is_narrow(dtype: DType) -> bool:
-    """Whether weights are kept in this type to be small."""
-    return dtype.is_narrow or dtype in (I8, U8)
 
 
 def static_array(value: Value) -> Array:
@@ -57,11 +52,11 @@ def _largest_constant(values: Sequence[Value], depth: int) -> int | None:
 
 def can_fold(op: Op, operands: Sequence[Symbol], type: TensorType) -> bool:
     """Whether an op's result is to be a constant. That of a narrow weight stays unfolded, until it is narrow again."""
-    narrows = op.is_elementwise and _is_narrow(type.dtype) and not any(_is_narrow(x.dtype) for x in operands)
+    narrows = op.is_elementwise and type.dtype.is_compact and not any(x.dtype.is_compact for x in operands)
     limit = _largest_constant([operand.value for operand in operands], _FOLD_DEPTH if op.is_reduction or narrows else 0)
     if limit is None or is_symbolic(type):
         return False
-    widens = any(_is_narrow(x.dtype) and x.dtype.itemsize < type.dtype.itemsize for x in operands)
+    widens = any(x.dtype.is_compact and x.dtype.itemsize < type.dtype.itemsize for x in operands)
     if widens and type.nbytes > _WIDENED_BYTES:
         return False
     kept = _FOLD_GROWTH * limit if op.fusion is Fusion.GEMM else limit

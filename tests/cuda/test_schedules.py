@@ -204,3 +204,10 @@ def test_products_of_bytes_and_of_bfloat16(device):
         return (a.int() - 3) @ (b * 42).int(), halves[0] @ halves[1]
 
     check(products, integers(6, 7).mul(40).to(gk.uint8), integers(7, 5, dtype="int8"), exact=True)
+
+
+@pytest.mark.parametrize(("scheme", "activations"), [("f16", None), ("int4", "int8")])
+def test_products_that_decode(device, scheme, activations):
+    layer, x = gk.quantize(nn.Linear(64, 17), scheme, activations), gk.randn(3, 64)
+    with gk.no_grad():
+        assert_same(from_device(gk.compile(copy.deepcopy(layer).cuda())(x.cuda())), fetched(layer(x)))

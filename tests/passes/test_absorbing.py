@@ -28,7 +28,7 @@ def codes(x, shape, bits, blocks, dtype=I8, has_zeros=False):
 
 
 def floats(x, shape, dtype):
-    return constant(x, (RNG.normal(size=shape) / 16).astype(dtype.numpy)).cast(F32)
+    return constant(x, (RNG.normal(size=shape) * (4 if dtype is I8 else 1 / 16)).astype(dtype.numpy)).cast(F32)
 
 
 def rounded(x, group=32):
@@ -67,6 +67,7 @@ ABSORBED = {
         lambda x: rounded(x) @ codes(x, (64, 128), 8, (64, 4)).transposed().broadcast((3, 128, 64)),
         (3, 4, 128),
     ),
+    "spelled out": (lambda x: x @ (floats(x, (64, 128), I8) * floats(x, (64, 1), F16)).transposed(), (5, 128)),
     "transposed rows": (lambda x: x.transposed() @ floats(x, (64, 128), BF16).transposed(), (128, 7)),
     "tied floats": (lambda x: tied(x, floats(x, (190, 128), BF16)), (9, 2)),
     "tied codes": (lambda x: tied(x, codes(x, (96, 128), 4, (96, 4), U8, True)), (ROWS, 2)),
@@ -107,3 +108,15 @@ def test_a_weight_that_is_an_input_is_read_where_it_lies(bits):
 def test_arithmetic_on_a_narrow_constant_is_folded_if_it_ends_narrow():
     graph = built(lambda x: x + (floats(x, (128, 64), BF16) * 3).cast(BF16).cast(F32), (128, 64), dtype=F32)
     assert "mul" not in ops(run_passes(graph, "simplify"))
+
+
+def test_a_backward_pass_decodes_each_weight_when_it_needs_it():
+    def both_ways(x):
+        weights = [codes(x, (256, 256), 4, (256, 8)) for _ in range(6)]
+        for weight in weights:
+            x = x @ weight.transposed()
+        for weight in reversed(weights):
+            x = x @ weight
+        return x
+
+    assert run_passes(built(both_ways, (8, 256), dtype=F32)).arena_bytes() < 2 * 256 * 256 * 4
