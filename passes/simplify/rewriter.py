@@ -45,7 +45,7 @@ def _simpler_cast(x: Symbol, *, dtype: DType) -> Symbol | None:
 
 
 # Rewrites of one op each that look at what makes its operands. An op's own `shortcut` sees only their types.
-_PATTERNS: dict[Op, Callable[..., Symbol | None]] = {
+_PATTERNS: dict[Op, Callable[..., Any]] = {
     OPS["cast"]: _simpler_cast,
     OPS["where"]: _simpler_where,
     OPS["update"]: simpler_update,

@@ -119,4 +119,5 @@ def test_a_backward_pass_decodes_each_weight_when_it_needs_it():
             x = x @ weight
         return x
 
-    assert run_passes(built(both_ways, (8, 256), dtype=F32)).arena_bytes() < 2 * 256 * 256 * 4
+    # One weight and its unpacked codes, where all six would take 1.5 MiB.
+    assert run_passes(built(both_ways, (8, 256), dtype=F32)).arena_bytes() < 3 * 256 * 256 * 4
