@@ -103,3 +103,22 @@ def test_dynamic_quantisation(run, text, weights):
     quantization.quantize_dynamic("float.onnx", "small.onnx", **options)
     operators = {"DynamicQuantizeLinear", "MatMulInteger", "Gather" if text is ENCODER else "ConvInteger"}
     assert set(products(assert_runs_narrow(run, text, operators))) == {"i32"}
+
+
+@pytest.mark.parametrize(
+    ("format", "symmetric", "accuracy", "operators"),
+    [
+        (QuantFormat.QOperator, False, 0, {"MatMulNBits", "GatherBlockQuantized"}),
+        (QuantFormat.QOperator, True, 4, {"MatMulNBits", "GatherBlockQuantized"}),
+        (QuantFormat.QDQ, False, 0, {"DequantizeLinear", "MatMul"}),
+    ],
+)
+def test_weights_of_4_bits(run, format, symmetric, accuracy, operators):
+    tool = pytest.importorskip("onnxruntime.quantization.matmul_nbits_quantizer")
+    save_float_model(ENCODER)
+    ops = ("MatMul", "Gather") if format is QuantFormat.QOperator else ("MatMul",)
+    options = {"is_symmetric": symmetric, "accuracy_level": accuracy, "op_types_to_quantize": ops}
+    quantizer = tool.MatMulNBitsQuantizer("float.onnx", block_size=32, quant_format=format, **options)
+    quantizer.process()
+    quantizer.model.save_model_to_file("small.onnx")
+    assert set(products(assert_runs_narrow(run, ENCODER, operators))) == {"decoding"}
