@@ -147,10 +147,15 @@ def _dequantize(
     return unrounded(dequantized(x, scale, zero, axis, block_size, packed), output_dtype or scale.dtype)
 
 
+def _extreme(x: Tensor, end: str) -> Tensor:
+    """Rows of features are reduced first, in the kernel that makes them, such as a layer norm's."""
+    rows = read(x).reduce(end, [-1]) if x.ndim in (2, 3) else read(x)
+    return wrap(rows.reduce(end, range(x.ndim)).reshape(()))
+
+
 def _quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The codes span the range of the numbers, widened to hold 0."""
-    low, high = (wrap(read(x).reduce(end, range(x.ndim)).reshape(())) for end in ("min", "max"))
-    low, high = low.clamp(max=0), high.clamp(min=0)
+    low, high = _extreme(x, "min").clamp(max=0), _extreme(x, "max").clamp(min=0)
     scale = where(high == low, 1, (high - low) / 255)
     zero = (-low / scale).clamp(0, 255).round().to(U8)
     return quantized(x, scale, zero), scale, zero
