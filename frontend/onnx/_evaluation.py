@@ -131,7 +131,7 @@ class _Interpreter:
             if use is Use.INTS:
                 return [int(x) if isinstance(x, float | bool) else x for x in numbers_of(array)]
             return array.fixed() if use is Use.KNOWN and isinstance(array, SizeArray) else array
-        if use is Use.EITHER and isinstance(value, np.ndarray) and value.size == 1:
+        if isinstance(value, np.ndarray) and (use is Use.TABLE or (use is Use.EITHER and value.size == 1)):
             return value
         if folds:
             return _as_tensor(value)

@@ -21,6 +21,7 @@ class Use(enum.Enum):
     TYPE = enum.auto()  # only the shape and the element type
     SIZES = enum.auto()  # as `KNOWN`, but the elements may be symbolic
     STORED = enum.auto()  # as `STATISTIC`, but narrow data that must stay so: it is not widened, nor its node folded
+    TABLE = enum.auto()  # as `STATISTIC`, but passed as an array if it is constant
 
     @property
     def decides(self) -> bool:

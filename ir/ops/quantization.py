@@ -15,7 +15,7 @@ from gradkiln.ir.op import Op, partials, require
 from gradkiln.ir.ops.reductions import along_axis
 from gradkiln.ir.sizes import Dim, exact_quotient, provable
 from gradkiln.ir.traits import Kind
-from gradkiln.ir.types import BF16, F16, F32, I8, I32, U8, Array, Shape, TensorType, extreme
+from gradkiln.ir.types import BF16, F16, F32, I8, I32, I64, U8, Array, Shape, TensorType, extreme
 
 _E = TypeVar("_E", bound=Expr)
 
@@ -106,7 +106,9 @@ def _centred(codes: _E, zeros: _E, bits: int) -> _E:
     wide = codes.cast(I32)
     if bits == 4:
         pairs = wide.reshape((*codes.shape, 1)).broadcast((*codes.shape, 2))
-        nibbles = pairs.indices(-1).eq(0).where(pairs & 15, (pairs & 240) / 16)
+        # The mask is made before it is broadcast, or it would be folded into a constant larger than the codes.
+        is_low = pairs.create("iota", TensorType(I64, (2,))).eq(0).broadcast(pairs.shape)
+        nibbles = is_low.where(pairs & 15, (pairs & 240) / 16)
         signed = nibbles.zip("xor", 8) - 8 if codes.dtype.is_signed else nibbles
         wide = signed.reshape((*codes.shape[:-1], 2 * codes.shape[-1]))
     return _blockwise("sub", wide, zeros.cast(I32)).cast(F32)

@@ -87,6 +87,7 @@ GRANULARITIES = [
     ((4, 6), (4, 2), {"block_size": 3}),
     ((4, 6), (4, 1), {"block_size": 16}),
     ((8, 6), (2, 6), {"block_size": 4, "axis": 0}),
+    ((80, 2), (3, 2), {"block_size": 32, "axis": 0}),
     ((10, 3), (3, 3), {"block_size": 4, "axis": 0}),
     ((2, 7, 4), (2, 2, 4), {"block_size": 4, "axis": -2}),
 ]
@@ -231,6 +232,19 @@ def test_products_with_weights_in_blocks():
             check(*args, **attributes)
     args, attributes = block_product(64, 4, "codes", np.float16)
     check(*args, **attributes)
+
+
+def test_a_product_in_blocks_takes_its_weight_as_inputs_and_passes_a_gradient(jit):
+    (_, (x, *stored, _, _), _), attributes = block_product(96, 4, "codes")
+    node = f"y = {MS}MatMulNBits<{', '.join(f'{key}={value}' for key, value in attributes.items())}>(x, w, s, z)"
+    model = parsed(
+        f"g (float[?,?,96] x, uint8[24,3,16] w, float[24,3] s, uint8[24,2] z) => (float[?,?,24] y) {{ {node} }}"
+    )
+    (weight,) = by_onnxruntime(model, np.eye(96, dtype=f32)[None], *stored)
+    given = gk.tensor(x, requires_grad=True)
+    y = jit(loaded(model))(given, *map(gk.tensor, stored))
+    (y * gk.tensor(normal(2, 3, 24))).sum().backward()
+    assert_same([y, given.grad], [x @ weight[0], normal(2, 3, 24) @ weight[0].T])
 
 
 def test_the_lowest_accuracy_level_rounds_activations_as_onnxruntime_does(jit):

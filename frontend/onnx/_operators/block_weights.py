@@ -7,17 +7,22 @@ from collections.abc import Sequence
 from typing import Literal
 
 from gradkiln._core.tensors import read, wrap
-from gradkiln._ops.creation import full
+from gradkiln._ops.creation import full, tensor
 from gradkiln._ops.rearranging import stack
 from gradkiln._tensor import Tensor
-from gradkiln.ir.types import U8
+from gradkiln.ir.ops.quantization import unpacked
+from gradkiln.ir.types import U8, Array
 from gradkiln.nn import functional as F
 from gradkiln.onnx._operators import indexing
 from gradkiln.onnx._operators.quantization import dequantized
-from gradkiln.onnx._operators.record import Either, Statistic, Stored, Translations, Unrounded, unrounded
+from gradkiln.onnx._operators.record import Either, Stored, Table, Translations, Unrounded, unrounded
 
 # With this `accuracy_level`, a file allows activations to be rounded to int8.
 _INT8_ACCURACY = 4
+
+
+def _tensor(x: Tensor | Array) -> Tensor:
+    return x if isinstance(x, Tensor) else tensor(x)
 
 
 def _shaped(name: str, x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -27,21 +32,24 @@ def _shaped(name: str, x: Tensor, shape: Sequence[int]) -> Tensor:
     return x.reshape(shape)
 
 
-def _zero_points(zero: Tensor | None, shape: Sequence[int], bits: int) -> Tensor:
+def _zero_points(zero: Tensor | Array | None, shape: Sequence[int], bits: int) -> Tensor:
     """Return a zero point for each scale of `shape`. With 4 bits they come in pairs, and a row ends with a byte."""
     if zero is None:
         return full((), 2 ** (bits - 1), dtype=U8)
+    if zero.dtype.name != "uint8":
+        raise RuntimeError(f"expected zero points of uint8, but got {zero.dtype.name}")
     if bits == 8:
-        return _shaped("zero points", zero, shape)
-    pairs = _shaped("zero points", zero, (*shape[:-1], -(-shape[-1] // 2)))
-    return stack([pairs & 15, pairs // 16], -1).flatten(-2)[..., : shape[-1]]
+        return _shaped("zero points", _tensor(zero), shape)
+    # The passes would not fold a constant into one that is twice as large.
+    points = stack([zero & 15, zero // 16], -1) if isinstance(zero, Tensor) else tensor(unpacked(zero.ravel()))
+    return _shaped("unpacked zero points", points, (*shape[:-1], shape[-1] + shape[-1] % 2))[..., : shape[-1]]
 
 
 def _product(
     a: Tensor,
     b: Stored,
     scales: Stored,
-    zero: Statistic | None = None,
+    zero: Table | None = None,
     g_idx: None = None,
     bias: Tensor | None = None,
     *,
@@ -58,7 +66,7 @@ def _product(
     blocks = -(-K // block_size)
     length = blocks * block_size
     codes, scales = _shaped("codes", b, (N, length * bits // 8)), _shaped("scales", scales, (N, blocks))
-    is_fractional = zero is not None and zero.is_floating_point()
+    is_fractional = zero is not None and "float" in zero.dtype.name
     points = _zero_points(None if is_fractional else zero, (N, blocks), bits)
     weight = dequantized(codes, scales, points, 1, block_size, (N, length) if bits == 4 else None)
     rows = a.float() if length == K else F.pad(a.float(), [0, length - K])
@@ -67,7 +75,7 @@ def _product(
     result = rows @ weight.mT
     if zero is not None and is_fractional:
         # No code can stand for such a zero point, so the rest of it is applied to each block's sum.
-        rests = (_shaped("zero points", zero, (N, blocks)).float() - points) * scales.float()
+        rests = (_shaped("zero points", _tensor(zero), (N, blocks)).float() - points) * scales.float()
         result = result - rows.unflatten(-1, (blocks, block_size)).sum(-1) @ rests.mT
     return unrounded(result if bias is None else result + bias.float(), a.dtype)
 
@@ -76,7 +84,7 @@ def _gather(
     codes: Stored,
     indices: Either,
     scales: Stored,
-    zero: Tensor | None = None,
+    zero: Table | None = None,
     *,
     bits: Literal[4, 8] = 4,
     block_size: int = 128,
@@ -89,7 +97,7 @@ def _gather(
         # The codes are typed as bytes, and laid out as those of a product are.
         zero = _zero_points(zero, scales.shape, bits)
         packed = (*codes.shape[:-1], 2 * codes.size(-1)) if bits == 4 else None
-    table = dequantized(codes, scales, zero, quantize_axis, block_size, packed)
+    table = dequantized(codes, scales, None if zero is None else _tensor(zero), quantize_axis, block_size, packed)
     return unrounded(indexing.TRANSLATIONS["Gather"](table, indices, axis=gather_axis), scales.dtype)
 
 

@@ -20,6 +20,8 @@ from gradkiln.onnx._errors import UnsupportedError
 from gradkiln.onnx._operators.record import Statistic, Stored, Translations, Unrounded, unrounded
 
 BYTES = (I8, U8)
+# With fewer codes to a block, the scales would be a large part of a weight.
+_SHORTEST_BLOCK = 16
 
 
 def _table(setting: Tensor, shape: Sequence[int], axis: int | None, block_size: int) -> Tensor:
@@ -43,21 +45,48 @@ def _table(setting: Tensor, shape: Sequence[int], axis: int | None, block_size: 
     return table
 
 
-def _decoded(codes: Tensor, scales: Tensor, points: Tensor, bits: int) -> Tensor:
+def _apply(codes: Tensor, tables: Sequence[Tensor], bits: int) -> Tensor:
+    scales, points = tables
     return wrap(dequantize(read(codes), scales, read(points), bits))
 
 
-def _from_nibbles(codes: Tensor, tables: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
-    """Decode bytes that each hold two of the codes of a tensor of `shape`."""
+def _unpacked(codes: Tensor, shape: tuple[int, ...]) -> Tensor:
+    numbers = _apply(codes.flatten(), (ones(1, dtype=F32), zeros(1, dtype=codes.dtype)), 4)
+    return numbers.to(codes.dtype).reshape(shape)
+
+
+def _decoded(codes: Tensor, tables: Sequence[Tensor], packed: tuple[int, ...] | None) -> Tensor:
+    """Apply scales and zero points whose sizes divide those of the numbers."""
+    if not packed:
+        return _apply(codes, tables, 8 * codes.element_size())
     # Axes that share their tables are merged until a row ends with a whole byte, as 3 x 3 filters need.
-    last = len(shape) - 1
-    while last and math.prod(shape[last:]) % 2 and all(math.prod(x.shape[last - 1 :]) == 1 for x in tables):
+    last = len(packed) - 1
+    while last and math.prod(packed[last:]) % 2 and all(math.prod(x.shape[last - 1 :]) == 1 for x in tables):
         last -= 1
-    if math.prod(shape[last:]) % 2:
-        plain = _decoded(codes.flatten(), ones(1, dtype=F32), zeros(1, dtype=codes.dtype), 4)
-        return _decoded(plain.to(codes.dtype).reshape(shape), tables[0], tables[1], 8)
-    scales, points = (x.flatten(last) for x in tables)
-    return _decoded(codes.reshape(*shape[:last], -1), scales, points, 4).reshape(shape)
+    if math.prod(packed[last:]) % 2:
+        return _apply(_unpacked(codes, packed), tables, 8)
+    return _apply(codes.reshape(*packed[:last], -1), [x.flatten(last) for x in tables], 4).reshape(packed)
+
+
+def _repeated(table: Tensor, axis: int, times: int, count: int) -> Tensor:
+    return table if table.size(axis) == 1 else table.repeat_interleave(times, axis).narrow(axis, 0, count)
+
+
+def _in_blocks(
+    codes: Tensor, tables: Sequence[Tensor], shape: tuple[int, ...], axis: int, block_size: int, *, is_packed: bool
+) -> Tensor:
+    """Decode blocks along `axis`, of which the last may be short."""
+    size = shape[axis]
+    common = 1 if is_symbolic(shape_of(codes)) else math.gcd(size, block_size)
+    if common >= min(block_size, _SHORTEST_BLOCK):
+        # Shorter blocks that are all whole let a product read the codes as they are.
+        if common < block_size:
+            tables = [_repeated(x, axis, block_size // common, size // common) for x in tables]
+        return _decoded(codes, tables, shape if is_packed else None)
+    whole = max(x.size(axis) for x in tables) * block_size
+    codes = _unpacked(codes, shape) if is_packed else codes
+    filled = F.pad(codes, [0, 0] * (len(shape) - 1 - axis) + [0, whole - size])
+    return _decoded(filled, tables, None).narrow(axis, 0, size)
 
 
 def dequantized(
@@ -78,22 +107,9 @@ def dequantized(
         codes, zero = codes.int(), zero.int()
     shape = packed or tuple(codes.shape)
     tables = [_table(x, shape, axis, block_size) for x in (scale, zero)]
-    count = max(x.size(axis) for x in tables) if block_size and axis is not None else 1
-    if axis is None or count == 1 or (not is_symbolic(shape_of(codes)) and count * block_size == shape[axis]):
-        if packed:
-            return _from_nibbles(codes, tables, packed)
-        return _decoded(codes, tables[0], tables[1], 8 * codes.element_size())
-    # The last block is short, and is filled up.
-    axis = wrap_dim(axis, len(shape))
-    whole, inner = replaced(shape, axis, count * block_size), math.prod(shape[axis + 1 :])
-    missing = (whole[axis] - shape[axis]) * inner
-    if packed and not (shape[axis] * inner % 2 or missing % 2):
-        filled = F.pad(codes.reshape(*shape[:axis], -1), [0, missing // 2])
-        return _from_nibbles(filled, tables, whole).narrow(axis, 0, shape[axis])
-    if packed:
-        codes = dequantized(codes, ones((), dtype=F32), None, packed=packed).to(codes.dtype)
-    filled = F.pad(codes, [0, 0] * (len(shape) - 1 - axis) + [0, whole[axis] - shape[axis]])
-    return _decoded(filled, tables[0], tables[1], 8 * codes.element_size()).narrow(axis, 0, shape[axis])
+    if block_size and axis is not None and any(x.size(axis) != 1 for x in tables):
+        return _in_blocks(codes, tables, shape, wrap_dim(axis, len(shape)), block_size, is_packed=bool(packed))
+    return _decoded(codes, tables, packed)
 
 
 def quantized(x: Tensor, scale: Tensor, zero: Tensor, axis: int | None = None, block_size: int = 0) -> Tensor:
@@ -103,9 +119,7 @@ def quantized(x: Tensor, scale: Tensor, zero: Tensor, axis: int | None = None, b
 
     def spread(setting: Tensor) -> Tensor:
         table = _table(setting, x.shape, axis, block_size)
-        if axis is None or not block_size or table.size(axis) == 1:
-            return table
-        return table.repeat_interleave(block_size, axis).narrow(axis, 0, x.size(axis))
+        return _repeated(table, axis, block_size, x.size(axis)) if block_size and axis is not None else table
 
     x, scales, points = x.to(scale.dtype), spread(scale), spread(zero)
     if zero.dtype not in BYTES:

@@ -23,6 +23,7 @@ from gradkiln.onnx._size_arrays import SizeArray
 Statistic = Annotated[Tensor, Use.STATISTIC]
 Stored = Annotated[Tensor, Use.STORED]
 Either = Annotated[Tensor | Array, Use.EITHER]
+Table = Annotated[Tensor | Array, Use.TABLE]
 Known = Annotated[Array, Use.KNOWN]
 Sizes = Annotated[SizeArray | Array, Use.SIZES]
 Ints = Annotated[list[int], Use.INTS]
