@@ -14,7 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 
-from gradkiln.ir.graph import Node, Symbol, Value
+from gradkiln.ir.graph import Graph, Node, Symbol, Value
 from gradkiln.ir.op import Op
 from gradkiln.ir.ops import OPS, channels_last, winograd
 from gradkiln.ir.ops.channels_last import Windows
@@ -56,10 +56,19 @@ def _windows(node: Node) -> Windows:
     return Windows(*(node.attrs[name] for name in Windows._fields))
 
 
+def _first_operand(value: Value, op: str) -> Value | None:
+    """Return the first operand of the `op` of whose result a value is a view."""
+    while value.node and value.node.op.is_view:
+        value = value.node.inputs[0]
+    return value.node.inputs[0].source()[0] if value.node and value.node.op is OPS[op] else None
+
+
 class NarrowProducts:
     """The rules for one graph, whose values `symbols` stand for."""
 
-    def __init__(self, symbols: Mapping[Value, Symbol]) -> None:
+    def __init__(self, graph: Graph, symbols: Mapping[Value, Symbol]) -> None:
+        gathers = (node for node in graph.nodes if node.op is OPS["gather"])
+        self._tables = {_first_operand(node.inputs[0], "dequantize") for node in gathers} - {None}
         self._symbols = symbols
         self._tracer = Tracer(symbols)
         # The products that became integer ones.
@@ -143,6 +152,10 @@ class NarrowProducts:
         return (a, b) if a and b else None
 
     def _integer_matmul(self, node: Node) -> Symbol | None:
+        left, right = node.inputs
+        if _first_operand(left, "fake_quantize") and _first_operand(right, "dequantize") in self._tables:
+            # A decoding contraction multiplies these as integers too, and shares its panels with the embedding.
+            return None
         operands, rank = self._bytes(node, node.inputs[0].type.shape[-1]), len(node.types[0].shape)
         if not operands:
             return None

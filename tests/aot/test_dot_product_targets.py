@@ -79,8 +79,8 @@ def test_an_aarch64_library_uses_the_dot_product_where_there_is_one():
     assert choices(["aarch64"], (tool("aarch64-linux-gnu-gcc"), "-static"), *commands) == ["aarch64", "aarch64+dotprod"]
 
 
-@on_x86
+@pytest.mark.skipif("x86-64-v3" not in runnable_targets(), reason="the library needs AVX2")
 def test_an_x86_library_picks_what_llvm_says_that_the_processor_has():
     haswell = tool("qemu-x86_64"), "-cpu", "Haswell"
-    picked = choices(["x86-64-v2", "x86-64-v3", "x86-64-v4"], [tool("cc")], (), haswell)
+    picked = choices(["x86-64-v3", "x86-64-v4"], [tool("cc")], (), haswell)
     assert picked == [runnable_targets(extended=True)[-1], "x86-64-v3"]

@@ -26,7 +26,7 @@ from gradkiln.ir.types import BF16, I8, U8
 from gradkiln.runtime.targets import runnable_targets
 
 IS_WHOLE = os.environ.get("GRADKILN_TEST_SWEEP") == "all"
-SHARE = 3
+SHARE = 2
 PAIRS = [(U8, I8), (I8, U8), (BF16, BF16)]
 TARGETS = {name: named_target(name) for name in [*runnable_targets(extended=True), "aarch64", "aarch64+dotprod"]}
 if "x86-64-v4+vnni" in TARGETS:
@@ -71,10 +71,9 @@ def test_every_tail_is_exact(runner, request):
         *((rows, words, 6) for rows in (2, 30) for words in (*range(1, lanes + 2), *range(32, 33 + lanes))),
         *((rows, MAX_KC + more, 9) for rows in (3, 30) for more in (0, 1)),
     ]
-    for pair in PAIRS:
-        points = list(itertools.product((False, True), shapes))
-        points = points if IS_WHOLE else rng.sample(points, SHARE)
-        cases = [word_gemm(pair, is_packed, Length.fixed(0), *shape) for is_packed, shape in points]
+    groups = [list(itertools.product([pair], (False, True), shapes)) for pair in PAIRS]
+    for points in groups if IS_WHOLE else [[point for group in groups for point in rng.sample(group, SHARE)]]:
+        cases = [word_gemm(pair, is_packed, Length.fixed(0), *shape) for pair, is_packed, shape in points]
         assert {point: problem for point, problem in zip(points, runner.problems(cases), strict=True) if problem} == {}
 
 

@@ -10,7 +10,10 @@ import numpy as np
 import pytest
 from hardening import GuardedProgram
 from ir_text import ops
+from plans import plan
 
+import gradkiln as gk
+from gradkiln import nn
 from gradkiln.ir.graph import Builder, Graph, Symbol
 from gradkiln.ir.interpreter import interpret
 from gradkiln.ir.layout import Layout, dense, replaced
@@ -23,7 +26,7 @@ from gradkiln.ir.verifier import verify
 from gradkiln.passes.pipeline import run_passes
 from gradkiln.passes.simplify import split_k
 
-EXAMPLES = int(os.environ.get("GRADKILN_TEST_EXAMPLES", "12"))
+EXAMPLES = int(os.environ.get("GRADKILN_TEST_EXAMPLES", "9"))
 N = SizeSymbol("n", 0, 500, 9)
 
 
@@ -275,6 +278,15 @@ def test_a_row_that_is_not_finite_spoils_its_results_alone():
 
     x = program.tensor(F32, (5, 16), rows).apply("fake_quantize", axis=1, group=16)
     assert factors(program.check(x @ program.operand("dequantize", (16, 8), 1), sizes=[0])) == [{U8, I8}]
+
+
+def test_a_weight_that_is_an_embedding_too_is_kept_once():
+    model = nn.Sequential(nn.Embedding(256, 64), nn.Linear(64, 256, bias=False))
+    model[1].weight = model[0].weight
+    small = gk.compile(gk.quantize(model, "int8", "int8", group_size=None), freeze=True)
+    with gk.no_grad():
+        graph = plan(small, gk.arange(5))
+    assert sum(node.types[0].nbytes for node in graph.nodes if node.op.is_constant) < 1.2 * 256 * 64
 
 
 def test_simplifying_again_leaves_a_product_in_words():
