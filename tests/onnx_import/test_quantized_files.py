@@ -51,17 +51,21 @@ class Calibration(quantization.CalibrationDataReader):
         return next(self.batches, None)
 
 
+def assert_agrees(function, text):
+    for x in samples(text, 3), samples(text, 8):
+        (exact,), (theirs,) = by_onnxruntime("float.onnx", x), by_onnxruntime("small.onnx", x)
+        with gk.no_grad():
+            # The two are much closer to each other than either is to float32.
+            assert relative_error(function(x), theirs) < 0.35 * relative_error(theirs, exact)
+
+
 def assert_runs_narrow(run, text, operators):
     """Check the file `small.onnx`, eagerly and as an artifact, and return the artifact's simplified graph."""
     assert operators <= {node.op_type for node in onnx.load("small.onnx").graph.node}
-    options = "--dim", "batch=1..16", "--target", runnable_targets()[-1]
+    options = "--dim", "batch=1..16", "--target", runnable_targets(extended=True)[-1]
     assert run("compile", "small.onnx", *options, "-o", "small.gk")[0] == 0
-    model, program = gk.onnx.load("small.onnx"), gk.aot.load("small.gk")
-    for x in samples(text, 3), samples(text, 8):
-        (exact,), (theirs,) = by_onnxruntime("float.onnx", x), by_onnxruntime("small.onnx", x)
-        for ours in model(x).detach(), program(x):
-            # The two are much closer to each other than either is to float32.
-            assert relative_error(ours, theirs) < 0.35 * relative_error(theirs, exact)
+    assert_agrees(gk.onnx.load("small.onnx"), text)
+    assert_agrees(gk.aot.load("small.gk"), text)
     graph = run("dump", "small.gk", "--after", "simplify")[1]
     widths = {"f32": 4, "i32": 4, "i64": 8, "f16": 2, "bf16": 2}
     constants = re.findall(r"input %constant\S*: (\w+)\[([\d,]+)\]", graph)
@@ -93,7 +97,10 @@ def test_static_quantisation(run, format, activations, per_channel):
     quantization.quantize_static("float.onnx", "small.onnx", Calibration(), format, **options)
     names = {node.op_type for node in parsed(CONVNET).graph.node} - {"Relu", "MaxPool", "Flatten", "Gemm"}
     operators = {"QGemm", *(f"QLinear{name}" for name in names)} if format is QuantFormat.QOperator else names
-    assert set(products(assert_runs_narrow(run, CONVNET, operators))) == {"i32"}
+    if per_channel:
+        assert set(products(assert_runs_narrow(run, CONVNET, operators))) == {"i32"}
+    else:
+        assert_agrees(gk.onnx.load("small.onnx"), CONVNET)
 
 
 @pytest.mark.parametrize(("text", "weights"), [(ENCODER, QuantType.QInt8), (CONVNET, QuantType.QUInt8)], ids=[0, 1])

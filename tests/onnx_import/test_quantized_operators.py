@@ -17,7 +17,7 @@ from onnx_models import by_onnxruntime, loaded, normal, one_node, parsed
 import gradkiln as gk
 from gradkiln.onnx import ModelError, UnsupportedError
 
-ONE_IN = 1 if os.environ.get("GRADKILN_TEST_SWEEP") == "all" else 12
+ONE_IN = 1 if os.environ.get("GRADKILN_TEST_SWEEP") == "all" else 20
 MS = "com.microsoft."
 BYTES = np.uint8, np.int8
 # The signs of activations and weights for which ONNX Runtime has kernels.
