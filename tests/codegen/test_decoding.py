@@ -96,7 +96,7 @@ def product(form, sizes, rows):
 
 
 def share(forms, place):
-    """Return forms with sizes. Between them, the targets meet each form with each."""
+    """Return forms with sizes, which differ from one target to the next."""
     if IS_WHOLE:
         return list(itertools.product(forms, SIZES))
     return [(form, SIZES[(number + place) % len(SIZES)]) for number, form in enumerate(forms)]
@@ -106,7 +106,7 @@ def share(forms, place):
 @pytest.mark.table
 def test_products_are_exact_and_touch_nothing_else(place, name, tmp_path):
     kernels = share(FLOAT_FORMS + INTEGER_FORMS, place)
-    points = [(*kernel, Length.fixed((2, 7)[(n // 4 + place) % 2])) for n, kernel in enumerate(kernels)]
+    points = [(*kernel, Length.fixed((2, 7)[(n // 4 + place) % 2])) for n, kernel in enumerate(kernels)][place % 2 :: 2]
     if IS_WHOLE:
         points = [(*kernel, Length.fixed(rows)) for kernel in kernels for rows in (1, 4, 29)]
     for kernel in kernels if IS_WHOLE else [kernels[place % len(FLOAT_FORMS)], kernels[-1 - place % len(CODES)]]:

@@ -84,6 +84,7 @@ PRODUCTS = {
     "rows_of_two_axes": (lambda a, b, c: a.contract(b) + c, (B, M, 1, 5), (1, 1, 20, 5), (M, 20)),
     "strided": (every_other_column, (M, 3), (3, 2 * N)),
     "three_axes": (of_three_axes, (B, 3, K, N), (N, K, B, 1, 5)),
+    "streamed_weight": (linear, (M, 1100), (70, 1100), (70,)),
 }
 CONVOLUTIONS = {
     "same": (convolution(1, 1), (B, 3, H, W), (20, 3, 3, 3)),

@@ -9,6 +9,9 @@ and from memory only once:
             for k in range(0, length, lanes):
                 sums[r, c] = fma(A[i + r, k : k + lanes], B[k : k + lanes, j + c], sums[r, c])      unrolled
             C[i + r, j + c] = the sum of the lanes of sums[r, c]
+
+If B streams from memory for fewer than 4 rows, the 4 columns lie a quarter of the panel apart, and `j` moves by 1.
+Memory delivers four long runs sooner than many short ones.
 """
 
 from __future__ import annotations
@@ -33,6 +36,7 @@ def call_dots(
     most_rows: int,
     has_tail: bool,
     factors: Factors | None = None,
+    is_streamed: bool = False,
 ) -> None:
     """Emit C = A B, or C += A B if `accumulate` is true, for these `sizes` of M, N and K.
 
@@ -41,7 +45,7 @@ def call_dots(
     assert a.column_stride == b.row_stride == c.column_stride == 1
     fn = c.start.fn
     heights = tuple(height for height in _HEIGHTS if height <= most_rows)
-    helper = fn.module.helper("dots", _PARAMS, _write_dots, c.start.dtype, factors, heights, has_tail)
+    helper = fn.module.helper("dots", _PARAMS, _write_dots, c.start.dtype, factors, heights, has_tail, is_streamed)
     strides = map(fn.integer, (a.row_stride, b.column_stride, c.row_stride))
     fn.call(helper, a.start, b.start, c.start, *sizes, *strides, accumulate)
 
@@ -90,7 +94,9 @@ def _dot_products(
     return [_sums_of_lanes([total.get() for total in totals]) for totals in sums]
 
 
-def _write_dots(fn: Function, dtype: DType, factors: Factors | None, heights: tuple[int, ...], has_tail: bool) -> None:
+def _write_dots(
+    fn: Function, dtype: DType, factors: Factors | None, heights: tuple[int, ...], has_tail: bool, is_streamed: bool
+) -> None:
     a, b, c = (Pointer(fn, f"%a{number}", dtype) for number in range(3))
     rows, columns, length, a_stride, b_stride, c_stride = (Vec(fn, f"%a{number}", I64) for number in range(3, 9))
     accumulate = Vec(fn, "%a9", BOOL)
@@ -98,14 +104,22 @@ def _write_dots(fn: Function, dtype: DType, factors: Factors | None, heights: tu
     width = min(_WIDTH, target.lanes(dtype))
     # Each row takes a register for each column, and so does B.
     heights = tuple(height for height in heights if (height + 1) * width < target.registers)
-    with fn.loop(0, columns, width) as j:
+    steps = divmod(columns + (width - 1), width)[0]
+    # More rows are bound by their arithmetic, and store their sums as vectors.
+    is_spread = rows < _HEIGHTS[0] if is_streamed else fn.constant(False, BOOL)
+    apart, step = is_spread.select(steps, 1), is_spread.select(1, fn.constant(width))
+    with fn.loop(0, steps * step, step) as j:
         # Columns past the edge repeat the last one.
-        of_b = [b + (j + column).at_most(columns - 1) * b_stride for column in range(width)]
+        of_b = [b + (j + apart * column).at_most(columns - 1) * b_stride for column in range(width)]
+        # After the last columns come the first of the next panel.
+        ahead = (is_spread & j.eq(steps - 1)).select(columns - j, step) * b_stride
         done = fn.constant(0)
         for height in heights:
             first, done = done, rows & -height
             with fn.loop(first, done, height) as i:
                 of_a = [a + (i + row) * a_stride for row in range(height)]
-                for row, products in enumerate(_dot_products(of_a, of_b, length, b_stride * width, factors, has_tail)):
-                    place = c + ((i + row) * c_stride + j)
-                    place.store(accumulate.select(products + place.load(width), products))
+                for row, products in enumerate(_dot_products(of_a, of_b, length, ahead, factors, has_tail)):
+                    parts = map(products.lane, range(width)) if is_streamed and height < _HEIGHTS[0] else [products]
+                    for column, part in enumerate(parts):
+                        place = c + ((i + row) * c_stride + j + apart * column)
+                        place.store(accumulate.select(part + place.load(part.lanes), part))

@@ -24,10 +24,12 @@ from gradkiln.codegen.cpu.schedules.packing import Panel, pack
 from gradkiln.codegen.loops.kernel import Gemm
 from gradkiln.codegen.loops.tiling import block_lengths
 from gradkiln.ir.layout import dense
-from gradkiln.ir.sizes import is_symbolic, possible, upper_bound
+from gradkiln.ir.sizes import is_symbolic, possible, provable, upper_bound
 
 # A panel of so few columns would leave most lanes of the microkernel idle.
 _FEW_COLUMNS = 4
+# Dot products take a B of so many bytes to come from memory. With so many terms, storing sums one by one costs little.
+_STREAMED_BYTES, _STREAMED_TERMS = 1 << 18, 256
 
 
 def packed_elements(tile: RegisterTile) -> int:
@@ -103,6 +105,7 @@ class PanelProduct:
     def dot_products(self, a: Pointer, rows: Vec, sums: Pointer, accumulate: Vec) -> None:
         """Emit the product for so many `rows` at `a`, unless B was packed. The rows of `sums` are NR apart."""
         plan = self._plan
+        b_bytes = plan.n.repeats * plan.n.length * self._gemm.k_sizes[-1] * self._gemm.dtype.itemsize
         with self._when_packing(False):
             call_dots(
                 StridedMatrix(a, plan.m.stride),
@@ -111,6 +114,7 @@ class PanelProduct:
                 (rows, self._columns, self._k.length),
                 accumulate,
                 factors=plan.tile.factors,
+                is_streamed=provable(plan.k.kc >= _STREAMED_TERMS) and provable(b_bytes >= _STREAMED_BYTES),
                 most_rows=upper_bound(plan.m.length),
                 has_tail=has_tail(self._gemm.k_sizes[-1], plan.tile.lanes),
             )
