@@ -54,7 +54,9 @@ def demo_loss(is_mixed):
 
     alphabet, codes = np.unique(list(demo.read_text(None)), return_inverse=True)
     training, held_out = gk.from_numpy(codes).split([len(codes) - len(codes) // 10, len(codes) // 10])
+    gk.distributed.init_process_group()
     gk.manual_seed(0)
     model = demo.GPT(len(alphabet))
     demo.train(_in_autocast(gk, model) if is_mixed else model, training, demo.STEPS)
+    gk.distributed.destroy_process_group()
     return demo.validation_loss(model, held_out)

@@ -142,7 +142,10 @@ def _cast_widened(operand: Operand, dtype: DType) -> Operand:
     for step in (F32, dtype, F32) if dtype.is_narrow else (dtype,):
         data = converted(data, type, step)
         type = TensorType(step, type.shape)
-    if data is operand.data:
+    # In a trace, a copy would hide a sum of weight gradients from the passes. It stays after a widening cast, so that a
+    # product of such results is an ordinary one of float32.
+    is_computed = isinstance(data, Value) and data.node is not None and data.node.op is not OPS["cast"]
+    if data is operand.data and not is_computed:
         # No op was needed, and yet a result must not share its operand's memory.
         data = _apply(OPS["copy"], [data], [type], {"why": ""})[0].data
     return Operand(data, TensorType(dtype, type.shape))

@@ -217,19 +217,20 @@ def test_backward_outside_recomputes_a_checkpoint_in_its_region(dynamic):
     assert_alike(gradients(compiled), gradients(net))
 
 
-def test_the_products_of_a_training_step_are_all_narrow(tmp_path, monkeypatch):
-    net, x = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)), gk.randn(64, 64)
+def test_the_products_of_a_training_step_are_narrow_and_stacked(tmp_path, monkeypatch):
+    layer, x = nn.Linear(64, 64), gk.randn(16, 64)
 
     def step(x):
         with gk.autocast("cpu"):
-            loss = F.mse_loss(net(x), x)
-        return gk.autograd.grad(loss, list(net.parameters()))
+            loss = F.mse_loss(layer(layer(layer(x).tanh()).tanh()), x)
+        return gk.autograd.grad(loss * x.numel(), list(layer.parameters()))
 
     monkeypatch.setenv("GRADKILN_DUMP", str(tmp_path))
     assert_alike(gk.compile(step)(x), step(x))
     (path,) = tmp_path.glob("*/*simplify.ir")
     nodes = parse_graph(path.read_text()).nodes
-    assert [node.inputs[0].type.dtype for node in nodes if node.op.name == "contract"] == [gk.bfloat16] * 5
+    # Three forward, two for the activations' gradients, and one for the weight's.
+    assert [node.inputs[0].type.dtype for node in nodes if node.op.name == "contract"] == [gk.bfloat16] * 6
     widened = {node.outputs[0] for node in nodes if node.op.name == "cast" and node.types[0].dtype is gk.float32}
     assert not any(node.op.name == "cast" and node.inputs[0] in widened for node in nodes)
 
