@@ -190,7 +190,9 @@ def test_a_compiled_function_is_guarded_on_the_region():
         for dtype in (gk.bfloat16, gk.float16):
             with gk.autocast("cpu", dtype):
                 assert [y.dtype for y in products(x)] == [dtype, gk.float32]
-    assert len(gk.debug.explain(products).traces) == 3
+    explanation = gk.debug.explain(products)
+    assert len(explanation.traces) == 3
+    assert "autocast has changed; it was on (bfloat16) and is now on (float16)" in str(explanation)
     regions[0] = gk.autocast("cpu")
     assert [y.dtype for y in products(x)] == [gk.float32, gk.bfloat16]
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from gradkiln._capture.guarding.watching.holders import base_of, member
 from gradkiln._capture.guarding.watching.objects import MISSING, is_a, is_value, module_of
+from gradkiln._core.modes import Autocast
 from gradkiln._core.tensors import TensorBase
 
 _TRUSTED_PACKAGES = ("builtins", "numpy", "ml_dtypes", "gradkiln")
@@ -37,7 +38,7 @@ def show(obj: Any) -> str:
     """Return a short text for a constant, and for any other object say what kind it is."""
     if obj is MISSING:
         return "missing"
-    if _is_printable(obj):
+    if type(obj) is Autocast or _is_printable(obj):
         return reprlib.repr(obj)
     if is_a(obj, type):
         return f"the class {class_name(obj)}"
