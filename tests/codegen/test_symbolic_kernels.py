@@ -178,3 +178,13 @@ def test_results_do_not_depend_on_the_threads(point):
             gk.set_num_threads(threads)
             results.append(program.on_arrays(arrays, point)[0].tobytes())
     assert results[0] == results[1] == results[2]
+
+
+def test_few_queries_over_a_cache_that_is_partly_filled():
+    def attention(q, k, v, ends):
+        return gk.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=gk.arange(300) < ends[:, None])
+
+    k, v, compiled = gk.randn(2, 300, 8), gk.randn(2, 300, 8), gk.compile(attention, dynamic=True)
+    for ends in ([5, 3, 17], [0], [0, 0], [16], [256, 1], [257], [1, 0, 300, 2]):
+        arguments = gk.randn(2, len(ends), 8), k, v, gk.tensor(ends)
+        assert_same(compiled(*arguments), attention(*arguments))
