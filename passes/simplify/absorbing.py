@@ -112,8 +112,9 @@ class Absorber(Rewriter):
                 return Encoding(x.shape, x, 8, x.full(1, TensorType(F32, ones)), x.full(0, TensorType(x.dtype, ones)))
         for x, factor in itertools.permutations(operands) if op is OPS["mul"] else ():
             (root, layout), (scales, spread) = x.value.source(), source_of(factor)
-            codes = self._encodings.get(root) if root.node and root.node.op is OPS["cast"] else None
-            if codes and codes.bits == 8 and is_reshape(layout, root.type.numel) and not is_symbolic(spread):
+            is_cast = root.node and root.node.op is OPS["cast"] and root.node.inputs[0].type.dtype in (I8, U8)
+            codes = self._encodings.get(root) if is_cast else None
+            if codes and is_reshape(layout, root.type.numel) and not is_symbolic(spread):
                 zeros = x.full(0, TensorType(codes.data.dtype, (1,) * len(x.shape)))
                 return Encoding(x.shape, codes.data.reshape(x.shape), 8, scales.view(spread.without_repeats()), zeros)
         return None
@@ -157,7 +158,7 @@ class Absorber(Rewriter):
             return None
         rank = len(x.shape) - depth
         shape = broadcast_shapes(x.shape[:rank], w.shape[:rank])
-        own = [axis for axis in range(rank) if b.shape[axis] != 1 and b.strides[axis] != 0]
+        own = [axis for axis in range(rank) if possible(b.shape[axis] != 1) and b.strides[axis] != 0]
         others = [axis for axis in range(rank) if axis not in own]
         across = coalesce(b.permuted(own))
         if len(across.shape) != 1 or is_symbolic(across) or across.numel < _FEWEST_COLUMNS:

@@ -67,6 +67,10 @@ ABSORBED = {
         lambda x: rounded(x) @ codes(x, (64, 128), 8, (64, 4)).transposed().broadcast((3, 128, 64)),
         (3, 4, 128),
     ),
+    "a batch that varies": (
+        lambda x: codes(x, (64, 128), 4, (64, 4)).broadcast((ROWS, 64, 128)) @ x,
+        (ROWS, 128, 5),
+    ),
     "spelled out": (lambda x: x @ (floats(x, (64, 128), I8) * floats(x, (64, 1), F16)).transposed(), (5, 128)),
     "transposed rows": (lambda x: x.transposed() @ floats(x, (64, 128), BF16).transposed(), (128, 7)),
     "tied floats": (lambda x: tied(x, floats(x, (190, 128), BF16)), (9, 2)),
@@ -103,6 +107,17 @@ def test_a_weight_that_is_an_input_is_read_where_it_lies(bits):
     simplified = check_passes(graph, [(1,), (13,)])["simplify"]
     (node,) = (node for node in simplified.nodes if node.op.name == "decoding_contract")
     assert node.inputs[1].source()[0] is simplified.inputs[1]
+
+
+def test_zero_points_outlast_a_scale_of_one_and_a_later_factor():
+    def product(x):
+        stored, ones = constant(x, RNG.integers(0, 256, (64, 128), np.uint8)), (1, 1)
+        centred = stored.apply(
+            "dequantize", x.full(1, TensorType(F32, ones)), x.full(128, TensorType(U8, ones)), bits=8
+        )
+        return x / 64 @ (centred * floats(x, (64, 1), F16)).transposed()
+
+    check_passes(built(product, (5, 128), dtype=F32), [])
 
 
 def test_arithmetic_on_a_narrow_constant_is_folded_if_it_ends_narrow():
