@@ -70,8 +70,11 @@ class Encoding:
 
     @property
     def parts(self) -> tuple[str, ...]:
-        """What the tensors that hold the numbers are called."""
-        return ("codes", "scales") if self.scheme in INTEGER_BITS else ("codes",)
+        """The names of the tensors that hold the numbers. Shapes would not tell a square from its transpose."""
+        if self.scheme not in INTEGER_BITS:
+            return ("codes",)
+        is_transposed = self.order[-1] == len(self.order) - 2
+        return ("transposed_codes", "transposed_scales") if is_transposed else ("codes", "scales")
 
     def _dequantized(self, codes: Tensor, scales: Tensor) -> Operand:
         stored, bits = _as_stored(codes), INTEGER_BITS[self.scheme]

@@ -1,4 +1,4 @@
-"""Finds how each weight of a module is read, which decides along which axis its groups run.
+"""Finds how each weight of a module is read, which decides along which axis its groups run, and how many bits it keeps.
 
 Any answer gives a right model. The true one puts each group along the sum of a product, as the fast kernels need.
 An imported model has a graph that tells. Python code does not, so there PyTorch's conventions are taken.
@@ -16,6 +16,7 @@ from gradkiln._pytorch.graph import Node, Value
 from gradkiln._tensor import Tensor
 from gradkiln.nn._modules.linear import Embedding
 from gradkiln.nn._modules.module import Module
+from gradkiln.nn._modules.normalization import LayerNorm, RMSNorm
 from gradkiln.onnx._graph import Body
 from gradkiln.onnx._graph import Node as OnnxNode
 from gradkiln.onnx._model import Model
@@ -32,6 +33,10 @@ class Role(enum.Enum):
     COLUMNS = enum.auto()
     # Its rows are looked up.
     TABLE = enum.auto()
+    # Its elements are added or exponentiated one by one, so no sum evens out their errors.
+    ELEMENTS = enum.auto()
+    # It is a bias or the gain of a norm, of whatever shape.
+    AFFINE = enum.auto()
     # These are no uses, but make another name for it: with its last two axes swapped, or as they are.
     SWAPPED = enum.auto()
     SAME = enum.auto()
@@ -40,16 +45,21 @@ class Role(enum.Enum):
 _OPPOSITE = {Role.ROWS: Role.COLUMNS, Role.COLUMNS: Role.ROWS}
 # The role of each operand, by the name of the op.
 _PRODUCT, _ADDED_PRODUCT = (Role.ROWS, Role.COLUMNS), (None, Role.ROWS, Role.COLUMNS)
+_ELEMENTWISE = (Role.ELEMENTS, Role.ELEMENTS)
 _ATEN: dict[str, tuple[Role | None, ...]] = {
     **dict.fromkeys(("mm", "bmm", "matmul", "_grouped_mm", "transformers.grouped_mm_fallback"), _PRODUCT),
     **dict.fromkeys(("addmm", "baddbmm"), _ADDED_PRODUCT),
     **dict.fromkeys(("t", "mT", "numpy_T"), (Role.SWAPPED,)),
     **dict.fromkeys(("alias", "detach", "expand", "slice", "to", "_to_copy", "gradkiln.same"), (Role.SAME,)),
+    **dict.fromkeys(("add", "exp"), _ELEMENTWISE),
+    **dict.fromkeys(("layer_norm", "native_layer_norm", "rms_norm"), (None, None, Role.AFFINE, Role.AFFINE)),
     "linear": (None, Role.ROWS),
     "embedding": (Role.TABLE,),
 }
 _ONNX: dict[str, tuple[Role | None, ...]] = {
     **dict.fromkeys(("Cast", "Expand", "Identity", "Slice"), (Role.SAME,)),
+    **dict.fromkeys(("Add", "Exp"), _ELEMENTWISE),
+    **dict.fromkeys(("LayerNormalization", "RMSNormalization"), (None, Role.AFFINE, Role.AFFINE)),
     "MatMul": _PRODUCT,
     "Gather": (Role.TABLE,),
 }
@@ -132,6 +142,9 @@ def roles_in(root: Module) -> dict[int, set[Role]]:
     roles: dict[int, set[Role]] = {}
     from_graphs: dict[int, set[Role]] = {}
     for module in root.modules():
+        for name, parameter in module._parameters.items():
+            if parameter is not None and (name == "bias" or isinstance(module, LayerNorm | RMSNorm)):
+                roles.setdefault(id(parameter), set()).add(Role.AFFINE)
         if isinstance(module, ImportedModule | Model):
             from_graphs |= _of_onnx(module) if isinstance(module, Model) else _of_imported(module)
         elif (weight := module._parameters.get("weight")) is not None:

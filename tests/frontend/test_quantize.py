@@ -120,15 +120,29 @@ def test_groups_run_along_the_sums_and_tied_weights_stay_one():
     shapes = {name: tuple(x.shape) for name, x in small.named_buffers() if name.endswith("codes")}
     assert shapes == {
         "alias_codes": (40, 64),
-        "up.weight_codes": (50, 32),
-        "square.weight_codes": (50, 26),
+        "up.weight_transposed_codes": (50, 32),
+        "square.weight_transposed_codes": (50, 26),
         "loose.0_codes": (64, 26),
-        "filters.weight_codes": (16, 24),
+        "filters.weight_transposed_codes": (16, 24),
     }
     assert small.head.weight_codes is small.table.weight_codes is small.alias_codes
     assert "(weight): int4[64, 50]" in repr(small.up)
     for options, shape in (({}, (64, 2)), ({"transposed": "w"}, (48, 2)), ({"group_size": None}, (64, 1))):
-        assert gk.quantize(holder(gk.randn(64, 48)), "int8", **options).w_scales.shape == shape
+        _, scales = gk.quantize(holder(gk.randn(64, 48)), "int8", **options).buffers()
+        assert scales.shape == shape
+
+
+def test_the_codes_of_a_square_weight_do_not_load_as_those_of_its_transpose():
+    model = holder(gk.randn(32, 32))
+    with pytest.raises(RuntimeError, match="unexpected_keys: w_transposed_codes"):
+        gk.quantize(model, "int8").load_state_dict(gk.quantize(model, "int8", transposed="w").state_dict())
+
+
+def test_weights_that_no_product_reads_keep_more_bits():
+    model = nn.ModuleList([nn.LayerNorm((4, 32)), nn.ParameterDict({"bias": gk.ones(2, 8), "at": gk.ones(1, 4, 32)})])
+    small = gk.quantize(model, "int4")
+    assert [name for name, _ in small.named_parameters()] == ["0.weight", "0.bias", "1.bias"]
+    assert small[1].at_codes.shape == (4, 32)
 
 
 def test_skipping_and_mixing_schemes():
@@ -137,7 +151,7 @@ def test_skipping_and_mixing_schemes():
     with pytest.raises(ValueError, match=r"'up.weight' is already quantised"):
         gk.quantize(small, "int8")
     mixed = gk.quantize(small, "f16", skip=["up", "square", "filters"])
-    assert (mixed.head.weight_codes.dtype, mixed.up.weight_codes.dtype) == (gk.float16, gk.int8)
+    assert (mixed.head.weight_codes.dtype, mixed.up.weight_transposed_codes.dtype) == (gk.float16, gk.int8)
 
 
 def test_activations_are_rounded_in_every_kind_of_product(jit):
@@ -290,17 +304,19 @@ def test_an_onnx_graph_tells_how_weights_are_read(tmp_path, monkeypatch):
         a = MatMul(x, in_out)
         t = Transpose(out_in)
         b = MatMul(a, t)
-        y = Gemm<transB = 1>(b, last)
+        c = Gemm<transB = 1>(b, last)
+        y = Add(c, added)
     }"""
-    shapes = {"table": (10, 64), "in_out": (64, 96), "out_in": (128, 96), "last": (32, 128)}
+    shapes = {"table": (10, 64), "in_out": (64, 96), "out_in": (128, 96), "last": (32, 128), "added": (2, 32)}
     model = loaded(parsed(text, weights={name: normal(*shape) for name, shape in shapes.items()}))
     small, ids = gk.quantize(model, "int4"), gk.tensor([3, 9])
-    assert [tuple(small.get_buffer(f"{name}_codes").shape) for name in shapes] == [
-        (10, 64),
-        (96, 32),
-        (128, 48),
-        (32, 64),
-    ]
+    assert {name: tuple(x.shape) for name, x in small.named_buffers() if name.endswith("codes")} == {
+        "table_codes": (10, 64),
+        "in_out_transposed_codes": (96, 32),
+        "out_in_codes": (128, 48),
+        "last_codes": (32, 64),
+        "added_codes": (2, 32),
+    }
     assert_same(gk.compile(small, freeze=True)(ids), decoded_twin(model, small)(ids))
 
 
@@ -320,15 +336,21 @@ def test_a_pytorch_graph_tells_how_weights_are_read():
             self.table, self.head = torch.nn.Embedding(10, 64), torch.nn.Linear(64, 10)
             self.head.weight = self.table.weight
             self.in_out, self.out_in = torch.nn.Parameter(torch.randn(64, 96)), torch.nn.Parameter(torch.randn(64, 96))
+            self.decay, self.norm = torch.nn.Parameter(torch.randn(2, 10)), torch.nn.LayerNorm((2, 10))
 
         def forward(self, ids):
-            return self.head(self.table(ids) @ self.in_out @ self.out_in.T)
+            return self.norm(self.head(self.table(ids) @ self.in_out @ self.out_in.T)) * self.decay.exp()
 
     with pytest.raises(TypeError, match="from_torch"):
         gk.quantize(Model(), "int4")
     model, ids = gk.from_torch(Model(), (torch.tensor([3, 9]),)), gk.tensor([3, 9])
     small = gk.quantize(model, "int4").float()
     shapes = {name: tuple(x.shape) for name, x in small.named_buffers() if name.endswith("codes")}
-    assert shapes == {"in_out_codes": (96, 32), "out_in_codes": (64, 48), "table.weight_codes": (10, 64)}
+    assert shapes == {
+        "in_out_transposed_codes": (96, 32),
+        "out_in_codes": (64, 48),
+        "table.weight_codes": (10, 64),
+        "decay_codes": (2, 10),
+    }
     assert_same(gk.compile(small, freeze=True)(ids), decoded_twin(model, small)(ids))
     assert 1e-3 < error(gk.quantize(model, "int4", "int8")(ids), small(ids)) < 0.03
