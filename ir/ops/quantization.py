@@ -138,15 +138,25 @@ def _quantize(x: Array, scales: Array, zeros: Array) -> Any:
     return np.where(np.isnan(numbers), 0, numbers.clip(limits.min, limits.max)).astype(zeros.dtype)
 
 
-def rounded_codes(steps: _E, zeros: _E) -> _E:
-    """Round, add the zero points and saturate. Each line is one instruction, since a GEMM's epilogue waits for all."""
+def _saturated(steps: _E, zeros: _E) -> _E:
+    """Clamp to what codes less `zeros` can be. Each bound takes one instruction, since an epilogue waits for all."""
     zero = _spread(zeros.cast(I32), steps.shape)
     lowest, highest = ((extreme(zeros.dtype, highest=end) - zero).cast(F32) for end in (False, True))
     if zeros.dtype.is_signed:
         steps = steps.eq(steps).where(steps, (-zero).cast(F32))
     steps = (steps > lowest).where(steps, lowest)
-    steps = (steps < highest).where(steps, highest)
-    return ((steps + _ROUNDER).apply("bitcast", dtype=I32) + zero).cast(zeros.dtype)
+    return (steps < highest).where(steps, highest)
+
+
+def rounded_codes(steps: _E, zeros: _E) -> _E:
+    """Round, add the zero points and saturate."""
+    bits = (_saturated(steps, zeros) + _ROUNDER).apply("bitcast", dtype=I32)
+    return (bits + _spread(zeros.cast(I32), steps.shape)).cast(zeros.dtype)
+
+
+def rounded_steps(steps: _E, zeros: _E) -> _E:
+    """Return those codes less their zero points, without leaving float32."""
+    return _saturated(steps, zeros) + _ROUNDER + -_ROUNDER
 
 
 def _quantize_parts(x: Expr, scales: Expr, zeros: Expr) -> Expr:

@@ -27,7 +27,7 @@ from gradkiln.passes.simplify.word_panels import WordPanels
 
 def _decomposed(graph: Graph) -> Graph:
     rewriter = Absorber(graph)
-    narrow_products = NarrowProducts(graph, rewriter.symbols)
+    narrow_products = NarrowProducts(graph, rewriter.symbols, rewriter.uses)
 
     def rule(node: Node, operands: list[Symbol]) -> Sequence[Symbol] | None:
         if result := narrow_products.emit(node, operands):

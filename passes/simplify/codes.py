@@ -150,11 +150,17 @@ class Tracer:
         zeros, scales = inner.zeros.reshape((1,) * len(shape)), inner.scales and inner.scales.reshape((1,) * len(shape))
         return Codes(zeros.broadcast(shape).apply("update", inner.codes, **node.attrs), zeros, scales)
 
-    def scale(self, quantize: Node) -> float | None:
-        """Return the scale of a `quantize`, if it has only one, which is known, positive and of no extreme size."""
-        scales = self._symbols[quantize.inputs[1]]
-        scale = None if quantize.types[0].is_empty else fill_of(_compact(scales.cast(F32)))
+    def scale(self, node: Node) -> float | None:
+        """Return the scale of a `quantize` or `dequantize`, if it has one only: known, positive and not extreme."""
+        scales = self._symbols[node.inputs[1]]
+        scale = None if node.types[0].is_empty else fill_of(_compact(scales.cast(F32)))
         return scale if scale is not None and _LEAST_SCALE < scale < _LARGEST_SCALE else None
+
+    def undoes(self, dequantize: Node, quantize: Node) -> bool:
+        """Whether the two have the same `scale`, and the same single zero point."""
+        zeros = [fill_of(_compact(self._symbols[node.inputs[2]])) for node in (dequantize, quantize)]
+        is_alike = zeros[0] == zeros[1] is not None and self.scale(dequantize) == self.scale(quantize) is not None
+        return is_alike and dequantize.attrs["bits"] == 8
 
     def moved_codes(self, node: Node, scale: float) -> Symbol | None:
         """Return the result of a `quantize` from codes whose numbers were only moved and compared, as in pooling."""

@@ -23,7 +23,7 @@ from gradkiln.ir.sizes import Dim, possible
 from gradkiln.ir.types import F32, I8, I32, U8, Shape
 from gradkiln.passes.simplify.codes import Codes, Tracer, with_sign
 from gradkiln.passes.simplify.movement import fill_of
-from gradkiln.passes.simplify.requantizing import requantized
+from gradkiln.passes.simplify.requantizing import Requantized
 
 # Up to so many terms, no sum of products of centred bytes leaves the range of int32.
 _MOST_TERMS = 2**31 // 255**2
@@ -64,13 +64,15 @@ def _first_operand(value: Value, op: str) -> Value | None:
 
 
 class NarrowProducts:
-    """The rules for one graph, whose values `symbols` stand for."""
+    """The rules for one graph, whose values `symbols` stand for. `uses` counts the readers of each."""
 
-    def __init__(self, graph: Graph, symbols: Mapping[Value, Symbol]) -> None:
+    def __init__(self, graph: Graph, symbols: Mapping[Value, Symbol], uses: Mapping[Value, int]) -> None:
         gathers = (node for node in graph.nodes if node.op is OPS["gather"])
         self._tables = {_first_operand(node.inputs[0], "dequantize") for node in gathers} - {None}
         self._symbols = symbols
+        self._uses = uses
         self._tracer = Tracer(symbols)
+        self._requantized: dict[Node, Requantized] = {}
         # The products that became integer ones.
         self._of_bytes: set[Node] = set()
         # The nodes that depend on one with scales, and so differ from eager mode in rounding anyway.
@@ -82,6 +84,8 @@ class NarrowProducts:
             self._rounded.add(node)
         if node.op is OPS["quantize"]:
             return self._quantize(node, operands[0], operands[2])
+        if node.op is OPS["add"] and node in self._rounded:
+            return self._residual(node, operands)
         if node.op is OPS["dequantize"]:
             return self._unsigned(node, *operands)
         if (node.op is not OPS["matmul"] and node.op not in _CONVOLUTIONS) or node.types[0].is_empty:
@@ -106,7 +110,26 @@ class NarrowProducts:
             return None
         if codes := self._tracer.moved_codes(node, scale):
             return codes
-        return requantized(x, scale, zeros) if node in self._rounded else None
+        if node not in self._rounded:
+            return None
+        self._requantized[node] = Requantized.of(x, scale, zeros)
+        return self._requantized[node].codes(zeros.dtype)
+
+    def _residual(self, node: Node, operands: list[Symbol]) -> Symbol | None:
+        """Add a value that is quantised only to be dequantised for this sum. It stays in registers, and in floats."""
+        found = []
+        for place, value in enumerate(node.inputs):
+            dequantize = value.node if value.node and value.node.op is OPS["dequantize"] else None
+            quantize = dequantize and dequantize.inputs[0].node
+            if not dequantize or not quantize or quantize not in self._requantized:
+                continue
+            if self._uses[value] == self._uses[dequantize.inputs[0]] == 1 and self._tracer.undoes(dequantize, quantize):
+                found.append((quantize.serial, place, quantize))
+        if not found:
+            return None
+        # Only the later of two products can share a kernel with the sum. The earlier stores its codes.
+        _, place, quantize = max(found)
+        return operands[1 - place] + self._requantized[quantize].dequantized()
 
     def _unsigned(self, node: Node, codes: Symbol, scales: Symbol, zeros: Symbol) -> Symbol | None:
         """Read signed activations as a product would, so that a residual connection needs no second copy of them."""

@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from gradkiln.ir.graph import Symbol, Value
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.ops.quantization import rounded_codes
-from gradkiln.ir.types import U8
+from gradkiln.ir.ops.quantization import rounded_codes, rounded_steps
+from gradkiln.ir.types import U8, DType
 from gradkiln.passes.simplify.codes import with_sign
 from gradkiln.passes.simplify.movement import source_of
 
 # So many ops are followed back from a value.
-_REACH = 8
+_REACH = 12
 # How a bound on the magnitude of a result follows from those of the operands, and one that is far from overflow.
 _BOUNDS: dict[str, Callable[[list[float]], float]] = {"add": sum, "mul": math.prod, "cast": max, "where": max}
 _FINITE = 1e36
@@ -53,11 +54,27 @@ def _within_constants(x: Symbol, factor: float, reach: int) -> Symbol | None:
     return left.apply(node.op.name, right).view(layout) if left and right else None
 
 
-def requantized(x: Symbol, scale: float, zeros: Symbol) -> Symbol:
-    """Return the codes of `x` for a scale that is of no extreme size."""
-    plain = x * (1 / scale)
-    steps = _within_constants(x, 1 / scale, _REACH) or plain
-    if not _magnitude(steps.value, _REACH) < _FINITE:
-        return rounded_codes(plain, zeros)
-    # Unsigned codes, which the next product wants, differ from signed ones only in what NaN becomes.
-    return with_sign(rounded_codes(steps, with_sign(zeros, U8)), zeros.dtype)
+class Requantized(NamedTuple):
+    """A value in `steps` of its `scale`. `zeros` are its zero points, or those of its codes as unsigned ones."""
+
+    steps: Symbol
+    scale: float
+    zeros: Symbol
+
+    @staticmethod
+    def of(x: Symbol, scale: float, zeros: Symbol) -> Requantized:
+        """Prepare to quantise `x` with a scale that is of no extreme size."""
+        plain = x * (1 / scale)
+        steps = _within_constants(x, 1 / scale, _REACH) or plain
+        if not _magnitude(steps.value, _REACH) < _FINITE:
+            return Requantized(plain, scale, zeros)
+        # Unsigned codes, which the next product wants, differ from signed ones only in what NaN becomes.
+        return Requantized(steps, scale, with_sign(zeros, U8))
+
+    def codes(self, dtype: DType) -> Symbol:
+        """Return the codes."""
+        return with_sign(rounded_codes(self.steps, self.zeros), dtype)
+
+    def dequantized(self) -> Symbol:
+        """Return the numbers that the codes stand for, without making those."""
+        return rounded_steps(self.steps, self.zeros) * self.scale

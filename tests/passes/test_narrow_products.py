@@ -252,6 +252,18 @@ def test_activations_stay_bytes_through_padding_pooling_and_residual_connections
     assert sorted(type.nbytes for type in weights) == [32 * 32, 32 * 32, 32 * 9 * 4, 32 * 9 * 32]
 
 
+@pytest.mark.parametrize(("dtype", "scale", "zero"), [(U8, 2, 7), (I8, 2, 7), (U8, 4, 7), (U8, 2, 9)], ids=str)
+def test_a_sum_reads_what_is_quantised_for_it_alone_without_making_codes(dtype, scale, zero):
+    """Only a `dequantize` with the scale and the zero point of the `quantize` undoes it."""
+    program, ones = Program(), TensorType(F32, (1, 1))
+    a, b = (program.tensor(I8, (9, 9), lambda shape: program.rng.integers(-19, 19, shape)) for _ in range(2))
+    one, code = a.full(1, ones), a.full(0, ones._replace(dtype=dtype))
+    x = a.apply("dequantize", one, code.cast(I8), bits=8) @ b.apply("dequantize", one, code.cast(I8), bits=8)
+    x = x.apply("quantize", one * 2, code + 7).apply("dequantize", one * scale, code + zero, bits=8)
+    graph = program.check(x + program.numbers((9, 9)), sizes=[0] * 3)
+    assert ("bitcast" in ops(graph)) == ((scale, zero) != (2, 7))
+
+
 def test_a_frozen_weight_is_padded_and_packed_once():
     program = Program()
     graph = program.check(program.codes(U8, (1, 1023)).cast(I32) @ program.codes(I8, (1023, 64), frozen=True).cast(I32))
