@@ -32,7 +32,7 @@ from gradkiln.ir.specialisation import bindings_of
 from gradkiln.ir.verifier import verify
 from gradkiln.passes.fuse import grouping
 from gradkiln.passes.pipeline import PASSES
-from gradkiln.passes.simplify import layouts, movement, rewriter, split_k
+from gradkiln.passes.simplify import folding, layouts, movement, split_k
 from gradkiln.runtime import recycling
 from gradkiln.runtime.executable import Executable
 from gradkiln.runtime.program import SCRATCH_BYTES
@@ -196,7 +196,7 @@ def hardened(as_if_large=False):
         if as_if_large:
             stack.enter_context(mock.patch.object(grouping, "_SMALL", 0))
             stack.enter_context(mock.patch.multiple(split_k, _LONG_REDUCTION=16, _LONG_CONTRACTION=16, _ENOUGH_ROWS=2))
-            stack.enter_context(mock.patch.object(rewriter, "_FOLD_LIMIT", 0))
+            stack.enter_context(mock.patch.object(folding, "_FOLD_LIMIT", 0))
             stack.enter_context(mock.patch.object(movement, "_WORTH_A_BORDER", 0))
             stack.enter_context(mock.patch.multiple(layouts, _LARGE=2, _REPEATED=3))
             stack.enter_context(mock.patch.object(attention, "_FEWEST_QUERIES", 1))
