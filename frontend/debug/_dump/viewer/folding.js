@@ -2,7 +2,7 @@
 
 const FEWEST_ON_A_LINE = 4;
 const FIRST_BOXES = 16;
-const HEAVY_OPS = new Set(["contract", "attend", "attend_gradient"]);
+const HEAVY_OPS = new Set(["contract", "decoding_contract", "attend", "attend_gradient"]);
 
 function lineOf(place) {
   return place?.file ? `${place.file.split(/[\\/]/).pop()}:${place.line}` : "";
