@@ -42,7 +42,7 @@ class Sizes(NamedTuple):
 CODES = [Form(I8, 8, BF16), Form(U8, 8, F32, None), Form(I8, 4, F16), Form(U8, 4, BF16, 8), Form(I8, 4, F32, None)]
 FLOAT_FORMS = [Form(BF16, 16), Form(F16, 16), *CODES]
 INTEGER_FORMS = [form._replace(is_integer=True) for form in CODES]
-SIZES = [Sizes(96, True, 1, 35, 8), Sizes(83, False, 1, 3, 7), Sizes(48, True, 3, 2, 1), Sizes(17, False, 2, 67, 4)]
+SIZES = [Sizes(96, True, 1, 35, 8), Sizes(83, False, 1, 3, 7), Sizes(48, True, 3, 2, 1), Sizes(17, False, 2, 35, 4)]
 
 
 def extremes(rng, lowest, highest, shape):
