@@ -17,6 +17,7 @@ from gradkiln._ops.encodings import FLOAT_TYPES, INTEGER_BITS, Encoding
 from gradkiln._quantization.roles import Role, roles_in
 from gradkiln._quantization.rounding import integer_codes
 from gradkiln._tensor import Tensor
+from gradkiln.ir.ops.products import WORD_BYTES
 from gradkiln.ir.types import F32, Array
 from gradkiln.nn._modules import quantized
 from gradkiln.nn._modules.module import Module
@@ -87,6 +88,10 @@ def _encoding(name: str, weight: Tensor, roles: set[Role], options: Options) -> 
     # The fewest groups of one size that cover a row.
     group = math.ceil(length / math.ceil(length / (group_size or length)))
     group += group % 2 if scheme == "int4" else 0
+    # Kernels decode whole words.
+    in_words = group + -group % (8 * WORD_BYTES // INTEGER_BITS[scheme])
+    if group_size and in_words <= group_size < length:
+        group = in_words
     return Encoding(name, scheme, shape, weight.dtype, order, length, group, options.rounds_activations)
 
 

@@ -20,8 +20,8 @@ from gradkiln.ir.ops import OPS
 from gradkiln.ir.ops.decoding import LONGEST_GROUP, Operands
 from gradkiln.ir.ops.movement import strided
 from gradkiln.ir.ops.products import WORD_BYTES
-from gradkiln.ir.ops.quantization import unpacked
-from gradkiln.ir.sizes import is_symbolic, possible
+from gradkiln.ir.ops.quantization import block_of, unpacked
+from gradkiln.ir.sizes import Dim, is_symbolic, possible
 from gradkiln.ir.types import F32, I8, I32, U8, Shape, TensorType
 from gradkiln.passes.simplify.encodings import Encoding
 from gradkiln.passes.simplify.folding import static_array
@@ -67,6 +67,12 @@ def _in_words(layout: Layout, unit: int) -> Layout:
     return Layout((*shape, size // unit, unit), (*strides, step * unit, step), layout.offset)
 
 
+def _lengthened(x: Symbol, size: Dim) -> Symbol:
+    """Pad the last axis with zeros."""
+    type = TensorType(x.dtype, (*x.shape[:-1], size))
+    return x.full(0, type).apply("update", x, layout=dense(type.shape).sliced(len(x.shape) - 1, 0, x.shape[-1]))
+
+
 class Absorber(Rewriter):
     """A rewriter that remembers which values are decoded from narrow data."""
 
@@ -83,7 +89,7 @@ class Absorber(Rewriter):
             left = self._weight(a)
             is_on_the_left = left and (left.data.is_constant or left.scales is not None)
             for x, w in [(a, b), (b, a)] if is_on_the_left else [(a, b)]:
-                if product := self._product(x, w, attrs["depth"]):
+                if product := self._product(x, w, attrs["depth"]) or self._padded_product(x, w, attrs["depth"]):
                     return product
         if op is OPS["gather"] and (rows := self._gather(operands[0], operands[1], attrs["axis"])):
             return rows
@@ -180,6 +186,26 @@ class Absorber(Rewriter):
             return None
         sizes = (*rows.shape, *(shape[axis] for axis in own))
         return product.reshape(sizes).permute(inverse_order(others + own)).broadcast(shape)
+
+    def _padded_product(self, x: Symbol, w: Symbol, depth: int) -> Symbol | None:
+        """Where the terms end within the last group of a weight's rows, read all of that group, against zeros."""
+        weight, (root, b) = self._weight(w), w.value.source()
+        if not weight or weight.scales is None or not weight.shape or depth != 1 or b.strides[-1:] != (1,):
+            return None
+        terms, row, group = b.shape[-1], weight.shape[-1], block_of(weight.shape, weight.scales.shape)[-1]
+        starts = (*coalesce(b.sliced(len(b.shape) - 1, 0, 1)).strides, b.offset)
+        if is_symbolic((terms, starts)) or not 0 < row - terms < min(group, terms) or any(at % row for at in starts):
+            return None
+        source, a = x.value.source()
+        rounded = self._encodings.get(source) if source in self._rounded else None
+        if rounded and rounded.scales and (scales := rounded.by_group(rounded.scales, a)):
+            zeros = x.full(0, TensorType(I8, (1,) * len(x.shape)))
+            x = _lengthened(rounded.data.view(a), row)
+            x = x.apply("dequantize", scales.reshape((*scales.shape, 1)), zeros, bits=8)
+            self._rounded.add(x.value.source()[0])
+        else:
+            x = _lengthened(x, row)
+        return self._product(x, Symbol(self, root).view(b._replace(shape=(*b.shape[:-1], row))), depth)
 
     def _decoding(
         self, x: Symbol, a: Layout, b: Layout, depth: int, encodings: tuple[Encoding | None, Encoding]

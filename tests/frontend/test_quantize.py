@@ -121,8 +121,8 @@ def test_groups_run_along_the_sums_and_tied_weights_stay_one():
     assert shapes == {
         "alias_codes": (40, 64),
         "up.weight_transposed_codes": (50, 32),
-        "square.weight_transposed_codes": (50, 26),
-        "loose.0_codes": (64, 26),
+        "square.weight_transposed_codes": (50, 32),
+        "loose.0_codes": (64, 32),
         "filters.weight_transposed_codes": (16, 24),
     }
     assert small.head.weight_codes is small.table.weight_codes is small.alias_codes

@@ -47,6 +47,10 @@ def tied(x, weight):
     return weight.apply("gather", rows, axis=0) @ weight.transposed()
 
 
+def unpadded(x):
+    return codes(x, (48, 128), 4, (48, 4), U8, True).narrow(1, 0, 108).transposed()
+
+
 def constant_bytes(graph):
     return sum(node.types[0].nbytes for node in graph.nodes if node.op.is_constant)
 
@@ -71,6 +75,8 @@ ABSORBED = {
         lambda x: codes(x, (64, 128), 4, (64, 4)).broadcast((ROWS, 64, 128)) @ x,
         (ROWS, 128, 5),
     ),
+    "a short last group": (lambda x: x @ unpadded(x), (5, 108)),
+    "a short last group of both": (lambda x: rounded(x, 108) @ unpadded(x), (ROWS, 108)),
     "spelled out": (lambda x: x @ (floats(x, (64, 128), I8) * floats(x, (64, 1), F16)).transposed(), (5, 128)),
     "transposed rows": (lambda x: x.transposed() @ floats(x, (64, 128), BF16).transposed(), (128, 7)),
     "tied floats": (lambda x: tied(x, floats(x, (190, 128), BF16)), (9, 2)),
