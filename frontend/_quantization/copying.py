@@ -6,7 +6,7 @@ import copy
 import math
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeVar
 
@@ -67,14 +67,14 @@ def _is_weight(parameter: Tensor, scheme: str) -> bool:
     return is_matrix and parameter.is_floating_point() and not (parameter.dtype.is_narrow and scheme in FLOAT_TYPES)
 
 
-def _encoding(name: str, weight: Tensor, roles: set[Role], options: Options) -> Encoding:
+def _encoding(name: str, weight: Tensor, roles: Collection[Role], options: Options) -> Encoding:
     scheme, shape, group_size = options.scheme, tuple(weight.shape), options.group_size
     if scheme in FLOAT_TYPES:
         return Encoding(name, scheme, shape, weight.dtype)
     *leading, rows, columns = range(len(shape))
     if Role.COLUMNS in roles and Role.TABLE not in roles:
         order, length = (*leading, columns, rows), shape[rows]
-    elif roles - {Role.ELEMENTS} or len(shape) == 2 or shape[0] == 1 or shape[-1] >= _WIDEST_FILTER:
+    elif roles or len(shape) == 2 or shape[0] == 1 or shape[-1] >= _WIDEST_FILTER:
         order, length = (*leading, rows, columns), shape[columns]
     else:
         # Convolutions run channels last. In 8 bits one scale serves a whole filter, so that its sum stays an integer.
@@ -83,7 +83,7 @@ def _encoding(name: str, weight: Tensor, roles: set[Role], options: Options) -> 
         scheme = "int8" if shape[1] == 1 else scheme
         group_size = None if scheme == "int8" else group_size
     # Without a graph, a first axis of 1 tells of a table that is added to each sample, as positions are.
-    if roles & {Role.TABLE, Role.ELEMENTS} or (shape[0] == 1 and not roles):
+    if Role.TABLE in roles or (shape[0] == 1 and not roles):
         scheme = "int8"
     # The fewest groups of one size that cover a row.
     group = math.ceil(length / math.ceil(length / (group_size or length)))
@@ -162,7 +162,7 @@ def quantized_copy(root: _M, options: Options) -> _M:
     tied: dict[Hashable, dict[str, Parameter]] = {}
     known_roles = roles_in(root)
     for name, parameter in root.named_parameters(remove_duplicate=False):
-        if _is_weight(parameter, options.scheme) and known_roles.get(id(parameter)) != {Role.AFFINE}:
+        if _is_weight(parameter, options.scheme) and known_roles.get(id(parameter)) != {Role.ELEMENTS}:
             tied.setdefault(_memory(parameter), {})[name] = parameter
     chosen = [names for names in tied.values() if not _is_named(names, options.skip)]
     while True:

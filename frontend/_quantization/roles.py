@@ -33,10 +33,8 @@ class Role(enum.Enum):
     COLUMNS = enum.auto()
     # Its rows are looked up.
     TABLE = enum.auto()
-    # Its elements are added or exponentiated one by one, so no sum evens out their errors.
+    # Its elements are used one by one, as those of a bias, a gain or a mask are, so no sum evens out their errors.
     ELEMENTS = enum.auto()
-    # It is a bias or the gain of a norm, of whatever shape.
-    AFFINE = enum.auto()
     # These are no uses, but make another name for it: with its last two axes swapped, or as they are.
     SWAPPED = enum.auto()
     SAME = enum.auto()
@@ -50,18 +48,24 @@ _ATEN: dict[str, tuple[Role | None, ...]] = {
     **dict.fromkeys(("mm", "bmm", "matmul", "_grouped_mm", "transformers.grouped_mm_fallback"), _PRODUCT),
     **dict.fromkeys(("addmm", "baddbmm"), _ADDED_PRODUCT),
     **dict.fromkeys(("t", "mT", "numpy_T"), (Role.SWAPPED,)),
-    **dict.fromkeys(("alias", "detach", "expand", "slice", "to", "_to_copy", "gradkiln.same"), (Role.SAME,)),
-    **dict.fromkeys(("add", "exp"), _ELEMENTWISE),
-    **dict.fromkeys(("layer_norm", "native_layer_norm", "rms_norm"), (None, None, Role.AFFINE, Role.AFFINE)),
+    **dict.fromkeys(
+        ("alias", "detach", "expand", "slice", "unsqueeze", "to", "_to_copy", "gradkiln.same"), (Role.SAME,)
+    ),
+    **dict.fromkeys(("add", "sub", "mul", "div", "exp"), _ELEMENTWISE),
+    **dict.fromkeys(("layer_norm", "native_layer_norm", "rms_norm"), (None, None, *_ELEMENTWISE)),
     "linear": (None, Role.ROWS),
     "embedding": (Role.TABLE,),
+    "where": (None, *_ELEMENTWISE),
+    "scaled_dot_product_attention": (None, None, None, Role.ELEMENTS),
 }
 _ONNX: dict[str, tuple[Role | None, ...]] = {
-    **dict.fromkeys(("Cast", "Expand", "Identity", "Slice"), (Role.SAME,)),
-    **dict.fromkeys(("Add", "Exp"), _ELEMENTWISE),
-    **dict.fromkeys(("LayerNormalization", "RMSNormalization"), (None, Role.AFFINE, Role.AFFINE)),
+    **dict.fromkeys(("Cast", "Expand", "Identity", "Slice", "Unsqueeze"), (Role.SAME,)),
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Exp"), _ELEMENTWISE),
+    **dict.fromkeys(("RNN", "GRU", "LSTM"), (None, Role.ROWS, Role.ROWS, Role.ELEMENTS)),
+    **dict.fromkeys(("LayerNormalization", "RMSNormalization", "RotaryEmbedding", "Where"), (None, *_ELEMENTWISE)),
     "MatMul": _PRODUCT,
     "Gather": (Role.TABLE,),
+    "Attention": (None, None, None, Role.ELEMENTS),
 }
 
 
@@ -144,7 +148,7 @@ def roles_in(root: Module) -> dict[int, set[Role]]:
     for module in root.modules():
         for name, parameter in module._parameters.items():
             if parameter is not None and (name == "bias" or isinstance(module, LayerNorm | RMSNorm)):
-                roles.setdefault(id(parameter), set()).add(Role.AFFINE)
+                roles.setdefault(id(parameter), set()).add(Role.ELEMENTS)
         if isinstance(module, ImportedModule | Model):
             from_graphs |= _of_onnx(module) if isinstance(module, Model) else _of_imported(module)
         elif (weight := module._parameters.get("weight")) is not None:

@@ -315,7 +315,6 @@ def test_an_onnx_graph_tells_how_weights_are_read(tmp_path, monkeypatch):
         "in_out_transposed_codes": (96, 32),
         "out_in_codes": (128, 48),
         "last_codes": (32, 64),
-        "added_codes": (2, 32),
     }
     assert_same(gk.compile(small, freeze=True)(ids), decoded_twin(model, small)(ids))
 
@@ -350,7 +349,6 @@ def test_a_pytorch_graph_tells_how_weights_are_read():
         "in_out_transposed_codes": (96, 32),
         "out_in_codes": (64, 48),
         "table.weight_codes": (10, 64),
-        "decay_codes": (2, 10),
     }
     assert_same(gk.compile(small, freeze=True)(ids), decoded_twin(model, small)(ids))
     assert 1e-3 < error(gk.quantize(model, "int4", "int8")(ids), small(ids)) < 0.03
