@@ -3,8 +3,8 @@
 The first sweep rewrites node by node. The second makes the choices that need the whole simplified graph. Loops
 of awkward lengths are peeled: a GEMM's before its weights are laid out, and a reduction's once its layout is known.
 
-Every rewrite is exact for NaN, infinities and signed zeros, apart from sums and contractions. Afterwards there is no
-composite op, no view of a view, and no work on tensors that are provably empty.
+Every rewrite is exact for NaN, infinities and signed zeros, apart from sums, contractions and the requantising of their
+results. Afterwards there is no composite op, no view of a view, and no work on tensors that are provably empty.
 """
 
 from __future__ import annotations
