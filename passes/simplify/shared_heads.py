@@ -29,7 +29,10 @@ def _uncopied(x: Symbol, group: int) -> Symbol | None:
         return None
     original, repeating = root.node.inputs[0].source()
     direct = compose(_split(layout, group), repeating)
-    return Symbol(x.builder, original).view(direct) if direct and direct.strides[-3] == 0 else None
+    # A copy that makes rows contiguous is one that attention needs, and would be made again.
+    if not direct or direct.strides[-3] != 0 or direct.strides[-1] != 1:
+        return None
+    return Symbol(x.builder, original).view(direct)
 
 
 def _grouped(operands: Sequence[Symbol]) -> list[Symbol] | None:
