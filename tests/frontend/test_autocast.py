@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from comparing import tensors_in
 from layer_table import GROUPS, arguments, floats, forward_and_backward
-from onnx_models import loaded, parsed
 from op_table import CASES, IMAGES, NETWORKS, PRODUCTS
 from samples import SMALL, sample
 
@@ -281,6 +280,8 @@ def test_export(tmp_path):
 def test_imported_models_keep_their_dtypes_and_say_so(torch, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pytest.importorskip("onnx")
+    from onnx_models import loaded, parsed
+
     x = gk.randn(3, 3)
     square = loaded(parsed("g (float[3,3] x) => (float[3,3] y) { y = MatMul(x, x) }"))
     for model in (square, gk.from_torch(torch.nn.Linear(3, 3), (torch.ones(3, 3),))):
