@@ -38,17 +38,23 @@ def _header(*titles):
     _row(*["---"] * len(titles))
 
 
-def _speeds(suite, options):
-    workloads, results = importlib.import_module(suite).WORKLOADS, {}
-    peers = [p for p in PEERS if p not in options.without and any(Entrant(p, suite, n).can_run for n in workloads)]
-    _header("Workload", *(f"{runner}, ms" for runner in (*peers, OURS)), "Speedup")
-    for name in workloads:
+def _speed_table(names, entrant, peers, ours, options):
+    """Race `entrant(runner, name)` on each workload, and return the figures. The speedup is that of `OURS`."""
+    runners, results = (*peers, *ours), {}
+    _header("Workload", *(f"{runner}, ms" for runner in runners), "Speedup")
+    for name in names:
         if name.startswith(tuple(options.only)):
-            entrants = [Entrant(runner, suite, name) for runner in (*peers, OURS)]
-            figures = results[name] = race([entrant for entrant in entrants if entrant.can_run])
-            times = (f"{1e3 * figures[e.runner].call:.3g}" if e.can_run else "" for e in entrants)
+            entrants = [entrant(runner, name) for runner in runners]
+            figures = results[name] = race([each for each in entrants if each.can_run])
+            times = (f"{1e3 * figures[runner].call:.3g}" if runner in figures else "" for runner in runners)
             _row(f"`{name}`", *times, f"{min(figures[p].call for p in peers if p in figures) / figures[OURS].call:.2f}")
     return results
+
+
+def _speeds(suite, options):
+    workloads = importlib.import_module(suite).WORKLOADS
+    peers = [p for p in PEERS if p not in options.without and any(Entrant(p, suite, n).can_run for n in workloads)]
+    return _speed_table(workloads, lambda runner, name: Entrant(runner, suite, name), peers, [OURS], options)
 
 
 def _first_calls_and_memory(results):
@@ -159,14 +165,8 @@ def _changing():
 
 def _pretrained(options):
     peers = [peer for peer in pretrained.PEERS if peer not in options.without]
-    runners, results = (*peers, pretrained.BACKEND, OURS), {}
-    _header("Workload", *(f"{runner}, ms" for runner in runners), "Speedup")
-    for name in pretrained.WORKLOADS:
-        if name.startswith(tuple(options.only)):
-            entrants = [pretrained.PretrainedEntrant(runner, name) for runner in runners]
-            figures = results[name] = race([entrant for entrant in entrants if entrant.can_run])
-            times = (f"{1e3 * figures[runner].call:.3g}" if runner in figures else "" for runner in runners)
-            _row(f"`{name}`", *times, f"{min(figures[p].call for p in peers if p in figures) / figures[OURS].call:.2f}")
+    ours = pretrained.BACKEND, OURS
+    results = _speed_table(pretrained.WORKLOADS, pretrained.PretrainedEntrant, peers, ours, options)
     if "torch.compile" in peers:
         firsts = "Its first calls, s", "torch.compile's, s", "Ratio"
         _header("Workload", "The back end's speedup over torch.compile", *firsts)

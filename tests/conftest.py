@@ -51,6 +51,14 @@ def seeded():
     gk.manual_seed(0)
 
 
+@pytest.fixture
+def torch():
+    """PyTorch, seeded, for a test that is skipped without it."""
+    module = pytest.importorskip("torch")
+    module.manual_seed(0)
+    return module
+
+
 @pytest.fixture(params=["eager", "compiled"])
 def jit(request):
     """What a test wraps its function in."""

@@ -16,6 +16,7 @@ from gradkiln.ir.sizes.estimates import typical
 from gradkiln.passes.simplify import split_k
 from gradkiln.passes.simplify.interning import is_interned
 from gradkiln.passes.simplify.movement import source_of
+from gradkiln.passes.simplify.panels import cut_into_panels
 from gradkiln.passes.simplify.words import word_product
 
 # With fewer columns, most lanes of a register tile would idle.
@@ -87,11 +88,7 @@ def transposed_product(
 
 def _in_panels(x: Symbol, other: Symbol, own: range, width: Dim) -> tuple[Symbol, Symbol]:
     """Copy an operand so that, for each term, `width` elements along its `own` axes lie together."""
-    size = math.prod(x.shape[own.start : own.stop])
-    if possible(size != width):
-        x = x.reshape((*x.shape[: own.start], size // width, width, *x.shape[own.stop :]))
-        other = other.reshape((*other.shape[: own.start], 1, 1, *other.shape[own.stop :]))
-        own = range(own.start + 1, own.start + 2)
+    x, other, own = cut_into_panels(x, other, own, width)
     order = sorted(range(len(x.shape)), key=lambda axis: axis in own)
     return x.permute(order).apply("copy", why="a product reads this in panels").permute(inverse_order(order)), other
 

@@ -19,6 +19,7 @@ from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.types import TensorType
 from gradkiln.passes.simplify import split_k
 from gradkiln.passes.simplify.movement import source_of
+from gradkiln.passes.simplify.panels import cut_into_panels
 
 _WHY = "a product reads this in words"
 # A GEMM multiplies about so many words in the time that it takes to rearrange one element.
@@ -117,10 +118,7 @@ def _in_panels(x: Symbol, other: Symbol, own: range) -> tuple[Symbol, Symbol]:
     """Copy an operand so that, for each word of the terms, a panel's words along its `own` axes lie together."""
     size = math.prod(x.shape[own.start : own.stop])
     width = panel_width(size) if len(coalesce(source_of(x)[1].permuted(own)).shape) == 1 else size
-    if possible(size != width):
-        x = x.reshape((*x.shape[: own.start], size // width, width, *x.shape[own.stop :]))
-        other = other.reshape((*other.shape[: own.start], 1, 1, *other.shape[own.stop :]))
-        own = range(own.start + 1, own.start + 2)
+    x, other, own = cut_into_panels(x, other, own, width)
     last = len(x.shape) - 1
     return _copied(x, [*sorted(range(last), key=lambda axis: axis in own), last]), other
 

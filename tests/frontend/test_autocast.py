@@ -22,13 +22,6 @@ pytestmark = pytest.mark.filterwarnings(
 TOLERANCE = 2**-5
 
 
-@pytest.fixture
-def torch():
-    module = pytest.importorskip("torch")
-    module.manual_seed(0)
-    return module
-
-
 def described(results):
     return [(str(x.dtype).rpartition(".")[2], x.detach().double().numpy()) for x in tensors_in(results)]
 

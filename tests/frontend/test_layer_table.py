@@ -15,13 +15,6 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-@pytest.fixture
-def torch():
-    module = pytest.importorskip("torch")
-    module.manual_seed(0)
-    return module
-
-
 def each(rows):
     return pytest.mark.parametrize("row", rows, ids=lambda row: row.name)
 
