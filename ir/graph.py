@@ -140,6 +140,12 @@ class Node:
         """Whether the node, or any within it, does more than give results."""
         return self.op.is_effect or any(node.has_effect for graph in self.subgraphs.values() for node in graph.nodes)
 
+    @property
+    def may_stop(self) -> bool:
+        """Whether a call may end in this node, because a check fails or an endless loop is interrupted."""
+        within = (node.may_stop for graph in self.subgraphs.values() for node in graph.nodes)
+        return self.op.may_fail or self.op.may_hang or any(within)
+
 
 def described(op: str, location: Location | None) -> str:
     """Name an op and where it comes from, for a message."""

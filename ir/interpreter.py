@@ -9,6 +9,7 @@ import numpy as np
 
 from gradkiln.ir.graph import Graph, Node
 from gradkiln.ir.op import IRError, Op
+from gradkiln.ir.ops.calls import Body
 from gradkiln.ir.specialisation import bind_symbols, bindings_of, specialise
 from gradkiln.ir.types import Array
 
@@ -30,11 +31,11 @@ def evaluate_node(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
 def _evaluate_owner(node: Node, operands: Sequence[Array], apply: Evaluator) -> Sequence[Array]:
     """Apply an op that owns subgraphs. `apply` sees the nodes within them, and not this one."""
 
-    def as_function(graph: Graph) -> Callable[..., tuple[Array, ...]]:
-        return lambda *inputs: tuple(interpret(graph, inputs, apply=apply))
+    def as_body(graph: Graph) -> Body:
+        return Body(lambda *inputs: interpret(graph, inputs, apply=apply), [v.type.dtype for v in graph.outputs])
 
-    functions = {name: as_function(graph) for name, graph in node.subgraphs.items()}
-    return evaluate(node.op, operands, {**node.attrs, **functions})
+    bodies = {name: as_body(graph) for name, graph in node.subgraphs.items()}
+    return evaluate(node.op, operands, {**node.attrs, **bodies})
 
 
 def interpret(

@@ -191,7 +191,9 @@ class LineReader:
         return self.bracketed(self.element) if self.peek() == "[" else self.element()
 
     def element(self) -> Any:
-        """Read a scalar or a layout."""
+        """Read a scalar, a shape or a layout."""
+        if self.peek() == "[":
+            return self.bracketed(self.size)
         if not self.accept("<"):
             return self.scalar()
         shape = self.bracketed(self.size)

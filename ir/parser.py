@@ -33,13 +33,15 @@ _MAX_NESTING = 100
 # What each attribute holds. A pair is a list of the second.
 _ATTRIBUTES: dict[str, Any] = {
     **dict.fromkeys(("axis", "bits", "depth", "group", "groups", "limit", "ranks", "root", "zero"), int),
+    **dict.fromkeys(("carried", "sliced", "length"), int),
     **dict.fromkeys(("axes", "sizes", "size", "stride", "padding", "dilation"), (tuple, int)),
-    **dict.fromkeys(("accumulate", "causal", "descending"), bool),
+    **dict.fromkeys(("accumulate", "causal", "descending", "reverse"), bool),
     **dict.fromkeys(("combine", "error", "message", "why"), str),
     **dict.fromkeys(("eps", "freedom", "scale"), float),
     **{"dtype": DType, "layout": Layout, "layouts": (tuple, Layout), "factor": (tuple, float)},
+    "shapes": (tuple, tuple),
 }
-_MAY_BE_SYMBOLIC = ("freedom", "group", "layout", "layouts", "limit", "size", "sizes")
+_MAY_BE_SYMBOLIC = ("freedom", "group", "layout", "layouts", "length", "limit", "shapes", "size", "sizes")
 
 
 def _checked(key: str, value: Any) -> Any:

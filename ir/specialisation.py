@@ -100,7 +100,7 @@ def specialise(graph: Graph, bindings: Bindings) -> Graph:
             carry_over(old, new)
     result.outputs = [values[value] for value in graph.outputs]
     result.writes = {values[target]: values[value] for target, value in graph.writes.items()}
-    if graph.symbols and any(buffer.offset is not None for buffer in buffers):
+    if bindings and any(buffer.offset is not None for buffer in buffers):
         for buffer, offset in offsets_of(stacking_of(graph), lambda buffer: buffers[buffer].nbytes).items():
             buffers[buffer].offset = offset
     return result

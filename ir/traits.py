@@ -67,6 +67,10 @@ class Traits:
     may_fail: bool = False
     # It is a step on the host, which all ranks take together.
     is_collective: bool = False
+    # It runs its bodies as often as data or sizes say. Its first `carried` results take their operands' memory.
+    is_control: bool = False
+    # It may never end, so a call must be able to stop in it.
+    may_hang: bool = False
 
     # How it touches memory.
 
@@ -206,5 +210,7 @@ class Kind(enum.Enum):
     COLLECTIVE = Traits(
         is_collective=True, addressed=1, addresses_whole_buffers=True, works_in_place=True, is_exact=True
     )
+    # A branch or a loop. Its bodies have kernels of their own.
+    CONTROL = Traits(is_control=True, addressed=_ALL_OPERANDS, addresses_whole_buffers=True, stores=True)
     # It stays whole through backward, and is then decomposed, so no kernel ever holds it.
     COMPOSITE = Traits()

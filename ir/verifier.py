@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradkiln.ir.graph import Graph, Value
+from gradkiln.ir.graph import Graph, Node, Value
 from gradkiln.ir.op import IRError
 from gradkiln.ir.sizes import possible, symbols_of
 
@@ -21,8 +21,8 @@ def _verify_symbols(graph: Graph) -> None:
         raise IRError(f"a size depends on {min(map(repr, missing))}, which the graph does not list")
 
 
-def _verify_subgraph(graph: Graph, what: str) -> None:
-    if graph.writes:
+def _verify_subgraph(owner: Node, graph: Graph, what: str) -> None:
+    if graph.writes and not owner.op.is_control:
         raise IRError(f"{what} writes to an input, and must return the new value instead")
     try:
         _verify_nodes(graph)
@@ -54,7 +54,7 @@ def _verify_nodes(graph: Graph) -> None:
         if any(value.node and value.node.serial >= node.serial for value in node.inputs):
             raise IRError(f"node {position} ({node.op.name}) has a lower serial number than an operand's node")
         for name, subgraph in node.subgraphs.items():
-            _verify_subgraph(subgraph, f"the {name} of node {position} ({node.op.name})")
+            _verify_subgraph(node, subgraph, f"the {name} of node {position} ({node.op.name})")
         types = node.op.result_types([value.type for value in node.inputs], node.attrs)
         if types != tuple(value.type for value in node.outputs):
             raise IRError(f"node {position} ({node.op.name}) gives {', '.join(map(str, types))}, not what it declares")

@@ -5,6 +5,7 @@ from gradkiln.ir.ops import (
     attention,
     calls,
     collectives,
+    control,
     convolution,
     decoding,
     elementwise,
@@ -22,6 +23,6 @@ from gradkiln.ir.ops import (
 
 _FAMILIES = (
     sources, movement, elementwise, trigonometry, reductions, running_products, float_products, products, indexing,
-    neural, attention, convolution, quantization, decoding, collectives, calls,
+    neural, attention, convolution, quantization, decoding, collectives, calls, control,
 )  # fmt: skip
 OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.RECORDS}

@@ -1,16 +1,23 @@
 """Ops that own subgraphs. A subgraph is an attribute, and sees nothing but its own inputs.
 
-A type rule is given the graph itself. A NumPy meaning is given a function that runs it.
+A type rule is given the graph itself. A NumPy meaning is given a `Body` that runs it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from gradkiln.ir.op import Op, require
 from gradkiln.ir.traits import Kind
-from gradkiln.ir.types import Array, TensorType
+from gradkiln.ir.types import Array, DType, TensorType
+
+
+class Body(NamedTuple):
+    """A subgraph as a function, which writes its inputs in place and returns outputs of these `dtypes`."""
+
+    run: Callable[..., Sequence[Array]]
+    dtypes: Sequence[DType]
 
 
 def _call_type(*operands: TensorType, body: Any, why: str = "") -> list[TensorType]:
@@ -19,8 +26,8 @@ def _call_type(*operands: TensorType, body: Any, why: str = "") -> list[TensorTy
     return [value.type for value in body.outputs]
 
 
-def _call(*operands: Array, body: Callable[..., tuple[Array, ...]], why: str = "") -> tuple[Array, ...]:
-    return body(*operands)
+def _call(*operands: Array, body: Body, why: str = "") -> tuple[Array, ...]:
+    return tuple(body.run(*operands))
 
 
 RECORDS = (

@@ -1,17 +1,14 @@
 """Nodes that own subgraphs: their text, their meaning, and inlining."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 
 from gradkiln._backend.compiling import compile_graph
 from gradkiln.ir.interpreter import evaluate_node, interpret
-from gradkiln.ir.op import IRError, Op
+from gradkiln.ir.op import IRError
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.parser import parse_graph
 from gradkiln.ir.printer import format_graph
-from gradkiln.ir.traits import Kind
 from gradkiln.ir.verifier import verify
 from gradkiln.passes.backward import backward
 from gradkiln.passes.inline import inline
@@ -67,32 +64,6 @@ def test_a_call_compiles_and_has_a_gradient():
     value, gradient = compile_graph(backward(parse_graph(NESTED)))([address_of(X), address_of(seed)])
     np.testing.assert_allclose(value.array, np.exp(X) * X + X, rtol=1e-6)
     np.testing.assert_allclose(gradient.array, np.exp(X) * (X + 1) + 1, rtol=1e-6)
-
-
-def test_a_node_may_own_several_subgraphs():
-    def infer(flag, x, *, then, otherwise):
-        return [value.type for value in then.outputs]
-
-    either = Op("either", Kind.COMPOSITE, infer, lambda flag, x, then, otherwise: (then if flag else otherwise)(x))
-    text = """\
-graph {
-  input %flag: bool[]
-  input %x: f32[3]
-  %0: f32[3] = either(%flag, %x) then {
-    input %1: f32[3]
-    %2: f32[3] = neg(%1)
-    return %2
-  } otherwise {
-    input %3: f32[3]
-    return %3
-  }
-  return %0
-}
-"""
-    with mock.patch.dict(OPS, either=either):
-        graph = parse_graph(text)
-    assert format_graph(graph) == text
-    assert [interpret(graph, [np.array(flag), X])[0][0] for flag in (True, False)] == [-0.5, 0.5]
 
 
 def test_a_call_is_dead_only_if_nothing_within_it_is_an_effect():

@@ -42,4 +42,5 @@ def _copy(graph: Graph) -> Graph:
         node.serial, node.outputs = old.serial, tuple(twin(value, node) for value in old.outputs)
         copy.nodes.append(node)
     copy.outputs = [twins[value] for value in graph.outputs]
+    copy.writes = {twins[target]: twins[value] for target, value in graph.writes.items()}
     return copy
