@@ -2,6 +2,8 @@
 
 Each temporary starts where the highest of those beneath it ends. That is sound whatever their order, which decides only
 how much room is wasted. A planned graph has the offsets at its hints, and they give the order.
+
+Temporaries whose sizes come from data lie in further segments, each of which is allocated when its sizes are known.
 """
 
 from __future__ import annotations
@@ -56,9 +58,23 @@ def stack(order: Iterable[Buffer], spans: Lifetimes) -> Stacking:
 
 
 def stacking_of(graph: Graph) -> Stacking:
-    """Return how the temporaries of a planned graph lie on each other."""
-    spans = lifetimes(graph)
-    return stack(sorted(spans, key=lambda buffer: buffer.offset or 0), spans)
+    """Return how the temporaries of a planned graph lie on each other in one arena, once all sizes are known."""
+    spans, segments = lifetimes(graph), graph.segments()
+    return stack(sorted(spans, key=lambda buffer: (segments[buffer], buffer.offset or 0)), spans)
+
+
+def segment_lifetimes(graph: Graph) -> list[Lifetimes]:
+    """Return the lifetimes in each segment: one for the call's own symbols, and one after each definition."""
+    segments = graph.segments()
+    spans: list[dict[Buffer, tuple[int, int]]] = [{} for _ in range(len(graph.defined_symbols()) + 1)]
+    for buffer, span in lifetimes(graph).items():
+        spans[segments[buffer]][buffer] = span
+    return list(spans)
+
+
+def segment_stackings(graph: Graph) -> list[Stacking]:
+    """Return how the temporaries lie on each other in each segment, where offsets start again from 0."""
+    return [stack(sorted(spans, key=lambda buffer: buffer.offset or 0), spans) for spans in segment_lifetimes(graph)]
 
 
 def offsets_of(stacking: Stacking, nbytes: Callable[[Buffer], int]) -> dict[Buffer, int]:

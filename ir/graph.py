@@ -13,7 +13,7 @@ from gradkiln.ir.layout import Layout, dense, is_reshape
 from gradkiln.ir.op import Op
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.requirements import Requirement, bounds_of, dependent_bounds_of
-from gradkiln.ir.sizes import Bindings, Dim, SizeSymbol, hint
+from gradkiln.ir.sizes import Bindings, Dim, SizeSymbol, hint, symbols_of
 from gradkiln.ir.traits import Traits
 from gradkiln.ir.types import TensorType
 
@@ -136,6 +136,20 @@ class Node:
         return {name: value for name, value in self.attrs.items() if type(value) is Graph}
 
     @property
+    def defined_symbol(self) -> SizeSymbol | None:
+        """The symbol to which the node gives a value, if any."""
+        return next(iter(symbols_of(self.attrs["symbol"])), None) if self.op.defines_size else None
+
+    def mentioned_symbols(self) -> frozenset[SizeSymbol]:
+        """Return the symbols whose values the node needs, or any node within it, less those that it defines."""
+        if symbol := self.defined_symbol:
+            return symbol.depends_on
+        found = symbols_of((*self.types, *self.attrs.values(), *(value.type for value in self.inputs)))
+        for graph in self.subgraphs.values():
+            found |= frozenset().union(*map(Node.mentioned_symbols, graph.nodes)).difference(graph.defined_symbols())
+        return found
+
+    @property
     def has_effect(self) -> bool:
         """Whether the node, or any within it, does more than give results."""
         return self.op.is_effect or any(node.has_effect for graph in self.subgraphs.values() for node in graph.nodes)
@@ -168,6 +182,7 @@ class Graph:
     outputs: list[Value] = field(default_factory=list)
     writes: dict[Value, Value] = field(default_factory=dict)
     # What the sizes may depend on, in the order in which a call gives their values. A subgraph uses its owner's.
+    # The graph's own nodes may define more.
     symbols: tuple[SizeSymbol, ...] = ()
     # What a call's values of the symbols must satisfy, beyond their bounds.
     requirements: tuple[Requirement, ...] = ()
@@ -196,7 +211,28 @@ class Graph:
 
     def hints(self) -> Bindings:
         """Return the value that each symbol is expected to have."""
-        return {symbol: symbol.hint for symbol in self.symbols}
+        return {symbol: symbol.hint for symbol in self.all_symbols()}
+
+    def defined_symbols(self) -> list[SizeSymbol]:
+        """Return the symbols that the graph's own nodes define, in order. Those of its subgraphs are not among them."""
+        return [symbol for node in self.nodes if node.op.defines_size and (symbol := node.defined_symbol)]
+
+    def all_symbols(self) -> list[SizeSymbol]:
+        """Return the symbols that a call gives, and then those that any node defines, in subgraphs too."""
+        return [*self.symbols, *dict.fromkeys(symbol for node in self.walk() if (symbol := node.defined_symbol))]
+
+    def segments(self) -> dict[Buffer, int]:
+        """Return the segment of the arena in which each temporary lies.
+
+        It is 0 if the call's own symbols say how large the temporary is, and k if that takes the first k definitions.
+        """
+        numbers = {symbol: number for number, symbol in enumerate(self.defined_symbols(), 1)}
+        buffers = (value.buffer for node in self.nodes for value in node.outputs)
+        return {
+            buffer: max((numbers.get(symbol, 0) for symbol in symbols_of(buffer.nbytes)), default=0) if numbers else 0
+            for buffer in buffers
+            if buffer and buffer.role is Role.TEMPORARY
+        }
 
     def all_requirements(self) -> list[Requirement]:
         """Return all that a call's sizes must satisfy, in the order of checking.
@@ -224,14 +260,23 @@ class Graph:
 
     def arena_bytes(self) -> int:
         """Return the room that the temporaries of a planned graph take at the hints."""
-        buffers = (value.buffer for node in self.nodes for value in node.outputs)
-        return max((b.offset + hint(b.nbytes) for b in buffers if b and b.offset is not None), default=0)
+        ends: dict[int, int] = {}
+        for buffer, segment in self.segments().items():
+            if buffer.offset is not None:
+                ends[segment] = max(ends.get(segment, 0), buffer.offset + hint(buffer.nbytes))
+        return sum(ends.values())
 
     def without_dead_code(self) -> Graph:
-        """Return a graph of the same nodes, less those that no result or effect depends on."""
+        """Return a graph of the same nodes, less those that no result or effect depends on.
+
+        A definition is dead too, if no other node mentions its symbol.
+        """
         used, nodes = set(self.results()), []
+        unmentioned = set(self.defined_symbols())
         for node in reversed(self.nodes):
-            if not used.isdisjoint(node.outputs) or node.has_effect:
+            if not used.isdisjoint(node.outputs) or (node.has_effect and node.defined_symbol not in unmentioned):
+                if unmentioned:
+                    unmentioned -= node.mentioned_symbols()
                 used.update(node.inputs)
                 nodes.append(node)
         return Graph(self.inputs, nodes[::-1], self.outputs, self.writes, self.symbols, self.requirements)

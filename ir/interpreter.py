@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.ir.graph import Graph, Node
+from gradkiln.ir.graph import Graph, Node, Value
 from gradkiln.ir.op import IRError, Op
 from gradkiln.ir.ops.calls import Body
-from gradkiln.ir.specialisation import bind_symbols, bindings_of, specialise
+from gradkiln.ir.requirements import bounds_from_data
+from gradkiln.ir.sizes import Bindings, SizeSymbol, value_at
+from gradkiln.ir.specialisation import add_specialised, bind_symbols, bindings_of, specialise
 from gradkiln.ir.types import Array
 
 Evaluator = Callable[[Node, Sequence[Array]], Sequence[Array]]
@@ -28,14 +30,31 @@ def evaluate_node(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
     return evaluate(node.op, operands, node.attrs)
 
 
-def _evaluate_owner(node: Node, operands: Sequence[Array], apply: Evaluator) -> Sequence[Array]:
+def _evaluate_owner(node: Node, operands: Sequence[Array], bindings: Bindings, apply: Evaluator) -> Sequence[Array]:
     """Apply an op that owns subgraphs. `apply` sees the nodes within them, and not this one."""
 
     def as_body(graph: Graph) -> Body:
-        return Body(lambda *inputs: interpret(graph, inputs, apply=apply), [v.type.dtype for v in graph.outputs])
+        return Body(lambda *inputs: _run(graph, inputs, dict(bindings), apply), [v.type.dtype for v in graph.outputs])
 
     bodies = {name: as_body(graph) for name, graph in node.subgraphs.items()}
-    return evaluate(node.op, operands, {**node.attrs, **bodies})
+    attrs = {name: value_at(value, bindings) for name, value in node.attrs.items()}
+    return evaluate(node.op, operands, attrs | bodies)
+
+
+def _evaluate_at(
+    node: Node, operands: Sequence[Array], bindings: dict[SizeSymbol, int], apply: Evaluator
+) -> Sequence[Array]:
+    """Apply a node at the sizes that are known so far. A definition adds to them."""
+    if node.subgraphs:
+        return _evaluate_owner(node, operands, bindings, apply)
+    if symbol := node.defined_symbol:
+        bindings[symbol] = int(operands[0])
+        for bound in bounds_from_data(symbol, f" at {node.location}" if node.location else ""):
+            if not bound.is_met(bindings):
+                raise RuntimeError(bound.message.replace("{}", str(bindings[symbol])))
+    if bindings:
+        node = add_specialised(Graph(), node, [Value(value_at(v.type, bindings)) for v in node.inputs], bindings)
+    return apply(node, operands)
 
 
 def interpret(
@@ -47,18 +66,25 @@ def interpret(
     """
     if len(inputs) != len(graph.inputs):
         raise IRError(f"the graph takes {len(graph.inputs)} inputs, but got {len(inputs)}")
+    bindings: dict[SizeSymbol, int] = {}
     if graph.symbols:
         shapes = [array.shape for array in inputs]
-        graph = specialise(graph, bind_symbols(graph, shapes) if sizes is None else bindings_of(graph, sizes))
+        bindings.update(bind_symbols(graph, shapes) if sizes is None else bindings_of(graph, sizes))
+        if len(graph.all_symbols()) == len(bindings):
+            graph, bindings = specialise(graph, bindings), {}
+    return _run(graph, inputs, bindings, apply)
+
+
+def _run(graph: Graph, inputs: Sequence[Array], bindings: dict[SizeSymbol, int], apply: Evaluator) -> list[Array]:
     arrays = dict(zip(graph.inputs, inputs, strict=True))
     for value, array in arrays.items():
-        if array.shape != value.type.shape or array.dtype != value.type.dtype.numpy:
+        if array.shape != value_at(value.type.shape, bindings) or array.dtype != value.type.dtype.numpy:
             raise IRError(f"expected an input of type {value.type}, but got {array.dtype}{list(array.shape)}")
     last_user = {value: node for node in graph.nodes for value in node.inputs}
     kept = {*graph.results(), *graph.inputs}
     for node in graph.nodes:
         operands = [arrays[value] for value in node.inputs]
-        results = _evaluate_owner(node, operands, apply) if node.subgraphs else apply(node, operands)
+        results = _evaluate_at(node, operands, bindings, apply)
         arrays.update(zip(node.outputs, results, strict=True))
         for value in set(node.inputs) - kept:
             if last_user[value] is node:

@@ -141,7 +141,10 @@ class LineReader:
             self.expect("=")
             bounds[key] += tuple(map(as_polynomial, self.bracketed(self.sum)))
         self.expect(")")
-        symbol = SizeSymbol(name, numbers[0], numbers[1], numbers[2], bounds["at_least"], bounds["at_most"])
+        if from_data := self.accept("from"):
+            self.expect("data")
+        lowest, highest, guess = numbers
+        symbol = SizeSymbol(name, lowest, highest, guess, bounds["at_least"], bounds["at_most"], from_data=from_data)
         self.symbols[name] = symbol
         if not symbol.admits({each: each.hint for each in self.symbols.values()}):
             raise IRError(f"the hint of {name} is not within its bounds at the other hints")

@@ -4,6 +4,7 @@ After `symbol n(min=1, max=64, hint=8)`, a size may be an expression in `n`, wit
 and `max`. A call gives the symbols' values in the order of their declarations.
 Further bounds may depend on earlier symbols, as in `symbol m(min=0, max=64, hint=8, at_least=[n], at_most=[2*n,70-n])`.
 `require n != 3 else "why"` makes a call fail with that message unless the comparison holds.
+A declaration that ends in `from data` is of a symbol that no call gives, but the node `define_size(%count, symbol=n)`.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ _MAX_NESTING = 100
 # What each attribute holds. A pair is a list of the second.
 _ATTRIBUTES: dict[str, Any] = {
     **dict.fromkeys(("axis", "bits", "depth", "group", "groups", "limit", "ranks", "root", "zero"), int),
-    **dict.fromkeys(("carried", "sliced", "length"), int),
+    **dict.fromkeys(("carried", "sliced", "length", "symbol"), int),
     **dict.fromkeys(("axes", "sizes", "size", "stride", "padding", "dilation"), (tuple, int)),
     **dict.fromkeys(("accumulate", "causal", "descending", "reverse"), bool),
     **dict.fromkeys(("combine", "error", "message", "why"), str),
@@ -41,7 +42,7 @@ _ATTRIBUTES: dict[str, Any] = {
     **{"dtype": DType, "layout": Layout, "layouts": (tuple, Layout), "factor": (tuple, float)},
     "shapes": (tuple, tuple),
 }
-_MAY_BE_SYMBOLIC = ("freedom", "group", "layout", "layouts", "length", "limit", "shapes", "size", "sizes")
+_MAY_BE_SYMBOLIC = ("freedom", "group", "layout", "layouts", "length", "limit", "shapes", "size", "sizes", "symbol")
 
 
 def _checked(key: str, value: Any) -> Any:
@@ -232,6 +233,7 @@ def parse_graph(text: str) -> Graph:
             raise IRError(f"line {number}: {error}") from None
     if not parser.closed:
         raise IRError("the text ends before the graph does")
-    parser.graph.symbols = tuple(symbols.values())
+    defined = parser.graph.all_symbols()
+    parser.graph.symbols = tuple(symbol for symbol in symbols.values() if symbol not in defined)
     verify(parser.graph)
     return parser.graph

@@ -48,7 +48,8 @@ def _location(location: Location) -> str:
 def _symbol(symbol: SizeSymbol) -> str:
     bounds = ("at_least", symbol.at_least), ("at_most", symbol.at_most)
     further = "".join(f", {key}=[{','.join(map(str, sizes))}]" for key, sizes in bounds if sizes)
-    return f"symbol {symbol}(min={symbol.lowest}, max={symbol.highest}, hint={symbol.hint}{further})"
+    origin = " from data" if symbol.from_data else ""
+    return f"symbol {symbol}(min={symbol.lowest}, max={symbol.highest}, hint={symbol.hint}{further}){origin}"
 
 
 def _buffer(name: str, buffer: Buffer) -> str:
@@ -137,7 +138,7 @@ class Printer:
     def format(self, graph: Graph, *, locations: bool = True, remark: Remark | None = None) -> str:
         """Return the text of `graph`. What `remark` says of a node, if anything, goes in a comment above it."""
         statements = self._statements(graph, locations, remark)
-        symbols = list(map(_symbol, graph.symbols))
+        symbols = list(map(_symbol, graph.all_symbols()))
         symbols += [f"require {a} {relation} {b} else {json.dumps(why)}" for a, relation, b, why in graph.requirements]
         buffers = [_buffer(name, buffer) for buffer, name in self.buffers.items()]
         return "\n".join(["graph {", *_indented([*symbols, *buffers, *statements]), "}", ""])

@@ -38,6 +38,12 @@ def bounds_of(symbol: SizeSymbol) -> list[Requirement]:
     return [Requirement(size, ">=", symbol.lowest, message), Requirement(size, "<=", symbol.highest, message)]
 
 
+def bounds_from_data(symbol: SizeSymbol, where: str) -> list[Requirement]:
+    """Return all that the data must satisfy which defines a symbol. `where` names the line, for the message."""
+    message = f"the size that comes from data{where} is {{}}, which is out of range"
+    return [bound._replace(message=message) for bound in (*bounds_of(symbol), *dependent_bounds_of(symbol))]
+
+
 def dependent_bounds_of(symbol: SizeSymbol) -> list[Requirement]:
     """Return the requirements that a symbol is within its bounds in other symbols."""
     size, bounds = size_of(symbol), []

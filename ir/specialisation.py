@@ -69,8 +69,23 @@ def format_bindings(bindings: Bindings) -> str:
     return ", ".join(f"{symbol} = {number}" for symbol, number in bindings.items())
 
 
+def add_specialised(graph: Graph, node: Node, operands: Sequence[Value], bindings: Bindings) -> Node:
+    """Append to `graph` what a node of another is when the symbols have these values."""
+    op = node.op
+    attrs = {name: value_at(value, bindings) for name, value in node.attrs.items()}
+    attrs.update({name: specialise(subgraph, bindings) for name, subgraph in node.subgraphs.items()})
+    if op is OPS["full_symbolic"]:
+        op = OPS["full"]
+        attrs["value"] = convert_scalar(attrs["value"], node.types[0].dtype)
+    graph.location = node.location
+    return graph.add(op, operands, attrs)
+
+
 def specialise(graph: Graph, bindings: Bindings) -> Graph:
-    """Return `graph` with numbers for its symbols. It keeps its nodes, kernels and buffers: nothing is chosen anew."""
+    """Return `graph` with numbers for its symbols. It keeps its nodes, kernels and buffers: nothing is chosen anew.
+
+    Symbols that come from data need values too, and the result fails on data that gives others.
+    """
     result = Graph()
     values: dict[Value, Value] = {}
     buffers: dict[Buffer, Buffer] = {}
@@ -81,20 +96,10 @@ def specialise(graph: Graph, bindings: Bindings) -> Graph:
         if old.buffer:
             new.buffer = buffers.setdefault(old.buffer, replace(old.buffer, nbytes=new.type.nbytes))
 
-    def add(node: Node) -> Node:
-        op = node.op
-        attrs = {name: value_at(value, bindings) for name, value in node.attrs.items()}
-        attrs.update({name: specialise(subgraph, bindings) for name, subgraph in node.subgraphs.items()})
-        if op is OPS["full_symbolic"]:
-            op = OPS["full"]
-            attrs["value"] = convert_scalar(attrs["value"], node.types[0].dtype)
-        result.location = node.location
-        return result.add(op, [values[value] for value in node.inputs], attrs)
-
     for value in graph.inputs:
         carry_over(value, result.add_input(value_at(value.type, bindings)))
     for node in graph.nodes:
-        fixed = add(node)
+        fixed = add_specialised(result, node, [values[value] for value in node.inputs], bindings)
         fixed.kernel = node.kernel
         for old, new in zip(node.outputs, fixed.outputs, strict=True):
             carry_over(old, new)

@@ -63,8 +63,10 @@ class Traits:
 
     # What else happens.
 
-    # It raises if an element of its first operand is false.
+    # It may raise. A check does if an element of its first operand is false.
     may_fail: bool = False
+    # It is a step on the host, which gives the attribute `symbol` the value of its operand.
+    defines_size: bool = False
     # It is a step on the host, which all ranks take together.
     is_collective: bool = False
     # It runs its bodies as often as data or sizes say. Its first `carried` results take their operands' memory.
@@ -207,6 +209,7 @@ class Kind(enum.Enum):
         only_moves=True,
     )
     CHECK = Traits(may_fail=True, fusion=Fusion.SEQUENTIAL, is_exact=True)
+    DEFINITION = Traits(may_fail=True, defines_size=True, addressed=1, addresses_whole_buffers=True, is_exact=True)
     COLLECTIVE = Traits(
         is_collective=True, addressed=1, addresses_whole_buffers=True, works_in_place=True, is_exact=True
     )

@@ -4,21 +4,41 @@ from __future__ import annotations
 
 from gradkiln.ir.graph import Graph, Node, Value
 from gradkiln.ir.op import IRError
-from gradkiln.ir.sizes import possible, symbols_of
+from gradkiln.ir.sizes import SizeSymbol, possible, symbols_of
 
 
 def _verify_symbols(graph: Graph) -> None:
-    if len({symbol.name for symbol in graph.symbols}) < len(graph.symbols):
+    symbols = graph.all_symbols()
+    if len({symbol.name for symbol in symbols}) < len(symbols):
         raise IRError("two symbols have one name")
     for number, symbol in enumerate(graph.symbols):
         if not symbol.depends_on.issubset(graph.symbols[:number]):
             raise IRError(f"a bound of {symbol} depends on a symbol that is not listed before it")
     if graph.requirements and not graph.symbols:
         raise IRError("a graph without symbols can have no requirements")
-    used = symbols_of((*(value.type for value in graph.inputs), *graph.requirements))
-    used = used.union(*(symbols_of((*node.types, *node.attrs.values())) for node in graph.walk()))
-    if missing := used.difference(graph.symbols):
-        raise IRError(f"a size depends on {min(map(repr, missing))}, which the graph does not list")
+    _require_known(symbols_of(graph.requirements), set(graph.symbols))
+    _verify_definitions(graph, set(graph.symbols))
+
+
+def _require_known(used: frozenset[SizeSymbol], known: set[SizeSymbol]) -> None:
+    for symbol in sorted(used - known, key=repr):
+        if symbol.from_data:
+            raise IRError(f"a size depends on {symbol} before its definition, or outside the body that defines it")
+        raise IRError(f"a size depends on {symbol!r}, which the graph does not list")
+
+
+def _verify_definitions(graph: Graph, known: set[SizeSymbol]) -> None:
+    """Require that each symbol is `known` or defined before it is mentioned."""
+    _require_known(symbols_of(tuple(value.type for value in graph.inputs)), known)
+    for node in graph.nodes:
+        if symbol := node.defined_symbol:
+            if symbol in known:
+                raise IRError(f"the symbol {symbol} is defined twice")
+            _require_known(symbol.depends_on, known)
+            known.add(symbol)
+        _require_known(symbols_of((*node.types, *node.attrs.values())), known)
+        for subgraph in node.subgraphs.values():
+            _verify_definitions(subgraph, set(known))
 
 
 def _verify_subgraph(owner: Node, graph: Graph, what: str) -> None:

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradkiln.ir.arena import ALIGNMENT, Lifetimes, aligned, lifetimes, offsets_of, stack
+from gradkiln.ir.arena import ALIGNMENT, Lifetimes, aligned, offsets_of, segment_lifetimes, stack
 from gradkiln.ir.graph import Buffer, Builder, Graph
-from gradkiln.ir.sizes import hint
+from gradkiln.ir.sizes import hint, is_symbolic
 from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.types import MAX_BYTES, Array
 
@@ -51,12 +51,11 @@ def _pack(spans: Lifetimes, nbytes: list[int]) -> dict[Buffer, int]:
     return dict(zip(spans, (min(plans, key=np.max) - sizes).tolist(), strict=True))
 
 
-def _offsets(graph: Graph) -> dict[Buffer, int]:
-    """Return the offset of each temporary at the hints."""
-    spans = lifetimes(graph)
+def _offsets(graph: Graph, spans: Lifetimes) -> dict[Buffer, int]:
+    """Return the offset, at the hints, of each temporary in one segment."""
     if not spans:
         return {}
-    if not graph.symbols:
+    if not graph.symbols and not is_symbolic(tuple(buffer.nbytes for buffer in spans)):
         return _pack(spans, [buffer.nbytes for buffer in spans])
     # Waste matters most where sizes are large, so a tiny hint does not decide the order.
     packed = _pack(spans, [min(typical(buffer.nbytes) or 1, MAX_BYTES) for buffer in spans])
@@ -66,7 +65,8 @@ def _offsets(graph: Graph) -> dict[Buffer, int]:
 
 def memory(graph: Graph) -> Graph:
     """Return `graph` with offsets such that buffers that are alive together never overlap."""
-    placed = {buffer: replace(buffer, offset=offset) for buffer, offset in _offsets(graph).items()}
+    offsets = (pair for spans in segment_lifetimes(graph) for pair in _offsets(graph, spans).items())
+    placed = {buffer: replace(buffer, offset=offset) for buffer, offset in offsets}
     builder = Builder(graph)
     builder.translate()
     for old, new in zip(graph.nodes, builder.graph.nodes, strict=True):

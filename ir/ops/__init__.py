@@ -9,6 +9,7 @@ from gradkiln.ir.ops import (
     convolution,
     decoding,
     elementwise,
+    extents,
     float_products,
     indexing,
     movement,
@@ -23,6 +24,6 @@ from gradkiln.ir.ops import (
 
 _FAMILIES = (
     sources, movement, elementwise, trigonometry, reductions, running_products, float_products, products, indexing,
-    neural, attention, convolution, quantization, decoding, collectives, calls, control,
+    neural, attention, convolution, quantization, decoding, collectives, calls, control, extents,
 )  # fmt: skip
 OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.RECORDS}

@@ -24,7 +24,8 @@ class SizeSymbol(Interned):
     """A size that may be anything from `lowest` to `highest`, both included, and is expected to be near `hint`.
 
     `at_least` and `at_most` are further bounds, in earlier symbols. `scope` is the number of the `SizeScope` that
-    declared it, if one did.
+    declared it, if one did. One that is `from_data` gets its value from a node, and not from the call, and its hint is
+    only a guess.
     """
 
     name: str
@@ -34,6 +35,7 @@ class SizeSymbol(Interned):
     at_least: tuple[Polynomial, ...] = ()
     at_most: tuple[Polynomial, ...] = ()
     scope: int = 0
+    from_data: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.lowest <= self.hint <= self.highest or self.lowest == self.highest:

@@ -130,6 +130,17 @@ class _Grouper:
         self.groups: dict[Item, _Group] = {}
         self.row_domains = _row_domains(items)
         self.narrowings = _narrowings(items)
+        # Kernels wait for a definition, which waits for the effects before it, though no value passes between them.
+        has_definitions = any(item.node.op.defines_size for item in items)
+        self.next_effect = dict(itertools.pairwise(i for i in items if has_definitions and i.node.has_effect))
+        self.mentions = {item.node: item.mentioned_symbols() for item in items if has_definitions}
+
+    def waiting_for(self, item: Item) -> list[_Group]:
+        """Return the groups that must run after the item, apart from those that read it."""
+        waiting = [self.groups[self.next_effect[item]]] if item in self.next_effect else []
+        if symbol := item.node.defined_symbol:
+            waiting += [group for later, group in self.groups.items() if symbol in self.mentions[later.node]]
+        return waiting
 
     def streamed_form(self, item: Item, group: _Group, uses: list[tuple[Item, int]]) -> _Form | None:
         """Return the form in which `group` can take the item's elements from registers, if there is one."""
@@ -247,6 +258,9 @@ class _Grouper:
                 form = self.streamed_form(item, group, users[group])
                 if form and not (form.is_exclusive and (len(users) > 1 or item.is_result)):
                     candidates[group] = form
+        for group in self.waiting_for(item):
+            users.setdefault(group, [])
+            candidates.pop(group, None)
         level = max((group.level if group in candidates else group.level + 1 for group in users), default=0)
         while True:
             merged, joined = _Form.of(item), []

@@ -9,6 +9,7 @@ from gradkiln.ir.graph import Graph, Location, Node, Value
 from gradkiln.ir.layout import Layout, dense, is_reshape
 from gradkiln.ir.op import IRError
 from gradkiln.ir.ops import OPS
+from gradkiln.ir.sizes import SizeSymbol, symbols_of
 from gradkiln.ir.types import TensorType
 
 
@@ -43,6 +44,15 @@ class Item:
         for index, operand in enumerate(self.operands):
             if isinstance(operand.source, Item):
                 operand.source.uses.append((self, index))
+
+    def mentioned_symbols(self) -> frozenset[SizeSymbol]:
+        """Return the symbols whose values a kernel needs in order to compute the item."""
+        found = self.node.mentioned_symbols()
+        for operand in self.operands:
+            found |= symbols_of((operand.type, operand.layout))
+            if isinstance(operand.source, Value) and operand.source.node:
+                found |= operand.source.node.mentioned_symbols()
+        return found
 
 
 def to_items(graph: Graph) -> tuple[list[Item], list[Edge]]:

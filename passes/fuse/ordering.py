@@ -60,6 +60,9 @@ def order(kernels: list[list[Item]], writes: Mapping[Value, Edge]) -> list[list[
                 graph.add_edge(number[operand.source], index)
     effects = sorted((item for item in number if item.node.op.is_effect), key=lambda item: item.position)
     nx.add_path(graph, [number[effect] for effect in effects])
+    if definitions := {symbol: number[effect] for effect in effects if (symbol := effect.node.defined_symbol)}:
+        for item, index in number.items():
+            graph.add_edges_from((definitions[s], index) for s in item.mentioned_symbols() if s in definitions)
     checks = [effect for effect in effects if effect.node.op.may_fail]
 
     # Readers of an old value should run before its writer. Where that makes a cycle, `alias` keeps a copy.

@@ -115,6 +115,8 @@ class Rewriter(Builder):
             pattern = _PATTERNS.get(op)
             return (pattern and pattern(*operands, **attrs)) or op.decompose(*operands, **attrs)
         first = operands[0]
+        if op.defines_size:
+            return None
         if op.may_fail:
             holds = first.type.is_empty or (can_fold(op, [first], first.type) and static_array(first.value).all())
             return () if holds else None

@@ -176,8 +176,8 @@ def test_the_table_covers_every_op_of_the_ir_and_its_text():
             seen |= {node.op.name for node in stage.nodes}
             assert format_graph(parse_graph(text := format_graph(stage))) == text
     # A tensor's pieces are views, so `split` appears only in history and in IR text. Collectives need ranks,
-    # `full_symbolic` needs symbols, and `separable_contract` a large convolution. Codes and control flow have tests
-    # of their own, and so has `bitcast`, which only PyTorch's `view(dtype)` offers.
+    # `full_symbolic` needs symbols, and `separable_contract` a large convolution. Codes, control flow and sizes from
+    # data have tests of their own, and so has `bitcast`, which only PyTorch's `view(dtype)` offers.
     unseen = {name for name in OPS.keys() - seen if not (OPS[name].is_collective or OPS[name].is_control)}
     of_codes = {"dequantize", "quantize", "fake_quantize", "decoding_contract"}
-    assert unseen == {"split", "full_symbolic", "separable_contract", "bitcast", *of_codes}
+    assert unseen == {"split", "full_symbolic", "define_size", "separable_contract", "bitcast", *of_codes}

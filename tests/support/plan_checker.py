@@ -38,7 +38,8 @@ def check_plan(graph, places=None):
     """
     spans = lifetimes(graph)
     buffers = {value.buffer for value in spans if value.buffer.offset is not None}
-    places = {buffer: (buffer.offset, hint(buffer.nbytes)) for buffer in buffers} if places is None else places
+    if places is None:
+        places = {b: (b.offset + (k << 50), hint(b.nbytes)) for b, k in graph.segments().items() if b in buffers}
     for (a, (a_born, a_dead)), (b, (b_born, b_dead)) in itertools.combinations(spans.items(), 2):
         if a.buffer is b.buffer:
             assert a_born < b_born and a_dead <= b_born, "a value is overwritten while it is still needed"
