@@ -28,9 +28,10 @@ struct step {
 
 /* In these two, what different threads write lies in different cache lines. */
 
-/* A thread, and the part of each job that is meant for it. Member 0 is the caller, and uses only `claim`. */
+/* A thread, and the part of each job that is meant for it. Member 0 is the caller, and uses only the first two. */
 struct member {
-    _Atomic uint64_t claim; /* the last epoch in which some thread took this part */
+    _Atomic uint64_t claim;  /* the last epoch in which some thread took this part */
+    _Atomic uint64_t pieces; /* how many at the end of the part no thread has begun */
     _Alignas(64) struct pool *pool;
     uint64_t number;
     void *scratch;

@@ -1,7 +1,7 @@
 """What every CPU schedule is given, and what it gives back.
 
 A schedule divides a kernel into independent, numbered *tasks*, and emits a function that does a range of them. The
-thread pool gives each thread one range, and never enters a kernel that has no tasks.
+thread pool gives each thread a few ranges, and never enters a kernel that has no tasks.
 """
 
 from __future__ import annotations

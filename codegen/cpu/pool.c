@@ -3,6 +3,7 @@
  * The calling thread runs the steps in order. For a parallel step it publishes a job under a new epoch, and every
  * thread claims its own part by advancing that part's claim to the epoch. The caller also claims whatever is still
  * free, so a sleeping or descheduled worker delays nothing. A successful claim proves that the job is still open.
+ * Cores differ in speed, so the end of a long part is cut into pieces, which a thread that is done early may take.
  * A caller that finds the pool busy runs its program alone. A team does the same on threads that OpenMP lends it.
  */
 #include "pool.h"
@@ -21,7 +22,12 @@
 enum {
     TURNS_PER_YIELD = 256,
     /* Long enough to span the Python between two steps of a training loop. */
-    TURNS_BEFORE_SLEEP = 16384
+    TURNS_BEFORE_SLEEP = 16384,
+    /* A piece is a sixteenth of a part. Each may pack a panel again, so a part has few, and a short part none. */
+    SHARES_OF_A_PART = 16,
+    MOST_PIECES = 4,
+    /* A part gets a piece for so many of the smallest parts that are worth making. */
+    LEAST_PARTS_PER_PIECE = 8
 };
 
 static inline uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
@@ -59,18 +65,39 @@ static bool sleep_until_woken(struct pool *pool, uint64_t seen) {
     return !is_stopping;
 }
 
+/* Runs the shares of a part from `first` up to `end`. */
+static void run_shares(struct pool *pool, uint64_t part, uint64_t first, uint64_t end, void *scratch) {
+    const struct step *step = pool->step;
+    uint64_t shares = smaller(step->parts, pool->threads) * SHARES_OF_A_PART, before = part * SHARES_OF_A_PART;
+    uint64_t first_task = step->tasks * (before + first) / shares, end_task = step->tasks * (before + end) / shares;
+    if (first_task < end_task) step->kernel(pool->bases, step->references, first_task, end_task, scratch);
+}
+
+/* Runs pieces of a part until none is left. Returns whether it got any. */
+static bool take_pieces(struct pool *pool, uint64_t part, void *scratch) {
+    _Atomic uint64_t *pieces = &pool->members[part].pieces;
+    for (bool got_any = false;;) {
+        uint64_t left = atomic_load(pieces);
+        if (!left) return got_any;
+        if (!atomic_compare_exchange_strong(pieces, &left, left - 1)) continue;
+        run_shares(pool, part, SHARES_OF_A_PART - left, SHARES_OF_A_PART - left + 1, scratch);
+        got_any = true;
+    }
+}
+
 /* Runs one part of the job of `epoch`, unless another thread has claimed it. */
 static void take_part(struct pool *pool, uint64_t number, uint64_t epoch, void *scratch) {
     uint64_t previous = epoch - 1;
     if (!atomic_compare_exchange_strong_explicit(&pool->members[number].claim, &previous, epoch, memory_order_acq_rel,
                                                  memory_order_acquire))
         return;
-    const struct step *step = pool->step;
-    uint64_t parts = smaller(step->parts, pool->threads);
-    if (number < parts) {
-        uint64_t before = step->tasks * number;
-        step->kernel(pool->bases, step->references, before / parts, (before + step->tasks) / parts, scratch);
-    }
+    uint64_t threads = pool->threads, parts = pool->step->parts;
+    uint64_t pieces = smaller(parts / threads / LEAST_PARTS_PER_PIECE, MOST_PIECES);
+    if (pieces) atomic_store(&pool->members[number].pieces, pieces);
+    if (number < parts) run_shares(pool, number, 0, SHARES_OF_A_PART - pieces, scratch);
+    /* The job stays open until this part is counted. The search ends at the first other part that needs no help. */
+    for (uint64_t ahead = 0; pieces && ahead < threads; ahead++)
+        if (!take_pieces(pool, (number + ahead) % threads, scratch) && ahead) break;
     atomic_fetch_add_explicit(&pool->parts_done, 1, memory_order_acq_rel);
 }
 
