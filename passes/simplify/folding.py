@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from gradkiln.ir.graph import Symbol, Value
 from gradkiln.ir.interpreter import evaluate
 from gradkiln.ir.op import Op
+from gradkiln.ir.ops import OPS
+from gradkiln.ir.ops.products import WORD_BYTES
 from gradkiln.ir.sizes import is_symbolic
 from gradkiln.ir.traits import Fusion
 from gradkiln.ir.types import Array, TensorType
@@ -59,6 +61,8 @@ def can_fold(op: Op, operands: Sequence[Symbol], type: TensorType) -> bool:
     widens = any(x.dtype.is_compact and x.dtype.itemsize < type.dtype.itemsize for x in operands)
     if widens and type.nbytes > _WIDENED_BYTES:
         return False
-    kept = _FOLD_GROWTH * limit if op.fusion is Fusion.GEMM else limit
+    # Padding each row to whole words, as products read them, at worst gives every element a word.
+    pads = op is OPS["update"] and type.dtype.is_compact and operands[0].value.traits.is_fill
+    kept = limit * (_FOLD_GROWTH if op.fusion is Fusion.GEMM else WORD_BYTES // type.dtype.itemsize if pads else 1)
     read = _FOLD_GROWTH * limit if op.is_reduction else kept
     return type.numel <= max(kept, _FOLD_LIMIT) and all(x.type.numel <= max(read, _FOLD_LIMIT) for x in operands)

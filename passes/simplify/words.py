@@ -8,13 +8,10 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from gradkiln.ir.graph import Symbol
 from gradkiln.ir.layout import Layout, coalesce, compose, dense, inverse_order, memory_order, replaced
-from gradkiln.ir.ops.movement import strided
 from gradkiln.ir.ops.products import PANEL_WIDTHS, WORD_BYTES, panel_width
-from gradkiln.ir.sizes import Dim, exact_quotient, is_symbolic, possible, provable
+from gradkiln.ir.sizes import Dim, exact_quotient, possible, provable
 from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.types import TensorType
 from gradkiln.passes.simplify import split_k
@@ -49,13 +46,8 @@ def _padded(x: Symbol, axis: int) -> Symbol:
         return x
     order = memory_order(source_of(x)[1])
     x, place = x.permute(order), order.index(axis)
-    type, (root, layout) = TensorType(x.dtype, replaced(x.shape, place, size)), x.value.source()
+    type = TensorType(x.dtype, replaced(x.shape, place, size))
     region = dense(type.shape).sliced(place, 0, x.shape[place])
-    if root.node and x.is_constant and not is_symbolic(layout) and x.type.numel <= root.type.numel:
-        # Constant folding would not let a weight grow.
-        array = np.zeros(type.shape, x.dtype.numpy)
-        strided(array, region)[...] = strided(np.ascontiguousarray(root.node.attrs["value"]), layout)
-        return x.create("constant", type, value=array).permute(inverse_order(order))
     return x.full(0, type).apply("update", x, layout=region).permute(inverse_order(order))
 
 
