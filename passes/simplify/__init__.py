@@ -22,12 +22,12 @@ from gradkiln.passes.simplify.products import Panels, ragged_columns, transposed
 from gradkiln.passes.simplify.rewriter import Rewriter
 from gradkiln.passes.simplify.split_k import ragged_rows
 from gradkiln.passes.simplify.stacking import Stacks
-from gradkiln.passes.simplify.word_panels import WordPanels
+from gradkiln.passes.simplify.word_panels import WordPanels, tied_products
 
 
 def _decomposed(graph: Graph) -> Graph:
     rewriter = Absorber(graph)
-    narrow_products = NarrowProducts(graph, rewriter.symbols, rewriter.uses)
+    narrow_products = NarrowProducts(rewriter)
 
     def rule(node: Node, operands: list[Symbol]) -> Sequence[Symbol] | None:
         if result := narrow_products.emit(node, operands):
@@ -46,7 +46,8 @@ def _arranged(graph: Graph) -> Graph:
 
     def rule(node: Node, operands: list[Symbol]) -> Sequence[Symbol] | None:
         if node.op is OPS["contract"]:
-            return [stacks.contract(node, *operands) or panels.contract(node, *operands)]
+            product = word_panels.word_contract(node, operands[0]) or stacks.contract(node, *operands)
+            return [product or panels.contract(node, *operands)]
         if node.op is OPS["decoding_contract"]:
             return word_panels.contract(node, operands)
         if node.op is OPS["gather"]:
@@ -60,5 +61,7 @@ def _arranged(graph: Graph) -> Graph:
 def simplify(graph: Graph) -> Graph:
     """Return an equivalent graph of fewer and simpler nodes."""
     graph = _decomposed(graph.without_dead_code())
-    graph = _arranged(peel(graph, ragged_columns(graph)))
+    # Panels that are shared with a gather are padded instead.
+    tied = tied_products(graph)
+    graph = _arranged(peel(graph, {node: rest for node, rest in ragged_columns(graph).items() if node not in tied}))
     return peel(graph, ragged_rows(graph))

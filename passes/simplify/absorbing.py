@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from gradkiln.ir.domain import Domain
-from gradkiln.ir.graph import Builder, Graph, Symbol, Value
-from gradkiln.ir.layout import Layout, broadcast_shapes, coalesce, dense, inverse_order, is_reshape, reshape
+from gradkiln.ir.graph import Builder, Graph, Symbol
+from gradkiln.ir.layout import Layout, broadcast_shapes, coalesce, dense, inverse_order, reshape
 from gradkiln.ir.op import Op
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.ops.decoding import LONGEST_GROUP, Operands
@@ -22,8 +21,8 @@ from gradkiln.ir.ops.movement import strided
 from gradkiln.ir.ops.products import WORD_BYTES
 from gradkiln.ir.ops.quantization import block_of, unpacked
 from gradkiln.ir.sizes import Dim, is_symbolic, possible
-from gradkiln.ir.types import F32, I8, I32, U8, Shape, TensorType
-from gradkiln.passes.simplify.encodings import Encoding
+from gradkiln.ir.types import I8, I32, Shape, TensorType
+from gradkiln.passes.simplify.encodings import Encoding, Encodings
 from gradkiln.passes.simplify.folding import static_array
 from gradkiln.passes.simplify.movement import fill_of, source_of
 from gradkiln.passes.simplify.rewriter import Rewriter
@@ -78,9 +77,7 @@ class Absorber(Rewriter):
 
     def __init__(self, old: Graph) -> None:
         super().__init__(old)
-        self._encodings: dict[Value, Encoding] = {}
-        # The results of `fake_quantize`, whose codes are never -128.
-        self._rounded: set[Value] = set()
+        self.encodings = Encodings()
 
     def _rewrite(self, op: Op, operands: Sequence[Symbol], attrs: Mapping[str, Any]) -> Any:
         if op is OPS["contract"]:
@@ -94,42 +91,24 @@ class Absorber(Rewriter):
         if op is OPS["gather"] and (rows := self._gather(operands[0], operands[1], attrs["axis"])):
             return rows
         result = super()._rewrite(op, operands, attrs)
-        if op is OPS["fake_quantize"] and not result.value.source()[0].traits.is_static:
-            self._rounded.add(result.value.source()[0])
-        elif encoding := self._encoding(op, operands, attrs):
+        if op is OPS["fake_quantize"]:
+            if not result.value.source()[0].traits.is_static and (encoding := self.encodings.of(result)):
+                self.encodings.note(result, encoding._replace(is_rounded=True))
+        elif encoding := self.encodings.decoded_by(op, operands, attrs):
             # The plain op, if it has no simpler form, is appended here so that it can be remembered.
             result = result or Builder.emit(self, op, operands, attrs)[0]
-            root, layout = result.value.source()
-            if is_reshape(layout, root.type.numel):
-                self._encodings[root] = encoding
+            self.encodings.note(result, encoding)
         return result
 
-    def _encoding(self, op: Op, operands: Sequence[Symbol], attrs: Mapping[str, Any]) -> Encoding | None:
-        """Return how an op's result is encoded. `codes.float() * scales` counts as `dequantize`, for constant codes."""
-        if op is OPS["dequantize"] and operands[0].dtype is not I32:
-            shape = op.result_types([x.type for x in operands], attrs)[0].shape
-            return Encoding(shape, operands[0], attrs["bits"], *operands[1:])
-        if op is OPS["cast"] and attrs["dtype"] is F32:
-            (x,) = operands
-            if x.dtype.is_narrow:
-                return Encoding(x.shape, x, bits=16)
-            if x.dtype in (I8, U8) and x.is_constant:
-                ones = (1,) * len(x.shape)
-                return Encoding(x.shape, x, 8, x.full(1, TensorType(F32, ones)), x.full(0, TensorType(x.dtype, ones)))
-        for x, factor in itertools.permutations(operands) if op is OPS["mul"] else ():
-            (root, layout), (scales, spread) = x.value.source(), source_of(factor)
-            is_cast = root.node and root.node.op is OPS["cast"] and root.node.inputs[0].type.dtype in (I8, U8)
-            codes = self._encodings.get(root) if is_cast else None
-            if codes and is_reshape(layout, root.type.numel) and not is_symbolic(spread):
-                zeros = x.full(0, TensorType(codes.data.dtype, (1,) * len(x.shape)))
-                return Encoding(x.shape, codes.data.reshape(x.shape), 8, scales.view(spread.without_repeats()), zeros)
-        return None
+    def _rounded(self, x: Symbol) -> Encoding | None:
+        """Return the encoding of what `x` is a view of, if that is activations that are rounded to int8."""
+        encoding = self.encodings.behind(x)
+        return encoding if encoding and encoding.is_rounded else None
 
     def _weight(self, x: Symbol) -> Encoding | None:
         """Return the encoding of what `x` is a view of, if that is a narrow constant or input of fixed sizes."""
-        root = x.value.source()[0]
-        encoding = self._encodings.get(root)
-        if not encoding or is_symbolic(encoding.shape) or root.type.is_empty:
+        encoding = self.encodings.behind(x)
+        if not encoding or is_symbolic(encoding.shape) or encoding.data.type.is_empty:
             return None
         data = encoding.data.value.source()[0]
         return encoding if data.node is None or data.traits.is_constant else None
@@ -159,7 +138,7 @@ class Absorber(Rewriter):
     def _product(self, x: Symbol, w: Symbol, depth: int) -> Symbol | None:
         """Return the contraction as one that decodes `w`, if that is a narrow matrix."""
         weight, (root, a), b = self._weight(w), x.value.source(), w.value.source()[1]
-        rounded = self._encodings.get(root) if root in self._rounded else None
+        rounded = self._rounded(x)
         if not weight or is_symbolic((a.shape[-depth:], b.strides, b.offset)) or (w.is_constant and not rounded):
             return None
         rank = len(x.shape) - depth
@@ -196,13 +175,12 @@ class Absorber(Rewriter):
         starts = (*coalesce(b.sliced(len(b.shape) - 1, 0, 1)).strides, b.offset)
         if is_symbolic((terms, starts)) or not 0 < row - terms < min(group, terms) or any(at % row for at in starts):
             return None
-        source, a = x.value.source()
-        rounded = self._encodings.get(source) if source in self._rounded else None
+        rounded, a = self._rounded(x), x.value.source()[1]
         if rounded and rounded.scales and (scales := rounded.by_group(rounded.scales, a)):
             zeros = x.full(0, TensorType(I8, (1,) * len(x.shape)))
-            x = _lengthened(rounded.data.view(a), row)
-            x = x.apply("dequantize", scales.reshape((*scales.shape, 1)), zeros, bits=8)
-            self._rounded.add(x.value.source()[0])
+            codes, scales = _lengthened(rounded.data.view(a), row), scales.reshape((*scales.shape, 1))
+            x = codes.apply("dequantize", scales, zeros, bits=8)
+            self.encodings.note(x, Encoding(x.shape, codes, 8, scales, zeros, is_rounded=True))
         else:
             x = _lengthened(x, row)
         return self._product(x, Symbol(self, root).view(b._replace(shape=(*b.shape[:-1], row))), depth)

@@ -1,4 +1,4 @@
-"""Finds the narrow data behind a value of the graph that is being simplified, and moves it as that value was moved."""
+"""Moves narrow data as the numbers that it encodes were moved, by views, padding and pooling."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import NamedTuple
 from gradkiln.ir.graph import Node, Symbol, Value
 from gradkiln.ir.layout import Layout, compose, dense
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.ops.quantization import symmetric_codes
 from gradkiln.ir.types import BF16, F32, I8, I32, U8, DType, TensorType, convert_scalar
+from gradkiln.passes.simplify.encodings import Encodings
 from gradkiln.passes.simplify.movement import fill_of, source_of
 
 # So many ops are followed back from a value. Each may have several operands.
@@ -77,10 +77,11 @@ def with_sign(codes: Symbol, dtype: DType) -> Symbol:
 
 
 class Tracer:
-    """Looks behind the values of an old graph. `symbols` stand for them in the new one, where its answers lie."""
+    """Follows values of an old graph back to those that have `encodings` in the new, where `symbols` stand for them."""
 
-    def __init__(self, symbols: Mapping[Value, Symbol]) -> None:
+    def __init__(self, symbols: Mapping[Value, Symbol], encodings: Encodings) -> None:
         self._symbols = symbols
+        self._encodings = encodings
 
     def bfloat16(self, value: Value, reach: int = _REACH) -> Symbol | None:
         """Return a float32 value as the bfloat16 from which it was widened."""
@@ -88,8 +89,8 @@ class Tracer:
         if node and node.op.is_view and reach:
             source = self.bfloat16(node.inputs[0], reach - 1)
             return source and source.view(node.attrs["layout"])
-        is_widened = node and node.op is OPS["cast"] and node.inputs[0].type.dtype is BF16
-        return self._symbols[node.inputs[0]] if node and is_widened and value.type.dtype is F32 else None
+        encoding = self._encodings.of(self._symbols[value])
+        return encoding.data if encoding and encoding.data.dtype is BF16 else None
 
     def codes(self, value: Value, dtype: DType) -> Codes | None:
         """Return a value as bytes of `dtype`, if it comes from bytes of either sign."""
@@ -104,20 +105,17 @@ class Tracer:
             return source and source.view(node.attrs.get("layout", dense(value.type.shape)))
         if node.op is OPS["update"]:
             return self._padded(node, dtype, reach - 1)
-        found = self._centred(node, reach - 1) if value.type.dtype is I32 else self._dequantized(node)
+        found = self._centred(node, reach - 1) if value.type.dtype is I32 else self._dequantized(value)
         if not found or not dtype:
             return found
         return Codes(with_sign(found.codes, dtype), _compact(with_sign(found.zeros, dtype)), found.scales)
 
-    def _dequantized(self, node: Node) -> Codes | None:
-        if node.op is OPS["fake_quantize"]:
-            if node.attrs["group"] != node.types[0].shape[node.attrs["axis"]]:
-                return None
-            codes, scales, zeros = symmetric_codes(self._symbols[node.inputs[0]], **node.attrs)
-        elif node.op is OPS["dequantize"] and node.attrs["bits"] == 8:
-            codes, scales, zeros = (self._symbols[value] for value in node.inputs)
-        else:
+    def _dequantized(self, value: Value) -> Codes | None:
+        """Return the encoding of a value, if it is bytes whose scales and zero points broadcast."""
+        encoding = self._encodings.of(self._symbols[value])
+        if not encoding or encoding.bits != 8 or not encoding.scales or not encoding.zeros:
             return None
+        codes, scales, zeros = encoding.data, encoding.scales, encoding.zeros
         sizes = (pair for table in (scales, zeros) for pair in zip(table.shape, codes.shape, strict=True))
         if not all(count in (1, size) for count, size in sizes):
             return None
@@ -174,9 +172,9 @@ class Tracer:
                 tables = x.full(scale, TensorType(F32, ones)), x.full(zero, TensorType(zeros.dtype, ones))
                 return x.apply("quantize", *tables) if number == number else None
             if source and source.op is OPS["dequantize"] and not value.type.is_empty:
-                found = self._dequantized(source)
+                found = self.codes(value, zeros.dtype)
                 is_alike = found and found.scales and (fill_of(found.scales), fill_of(found.zeros)) == (scale, zero)
-                return found.codes if found and is_alike and found.codes.dtype is zeros.dtype else None
+                return found.codes if found and is_alike else None
             if source and reach and source.op is OPS["relu"]:
                 codes = codes_of(source.inputs[0], reach - 1)
                 return codes and codes.zip("maximum", zero)

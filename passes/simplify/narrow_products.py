@@ -12,15 +12,16 @@ x86 multiplies them. Other targets adapt within the microkernel, so that packed 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from gradkiln.ir.graph import Graph, Node, Symbol, Value
+from gradkiln.ir.graph import Node, Symbol
 from gradkiln.ir.op import Op
 from gradkiln.ir.ops import OPS, channels_last, winograd
 from gradkiln.ir.ops.channels_last import Windows
 from gradkiln.ir.ops.products import as_columns, as_rows
 from gradkiln.ir.sizes import Dim, possible
 from gradkiln.ir.types import F32, I8, I32, U8, Shape
+from gradkiln.passes.simplify.absorbing import Absorber
 from gradkiln.passes.simplify.codes import Codes, Tracer, with_sign
 from gradkiln.passes.simplify.movement import fill_of
 from gradkiln.passes.simplify.requantizing import Requantized
@@ -56,22 +57,12 @@ def _windows(node: Node) -> Windows:
     return Windows(*(node.attrs[name] for name in Windows._fields))
 
 
-def _first_operand(value: Value, op: str) -> Value | None:
-    """Return the first operand of the `op` of whose result a value is a view."""
-    while value.node and value.node.op.is_view:
-        value = value.node.inputs[0]
-    return value.node.inputs[0].source()[0] if value.node and value.node.op is OPS[op] else None
-
-
 class NarrowProducts:
-    """The rules for one graph, whose values `symbols` stand for. `uses` counts the readers of each."""
+    """The rules for the graph that an absorber rewrites."""
 
-    def __init__(self, graph: Graph, symbols: Mapping[Value, Symbol], uses: Mapping[Value, int]) -> None:
-        gathers = (node for node in graph.nodes if node.op is OPS["gather"])
-        self._tables = {_first_operand(node.inputs[0], "dequantize") for node in gathers} - {None}
-        self._symbols = symbols
-        self._uses = uses
-        self._tracer = Tracer(symbols)
+    def __init__(self, absorber: Absorber) -> None:
+        self._symbols, self._uses = absorber.symbols, absorber.uses
+        self._tracer = Tracer(absorber.symbols, absorber.encodings)
         self._requantized: dict[Node, Requantized] = {}
         # The products that became integer ones.
         self._of_bytes: set[Node] = set()
@@ -175,10 +166,6 @@ class NarrowProducts:
         return (a, b) if a and b else None
 
     def _integer_matmul(self, node: Node) -> Symbol | None:
-        left, right = node.inputs
-        if _first_operand(left, "fake_quantize") and _first_operand(right, "dequantize") in self._tables:
-            # A decoding contraction multiplies these as integers too, and shares its panels with the embedding.
-            return None
         operands, rank = self._bytes(node, node.inputs[0].type.shape[-1]), len(node.types[0].shape)
         if not operands:
             return None

@@ -2,7 +2,7 @@
 
 A panel has some columns' first words side by side, then their second, and so on. The scales go into panels too. If a
 gather reads the same constant, as an embedding that is tied to the last layer does, it reads the panels instead, so
-that the program keeps the weight only once.
+that the program keeps the weight only once. To that end a product in words gets such panels too.
 """
 
 from __future__ import annotations
@@ -18,11 +18,12 @@ from gradkiln.ir.layout import Layout, dense, inverse_order, is_reshape, replace
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.ops.decoding import named
 from gradkiln.ir.ops.movement import strided
-from gradkiln.ir.ops.products import PANEL_WIDTHS
+from gradkiln.ir.ops.products import PANEL_WIDTHS, WORD_BYTES, is_in_words
 from gradkiln.ir.sizes import is_symbolic
 from gradkiln.ir.types import I64, TensorType
 from gradkiln.passes.simplify.folding import static_array
 from gradkiln.passes.simplify.rewriter import Rewriter
+from gradkiln.passes.simplify.words import packed_product
 
 # With one row, a panel is the least that a thread can take. Of fewer than this, an odd one out is a long wait.
 _MANY_PANELS = 32
@@ -63,6 +64,25 @@ class _Packing(NamedTuple):
         return self.root.traits.is_constant and is_reshape(self.layout, self.root.type.numel)
 
 
+def tied_products(graph: Graph) -> dict[Node, _Packing]:
+    """Return the products in words whose weight is all of a constant that a gather reads too, with its packing."""
+    tables = {node.inputs[0].source()[0] for node in graph.nodes if node.op is OPS["gather"]}
+    tied = {}
+    for node in graph.nodes:
+        if node.op is not OPS["contract"] or node.attrs["depth"] != 1:
+            continue
+        (a, b), (root, layout) = (value.type for value in node.inputs), node.inputs[1].source()
+        if root not in tables or not is_in_words(a.dtype, b.dtype) or is_symbolic(layout):
+            continue
+        (*_, columns, terms), (*_, across, along) = layout.shape, layout.strides
+        unit = WORD_BYTES // b.dtype.itemsize
+        in_words = Layout((columns, terms // unit, unit), (across, along * unit, along), layout.offset)
+        packing = _Packing(root, in_words, _width(columns))
+        if packing.is_whole and in_words.numel == b.numel and a.shape[-2] == 1:
+            tied[node] = packing
+    return tied
+
+
 class WordPanels:
     """The panels of one graph's narrow constants."""
 
@@ -70,8 +90,9 @@ class WordPanels:
         self._rewriter = rewriter
         self._made: dict[_Packing, Symbol] = {}
         self._packings = {node: self._plan(node) for node in graph.nodes if node.op is OPS["decoding_contract"]}
-        every = (packing for packings in self._packings.values() for packing in packings.values())
-        self._whole = {packing.root: packing for packing in every if packing.is_whole}
+        self._tied = tied_products(graph)
+        decoded = (packing for packings in self._packings.values() for packing in packings.values())
+        self._whole = {packing.root: packing for packing in (*decoded, *self._tied.values()) if packing.is_whole}
 
     @staticmethod
     def _plan(node: Node) -> dict[int, _Packing]:
@@ -120,6 +141,17 @@ class WordPanels:
         first, *rest = (in_panels(position, x) for position, x in enumerate(operands))
         product = first.apply("decoding_contract", *rest, **node.attrs)
         return [product.reshape((*rows, count * width)).narrow(axis, 0, columns)]
+
+    def word_contract(self, node: Node, a: Symbol) -> Symbol | None:
+        """Emit a product in words over panels, if it is one of the `tied_products`."""
+        if node not in self._tied:
+            return None
+        *rows, columns = node.types[0].shape
+        panels = self._panels(self._tied[node]).permute((0, 2, 1, 3))
+        count, width, *_ = panels.shape
+        a = a.reshape((*a.shape[:-1], 1, a.shape[-1]))
+        product = packed_product(a, panels.reshape((*(1 for _ in rows), *panels.shape)))
+        return product.reshape((*rows, count * width)).narrow(len(rows), 0, columns)
 
     def gather(self, node: Node, operands: Sequence[Symbol]) -> list[Symbol] | None:
         """Emit a gather of rows from the panels of its source, if that has any."""

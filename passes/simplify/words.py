@@ -145,3 +145,9 @@ def word_product(a: Symbol, b: Symbol, depth: int, *, is_reused: bool = False) -
         axis = next((axis for axis in rows if strides[axis] == 1), -1)
         a, b = (a.apply("copy", why=_WHY), b) if axis < 0 else _in_panels(a, b, range(axis, axis + 1))
     return split_k.contract(a, b, depth + 1)
+
+
+def packed_product(a: Symbol, panels: Symbol) -> Symbol:
+    """Contract the last axis of `a` with an operand that lies in panels, and ends in its words and their terms."""
+    a, is_ready = _in_words(a, len(a.shape) - 1)
+    return split_k.contract(a if is_ready else a.apply("copy", why=_WHY), panels, 2)

@@ -44,7 +44,7 @@ def convolved(x, filters):
 def tied(x, weight):
     """Some indices lie beyond each end of the table."""
     rows = (x.narrow(1, 0, 1) * 150).cast(I64).broadcast((x.shape[0], weight.shape[1]))
-    return weight.apply("gather", rows, axis=0) @ weight.transposed()
+    return (weight.apply("gather", rows, axis=0) * 2) @ weight.transposed()
 
 
 def unpadded(x):

@@ -21,7 +21,7 @@ from gradkiln.ir.ops import OPS
 from gradkiln.ir.parser import parse_graph
 from gradkiln.ir.printer import format_graph
 from gradkiln.ir.sizes import SizeSymbol, size_of, symbols_of, value_at
-from gradkiln.ir.types import BF16, F32, I8, I32, U8, TensorType
+from gradkiln.ir.types import BF16, F32, I8, I32, I64, U8, TensorType
 from gradkiln.ir.verifier import verify
 from gradkiln.passes.pipeline import run_passes
 from gradkiln.passes.simplify import split_k
@@ -292,13 +292,34 @@ def test_a_row_that_is_not_finite_spoils_its_results_alone():
     assert factors(program.check(x @ program.operand("dequantize", (16, 8), 1), sizes=[0])) == [{U8, I8}]
 
 
-def test_a_weight_that_is_an_embedding_too_is_kept_once():
+@pytest.mark.parametrize(
+    ("kind", "rows", "entries"),
+    [("bfloat16", 5, 256), ("bfloat16", size_of(N), 250), ("dequantize", size_of(N), 250)],
+    ids=str,
+)
+def test_a_product_in_words_shares_its_panels_with_an_embedding(kind, rows, entries):
+    program = Program()
+    if kind == "bfloat16":
+        table = program.numbers((entries, 64), BF16, frozen=True).cast(F32)
+    else:
+        codes = program.codes(I8, (entries, 64), frozen=True)
+        table = codes.apply("dequantize", program.scales((entries, 1)), codes.full(0, TensorType(I8, (1, 1))), bits=8)
+    program.has_weight = True
+    index = program.tensor(I64, (rows, 1), lambda shape: program.rng.integers(-9, entries + 9, shape))
+    looked_up = table.apply("gather", index.broadcast((rows, 64)), axis=0)
+    graph = program.check(looked_up, program.operand(kind, (rows, 64), 0) @ table.transposed())
+    large = [node.types[0].numel for node in graph.nodes if node.op.is_constant and node.types[0].numel > entries * 32]
+    assert factors(graph) == [KINDS[kind]] and large == [256 * 64]
+
+
+@pytest.mark.parametrize(("scheme", "itemsize"), [("int8", 1), (None, 2)])
+def test_a_weight_that_is_an_embedding_too_is_kept_once(scheme, itemsize):
     model = nn.Sequential(nn.Embedding(256, 64), nn.Linear(64, 256, bias=False))
     model[1].weight = model[0].weight
-    small = gk.compile(gk.quantize(model, "int8", "int8", group_size=None), freeze=True)
+    small = gk.quantize(model, scheme, "int8", group_size=None) if scheme else model.bfloat16()
     with gk.no_grad():
-        graph = plan(small, gk.arange(5))
-    assert sum(node.types[0].nbytes for node in graph.nodes if node.op.is_constant) < 1.2 * 256 * 64
+        graph = plan(gk.compile(small, freeze=True), gk.arange(5))
+    assert sum(node.types[0].nbytes for node in graph.nodes if node.op.is_constant) < 1.2 * 256 * 64 * itemsize
 
 
 def test_simplifying_again_leaves_a_product_in_words():
