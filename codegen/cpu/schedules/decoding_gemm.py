@@ -27,14 +27,14 @@ from gradkiln.codegen.cpu.pointer import CACHE_LINE, Pointer, StridedMatrix
 from gradkiln.codegen.cpu.schedules.decoding_kernels import Block, Rows, Words, decode_panel, multiply_block
 from gradkiln.codegen.cpu.schedules.gemm_plan import MAX_KC, Dimension, KBlocking, plan_gemm
 from gradkiln.codegen.cpu.schedules.gemm_tiles import Tile, TileLoops
-from gradkiln.codegen.cpu.schedules.microkernel import Microkernel, call_microkernel
+from gradkiln.codegen.cpu.schedules.microkernel import Microkernel, Prefetch, call_microkernel
 from gradkiln.codegen.cpu.schedules.packing import Panel, pack
 from gradkiln.codegen.loops.builder import unravel
 from gradkiln.codegen.loops.kernel import Decoding, Gemm, Table
 from gradkiln.codegen.loops.scalar import cast
 from gradkiln.codegen.loops.tiling import block_lengths, ceil_div
 from gradkiln.ir.ops.products import WORD_BYTES
-from gradkiln.ir.sizes import Dim, is_symbolic, possible, upper_bound
+from gradkiln.ir.sizes import Dim, is_symbolic, maximum, possible, upper_bound
 from gradkiln.ir.types import F32, I32
 
 # Up to so many rows decode in registers.
@@ -136,8 +136,8 @@ class _DecodingEmitter(TileLoops):
                         multiply_block(streamed, a, self.rows, sums, rows, self.heights(few), k_number > 0)
                 if possible(all_rows > few):
                     with fn.when(is_many):
-                        self.prefetch_share(following, index, count)
-                        self.multiply_decoded(block, a, sums, rows, k_number > 0)
+                        prefetch = self.prefetch(following, index, count)
+                        self.multiply_decoded(block, a, sums, rows, k_number > 0, prefetch)
                 with fn.when(k_number.eq(plan.k.blocks - 1)):
                     end_column = place.first_column + place.columns
                     self.epilogue(Tile(point, first_row, rows, place.first_column, end_column), sums)
@@ -178,6 +178,19 @@ class _DecodingEmitter(TileLoops):
                 (upcoming + column * stride).prefetch()
                 yield column, (start + column * stride).load_strided(stride, tile.lanes, mask)
 
+    def prefetch(self, place: _Place, index: Vec, count: Vec) -> Prefetch | None:
+        """Leave a tile's share of a block for the microkernel to prefetch, if it can, and otherwise prefetch it now.
+
+        Asked for at once, the lines fill the core's queue of misses, and the arithmetic waits behind them.
+        """
+        plan, words = self.plan, self.words
+        if words.for_integers or not self.is_in_place or self.word_stride != plan.tile.nr:
+            self.prefetch_share(place, index, count)
+            return None
+        step = (plan.tile.nr - 1) // (words.steps * maximum(plan.tiles_per_block, 1)) + 1
+        start = self.words_at(place) + index * (step * words.steps * plan.k.kc)
+        return Prefetch(start, step, (step - 1) // (CACHE_LINE // WORD_BYTES) + 1)
+
     def prefetch_share(self, place: _Place, index: Vec, count: Vec) -> None:
         """Prefetch the share of a block that falls to one of `count` tiles. The block is runs of adjacent words."""
         fn, rows, start = self.fn, place.groups * self.words.per_group, self.words_at(place)
@@ -189,7 +202,9 @@ class _DecodingEmitter(TileLoops):
         with fn.loop(index * share, end) as run, fn.loop(0, length, CACHE_LINE // WORD_BYTES) as word:
             (start + (run * stride + word)).prefetch()
 
-    def multiply_decoded(self, block: Block, a: list[Pointer], sums: Pointer, rows: Vec, accumulate: Vec) -> None:
+    def multiply_decoded(
+        self, block: Block, a: list[Pointer], sums: Pointer, rows: Vec, accumulate: Vec, prefetch: Prefetch | None
+    ) -> None:
         """Emit the product of a tile with the decoded panel."""
         tile, heights = self.plan.tile, self.heights(self.plan.tile.mr)
         if self.words.for_integers:
@@ -200,4 +215,4 @@ class _DecodingEmitter(TileLoops):
         operands = a[0], self.decoded, sums, block.groups * math.prod((self.words.per_group, self.words.steps))
         for height in heights:
             with self.fn.when(rows.eq(height)):
-                call_microkernel(kernel.with_rows(height), *operands, accumulate)
+                call_microkernel(kernel.with_rows(height), *operands, accumulate, prefetch)
