@@ -170,3 +170,23 @@ def test_attention_and_its_gradients(heads, queries, keys, width, value_width, c
 
     with hardened():
         assert_same(gk.compile(run)(), run())
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "causal", "mask_rows", "dtype"),
+    [(70, 301, False, 70, gk.float32), (41, 141, True, 1, gk.float64), (20, 45, False, 20, gk.float64)],
+)
+@pytest.mark.table
+def test_attention_whose_last_keys_are_hidden(queries, keys, causal, mask_rows, dtype):
+    ends = gk.tensor([0, 1, 16, 17, 33, keys // 2, keys - 1, keys])
+    # Only one query sees the last visible key, and with many queries the first block sees fewer than the second.
+    limits = ends[:, None, None] - (gk.arange(mask_rows).flip(0)[:, None] * 7) % 40
+    mask = gk.where(gk.arange(keys) < limits, gk.randn(len(ends), mask_rows, keys, dtype=dtype), -np.inf)
+    mask = mask.mT.contiguous().mT if keys < 100 else mask
+    q, k, v = (gk.randn(len(ends), rows, 24, dtype=dtype) for rows in (queries, keys, keys))
+
+    def run():
+        return with_gradients(lambda *qkv: F.scaled_dot_product_attention(*qkv, mask, is_causal=causal), q, k, v)
+
+    with hardened():
+        assert_same(gk.compile(run)(), run())

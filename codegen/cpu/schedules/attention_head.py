@@ -30,6 +30,8 @@ from gradkiln.ir.types import BOOL
 
 _QUERY_BLOCK_SIZES = (16, 32, 48, 64)
 _KEY_BLOCK_SIZE = 128
+# Hidden keys are left out so many at a time. That divides every block, and keeps the heights of tiles few.
+_KEY_STEP = 16
 # A microkernel with code for every height grows with the square of its rows.
 _MOST_VARYING_ROWS = 8
 # The scores of so few queries are quicker as dot products, which pack nothing.
@@ -79,6 +81,11 @@ class Block(NamedTuple):
         """Return the block of `size`, or of what remains of `total`."""
         lengths = [] if is_symbolic((total, size)) else block_lengths(total, size)
         return Block(first, (total - first).at_most(size), upper_bound(size), lengths)
+
+    def ending_by(self, end: Vec, step: int) -> Block:
+        """Return the block without what lies from `end` on. If that cuts it, a multiple of `step` remains."""
+        lengths = sorted({*self.possible_lengths, *range(step, max(self.possible_lengths, default=0), step)})
+        return self._replace(length=(end - self.first).at_most(self.length), possible_lengths=lengths)
 
 
 class Head:
@@ -217,14 +224,39 @@ class Head:
         with fn.when_at_most(most_by_dots + 1, attention.queries):
             self.matmul(k, q_transposed, self.scores, m=keys, n=queries.width, k=attention.head_dim)
 
+    def end_of_visible_keys(self, queries: Block) -> Vec:
+        """Leave out the last keys if the bias hides them from all the queries, as with padding or an unused cache."""
+        fn, lanes, bias = self.fn, self.register_lanes, self.bias
+        count = fn.integer(self.attention.keys)
+        if not bias:
+            return count
+        # The search goes back a vector at a time. The first keys stay, so that the results are written.
+        end, is_found = (
+            fn.variable(fn.integer(round_up(self.attention.keys, lanes))),
+            fn.variable(fn.constant(False, BOOL)),
+        )
+        with fn.repeat(lambda: ~is_found.get() & (end.get() > _KEY_STEP)):
+            key = end.get() - lanes
+            exists = fn.first_lanes((count - key).at_most(lanes), lanes)
+            is_visible = fn.variable(exists.like(False))
+            with fn.loop(0, queries.length if moves(bias.row_stride) else 1) as query:
+                start = bias.row(queries.first + query) + key * bias.column_stride
+                is_visible.set(is_visible.get() | ~start.load_strided(bias.column_stride, lanes, exists).eq(-math.inf))
+            is_found.set((is_visible.get() & exists).any())
+            end.set(is_found.get().select(end.get(), key))
+        return ((end.get() + (_KEY_STEP - 1)) & -_KEY_STEP).at_most(count)
+
     @contextmanager
     def key_blocks(self, queries: Block) -> Iterator[Block]:
         """Loop over the blocks of keys that the queries can see. Within it, `scores` holds K Q^T for the two blocks."""
         attention = self.attention
         q_transposed = self.pack_transposed(self.q, queries, attention.head_dim, self._packed_q.start)
-        end = (queries.first + self.query_block_size).at_most(attention.keys) if attention.causal else attention.keys
+        visible = self.end_of_visible_keys(queries)
+        end = (queries.first + self.query_block_size).at_most(visible) if attention.causal else visible
         with self.fn.loop(0, end, self.key_block_size) as first:
             keys = Block.starting_at(first, self.key_block_size, attention.keys)
+            if self.bias:
+                keys = keys.ending_by(visible, _KEY_STEP)
             self._multiply_scores(queries, keys, q_transposed)
             if self.bias and moves(self.bias.row_stride):
                 bias = self.bias.transposed().from_row(first).transposed()

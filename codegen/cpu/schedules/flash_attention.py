@@ -5,7 +5,8 @@ order of the forward loops and the single division at their end, Dao, "FlashAtte
 `_Backward` sketch their loop nests.
 
 Products run on the GEMM microkernel. Softmax is vectorised along the queries, as `attention_head.py` explains.
-Blocks that a causal mask hides are skipped. `_Decoding` serves a symbolic number of queries that turns out tiny.
+Blocks that a causal mask hides are skipped, and so are the last keys if the bias hides them from a whole block of
+queries. `_Decoding` serves a symbolic number of queries that turns out tiny.
 While either pass takes exponentials, it prefetches the next head and the next block of keys.
 """
 
@@ -192,28 +193,13 @@ class _Decoding(_Forward):
     def visit_keys(self) -> None:
         head = self.head
         scores = head.allocate(FEW_QUERIES, _DECODING_BLOCK_SIZE)
-        end = self.end_of_visible_keys()
+        end = head.end_of_visible_keys(self.queries)
         with head.fn.loop(0, end, _DECODING_BLOCK_SIZE) as first:
             keys = Block(first, (end - first).at_most(_DECODING_BLOCK_SIZE), _DECODING_BLOCK_SIZE, [])
             head.dot_products(head.q, head.k.from_row(first), scores, self.queries.length, keys.length)
             with head.fn.loop(0, self.queries.length) as query:
                 self.softmax_of_row(scores.row(query), keys, query)
             self.add_values(scores, keys)
-
-    def end_of_visible_keys(self) -> Vec:
-        """Leave out the last keys if the bias hides them from every query, as it does the unused part of a cache."""
-        head, fn, lanes = self.head, self.head.fn, self.head.register_lanes
-        count = fn.integer(head.attention.keys)
-        if not head.bias:
-            return count
-        # One key stays, so that the output is written.
-        end = fn.variable(fn.constant(1))
-        with fn.loop(0, count, lanes) as key, fn.loop(0, self.queries.length) as query:
-            exists = fn.first_lanes((count - key).at_most(lanes), lanes)
-            start = head.bias.row(self.queries.first + query) + key * head.bias.column_stride
-            is_hidden = start.load_strided(head.bias.column_stride, lanes, exists).eq(-math.inf)
-            end.set((exists & ~is_hidden).any().select(key + lanes, end.get()))
-        return end.get().at_most(count)
 
     def softmax_of_row(self, row: Pointer, keys: Block, query: Vec) -> None:
         """Turn one query's scores into P, and bring its m, l and factor up to date."""
