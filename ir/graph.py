@@ -97,6 +97,12 @@ class Value:
         """The line that made this value, if that is known."""
         return self.node.location if self.node else None
 
+    @property
+    def base(self) -> Value | None:
+        """The operand of which this value is a changed version, and whose memory it should take."""
+        bases = self.node.bases if self.node else ()
+        return bases[self.index] if self.index < len(bases) else None
+
     def source(self) -> tuple[Value, Layout]:
         """Return the value that this one is a view of, or else itself, and the positions that it shows."""
         if self.node and self.node.op.is_view:
@@ -148,6 +154,11 @@ class Node:
         for graph in self.subgraphs.values():
             found |= frozenset().union(*map(Node.mentioned_symbols, graph.nodes)).difference(graph.defined_symbols())
         return found
+
+    @property
+    def bases(self) -> tuple[Value, ...]:
+        """The first operands, of which the first results are changed versions."""
+        return self.inputs[: self.attrs["carried"] if self.op.is_control else int(self.op.overwrites_base)]
 
     @property
     def has_effect(self) -> bool:
@@ -339,6 +350,14 @@ class Builder:
             operands = [self.symbols[value] for value in node.inputs]
             results = rule(node, operands) if rule else None
             self.bind(node.outputs, self.emit(node.op, operands, node.attrs) if results is None else results)
+
+    def keep_plan(self) -> None:
+        """Give the new nodes and values the kernels and buffers of the old, which they match one for one."""
+        for old, new in zip(self.old.nodes, self.graph.nodes, strict=True):
+            new.kernel = old.kernel
+        for value, symbol in self.symbols.items():
+            symbol.value.buffer = value.buffer
+            symbol.value.is_stored, symbol.value.is_gradient = value.is_stored, value.is_gradient
 
     def finish(self) -> Graph:
         """Carry the outputs and writes over, and return the new graph."""

@@ -93,6 +93,18 @@ class OverHeads(Iteration):
         return [layout.permuted(range(len(shape))) for layout in attrs["layouts"]]
 
 
+class Once(Iteration):
+    """A branch or a loop: one point, within which its bodies do all the reading and writing."""
+
+    def shape(self, operands: Sequence[Shape], attrs: Attrs) -> Shape:
+        """Return no loops."""
+        return ()
+
+    def reads(self, shape: Shape, operands: Sequence[Layout], attrs: Attrs) -> list[Layout | None]:
+        """Return no accesses."""
+        return [None] * len(operands)
+
+
 class Gathering(Iteration):
     """One point for each index, which chooses the position in the source along `axis`."""
 

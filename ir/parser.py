@@ -152,6 +152,7 @@ class _Parser:
             if name in (*_ATTRIBUTES, "type", "value"):
                 raise IRError(f"{name} cannot be a subgraph")
             self.inner = _Parser(self.nesting + 1), application
+            self.inner[0].buffers = self.buffers
             application.attrs[name] = self.inner[0].graph
         else:
             self.add(*application)

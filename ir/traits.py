@@ -123,7 +123,7 @@ class Traits:
     @property
     def is_effect(self) -> bool:
         """Whether the op does more than give results, and so keeps its order and is never dead or repeated."""
-        return self.may_fail or self.is_collective
+        return self.may_fail or self.may_hang or self.is_collective
 
     @property
     def is_constant(self) -> bool:
@@ -214,6 +214,8 @@ class Kind(enum.Enum):
         is_collective=True, addressed=1, addresses_whole_buffers=True, works_in_place=True, is_exact=True
     )
     # A branch or a loop. Its bodies have kernels of their own.
-    CONTROL = Traits(is_control=True, addressed=_ALL_OPERANDS, addresses_whole_buffers=True, stores=True)
+    CONTROL = Traits(
+        is_control=True, iteration=loops.Once(), addressed=_ALL_OPERANDS, addresses_whole_buffers=True, stores=True
+    )
     # It stays whole through backward, and is then decomposed, so no kernel ever holds it.
     COMPOSITE = Traits()

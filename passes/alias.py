@@ -28,7 +28,7 @@ def _named(node: Node) -> str:
 class _Planner:
     """Walks the kernels in order and rebuilds them. Its tables are about the old graph's values."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, *, guards_inputs: bool) -> None:
         self.builder = Builder(graph)
         self.kernels = graph.kernels()
         self.kernel_count = 0
@@ -39,9 +39,9 @@ class _Planner:
             for node in nodes:
                 if node.kernel != index:
                     raise IRError("alias needs a fused graph")
-                if node.op.may_fail:
+                if guards_inputs and node.may_stop:
                     self.last_check = node
-                if node.op.is_collective:
+                if node.op.is_collective or node.op.is_control:
                     self.stored.update(node.outputs)
                 for root, _ in map(Value.source, node.inputs):
                     self.last_reader[root] = node
@@ -55,9 +55,9 @@ class _Planner:
             value = final.source()[0]
             while value.node and value not in self.destination:
                 self.destination[value] = target
-                if not value.node.op.overwrites_base:
+                if not value.base:
                     break
-                value = value.node.inputs[0].source()[0]
+                value = value.base.source()[0]
         # Why the new value of an input was not made in its memory.
         self.displaced: dict[Value, str] = {}
         self.occupant: dict[Buffer, Value] = {}
@@ -90,14 +90,15 @@ class _Planner:
         self.kernel_count += 1
         return result
 
-    def obstacle(self, buffer: Buffer, writer: Node, reads: dict[Value, list[_Read]]) -> str | None:
-        """Return why `writer` may not store its result in `buffer`, or None if it may."""
+    def obstacle(self, buffer: Buffer, result: Value, reads: dict[Value, list[_Read]]) -> str | None:
+        """Return why `result` may not be stored in `buffer`, or None if it may."""
+        writer = result.node
+        assert writer is not None and writer.kernel is not None
         old, now = self.occupant[buffer], writer.kernel
-        assert now is not None
         if buffer.role is Role.CONSTANT:
             return "the old value is a constant"
         if buffer.role is Role.INPUT:
-            target = self.destination.get(writer.outputs[0])
+            target = self.destination.get(result)
             if target is None or self.buffer_of(target) is not buffer:
                 return "the old value belongs to the caller"
             if (check := self.last_check) and now <= (check.kernel or 0):
@@ -109,6 +110,9 @@ class _Planner:
             return f"{_named(reader)} still reads the old value"
         if old.node and old.node.kernel == now:
             return "the kernel already stores another value there"
+        if writer.op.is_control:
+            others = [read for read in reads.get(old, ()) if not result.base or read.operand != result.index]
+            return f"{_named(writer)} also reads the old value" if others else None
         region = write_layout(writer)
         for read in reads.get(old, ()):
             if read.node is writer and read.operand == 0 and writer.op.works_in_place:
@@ -119,33 +123,32 @@ class _Planner:
                 return f"{_named(read.node)} reads the old value at other positions"
         return None
 
-    def choose(self, node: Node, reads: dict[Value, list[_Read]]) -> tuple[Buffer, Symbol | None]:
+    def choose(self, node: Node, result: Value, reads: dict[Value, list[_Read]]) -> tuple[Buffer, Symbol | None]:
         """Return the buffer for a node's result, and the copy that must stand in for its base, if any."""
-        result = node.outputs[0]
         fresh = Buffer(Role.TEMPORARY, result.type.nbytes)
-        if node.op.overwrites_base and not node.inputs[0].source()[0].traits.is_undefined:
-            base = self.symbol(node.inputs[0])
-            buffer = self.buffer_of(node.inputs[0].source()[0])
+        if result.base and not result.base.source()[0].traits.is_undefined:
+            base = self.symbol(result.base)
+            buffer = self.buffer_of(result.base.source()[0])
             assert buffer is not None
-            why = self.obstacle(buffer, node, reads)
+            why = self.obstacle(buffer, result, reads)
             if why and result in self.destination:
                 self.displaced.setdefault(self.destination[result], why)
             return (buffer, None) if why is None else (fresh, self.copy(base, fresh, why))
         target = self.destination.get(result)
         if target and (home := self.buffer_of(target)):
-            why = self.obstacle(home, node, reads)
+            why = self.obstacle(home, result, reads)
             if why is None:
                 return home, None
             self.displaced.setdefault(target, why)
         options = []
-        if not node.op.overwrites_base:
+        if not node.op.overwrites_base and not node.op.is_control:
             # Reusing an operand that dies here keeps the working set small.
             for value in reads:
                 alike = value.type.dtype is result.type.dtype and value.type.numel == result.type.numel
                 buffer = self.buffer_of(value) if alike and value in self.builder.symbols else None
                 if buffer and buffer.role is Role.TEMPORARY and self.occupant[buffer] is value:
                     options.append(buffer)
-        return next((b for b in options if not self.obstacle(b, node, reads)), fresh), None
+        return next((b for b in options if not self.obstacle(b, result, reads)), fresh), None
 
     def plan_kernel(self, nodes: list[Node]) -> None:
         """Choose a buffer for each value that the kernel stores, and emit it after the copies that this takes."""
@@ -155,20 +158,21 @@ class _Planner:
                 reads[root].append(_Read(node, index, layout))
         choices = {}
         for node in nodes:
-            if node.outputs and node.outputs[0] in self.stored:
-                self.builder.graph.location = node.location
-                choices[node] = self.choose(node, reads)
-                self.occupant[choices[node][0]] = node.outputs[0]
+            self.builder.graph.location = node.location
+            for result in filter(self.stored.__contains__, node.outputs):
+                choices[result] = self.choose(node, result, reads)
+                self.occupant[choices[result][0]] = result
         for node in nodes:
             self.builder.graph.location = node.location
             operands = list(map(self.symbol, node.inputs))
-            buffer, base = choices.get(node, (None, None))
-            if base is not None:
-                operands[0] = base
+            chosen = [(result, *choices[result]) for result in node.outputs if result in choices]
+            for result, _, base in chosen:
+                if base is not None:
+                    operands[result.index] = base
             self.builder.bind(node.outputs, self.builder.emit(node.op, operands, node.attrs))
             self.builder.graph.nodes[-1].kernel = self.kernel_count
-            if buffer:
-                self.settle(node.outputs[0], buffer)
+            for result, buffer, _ in chosen:
+                self.settle(result, buffer)
         self.kernel_count += 1
 
     def deliver(self) -> Graph:
@@ -209,9 +213,17 @@ class _Planner:
         return graph
 
 
-def alias(graph: Graph) -> Graph:
-    """Return `graph` with a buffer on each input, constant and stored value."""
-    planner = _Planner(graph)
+def _planned(planner: _Planner) -> Graph:
     for nodes in planner.kernels:
         planner.plan_kernel(nodes)
     return planner.deliver()
+
+
+def alias(graph: Graph) -> Graph:
+    """Return `graph` with a buffer on each input, constant and stored value. Inputs change after the last check."""
+    return _planned(_Planner(graph, guards_inputs=True))
+
+
+def alias_body(body: Graph) -> Graph:
+    """Do as `alias` does, but write at any time: if a body can fail, its owner carries none of the caller's memory."""
+    return _planned(_Planner(body, guards_inputs=False))

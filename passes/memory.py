@@ -69,8 +69,7 @@ def memory(graph: Graph) -> Graph:
     placed = {buffer: replace(buffer, offset=offset) for buffer, offset in offsets}
     builder = Builder(graph)
     builder.translate()
-    for old, new in zip(graph.nodes, builder.graph.nodes, strict=True):
-        new.kernel = old.kernel
+    builder.keep_plan()
     for value, symbol in builder.symbols.items():
         symbol.value.buffer = value.buffer and placed.get(value.buffer, value.buffer)
     return builder.finish()

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from gradkiln.ir.graph import Graph
-from gradkiln.passes.alias import alias
+from gradkiln.passes.alias import alias, alias_body
+from gradkiln.passes.control.bodies import with_bodies
 from gradkiln.passes.fuse import fuse
 from gradkiln.passes.inline import inline
 from gradkiln.passes.memory import memory
@@ -15,12 +16,12 @@ from gradkiln.passes.zero_init import zero_init
 
 PASSES: dict[str, Callable[[Graph], Graph]] = {
     # No later pass has to look into a `call`.
-    "zero-init": lambda graph: zero_init(inline(graph)),
-    "recognise": recognise,
+    "zero-init": with_bodies(lambda graph: zero_init(inline(graph))),
+    "recognise": with_bodies(recognise),
     "simplify": simplify,
-    "fuse": fuse,
-    "alias": alias,
-    "memory": memory,
+    "fuse": with_bodies(fuse),
+    "alias": with_bodies(alias, alias_body),
+    "memory": with_bodies(memory),
 }
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from gradkiln.ir.graph import Builder, Graph, Symbol, Value
 from gradkiln.ir.layout import Layout
 from gradkiln.passes.fuse.grouping import group
@@ -15,13 +17,13 @@ def fuse(graph: Graph) -> Graph:
     kernels = order(group(items, graph.writes), dict(zip(graph.writes, results[len(graph.outputs) :], strict=True)))
 
     builder = Builder(graph)
-    computed: dict[Item, Symbol] = {}
+    computed: dict[Item, Sequence[Symbol]] = {}
     views: dict[tuple[Value, Layout], Symbol] = {}
 
     def resolve(operand: Edge) -> Symbol:
         root = operand.source
         if isinstance(root, Item):
-            symbol = computed[root]
+            symbol = computed[root][operand.result]
         else:
             if root.node and root not in builder.symbols:
                 builder.bind([root], builder.emit(root.node.op, (), root.node.attrs))
@@ -35,8 +37,8 @@ def fuse(graph: Graph) -> Graph:
             builder.graph.location = item.node.location
             symbols = builder.emit(item.node.op, [resolve(operand) for operand in item.operands], item.node.attrs)
             builder.graph.nodes[-1].kernel = number
+            computed[item] = symbols
             for symbol, old in zip(symbols, item.node.outputs, strict=True):
-                computed[item] = symbol
                 symbol.value.name = old.name
     finals = [resolve(result).value for result in results]
     fused = builder.graph

@@ -21,7 +21,7 @@ from gradkiln.ir.sizes import possible
 from gradkiln.ir.sizes.estimates import typical
 from gradkiln.ir.traits import Fusion
 from gradkiln.ir.types import BOOL
-from gradkiln.passes.fuse.items import Edge, Item
+from gradkiln.passes.fuse.items import Edge, Item, Whole
 
 # Past these, a kernel runs out of address registers, or takes long to compile, and saves little more.
 _MAX_STREAMS = 24
@@ -44,7 +44,7 @@ class _Form(NamedTuple):
     # The item whose schedule the kernel takes, if it is no plain loop nest.
     anchor: Item | None
     # The distinct accesses that it loads, each of which takes an address register.
-    streams: frozenset[tuple[Item | Value, Layout]]
+    streams: frozenset[tuple[Whole, Layout]]
     # The number of items.
     size: int
 
@@ -53,7 +53,7 @@ class _Form(NamedTuple):
         domain = node_domain(item.node, [operand.layout for operand in item.operands])
         leads = item.node.op.fusion is not Fusion.LOOP_NEST
         streams = frozenset(
-            (o.source, coalesce(o.layout)) for o in item.operands if o.needs_memory and possible(o.type.numel > 1)
+            (o.whole, coalesce(o.layout)) for o in item.operands if o.needs_memory and possible(o.type.numel > 1)
         )
         return _Form(domain, item if leads else None, streams, 1)
 
@@ -66,7 +66,7 @@ class _Form(NamedTuple):
     def merge(self, other: _Form, inner: Item | None = None) -> _Form | None:
         """Return the form of one kernel for both, if there may be one. `inner` is then no longer loaded."""
         domain = self.domain.merge(other.domain)
-        streams = frozenset(stream for stream in self.streams | other.streams if stream[0] is not inner)
+        streams = frozenset(stream for stream in self.streams | other.streams if stream[0] != (inner, 0))
         count = self.size + other.size
         if domain is None or len(streams) > _MAX_STREAMS or count > _MAX_ITEMS:
             return None
@@ -130,9 +130,11 @@ class _Grouper:
         self.groups: dict[Item, _Group] = {}
         self.row_domains = _row_domains(items)
         self.narrowings = _narrowings(items)
-        # Kernels wait for a definition, which waits for the effects before it, though no value passes between them.
+        # Kernels wait for a definition or a loop, which waits for the effects before it, though no value passes.
         has_definitions = any(item.node.op.defines_size for item in items)
-        self.next_effect = dict(itertools.pairwise(i for i in items if has_definitions and i.node.has_effect))
+        effects = [item for item in items if item.node.has_effect]
+        is_awaited = has_definitions or any(effect.node.op.is_control for effect in effects)
+        self.next_effect = dict(itertools.pairwise(effects if is_awaited else ()))
         self.mentions = {item.node: item.mentioned_symbols() for item in items if has_definitions}
 
     def waiting_for(self, item: Item) -> list[_Group]:
@@ -170,7 +172,7 @@ class _Grouper:
         """Return the instructions that give `group` this operand with no further traffic, or infinity."""
         source = operand.source
         repeats = typical(operand.type.numel) * 8 <= typical(operand.layout.numel)
-        if not operand.needs_memory or repeats or (source, coalesce(operand.layout)) in group.form.streams:
+        if not operand.needs_memory or repeats or (operand.whole, coalesce(operand.layout)) in group.form.streams:
             return 0
         if not isinstance(source, Item) or not is_reshape(operand.layout, operand.type.numel):
             return math.inf
@@ -185,7 +187,7 @@ class _Grouper:
         missing = [o for o in item.operands if self.work_to_recompute(o, group, _CHEAP) == math.inf]
         if len(missing) != 1:
             return False
-        source, layout = missing[0]
+        source, layout, _ = missing[0]
         if not is_reshape(layout, missing[0].type.numel):
             return False
         if isinstance(source, Item):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from gradkiln.ir.graph import Graph, Location, Node, Value
 from gradkiln.ir.layout import Layout, dense, is_reshape
@@ -14,15 +14,21 @@ from gradkiln.ir.types import TensorType
 
 
 class Edge(NamedTuple):
-    """What an item reads: positions of another item's result, or of an input or another value that takes no work."""
+    """What an item reads: positions of another item's `result`, or of an input or another value that takes no work."""
 
     source: Item | Value
     layout: Layout
+    result: int = 0
+
+    @property
+    def whole(self) -> Whole:
+        """What is read, without the positions."""
+        return self.source, self.result
 
     @property
     def type(self) -> TensorType:
         """The type of the whole source."""
-        return self.source.node.types[0] if isinstance(self.source, Item) else self.source.type
+        return self.source.node.types[self.result] if isinstance(self.source, Item) else self.source.type
 
     @property
     def needs_memory(self) -> bool:
@@ -55,6 +61,9 @@ class Item:
         return found
 
 
+Whole: TypeAlias = tuple[Item | Value, int]
+
+
 def to_items(graph: Graph) -> tuple[list[Item], list[Edge]]:
     """Return the items in order, and the graph's results."""
     items: list[Item] = []
@@ -68,16 +77,19 @@ def to_items(graph: Graph) -> tuple[list[Item], list[Edge]]:
         root, layout = value.source()
         if root.traits.is_view:
             raise IRError("fuse needs a simplified graph, but this one has a view of a view")
-        return Edge(made.get(root, root), layout)
+        return Edge(made[root], layout, root.index) if root in made else Edge(root, layout)
 
     def stored(value: Value, location: Location | None, why: str, *, whole: bool) -> Edge:
         """Link to a value that must lie in memory, perhaps as a `whole` buffer. Copy it if it does not."""
         operand = link(value)
         if operand.needs_memory and (not whole or is_reshape(operand.layout, operand.type.numel)):
             return operand
+        return copied(value, location, why)
+
+    def copied(value: Value, location: Location | None, why: str) -> Edge:
         copy = Node(OPS["copy"], (value,), {"why": why}, (value.type,), location)
         copy.outputs = (Value(value.type, copy, name=value.name),)
-        return Edge(add(copy, [operand]), dense(value.type.shape))
+        return Edge(add(copy, [link(value)]), dense(value.type.shape))
 
     for node in graph.nodes:
         if node.op.decompose:
@@ -86,6 +98,9 @@ def to_items(graph: Graph) -> tuple[list[Item], list[Edge]]:
             why, count = f"{node.op.name} needs this in memory", node.op.addressed
             whole = node.op.addresses_whole_buffers
             operands = [stored(v, node.location, why, whole=whole) for v in node.inputs[:count]]
+            for index, value in enumerate(node.inputs if node.op.is_control else ()):
+                if value.traits.is_undefined:
+                    operands[index] = copied(value, node.location, why)
             item = add(node, operands + [link(value) for value in node.inputs[count:]])
             made.update(dict.fromkeys(node.outputs, item))
     results = [stored(value, value.location, "a result needs this in memory", whole=True) for value in graph.results()]

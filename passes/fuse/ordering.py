@@ -12,7 +12,7 @@ from gradkiln.ir.access import iteration_shape
 from gradkiln.ir.graph import Value
 from gradkiln.ir.sizes import hint
 from gradkiln.ir.traits import Fusion
-from gradkiln.passes.fuse.items import Edge, Item
+from gradkiln.passes.fuse.items import Edge, Item, Whole
 
 
 def _weight(item: Item) -> tuple[bool, int, int]:
@@ -20,16 +20,22 @@ def _weight(item: Item) -> tuple[bool, int, int]:
     return item.node.op.fusion is Fusion.GEMM, hint(math.prod(iteration_shape(item.node))), item.position
 
 
-def _overwritten(kernels: list[list[Item]], writes: Mapping[Value, Edge]) -> list[tuple[Item | Value, Item]]:
+def _base(edge: Edge) -> Edge | None:
+    """Return the operand of which the value that is read is a changed version."""
+    item = edge.source
+    return item.operands[edge.result] if isinstance(item, Item) and edge.result < len(item.node.bases) else None
+
+
+def _overwritten(kernels: list[list[Item]], writes: Mapping[Value, Edge]) -> list[tuple[Whole, Item]]:
     """Pair each value whose memory is wanted for a write with the first item that would change it."""
-    pairs = [(item.operands[0].source, item) for kernel in kernels for item in kernel if item.node.op.overwrites_base]
-    for target, final in writes.items():
-        first = final.source
-        while isinstance(first, Item) and first.node.op.overwrites_base and isinstance(first.operands[0].source, Item):
-            first = first.operands[0].source
-        if isinstance(first, Item):
-            pairs.append((target, first))
-    return [(value, item) for value, item in pairs if isinstance(value, Item) or not value.traits.is_undefined]
+    items = (item for kernel in kernels for item in kernel)
+    pairs = [(base.whole, item) for item in items for base in item.operands[: len(item.node.bases)]]
+    for target, first in writes.items():
+        while (base := _base(first)) and isinstance(base.source, Item):
+            first = base
+        if isinstance(first.source, Item):
+            pairs.append(((target, 0), first.source))
+    return [(old, item) for old, item in pairs if isinstance(old[0], Item) or not old[0].traits.is_undefined]
 
 
 def _widening(kernels: list[list[Item]], graph: nx.DiGraph) -> set[int]:
@@ -50,20 +56,20 @@ def _widening(kernels: list[list[Item]], graph: nx.DiGraph) -> set[int]:
 def order(kernels: list[list[Item]], writes: Mapping[Value, Edge]) -> list[list[Item]]:
     """Return the kernels in running order: checks as early as can be, the rest where their main work was written."""
     number = {item: index for index, kernel in enumerate(kernels) for item in kernel}
-    readers: dict[Item | Value, list[int]] = defaultdict(list)
+    readers: dict[Whole, list[int]] = defaultdict(list)
     graph = nx.DiGraph()
     graph.add_nodes_from(range(len(kernels)))
     for item, index in number.items():
         for operand in item.operands:
-            readers[operand.source].append(index)
+            readers[operand.whole].append(index)
             if isinstance(operand.source, Item) and number[operand.source] != index:
                 graph.add_edge(number[operand.source], index)
-    effects = sorted((item for item in number if item.node.op.is_effect), key=lambda item: item.position)
+    effects = sorted((item for item in number if item.node.has_effect), key=lambda item: item.position)
     nx.add_path(graph, [number[effect] for effect in effects])
     if definitions := {symbol: number[effect] for effect in effects if (symbol := effect.node.defined_symbol)}:
         for item, index in number.items():
             graph.add_edges_from((definitions[s], index) for s in item.mentioned_symbols() if s in definitions)
-    checks = [effect for effect in effects if effect.node.op.may_fail]
+    checks = [effect for effect in effects if effect.node.may_stop]
 
     # Readers of an old value should run before its writer. Where that makes a cycle, `alias` keeps a copy.
     wishes = [(reader, number[item]) for value, item in _overwritten(kernels, writes) for reader in readers[value]]

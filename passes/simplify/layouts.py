@@ -81,7 +81,8 @@ class Layouts:
         for node in graph.nodes:
             if node.op.is_permutable:
                 self._add(node)
-        for value in graph.outputs:
+        passed = (value for node in graph.nodes if node.op.is_control for value in node.inputs)
+        for value in (*graph.outputs, *passed):
             self._pending.append((_Class(value.type.shape, is_fixed=True), *value.source()))
         for value in graph.writes.values():
             # In another order, the write could not be made in place.

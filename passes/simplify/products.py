@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 from gradkiln.ir.graph import Graph, Node, Symbol, Value
 from gradkiln.ir.layout import broadcast_shapes, coalesce, inverse_order
@@ -114,10 +114,14 @@ class _PackedConstants:
 
 
 class Panels:
-    """Lays a right operand out in panels of columns where that beats packing it within each product."""
+    """Lays a right operand out in panels of columns where that beats packing it within each product.
 
-    def __init__(self, graph: Graph) -> None:
+    The `invariant` inputs of a loop's body are read on every trip, and their panels will be made before the loop.
+    """
+
+    def __init__(self, graph: Graph, invariant: Container[Value]) -> None:
         self._readers = Counter(node.inputs[1] for node in graph.nodes if node.op is OPS["contract"])
+        self._readers.update({b: _WORTH_SHARING for b in self._readers if b.source()[0] in invariant})
         self._constants = _PackedConstants()
 
     def _is_reused(self, b: Symbol, readers: int) -> bool:

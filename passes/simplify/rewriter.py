@@ -97,7 +97,7 @@ class Rewriter(Builder):
 
     def emit(self, op: Op, operands: Sequence[Symbol], attrs: Mapping[str, Any]) -> tuple[Symbol, ...]:
         """Append a node, unless something equal or simpler can stand for it."""
-        if op.is_undefined or op.is_collective:
+        if op.is_undefined or op.is_collective or op.is_control:
             # Chains of writes that began alike would be shared, and each would then need a copy. Other ranks have
             # other operands.
             return super().emit(op, operands, attrs)

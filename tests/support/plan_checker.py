@@ -31,11 +31,24 @@ def lifetimes(graph):
     return spans
 
 
+def _check_control(node):
+    """A body writes its carried inputs and its outputs at any time, so each needs memory to itself."""
+    carried, operands = node.attrs["carried"], [_root(value).buffer for value in node.inputs]
+    results = [value.buffer for value in node.outputs]
+    assert None not in (*operands, *results), "a body is handed a value that lies nowhere"
+    assert results[:carried] == operands[:carried], "a carried value changes its place"
+    assert len(set(results)) == len(results) and set(results).isdisjoint(operands[carried:]), "a body's memory overlaps"
+    for body in node.subgraphs.values():
+        check_plan(body)
+
+
 def check_plan(graph, places=None):
     """Require that values which are alive together share no byte, unless a kernel replaces one by the other.
 
     `places` has the offset and the bytes of each temporary at some sizes. The default is those in the graph.
     """
+    for node in (node for node in graph.nodes if node.op.is_control):
+        _check_control(node)
     spans = lifetimes(graph)
     buffers = {value.buffer for value in spans if value.buffer.offset is not None}
     if places is None:

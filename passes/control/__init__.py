@@ -1,0 +1,9 @@
+"""What the passes do with branches and loops.
+
+| File | Job |
+| --- | --- |
+| `bodies.py` | Runs a pass on each body |
+| `pruning.py` | Drops the results that nothing uses, and what only they need |
+| `motion.py` | Moves free values into bodies, and work that does not vary out of loops |
+| `straightening.py` | Takes away a node whose body runs once or never |
+"""

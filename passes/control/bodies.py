@@ -1,0 +1,82 @@
+"""A branch or a loop in its parts, and passes that reach its bodies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gradkiln.ir.graph import Builder, Graph, Node, Symbol
+from gradkiln.ir.op import Op
+from gradkiln.ir.types import Shape
+
+Pass = Callable[[Graph], Graph]
+
+
+def count_passed(node: Node) -> int:
+    """Return how many of a control node's operands its bodies take. The rest is the predicate."""
+    return len(next(iter(node.subgraphs.values())).inputs)
+
+
+@dataclass(frozen=True)
+class Control:
+    """A control node that is yet to be emitted. Only a `cond` has a `predicate`, and only a `scan` has rows."""
+
+    op: Op
+    carried: Sequence[Symbol]
+    sliced: Sequence[Symbol]
+    captured: Sequence[Symbol]
+    predicate: Sequence[Symbol]
+    bodies: Mapping[str, Graph]
+    shapes: Sequence[Shape]
+    attrs: Mapping[str, Any]
+
+    @staticmethod
+    def of(node: Node, operands: Sequence[Symbol]) -> Control:
+        """Take a node apart, with new operands."""
+        bodies, attrs = node.subgraphs, node.attrs
+        a = attrs["carried"]
+        b, c = a + attrs.get("sliced", 0), count_passed(node)
+        parts = operands[:a], operands[a:b], operands[b:c], operands[c:]
+        return Control(node.op, *parts, bodies, attrs.get("shapes", ()), attrs)
+
+    @property
+    def is_loop(self) -> bool:
+        """Whether a body may run more than once."""
+        return not self.predicate
+
+    def with_bodies(self, run: Pass, owner: Graph) -> Control:
+        """Put each body through a pass, which sees the symbols of the graph that owns the node."""
+        symbols = *owner.symbols, *owner.defined_symbols()
+        bodies = {name: run(replace(body, symbols=symbols)) for name, body in self.bodies.items()}
+        return replace(self, bodies={name: replace(body, symbols=()) for name, body in bodies.items()})
+
+    def emit(self, builder: Builder) -> tuple[Symbol, ...]:
+        """Append the node, and return its results."""
+        parts = {"carried": len(self.carried), "sliced": len(self.sliced), "shapes": tuple(self.shapes), **self.bodies}
+        attrs = {name: parts.get(name, value) for name, value in self.attrs.items()}
+        return builder.emit(self.op, [*self.carried, *self.sliced, *self.captured, *self.predicate], attrs)
+
+
+def has_control(graph: Graph) -> bool:
+    """Whether any node of the graph is a branch or a loop."""
+    return any(node.op.is_control for node in graph.nodes)
+
+
+def with_bodies(run: Pass, run_on_body: Pass | None = None) -> Pass:
+    """Return a pass that is `run` on a graph, and then on every body within it, unless bodies have their own."""
+
+    def whole(graph: Graph) -> Graph:
+        graph = run(graph)
+        if not has_control(graph):
+            return graph
+        builder, inner = Builder(graph), with_bodies(run_on_body or run)
+
+        def rule(node: Node, operands: list[Symbol]) -> Sequence[Symbol] | None:
+            return Control.of(node, operands).with_bodies(inner, graph).emit(builder) if node.op.is_control else None
+
+        builder.translate(rule)
+        builder.keep_plan()
+        return builder.finish()
+
+    return whole
