@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import os
 import sys
 
@@ -67,7 +68,8 @@ def host_features() -> dict[str, bool]:
 def runnable_targets(*, extended: bool = False) -> list[str]:
     """Return the targets whose code this machine can run, the best last. The `extended` ones count if asked for."""
     features = host_features()
-    levels = [name for name in host_family() if all(map(features.get, _TARGETS[name][1].split()))]
+    # A virtual machine may hide a feature of one level and show those of the next.
+    levels = list(itertools.takewhile(lambda name: all(map(features.get, _TARGETS[name][1].split())), host_family()))
     extras = [name for name, needed in EXTENDED_TARGETS.items() if extended and all(map(features.get, needed))]
     return [name for name in CPU_TARGETS if level_of(name) in levels and name in (*levels, *extras)]
 
