@@ -139,6 +139,17 @@ def _has_bias_for_columns(layer: Module) -> bool:
     return tuple(bias.shape) == tuple(weight.shape[1:]) != tuple(weight.shape[:1])
 
 
+def _is_mask(name: str, parameter: Tensor) -> bool:
+    """Whether a parameter is named as a mask, or holds both 0 and one other number, such as 1 or minus infinity."""
+    if name == "weight" or parameter.ndim < 2 or not parameter.is_floating_point():
+        return False
+    if name.lower().rstrip("s").endswith("mask"):
+        return True
+    numbers = parameter.numpy(force=True)
+    others = numbers[numbers != 0]
+    return 0 < others.size < numbers.size and bool((others == others[0]).all())
+
+
 def roles_in(root: Module) -> dict[int, set[Role]]:
     """Return the roles that are known, by the `id` of weights."""
     # A bias shows which axis has the outputs. Where a weight is square, other layers of its class may show it.
@@ -146,8 +157,9 @@ def roles_in(root: Module) -> dict[int, set[Role]]:
     roles: dict[int, set[Role]] = {}
     from_graphs: dict[int, set[Role]] = {}
     for module in root.modules():
+        is_norm = isinstance(module, LayerNorm | RMSNorm)
         for name, parameter in module._parameters.items():
-            if parameter is not None and (name == "bias" or isinstance(module, LayerNorm | RMSNorm)):
+            if parameter is not None and (name == "bias" or is_norm or _is_mask(name, parameter)):
                 roles.setdefault(id(parameter), set()).add(Role.ELEMENTS)
         if isinstance(module, ImportedModule | Model):
             from_graphs |= _of_onnx(module) if isinstance(module, Model) else _of_imported(module)

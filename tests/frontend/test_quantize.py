@@ -138,6 +138,24 @@ def test_the_codes_of_a_square_weight_do_not_load_as_those_of_its_transpose():
         gk.quantize(model, "int8").load_state_dict(gk.quantize(model, "int8", transposed="w").state_dict())
 
 
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(("saved", "loading"), [("int8", "bf16"), ("bf16", "int8"), ("bf16", "f16")])
+def test_codes_do_not_load_under_another_scheme(saved, loading, assign):
+    model = holder(gk.randn(32, 32))
+    small = gk.quantize(model, loading)
+    with pytest.raises(RuntimeError, match=r"w_codes is \w+, not \w+; quantise both modules with the same scheme"):
+        small.load_state_dict(gk.quantize(model, saved).state_dict(), strict=False, assign=assign)
+    assert gk.equal(small.w, gk.quantize(model, loading).w)
+
+
+@pytest.mark.parametrize("scheme", ["f16", "int4"])
+def test_masks_stay_as_they_are(scheme):
+    triangle = gk.ones(8, 8).tril()
+    masks = {"tril": triangle, "hidden": triangle.log(), "far": (1 - triangle) * -1e9, "prune_mask": gk.ones(8, 8)}
+    model = nn.ParameterDict({**masks, "weight": gk.eye(8), "lora_b": gk.zeros(8, 8), "mask_head": gk.randn(8, 8)})
+    assert_same(dict(gk.quantize(model, scheme).named_parameters()), masks)
+
+
 def test_weights_that_no_product_reads_keep_more_bits():
     model = nn.ModuleList([nn.LayerNorm((4, 32)), nn.ParameterDict({"bias": gk.ones(2, 8), "at": gk.ones(1, 4, 32)})])
     small = gk.quantize(model, "int4")

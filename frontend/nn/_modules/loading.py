@@ -31,16 +31,20 @@ class Reported(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """An entry of a module's table of parameters or buffers."""
+    """An entry of a module's table of parameters or buffers. Codes would mean other numbers in another dtype."""
 
     table: dict[str, Any]
     name: str
     is_optional: bool
+    holds_codes: bool
 
 
-def _misfit(key: str, own: Tensor, given: object, assign: bool) -> str | None:
+def _misfit(key: str, slot: Slot, given: object, assign: bool) -> str | None:
+    own = slot.table[slot.name]
     if not isinstance(given, Tensor):
         return f"{key} is a {type(given).__name__}, not a Tensor"
+    if slot.holds_codes and given.dtype is not own.dtype:
+        return f"{key} is {given.dtype.name}, not {own.dtype.name}; quantise both modules with the same scheme"
     if given.shape != own.shape:
         return f"size mismatch for {key}: got {list(given.shape)}, expected {list(own.shape)}"
     if assign and own.requires_grad and not given.dtype.is_floating_point:
@@ -62,13 +66,13 @@ def load(
     unexpected = [key for key in state if key not in slots]
     keys = IncompatibleKeys(reported.missing_keys + missing, reported.unexpected_keys + unexpected)
     problems = [f"{kind}: {', '.join(names)}" for kind, names in keys._asdict().items() if strict and names]
-    shared = [(key, table, name) for key, (table, name, _) in slots.items() if key in state]
-    problems += filter(None, (_misfit(key, table[name], state[key], assign) for key, table, name in shared))
+    shared = [(key, slot) for key, slot in slots.items() if key in state]
+    problems += filter(None, (_misfit(key, slot, state[key], assign) for key, slot in shared))
     problems += reported.errors
     if problems:
         raise RuntimeError(f"cannot load the state of {owner}:\n  " + "\n  ".join(problems))
     with no_grad():
-        for key, table, name in shared:
+        for key, (table, name, *_) in shared:
             if assign:
                 table[name] = _adopted(table[name], state[key])
             else:

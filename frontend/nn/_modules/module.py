@@ -293,7 +293,7 @@ class Module(ModuleBase):
                 leading = [module] if hook.with_module else []
                 hook.function(*leading, state, prefix, {}, strict, *reported)
         slots = {
-            _join(path, name): Slot(table, name, name in module._OPTIONAL_STATE)
+            _join(path, name): Slot(table, name, name in module._OPTIONAL_STATE, quantized.holds_codes(module, name))
             for path, module in self.named_modules(remove_duplicate=False)
             for name, table in module._own_state()
         }

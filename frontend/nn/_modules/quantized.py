@@ -27,6 +27,11 @@ def buffer_names(name: str, encoding: Encoding) -> list[str]:
     return [f"{name}_{part}" for part in encoding.parts]
 
 
+def holds_codes(module: ModuleBase, buffer: str) -> bool:
+    """Whether a buffer holds the codes of a quantised weight."""
+    return any(buffer == buffer_names(name, encoding)[0] for name, encoding in encodings_of(module).items())
+
+
 def _parts(module: ModuleBase, name: str) -> list[Tensor]:
     return [vars(module)["_buffers"][buffer] for buffer in buffer_names(name, encodings_of(module)[name])]
 
