@@ -93,10 +93,6 @@ const char *model_target(void) {
 
 /* Instances */
 
-static size_t state_bytes(void) { return tables.saved_state.file_bytes - tables.saved_state.header_bytes; }
-
-static size_t state_offset(void) { return tables.weights.file_bytes - state_bytes(); }
-
 static int usable_cores(void) {
     cpu_set_t cores;
     return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
@@ -104,8 +100,8 @@ static int usable_cores(void) {
 
 /* The mapping is private, so each page of state is copied as it is first written. */
 static bool make_state_writable(char *weights) {
-    size_t first_page = state_offset() - state_offset() % (size_t)sysconf(_SC_PAGESIZE);
-    return mprotect(weights + first_page, tables.weights.file_bytes - first_page, PROT_READ | PROT_WRITE) == 0;
+    size_t first_page = tables.state_offset - tables.state_offset % (size_t)sysconf(_SC_PAGESIZE);
+    return mprotect(weights + first_page, tables.weights.mapped_bytes - first_page, PROT_READ | PROT_WRITE) == 0;
 }
 
 /* Adds an aligned area to a mapping of `*size` bytes, and returns its offset. */
@@ -180,14 +176,14 @@ int model_create(const char *path, int threads, model_instance **instance) {
     if (threads == 0) threads = usable_cores();
     if (make_state_writable(weights)) *instance = new_instance(weights, (size_t)target, (size_t)threads);
     if (*instance) return MODEL_OK;
-    munmap(weights, tables.weights.file_bytes);
+    munmap(weights, tables.weights.mapped_bytes);
     return MODEL_ERROR_MEMORY;
 }
 
 void model_destroy(model_instance *instance) {
     if (!instance) return;
     gradkiln_stop(instance->pool);
-    munmap(instance->weights, tables.weights.file_bytes);
+    munmap(instance->weights, tables.weights.mapped_bytes);
     munmap(instance->arena, instance->arena_bytes);
     munmap(instance, instance->mapped_bytes);
 }
@@ -391,7 +387,18 @@ int model_set_state(model_instance *instance, const char *name, const void *data
 
 int model_save_state(model_instance *instance, const char *path) {
     if (!begin_call(instance)) return MODEL_ERROR_ARGUMENT;
-    return save_sealed(&tables.saved_state, instance->weights + state_offset(), path);
+    if (tables.weights.mapped_bytes == tables.weights.file_bytes)
+        return save_sealed(&tables.saved_state, instance->weights + tables.state_offset, path);
+    size_t bytes = tables.saved_state.file_bytes - tables.saved_state.header_bytes;
+    char *data = map_memory(bytes);
+    if (!data) return MODEL_ERROR_MEMORY;
+    for (size_t i = 0; i < tables.block_count; i++) {
+        const struct block *block = &tables.blocks[i];
+        memcpy(data + block->saved_offset, instance->weights + block->offset, block->description.bytes);
+    }
+    int status = save_sealed(&tables.saved_state, data, path);
+    munmap(data, bytes);
+    return status;
 }
 
 int model_load_state(model_instance *instance, const char *path) {
@@ -399,7 +406,11 @@ int model_load_state(model_instance *instance, const char *path) {
     char *saved;
     int status = map_sealed(&tables.saved_state, ANY_DATA, path, &saved);
     if (status != MODEL_OK) return status;
-    memmove(instance->weights + state_offset(), saved + tables.saved_state.header_bytes, state_bytes());
-    munmap(saved, tables.saved_state.file_bytes);
+    const char *data = saved + tables.saved_state.header_bytes;
+    for (size_t i = 0; i < tables.block_count; i++) {
+        const struct block *block = &tables.blocks[i];
+        memcpy(instance->weights + block->offset, data + block->saved_offset, block->description.bytes);
+    }
+    munmap(saved, tables.saved_state.mapped_bytes);
     return MODEL_OK;
 }

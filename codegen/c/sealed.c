@@ -24,6 +24,15 @@ static bool is_intact(const struct sealed *sealed, enum contents contents, const
     return memcmp(file + start, digits, XXH64_DIGITS) == 0;
 }
 
+/* Maps a file over the start of anonymous memory, which supplies the zeros. */
+static char *map_file(const struct sealed *sealed, int file) {
+    char *memory = mmap(NULL, sealed->mapped_bytes, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return memory;
+    char *mapping = mmap(memory, sealed->file_bytes, PROT_READ, MAP_PRIVATE | MAP_POPULATE | MAP_FIXED, file, 0);
+    if (mapping == MAP_FAILED) munmap(memory, sealed->mapped_bytes);
+    return mapping;
+}
+
 int map_sealed(const struct sealed *sealed, enum contents contents, const char *path, char **mapping) {
     if (!path) return MODEL_ERROR_ARGUMENT;
     int file = open(path, O_RDONLY | O_CLOEXEC);
@@ -32,11 +41,11 @@ int map_sealed(const struct sealed *sealed, enum contents contents, const char *
         close(file);
         return MODEL_ERROR_FORMAT;
     }
-    *mapping = mmap(NULL, sealed->file_bytes, PROT_READ, MAP_PRIVATE | MAP_POPULATE, file, 0);
+    *mapping = map_file(sealed, file);
     close(file);
     if (*mapping == MAP_FAILED) return MODEL_ERROR_FILE;
     if (is_intact(sealed, contents, *mapping)) return MODEL_OK;
-    munmap(*mapping, sealed->file_bytes);
+    munmap(*mapping, sealed->mapped_bytes);
     return MODEL_ERROR_FORMAT;
 }
 

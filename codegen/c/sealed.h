@@ -9,6 +9,7 @@ struct sealed {
     const char *header; /* all that precedes the data */
     size_t header_bytes;
     size_t file_bytes;
+    size_t mapped_bytes;    /* the file, and then zeros that it leaves out */
     size_t checksum_offset; /* of the digits within the header */
     uint64_t seed;          /* of the checksum */
 };

@@ -64,7 +64,8 @@ struct entry {
 /* A tensor of the state. */
 struct block {
     model_tensor description;
-    size_t offset; /* into the weights */
+    size_t offset;       /* into the mapping of the weights */
+    size_t saved_offset; /* into the data of a saved state */
 };
 
 struct tables {
@@ -82,7 +83,8 @@ struct tables {
     size_t value_count;
     size_t step_count;
     size_t reference_count;
-    /* The state is the end of the weights, and all the data of a saved state. */
+    /* The state is the end of the weights' mapping. Unless that has zeros after the file, it lies as when it is saved. */
+    size_t state_offset;
     struct sealed weights;
     struct sealed saved_state;
 };

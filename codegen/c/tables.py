@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from gradkiln.codegen.loops.tiling import round_up
 from gradkiln.ir.types import TensorType, dtype_of
-from gradkiln.runtime.artifact.container import CHECKSUM, Sealed, seal, seed_of
+from gradkiln.runtime.artifact.container import ALIGNMENT, CHECKSUM, Sealed, seal, seed_of
 from gradkiln.runtime.artifact.contents import Contents
 from gradkiln.runtime.artifact.manifest import Axis, Binding, Entry, Port
 from gradkiln.runtime.artifact.shapes import sized_shape, spell_axis, spell_missed_range
@@ -14,18 +15,32 @@ from gradkiln.runtime.program import Failure, Step
 from gradkiln.runtime.size_program import NO_SIZES, SizeProgram
 
 _Struct = dict[str, Any]
+_LARGEST_PAGE = 1 << 16
 
 
 def sealed_weights(contents: Contents) -> Sealed:
     """Return the file that ships with a library: the constants, and then the state."""
-    return seal(contents.named_state("state/"), contents.named_constants())
+    return seal(contents.stored_state(), contents.named_constants())
 
 
-def _sealed(file: Sealed) -> _Struct:
+def _state_offsets(contents: Contents, weights: Sealed) -> tuple[list[int], int]:
+    """Return where each block lies once the weights are mapped, and where they end. Zeros follow the file's pages."""
+    offsets, end = [], weights.size
+    for name, block in contents.named_state().items():
+        if name in contents.manifest.zeros:
+            offsets.append(max(round_up(end, ALIGNMENT), round_up(weights.size, _LARGEST_PAGE)))
+            end = offsets[-1] + block.nbytes
+        else:
+            offsets.append(weights.offsets[f"state/{name}"])
+    return offsets, end
+
+
+def _sealed(file: Sealed, mapped_bytes: int) -> _Struct:
     return {
         "header": file.header,
         "header_bytes": len(file.header),
         "file_bytes": file.size,
+        "mapped_bytes": mapped_bytes,
         "checksum_offset": CHECKSUM.start,
         "seed": seed_of(file.header),
     }
@@ -150,14 +165,16 @@ def _room(entries: Sequence[Entry]) -> _Struct:
 def tables_of(contents: Contents, weights: Sealed) -> _Struct:
     """Return the `struct tables` of a program whose manifest has its steps."""
     manifest, state = contents.manifest, contents.named_state()
+    saved, (state_offsets, mapped_bytes) = seal(state), _state_offsets(contents, weights)
     # Where in the weights each numbered block of state and each constant lies.
-    offsets = {
-        "state": [weights.offsets[name] for name in contents.named_state("state/")],
-        "constant": [weights.offsets[name] for name in contents.named_constants()],
-    }
+    offsets = {"state": state_offsets, "constant": [weights.offsets[name] for name in contents.named_constants()]}
     blocks = [
-        {"description": _tensor(name, TensorType(dtype_of(array.dtype), array.shape), written=True), "offset": offset}
-        for (name, array), offset in zip(state.items(), offsets["state"], strict=True)
+        {
+            "description": _tensor(name, TensorType(dtype_of(array.dtype), array.shape), written=True),
+            "offset": offset,
+            "saved_offset": saved.offsets[name] - len(saved.header),
+        }
+        for (name, array), offset in zip(state.items(), state_offsets, strict=True)
     ]
     return {
         "target_count": len(manifest.targets),
@@ -167,6 +184,7 @@ def tables_of(contents: Contents, weights: Sealed) -> _Struct:
         "block_count": len(blocks),
         "blocks": blocks,
         **_room(manifest.entries),
-        "weights": _sealed(weights),
-        "saved_state": _sealed(seal(state)),
+        "state_offset": min(state_offsets, default=weights.size),
+        "weights": _sealed(weights, mapped_bytes),
+        "saved_state": _sealed(saved, saved.size),
     }

@@ -118,6 +118,7 @@ long sysconf(int name);
 #define PROT_READ 1
 #define PROT_WRITE 2
 #define MAP_PRIVATE 2
+#define MAP_FIXED 0x10
 #define MAP_ANONYMOUS 0x20
 #define MAP_POPULATE 0x8000
 #define MAP_FAILED ((void *)-1)

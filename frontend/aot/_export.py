@@ -28,6 +28,7 @@ from gradkiln.ir.sizes import hint, is_symbolic, refined
 from gradkiln.ir.types import F64, U8, TensorType
 from gradkiln.passes.inline import inline
 from gradkiln.runtime import claims, locks
+from gradkiln.runtime.artifact.contents import with_zeros
 from gradkiln.runtime.artifact.manifest import Binding, Entry, Manifest
 from gradkiln.runtime.distributed.world import alone
 from gradkiln.runtime.storage import CPU
@@ -184,7 +185,7 @@ def traced(entries: Mapping[str, Any], freeze: bool) -> Plan:
     plan = with_frozen(plan, linker.freezable) if freeze else plan
     for name, graph in zip(entries, plan.graphs, strict=True):
         announce(name, graph, graph, CPU)
-    return simplified(plan)
+    return simplified(plan._replace(manifest=with_zeros(plan.manifest, plan.state)))
 
 
 def _with_shapes(entries: Mapping[str, Any], dynamic_shapes: Any) -> Mapping[str, Any]:

@@ -22,8 +22,8 @@ import xxhash
 from gradkiln.ir.types import DTYPES, MAX_BYTES, MAX_RANK, Array, TensorType, dtype_of
 from gradkiln.runtime.files import replace_file
 
-# That of artifacts. Weights and saved states have not changed since the first, and so libraries of any age share them.
-VERSION, DATA_VERSION = 2, 1
+# The newest of artifacts. Weights and saved states are as in the first version, so libraries of any age share them.
+VERSION, DATA_VERSION = 3, 1
 ALIGNMENT = 64
 Size = Annotated[int, msgspec.Meta(ge=0, le=MAX_BYTES)]
 Sizes = Annotated[tuple[Size, ...], msgspec.Meta(max_length=MAX_RANK)]

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from gradkiln.ir.types import Array
-from gradkiln.runtime.artifact.container import VERSION, ArtifactError, bytes_of, seal, unseal
-from gradkiln.runtime.artifact.manifest import Manifest
+from gradkiln.ir.types import Array, dtype_of
+from gradkiln.runtime.artifact.container import VERSION, ArtifactError, bytes_of, checked_type, seal, unseal
+from gradkiln.runtime.artifact.manifest import Manifest, Zeros
 from gradkiln.runtime.artifact.validation import require, validate
+
+# A smaller block of zeros is stored like any other.
+_WORTH_LEAVING_OUT = 1 << 16
+# A file that leaves nothing out keeps this version, so that older releases read it.
+_WHOLE_VERSION = 2
 
 
 class Contents(NamedTuple):
@@ -24,23 +31,49 @@ class Contents(NamedTuple):
     graphs: Sequence[bytes]
     code: Mapping[str, tuple[bytes, bytes]]
 
-    def named_state(self, prefix: str = "") -> dict[str, Array]:
+    def named_state(self) -> dict[str, Array]:
         """Return the blocks of state by name."""
-        return {prefix + name: block for name, block in zip(self.manifest.blocks, self.state, strict=True)}
+        return dict(zip(self.manifest.blocks, self.state, strict=True))
+
+    def stored_state(self) -> dict[str, Array]:
+        """Return the blocks that are not left out as zeros, under the names of their entries."""
+        return {f"state/{name}": x for name, x in self.named_state().items() if name not in self.manifest.zeros}
 
     def named_constants(self) -> dict[str, Array]:
         """Return the constants under the names of their entries."""
         return {f"constant/{number}": array for number, array in enumerate(self.constants)}
 
 
+def with_zeros(manifest: Manifest, state: Sequence[Array]) -> Manifest:
+    """Note which large blocks of state now hold only zeros, as a cache or an optimizer's moments do at first."""
+    zeros = {
+        name: Zeros(dtype_of(block.dtype).short, block.shape)
+        for name, block in zip(manifest.blocks, state, strict=True)
+        if block.nbytes >= _WORTH_LEAVING_OUT and bytes_of(block).max() == 0
+    }
+    return replace(manifest, zeros=zeros)
+
+
 def write_artifact(contents: Contents, path: Path) -> None:
     """Write an artifact atomically."""
+    contents = contents._replace(manifest=with_zeros(contents.manifest, contents.state))
     parts = {"manifest": msgspec.json.encode(contents.manifest)}
     parts |= {f"ir/{number}": text for number, text in enumerate(contents.graphs)}
     for target, (kernels, pool) in contents.code.items():
         parts |= {f"code/{target}": kernels, f"pool/{target}": pool}
     fixed = {name: np.frombuffer(data, np.uint8) for name, data in parts.items()} | contents.named_constants()
-    seal(contents.named_state("state/"), fixed, VERSION).write(path)
+    seal(contents.stored_state(), fixed, VERSION if contents.manifest.zeros else _WHOLE_VERSION).write(path)
+
+
+def _zero_block(zeros: Zeros) -> Array:
+    """Map a block, which is aligned, and takes memory only as it is written."""
+    type = checked_type(zeros.dtype, zeros.shape)
+    require(type.nbytes > 0, "a block of zeros is empty")
+    try:
+        memory = mmap.mmap(-1, type.nbytes, access=mmap.ACCESS_COPY)
+    except OSError:
+        raise ArtifactError(f"its state has {type.nbytes:,} bytes of zeros, for which there is no memory") from None
+    return np.frombuffer(memory, type.dtype.numpy).reshape(type.shape)
 
 
 def _contents(arrays: Mapping[str, Array]) -> Contents:
@@ -56,7 +89,10 @@ def _contents(arrays: Mapping[str, Array]) -> Contents:
     manifest = msgspec.json.decode(data("manifest"), type=Manifest)
     return Contents(
         manifest,
-        [part(f"state/{name}") for name in manifest.blocks],
+        [
+            _zero_block(manifest.zeros[name]) if name in manifest.zeros else part(f"state/{name}")
+            for name in manifest.blocks
+        ],
         [part(f"constant/{number}") for number in range(manifest.constants)],
         [data(f"ir/{number}") for number in range(len(manifest.entries))],
         {target: (data(f"code/{target}"), data(f"pool/{target}")) for target in manifest.targets},

@@ -111,7 +111,14 @@ class View(Struct, frozen=True):
     offset: Size
 
 
-class Manifest(Struct, frozen=True):
+class Zeros(Struct, frozen=True):
+    """A block of state whose bytes are all 0, and are left out of the file."""
+
+    dtype: str
+    shape: Sizes
+
+
+class Manifest(Struct, frozen=True, omit_defaults=True):
     """`blocks` name the stored state, and `views` the tensors that users see in it."""
 
     producer: str
@@ -125,3 +132,4 @@ class Manifest(Struct, frozen=True):
     # For each group of each optimizer, the view that is its learning rate, if there is one.
     rates: tuple[str | None, ...]
     constants: Size
+    zeros: dict[str, Zeros] = {}

@@ -143,6 +143,31 @@ def instance_of(function, example):
     return shared, instance
 
 
+def test_state_of_zeros_takes_no_room_and_is_saved_as_any_other():
+    model = nn.ParameterDict(
+        {"odd": gk.zeros(20001), "step": gk.ones(3), "even": gk.zeros(1 << 15), "lines": gk.ones(16)}
+    )
+    model.requires_grad_(False)
+    shared, instance = instance_of(lambda x: sum(w.add_(x).sum() for w in model.values()), gk.zeros(()))
+    assert Path("model.safetensors").stat().st_size < 1000
+
+    def run():
+        x, total = np.float32([1]), np.float32([0])
+        inputs, outputs = ((ctypes.c_size_t * 2)(array.ctypes.data, 4) for array in (x, total))
+        assert shared.model_run(instance, None, inputs, ctypes.c_size_t(1), outputs, ctypes.c_size_t(1)) == 0
+        return total.item()
+
+    program, count = gk.aot.load("model.gk"), sum(w.numel() for w in model.values())
+    assert run() == program(1.0).item() == 19 + count
+    program.save_state("from-python")
+    assert shared.model_save_state(instance, b"from-c") == 0
+    assert Path("from-c").read_bytes() == Path("from-python").read_bytes()
+    assert (
+        run() == 19 + 2 * count and shared.model_load_state(instance, b"from-python") == 0 and run() == 19 + 2 * count
+    )
+    shared.model_destroy(instance)
+
+
 def test_a_file_name_in_a_message_stays_text():
     function = eval(compile("lambda index: index[index]", os.fsdecode(b"{} %s %1$n \xe9.py"), "eval"))
     shared, instance = instance_of(function, gk.tensor([0]))

@@ -24,6 +24,8 @@ WHOLE = VERSION_1.read_bytes()
 # `rows = cat([past, new]); return linear(rows, arange(6) / 6).softmax(0), rows[index]`, for x86-64-v2 and aarch64.
 # `new` has an even number of rows from 2 to 16, and line 10 of model.py asserts that there are at most 20 in all.
 VERSION_2 = VERSION_1.with_name("format-2.gk")
+# `cache[index] += step; return cache.sum()`, for the same targets. `cache` is 20,000 zeros, and `step` is 0.5.
+VERSION_3 = VERSION_1.with_name("format-3.gk")
 
 
 @pytest.mark.parametrize("rebuilt", [False, True])
@@ -55,6 +57,24 @@ def test_version_2_opens_and_takes_its_sizes(tmp_path, rebuilt):
         program(rows[1:], rows[:4], 0)
     with pytest.raises(IndexError, match=r"index 19 .* size 19"):
         program(rows[2:], rows[:2], 19)
+
+
+def test_version_3_opens_with_its_zeros(tmp_path):
+    program = gk.aot.load(VERSION_3)
+    assert [program(np.int64([index])).item() for index in (19999, 0)] == [0.5, 1]
+    program.save(tmp_path / "used.gk")
+    assert gk.aot.load(tmp_path / "used.gk")(np.int64([7])).item() == 1.5
+    for number, version in ((-0.0, 2), (0.0, 3)):
+        program.load_state_dict({"cache": gk.full((20000,), number)}, strict=False)
+        program.save(path := tmp_path / "emptied.gk")
+        assert container.version_of(path) == version and (path.stat().st_size < 80000) == (version == 3)
+
+
+@pytest.mark.parametrize(
+    "change", [{"shape": [3]}, {"shape": [0]}, {"shape": [1 << 30] * 3}, {"dtype": "u8"}, {"dtype": ""}]
+)
+def test_zeros_that_do_not_fit_are_refused(folder, change):
+    refusal(folder, resealed(folder, lambda manifest: manifest["zeros"]["cache"].update(change), VERSION_3))
 
 
 def test_only_artifacts_have_a_new_version(tmp_path):
@@ -95,7 +115,7 @@ def test_an_altered_byte_is_refused(folder, place, bits):
 
 
 def test_other_files_are_refused(folder):
-    assert "version 3, but this gradkiln reads up to 2" in refusal(folder, WHOLE.replace(b'format":"1', b'format":"3'))
+    assert "version 4, but this gradkiln reads up to 3" in refusal(folder, WHOLE.replace(b'format":"1', b'format":"4'))
     assert "instead of" in refusal(folder, WHOLE + b"\n")
     assert "does not begin as" in refusal(folder, safetensors.numpy.save({"x": np.zeros(99)}))
     gk.aot.load(VERSION_1).save_state(folder / "state")
@@ -186,7 +206,7 @@ JSON = st.sampled_from(
 )
 
 
-@given(st.data(), st.sampled_from([VERSION_1, VERSION_2]))
+@given(st.data(), st.sampled_from([VERSION_1, VERSION_2, VERSION_3]))
 @settings(max_examples=300)
 def test_any_manifest_is_refused_or_can_be_described(folder, data, source):
     def change(node):
