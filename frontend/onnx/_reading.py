@@ -18,6 +18,7 @@ from gradkiln.onnx._graph import Body, Graph, Input, Node
 from gradkiln.onnx._nibbles import in_bytes, nibble_values, with_nibbles
 from gradkiln.onnx._operators import DEFINED_BY_ONNX, OPERATORS
 from gradkiln.onnx._support import STANDARD_DOMAINS, check_support, element_type, name_of, op_of, opset_of, plain_value
+from gradkiln.onnx._unsigned import retype_unsigned, shift_unsigned
 from gradkiln.onnx._weights import untied, weights_of
 
 _T = TypeVar("_T")
@@ -167,9 +168,11 @@ def read_model(model: onnx.ModelProto, source: str, path: Path | None) -> tuple[
         for entry in entries:
             entry.domain = "" if entry.domain in STANDARD_DOMAINS else entry.domain
         model = inliner.inline_local_functions(model, convert_version=True) if model.functions else model
+        unsigned = retype_unsigned(model.graph, list(_nodes(model.graph)))
         check_support(model, source)
         nibbles = nibble_values(model.graph)
         arrays = _take_initializers(model, source, path)
+        shift_unsigned(arrays, unsigned)
         inputs = tuple(_input(value) for value in model.graph.input if value.name not in arrays)
         _check(model)
         if any(node.op_type in DEFINED_BY_ONNX for node in _nodes(model.graph)):

@@ -9,6 +9,7 @@ import pytest
 from onnx_models import by_onnxruntime, normal, parsed, relative_error
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
+from toolchains import output, tool
 
 import gradkiln as gk
 from gradkiln.runtime.targets import runnable_targets
@@ -86,6 +87,7 @@ def products(graph):
     [
         (QuantFormat.QDQ, QuantType.QInt8, True),
         (QuantFormat.QDQ, QuantType.QUInt8, False),
+        (QuantFormat.QDQ, QuantType.QUInt16, False),
         (QuantFormat.QOperator, QuantType.QUInt8, True),
         (QuantFormat.QOperator, QuantType.QInt8, False),
     ],
@@ -112,6 +114,20 @@ def test_dynamic_quantisation(run, text, weights):
     assert set(products(assert_runs_narrow(run, text, operators))) == {"i32"}
 
 
+def test_a_library_for_c(run):
+    cc, x = tool("cc"), samples(ENCODER, 3)
+    save_float_model(ENCODER)
+    quantization.quantize_dynamic("float.onnx", "small.onnx", reduce_range=True)
+    options = "--dim", "batch=1..16", "--target", runnable_targets(extended=True)[-1]
+    assert run("compile", "small.onnx", *options, "--emit", "c", "-o", ".")[0] == 0
+    assert os.path.getsize("model.safetensors") < 1.1 * os.path.getsize("small.onnx")
+    x.tofile("x.bin")
+    output(cc, "main.c", "model.o", "-lm", "-pthread", "-o", "main")
+    first = np.float32(output("./main", "model.safetensors", "main", "3x5:x.bin").partition(":")[2].split())
+    (exact,), (theirs,) = by_onnxruntime("float.onnx", x), by_onnxruntime("small.onnx", x)
+    assert relative_error(first, theirs.flat[:8]) < 0.35 * relative_error(theirs, exact)
+
+
 @pytest.mark.parametrize(
     ("format", "symmetric", "accuracy", "operators"),
     [
@@ -121,11 +137,11 @@ def test_dynamic_quantisation(run, text, weights):
     ],
 )
 def test_weights_of_4_bits(run, format, symmetric, accuracy, operators):
-    tool = pytest.importorskip("onnxruntime.quantization.matmul_nbits_quantizer")
+    nbits = pytest.importorskip("onnxruntime.quantization.matmul_nbits_quantizer")
     save_float_model(ENCODER)
     ops = ("MatMul", "Gather") if format is QuantFormat.QOperator else ("MatMul",)
     options = {"is_symmetric": symmetric, "accuracy_level": accuracy, "op_types_to_quantize": ops}
-    quantizer = tool.MatMulNBitsQuantizer("float.onnx", block_size=32, quant_format=format, **options)
+    quantizer = nbits.MatMulNBitsQuantizer("float.onnx", block_size=32, quant_format=format, **options)
     quantizer.process()
     quantizer.model.save_model_to_file("small.onnx")
     assert set(products(assert_runs_narrow(run, ENCODER, operators))) == {"decoding"}

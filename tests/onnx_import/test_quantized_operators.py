@@ -12,6 +12,7 @@ import onnx
 import pytest
 from comparing import assert_same
 from ml_dtypes import iinfo, int4, uint4
+from onnx.reference import ReferenceEvaluator
 from onnx_models import by_onnxruntime, loaded, normal, one_node, parsed
 
 import gradkiln as gk
@@ -93,17 +94,40 @@ GRANULARITIES = [
 ]
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16, int4, uint4], ids=lambda dtype: dtype.__name__)
+@pytest.mark.parametrize("dtype", [*BYTES, np.int16, np.uint16, int4, uint4], ids=lambda dtype: dtype.__name__)
 def test_weights_and_activations_at_each_granularity(dtype):
     for number, (shape, counts, attributes) in enumerate(GRANULARITIES):
         given = "<" + ", ".join(f"{key}={value}" for key, value in attributes.items()) + ">" if attributes else ""
-        sizes, zero = ",".join("?" * len(shape)), ", z" if number % 3 else ""
+        sizes, zero = ",".join("?" * len(shape)), ", z" if number % 3 or dtype is np.uint16 else ""
         text = f"""g (float[{sizes}] x) => (float[{sizes}] weight, float[{sizes}] rounded) {{
             weight = DequantizeLinear{given}(w, s{zero})
             q = QuantizeLinear{given}(x, s, z) rounded = DequantizeLinear{given}(q, s, z) }}"""
         arrays = {"w": codes(dtype, *shape), "s": scales(*counts), "z": codes(dtype, *counts, seed=1)}
         x = normal(*shape) * f32(iinfo(dtype).max / 50)
         check_model(parsed(text, 21, arrays), x, f"{dtype.__name__} {shape} {attributes}", None if counts else 0)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = DequantizeLinear(w, s)",
+        "q = QuantizeLinear(x, s, z) y = Cast<to=1>(q)",
+        "q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s)",
+        "y = If(c) <then_branch = t () => (i) { i = Cast<to=1>(w) }, else_branch = e () => (x) {}>",
+    ],
+)
+def test_unsigned_codes_of_16_bits_are_refused_where_their_shift_would_show(nodes):
+    arrays = {"w": codes(np.uint16, 2), "s": f32(1), "z": np.uint16(7), "c": np.True_}
+    with pytest.raises(UnsupportedError, match="element type uint16"):
+        loaded(parsed(f"g (float[2] x) => (float[2] y) {{ {nodes} }}", 21, arrays))
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_resizing_rounds_codes_and_saturates(mode):
+    for dtype in BYTES:
+        model = one_node("Resize", [x := codes(dtype, 2, 1, 5, 4), None, f32([1, 1, 1.7, 1.75])], 19, mode=mode)
+        # ONNX Runtime truncates.
+        check_model(model, x, f"{mode} {x.dtype}", oracle=lambda x, m=model: ReferenceEvaluator(m).run(None, {"x0": x}))
 
 
 def test_blocks_of_an_input_with_symbolic_sizes():

@@ -11,11 +11,12 @@ import numpy as np
 
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import as_dim, read, wrap
+from gradkiln._ops.dtypes import iinfo
 from gradkiln._ops.indexing import along
 from gradkiln._tensor import Tensor
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.sizes import Dim, holds, is_symbolic, possible, provable
-from gradkiln.ir.types import F32, F64, I64, Array, TensorType
+from gradkiln.ir.types import F32, F64, I8, I64, U8, Array, TensorType
 from gradkiln.nn.functional._tables import tables
 from gradkiln.onnx._errors import UnsupportedError
 from gradkiln.onnx._operators.record import Ints, Known, Translations, axes_of
@@ -186,7 +187,7 @@ def _resize(
     mode: Literal["nearest", "linear", "cubic"] = "nearest",
     nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor",
 ) -> Tensor:
-    if mode != "nearest" and not x.is_floating_point():
+    if mode != "nearest" and not x.is_floating_point() and x.dtype not in (I8, U8):
         raise UnsupportedError(f"{mode} resizing of {x.dtype.name} is not supported")
     chosen = axes_of(axes, x.ndim)
     result, coordinates = read(x), coordinate_transformation_mode
@@ -202,6 +203,8 @@ def _resize(
         return x
     may_stay = not crops and all(factor is not None and 1 <= factor < 2 for factor in factors)
     growth = sum(new) - sum(old) if may_stay else 1
+    rounds = mode != "nearest" and not x.is_floating_point()
+    result = result.cast(F32) if rounds else result
     outside: list[tuple[int, Operand]] = []
     for axis, resizing in zip(chosen, resizings, strict=True):
         if resizing.may_be_copy and provable(resizing.old == resizing.new):
@@ -223,6 +226,8 @@ def _resize(
             outside.append((axis, tables(_outside, resizing.new, resizing)[0]))
     for axis, mask in outside:
         result = along(mask, result.shape, axis).where(extrapolation_value, result)
+    if rounds:
+        return wrap(result).round().clamp(iinfo(x.dtype).min, iinfo(x.dtype).max).to(x.dtype)
     return wrap(result)
 
 
