@@ -206,6 +206,16 @@ def test_products_of_bytes_and_of_bfloat16(device):
     check(products, integers(6, 7).mul(40).to(gk.uint8), integers(7, 5, dtype="int8"), exact=True)
 
 
+def test_autocast_for_the_cpu_leaves_the_device_alone(device):
+    @gk.autocast("cpu")
+    def products(x):
+        return x @ x, gk.einsum("ij,jk", x, x)
+
+    x = gk.randn(3, 3)
+    for function in products, gk.compile(products):
+        assert_same(from_device(function(x.cuda())), [x @ x] * 2)
+
+
 @pytest.mark.parametrize(("scheme", "activations"), [("f16", None), ("int4", "int8")])
 def test_products_that_decode(device, scheme, activations):
     layer, x = gk.quantize(nn.Linear(64, 17), scheme, activations), gk.randn(3, 64)

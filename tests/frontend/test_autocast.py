@@ -1,14 +1,17 @@
 """`autocast`: its rules against PyTorch, and its state in compiled and exported code."""
 
+import copy
 import functools
 import threading
 
 import numpy as np
 import pytest
 from comparing import tensors_in
+from exporting import WIDEST
 from layer_table import GROUPS, arguments, floats, forward_and_backward
 from op_table import CASES, IMAGES, NETWORKS, PRODUCTS
 from samples import SMALL, sample
+from toolchains import output, tool
 
 import gradkiln as gk
 from gradkiln import nn
@@ -120,6 +123,15 @@ def test_what_is_left_alone_and_what_is_promoted(torch):
         return untouched, chosen, promoted, sums, pads
 
     assert_alike(results(gk), results(torch))
+
+
+def test_a_spectral_norm_is_estimated_in_float32():
+    layer, x = nn.utils.spectral_norm(nn.Linear(16, 16)), gk.randn(2, 16)
+    twin = copy.deepcopy(layer)
+    layer(x)
+    with gk.autocast("cpu"):
+        twin(x)
+    assert gk.equal(twin.weight_u, layer.weight_u) and gk.equal(twin.weight, layer.weight)
 
 
 def test_regions_nest(torch):
@@ -268,6 +280,26 @@ def test_export(tmp_path):
         want = net(x)
         gk.aot.export(net, (x,), tmp_path / "net.gk")
     assert_alike(gk.aot.load(tmp_path / "net.gk")(x), want)
+
+
+def test_a_training_step_runs_in_c(run):
+    cc, net, x = tool("cc"), nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 6)), gk.randn(5, 6)
+    optimizer = gk.optim.SGD(net.parameters(), 1)
+
+    def step(x):
+        optimizer.zero_grad()
+        with gk.autocast("cpu"):
+            F.mse_loss(net(x), x).backward()
+            optimizer.step()
+            return net(x)
+
+    gk.aot.export(step, (x,), "step.gk", targets=WIDEST)
+    assert run("compile", "step.gk", "--emit", "c", "--target", WIDEST, "-o", ".")[0] == 0
+    x.numpy().tofile("x.bin")
+    output(cc, "main.c", "model.o", "-lm", "-pthread", "-o", "main")
+    label, numbers = output("./main", "model.safetensors", "main", "x.bin").split(":")
+    assert "bfloat16" in label
+    assert_alike(gk.tensor(list(map(float, numbers.split()))).bfloat16(), step(x).flatten()[:8])
 
 
 def test_imported_models_keep_their_dtypes_and_say_so(torch, tmp_path, monkeypatch):

@@ -212,6 +212,23 @@ def quantised_weights_are_sent_only_at_the_start():
         assert model.module.weight_codes.eq(dist.get_rank()).all()
 
 
+def gradients_under_autocast_are_averaged_in_float32():
+    # bfloat16 rounds away the fraction of each input, and could not hold their mean.
+    rounded = [256.0**rank for rank in range(dist.get_world_size())]
+    x = gk.full((2, 1), rounded[dist.get_rank()] * (1 + 2**-10))
+
+    def step(model):
+        with gk.autocast("cpu"):
+            y = model(x)
+        y.mean().backward()
+        return y.dtype
+
+    for wrap_step, wrap_model in (eager, eager), (gk.compile, eager), (eager, gk.compile):
+        model = DistributedDataParallel(nn.Linear(1, 1))
+        assert wrap_step(step)(wrap_model(model)) is gk.bfloat16
+        assert model.module.weight.grad.item() == pytest.approx(sum(rounded) / len(rounded))
+
+
 def only_backward_through_the_wrapper_averages():
     rank, size = dist.get_rank(), dist.get_world_size()
     model, x = DistributedDataParallel(nn.Linear(1, 1, bias=False)), gk.full((1, 1), float(rank))
@@ -319,6 +336,7 @@ SCENARIOS = [
     collectives_of_sizes_that_vary,
     buffers_follow_rank_0,
     quantised_weights_are_sent_only_at_the_start,
+    gradients_under_autocast_are_averaged_in_float32,
     only_backward_through_the_wrapper_averages,
     a_gradient_penalty_by_itself,
     parameters_that_are_returned_as_they_are,

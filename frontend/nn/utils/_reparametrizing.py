@@ -56,11 +56,12 @@ class _SpectralNorm:
     def __call__(self, module: Module, inputs: Any) -> None:
         weight, u, v = (getattr(module, f"{self.name}_{part}") for part in ("orig", "u", "v"))
         matrix = self.matrix(weight)
+        # Unlike `@`, these products keep their precision within autocast.
         with no_grad():
             for _ in range(self.iterations if module.training else 0):
-                v.copy_(normalize(u @ matrix, dim=0, eps=self.eps))
-                u.copy_(normalize(matrix @ v, dim=0, eps=self.eps))
-        setattr(module, self.name, weight / (u @ (matrix @ v)))
+                v.copy_(normalize(matrix.T.mv(u), dim=0, eps=self.eps))
+                u.copy_(normalize(matrix.mv(v), dim=0, eps=self.eps))
+        setattr(module, self.name, weight / u.dot(matrix.mv(v)))
 
 
 def spectral_norm(
