@@ -29,10 +29,14 @@ def _is_training(model: Any) -> bool:
     return any(part.training and is_pytorch(part, kind) for part in model.modules() for kind in kinds)
 
 
-def _traced(found: PythonTarget, freeze: bool) -> _plan.Plan:
-    plan = found.traced(lambda entries: traced(entries, freeze))
+def _warn_of_training(found: PythonTarget) -> None:
     if is_pytorch(found.obj, "nn.Module") and _is_training(found.obj):
         print("The model is in training mode. For inference, call its eval() in the source.", file=sys.stderr)
+
+
+def _traced(found: PythonTarget, freeze: bool) -> _plan.Plan:
+    plan = found.traced(lambda entries: traced(entries, freeze))
+    _warn_of_training(found)
     return plan
 
 
@@ -63,6 +67,7 @@ def _plan_of(options: Namespace) -> _plan.Plan:
         if fixed:
             print(f"The values in {' and '.join(fixed)} decide a shape or a branch, and so are fixed in the result.")
         if options.quantize:
+            _warn_of_training(found)
             return traced_quantized(found, options)
         return _traced(found, found.is_imported if options.freeze is None else options.freeze)
     if options.freeze:

@@ -95,9 +95,13 @@ def traced_quantized(found: PythonTarget, options: Namespace) -> Plan:
     @functools.cache
     def quantized(model: gk.nn.Module) -> gk.nn.Module:
         try:
-            return gk.quantize(model, options.quantize, options.activations, skip=options.skip)
+            small = gk.quantize(model, options.quantize, options.activations, skip=options.skip)
         except ValueError as error:
             raise CommandError(error) from None
+        if small.state_dict().keys() == model.state_dict().keys():
+            reason = "its weights are skipped, already quantised, or no parameters with two or more axes"
+            raise CommandError(f"--quantize finds nothing to do in {options.target}: {reason}")
+        return small
 
     # Only a module of PyTorch's has to wait, since it is imported anew for each example that is tried.
     if isinstance(found.obj, gk.nn.Module):

@@ -57,7 +57,9 @@ def test_it_reports_the_sizes_and_the_error_of_what_it_writes(compile):
 
 def test_a_pytorch_module_with_a_keyword_and_a_size_that_varies(compile):
     pytest.importorskip("torch")
-    status, out, _ = compile("torch.nn:Linear(64, 32)", "--input", "input=f32[n=1..9,64]", "--quantize", "int8")
+    Path("theirs.py").write_text("from torch import nn\nmodel = nn.Sequential(nn.Linear(64, 32), nn.Dropout(0))")
+    status, out, err = compile("theirs.py:model", "--input", "input=f32[n=1..9,64]", "--quantize", "int8")
+    assert "in training mode" in err
     assert status == 0 and 0.1 < reported_error(out, "made-up") < 1 and "n is from 1 to 9" in out
 
 
@@ -65,6 +67,7 @@ def test_a_pytorch_module_with_a_keyword_and_a_size_that_varies(compile):
     ("target", "options", "problem"),
     [
         ("broken", ["--quantize", "f16"], "'last.weight', which has a NaN or an infinity; mend it, or skip it\n"),
+        ("model", ["--quantize", "int8", "--skip", "*"], "finds nothing to do"),
         ("function", ["--quantize", "int8"], "--quantize needs a module"),
         ("model", ["--activations", "int8"], "are for --quantize"),
     ],
