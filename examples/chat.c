@@ -1,5 +1,6 @@
 /* Replies to each line of the input: ./chat [LONGEST_REPLY]. chat.py builds this, beside the two files that it reads.
- * The tokenizer merges pairs of bytes as SmolLM2's does, but splits words only at spaces, so rare texts differ. */
+ * The tokenizer merges pairs of bytes as SmolLM2's does, but splits words only at spaces. So it differs for
+ * runs of spaces, and for a few words with punctuation. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -100,7 +101,9 @@ int main(int argc, char **argv) {
     static char line[LONGEST_LINE];
     while (fgets(line, sizeof line, stdin)) {
         if (!strchr(line, '\n') && !feof(stdin)) fail("the line is too long");
-        line[strcspn(line, "\n")] = 0;
+        size_t length = strlen(line);
+        while (length && strchr(" \t\r\n", line[length - 1])) line[--length] = 0;
+        if (!length) continue;
         append(close), append_text("\n"), append(open), append_text("user\n"), append_text(line);
         append(close), append_text("\n"), append(open), append_text("assistant\n");
         for (int count = 0, token; count < longest_reply && (token = next_token(model)) != close; count++) {

@@ -91,7 +91,10 @@ def fetch(repository, name):
 def pretrained(repository):
     """Return the model in float32."""
     config = SimpleNamespace(**json.loads(fetch(repository, "config.json").read_text("utf-8")))
-    if not config.tie_word_embeddings or getattr(config, "rope_scaling", None):
+    # transformers 5 saves these settings apart.
+    vars(config).update(getattr(config, "rope_parameters", None) or {})
+    is_scaled = getattr(config, "rope_scaling", None) or getattr(config, "rope_type", "default") != "default"
+    if is_scaled or not getattr(config, "tie_word_embeddings", False):
         sys.exit(f"{repository} is not like SmolLM2, which ties its embeddings and does not scale its positions")
     model, state = Llama(config), gk.load(fetch(repository, "model.safetensors"))
     model.load_state_dict({key.removeprefix("model."): value for key, value in state.items()})
@@ -108,8 +111,8 @@ def talk(repository, messages, longest_reply):
     tokenizer = Tokenizer.from_file(str(fetch(repository, "tokenizer.json")))
     model = gk.compile(quantized(repository), freeze=True, dynamic=True)
     start, stop, unread = 0, tokenizer.token_to_id("<|im_end|>"), tokenizer.encode(OPENING).ids
-    for message in messages:
-        unread += tokenizer.encode(TURN.format(message.rstrip("\n"))).ids
+    for message in filter(None, (line.rstrip(" \t\r\n") for line in messages)):
+        unread += tokenizer.encode(TURN.format(message)).ids
         stream = DecodeStream(skip_special_tokens=False)
         for _ in range(longest_reply):
             if start + len(unread) > CONTEXT:

@@ -24,7 +24,7 @@ CONFIG = {
     "rope_theta": 100.0,
     "tie_word_embeddings": True,
 }
-MESSAGES = "the cat sat on the mat\n\nis that a café hat?\n"
+MESSAGES = "the cat sat on the mat\nwhy?\nis that a café hat?\n"
 
 
 @pytest.fixture(scope="module")
@@ -48,16 +48,20 @@ def tiny(example, tmp_path):
     return str(tmp_path)
 
 
-def test_the_cached_model_gives_the_logits_of_transformers(example, tiny):
+def test_the_cached_model_gives_the_logits_of_transformers(example, tiny, tmp_path):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     model, tokens = example["pretrained"](tiny), gk.randint(200, (7,))
-    expected = transformers.LlamaForCausalLM.from_pretrained(tiny)(torch.tensor([tokens.tolist()])).logits[0]
+    theirs = transformers.LlamaForCausalLM.from_pretrained(tiny)
+    expected = theirs(torch.tensor([tokens.tolist()])).logits[0]
     assert_same([model(tokens[:4], 0), model(tokens[4:5], 4), model(tokens[5:], 5)], list(expected[[3, 4, 6]]))
+    theirs.save_pretrained(tmp_path / "tuned")
+    assert_same(example["pretrained"](str(tmp_path / "tuned"))(tokens, 0), expected[6])
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_the_c_program_says_what_python_does(example, tiny, tmp_path, capsys):
-    example["talk"](tiny, MESSAGES.splitlines(keepends=True), 6)
+    untidy = MESSAGES.replace("\n", " \r\n\r\n")
+    example["talk"](tiny, untidy.splitlines(keepends=True), 6)
     replies = capsys.readouterr().out
     assert len(set(replies.split("\n"))) == 4
     example["export"](tiny, tmp_path / "smol", WIDEST)
@@ -65,5 +69,5 @@ def test_the_c_program_says_what_python_does(example, tiny, tmp_path, capsys):
     def chat(text):
         return subprocess.run(["./chat", "6"], input=text, cwd=tmp_path / "smol", capture_output=True, encoding="utf-8")
 
-    assert chat(MESSAGES).stdout == replies
+    assert chat(MESSAGES).stdout == chat(untidy).stdout == replies
     assert "outgrown" in chat("cat " * 1024).stderr
