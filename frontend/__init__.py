@@ -14,6 +14,9 @@ from gradkiln import nn as nn
 from gradkiln import onnx as onnx
 from gradkiln import optim as optim
 from gradkiln import utils as utils
+from gradkiln._capture.control.entry import cond as cond
+from gradkiln._capture.control.entry import scan as scan
+from gradkiln._capture.control.entry import while_loop as while_loop
 from gradkiln._capture.entry import compile as compile
 from gradkiln._capture.marking import mark_dynamic as mark_dynamic
 from gradkiln._capture.notices import RetraceWarning as RetraceWarning

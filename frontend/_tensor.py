@@ -272,7 +272,11 @@ class Tensor(Methods):
         return iter(views.unbind(self))
 
     def __bool__(self) -> builtins.bool:
-        return bool(exchange.scalar(self, "branching on a tensor", "choose between values with where()"))
+        instead = (
+            "for `y = f(x) if t else g(x)`, write `y = gradkiln.cond(t, f, g, (x,))`. Choose between values with "
+            "where(), and loop with gradkiln.while_loop()"
+        )
+        return bool(exchange.scalar(self, "branching on a tensor", instead))
 
     def __int__(self) -> builtins.int:
         return int(exchange.scalar(self, "int()"))

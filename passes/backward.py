@@ -48,10 +48,17 @@ def _ancestors(roots: Iterable[Value], history: History[_E]) -> list[Node]:
 
 
 def backpropagate(
-    seeds: Sequence[tuple[Value, _E]], history: History[_E], wanted: Sequence[Value] | None = None
+    seeds: Sequence[tuple[Value, _E]],
+    history: History[_E],
+    wanted: Sequence[Value] | None = None,
+    nodes: Sequence[Node] | None = None,
 ) -> list[_E | None]:
-    """Send `seeds` back, and return the gradients of `wanted`. Without `wanted`, they go wherever they reach."""
-    nodes = _ancestors((value for value, _ in seeds), history)
+    """Send `seeds` back, and return the gradients of `wanted`. Without `wanted`, they go wherever they reach.
+
+    If `nodes` are given, in the order in which they were made, gradients pass through no others.
+    """
+    if nodes is None:
+        nodes = _ancestors((value for value, _ in seeds), history)
     targets = set(map(_key, wanted or ()))
     useful: set[Node | None] = set()
 

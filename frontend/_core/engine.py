@@ -7,10 +7,10 @@ from typing import Any
 
 from gradkiln._core.grad_mode import GradMode
 from gradkiln._core.impl import LEAF_OP
-from gradkiln._core.modes import Finished, modes
+from gradkiln._core.modes import Finished, modes, open_body
 from gradkiln._core.recorder import Operand, create
 from gradkiln._core.tape import Saved, TapeNode, tape_node
-from gradkiln._core.tensors import TensorBase, clone_of, grad_of, impl_of, read, wrap, write
+from gradkiln._core.tensors import TensorBase, clone_of, grad_of, impl_of, put_grad, read, wrap, write
 from gradkiln._core.viewability import note_identity
 from gradkiln.ir.graph import Location, Node, Value
 from gradkiln.ir.layout import same_shape, same_type
@@ -87,6 +87,8 @@ class Tape:
             edge = node.edge(item.edge) if isinstance(item.edge, int) else item.edge
             return Operand(self.unpack(node, item.data), item.type, edge)
 
+        if not self.retain and (body := open_body()):
+            body.release(node)
         return [item and operand(item) for item in node.take_saved(retain=self.retain)]
 
 
@@ -109,9 +111,9 @@ def _accumulate(tensor: TensorBase, grad: Operand) -> bool:
         modes.trace.root.note_gradient(tensor, grad.data)
     old = grad_of(impl, to_add=True)
     if old is None:
-        impl.grad = clone_of(grad, impl.layout if impl.is_leaf else None)
+        put_grad(impl, clone_of(grad, impl.layout if impl.is_leaf else None))
     elif modes.grad_enabled or not impl.is_leaf:
-        impl.grad = wrap(read(old) + grad)
+        put_grad(impl, wrap(read(old) + grad))
     else:
         total, shape = read(old) + grad, impl_of(old).layout.shape
         if not same_shape(total.shape, shape):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
-from gradkiln._core.modes import CompileError, RootTracer
+from gradkiln._core.modes import CompileError, RootTracer, open_body
 from gradkiln._core.tape import TapeNode, view_edge
-from gradkiln.ir.graph import Value
+from gradkiln.ir.graph import Value, next_serial
 from gradkiln.ir.layout import Layout, dense, inverse_order, is_reshape, memory_order
 from gradkiln.ir.op import opaque_op
 from gradkiln.ir.ops import OPS
@@ -19,6 +19,12 @@ PLAIN, LEAF, DERIVED, CUT_OFF = "plain", "leaf", "derived", "cut off"
 # The `.grad` of a shadow that the trace has neither read nor set.
 UNREAD: Any = object()
 LEAF_OP = opaque_op("leaf")
+
+
+class Undecided(NamedTuple):
+    """In a trace, a `.grad` that is one object or another, or None, depending on data. It may only be replaced."""
+
+    problem: str
 
 
 def compact(layout: Layout) -> Layout:
@@ -38,11 +44,11 @@ def _shared(signature: tuple[Any, ...]) -> tuple[Any, ...]:
 class ViewBase:
     """The history that a base tensor and all its views share. `edge` is that of its elements, in the order of `layout`.
 
-    `origin` is the base's own edge until the first write with history, and `version` counts such writes.
-    `retainers` are the tensors among them that called `retain_grad`.
+    `origin` is the base's own edge until the first write with history, and `version` is 0 until then, and new after
+    each. `retainers` are the tensors among them that called `retain_grad`. `serial` tells when it was made.
     """
 
-    __slots__ = ("edge", "layout", "origin", "retainers", "role", "version")
+    __slots__ = ("edge", "layout", "origin", "retainers", "role", "serial", "version")
 
     def __init__(self, layout: Layout, role: str = PLAIN) -> None:
         self.layout = layout
@@ -50,6 +56,7 @@ class ViewBase:
         self.edge: Value | None = None
         self.origin: Value | None = None
         self.version = 0
+        self.serial = next_serial()
         self.retainers: tuple[weakref.ref[Any], ...] = ()
 
     def begin(self, edge: Value, role: str = DERIVED) -> None:
@@ -60,7 +67,7 @@ class ViewBase:
 
     def resume(self, edge: Value) -> None:
         """Take over the history of a base that was written."""
-        self.edge, self.role, self.version = edge, DERIVED, 1
+        self.edge, self.role, self.version = edge, DERIVED, next_serial()
 
     def write(self, place: Layout, value: Value, *, from_old: bool) -> None:
         """Record that `value` replaces the elements at `place`, and whether it was computed from them."""
@@ -69,14 +76,14 @@ class ViewBase:
             self.edge = view_edge(value, dense(type.shape))
         else:
             self.edge = TapeNode(OPS["update"], (self.edge or Value(type), value), {"layout": place}, (type,)).edge()
-        self.role = DERIVED
-        self.version += 1
+        self.role, self.version = DERIVED, next_serial()
 
 
 class TensorImpl:
     """`layout` places the tensor in its storage, and `place` in its view base. `trace` is the trace that made it.
 
     `name` is the tensor's name until the user sets one. `dynamic_axes` is unset until `mark_dynamic` sets it.
+    In a trace, `serial` tells when it was made.
     """
 
     __slots__ = (
@@ -90,6 +97,7 @@ class TensorImpl:
         "leaf",
         "name",
         "place",
+        "serial",
         "storage",
         "trace",
         "view_base",
@@ -105,6 +113,7 @@ class TensorImpl:
         self.place = place
         self.is_view = is_view
         self.trace = trace
+        self.serial = next_serial() if trace else 0
         self.grad: Any = None
         self.name: str | None = None
         self.leaf: TapeNode | None = None
@@ -143,8 +152,14 @@ class TensorImpl:
         """Use `edge` until the base is next written."""
         self._edge, self._edge_version = edge, self.view_base.version
 
+    def require_own(self, action: str) -> None:
+        """Refuse, within a traced branch or loop, an action that could not depend on whether that runs."""
+        if body := open_body():
+            body.require_own(self, action)
+
     def restart(self, tensor: object, requires_grad: bool) -> None:
         """Become a base of its own, as a leaf or without history."""
+        self.require_own("change the data, the shape or requires_grad of")
         self.place = compact(self.layout)
         self.view_base, self.is_view, self.binding, self._edge_version = ViewBase(self.place), False, None, -1
         if requires_grad:
@@ -152,6 +167,7 @@ class TensorImpl:
 
     def move(self, layout: Layout, place: Layout) -> None:
         """Become another view of the same base."""
+        self.require_own("change the shape of")
         self.layout, self.place, self.is_view, self.binding, self._edge_version = layout, place, True, None, -1
 
     def leaf_edge(self, tensor: object) -> Value:

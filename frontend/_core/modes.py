@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import threading
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
@@ -87,6 +88,30 @@ class Checkpointing(Protocol):
         """Return, for a VJP, a value that a node of history saved."""
 
 
+class GradUse(enum.IntEnum):
+    """How much code depends on what a `.grad` was. To add to it cannot tell None from zeros."""
+
+    SET = 0
+    ADD = 1
+    LOOK = 2
+
+
+class ControlBody(Protocol):
+    """The body of a branch or a loop, while it is traced. It is told of each change to a tensor, beforehand."""
+
+    def use_grad(self, impl: Any, use: GradUse) -> None:
+        """Note a use of a tensor's `.grad`."""
+
+    def extend_history(self, view_base: Any) -> None:
+        """Note a write with history."""
+
+    def release(self, node: Node) -> None:
+        """Note that a node of history lets go of its saved values."""
+
+    def require_own(self, impl: Any, action: str) -> None:
+        """Refuse an action on a tensor that is older than the body."""
+
+
 class Tracer(Protocol):
     """A graph that is being recorded. Traces form a stack: ops go to the innermost."""
 
@@ -109,6 +134,10 @@ class RootTracer(Tracer, Protocol):
     locator: Locator
     # The device of each value that does not lie on the host.
     placement: dict[Value, str]
+
+    @property
+    def body(self) -> ControlBody | None:
+        """The innermost branch or loop that is being traced."""
 
     @property
     def scalars(self) -> Scalars:
@@ -223,6 +252,11 @@ class switched:
 
     def __exit__(self, *exception: object) -> None:
         vars(modes).update(self._outer)
+
+
+def open_body() -> ControlBody | None:
+    """Return the innermost branch or loop that this thread is tracing."""
+    return None if modes.trace is None else modes.trace.root.body
 
 
 def refuse_nan_search(device: str) -> None:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from gradkiln._backend.devices import backend_of, on_host
 from gradkiln._core.decoded import RoundingWeight
-from gradkiln._core.impl import CUT_OFF, LEAF, UNREAD, TensorImpl, compact, escaped_error
-from gradkiln._core.modes import modes, refuse_nan_search
+from gradkiln._core.impl import CUT_OFF, LEAF, UNREAD, TensorImpl, Undecided, compact, escaped_error
+from gradkiln._core.modes import GradUse, modes, open_body, refuse_nan_search
 from gradkiln._core.pytorch import kind_of
 from gradkiln._core.recorder import Operand, converted
 from gradkiln._core.tape import link, tape_node
@@ -175,6 +175,8 @@ def record_write(tensor: TensorBase, edge: Value, *, from_old: bool = True) -> N
     impl = impl_of(tensor)
     members = [impl_of(member) for reference in impl.view_base.retainers if (member := reference()) is not None]
     retained = [(member, old) for member in members if member.view_base is impl.view_base and (old := member.edge())]
+    if body := open_body():
+        body.extend_history(impl.view_base)
     impl.view_base.write(impl.place, edge, from_old=from_old)
     for member, old in retained:
         if (new := member.edge()) and (receiver := tape_node(old).receivers.pop(old.index, None)):
@@ -215,7 +217,19 @@ def write(tensor: TensorBase, value: Operand, *, from_old: bool = True) -> None:
 
 def grad_of(impl: TensorImpl, *, to_add: bool = False) -> Any:
     """Return a tensor's `.grad`."""
+    if (trace := impl.trace) is None:
+        return impl.grad
     if impl.grad is UNREAD:
-        assert impl.trace is not None
-        impl.grad = impl.trace.read_grad(impl, to_add=to_add)
+        impl.grad = trace.read_grad(impl, to_add=to_add)
+    if type(impl.grad) is Undecided:
+        trace.refuse(impl.grad.problem)
+    if trace.body:
+        trace.body.use_grad(impl, GradUse.ADD if to_add else GradUse.LOOK)
     return impl.grad
+
+
+def put_grad(impl: TensorImpl, grad: Any) -> None:
+    """Set a tensor's `.grad`."""
+    if body := open_body():
+        body.use_grad(impl, GradUse.SET)
+    impl.grad = grad

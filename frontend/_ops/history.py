@@ -12,7 +12,7 @@ from gradkiln._core.impl import DERIVED, LEAF
 from gradkiln._core.modes import modes
 from gradkiln._core.pytorch import kind_of
 from gradkiln._core.tape import tape_node
-from gradkiln._core.tensors import TensorBase, impl_of
+from gradkiln._core.tensors import TensorBase, impl_of, put_grad
 from gradkiln._core.viewability import note_identity
 from gradkiln.ir.layout import same_type
 
@@ -104,7 +104,7 @@ def set_grad(input: Tensor, grad: Tensor | None) -> None:
             raise RuntimeError(f"cannot assign a grad of type {impl_of(grad).type} to a tensor of type {impl.type}")
         if grad.is_cuda != input.is_cuda:
             raise RuntimeError(f"cannot assign a grad on {grad.device} to a tensor on {input.device}")
-    impl.grad = grad
+    put_grad(impl, grad)
 
 
 def set_data(input: Tensor, data: Tensor) -> None:
@@ -134,6 +134,7 @@ def retain_grad(input: Tensor) -> None:
                 "retain_grad() is called on a tensor from outside the compiled function; call it outside"
             )
         if edge.index not in tape_node(edge).receivers:
+            impl_of(input).require_own("call retain_grad() on")
             tape_node(edge).receivers[edge.index] = reference = weakref.ref(input)
             impl_of(input).view_base.retainers += (reference,)
 
@@ -143,4 +144,5 @@ def register_hook(input: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Rem
     edge = watched_edge(input, "register_hook()")
     if modes.trace and input._impl.trace is None and not impl_of(input).view_base.version:
         modes.trace.refuse("a hook is registered on a tensor from outside the compiled function; register it outside")
+    impl_of(input).require_own("register a hook on")
     return RemovableHandle(tape_node(edge).hooks.setdefault(edge.index, {}), hook)

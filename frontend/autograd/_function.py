@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradkiln._core.grad_mode import no_grad
-from gradkiln._core.modes import modes
+from gradkiln._core.modes import modes, open_body
 from gradkiln._core.pytorch import kind_of
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tape import TapeNode
@@ -75,11 +75,14 @@ def _call_backward(step: Backward) -> list[Operand | None]:
     inputs, outputs = step.attrs["inputs"], step.attrs["outputs"]
     grads = iter(step.grads)
     arguments = [_as_tensor(next(grads)) if is_tensor else None for is_tensor in outputs]
-    ctx._saved = tuple(map(_as_tensor, step.results[len(step.grads) :]))
+    names, saved = step.attrs["attributes"], tuple(map(_as_tensor, step.results[len(step.grads) :]))
+    ctx._saved = saved[len(names) :]
+    vars(ctx).update(zip(names, saved, strict=False))
     try:
         returned = backward(ctx, *arguments)
     finally:
         ctx._saved = ()
+        vars(ctx).update(dict.fromkeys(names))
     results = returned if isinstance(returned, tuple) else (returned,)
     if len(results) < len(inputs) or any(extra is not None for extra in results[len(inputs) :]):
         raise RuntimeError(f"{name}.backward returned {len(results)} gradients for {len(inputs)} inputs")
@@ -146,7 +149,12 @@ class Function:
         if not all(_among(dirty, inputs) and _among(dirty, outputs) for dirty in ctx._dirty):
             raise RuntimeError("a tensor given to mark_dirty must be both an input and an output")
         op = opaque_op(f"{cls.__name__}Backward", VJP(_call_backward, needs_every_gradient=ctx._materialize))
+        # The backward pass of a branch or a loop is another graph, which only saved values reach.
+        attributes = {name: x for name, x in vars(ctx).items() if isinstance(x, Tensor)} if open_body() else {}
+        ctx._saved = (*attributes.values(), *ctx._saved)
+        vars(ctx).update(dict.fromkeys(attributes))
         attrs = {
+            "attributes": tuple(attributes),
             "name": cls.__name__,
             "callbacks": (cls.backward, ctx),
             "inputs": tuple(isinstance(arg, Tensor) for arg in args),

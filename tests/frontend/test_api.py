@@ -26,8 +26,8 @@ OUR_OWN = {
     "mark_dynamic",
     "gradient",
 }
-# PyTorch keeps this one in a submodule.
-OUR_OWN.add("GradcheckError")
+# PyTorch keeps these in submodules.
+OUR_OWN |= {"GradcheckError", "scan"}
 # PyTorch's Python bindings add these parameters to what the schemas have.
 BINDINGS_OWN = ("input", "requires_grad", "as_tuple", "device", "device_type", "non_blocking", "memory_format")
 

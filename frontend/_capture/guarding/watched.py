@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gradkiln._capture.guarding.watching.changes import Change
+from gradkiln._capture.guarding.watching.snapshots import Snapshot
 from gradkiln._capture.guarding.watching.watcher import Watcher, aside
 from gradkiln._capture.recording.dynamism import Dynamism
 from gradkiln._capture.recording.trace import Trace
@@ -112,6 +113,10 @@ class WatchedTrace(Trace):
         """Reach a hook, which code that is not watched is about to call."""
         self.state.reach(hook, f"a hook of {self.path(tensor)}")
         self.watcher.handing.lend(hook)
+
+    def snapshot(self, roots: Sequence[object]) -> Callable[[], str | None]:
+        """Return a function that names a Python object which has changed since now, and which `roots` could reach."""
+        return Snapshot(self.state, roots).changed
 
     def install(self, mapping: MutableMapping[Any, Any], key: Any, make: Callable[[], Any]) -> None:
         """Create a parameter's missing optimizer state as if it had existed before, unless the call has looked."""

@@ -59,15 +59,15 @@ def is_free(value: Value) -> bool:
     return node.op.is_free or is_widened
 
 
-def ancestry(value: Value, known: Container[Value]) -> Iterator[Value]:
-    """Yield what is not `known` of a value and of those that it is freely made from, operands first.
+def ancestry(value: Value, known: Container[Value], is_repeated: Callable[[Value], bool]) -> Iterator[Value]:
+    """Yield what is not `known` of a value and of those that it is made from again, operands first.
 
     The caller must add each to `known` before it asks for the next.
     """
     stack = [value]
     while stack:
         top = stack[-1]
-        operands = top.node.inputs if top.node and top not in known and is_free(top) else ()
+        operands = top.node.inputs if top.node and top not in known and is_repeated(top) else ()
         if missing := [operand for operand in operands if operand not in known]:
             stack += missing
         elif stack.pop() not in known:
@@ -75,10 +75,9 @@ def ancestry(value: Value, known: Container[Value]) -> Iterator[Value]:
 
 
 class Recomputation:
-    """Brings saved values into the running trace: by a recipe, by repeating free ops, or else through `fetch`.
+    """Brings saved values into the running trace: by a recipe, by repeating their ops, or else through `fetch`.
 
-    `placement` has the devices of the saved values. What is among the `kept` is always fetched: freezing turns inputs
-    into constants after they were saved.
+    `placement` has the devices of the saved values.
     """
 
     def __init__(
@@ -86,12 +85,12 @@ class Recomputation:
         recipe: Recipe | None,
         placement: Mapping[Value, str],
         fetch: Callable[[Value], Value],
-        kept: Container[Value] = (),
+        is_repeated: Callable[[Value], bool] = is_free,
     ) -> None:
         self._recipe = recipe
         self._placement = placement
         self._fetch = fetch
-        self._kept = kept
+        self._is_repeated = is_repeated
         self._known: dict[Value, Value] = {}
 
     def get(self, value: Value) -> Value:
@@ -102,10 +101,10 @@ class Recomputation:
             operands = [self.get(operand) for operand in recipe.operands]
             results = trace.emit(OPS["call"], operands, {"why": "a checkpoint is computed again", "body": recipe.body})
             self._note_repeated(recipe.results, results)
-        for needed in ancestry(value, self._known):
-            if needed.node and is_free(needed) and not (needed in self._kept and not needed.node.inputs):
+        for needed in ancestry(value, self._known, self._is_repeated):
+            if needed.node and self._is_repeated(needed):
                 operands = [self._known[operand] for operand in needed.node.inputs]
-                self._note_repeated([needed], trace.emit(needed.node.op, operands, needed.node.attrs))
+                self._note_repeated(needed.node.outputs, trace.emit(needed.node.op, operands, needed.node.attrs))
             else:
                 self._known[needed] = self._fetch(needed)
         return self._known[value]
@@ -126,7 +125,8 @@ class Checkpoints:
         self._is_parameter = is_parameter
         # Each `call`, by the serial numbers of the history that was recorded within it.
         self._calls: dict[range, Node] = {}
-        self._recomputations: dict[Node, Recomputation] = {}
+        # What has been computed again so far. A branch or a loop has its own.
+        self.recomputations: dict[Node, Recomputation] = {}
 
     def recording(self) -> _Recording:
         """Return a context, within which all that is traced makes up one checkpoint."""
@@ -146,10 +146,10 @@ class Checkpoints:
         call = self.around(node)
         if call is None:
             return value
-        if call not in self._recomputations:
+        if call not in self.recomputations:
             recipe = recipe_for(call, call.outputs)
-            self._recomputations[call] = Recomputation(recipe, self.placement, self._behind_barrier)
-        return self._recomputations[call].get(value)
+            self.recomputations[call] = Recomputation(recipe, self.placement, self._behind_barrier)
+        return self.recomputations[call].get(value)
 
     def _behind_barrier(self, value: Value) -> Value:
         """Keep common subexpression elimination from undoing the checkpoint. Weights need no barrier."""

@@ -29,6 +29,15 @@ def history(roots: Iterable[Value]) -> list[TapeNode]:
     return nodes
 
 
+def with_bodies(nodes: Iterable[TapeNode]) -> list[TapeNode]:
+    """Return some nodes, and all those within the branches and loops among them."""
+    found = list(nodes)
+    for node in found:
+        for tape in node.attrs.get("tapes", ()) if node.saved is not None else ():
+            found += tape.nodes
+    return found
+
+
 def depends_on(tensor: Tensor, others: Sequence[Tensor]) -> bool:
     """Whether the history of a real tensor leads to one of `others`."""
     ends = {(edge.node, edge.index) for other in others if (edge := other._impl.edge())}

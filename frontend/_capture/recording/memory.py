@@ -9,9 +9,11 @@ from __future__ import annotations
 import array
 import math
 import operator
+from typing import cast
 
 import numpy as np
 
+from gradkiln._capture.recording.body import Body, Cell
 from gradkiln._capture.recording.possible_views import PossibleViews
 from gradkiln._core.decoded import Decoded
 from gradkiln._core.modes import RootTracer, Tracer, modes
@@ -40,24 +42,54 @@ def _written(trace: RootTracer, old: Value, layout: Layout, data: Value) -> Valu
     return _innermost(trace).emit(OPS["update"], [old, data], {"layout": layout})[0]
 
 
+def _body_of(trace: RootTracer) -> Body | None:
+    return cast("Body | None", trace.body)
+
+
+def load(trace: RootTracer, cell: Cell) -> Value:
+    """Return what a storage holds at this point of the trace."""
+    return body.load(cell) if (body := _body_of(trace)) else cell.value
+
+
+def store(trace: RootTracer, cell: Cell, layout: Layout, data: Value) -> None:
+    """Replace the elements of `layout` in a storage, from this point of the trace on."""
+    value = _written(trace, load(trace, cell), layout, data)
+    if (body := _body_of(trace)) and cell.body is not body:
+        body.written[cell] = value
+    else:
+        cell.value = value
+
+
 class TracedStorage:
-    """The memory of a tensor that the trace made."""
+    """The memory of a tensor that the trace made, perhaps within the `body` of a branch or a loop."""
 
     decoded: Decoded | None = None
 
     def __init__(self, trace: RootTracer, value: Value) -> None:
         self.trace = trace
-        self.value = value
+        self.body = _body_of(trace)
+        self._value = value
         self.dtype = value.type.dtype
         self.device = trace.placement.get(value, CPU)
         self.writable = True
         self.possible_views: PossibleViews | None = None
 
+    @property
+    def value(self) -> Value:
+        """What it holds, apart from the writes of later bodies that are open."""
+        if self.body and not self.body.is_open:
+            self.body.refuse_escape()
+        return self._value
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self._value = value
+
     def read(self, layout: Layout) -> Value:
         """Return the present elements of `layout`."""
         if self.possible_views:
             self.possible_views.note_read(self)
-        return _read(self.trace, self.value, layout)
+        return _read(self.trace, load(self.trace, self), layout)
 
     def write(self, layout: Layout, data: Value) -> None:
         """Replace the elements of `layout`."""
@@ -66,13 +98,14 @@ class TracedStorage:
         if self.possible_views:
             self.possible_views.note_write(self)
         self.trace.note_write(data)
-        self.value = _written(self.trace, self.value, layout, data)
+        store(self.trace, self, layout, data)
 
 
 class Window:
     """A span of the caller's memory. Once merged, it is the part of `parent` that starts `offset` elements in."""
 
     decoded: Decoded | None = None
+    body: Body | None = None
 
     def __init__(
         self, memory: OuterMemory, dtype: DType, start: int, shape: Shape, device: str, writable: bool = True
@@ -102,16 +135,21 @@ class Window:
             window, offset = window.parent, offset + window.offset
         return window, offset
 
-    def contents(self) -> Value:
-        """Return the present value of a root. Only now does the graph get an input for it."""
+    @property
+    def value(self) -> Value:
+        """What a root holds, apart from the writes of bodies that are open. Only now does the graph get an input."""
         self.initial = self.initial or self.memory.graph.add_input(TensorType(self.dtype, self.shape))
         self.memory.trace.place(self.initial, self.device)
         return self.final or self.initial
 
+    @value.setter
+    def value(self, value: Value) -> None:
+        self.final = value
+
     def read(self, layout: Layout) -> Value:
         """Return the present elements of `layout`."""
         root, offset = self.root()
-        return _read(self.memory.trace, root.contents(), layout.shifted(offset))
+        return _read(self.memory.trace, load(self.memory.trace, root), layout.shifted(offset))
 
     def write(self, layout: Layout, data: Value) -> None:
         """Replace the elements of `layout`."""
@@ -120,7 +158,7 @@ class Window:
         if self.root()[0].final is None:
             self.memory.merge(self.root()[0])
         root, offset = self.root()
-        root.final = _written(self.memory.trace, root.contents(), layout.shifted(offset), data)
+        store(self.memory.trace, root, layout.shifted(offset), data)
         self.is_written = True
         for window in self.memory.with_possible_views:
             if window.possible_views and window.root()[0] is root:
@@ -138,6 +176,8 @@ class OuterMemory:
         self._windows: list[Window] = []
         self._spans = array.array("q")
         self.with_possible_views: list[Window] = []
+        # What a body has found to need merging. That waits until no body is open.
+        self._unmerged: list[Window] = []
 
     def _add(self, window: Window) -> Window:
         self._windows.append(window)
@@ -170,7 +210,7 @@ class OuterMemory:
         span = layout.span()[1]
         shape = layout.permuted(memory_order(layout)).shape if is_permutation(layout, span) else (span,)
         window = self._add(Window(self, storage.dtype, address, shape, storage.device, storage.writable))
-        if any(root.final for root in self._overlapping(window)):
+        if any(root.final or root.written_at for root in self._overlapping(window)):
             self.merge(window)
         return window
 
@@ -181,13 +221,16 @@ class OuterMemory:
             group += [root for root in self._overlapping(member) if root not in group]
         if len(group) == 1:
             return
+        if self.trace.body:
+            self._unmerged.append(window)
+            return
         dtype, start = window.dtype, min(member.start for member in group)
         if any(member.dtype is not dtype or (member.start - start) % dtype.itemsize for member in group):
             self.trace.refuse("a tensor is written that shares memory with one of another dtype; clone() one of them")
         # How they overlap is fixed, and so are their sizes.
         end = max(member.start + operator.index(member.nbytes) for member in group)
         parent = self._add(Window(self, dtype, start, ((end - start) // dtype.itemsize,), window.device))
-        initial = parent.contents()
+        initial = parent.value
         for member in group:
             member.parent, member.offset = parent, (member.start - start) // dtype.itemsize
             region = dense(member.shape).shifted(member.offset)
@@ -195,4 +238,12 @@ class OuterMemory:
                 self.graph.define(member.initial, OPS["view"], [initial], {"layout": region})
             if member.final:
                 region = dense(member.final.type.shape).shifted(member.offset)
-                parent.final = _written(self.trace, parent.contents(), region, member.final)
+                parent.final = _written(self.trace, parent.value, region, member.final)
+
+    def catch_up(self) -> bool:
+        """Make the merges that had to wait, if they can be made now. Return whether bodies must be traced again."""
+        if self.trace.body or not self._unmerged:
+            return False
+        while self._unmerged:
+            self.merge(self._unmerged.pop().root()[0])
+        return True

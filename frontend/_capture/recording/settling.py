@@ -19,7 +19,7 @@ def settle(graph: Graph, settled: Callable[[Any], Any]) -> None:
         attrs = {name: settled(value) for name, value in node.attrs.items()}
         for name, subgraph in node.subgraphs.items():
             # A checkpoint's body may serve other traces too.
-            attrs[name] = _copy(subgraph)
+            attrs[name] = copy_of(subgraph, {value: _twin(value) for value in subgraph.inputs})
             settle(attrs[name], settled)
         node.attrs, node.types = attrs, settled(node.types)
         if node.op is OPS["full_symbolic"] and not is_symbolic(attrs["value"]):
@@ -28,18 +28,19 @@ def settle(graph: Graph, settled: Callable[[Any], Any]) -> None:
             value.type = node.types[value.index]
 
 
-def _copy(graph: Graph) -> Graph:
-    twins: dict[Value, Value] = {}
+def _twin(value: Value, node: Node | None = None) -> Value:
+    twin = Value(value.type, node, value.index, value.name)
+    twin.is_stored, twin.is_gradient = value.is_stored, value.is_gradient
+    return twin
 
-    def twin(value: Value, node: Node | None = None) -> Value:
-        new = twins[value] = Value(value.type, node, value.index, value.name)
-        new.is_stored, new.is_gradient = value.is_stored, value.is_gradient
-        return new
 
-    copy = Graph([twin(value) for value in graph.inputs])
+def copy_of(graph: Graph, twins: dict[Value, Value]) -> Graph:
+    """Return a graph of new nodes. `twins` says what stands for each value that `graph` uses and does not make."""
+    copy = Graph([twins[value] for value in graph.inputs])
     for old in graph.nodes:
         node = Node(old.op, tuple(twins[value] for value in old.inputs), old.attrs, old.types, old.location)
-        node.serial, node.outputs = old.serial, tuple(twin(value, node) for value in old.outputs)
+        node.serial, node.outputs = old.serial, tuple(_twin(value, node) for value in old.outputs)
+        twins.update(zip(old.outputs, node.outputs, strict=True))
         copy.nodes.append(node)
     copy.outputs = [twins[value] for value in graph.outputs]
     copy.writes = {twins[target]: twins[value] for target, value in graph.writes.items()}

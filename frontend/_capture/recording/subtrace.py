@@ -65,6 +65,9 @@ def _set_results(node: Node, results: Sequence[Value]) -> None:
 
 def drop_unused_results(graph: Graph) -> None:
     """Take from each `call` the results that nothing uses, which is known only when the whole trace has ended."""
+    for node in graph.nodes:
+        for body in node.subgraphs.values() if node.op is not OPS["call"] else ():
+            drop_unused_results(body)
     calls = [node for node in graph.nodes if node.op is OPS["call"]]
     if not calls:
         return

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from gradkiln._capture.recording.body import Body
 from gradkiln._capture.recording.checkpoints import Checkpoints
 from gradkiln._capture.recording.dynamism import Dynamism
 from gradkiln._capture.recording.history import depends_on, history, hooks_of
@@ -18,7 +19,7 @@ from gradkiln._capture.recording.sizes import SymbolicSizes
 from gradkiln._capture.recording.subtrace import drop_unused_results
 from gradkiln._core.engine import OUTER_HISTORY
 from gradkiln._core.frames import Locator, user_location
-from gradkiln._core.impl import LEAF, LEAF_OP, UNREAD, TensorImpl, ViewBase, escaped_error
+from gradkiln._core.impl import LEAF, LEAF_OP, UNREAD, TensorImpl, Undecided, ViewBase, escaped_error
 from gradkiln._core.modes import CompileError, modes, switched
 from gradkiln._core.tape import TapeNode, tape_node
 from gradkiln._tensor import Tensor
@@ -76,6 +77,9 @@ class Trace:
         self.scalars = SymbolicScalars(self.graph, self.sizes, self.locator.locate, self.setting_path)
         self.placement: dict[Value, str] = {}
         self.checkpoints = Checkpoints(self.placement, self._is_parameter)
+        self.body: Body | None = None
+        # Set if a body has raised an error, which the call must then not outlive.
+        self.caught = ""
         # By the `id` of their tensors.
         self.shadows: dict[int, Shadow] = {}
         self._by_impl: dict[int, Shadow] = {}
@@ -134,6 +138,10 @@ class Trace:
     def note_hook(self, tensor: Tensor, hook: Callable[..., Any]) -> None:
         """Note that the call runs a hook that a tensor from outside already had."""
 
+    def snapshot(self, roots: Sequence[object]) -> Callable[[], str | None]:
+        """Return a function that names a Python object which has changed since now, and which `roots` could reach."""
+        return lambda: None
+
     def install(self, mapping: MutableMapping[Any, Any], key: Any, make: Callable[[], Any]) -> None:
         """Create a parameter's missing optimizer state as if it had existed before the call."""
         if key not in mapping and not key._impl.trace:
@@ -158,12 +166,20 @@ class Trace:
                     result = self.call(function, args, kwargs)
                     if modes.outer_autocasts != regions:
                         self.refuse("an autocast region reaches beyond the compiled function; use `with`")
+                    self._refuse_what_bodies_left()
                     self.final_grad_mode = modes.grad_enabled
             finally:
                 self.after_call()
                 # Also if the call has failed, since the other view's lack of history may be why.
                 self._refuse_shared_history()
         return result
+
+    def _refuse_what_bodies_left(self) -> None:
+        if self.caught:
+            self.refuse(self.caught)
+        for shadow in self.shadows.values():
+            if type(shadow.impl.grad) is Undecided:
+                self.refuse(shadow.impl.grad.problem)
 
     def finish(self, outputs: Sequence[Value]) -> Graph:
         """Give the graph its outputs, and its writes to tensors from outside."""
@@ -281,6 +297,8 @@ class Trace:
         window.decoded = real.storage.decoded and real.storage.decoded._replace(unrounded=None)
         impl = TensorImpl.new_base(window, layout, self, real.view_base.role)
         impl.grad, impl.is_view = UNREAD, real.is_view
+        # It is older than any body.
+        impl.serial = impl.view_base.serial = -1
         if real.view_base.edge is not None and real.is_leaf:
             impl.view_base.begin(impl.leaf_edge(tensor), LEAF)
         elif real.view_base.edge is not None:
@@ -295,6 +313,11 @@ class Trace:
     def _is_parameter(self, value: Value) -> bool:
         shadows = self.shadows.values()
         return any(shadow.window.initial is value and shadow.view_base.role == LEAF for shadow in shadows)
+
+    def describe(self, impl: TensorImpl) -> str:
+        """Name a tensor for a message."""
+        shadow = self._by_impl.get(id(impl))
+        return self.path(shadow.tensor) if shadow else f"a tensor {impl.type}"
 
     def has_written(self) -> bool:
         """Whether the call has written to a tensor from outside."""
@@ -319,6 +342,10 @@ class Trace:
         # A leaf that stayed inside an earlier call has no receiver.
         return node.receivers[0]() if node.op is LEAF_OP and node.receivers else self._outer_history.get(node)
 
+    def is_outside(self, node: Node) -> bool:
+        """Whether history ends at `node` in a tensor from outside."""
+        return id(self.owner(node)) in self.shadows
+
     def outer_hooks(self, node: Node) -> Sequence[Callable[..., Any]]:
         """Return the hooks that were registered before the call on the tensor that a node stands for."""
         shadow = self.shadows.get(id(self.owner(node)))
@@ -334,6 +361,8 @@ class Trace:
         """Note that gradients are about to flow, and refuse where part of one could flow outside."""
         if self.forward is None:
             self.forward = set(self.graph.nodes)
+        if self.body:
+            self.body.begin_backward(roots, wanted)
         owners = [self.owner(tape_node(edge)) for edge in wanted or ()]
         outside = [owner for owner in owners if id(owner) in self.shadows]
         if not outside:

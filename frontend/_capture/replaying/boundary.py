@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from gradkiln._backend.devices import storage_of
-from gradkiln._capture.recording.checkpoints import Checkpoints, Recipe, Recomputation, ancestry, is_free, recipe_for
+from gradkiln._capture.recording.checkpoints import Checkpoints
 from gradkiln._capture.recording.history import history
+from gradkiln._capture.recording.residuals import Residuals
 from gradkiln._core.engine import Tape, propagate
 from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import AfterBackward, CompileError, modes
@@ -106,7 +107,7 @@ class _InnerTape(Tape):
         self.residuals = residuals
         self.released = released
         self.used = 0
-        self.recomputed: dict[Node | None, Recomputation] = {}
+        self._restore = boundary.kept.restorer(self._residual)
         self.grads: dict[Node | None, Operand] = {}
 
     def arrived(self, value: Value, grad: Operand) -> Operand:
@@ -125,12 +126,7 @@ class _InnerTape(Tape):
 
     def unpack(self, node: Node, data: Snapshot | Value) -> Any:
         assert isinstance(data, Value)
-        boundary = self.boundary
-        call = boundary.checkpoints[node]
-        if call not in self.recomputed:
-            recipe = boundary.recipes.get(call)
-            self.recomputed[call] = Recomputation(recipe, boundary.placement, self._residual, boundary.residuals)
-        return self.recomputed[call].get(data)
+        return self._restore(node, data)
 
     def _residual(self, value: Value) -> Any:
         impl = impl_of(self.residuals[self.boundary.residuals[value]])
@@ -177,44 +173,14 @@ class Boundary:
         self.interior = frozenset(i for i, edge in enumerate(outputs) if (edge.node, edge.index) in inner)
         # Sets of the nodes that save values are bit masks.
         self.bits: dict[Node, int] = {node: 1 << index for index, node in enumerate(n for n in nodes if n.saved)}
-        # The checkpointed `call` within which each of those was recorded, if any, and how to compute that again.
-        self.checkpoints = {node: checkpoints.around(node) for node in self.bits}
-        self.recipes: dict[Node | None, Recipe] = {}
-        self.placement = checkpoints.placement
+        self.kept = Residuals([node for node in nodes if node not in self.sources], checkpoints)
         # The number of each value that a call keeps, and for each the bits of the nodes that read it.
-        self.residuals: dict[Value, int] = {}
-        self.users: list[int] = []
-        self._choose_residuals([node for node in nodes if node not in self.sources])
+        self.residuals = {value: number for number, value in enumerate(self.kept.users)}
+        self.users = [sum(self.bits[node] for node in users) for users in self.kept.users.values()]
         # The nodes that have `Callbacks`, in the order in which each call gives its own.
         self.calling: list[TapeNode] = []
         # What a static call's hooks and custom functions keep is static too, until it changes.
         self.differentiate = compile(self._differentiate, False, True if scope.symbols else None)
-
-    def _choose_residuals(self, nodes: list[TapeNode]) -> None:
-        """Find the values from which all that were saved can be had again, and which nodes need each."""
-        saved = {node: [item.data for item in node.saved if item] for node in nodes if node.saved}
-        within: dict[Node, list[Any]] = {}
-        for node, values in saved.items():
-            if call := self.checkpoints[node]:
-                within.setdefault(call, []).extend(values)
-        self.recipes.update({call: recipe_for(call, values) for call, values in within.items()})
-        for node, values in saved.items():
-            recipe = self.recipes.get(self.checkpoints[node])
-            if recipe and any(value in recipe.results for value in values):
-                values = [*recipe.operands, *(value for value in values if value not in recipe.results)]
-            seen: set[Value] = set()
-            for root in values:
-                assert isinstance(root, Value)
-                for value in ancestry(root, seen):
-                    seen.add(value)
-                    if not is_free(value):
-                        self._keep(value, node)
-
-    def _keep(self, value: Value, user: TapeNode) -> None:
-        if value not in self.residuals:
-            self.residuals[value] = len(self.users)
-            self.users.append(0)
-        self.users[self.residuals[value]] |= self.bits[user]
 
     def join(
         self,

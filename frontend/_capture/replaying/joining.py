@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gradkiln._backend.compiling import device_for
 from gradkiln._capture.guarding.script import tuple_of
-from gradkiln._capture.recording.history import history
+from gradkiln._capture.recording.history import history, with_bodies
 from gradkiln._capture.replaying.boundary import NO_CALLBACKS, Boundary, Compile
 from gradkiln._capture.replaying.rebuilding import Rebuilder
 from gradkiln._core.impl import LEAF_OP
@@ -89,7 +89,7 @@ def join_tape(body: Rebuilder, compile: Compile) -> None:
     sources = _sources(body, nodes)
     boundary = Boundary(outputs, list(sources), body.trace.checkpoints, body.trace.sizes.scope, compile)
     inner = [node for node in nodes if node not in sources]
-    callbacks = _callbacks(body, boundary, inner)
+    callbacks = _callbacks(body, boundary, with_bodies(inner))
     after = _after_backward(body, boundary, inner)
     residuals = _residuals(body, boundary)
     arguments = map(tuple_of, (sources.values(), residuals, callbacks, after))

@@ -34,6 +34,7 @@ from gradkiln._capture.recording.trace import Shadow
 from gradkiln._core.impl import CUT_OFF, LEAF, PLAIN, TensorImpl, ViewBase, compact, escaped_error
 from gradkiln._core.modes import CompileError
 from gradkiln._core.tape import tape_node
+from gradkiln._core.tensors import grad_of
 from gradkiln._ops.history import RemovableHandle
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Node, Value
@@ -188,7 +189,7 @@ class Rebuilder:
         if (impl.is_view or impl.view_base.version) and (edge := impl.edge()):
             self.effects.append(f"{name}._impl.set_edge({self.edge(edge)})")
         if impl.grad is not None:
-            self.effects.append(f"{name}._impl.grad = {self.express(impl.grad)}")
+            self.effects.append(f"{name}._impl.grad = {self.express(grad_of(impl))}")
 
     def _object(self, obj: Any) -> str:
         """Rebuild an object of a plain class without running its constructor, and return its variable."""

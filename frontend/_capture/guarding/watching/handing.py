@@ -75,13 +75,13 @@ def is_iterator(obj: object) -> bool:
     return is_native and not is_a(obj, io.IOBase) and type(obj) not in MEMBERS
 
 
-def _progress(iterator: Any) -> object:
+def progress_of(iterator: Any) -> object:
     """Return something that changes when a native iterator is advanced, or None if there is nothing to tell by."""
     if hasattr(iterator, "__length_hint__"):
         return operator.length_hint(iterator)
     if "__repr__" in vars(type(iterator)):
         return repr(iterator)
-    inner = [_progress(part) for part in gc.get_referents(iterator) if is_iterator(part)]
+    inner = [progress_of(part) for part in gc.get_referents(iterator) if is_iterator(part)]
     return inner if any(inner) else None
 
 
@@ -166,7 +166,7 @@ class Handing:
         elif is_iterator(obj) and ref:
             if is_direct:
                 state.refuse(f"{ref.path} {NOT_ADVANCED}")
-            self._iterators.setdefault(ref, (_progress(obj), state.line()))
+            self._iterators.setdefault(ref, (progress_of(obj), state.line()))
         elif self.hides_state(obj) and (ref or not is_pure(qualified(base))):
             remark = f", being {kind_of(obj)}" if is_pytorch(obj) else ""
             self.doubt_result(f"{ref.path if ref else f'a {base.__name__}'} has state that Python cannot see{remark}")
@@ -278,7 +278,7 @@ class Handing:
         for ref, (before, line) in self._iterators.items():
             if before is None and not is_a(ref.obj, types.GeneratorType):
                 state.doubt(f"{ref.path} is an iterator that native code may advance", line=line)
-            elif before != _progress(ref.obj):
+            elif before != progress_of(ref.obj):
                 state.doubt(f"{ref.path} {NOT_ADVANCED}", line=line, is_fatal=True)
         for ref, line in reversed(self._generators.items()):
             if ref.randomness and not ref.randomness.holds():
