@@ -14,7 +14,8 @@ from functools import partial
 
 from gradkiln.ir.graph import Graph, Node, Symbol, Value
 from gradkiln.ir.ops import OPS
-from gradkiln.passes.control.bodies import Control, has_control
+from gradkiln.passes.control.batching import batch_scans
+from gradkiln.passes.control.bodies import Control, with_bodies
 from gradkiln.passes.control.motion import hoist, sink
 from gradkiln.passes.control.pruning import prune
 from gradkiln.passes.control.straightening import straightened
@@ -88,5 +89,5 @@ def _laid_out(graph: Graph, invariant: Container[Value], slabs: Slabs) -> Graph:
 
 def simplify(graph: Graph) -> Graph:
     """Return an equivalent graph of fewer and simpler nodes. Bodies are left without constants, which they capture."""
-    graph = _decomposed(prune(graph))
-    return _laid_out(prune(graph) if has_control(graph) else graph, (), Slabs())
+    graph = _decomposed(with_bodies(batch_scans)(prune(graph)))
+    return _laid_out(prune(graph), (), Slabs())

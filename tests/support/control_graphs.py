@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from gradkiln.ir.graph import Builder, Graph, Symbol
+from gradkiln.ir.graph import Builder, Graph, Symbol, Value
 from gradkiln.ir.layout import dense
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import BOOL, F32, I64, TensorType
@@ -66,6 +66,16 @@ class _Scope:
         inner.graph.outputs = [x.value for x in inner.pick(outputs)]
         return inner
 
+    def accumulate(self, row):
+        """Add a first input, to which each trip adds terms as the gradients of weights and biases are."""
+        total = result = Symbol(self.builder, Value(MATRIX))
+        self.graph.inputs.insert(0, total.value)
+        for _ in range(self.rng.randint(1, 3)):
+            product = (self.pick().transposed() @ row).transposed()
+            term = self.rng.choice([product, product + row @ self.pick(), row.sum([0]).broadcast(SHAPE), self.pick()])
+            result = result + term if self.rng.random() < 0.5 else term + result
+        self.graph.writes[total.value] = result.value
+
     def counts(self):
         return self.rng.randint(0, 2), self.rng.randint(1, 2), self.rng.randint(0, 2)
 
@@ -80,7 +90,13 @@ class _Scope:
     def scan(self):
         (carried, captured, outputs), length = self.counts(), self.rng.choice([0, 1, 2, 3, 3, 3])
         rows = [self.pick().apply("concat", *self.pick(2), axis=0).reshape((3, *SHAPE)).narrow(0, 0, length)]
-        body = self.body([MATRIX] * (carried + 1 + captured), range(carried), outputs).graph
+        inner = self.body([MATRIX] * (carried + 1 + captured), range(carried), outputs)
+        body = inner.graph
+        if outputs and self.rng.random() < 0.5:
+            body.outputs[0] = (inner.pick() @ inner.inputs[-1].transposed()).flip(1).value
+        if self.rng.random() < 0.5:
+            carried += 1
+            inner.accumulate(inner.inputs[carried - 1])
         attrs = {"carried": carried, "sliced": 1, "length": length, "reverse": self.rng.random() < 0.5}
         attrs |= {"shapes": (SHAPE,) * outputs, "body": body}
         results = self.builder.emit(OPS["scan"], [*self.pick(carried), *rows, *self.pick(captured)], attrs)
