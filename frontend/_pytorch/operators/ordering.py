@@ -10,6 +10,7 @@ from gradkiln._core.recorder import Operand, with_history
 from gradkiln._core.tensors import TensorBase, read, shape_of, wrap
 from gradkiln._ops import creation, indexing, reductions
 from gradkiln._ops.arguments import common_dtype, wrap_dim
+from gradkiln._ops.scatter_reductions import reversed_order
 from gradkiln._pytorch.operators.record import translates
 from gradkiln.ir.op import opaque_op, partials
 from gradkiln.ir.sizes import upper_bound
@@ -21,11 +22,6 @@ if TYPE_CHECKING:
 translates("sort sort.stable")(reductions.sort)
 translates("argsort argsort.stable")(reductions.argsort)
 translates("topk")(reductions.topk)
-
-
-def reversed_order(x: Operand) -> Operand:
-    """Return values that compare the other way round. Doing so twice gives `x`."""
-    return -x if x.dtype.is_floating_point else ~x
 
 
 def _selected(find: Callable[[Operand, int], Operand], x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:

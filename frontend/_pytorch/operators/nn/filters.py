@@ -4,23 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 from gradkiln._core.recorder import Operand
 from gradkiln._ops.indexing import along
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.sizes import Dim, holds, maximum, provable
 from gradkiln.ir.types import F32, F64, I64, DType, TensorType
+from gradkiln.nn.functional._grids import cubic
 from gradkiln.nn.functional._tables import tables
-
-_E = TypeVar("_E", bound=Expr)
-
-
-def cubic(distance: _E, a: float = -0.75) -> _E:
-    """Return the weight of Keys' cubic convolution at a distance from 0 to 2."""
-    near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
-    far = ((distance * a - 5 * a) * distance + 8 * a) * distance - 4 * a
-    return (distance <= 1).where(near, far)
 
 
 def _sinc(x: Expr) -> Expr:
