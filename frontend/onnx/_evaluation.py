@@ -28,7 +28,7 @@ from gradkiln.ir.sizes import is_symbolic
 from gradkiln.ir.types import F32, Array, DType, TensorType, dtype_of
 from gradkiln.nn.functional._precision import widened
 from gradkiln.onnx._graph import Body, Graph, Node, Use
-from gradkiln.onnx._operators import OPERATORS
+from gradkiln.onnx._operators import OPERATORS, RANDOM
 from gradkiln.onnx._operators.record import Unrounded
 from gradkiln.onnx._shape_arithmetic import symbolic_results
 from gradkiln.onnx._size_arrays import SizeArray, numbers_of
@@ -157,7 +157,7 @@ class _Interpreter:
     def folds(self, node: Node, given: Sequence[Value | TensorType | None]) -> bool:
         """Whether to evaluate a node at once. A quantised weight stays narrow, unless it decides a shape."""
         elements = [value for value in given if value is not None and not isinstance(value, TensorType)]
-        if not elements or not all(isinstance(value, np.ndarray) for value in elements):
+        if node.op in RANDOM or not elements or not all(isinstance(value, np.ndarray) for value in elements):
             return False
         stored = (x for x, use in zip(given, node.uses, strict=True) if use is Use.STORED and isinstance(x, np.ndarray))
         return all(x.size <= 1 for x in stored) or not self.deciding.isdisjoint(node.outputs)

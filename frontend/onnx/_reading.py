@@ -16,7 +16,8 @@ from gradkiln.ir.types import Array
 from gradkiln.onnx._errors import ModelError
 from gradkiln.onnx._graph import Body, Graph, Input, Node
 from gradkiln.onnx._nibbles import in_bytes, nibble_values, with_nibbles
-from gradkiln.onnx._operators import DEFINED_BY_ONNX, OPERATORS
+from gradkiln.onnx._old_opsets import GIVEN_FLOATS, update_opset
+from gradkiln.onnx._operators import DEFINED_BY_ONNX, OPERATORS, TRANSLATED_OPSET
 from gradkiln.onnx._support import STANDARD_DOMAINS, check_support, element_type, name_of, op_of, opset_of, plain_value
 from gradkiln.onnx._unsigned import retype_unsigned, shift_unsigned
 from gradkiln.onnx._weights import untied, weights_of
@@ -73,7 +74,9 @@ def _check_signature(node: Node) -> Node:
     missing += sorted(operator.required_attributes.difference(node.attributes))
     if missing:
         raise ValueError(f"{node} lacks its {', '.join(missing)}")
-    if len(inputs) > operator.most_inputs or len(node.outputs) != 1:
+    if len(inputs) > operator.most_inputs or not (
+        len(node.outputs) == 1 or (node.outputs and "outputs" in operator.context)
+    ):
         raise ValueError(f"{node} cannot have {len(inputs)} inputs and {len(node.outputs)} outputs")
     return node
 
@@ -90,7 +93,9 @@ def _node(node: onnx.NodeProto, opset: int) -> Node:
     plain = Node(op_of(node), name_of(node), tuple(inputs), uses, tuple(outputs), attributes, untyped)
     if node.domain not in STANDARD_DOMAINS:
         return _check_signature(plain)
-    schema = defs.get_schema(node.op_type, opset)
+    if opset < TRANSLATED_OPSET and node.op_type in GIVEN_FLOATS:
+        return plain._replace(same_type=(frozenset({0}), frozenset({0})))
+    schema = defs.get_schema(node.op_type, max(opset, TRANSLATED_OPSET))
 
     def same_type(formal: Sequence[defs.OpSchema.FormalParameter], names: list[str]) -> frozenset[int]:
         return frozenset(n for n, x in enumerate(_for_each(formal, names)) if x.type_str == schema.outputs[0].type_str)
@@ -159,6 +164,16 @@ def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
         yield from (inner for attribute in node.attribute if attribute.HasField("g") for inner in _nodes(attribute.g))
 
 
+def _move_runtime_norms(model: onnx.ModelProto, opset: int) -> None:
+    """ONNX Runtime writes two norms into the standard domain, where the opset may lack them. Put them into its own."""
+    norms = [op for op in ("LayerNormalization", "SimplifiedLayerNormalization") if not defs.has(op, opset)]
+    for node in _nodes(model.graph):
+        if not node.domain and node.op_type in norms:
+            node.domain = "com.microsoft"
+    if all(entry.domain != "com.microsoft" for entry in model.opset_import):
+        model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+
+
 def read_model(model: onnx.ModelProto, source: str, path: Path | None) -> tuple[Graph, dict[str, Array]]:
     """Take a model apart, and return its graph and the elements of its weights. External data lies beside `path`."""
     with _reporting(f"{source} is damaged, or is no ONNX model"):
@@ -168,6 +183,9 @@ def read_model(model: onnx.ModelProto, source: str, path: Path | None) -> tuple[
         for entry in entries:
             entry.domain = "" if entry.domain in STANDARD_DOMAINS else entry.domain
         model = inliner.inline_local_functions(model, convert_version=True) if model.functions else model
+        opset = opset_of(model)
+        update_opset(model, opset)
+        _move_runtime_norms(model, opset)
         unsigned = retype_unsigned(model.graph, list(_nodes(model.graph)))
         check_support(model, source)
         nibbles = nibble_values(model.graph)
@@ -180,7 +198,7 @@ def read_model(model: onnx.ModelProto, source: str, path: Path | None) -> tuple[
             typed = shape_inference.infer_shapes(model)
             model = inliner.inline_selected_functions(typed, functions, inline_schema_functions=True)
             check_support(model, source, is_expanded=True)
-        body = _body(model.graph, opset_of(model))
+        body = _body(model.graph, opset)
     body = untied(body, arrays) if model.producer_name == "pytorch" else body
     body = with_nibbles(body, arrays, nibbles)
     deciding = body.deciding(set())

@@ -11,7 +11,7 @@ from onnx import defs, helper
 from gradkiln.ir.types import DType, dtype_of
 from gradkiln.onnx._errors import UnsupportedError
 from gradkiln.onnx._nibbles import BYTE_TYPES, nibble_values, takes_nibbles
-from gradkiln.onnx._operators import DEFINED_BY_ONNX, NEWEST_OPSET, OLDEST_OPSET, OPERATORS
+from gradkiln.onnx._operators import DEFINED_BY_ONNX, NEWEST_OPSET, OLDEST_OPSET, OPERATORS, TRANSLATED_OPSET
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 _MOST_NAMES = 20
@@ -65,7 +65,7 @@ def _version(op: str, opset: int) -> str | None:
     if not defs.has(op, opset):
         return f"operator {op} in opset {opset}"
     since = defs.get_schema(op, opset).since_version
-    if opset < OLDEST_OPSET and since != defs.get_schema(op, OLDEST_OPSET).since_version:
+    if opset < OLDEST_OPSET and since != defs.get_schema(op, TRANSLATED_OPSET).since_version:
         return f"operator {op} as it was before opset {OLDEST_OPSET} (onnx.version_converter updates a model)"
     return f"operator {op} as opset {since} changed it" if since > NEWEST_OPSET else None
 

@@ -16,7 +16,7 @@ from gradkiln.onnx import backend
 from gradkiln.onnx._operators import DEFINED_BY_ONNX, OPERATORS
 
 # How many pass in each quarter of this version's tests. Other versions have other tests.
-COUNTED_VERSION, PASSED = "1.24.0", (424, 430, 421, 437)
+COUNTED_VERSION, PASSED = "1.24.0", (439, 448, 434, 456)
 
 
 @pytest.mark.parametrize("part", range(len(PASSED)))
@@ -43,9 +43,7 @@ def test_the_node_tests_with_4_bits_pass_once_those_are_within_the_graph():
 
 def test_the_manual_lists_the_operators():
     page = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text(encoding="utf-8")
-    others, standard = (
-        re.findall(r"\w+", x) for x in re.findall(r"(?ms)(?<=\n\n)(?:Abs|DequantizeLinear), .*?\n\n", page)
-    )
+    others, standard = (re.findall(r"\w+", x) for x in re.findall(r"(?ms)(?<=\n\n)(?:Abs|Attention), .*?\n\n", page))
     assert standard + [f"com.microsoft.{name}" for name in others] == sorted([*OPERATORS, *DEFINED_BY_ONNX])
 
 

@@ -21,6 +21,7 @@ ONE_IN = 1 if os.environ.get("GRADKILN_TEST_SWEEP") == "all" else 16
 FREE_AXES = {
     "Attention": [2], "Conv": [0, 2, -1], "ConvTranspose": [0, 2, -1], "Div": [0], "GRU": [], "GridSample": [1, 2, 3],
     "GroupNormalization": [0, 2], "Hardmax": [0], "LSTM": [], "MatMulInteger": [0], "Mod": [0], "RNN": [],
+    "Col2Im": [0], "DFT": [0], "DeformConv": [], "ReverseSequence": [], "RoiAlign": [0, 2, 3], "STFT": [0, 1],
     "Resize": [-1], "Split": [0], "Squeeze": [0, 2],
 }  # fmt: skip
 
@@ -192,3 +193,64 @@ def test_a_narrow_float_is_rounded_only_where_it_leaves_its_type(jit):
     nodes = "s = Mul(x, x) y = Div(s, x) wide = Cast<to=1>(s)"
     model = loaded(parsed(f"g (float16[1] x) => (float16[1] y, float[1] wide) {{ {nodes} }}"))
     assert_same(jit(model)(gk.tensor([300.0]).half()), [np.float16([300]), np.float32([np.inf])])
+
+
+def test_scatters_that_reduce():
+    x, indices = normal(4, 3), np.int64([[1], [-3], [3], [1]])
+    for reduction in ("add", "mul", "max", "min"):
+        check("ScatterND", [x, indices, normal(5, 3)[1:]], reduction=reduction)
+        check("ScatterND", [x, np.int64([[[1, 2], [1, -1]]]), normal(1, 2)], reduction=reduction)
+        check("ScatterElements", [x, indices, normal(4, 1)], reduction=reduction)
+
+
+def test_reversing_sequences():
+    check("ReverseSequence", [normal(4, 3, 2), [4, 0, 2]])
+    check("ReverseSequence", [normal(3, 4), [1, 4, 3]], batch_axis=0, time_axis=1)
+    with pytest.raises(RuntimeError, match="sequence_lens"):
+        check("ReverseSequence", [normal(4, 1), [5]])
+
+
+def test_fourier_transforms():
+    for parts, length, axis, inverse in itertools.product((1, 2), (None, 4, 9), (0, -2), (0, 1)):
+        x = normal(5, 3, 6, parts)
+        model = one_node("DFT", [x, length, axis], 20, inverse=inverse)
+        z = (np.fft.ifft if inverse else np.fft.fft)(x.astype(float) @ [1, 1j][:parts], length, max(axis, -1))
+        assert_same(loaded(model)(x), np.stack([z.real, z.imag], -1).astype(np.float32))
+    check("DFT", [normal(2, 8, 1)], 17, onesided=1)
+    check("DFT", [normal(2, 5, 2)], 20, onesided=1, inverse=1)
+    check("STFT", [normal(2, 40, 1), 3, normal(8)], 17)
+    check("STFT", [normal(2, 40, 2), 5, None, 16], 17, onesided=0)
+    assert_serves_all(one_node("STFT", [normal(1, 9), 2, normal(8), 8], 17), [normal(2, 30)], [normal(3, 47)])
+    with pytest.raises(gk.onnx.UnsupportedError, match="5000 points"):
+        check("DFT", [normal(1, 5000, 1)], 17)
+
+
+def test_regions():
+    boxes = np.float32([[0, 0, 9, 7], [-6, 2.5, 3, 30], [4, 4, 4, 4], [1.2, 3.4, 2.1, 3.9], [20, 20, 25, 25]])
+    settings = {"mode": ("avg", "max"), "sampling_ratio": (0, 1, 2), "spatial_scale": (1.0, 0.5)}
+    for o in sampled(12, **settings):
+        inputs = [normal(2, 3, 6, 8), boxes, [1, 0, 0, 1, 0]]
+        check("RoiAlign", inputs, 10, output_height=2, output_width=3, **o)
+        check("RoiAlign", inputs, 16, output_height=3, **o)
+
+
+def test_deformed_filters_and_overlapping_columns():
+    inputs = [normal(2, 4, 5, 6), normal(6, 2, 2, 3), normal(2, 24, 3, 3) * 2, normal(6), normal(2, 12, 3, 3)]
+    check("DeformConv", inputs, 22, group=2, offset_group=2, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 0, 1])
+    check("Col2Im", [normal(2, 12, 9), [5, 6], [2, 3]], strides=[2, 1], dilations=[1, 2], pads=[1, 0, 0, 1])
+
+
+def test_random_numbers_are_drawn_anew_at_each_call(jit):
+    text = """g (float[n] x) => (a, b, c, d, e, f) {
+        a = RandomNormalLike<mean=3.0, scale=2.0>(x) b = RandomUniformLike<low=-1.0, high=5.0, dtype=11>(x)
+        c = RandomNormal<shape=[4000], seed=1.0>() d = RandomUniform<shape=[4000]>()
+        e = Bernoulli(chances) f = Multinomial<sample_size=4000>(logits) }"""
+    constants = {"chances": np.full(4000, 0.25, np.float32), "logits": np.log(np.float32([[3, 1]]))}
+    model = jit(loaded(parsed(text, 17, constants)))
+    gk.manual_seed(0)
+    first, second = model(gk.zeros(4000)), model(gk.zeros(4000))
+    assert [x.dtype.name for x in first] == ["float32", "float64", "float32", "float32", "float32", "int32"]
+    assert not any(map(gk.equal, first, second))
+    moments = [(3, 2), (2, 3**0.5), (0, 1), (0.5, 12**-0.5), (0.25, 3**0.5 / 4), (0.25, 3**0.5 / 4)]
+    for x, (mean, spread) in zip(first, moments, strict=True):
+        assert abs(x.double().mean() - mean) < spread / 16 and abs(x.double().std() - spread) < spread / 16

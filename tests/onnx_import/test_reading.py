@@ -43,7 +43,7 @@ def test_everything_unsupported_is_listed_at_once():
 def test_an_opset_is_refused_only_where_it_changes_a_meaning():
     text = "g (float[2] x) => (float[2] y) { y = %s(x) }"
     assert loaded(parsed(text % "Relu", 7))(gk.ones(2)).tolist() == [1, 1]
-    for op, opset, message in (("Clip", 9, "before opset 11"), ("Gelu", 13, "in opset 13"), ("Relu", 999, "opset 999")):
+    for op, opset, message in (("Clip", 6, "before opset 7"), ("Gelu", 13, "in opset 13"), ("Relu", 999, "opset 999")):
         with pytest.raises(UnsupportedError, match=message):
             loaded(parsed(text % op, opset))
 

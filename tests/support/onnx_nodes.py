@@ -11,6 +11,10 @@ from onnx.backend.test.runner import Runner
 import gradkiln as gk
 from gradkiln.onnx import backend
 
+# No right result can pass these, so they are not counted, and other tests cover their operators. The first expect
+# NumPy's own random draws. The others expect 2e-7, the rounding of NumPy's FFT, where the result is 0.
+UNSOUND = ("test_bernoulli", "test_dft_inverse")
+
 
 @functools.cache
 def cases():
@@ -37,6 +41,8 @@ def tally(chosen):
     """Return the names of the cases that pass, and what was said of those that are refused and of those that fail."""
     passed, refusals, failures = set(), {}, {}
     for case in chosen:
+        if case.name.startswith(UNSOUND):
+            continue
         try:
             run(case)
             passed.add(case.name)
@@ -59,6 +65,7 @@ def _report(words):
     for name, problem in ((refusals if words else {}) | failures).items():
         print(name, " ".join(problem.split())[:400])
     print(f"onnx {onnx.__version__}: {len(passed)} passed, {len(refusals)} refused, {len(failures)} failed")
+    print("left out:", *(case.name for case in chosen if case.name.startswith(UNSOUND)))
     print("passed in each quarter:", tuple(sum(case.name in passed for case in part) for part in quarters()))
     sys.exit(bool(failures))
 

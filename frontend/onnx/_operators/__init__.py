@@ -4,22 +4,26 @@ from gradkiln.onnx._operators import (
     attention,
     block_weights,
     elementwise,
+    fused,
+    fused_attention,
     indexing,
     normalization,
     on_codes,
     products,
     quantization,
+    random,
     recurrent,
     reductions,
     resizing,
     sampling,
     shapes,
+    signals,
     windows,
 )
 from gradkiln.onnx._operators.record import Operator, operator
 
-# The translations follow what the operators mean in these opsets.
-OLDEST_OPSET, NEWEST_OPSET = 11, 29
+# The translations follow what the operators mean from the second of these opsets on. Older nodes are converted.
+OLDEST_OPSET, TRANSLATED_OPSET, NEWEST_OPSET = 7, 11, 29
 
 _FAMILIES = (
     elementwise,
@@ -36,6 +40,10 @@ _FAMILIES = (
     quantization,
     on_codes,
     block_weights,
+    signals,
+    random,
+    fused,
+    fused_attention,
 )
 # An operator of another domain has that before its name.
 OPERATORS: dict[str, Operator] = {
@@ -43,6 +51,8 @@ OPERATORS: dict[str, Operator] = {
     for family in _FAMILIES
     for name, translate in family.TRANSLATIONS.items()
 }
+# Each call draws anew, whatever is known of the inputs.
+RANDOM = frozenset(random.TRANSLATIONS)
 
 # ONNX defines these as functions of the others, and its definitions are used.
 DEFINED_BY_ONNX = (

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from gradkiln._core.recorder import Operand
+from gradkiln._core.tensors import read, wrap
 from gradkiln._ops import pointwise
 from gradkiln._ops.creation import ones, tensor
 from gradkiln._ops.derived import acos, asin, atan, cosh, sinh, tan
@@ -19,7 +20,7 @@ from gradkiln._tensor import Tensor
 from gradkiln.ir.types import BOOL, F64, I64, DType
 from gradkiln.nn import functional as F
 from gradkiln.onnx._errors import UnsupportedError
-from gradkiln.onnx._operators.record import Either, Known, Statistic, Translations, Typed
+from gradkiln.onnx._operators.record import Either, Known, Statistic, Stored, Translations, Typed
 
 # From here on, the square of a number would swallow a 1 or overflow.
 _HUGE = 1e9
@@ -90,6 +91,12 @@ def _cast_like(x: Tensor, like: Typed, *, saturate: int = 1, round_mode: str = "
     return x.to(like.dtype)
 
 
+def _bit_cast(x: Stored, *, to: DType) -> Tensor:
+    if x.dtype.is_narrow or to.is_narrow or to is BOOL:
+        raise UnsupportedError(f"reading the bits of {x.dtype.name} as {to.name} is not supported")
+    return wrap(read(x.byte() if x.dtype is BOOL else x).detached().apply("bitcast", dtype=to))
+
+
 def _gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     return F.gelu(x, approximate=approximate)
 
@@ -107,11 +114,11 @@ def _shrink(x: Tensor, *, bias: float = 0, lambd: float = 0.5) -> Tensor:
 
 
 def _dropout(
-    x: Tensor, ratio: Known | float | None = None, training_mode: Known | None = None, *, seed: int = 0
+    x: Tensor, ratio: Known | float | None = None, training_mode: Known | None = None, *, seed: int = 0, opset: int = 11
 ) -> tuple[Tensor, Tensor]:
     if training_mode is not None and training_mode.item() and (ratio is None or np.asarray(ratio).item()):
         raise UnsupportedError("Dropout in training mode is not supported; export the model for inference")
-    return x, ones((), dtype=BOOL).expand(x.shape)
+    return x, ones((), dtype=BOOL if opset >= 10 else x.dtype).expand(x.shape)
 
 
 def _is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
@@ -128,6 +135,7 @@ TRANSLATIONS: Translations = {
     "Asinh": _formula(_asinh),
     "Atan": atan,
     "Atanh": _formula(lambda x: (x.apply("log1p") - (-x).apply("log1p")) * 0.5),
+    "BitCast": _bit_cast,
     "BitShift": _shift,
     "BitwiseAnd": pointwise.bitwise_and,
     "BitwiseNot": pointwise.bitwise_not,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Literal
 
 import numpy as np
@@ -9,15 +10,17 @@ import numpy as np
 from gradkiln._core.tensors import shape_of, wrap
 from gradkiln._ops.arguments import wrap_dim
 from gradkiln._ops.creation import arange, tensor, zeros
-from gradkiln._ops.indexing import checked, index_operand
+from gradkiln._ops.indexing import checked, index_operand, require
 from gradkiln._ops.pointwise import where
+from gradkiln._ops.scatter_reductions import scatter_reduce
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import replaced
 from gradkiln.ir.types import I64, Array
 from gradkiln.onnx._operators.record import Either, Known, Sizes, Statistic, Translations
 from gradkiln.onnx._size_arrays import numbers_of
 
-_Reduction = Literal["none", "add"]
+_Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
 def _gather(x: Tensor, indices: Either, *, axis: int = 0) -> Tensor:
@@ -41,7 +44,9 @@ def _scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: _Reduction = "none"
 ) -> Tensor:
     positions = _from_the_front(indices, x, axis)
-    return x.scatter_add(axis, positions, updates) if reduction == "add" else x.scatter(axis, positions, updates)
+    if reduction == "none":
+        return x.scatter(axis, positions, updates)
+    return scatter_reduce(x, axis, positions, updates, _REDUCTIONS[reduction], include_self=True)
 
 
 def _along(size: int, axis: int, rank: int) -> Tensor:
@@ -56,7 +61,23 @@ def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: _Reduction = "none") -> Tensor:
     # The new axis gives an empty tuple of indices something to address.
     positions = zeros(indices.shape[:-1], dtype=I64), *indices.long().unbind(-1)
-    return x[None].index_put(positions, updates, accumulate=reduction == "add")[0]
+    if reduction in ("none", "add"):
+        return x[None].index_put(positions, updates, accumulate=reduction == "add")[0]
+    addressed, rest = x.shape[: indices.size(-1)], x.shape[indices.size(-1) :]
+    rows = arange(math.prod(addressed)).reshape(1, *addressed)[positions]
+    slices = updates.reshape(rows.numel(), *rest)
+    spread = rows.reshape(rows.numel(), *(1,) * len(rest)).expand(slices.shape)
+    return _scatter_elements(x.reshape(math.prod(addressed), *rest), spread, slices, reduction=reduction).view_as(x)
+
+
+def _reverse_sequence(
+    x: Tensor, lengths: Tensor, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
+) -> Tensor:
+    if batch_axis == time_axis or lengths.shape != (x.size(batch_axis),):
+        raise RuntimeError(f"lengths of shape {list(lengths.shape)} do not fit the axes of shape {list(x.shape)}")
+    require((lengths >= 0) & (lengths <= x.size(time_axis)), "sequence_lens must lie within the steps of the input")
+    steps, ends = _along(x.size(time_axis), time_axis, x.ndim), lengths.reshape(replaced((1,) * x.ndim, batch_axis, -1))
+    return x.gather(time_axis, where(steps < ends, ends - 1 - steps, steps).expand(x.shape))
 
 
 def _tensor_scatter(
@@ -104,6 +125,7 @@ TRANSLATIONS: Translations = {
     "GatherND": _gather_nd,
     "NonZero": _nonzero,
     "OneHot": _one_hot,
+    "ReverseSequence": _reverse_sequence,
     "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,
     "TensorScatter": _tensor_scatter,

@@ -53,7 +53,7 @@ def _stashed(x: Tensor, stash_type: int) -> Tensor:
     return x.double() if stash_type == 11 else widened(x)
 
 
-def _layer_norm(
+def layer_norm(
     x: Tensor,
     scale: Tensor,
     bias: Tensor | None = None,
@@ -63,6 +63,7 @@ def _layer_norm(
     stash_type: _Stash = 1,
     outputs: int,
 ) -> tuple[Tensor, ...]:
+    """Translate `LayerNormalization`."""
     wide = _stashed(x, stash_type)
     axes = tuple(range(wrap_dim(axis, x.ndim), x.ndim))
     operand = read(wide)
@@ -72,7 +73,8 @@ def _layer_norm(
     return y if bias is None else y + bias, *(s.to(F64 if stash_type == 11 else F32) for s in statistics)
 
 
-def _rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: _Stash = 1) -> Tensor:
+def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: _Stash = 1) -> Tensor:
+    """Translate `RMSNormalization`."""
     normal = F.rms_norm(_stashed(x, stash_type), x.shape[wrap_dim(axis, x.ndim) :], eps=epsilon)
     return normal.to(x.dtype).to(scale.dtype) * scale
 
@@ -109,7 +111,7 @@ TRANSLATIONS: Translations = {
     "GroupNormalization": _group_norm,
     "InstanceNormalization": lambda x, scale, bias, *, epsilon=1e-5: F.group_norm(x, x.size(1), scale, bias, epsilon),
     "LRN": _response_norm,
-    "LayerNormalization": _layer_norm,
+    "LayerNormalization": layer_norm,
     "LpNormalization": _length_norm,
-    "RMSNormalization": _rms_norm,
+    "RMSNormalization": rms_norm,
 }

@@ -9,7 +9,7 @@ from gradkiln.nn.functional._precision import widened
 from gradkiln.onnx._operators.record import Translations
 
 
-def _gemm(
+def gemm(
     a: Tensor,
     b: Tensor,
     c: Tensor | None = None,
@@ -19,6 +19,8 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
+    """Translate `Gemm`."""
+
     def scaled(x: Tensor, factor: float) -> Tensor:
         if factor == 1:
             return x
@@ -32,6 +34,6 @@ def _gemm(
 
 TRANSLATIONS: Translations = {
     "Einsum": lambda *xs, equation: einsum(equation, *xs).to(xs[0].dtype),
-    "Gemm": _gemm,
+    "Gemm": gemm,
     "MatMul": matmul,
 }

@@ -9,6 +9,7 @@ from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import read, wrap
 from gradkiln._ops.arguments import wrap_dim
 from gradkiln._ops.creation import zeros_like
+from gradkiln._ops.logcumsumexp import logcumsumexp
 from gradkiln._ops.reductions import argmax, argmin, cumprod, cumsum, log_softmax
 from gradkiln._tensor import Tensor
 from gradkiln.nn import functional as F
@@ -93,6 +94,7 @@ TRANSLATIONS: Translations = {
     "CumProd": _running(cumprod, 1),
     "CumSum": _running(cumsum, 0),
     "Hardmax": _over_classes(_hardmax),
+    "LogCumSumExp": lambda x, *, axis=0: logcumsumexp(x, axis),
     "LogSoftmax": _over_classes(log_softmax),
     "ReduceL1": _reduction(lambda x, axes: x.abs().sum(axes, True)),
     "ReduceL2": _reduction(lambda x, axes: x.norm(2, axes, True), needs_floats=True),

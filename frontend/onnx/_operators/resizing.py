@@ -17,6 +17,7 @@ from gradkiln._tensor import Tensor
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.sizes import Dim, holds, is_symbolic, possible, provable
 from gradkiln.ir.types import F32, F64, I8, I64, U8, Array, TensorType
+from gradkiln.nn.functional._grids import cubic
 from gradkiln.nn.functional._tables import tables
 from gradkiln.onnx._errors import UnsupportedError
 from gradkiln.onnx._operators.record import Ints, Known, Translations, axes_of
@@ -34,13 +35,6 @@ _ROUNDINGS = {
     "floor": ("floor", 0.0),
     "ceil": ("ceil", 0.0),
 }
-
-
-def cubic(distance: Any, a: float) -> tuple[Any, Any]:
-    """Return Keys' kernel as it is below a distance of 1, and from there to 2."""
-    near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
-    far = (((distance - 5) * distance + 8) * distance - 4) * a
-    return near, far
 
 
 class _Resizing(NamedTuple):
@@ -113,11 +107,7 @@ def _filter(index: Expr, resizing: _Resizing, a: float | None, stretch: float, e
     taps, weights = [sources.apply("floor") + offset for offset in range(1 - reach, reach + 1)], []
     for tap in taps:
         distance = _magnitude(tap - sources) / stretch
-        if a is None:
-            weight = (1 - distance).zip("maximum", 0)
-        else:
-            near, far = cubic(distance, a)
-            weight = (distance < 1).where(near, (distance < 2).where(far, 0))
+        weight = (1 - distance).zip("maximum", 0) if a is None else (distance < 2).where(cubic(distance, a), 0)
         weights.append(((tap >= 0) & (tap < resizing.old)).where(weight, 0) if exclude_outside else weight)
     total = sum(weights[1:], weights[0])
     total = total.eq(0).where(1, total)
@@ -186,11 +176,12 @@ def _resize(
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
     mode: Literal["nearest", "linear", "cubic"] = "nearest",
     nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor",
+    opset: int = 11,
 ) -> Tensor:
     if mode != "nearest" and not x.is_floating_point() and x.dtype not in (I8, U8):
         raise UnsupportedError(f"{mode} resizing of {x.dtype.name} is not supported")
     chosen = axes_of(axes, x.ndim)
-    result, coordinates = read(x), coordinate_transformation_mode
+    result, coordinates = read(x), coordinate_transformation_mode if opset >= 11 else "asymmetric"
     crops = coordinates == "tf_crop_and_resize"
     old, count = [result.shape[axis] for axis in chosen], len(chosen)
     new, factors = _new_sizes(old, scales, sizes, keep_aspect_ratio_policy)
@@ -211,7 +202,8 @@ def _resize(
             continue
         before = result
         if mode == "nearest":
-            result = _taken(before, axis, *tables(_nearest, resizing.new, resizing, nearest_mode))
+            rounding = nearest_mode if opset >= 11 else "ceil" if resizing.shrinkage() > 1 else "floor"
+            result = _taken(before, axis, *tables(_nearest, resizing.new, resizing, rounding))
         else:
             a = cubic_coeff_a if mode == "cubic" else None
             stretch = resizing.shrinkage() if antialias else 1
