@@ -286,3 +286,19 @@ def test_the_checksum_is_xxh64():
     for size in (*range(100), 4099):
         checksum(data := np.random.default_rng(size).bytes(size), size, 2**64 - 1 - size, digits)
         assert digits.value.decode() == xxhash.xxh64_hexdigest(data, 2**64 - 1 - size)
+
+
+def test_the_example_prints_every_dtype(tmp_path):
+    cc, x = tool("cc"), gk.tensor([0, 1, -2.7, 101, 3e-6, 1e-39, 7e4, -gk.inf])
+    floats = gk.float16, gk.bfloat16, gk.float32, gk.float64
+    integers = gk.bool, gk.uint8, gk.int8, gk.int16, gk.int32, gk.int64
+
+    def convert(x):
+        return [x.to(dtype) for dtype in floats] + [x[:4].long().to(dtype) for dtype in integers]
+
+    exported(tmp_path, convert, (x,))
+    emit("--target", WIDEST)
+    x.numpy().tofile("x.bin")
+    output(cc, *STRICT, "main.c", "model.o", "-lm", "-pthread", "-o", "main")
+    for line, want in zip(output("./main", "model.safetensors", "main", "x.bin").splitlines(), convert(x), strict=True):
+        assert gk.tensor(printed(line), dtype=gk.float64).to(want.dtype).tolist() == want.tolist()
