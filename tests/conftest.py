@@ -52,6 +52,18 @@ def seeded():
 
 
 @pytest.fixture
+def prompt_shortcuts(monkeypatch):
+    """Has every trace take its shortcut from the third call on. Gives a list that grows with each other call."""
+    from gradkiln._capture.guarding.shortcut import steady
+
+    in_full, note = [], steady.Shortcut.note
+    monkeypatch.setattr(steady, "FEWEST_GUARDS", 0)
+    monkeypatch.setattr(steady, "PATIENCE", 0)
+    monkeypatch.setattr(steady.Shortcut, "note", lambda *args: (in_full.append(None), note(*args)))
+    return in_full
+
+
+@pytest.fixture
 def torch():
     """PyTorch, seeded, for a test that is skipped without it."""
     module = pytest.importorskip("torch")

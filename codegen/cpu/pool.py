@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping, Sequence
 from importlib import resources
 
 from gradkiln.codegen.cpu.target import Target, emit_object
@@ -24,17 +25,22 @@ def _compiler_files() -> list[bytes]:
     return sorted(file.read_bytes() for file in files if file.is_file())
 
 
-def _compile(architecture: str) -> bytes:
+def _compile(sources: Mapping[str, str], exported: Sequence[str], architecture: str) -> bytes:
     # Loading the C compiler would add a tenth to every process's first call.
     from gradkiln.codegen.cc.driver import compile_c
 
-    exports = {name: name for name in (*pool_header().functions, *sizes_header().functions, *team_header().functions)}
-    return compile_c(pool_sources(), architecture, exports).encode()
+    return compile_c(sources, architecture, {name: name for name in exported}).encode()
+
+
+def c_object(sources: Mapping[str, str], exported: Sequence[str], target: Target) -> bytes:
+    """Return some C files as an object file with these functions. The disk cache keeps its LLVM text too."""
+    architecture = "aarch64" if target.is_aarch64 else "x86_64"
+    key = f"{exported} for {architecture}\n{sources}\n{_compiler_files()}"
+    return emit_object(cached(key, lambda: _compile(sources, exported, architecture)).decode(), target)
 
 
 @functools.cache
 def pool_object(target: Target) -> bytes:
-    """Return the thread pool as an object file. The disk cache keeps its LLVM text too."""
-    architecture = "aarch64" if target.is_aarch64 else "x86_64"
-    key = f"pool for {architecture}\n{pool_sources()}\n{_compiler_files()}"
-    return emit_object(cached(key, lambda: _compile(architecture)).decode(), target)
+    """Return the thread pool as an object file."""
+    exported = (*pool_header().functions, *sizes_header().functions, *team_header().functions)
+    return c_object(pool_sources(), exported, target)

@@ -11,6 +11,7 @@ from gradkiln._capture.guarding.merging import merge
 from gradkiln._capture.guarding.miss import Miss, Roots
 from gradkiln._capture.guarding.script import Script
 from gradkiln._capture.guarding.sharing import guard_admission
+from gradkiln._capture.guarding.shortcut.steady import function_with_shortcut
 from gradkiln._capture.guarding.sizes import size_report
 from gradkiln._capture.guarding.tensor_guards import IsFrozen
 from gradkiln._capture.guarding.watched import WatchedTrace
@@ -86,6 +87,10 @@ class Capture:
         self.frozen = [shadow.tensor for shadow in frozen]
         self._frozen_values = [shadow.window.initial for shadow in frozen]
         self._has_copies = False
+        for shadow, sources in self.guards.tensors.items():
+            if shadow not in frozen:
+                # A variable keeps the memory alive while the program runs, even if another thread drops the tensor.
+                self._script.variable(sources.impl)
         with trace.sizes.scope:
             self._addresses = bind_inputs(self.guards, frozen)
         if self.changes_state:
@@ -128,7 +133,7 @@ class Capture:
     def link(self, run: Run) -> Callable[..., Any]:
         """Return the function that checks a call and, unless it returns a `Miss`, has `run` do the work."""
         body = self._replay.statements(self._addresses)
-        return guarded_function(self._script, merge(self.guards.all()), body, run=run)
+        return function_with_shortcut(self._script, merge(self.guards.all()), body, run=run)
 
     def run_as_traced(self, run: Run) -> Any:
         """Make the traced call on what it saw, although another thread has changed some of that since."""

@@ -1,6 +1,7 @@
 """A call checks what the trace has read, and no more."""
 
 import collections
+import inspect
 import types
 
 import numpy as np
@@ -12,7 +13,7 @@ import gradkiln as gk
 
 def guard_lines(function):
     (plan,) = function._cache.plans
-    return max(line or 0 for _, _, line in plan.call.__code__.co_lines())
+    return max(line or 0 for _, _, line in inspect.unwrap(plan.call).__code__.co_lines())
 
 
 @pytest.mark.parametrize("pair", [tuple, list])
@@ -43,7 +44,7 @@ def test_a_call_has_variables_only_for_what_it_still_needs():
     function = gk.compile(gk.no_grad(gk.nn.Sequential(*(gk.nn.Linear(2, 2) for _ in range(60)))))
     function(X)
     # A layer needs one for itself, and for each parameter one for the tensor and one for its address.
-    assert function._cache.plans[0].call.__code__.co_nlocals < 7 * 60
+    assert inspect.unwrap(function._cache.plans[0].call).__code__.co_nlocals < 7 * 60
 
 
 def test_a_list_within_a_long_one_is_told_from_one_that_is_written():

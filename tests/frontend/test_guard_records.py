@@ -1,6 +1,7 @@
 """Which guards a call gets, and that merging and writing them keeps their meaning."""
 
 import collections
+import inspect
 import itertools
 import types
 
@@ -146,6 +147,6 @@ def test_no_name_of_the_users_becomes_code():
     holder.users_slot = types.SimpleNamespace(users_attribute={"users_key": 2})
     function = gk.compile(lambda x, **named: x * holder.users_slot.users_attribute["users_key"] * named["users_name"])
     assert function(X, users_name=3).tolist() == [6, 6]
-    code = function._cache.plans[0].call.__code__
+    code = inspect.unwrap(function._cache.plans[0].call).__code__
     assert "users_" not in repr((code.co_names, code.co_consts, code.co_varnames))
     assert "exit" not in Script().reading(Attribute(ARGS, "x; exit()"))

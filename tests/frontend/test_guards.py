@@ -21,6 +21,8 @@ from following import X, assert_follows, setting
 
 import gradkiln as gk
 
+# A change must get past the shortcut first, and then be noticed by the guards.
+pytestmark = pytest.mark.usefixtures("prompt_shortcuts")
 SCALE = 2
 
 

@@ -15,7 +15,8 @@ def assert_follows(function, *changes):
         seen.append(function(X))
         assert_same(compiled(X), seen[-1], exact=True)
         traces = gk.debug.counters()["traces"]
-        compiled(X)
+        for _ in range(2):
+            assert_same(compiled(X), seen[-1], exact=True)
         assert gk.debug.counters()["traces"] == traces, gk.debug.retrace_reasons(compiled)
         assert len(seen) == 1 or not gk.equal(*seen[-2:])
 

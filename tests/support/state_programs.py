@@ -396,7 +396,8 @@ def _run(program, name, wrap):
         scope |= {"function": wrap(scope["function"]), "x": gk.ones(())}
         for change in ("", *program.changes):
             exec(change, scope)
-            for _ in range(2):
+            # The third call may take the shortcut, and so may the first after the next change.
+            for _ in range(3):
                 exec(f"{program.call}\n{program.read}", scope)
                 seen.append((float(scope["result"]), scope["state"]))
     finally:

@@ -6,4 +6,5 @@
 3. `merging` makes the records fewer.
 4. `writing` and `script` make one Python function of them, which calls `checks` for what is more than an expression.
 5. When a guard fails, that function returns a `miss`, which the guard's record explains with the help of `showing`.
+6. Once a trace is used often, `shortcut/` lets native code check the state that stays the same.
 """

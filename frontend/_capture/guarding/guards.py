@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -366,6 +366,22 @@ class FitFloats(IsReadable):
 
     def reason(self) -> str:
         return "a number no longer fits a float"
+
+
+# The shortcut.
+
+
+@record
+class IsUnchanged(Guard):
+    """The objects lie at these `ids`, and some `words` of memory have their values, so the guards that they imply hold.
+
+    Checking reads the sources that those guards would, whose objects are `found` at known addresses.
+    """
+
+    source: Tuple
+    ids: tuple[int, ...]
+    words: bytes
+    found: Mapping[Source, int]
 
 
 # Other threads.

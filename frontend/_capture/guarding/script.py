@@ -5,6 +5,7 @@ No text of the user's becomes code: their objects and their names alike are pass
 
 from __future__ import annotations
 
+import copy
 import re
 import types
 from collections import Counter
@@ -52,6 +53,12 @@ class Script:
         # The sources that will have variables, and the names that have been given back.
         self._declared: set[Source] = set()
         self._free: list[str] = []
+
+    def copy(self) -> Script:
+        """Return a script with the same names so far, which goes on apart from this one."""
+        twin = Script()
+        vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return twin
 
     def constant(self, obj: object) -> str:
         """Return an expression for this very object."""

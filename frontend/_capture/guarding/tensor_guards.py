@@ -148,7 +148,6 @@ class IsSameAddress(Guard):
 class AreApart(Guard):
     """The spans that the program writes, which start at the source, overlap neither each other nor those `read`."""
 
-    source: Tuple
     read: Tuple
     written_sizes: Source
     read_sizes: Source

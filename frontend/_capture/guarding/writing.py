@@ -25,11 +25,15 @@ from gradkiln._capture.guarding.checks import Spans, same_elements
 from gradkiln._capture.guarding.guards import Guard
 from gradkiln._capture.guarding.miss import Miss
 from gradkiln._capture.guarding.script import Script, tuple_of
+from gradkiln._capture.guarding.shortcut.words import native, table
 from gradkiln._capture.guarding.sources import Source
 from gradkiln._capture.guarding.watching.holders import generator_state, same_data
 from gradkiln._capture.guarding.watching.objects import MISSING, is_same, same_value
 from gradkiln._capture.recording.history import depends_on, hooks_of
 from gradkiln.runtime import claims
+
+# A guard, and what a call returns if that fails.
+Check = tuple[Guard, Miss]
 
 
 def _require(condition: str) -> str:
@@ -186,11 +190,18 @@ def _statements(script: Script, guard: Guard) -> Iterator[str]:
             yield f"{tuple_of(map(script.variable, elements))} = {script.expression(source)}"
         case guards.InBulk(guards=bulk):
             yield from _loops(script, bulk)
+        case guards.IsUnchanged(anchors, ids=ids, words=words, found=found):
+            yield _require(
+                f"{tuple_of(f'id({script.expression(a)})' for a in anchors.elements)} == {script.constant(ids)}"
+            )
+            used = [source for source in found if script.has_variable(source)]
+            fetched = script.call(native().fetch, script.constant(table(words, [found[source] for source in used])))
+            yield f"{tuple_of(map(script.variable, used))} = {fetched}"
         case _:
             yield _require(_condition(script, guard))
 
 
-def _read_by(guard: Guard) -> Sequence[Source]:
+def read_by(guard: Guard) -> Sequence[Source]:
     """Return the sources that a guard leaves in variables."""
     match guard:
         case guards.IsReadable(source):
@@ -201,6 +212,8 @@ def _read_by(guard: Guard) -> Sequence[Source]:
             return [source, address]
         case guards.HasElements(elements=elements):
             return elements
+        case guards.IsUnchanged(found=found):
+            return list(found)
     return ()
 
 
@@ -210,17 +223,38 @@ def _all_statements(script: Script, checked: Sequence[Guard]) -> list[list[str]]
     As in linear-scan register allocation, the last guard is written first. A source gets a variable at its last use,
     and gives that back at the guard that reads it, unless the body needs it.
     """
-    read_once = [source for guard in checked for source in _read_by(guard)]
+    read_once = [source for guard in checked for source in read_by(guard)]
     script.declare(read_once)
     temporary = {source for source in read_once if not script.has_variable(source)}
     statements = []
     for guard in reversed(checked):
         statements.append(list(_statements(script, guard)))
-        for source in _read_by(guard):
-            if source in temporary:
+        for source in read_by(guard):
+            if source in temporary and script.has_variable(source):
                 script.release(source)
     assert not any(map(script.has_variable, temporary)), "a guard uses a source before it is read"
     return statements[::-1]
+
+
+def checks_of(checked: Sequence[Guard]) -> list[Check]:
+    """Return each guard with its own miss."""
+    # The loops' tables take the place of the many records within bulk data.
+    kept = (dataclasses.replace(guard, guards=()) if type(guard) is guards.InBulk else guard for guard in checked)
+    return [(checked[passed], Miss(guard, passed)) for passed, guard in enumerate(kept)]
+
+
+def checking_function(
+    script: Script, checks: Sequence[Check], body: Sequence[str], **names: object
+) -> Callable[..., Any]:
+    """Return a function of a call's roots that runs `body`, or returns the miss of the first check that fails."""
+    lines = ["try:", "    pass"]
+    misses: dict[int, Miss] = {}
+    for (_, miss), statements in zip(checks, _all_statements(script, [guard for guard, _ in checks]), strict=True):
+        for statement in statements:
+            lines.append(f"    {statement}")
+            misses[1 + len(lines)] = miss
+    lines += ["except Exception as error:", "    return misses[error.__traceback__.tb_lineno]"]
+    return script.compile([*lines, *body], misses=misses, **names)
 
 
 def guarded_function(
@@ -230,14 +264,4 @@ def guarded_function(
 
     `names` are further globals for the guards and the body.
     """
-    lines = ["try:", "    pass"]
-    misses: dict[int, Miss] = {}
-    for guard, statements in zip(checked, _all_statements(script, checked), strict=True):
-        # The loops' tables take the place of the many records within bulk data.
-        kept = dataclasses.replace(guard, guards=()) if type(guard) is guards.InBulk else guard
-        miss = Miss(kept, passed=len(lines))
-        for statement in statements:
-            lines.append(f"    {statement}")
-            misses[1 + len(lines)] = miss
-    lines += ["except Exception as error:", "    return misses[error.__traceback__.tb_lineno]"]
-    return script.compile([*lines, *body], misses=misses, **names)
+    return checking_function(script, checks_of(checked), body, **names)

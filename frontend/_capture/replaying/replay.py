@@ -70,7 +70,12 @@ def _repeat_write_with_history(body: Rebuilder, shadow: Shadow) -> None:
 
 def _repeat_tensor_changes(body: Rebuilder, shadow: Shadow) -> bool:
     """Repeat what the trace did to a tensor from outside, apart from its elements. Return whether it changed."""
-    traced, impl = shadow.impl, body.real_impl(shadow)
+    traced = shadow.impl
+    has_new_base = traced.view_base is not shadow.view_base
+    has_changed = shadow.window.is_written or has_new_base or shadow.has_moved or shadow.has_new_grad
+    if not (has_changed or shadow.view_base.version or traced.storage is not shadow.window):
+        return False
+    impl = body.real_impl(shadow)
     if shadow.window.is_written:
         body.preparing.append(f"{impl}.storage.before_write()")
     if shadow.view_base.version:
@@ -78,7 +83,6 @@ def _repeat_tensor_changes(body: Rebuilder, shadow: Shadow) -> bool:
     if traced.storage is not shadow.window or shadow.has_moved:
         storage, layout = body.memory(traced.storage, traced.layout)
         body.linking.append(f"{impl}.storage, {impl}.layout = {storage}, {layout}")
-    has_new_base = traced.view_base is not shadow.view_base
     if has_new_base:
         tensor = body.script.variable(body.guards.tensors[shadow].tensor)
         body.linking.append(f"{impl}.restart({tensor}, {traced.view_base.role == LEAF})")
@@ -91,7 +95,7 @@ def _repeat_tensor_changes(body: Rebuilder, shadow: Shadow) -> bool:
             body.effects.append(f"{impl}.set_edge({body.edge(edge)})")
     if shadow.has_new_grad:
         body.effects.append(f"{impl}.grad = {body.express(traced.grad)}")
-    return shadow.window.is_written or has_new_base or shadow.has_moved or shadow.has_new_grad
+    return has_changed
 
 
 class Replay:
