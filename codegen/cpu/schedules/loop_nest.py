@@ -158,7 +158,9 @@ class _LoopNestEmitter:
         """Emit the loop over tasks that are chunks of the parallel, vectorised `axis`, and return their number."""
         lanes, size = self.vectors.lanes, self.sizes[axis]
         chunk = max(_TASK_POINTS // typical(self.kernel.row_length) // lanes, 1) * lanes
-        others = {other: count for other, count in self.kernel.parallel_axes.items() if other != axis}
+        # Threads take the slowest index apart, and would all write each cache line if that moved within one.
+        order = sorted(self.kernel.parallel_axes, key=self.stays_in_a_line)
+        others = {other: self.sizes[other] for other in order if other != axis}
         chunks = {axis: ceil_div(size, chunk)}
         # The fastest index of the tasks is the cheapest to advance, so it is not spent on an axis of one chunk.
         # A check must go in order, to find the first failure.
@@ -172,6 +174,12 @@ class _LoopNestEmitter:
             else:
                 point.vector_loop(start, (start + chunk).at_most(size), self.row, self.vectors.tail_lanes)
         return math.prod(task_axes.values())
+
+    def stays_in_a_line(self, axis: int) -> bool:
+        """Whether all that some store writes along an axis fits a cache line, as a pixel's few channels do."""
+        kernel = self.kernel
+        steps = (store.access.strides[axis] * kernel.params[store.access.param].itemsize for store in kernel.stores)
+        return any(provable(step > 0) and provable(step * self.sizes[axis] <= CACHE_LINE) for step in steps)
 
     def row(self, row: Point) -> None:
         """Emit all the work of one row, or of one vector of rows."""
