@@ -8,6 +8,7 @@ import os
 import random
 import re
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from kernel_cases import GAP, Case, Length
 
 from gradkiln.codegen.cpu.backend import emit_module
 from gradkiln.codegen.cpu.schedules.gemm_plan import MAX_KC
+from gradkiln.codegen.cpu.schedules.pipelined_gemm import PipelinedEmitter
 from gradkiln.codegen.cpu.target import emit_assembly, named_target
 from gradkiln.codegen.loops import kernel as loops
 from gradkiln.codegen.loops.lowering import Launch
@@ -75,6 +77,32 @@ def test_every_tail_is_exact(runner, request):
     for points in groups if IS_WHOLE else [[point for group in groups for point in rng.sample(group, SHARE)]]:
         cases = [word_gemm(pair, is_packed, Length.fixed(0), *shape) for pair, is_packed, shape in points]
         assert {point: problem for point, problem in zip(points, runner.problems(cases), strict=True) if problem} == {}
+
+
+def with_residual(case, rows, columns):
+    """Make a case add its product to bytes in place, which shows an element that is finished twice or never."""
+    stored, (_, exact, start) = case.stores.pop(), case.buffers.pop()
+    strides, before = stored.access.strides, case.numbers(U8, rows, columns)
+    sums = exact[start + strides[0] * np.arange(rows)[:, None] + np.arange(columns)]
+    access = loops.Access(case.result((sums + before).astype(np.uint8), strides, before), strides)
+    operands = case.cast(stored.value, U8), case.add(loops.Load(U8, access))
+    case.stores.append(loops.Store(access, case.add(loops.Apply(U8, "add", operands))))
+    return case
+
+
+@pytest.mark.skipif("x86-64-v4+vnni" not in TARGETS, reason="needs AVX-512 VNNI")
+def test_an_epilogue_within_the_next_microkernel_finishes_each_element_once(tmp_path):
+    runner = Runner(TARGETS["x86-64-v4+vnni"], tmp_path)
+    shapes = itertools.product((17, 25, 30, 37, 391), (1, 2, 5, 12, 23, 24, 25, 320), (16, 32, 48, 64, 80, 128))
+    points = list(itertools.product(PAIRS[:2], (False, True), shapes))
+    points = points if IS_WHOLE else random.Random(0).sample(points, 4 * SHARE)
+    cases = [
+        with_residual(word_gemm(pair, is_packed, Length.fixed(0), rows, words, columns), rows, columns)
+        for pair, is_packed, (rows, words, columns) in points
+    ]
+    with mock.patch.object(PipelinedEmitter, "emit", autospec=True, side_effect=PipelinedEmitter.emit) as emit:
+        assert {point: problem for point, problem in zip(points, runner.problems(cases), strict=True) if problem} == {}
+    assert emit.call_count > len(points) // 2
 
 
 def test_one_kernel_serves_every_size(runner, request):

@@ -43,9 +43,7 @@ _FEW_ROWS = 4
 
 def emit_decoding_gemm(ctx: KernelContext, gemm: Gemm, decoding: Decoding) -> Work:
     """Write the body of a kernel whose anchor is `gemm`, which has this `decoding`."""
-    emitter = _DecodingEmitter(ctx, gemm, decoding)
-    emitter.task_loop()
-    return emitter.work()
+    return _DecodingEmitter(ctx, gemm, decoding).emit()
 
 
 def _block_groups(gemm: Gemm, terms_per_word: int) -> KBlocking:

@@ -50,11 +50,11 @@ from gradkiln.codegen.cpu.emitter import Variable, Vec
 from gradkiln.codegen.cpu.point import Point
 from gradkiln.codegen.cpu.pointer import CACHE_LINE, Pointer
 from gradkiln.codegen.cpu.schedules.gemm_panel import KBlock, PanelProduct, packed_elements
-from gradkiln.codegen.cpu.schedules.gemm_plan import MAX_KC, Reading, plan_gemm
+from gradkiln.codegen.cpu.schedules.gemm_plan import MAX_KC, GemmPlan, Reading, plan_gemm
 from gradkiln.codegen.cpu.schedules.gemm_tiles import LARGE_BYTES, Tile, TileLoops
 from gradkiln.codegen.cpu.schedules.microkernel import Prefetch, Wishes
 from gradkiln.codegen.loops.builder import unravel
-from gradkiln.codegen.loops.kernel import Gemm, moves
+from gradkiln.codegen.loops.kernel import Access, Gemm, moves
 from gradkiln.codegen.loops.tiling import ceil_div
 from gradkiln.ir.sizes import Dim, maximum, minimum, possible, provable
 from gradkiln.ir.types import I64
@@ -67,14 +67,14 @@ _MOST_PREFETCHES_AT_ONCE = 48
 
 def emit_gemm(ctx: KernelContext, gemm: Gemm) -> Work:
     """Write the body of a kernel whose anchor is `gemm`."""
-    emitter = _GemmEmitter(ctx, gemm)
-    emitter.task_loop()
-    return emitter.work()
+    return GemmEmitter(ctx, gemm, plan_gemm(gemm, ctx.kernel.domain.sizes, ctx.target)).emit()
 
 
-class _GemmEmitter(TileLoops):
-    def __init__(self, ctx: KernelContext, gemm: Gemm) -> None:
-        super().__init__(ctx, gemm, plan_gemm(gemm, ctx.kernel.domain.sizes, ctx.target))
+class GemmEmitter(TileLoops):
+    """Emits the loops that the module's docstring sketches."""
+
+    def __init__(self, ctx: KernelContext, gemm: Gemm, plan: GemmPlan) -> None:
+        super().__init__(ctx, gemm, plan)
         self.line_elements = CACHE_LINE // gemm.dtype.itemsize
         # Scratch memory holds the packed panel, a wish for each step along K, and then the sums.
         self.wishes = (ctx.scratch.as_type(gemm.dtype) + packed_elements(self.plan.tile)).as_type(I64)
@@ -112,6 +112,7 @@ class _GemmEmitter(TileLoops):
                     self.epilogue(tile, sums)
 
     def k_block(self, number: Vec) -> KBlock:
+        """Return the block of K that has this number."""
         gemm, k = self.gemm, self.plan.k
         indices = unravel(number, k.counts)
         lengths: list[Vec | Dim] = list(gemm.k_sizes[k.axis :])
@@ -167,21 +168,29 @@ class _GemmEmitter(TileLoops):
             return strip_of_columns
         return None
 
+    def accesses_by_rows(self) -> list[Access]:
+        """Return the epilogue's accesses that touch a new run of memory for each row of a tile."""
+        return [
+            access
+            for access in dict.fromkeys(self.ctx.kernel.accesses)
+            if access.strides[-1] == 1 and any(moves(access.strides[axis]) for axis in self.plan.m.tiled)
+        ]
+
+    def element(self, tile: Tile, row: Vec, column: Vec) -> Point:
+        """Return the point of a row within a tile, and of a column of C."""
+        return tile.point.at(unravel(tile.first_row + row, self.plan.m.tiled) | unravel(column, self.plan.n.tiled))
+
     def prefetch_for_epilogue(self, tile: Tile, is_last_k: Vec) -> Wishes | None:
         """Prefetch what a tile's epilogue will load and store, so that it arrives during the last microkernel.
 
         If that is much, as for an optimizer, return a list of it for the microkernel to work through.
         """
-        fn, m, n = self.fn, self.plan.m, self.plan.n
+        fn = self.fn
         margin = minimum(self.c_bytes - LARGE_BYTES, math.prod(self.gemm.k_sizes) - _K_THAT_HIDES_PREFETCHES)
         if provable(margin < 0):
             return None
         is_due = is_last_k if provable(margin >= 0) else is_last_k & (fn.integer(margin) >= 0)
-        accesses = [
-            access
-            for access in dict.fromkeys(self.ctx.kernel.accesses)
-            if access.strides[-1] == 1 and any(moves(access.strides[axis]) for axis in m.tiled)
-        ]
+        accesses = self.accesses_by_rows()
         lines = len(accesses) * self.plan.tile.mr * ceil_div(self.plan.tile.nr, self.line_elements)
         # After a long K the wait is too small a part to repay a test in every step.
         is_worth_a_list = lines > _MOST_PREFETCHES_AT_ONCE and possible(math.prod(self.gemm.k_sizes) <= MAX_KC)
@@ -194,7 +203,7 @@ class _GemmEmitter(TileLoops):
             fn.loop(tile.first_column, end, self.line_elements) as column,
         ):
             within = column.at_most(tile.end_column - 1) if listed else column
-            point = tile.point.at(unravel(tile.first_row + row, m.tiled) | unravel(within, n.tiled))
+            point = self.element(tile, row, within)
             for access in accesses:
                 self.ask_for(point.address(access), listed)
         return Wishes(self.wishes, listed.get()) if listed else None

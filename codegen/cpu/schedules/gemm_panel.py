@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from gradkiln.codegen.cpu.schedules.microkernel import (
     RegisterTile,
     Wishes,
     call_microkernel,
+    inline_microkernel,
     is_long_k_stride,
 )
 from gradkiln.codegen.cpu.schedules.packing import Panel, pack
@@ -140,10 +142,9 @@ class PanelProduct:
         start = Pointer(fn, fn.assign(f"select {self._packs}, {self._packed.start}, {self._b}"), self._b.dtype)
         return start, tuple(map(self.if_packed, self._packed_strides, in_place[1]))
 
-    def _rank_one_updates(
-        self, a: Pointer, rows: Vec, c: Pointer, accumulate: Vec, prefetch: Prefetch | None, wishes: Wishes | None
-    ) -> None:
-        fn, plan, tile = self._fn, self._plan, self._plan.tile
+    def _microkernel(self) -> tuple[Microkernel, Pointer]:
+        """Return the microkernel for a whole tile, and where it finds the block of B."""
+        plan, tile = self._plan, self._plan.tile
         b, b_k_strides = self._panel()
         is_narrow = Reading.IN_PLACE in plan.readings and not is_symbolic(plan.n.length) and plan.n.length < tile.nr
         kernel = Microkernel(
@@ -155,6 +156,25 @@ class PanelProduct:
             b_k_strides=b_k_strides,
             inner_k_sizes=self._k.inner,
         )
+        return kernel, b
+
+    def multiply_around(
+        self, interlude: Callable[[], None], a: Pointer, rows: Vec, sums: Pointer, prefetch: Prefetch | None
+    ) -> None:
+        """Emit the product for a tile, with all of K. If it has MR rows, each step along K runs the `interlude` too."""
+        (kernel, b), mr = self._microkernel(), self._plan.tile.mr
+        for height in block_lengths(self._plan.m.length, mr):
+            with self._fn.when(rows.eq(height)):
+                if height == mr:
+                    inline_microkernel(kernel, a, b, sums, self._k.length, None, prefetch, interlude)
+                else:
+                    call_microkernel(kernel.with_rows(height), a, b, sums, self._k.length, None, prefetch)
+
+    def _rank_one_updates(
+        self, a: Pointer, rows: Vec, c: Pointer, accumulate: Vec, prefetch: Prefetch | None, wishes: Wishes | None
+    ) -> None:
+        fn, plan, tile = self._fn, self._plan, self._plan.tile
+        kernel, b = self._microkernel()
 
         def call(kernel: Microkernel, prefetch: Prefetch | None) -> None:
             operands = a, b, c, self._k.length

@@ -45,6 +45,11 @@ class TileLoops(ABC):
     def macrokernel(self, matrix: Point, panel: Vec, first_tile: Vec, count: Vec) -> None:
         """Emit the inner loops, which compute `count` consecutive tiles of one panel."""
 
+    def emit(self) -> Work:
+        """Write the body of the kernel."""
+        self.task_loop()
+        return self.work()
+
     def work(self) -> Work:
         """Count the tasks, and estimate their time."""
         plan, tile = self.plan, self.plan.tile

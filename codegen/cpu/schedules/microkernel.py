@@ -20,6 +20,7 @@ Where the number of rows is not known either, the function has the loops above o
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -231,30 +232,34 @@ def _write_microkernel(fn: Function, fixed: Microkernel, variant: _Variant) -> N
     extra = (Vec(fn, f"%a{number}", I64) for number in itertools.count(len(_PARAMS)))
     rows = next(extra) if variant.has_every_height else None
     needs_every_line = next(extra) > 1 if variant.lines_vary else None
-    wishes = (fn.variable(next(extra)), next(extra)) if variant.has_wishes else None
+    grant = functools.partial(_grant_wish, fn.variable(next(extra)), next(extra)) if variant.has_wishes else None
     kernel = _with_parameters(fixed, lambda _: next(extra))
+    a, b, c, upcoming = (Pointer(fn, f"%a{number}", kernel.tile.dtype) for number in range(4))
+    accumulate = Vec(fn, "%a6", BOOL) if variant.may_accumulate else None
+    prefetch = Prefetch(upcoming, Vec(fn, "%a5", I64), variant.most_lines)
+    operands = a, b, c, Vec(fn, "%a4", I64), accumulate, prefetch, grant, needs_every_line
     if rows is None:
-        _write_tile(fn, kernel, variant, needs_every_line, wishes)
+        inline_microkernel(kernel, *operands)
         return
     for height in range(kernel.tile.mr, 0, -1):
         with fn.when(rows.eq(height)):
-            _write_tile(fn, kernel.with_rows(height), variant, needs_every_line, wishes)
+            inline_microkernel(kernel.with_rows(height), *operands)
             fn.leave()
 
 
-def _write_tile(
-    fn: Function,
+def inline_microkernel(
     kernel: Microkernel,
-    variant: _Variant,
-    needs_every_line: Vec | None,
-    wishes: tuple[Variable, Vec] | None,
+    a: Pointer,
+    b: Pointer,
+    c: Pointer,
+    k_length: Vec,
+    accumulate: Vec | None,
+    prefetch: Prefetch | None,
+    interlude: Callable[[], None] | None,
+    needs_every_line: Vec | None = None,
 ) -> None:
-    tile = kernel.tile
-    c = Pointer(fn, "%a2", tile.dtype)
-    k_length = Vec(fn, "%a4", I64)
-    prefetch_step = Vec(fn, "%a5", I64)
-    accumulate = Vec(fn, "%a6", BOOL)
-
+    """Emit the microkernel in place. `interlude` emits other work, which each step along K does too."""
+    fn, tile = c.fn, kernel.tile
     masks: _Masks = {}
     for column in range(0, kernel.columns if isinstance(kernel.columns, int) else tile.nr, tile.lanes):
         remaining = kernel.columns - column
@@ -266,24 +271,25 @@ def _write_tile(
     flips = tile.factors is not None and needs_flip(fn.module.target, tile.factors)
     excess = {column: fn.variable(zeros) for column in masks if flips}
 
-    prefetch_steps = [prefetch_step]
+    prefetch = prefetch or Prefetch(c, step=0, lines=0)
+    prefetch_steps = [prefetch.step]
     for size in reversed(kernel.inner_k_sizes):
         prefetch_steps.insert(0, prefetch_steps[0] * size)
     for number, halves in enumerate(passes(fn.module.target, tile.factors)):
-        a, b, upcoming = (Pointer(fn, f"%a{parameter}", tile.dtype) for parameter in (0, 1, 3))
-        prefetches = variant.most_lines > 0 and number == 0
+        column_of_a, row_of_b, upcoming = a, b, prefetch.start
+        lines = 0 if number else upper_bound(prefetch.lines)
         with contextlib.ExitStack() as k_loops:
             for axis, size in enumerate((k_length, *kernel.inner_k_sizes)):
                 k = k_loops.enter_context(fn.loop(0, size))
-                a += k * kernel.a_k_strides[axis]
-                b += k * kernel.b_k_strides[axis]
-                if prefetches:
+                column_of_a += k * kernel.a_k_strides[axis]
+                row_of_b += k * kernel.b_k_strides[axis]
+                if lines:
                     upcoming += k * prefetch_steps[axis]
-            if prefetches:
-                _prefetch_lines(upcoming, variant.most_lines, needs_every_line)
-            if wishes:
-                _grant_wish(*wishes)
-            _rank_one_update(kernel, a, b, sums, excess, masks, halves)
+            if lines:
+                _prefetch_lines(upcoming, lines, needs_every_line)
+            if interlude:
+                interlude()
+            _rank_one_update(kernel, column_of_a, row_of_b, sums, excess, masks, halves)
     if flips:
         for (_, column), total in sums.items():
             total.set(total.get() - excess[column].get())
@@ -291,7 +297,7 @@ def _write_tile(
     def address_in_c(row: int, column: int) -> Pointer:
         return c + (kernel.c_row_stride * row + column)
 
-    if variant.may_accumulate:
+    if accumulate is not None:
         # Adding the earlier sum last, instead of starting from it, keeps each chain of roundings short.
         with fn.when(accumulate):
             for (row, column), total in sums.items():

@@ -2,7 +2,7 @@
 
 `passes/simplify/words.py` has laid the operands out so that neighbouring terms fill 32-bit words in both. Seen in
 words, this is the GEMM of `gemm.py` with a shorter K. It blocks, packs and prefetches them as it does floats, and only
-its multiply-add differs, which is in `dot_products.py`.
+its multiply-add differs, which is in `dot_products.py`. A shallow product of bytes takes `pipelined_gemm.py`.
 """
 
 from __future__ import annotations
@@ -10,7 +10,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradkiln.codegen.cpu.context import KernelContext, Work
-from gradkiln.codegen.cpu.schedules.gemm import emit_gemm
+from gradkiln.codegen.cpu.schedules.gemm import GemmEmitter
+from gradkiln.codegen.cpu.schedules.gemm_plan import plan_gemm
+from gradkiln.codegen.cpu.schedules.pipelined_gemm import PipelinedEmitter, gains_by_pipelining
 from gradkiln.codegen.loops.kernel import Access, Gemm, Kernel
 from gradkiln.ir.op import IRError
 from gradkiln.ir.ops.products import WORD_BYTES, is_in_words
@@ -49,4 +51,6 @@ def emit_word_gemm(ctx: KernelContext, gemm: Gemm) -> Work:
     values = tuple(restated if value is gemm else value for value in kernel.values)
     version = ctx.for_version(replace(kernel, params=(*kernel.params, gemm.dtype, gemm.dtype), values=values))
     version.params = [*ctx.params, *(ctx.params[x.param].as_type(gemm.dtype) for x in (gemm.a, gemm.b))]
-    return emit_gemm(version, restated)
+    plan = plan_gemm(restated, kernel.domain.sizes, ctx.target)
+    emitter = PipelinedEmitter if gains_by_pipelining(version, restated, plan) else GemmEmitter
+    return emitter(version, restated, plan).emit()
