@@ -85,3 +85,9 @@ def offsets_of(stacking: Stacking, nbytes: Callable[[Buffer], int]) -> dict[Buff
         offsets[buffer] = max((ends[lower] for lower in beneath), default=0)
         ends[buffer] = offsets[buffer] + aligned(nbytes(buffer))
     return offsets
+
+
+def bytes_with_bodies(graph: Graph) -> int:
+    """Return the room that all temporaries take at the hints. Those of a body lie above its owner's."""
+    within = [bytes_with_bodies(body) for node in graph.nodes for body in node.subgraphs.values()]
+    return aligned(graph.arena_bytes()) + max(within) if within else graph.arena_bytes()

@@ -260,6 +260,11 @@ class Graph:
             for graph in node.subgraphs.values():
                 yield from graph.walk()
 
+    @property
+    def has_flow(self) -> bool:
+        """Whether it has a branch, a loop or a size from data, at any depth."""
+        return any(node.op.steers for node in self.walk())
+
     def results(self) -> list[Value]:
         """Return every value that the caller receives."""
         return [*self.outputs, *self.writes.values()]

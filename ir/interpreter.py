@@ -10,7 +10,7 @@ import numpy as np
 from gradkiln.ir.graph import Graph, Node, Value
 from gradkiln.ir.op import IRError, Op
 from gradkiln.ir.ops.calls import Body
-from gradkiln.ir.requirements import bounds_from_data
+from gradkiln.ir.requirements import check_size_from_data
 from gradkiln.ir.sizes import Bindings, SizeSymbol, value_at
 from gradkiln.ir.specialisation import add_specialised, bind_symbols, bindings_of, specialise
 from gradkiln.ir.types import Array
@@ -41,7 +41,7 @@ def _evaluate_owner(node: Node, operands: Sequence[Array], bindings: Bindings, a
     return evaluate(node.op, operands, attrs | bodies)
 
 
-def _evaluate_at(
+def evaluate_at(
     node: Node, operands: Sequence[Array], bindings: dict[SizeSymbol, int], apply: Evaluator
 ) -> Sequence[Array]:
     """Apply a node at the sizes that are known so far. A definition adds to them."""
@@ -49,9 +49,7 @@ def _evaluate_at(
         return _evaluate_owner(node, operands, bindings, apply)
     if symbol := node.defined_symbol:
         bindings[symbol] = int(operands[0])
-        for bound in bounds_from_data(symbol, f" at {node.location}" if node.location else ""):
-            if not bound.is_met(bindings):
-                raise RuntimeError(bound.message.replace("{}", str(bindings[symbol])))
+        check_size_from_data(symbol, bindings, node.location)
     if bindings:
         node = add_specialised(Graph(), node, [Value(value_at(v.type, bindings)) for v in node.inputs], bindings)
     return apply(node, operands)
@@ -84,7 +82,7 @@ def _run(graph: Graph, inputs: Sequence[Array], bindings: dict[SizeSymbol, int],
     kept = {*graph.results(), *graph.inputs}
     for node in graph.nodes:
         operands = [arrays[value] for value in node.inputs]
-        results = _evaluate_at(node, operands, bindings, apply)
+        results = evaluate_at(node, operands, bindings, apply)
         arrays.update(zip(node.outputs, results, strict=True))
         for value in set(node.inputs) - kept:
             if last_user[value] is node:

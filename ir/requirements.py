@@ -38,10 +38,18 @@ def bounds_of(symbol: SizeSymbol) -> list[Requirement]:
     return [Requirement(size, ">=", symbol.lowest, message), Requirement(size, "<=", symbol.highest, message)]
 
 
-def bounds_from_data(symbol: SizeSymbol, where: str) -> list[Requirement]:
-    """Return all that the data must satisfy which defines a symbol. `where` names the line, for the message."""
+def bounds_from_data(symbol: SizeSymbol, location: object) -> list[Requirement]:
+    """Return all that the data must satisfy which defines a symbol. The `location`, if any, is for the message."""
+    where = f" at {location}" if location else ""
     message = f"the size that comes from data{where} is {{}}, which is out of range"
     return [bound._replace(message=message) for bound in (*bounds_of(symbol), *dependent_bounds_of(symbol))]
+
+
+def check_size_from_data(symbol: SizeSymbol, bindings: Bindings, location: object) -> None:
+    """Raise `RuntimeError` unless a symbol that has just been defined is within its bounds."""
+    for bound in bounds_from_data(symbol, location):
+        if not bound.is_met(bindings):
+            raise RuntimeError(bound.message.replace("{}", str(bindings[symbol])))
 
 
 def dependent_bounds_of(symbol: SizeSymbol) -> list[Requirement]:

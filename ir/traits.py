@@ -139,6 +139,11 @@ class Traits:
         """Whether a scan must take such elements one by one, since a part of them could overflow."""
         return self.combine == "mul" and dtype.is_floating_point
 
+    @property
+    def steers(self) -> bool:
+        """Whether data decides, in this op, which kernels run next or at what sizes. It is no kernel itself."""
+        return self.is_control or self.defines_size
+
 
 class Kind(enum.Enum):
     """A family of ops that one rule lowers to loops, with the traits that its members have unless they say otherwise.

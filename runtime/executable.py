@@ -1,23 +1,28 @@
-"""Runs a program as one native call. It is cut only at its collectives, and where it would keep Ctrl-C waiting."""
+"""Runs a program as one native call.
+
+It is cut only at its collectives, where a size from data needs memory, and where it would keep Ctrl-C waiting.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import math
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from gradkiln.ir.sizes import SizeError
 from gradkiln.ir.types import Array
 from gradkiln.runtime import recycling, signals
+from gradkiln.runtime.course import Course, LoadedFlow
 from gradkiln.runtime.distributed.world import world
+from gradkiln.runtime.flow import Action, Stop
 from gradkiln.runtime.loader import load_object
 from gradkiln.runtime.pool import Pool, current_pool, pool_header
 from gradkiln.runtime.program import SCRATCH_BYTES, Program
-from gradkiln.runtime.size_program import type_at, value_of
+from gradkiln.runtime.size_program import Size, type_at, value_of
 from gradkiln.runtime.step_table import LoadedSizes, SizedTable, StepTable
 from gradkiln.runtime.storage import Storage, address_of, aligned_bytes, array_at
 from gradkiln.runtime.team import Team
@@ -43,6 +48,7 @@ class _Frame:
         "_sized",
         "_varying",
         "arena_bytes",
+        "course",
         "results",
         "sizes",
         "steps",
@@ -51,15 +57,20 @@ class _Frame:
         "work",
     )
 
-    def __init__(self, program: Program, table: StepTable, sizes: LoadedSizes | None) -> None:
+    def __init__(self, program: Program, table: StepTable, sizes: LoadedSizes | None, flow: LoadedFlow | None) -> None:
         self._program = program
         self._sized = sized = SizedTable(sizes) if sizes else None
         self.steps = (sized or table).address
         self.values: Sequence[int] = sized.values if sized else ()
+        self.course = Course(flow, self.steps, sized, _PAUSE_SECONDS) if flow else None
         self.results = [recycling.Results(type.dtype, type.numel) for type in program.results]
-        # The results whose counts `fit` replaces.
-        shapes = (type.shape for type in program.results)
-        self._varying = [pair for pair in zip(self.results, shapes, strict=True) if min(pair[1], default=0) < 0]
+        # The results whose counts `fit` replaces. One whose size comes from data is empty until the course replaces it.
+        self._varying = []
+        for number, (source, type) in enumerate(zip(self.results, program.results, strict=True)):
+            if flow and number in flow.late:
+                source.count = 0
+            elif min(type.shape, default=0) < 0:
+                self._varying.append((source, type.shape))
         self.sizes: tuple[int, ...] | None = None
         self.arena_bytes = self.work = 0
         # None stands for the process's pool.
@@ -79,11 +90,6 @@ class _Frame:
         self.sizes = tuple(sizes)
 
 
-def _failed_value(scratch: Array) -> int:
-    """Return the value that a failed check has left in the calling thread's scratch memory."""
-    return int(scratch[:8].view(np.int64)[0])
-
-
 class Executable:
     """A loaded program. Several threads may run it at once."""
 
@@ -94,7 +100,8 @@ class Executable:
         self._library = load_object(program.code, symbols) if symbols else {}
         kernels = [self._library[step.symbol] if step.symbol in symbols else 0 for step in program.steps]
         self._table = StepTable(program.steps, kernels)
-        self._sizes = LoadedSizes(program, self._table) if program.sizes.symbols else None
+        self._sizes = LoadedSizes(program, self._table) if program.sizes.instructions else None
+        self._flow = LoadedFlow(program, program.flow) if program.flow else None
         self._bases = struct.Struct(f"{program.inputs + len(program.results) + len(program.constants) + 1}Q")
         self._constants = [address_of(constant) for constant in program.constants]
         self._idle: list[_Frame] = []
@@ -108,7 +115,7 @@ class Executable:
         try:
             frame = self._idle.pop()
         except IndexError:
-            frame = _Frame(self.program, self._table, self._sizes)
+            frame = _Frame(self.program, self._table, self._sizes, self._flow)
         if sizes != frame.sizes:
             frame.fit(sizes)
         return frame
@@ -120,31 +127,30 @@ class Executable:
         self._idle.append(frame)
         return values
 
-    def _exchange(self, frame: _Frame, step: int, bases: bytes) -> None:
-        """Perform the collective that a step stands for."""
-        planned, addresses = self._collectives[step], self._bases.unpack(bases)
+    def _exchange(self, frame: _Frame, step: int, addresses: Sequence[int]) -> None:
+        """Perform the collective that a step stands for. `addresses` are the bases."""
+        planned = self._collectives[step]
         collective = planned._replace(operand=type_at(planned.operand, frame.values))
         references = self.program.steps[step].references
         places = [addresses[base] + value_of(offset, frame.values) for base, offset in references]
         world.exchange(collective, array_at(places[0], collective.operand), array_at(places[-1], collective.result))
 
-    def _run_steps(self, frame: _Frame, first: int, end: int, bases: bytes, scratch: int) -> int:
-        """Run the steps from `first` up to `end`. Return 0, or 1 + the number of the step whose check failed."""
+    def _run_steps(self, frame: _Frame, first: int, end: int, bases: bytes, scratch: int) -> None:
+        """Run the steps from `first` up to `end`."""
         pool, stride = frame.threads or current_pool(self._load_pool), self._table.stride
         stops = [number for number in self._collectives if first <= number < end] if self._collectives else ()
         for stop in (*stops, end):
             if failed := pool.run(pool.address, frame.steps + first * stride, stop - first, bases, scratch):
-                return first + int(failed)
+                raise self._failure(frame, first + failed - 1, scratch)
             if stop < end:
-                self._exchange(frame, stop, bases)
+                self._exchange(frame, stop, self._bases.unpack(bases))
             first = stop + 1
-        return 0
 
-    def _run_harmless(self, frame: _Frame, bases: bytes, scratch: int) -> tuple[int, int]:
+    def _run_harmless(self, frame: _Frame, bases: bytes, scratch: int) -> int:
         """Run the steps that write to no input, up to the last pause, and let signal handlers run at each pause.
 
         The first call, and one with much more work than any before, pauses after every step, and times them to choose
-        the pauses of later calls. Return the step to go on from, and what `_run_steps` returns.
+        the pauses of later calls. Return the step to go on from.
         """
         known = self._pauses
         is_timed = frame.work > known.work
@@ -152,8 +158,7 @@ class Executable:
         last_pause = time.perf_counter()
         with signals.allowed():
             for end in range(1, self.program.harmless + 1) if is_timed else known.steps:
-                if failed := self._run_steps(frame, first, end, bases, scratch):
-                    return end, failed
+                self._run_steps(frame, first, end, bases, scratch)
                 first = end
                 now = time.perf_counter()
                 if now - last_pause > _PAUSE_SECONDS or end - 1 in self._collectives:
@@ -161,63 +166,138 @@ class Executable:
                     last_pause = now
         if is_timed:
             self._pauses = _Pauses(pauses, _OUTGROWN * frame.work)
-        return first, 0
+        return first
 
-    def run(self, inputs: Sequence[int], sizes: Sequence[int] = ()) -> list[Storage]:
+    def _follow(self, frame: _Frame, course: Course, scratch: int) -> None:
+        """Follow a course to its end, and do what native code leaves to its host."""
+        while stop := course.advance(frame.threads or current_pool(self._load_pool), scratch):
+            command = course.command
+            if stop == Stop.CHECK_FAILED:
+                raise self._failure(frame, command.number, scratch)
+            if stop == Stop.SIZE_FAILED:
+                raise RuntimeError(str(self.program.sizes.error(course.failed_instruction, frame.values)))
+            if stop == Stop.NEEDS_HOST and command.action is Action.ALLOCATE:
+                try:
+                    course.allocate(command.number, value_of(command.size, frame.values))
+                except MemoryError as error:
+                    raise self._out_of_memory(error) from None
+                continue
+            # This is all that a pause is for.
+            with signals.allowed() if course.is_harmless else contextlib.nullcontext():
+                if stop == Stop.NEEDS_HOST:
+                    self._exchange(frame, command.number, course.bases.tolist())
+                    course.skip()
+
+    def run(self, inputs: Sequence[int], sizes: Sequence[int] = (), values: list[int] | None = None) -> list[Storage]:
         """Run on the inputs at these addresses, which must not overlap if written, and return the results.
 
         `sizes` are the values of the symbols. If the program cannot take them, nothing is allocated or written.
+        `values` gets those of the size program as the call leaves them, with the sizes that came from data.
         """
         frame = self._take_frame(sizes)
         try:
             results = [source.take() for source in frame.results]
         except MemoryError as error:
             raise self._out_of_memory(error) from None
-        self._run(frame, inputs, [result.address for result in results], sizes)
+        if late := self._run(frame, inputs, [result.address for result in results], values):
+            return [late.get(number, result) for number, result in enumerate(results)]
         return results
 
     def run_into(
         self, inputs: Sequence[int], results: Sequence[int], sizes: Sequence[int], threads: Pool | Team | None
     ) -> None:
         """Do as `run` does, but put the results at these addresses, and use these threads if any are given."""
+        if self._flow and self._flow.late:
+            raise NotImplementedError("a result whose size comes from data cannot be given its memory beforehand")
         frame = self._take_frame(sizes)
         frame.threads = threads
-        self._run(frame, inputs, results, sizes)
+        self._run(frame, inputs, results, None)
 
     def _out_of_memory(self, error: MemoryError) -> MemoryError:
         return MemoryError(f"{error} (the largest tensor is made at {self.program.largest or 'an unknown line'})")
 
-    def _run(self, frame: _Frame, inputs: Sequence[int], results: Sequence[int], sizes: Sequence[int]) -> None:
+    def _run(
+        self, frame: _Frame, inputs: Sequence[int], results: Sequence[int], values: list[int] | None
+    ) -> dict[int, Storage] | None:
+        """Give the frame back in the end. Return the results that got their memory in the course of the call."""
         try:
             arena = recycling.take_arena(frame.arena_bytes)
         except MemoryError as error:
             raise self._out_of_memory(error) from None
-        bases = self._bases.pack(*inputs, *results, *self._constants, arena.address + SCRATCH_BYTES)
-        pauses, most_work = self._pauses
-        first, failed = self._run_harmless(frame, bases, arena.address) if pauses or frame.work > most_work else (0, 0)
-        failed = failed or self._run_steps(frame, first, len(self.program.steps), bases, arena.address)
-        value = _failed_value(arena.memory) if failed else 0
-        recycling.idle_arenas.append(arena)
-        frame.threads = None
-        self._idle.append(frame)
-        if failed:
-            raise self._failure(failed - 1, value, sizes)
+        scratch, course = arena.address, frame.course
+        bases = self._bases.pack(*inputs, *results, *self._constants, scratch + SCRATCH_BYTES)
+        try:
+            if course:
+                course.begin(bases)
+                self._follow(frame, course, scratch)
+            else:
+                pauses, most_work = self._pauses
+                first = self._run_harmless(frame, bases, scratch) if pauses or frame.work > most_work else 0
+                self._run_steps(frame, first, len(self.program.steps), bases, scratch)
+            if values is not None:
+                values[:] = frame.values
+        finally:
+            late = course.finish() if course else None
+            recycling.idle_arenas.append(arena)
+            frame.threads = None
+            self._idle.append(frame)
+        return late
 
-    def _failure(self, step: int, value: int, sizes: Sequence[int]) -> Exception:
+    def _failure(self, frame: _Frame, step: int, scratch: int) -> Exception:
+        """A failed check has left its value at the start of the calling thread's scratch memory."""
         check = self.program.steps[step].failure
         assert check is not None
-        return check.exception(value, self.values(sizes) if sizes else ())
+        return check.exception(ctypes.c_int64.from_address(scratch).value, frame.values)
 
-    def stepper(self, buffers: Sequence[Array], arena: Array, sizes: Sequence[int] = ()) -> Callable[[int, int], None]:
-        """Return `run(first, count)`, which runs some of the steps. `buffers` are the inputs and the results."""
-        bases = self._bases.pack(*map(address_of, buffers), *self._constants, address_of(arena))
-        frame, scratch = self._take_frame(sizes), aligned_bytes(SCRATCH_BYTES)
-        address = address_of(scratch)
+    def stepper(self, buffers: Sequence[Array], arena: Array, sizes: Sequence[int] = ()) -> Stepper:
+        """Return what runs the program in pieces. `buffers` are the inputs and the results."""
+        return Stepper(self, buffers, arena, sizes)
 
-        def run(first: int, count: int) -> None:
-            if failed := self._run_steps(frame, first, first + count, bases, address):
-                raise self._failure(failed - 1, _failed_value(scratch), sizes)
 
-        # `bases` has only their addresses.
-        vars(run)["memory"] = *buffers, arena
-        return run
+class Stepper:
+    """One call of a program, in pieces. Its kernels are those of the outermost graph, where a whole loop is one.
+
+    Its steps are numbered as `lower` lists the launches, with those of bodies among them.
+    """
+
+    def __init__(self, executable: Executable, buffers: Sequence[Array], arena: Array, sizes: Sequence[int]) -> None:
+        self._executable, self._frame = executable, executable._take_frame(sizes)
+        self._bases = executable._bases.pack(*map(address_of, buffers), *executable._constants, address_of(arena))
+        self._memory = aligned_bytes(SCRATCH_BYTES), *buffers, arena
+        self._scratch = address_of(self._memory[0])
+        if self._frame.course:
+            self._frame.course.begin(self._bases)
+
+    def _follow(self, course: Course, first: int, end: int) -> None:
+        course.confine(first, end)
+        self._executable._follow(self._frame, course, self._scratch)
+
+    def __call__(self, first: int, count: int) -> None:
+        """Run so many kernels."""
+        executable, frame = self._executable, self._frame
+        if frame.course:
+            self._follow(frame.course, *(executable.program.starts[kernel] for kernel in (first, first + count)))
+        else:
+            executable._run_steps(frame, first, first + count, self._bases, self._scratch)
+
+    def steps(self, kernel: int) -> Iterator[int]:
+        """Run one kernel. Whenever a step is about to run, yield its number. It runs when the next is asked for."""
+        course, starts = self._frame.course, self._executable.program.starts
+        if not course:
+            yield kernel
+            self(kernel, 1)
+            return
+        course.confine(starts[kernel], starts[kernel])
+        while starts[kernel] <= course.next < starts[kernel + 1]:
+            if course.command.action in (Action.RUN, Action.EXCHANGE):
+                yield course.command.number
+            self._follow(course, course.next, course.next + 1)
+
+    def value(self, size: Size) -> int:
+        """Return the number that a size stands for at present."""
+        return value_of(size, self._frame.values)
+
+    def address(self, base: int, offset: Size) -> int:
+        """Return the address that a reference stands for at present."""
+        course = self._frame.course
+        return int((course.bases if course else self._executable._bases.unpack(self._bases))[base]) + self.value(offset)

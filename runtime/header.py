@@ -21,7 +21,7 @@ _INTEGERS: dict[str, Any] = {
 _IGNORED = re.compile(r"/\*.*?\*/|^#(?:include|pragma once)[^\n]*|\b(?:const|_Atomic)\b", re.DOTALL | re.MULTILINE)
 _DECLARATION = re.compile(
     r"\s*(?:struct (?P<tag>\w+) \{(?P<members>[^{}]*)\}"
-    r"|typedef [^;{}]*"
+    r"|typedef [^;{}]*|enum \{[^{}]*\}"
     r"|(?P<function>[\w\s*]+)\((?P<parameters>[^;()]*)\));"
 )
 _DECLARATOR = re.compile(

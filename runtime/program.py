@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.ops.indexing import failure, with_limit
 from gradkiln.ir.types import Array, TensorType
+from gradkiln.runtime.flow import Flow
 from gradkiln.runtime.size_program import NO_SIZES, Size, SizeProgram, value_of
 
 # Each thread has this much memory for a kernel's private use, such as packed panels.
@@ -50,7 +51,8 @@ class Step(NamedTuple):
     """One launch of the function `symbol`, whose `tasks` are worth dividing among at most `parts` threads.
 
     A reference is the number of a base and a byte offset from it. The bases are the program's inputs, then its
-    results, then its constants, and last the arena. After a kernel's pointers come its size arguments, as offsets.
+    results, then its constants, then the arena, and last those of its flow. After a kernel's pointers come its size
+    arguments, as offsets.
     """
 
     symbol: str
@@ -88,3 +90,7 @@ class Program:
     sizes: SizeProgram = NO_SIZES
     # A number that grows as the time of a call does.
     work: Size = 0
+    # Without it, each step runs once, in order. With it, `harmless` and `work` mean nothing.
+    flow: Flow | None = None
+    # For running a graph kernel by kernel: the command with which each begins, and then the number of commands.
+    starts: tuple[int, ...] = ()

@@ -1,4 +1,4 @@
-"""The memory that calls use again and again: that of their results, and arenas."""
+"""The memory that calls use again and again: that of their results, arenas and segments."""
 
 from __future__ import annotations
 
@@ -92,3 +92,24 @@ def take_arena(nbytes: int) -> Arena:
     except IndexError:
         return Arena(nbytes)
     return arena if arena.nbytes >= nbytes else Arena(max(nbytes, _with_headroom(arena.nbytes)))
+
+
+class Segment:
+    """The temporaries of one running call whose sizes follow from one size in the data."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self._memory, self.address = _allocate(nbytes)
+
+
+# All programs share these too.
+idle_segments: list[Segment] = []
+
+
+def take_segment(nbytes: int, outgrown: Segment | None) -> Segment:
+    """Return a segment of at least so many bytes that no other call uses, perhaps in the place of a smaller one."""
+    try:
+        segment = outgrown or idle_segments.pop()
+    except IndexError:
+        return Segment(nbytes)
+    return segment if segment.nbytes >= nbytes else Segment(max(nbytes, _with_headroom(segment.nbytes)))

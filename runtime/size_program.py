@@ -1,6 +1,7 @@
 """Size programs, as plain data. One turns the values of a program's symbols into every number that depends on them.
 
 It fills an array of values: first come the symbols, and then one for each instruction. `codegen/cpu/sizes.c` runs it.
+The instructions that must wait for a size from data are a *stage*, and the rest are stage 0.
 """
 
 from __future__ import annotations
@@ -39,6 +40,8 @@ class Operation(enum.IntEnum):
     REQUIRE_AT_LEAST = 6
     REQUIRE_AT_MOST = 7
     REQUIRE_OTHER = 8
+    # The instructions up to the next of these belong to the stage `left`. A stage's first has the size that was read.
+    STAGE = 9
 
 
 class Instruction(NamedTuple):
@@ -63,7 +66,7 @@ class SizeProgram(NamedTuple):
         if "{}" in message:
             return SizeError(message.replace("{}", str(values[len(self.symbols) + number])))
         where = ", ".join(f"{name} = {value}" for name, value in zip(self.symbols, values, strict=False))
-        return SizeError(f"{message}, with {where}")
+        return SizeError(f"{message}, with {where}" if where else message)
 
 
 # That of a program without symbols.

@@ -77,10 +77,11 @@ class SizedTable:
         symbols, instructions, _ = sizes.program
         values = np.zeros(len(symbols) + len(instructions), np.int64)
         self._arrays = values, np.zeros_like(sizes.table.steps), np.zeros_like(sizes.table.references)
-        self._arguments = sizes.address, *map(address_of, self._arrays)
+        # Those of `gradkiln_evaluate_sizes`.
+        self.arguments = sizes.address, *map(address_of, self._arrays)
         self._write_symbols = struct.Struct(f"{len(symbols)}q").pack_into
         self.values: Any = values.data
-        self.address = self._arguments[2]
+        self.address = self.arguments[2]
 
     def fit(self, sizes: Sequence[int]) -> None:
         """Evaluate the size program, or raise `SizeError`."""
@@ -90,5 +91,5 @@ class SizedTable:
         except struct.error:
             names = ", ".join(program.symbols)
             raise SizeError(f"expected a 64-bit integer for each of {names}, but got {list(sizes)}") from None
-        if failed := self._sizes.evaluate(*self._arguments):
+        if failed := self._sizes.evaluate(*self.arguments):
             raise program.error(failed - 1, self.values)

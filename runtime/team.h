@@ -15,6 +15,11 @@ struct team {
     _Atomic uint64_t is_busy;
 };
 
+typedef uint64_t borrower_function(struct pool *pool, void *argument);
+
+/* Returns what `borrower` does for a pool whose workers are the team's threads, or for null if they cannot be had. */
+uint64_t gradkiln_borrow(struct team *team, borrower_function *borrower, void *argument);
+
 /* Does what gradkiln_run() does. */
 uint64_t gradkiln_run_in_team(struct team *team, const struct step *steps, uint64_t count, void *const *bases,
                               void *scratch);

@@ -19,7 +19,7 @@ from gradkiln.ir.graph import Graph
 from gradkiln.ir.types import TensorType, dtype_of
 from gradkiln.runtime.artifact.container import Sealed
 from gradkiln.runtime.artifact.contents import Contents
-from gradkiln.runtime.artifact.shapes import axis_of, spell_axis, spell_range, spell_type
+from gradkiln.runtime.artifact.shapes import axis_of, spell_axis, spell_range, spell_type, spell_use
 from gradkiln.runtime.files import replace_file
 from gradkiln.runtime.targets import GPU_TARGETS, architecture_of, host_architecture, level_of
 
@@ -60,8 +60,7 @@ def _summary(contents: Contents) -> str:
         lines.append(f"Entry point {_quoted(entry.name)}")
         for kind, ports in (("inputs", entry.inputs), ("outputs", entry.outputs)):
             for number, port in enumerate(ports):
-                remark = ", written" if port.written else ""
-                lines.append(f"  {kind}[{number}]: {_escaped(spell_type(port))} {_quoted(port.name)}{remark}")
+                lines.append(f"  {kind}[{number}]: {_escaped(spell_type(port))} {_quoted(port.name)}{spell_use(port)}")
         for source in entry.symbols:
             axis = axis_of(entry, source)
             sizes = spell_range(axis.lowest, axis.highest, axis.step)

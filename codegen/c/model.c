@@ -16,17 +16,25 @@
 
 extern const struct tables tables;
 
-/* It is the start of one mapping, which also holds all that it points to but the weights and the arena. */
+/* A mapping that grows with the largest call so far. */
+struct area {
+    char *memory;
+    size_t bytes;
+};
+
+/* It is the start of one mapping, which also holds all that it points to but the weights and the areas' memory. */
 struct model_instance {
     size_t mapped_bytes;
     size_t target;
     char *weights;
     void **bases;
     char *scratch; /* the calling thread's */
-    char *arena;
-    size_t arena_bytes;
+    struct area arena;
+    struct area *areas; /* one for each base, for the segments and the outputs that are sized by the data */
+    int64_t *counters;
     struct pool *pool;
     struct fit fit;              /* of the last call */
+    bool has_run;                /* whether that was a run, and succeeded */
     char message[MESSAGE_BYTES]; /* about the last call, or empty */
 };
 
@@ -119,15 +127,19 @@ static char *map_memory(size_t bytes) {
     return memory;
 }
 
-/* Sees to it that the arena has so many bytes. If it must grow, it gets `spare` more if they can be had. */
-static bool grow_arena(model_instance *instance, size_t bytes, size_t spare) {
-    if (instance->arena && bytes <= instance->arena_bytes) return true;
+static void release(const struct area *area) {
+    if (area->memory) munmap(area->memory, area->bytes);
+}
+
+/* Sees to it that an area has so many bytes. If it must grow, it gets `spare` more if they can be had. */
+static bool grow(struct area *area, size_t bytes, size_t spare) {
+    if (area->memory && bytes <= area->bytes) return true;
     size_t mapped = (bytes > 0 ? bytes : 1) + spare;
-    char *arena = map_memory(mapped);
-    if (!arena) return spare > 0 && grow_arena(instance, bytes, 0);
-    if (instance->arena) munmap(instance->arena, instance->arena_bytes);
-    instance->arena = arena;
-    instance->arena_bytes = mapped;
+    char *memory = map_memory(mapped);
+    if (!memory) return spare > 0 && grow(area, bytes, 0);
+    release(area);
+    area->memory = memory;
+    area->bytes = mapped;
     return true;
 }
 
@@ -135,6 +147,8 @@ static bool grow_arena(model_instance *instance, size_t bytes, size_t spare) {
 static model_instance *new_instance(char *weights, size_t target, size_t threads) {
     size_t size = sizeof(model_instance);
     size_t bases = reserve(&size, tables.base_count * sizeof(void *));
+    size_t areas = reserve(&size, tables.base_count * sizeof(struct area));
+    size_t counters = reserve(&size, tables.command_count * sizeof(int64_t));
     size_t scratch = reserve(&size, SCRATCH_BYTES);
     size_t values = reserve(&size, tables.value_count * sizeof(int64_t));
     size_t steps = reserve(&size, tables.step_count * sizeof(struct step));
@@ -145,7 +159,7 @@ static model_instance *new_instance(char *weights, size_t target, size_t threads
     char *memory = map_memory(size);
     if (!memory) return NULL;
     model_instance *instance = (model_instance *)memory;
-    if (!grow_arena(instance, tables.arena_bytes, 0)) {
+    if (!grow(&instance->arena, tables.arena_bytes, 0)) {
         munmap(memory, size);
         return NULL;
     }
@@ -154,6 +168,8 @@ static model_instance *new_instance(char *weights, size_t target, size_t threads
     instance->target = target;
     instance->weights = weights;
     instance->bases = (void **)(memory + bases);
+    instance->areas = (struct area *)(memory + areas);
+    instance->counters = (int64_t *)(memory + counters);
     instance->scratch = memory + scratch;
     instance->fit.values = (int64_t *)(memory + values);
     instance->fit.steps = (struct step *)(memory + steps);
@@ -184,7 +200,8 @@ void model_destroy(model_instance *instance) {
     if (!instance) return;
     gradkiln_stop(instance->pool);
     munmap(instance->weights, tables.weights.mapped_bytes);
-    munmap(instance->arena, instance->arena_bytes);
+    release(&instance->arena);
+    for (size_t i = 0; i < tables.base_count; i++) release(&instance->areas[i]);
     munmap(instance, instance->mapped_bytes);
 }
 
@@ -206,6 +223,7 @@ static void report_unknown(char *message, const char *what, const char *name) {
 /* Begins a call of an entry point. */
 static const struct entry *find_entry(model_instance *instance, const char *name) {
     if (!begin_call(instance)) return NULL;
+    instance->has_run = false;
     const struct entry *entry = entry_named(name);
     if (!entry) report_unknown(instance->message, "entry point", name);
     return entry;
@@ -274,24 +292,92 @@ static bool check_call(char *message, const char *entry, const struct arguments 
            check_apart(message, out, out) && check_apart(message, out, in) && check_apart(message, in, in);
 }
 
+/* Checks that no buffer lies in memory that the call may replace. */
+static bool check_own_memory(model_instance *instance, const struct arguments *given) {
+    for (size_t i = 0; i < given->tensor_count; i++) {
+        for (size_t base = 0; base < tables.base_count; base++) {
+            model_buffer held = {instance->areas[base].memory, instance->areas[base].bytes};
+            if (!overlap(&given->buffers[i], &held)) continue;
+            snprintf(instance->message, MESSAGE_BYTES, "'%s' lies in an earlier output that the instance holds; copy it",
+                     given->tensors[i].name);
+            return false;
+        }
+    }
+    return true;
+}
+
 /* Running */
 
-static void set_bases(model_instance *instance, const struct entry *entry, const model_buffer *inputs,
+static void set_bases(model_instance *instance, const struct program *program, const model_buffer *inputs,
                       const model_buffer *outputs) {
+    const struct entry *entry = instance->fit.entry;
+    const struct port *ports = entry->ports + entry->description.input_count;
     void **base = instance->bases;
     for (size_t i = 0; i < entry->binding_count; i++) {
         const struct binding *binding = &entry->bindings[i];
         *base++ = binding->is_argument ? inputs[binding->position].data : instance->weights + binding->position;
     }
-    for (size_t i = 0; i < entry->description.output_count; i++) *base++ = outputs[i].data;
-    *base = instance->arena;
+    /* What is sized by the data gets no memory of its own while it is empty. */
+    for (size_t i = 0; i < entry->description.output_count; i++)
+        *base++ = ports[i].from_data ? (void *)instance->arena.memory : outputs[i].data;
+    while (base < instance->bases + program->base_count) *base++ = instance->arena.memory;
 }
 
-static int make_room(model_instance *instance, size_t spare) {
-    size_t bytes = instance->fit.arena_bytes;
-    if (grow_arena(instance, bytes, spare)) return MODEL_OK;
+static int make_room(model_instance *instance, struct area *area, size_t bytes, size_t spare) {
+    if (grow(area, bytes, spare)) return MODEL_OK;
     snprintf(instance->message, MESSAGE_BYTES, "there is not enough memory for %zu bytes of temporaries", bytes);
     return MODEL_ERROR_MEMORY;
+}
+
+/* Sizes that keep growing must not allocate on each call. */
+static int make_ample_room(model_instance *instance, struct area *area, size_t bytes) {
+    return make_room(instance, area, bytes, area->bytes / 4);
+}
+
+static int report_check(model_instance *instance, const struct failure *failure) {
+    snprintf(instance->message, MESSAGE_BYTES, failure->format, *(long long *)instance->scratch,
+             (long long)fitted_size(&instance->fit, failure->limit));
+    return MODEL_ERROR_FAILED;
+}
+
+/* Follows the commands of a program, and provides the memory that they ask for. It never pauses. */
+static int follow_commands(model_instance *instance, const struct program *program, const struct step *steps) {
+    struct fit *fit = &instance->fit;
+    struct course course = {
+        .end = program->command_count,
+        .commands = program->commands,
+        .counters = instance->counters,
+        .bases = instance->bases,
+        .steps = steps,
+        .sizes = &program->sizes,
+        .values = fit->values,
+        .own_steps = fit->steps,
+        .references = fit->references,
+    };
+    for (size_t i = 0; i < program->command_count; i++) course.counters[i] = 0;
+    while (true) {
+        uint64_t stop = gradkiln_follow(&course, gradkiln_run, instance->pool, instance->scratch);
+        if (stop == DONE) return MODEL_OK;
+        const struct command *command = &course.commands[course.next];
+        if (stop == CHECK_FAILED) return report_check(instance, &program->failures[command->number]);
+        if (stop == SIZE_FAILED) {
+            report_size(fit, program, course.failed, instance->message);
+            return MODEL_ERROR_FAILED;
+        }
+        struct area *area = &instance->areas[command->number];
+        int status = make_ample_room(instance, area, (size_t)fitted_size(fit, command->size));
+        if (status != MODEL_OK) return status;
+        course.bases[command->number] = area->memory;
+        course.counters[course.next] = (int64_t)area->bytes;
+    }
+}
+
+static int run_program(model_instance *instance, const struct program *program) {
+    const struct step *steps = program->sizes.steps;
+    if (program->sizes.instruction_count > 0) steps = instance->fit.steps;
+    if (program->command_count > 0) return follow_commands(instance, program, steps);
+    uint64_t failed = gradkiln_run(instance->pool, steps, program->sizes.step_count, instance->bases, instance->scratch);
+    return failed ? report_check(instance, &program->failures[failed - 1]) : MODEL_OK;
 }
 
 /* Runs the entry point to which the instance has been fitted. */
@@ -304,20 +390,16 @@ static int run_fitted(model_instance *instance, const model_buffer *inputs, size
     struct arguments in = {"inputs", inputs, input_count, takes->inputs, fit->bytes, takes->input_count};
     struct arguments out = {"outputs", outputs, output_count, takes->outputs, output_bytes, takes->output_count};
     if (!check_call(instance->message, takes->name, &in, &out)) return MODEL_ERROR_ARGUMENT;
-    /* Sizes that keep growing must not allocate on each call. */
-    int status = make_room(instance, instance->arena_bytes / 4);
+    if (entry->has_sizes_from_data && !(check_own_memory(instance, &in) && check_own_memory(instance, &out)))
+        return MODEL_ERROR_ARGUMENT;
+    int status = make_ample_room(instance, &instance->arena, fit->arena_bytes);
     if (status != MODEL_OK) return status;
 
-    set_bases(instance, entry, inputs, outputs);
     const struct program *program = &entry->programs[instance->target];
-    const struct step *steps = program->sizes.steps;
-    if (entry->symbol_count > 0) steps = fit->steps;
-    uint64_t failed = gradkiln_run(instance->pool, steps, program->sizes.step_count, instance->bases, instance->scratch);
-    if (!failed) return MODEL_OK;
-    const struct failure *failure = &program->failures[failed - 1];
-    snprintf(instance->message, MESSAGE_BYTES, failure->format, *(long long *)instance->scratch,
-             (long long)fitted_size(fit, failure->limit));
-    return MODEL_ERROR_FAILED;
+    set_bases(instance, program, inputs, outputs);
+    status = run_program(instance, program);
+    instance->has_run = status == MODEL_OK;
+    return status;
 }
 
 int model_run(model_instance *instance, const char *name, const model_buffer *inputs, size_t input_count,
@@ -329,7 +411,7 @@ int model_run(model_instance *instance, const char *name, const model_buffer *in
                  entry->axes[0].subject, entry->description.name);
         return MODEL_ERROR_ARGUMENT;
     }
-    fit_static(&instance->fit, entry);
+    if (!fit_static(&instance->fit, entry, instance->target, instance->message)) return MODEL_ERROR_ARGUMENT;
     return run_fitted(instance, inputs, input_count, outputs, output_count);
 }
 
@@ -349,15 +431,34 @@ int model_output_shapes(model_instance *instance, const char *name, const model_
         return MODEL_ERROR_ARGUMENT;
     }
     for (size_t i = 0; i < output_count; i++) {
-        if (output_shapes) fitted_shape(&instance->fit, input_count + i, &output_shapes[i]);
+        if (output_shapes) fitted_shape(&instance->fit, input_count + i, false, &output_shapes[i]);
         if (output_bytes) output_bytes[i] = instance->fit.bytes[input_count + i];
+    }
+    return MODEL_OK;
+}
+
+int model_last_output(model_instance *instance, size_t index, model_shape *shape, model_buffer *buffer) {
+    if (!begin_call(instance)) return MODEL_ERROR_ARGUMENT;
+    const struct entry *entry = instance->fit.entry;
+    if (!instance->has_run) {
+        snprintf(instance->message, MESSAGE_BYTES, "there are outputs only after a run that has succeeded");
+        return MODEL_ERROR_ARGUMENT;
+    }
+    if (index >= entry->description.output_count) {
+        snprintf(instance->message, MESSAGE_BYTES, "'%s' has no output %zu", entry->description.name, index);
+        return MODEL_ERROR_ARGUMENT;
+    }
+    size_t bytes = fitted_shape(&instance->fit, entry->description.input_count + index, true, shape);
+    if (buffer) {
+        buffer->data = instance->bases[entry->binding_count + index];
+        buffer->bytes = bytes;
     }
     return MODEL_OK;
 }
 
 int model_reserve(model_instance *instance, const char *name, const model_shape *input_shapes, size_t input_count) {
     if (!begin_shaped(instance, name, input_shapes, input_count)) return MODEL_ERROR_ARGUMENT;
-    return make_room(instance, 0);
+    return make_room(instance, &instance->arena, instance->fit.arena_bytes, 0);
 }
 
 /* State */

@@ -11,25 +11,25 @@ static size_t length_of(const struct fit *fit, const struct port *port, size_t a
     return (size_t)fitted_size(fit, port->sizes[axis]);
 }
 
-void fitted_shape(const struct fit *fit, size_t tensor, model_shape *shape) {
+size_t fitted_shape(const struct fit *fit, size_t tensor, bool has_run, model_shape *shape) {
     const struct port *port = &fit->entry->ports[tensor];
-    shape->rank = port->rank;
-    for (size_t axis = 0; axis < port->rank; axis++) shape->sizes[axis] = length_of(fit, port, axis);
+    size_t bytes = port->element_bytes;
+    if (shape) shape->rank = port->rank;
+    for (size_t axis = 0; axis < port->rank; axis++) {
+        bool is_known = has_run || !(port->from_data >> axis & 1);
+        size_t length = is_known ? length_of(fit, port, axis) : 0;
+        bytes *= length;
+        if (shape) shape->sizes[axis] = is_known ? length : MODEL_FROM_DATA;
+    }
+    return bytes;
 }
 
 /* Fills in what follows from the values. */
 static void finish(struct fit *fit, const struct entry *entry) {
-    for (size_t i = 0; i < entry->description.input_count + entry->description.output_count; i++) {
-        const struct port *port = &entry->ports[i];
-        fit->bytes[i] = port->element_bytes;
-        for (size_t axis = 0; axis < port->rank; axis++) fit->bytes[i] *= length_of(fit, port, axis);
-    }
-    fit->arena_bytes = (size_t)fitted_size(fit, entry->arena_bytes);
     fit->entry = entry;
-}
-
-void fit_static(struct fit *fit, const struct entry *entry) {
-    if (fit->entry != entry) finish(fit, entry);
+    for (size_t i = 0; i < entry->description.input_count + entry->description.output_count; i++)
+        fit->bytes[i] = fitted_shape(fit, i, false, NULL);
+    fit->arena_bytes = (size_t)fitted_size(fit, entry->arena_bytes);
 }
 
 static bool check_ranks(const model_entry *takes, const model_shape *shapes, size_t count, char *message) {
@@ -69,6 +69,11 @@ static void add_sources(const struct entry *entry, const model_shape *shapes, ch
     }
 }
 
+void report_size(const struct fit *fit, const struct program *program, uint64_t instruction, char *message) {
+    const char *format = program->messages[program->sizes.instructions[instruction].message];
+    snprintf(message, MESSAGE_BYTES, format, (long long)fit->values[program->sizes.symbol_count + instruction]);
+}
+
 /* Runs the size program, unless the last call had the same symbols. */
 static bool evaluate(struct fit *fit, const struct entry *entry, const struct program *program,
                      const model_shape *shapes, char *message) {
@@ -83,16 +88,19 @@ static bool evaluate(struct fit *fit, const struct entry *entry, const struct pr
         fit->values[i] = symbol;
     }
     uint64_t failed = 0;
-    if (!is_fitted && entry->symbol_count > 0)
+    if (!is_fitted && program->sizes.instruction_count > 0)
         failed = gradkiln_evaluate_sizes(&program->sizes, fit->values, fit->steps, fit->references);
     if (failed) {
-        const char *format = program->messages[program->sizes.instructions[failed - 1].message];
-        snprintf(message, MESSAGE_BYTES, format, (long long)fit->values[entry->symbol_count + failed - 1]);
+        report_size(fit, program, failed - 1, message);
         add_sources(entry, shapes, message);
         return false;
     }
     finish(fit, entry);
     return true;
+}
+
+bool fit_static(struct fit *fit, const struct entry *entry, size_t target, char *message) {
+    return fit->entry == entry || evaluate(fit, entry, &entry->programs[target], NULL, message);
 }
 
 static void report_disagreement(const struct entry *entry, const model_shape *shapes, size_t input, size_t axis,

@@ -4,9 +4,9 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "flow.h"
 #include "model.h"
 #include "sealed.h"
-#include "sizes.h"
 
 /* Where an input of an entry point's graph lies. */
 struct binding {
@@ -20,11 +20,14 @@ struct failure {
     int64_t limit;
 };
 
-/* The code of an entry point for one target. Without symbols, the steps in `sizes` run as they are. */
+/* The code of an entry point for one target. Without instructions, the steps in `sizes` run as they are. */
 struct program {
     struct size_program sizes;
     const char *const *messages;    /* those of the size program, as formats that take the operand that failed */
     const struct failure *failures; /* one for each step */
+    size_t command_count;           /* without any, each step runs once, in order */
+    const struct command *commands;
+    size_t base_count; /* with those that the commands add */
 };
 
 /* An input or an output. */
@@ -32,6 +35,7 @@ struct port {
     size_t element_bytes;
     size_t rank;
     const int64_t *sizes; /* in the sense of sizes.h */
+    uint64_t from_data;   /* a bit for each axis whose size only running the call tells */
 };
 
 struct axis {
@@ -59,6 +63,7 @@ struct entry {
     size_t symbol_count;
     const struct source *sources;
     int64_t arena_bytes; /* a size */
+    bool has_sizes_from_data;
 };
 
 /* A tensor of the state. */
@@ -75,10 +80,12 @@ struct tables {
     const struct entry *entries;
     size_t block_count;
     const struct block *blocks;
-    /* The most that any entry point needs. Its bases are its bindings, its outputs and the arena. */
+    /* The most that any entry point needs. Its bases are its bindings, its outputs, the arena, and those
+     * that its commands add. */
     size_t base_count;
     size_t port_count;
-    /* The most that any without symbols needs, and then any with them. */
+    size_t command_count;
+    /* The most that any of fixed sizes needs, and then any with a size program. */
     size_t arena_bytes;
     size_t value_count;
     size_t step_count;

@@ -11,8 +11,9 @@ from gradkiln.runtime.artifact.container import ALIGNMENT, CHECKSUM, Sealed, sea
 from gradkiln.runtime.artifact.contents import Contents
 from gradkiln.runtime.artifact.manifest import Axis, Binding, Entry, Port
 from gradkiln.runtime.artifact.shapes import sized_shape, spell_axis, spell_missed_range
+from gradkiln.runtime.flow import Flow
 from gradkiln.runtime.program import Failure, Step
-from gradkiln.runtime.size_program import NO_SIZES, SizeProgram
+from gradkiln.runtime.size_program import NO_SIZES
 
 _Struct = dict[str, Any]
 _LARGEST_PAGE = 1 << 16
@@ -64,7 +65,9 @@ def _described(port: Port, written: bool) -> _Struct:
 
 def _port(port: Port) -> _Struct:
     element_bytes = 0 if port.is_number else port.type.dtype.itemsize
-    return {"element_bytes": element_bytes, "rank": len(port.shape), "sizes": list(sized_shape(port))}
+    from_data = sum(axis.from_data << axis.number for axis in port.axes)
+    sizes = list(sized_shape(port))
+    return {"element_bytes": element_bytes, "rank": len(sizes), "sizes": sizes, "from_data": from_data}
 
 
 def _axis(axis: Axis, port: Port, tensor: int, is_output: bool) -> _Struct:
@@ -97,19 +100,27 @@ def _step(step: Step) -> _Struct:
     return {"kernel": step.symbol, "references": references, "tasks": tasks, "parts": parts}
 
 
-def _program(steps: Sequence[Step], sizes: SizeProgram) -> _Struct:
+def _base_count(entry: Entry, flow: Flow) -> int:
+    return len(entry.bindings) + len(entry.outputs) + 1 + flow.bases
+
+
+def _program(entry: Entry, target: str) -> _Struct:
+    steps, sizes, flow = entry.steps[target], entry.sizes.get(target, NO_SIZES), entry.flows.get(target, Flow())
     size_program = {
         "symbol_count": len(sizes.symbols),
         "instruction_count": len(sizes.instructions),
         "instructions": [each._asdict() | {"operation": int(each.operation)} for each in sizes.instructions],
         "step_count": len(steps),
         "steps": [_step(step) for step in steps],
-        "reference_counts": [len(step.references) for step in steps] if sizes.symbols else None,
+        "reference_counts": [len(step.references) for step in steps] if sizes.instructions else None,
     }
     return {
         "sizes": size_program,
         "messages": list(map(_format_of, sizes.messages)),
         "failures": [_failure(step.failure) for step in steps],
+        "command_count": len(flow.commands),
+        "commands": [command._asdict() | {"action": int(command.action)} for command in flow.commands],
+        "base_count": _base_count(entry, flow),
     }
 
 
@@ -137,7 +148,7 @@ def _entry(entry: Entry, targets: Sequence[str], offsets: dict[str, list[int]]) 
         "description": description,
         "binding_count": len(entry.bindings),
         "bindings": [_binding(binding, offsets) for binding in entry.bindings],
-        "programs": [_program(entry.steps[target], entry.sizes.get(target, NO_SIZES)) for target in targets],
+        "programs": [_program(entry, target) for target in targets],
         "ports": list(map(_port, (*entry.inputs, *entry.outputs))),
         "axis_count": len(axes),
         "axes": list(axes.values()),
@@ -146,15 +157,18 @@ def _entry(entry: Entry, targets: Sequence[str], offsets: dict[str, list[int]]) 
             {"axis": list(axes).index((False, s.input, s.axis)), "constant": s.constant} for s in entry.symbols
         ],
         "arena_bytes": entry.arena_bytes,
+        "has_sizes_from_data": any(flow.allocated() for flow in entry.flows.values()),
     }
 
 
 def _room(entries: Sequence[Entry]) -> _Struct:
     """Return the most that an instance must have room for, of each kind."""
     programs = [(entry.steps[target], sizes) for entry in entries for target, sizes in entry.sizes.items()]
+    flows = [(entry, flow) for entry in entries for flow in (Flow(), *entry.flows.values())]
     return {
-        "base_count": max(len(entry.bindings) + len(entry.outputs) + 1 for entry in entries),
+        "base_count": max(_base_count(entry, flow) for entry, flow in flows),
         "port_count": max(len(entry.inputs) + len(entry.outputs) for entry in entries),
+        "command_count": max(len(flow.commands) for _, flow in flows),
         "arena_bytes": max(0, *(entry.arena_bytes for entry in entries)),
         "value_count": max((len(sizes.symbols) + len(sizes.instructions) for _, sizes in programs), default=0),
         "step_count": max((len(steps) for steps, _ in programs), default=0),

@@ -60,6 +60,11 @@ int sched_getaffinity(pid_t process, size_t size, cpu_set_t *set);
 int __sched_cpucount(size_t size, const cpu_set_t *set);
 static inline int CPU_COUNT(const cpu_set_t *set) { return __sched_cpucount(sizeof *set, set); }
 
+/* <time.h> */
+#define CLOCK_MONOTONIC 1
+struct timespec { long tv_sec; long tv_nsec; };
+int clock_gettime(int clock, struct timespec *time);
+
 /* <errno.h> */
 #define errno (*__errno_location())
 #define ENOENT 2

@@ -23,6 +23,7 @@ from gradkiln.codegen.cpu.schedules.stencil import emit_stencil, find_stencil
 from gradkiln.codegen.cpu.schedules.transpose import emit_transpose, find_transpose
 from gradkiln.codegen.cpu.schedules.word_gemm import emit_word_gemm, has_words
 from gradkiln.codegen.cpu.target import Target, emit_object
+from gradkiln.codegen.loops.flattening import kernels_before_first_write
 from gradkiln.codegen.loops.kernel import Argsort, Attention, Gemm, HostCollective, Kernel
 from gradkiln.codegen.loops.lowering import Launch, lower
 from gradkiln.codegen.loops.sizes import SizeBuilder
@@ -105,19 +106,9 @@ def emit_steps(graphs: Sequence[Graph], target: Target, prefix: str = "k") -> tu
     return source, [steps_of(graph, own, launched) for graph, own in zip(graphs, launches, strict=True)]
 
 
-def _steps_before_first_write(graph: Graph) -> int:
-    """Return how many steps run before one writes to an input. Until then, a call can be abandoned."""
-    written_inputs = {value.buffer for value in graph.writes}
-    kernels = graph.kernels()
-    for number, nodes in enumerate(kernels):
-        if any(value.buffer in written_inputs for node in nodes for value in node.outputs):
-            return number
-    return len(kernels)
-
-
 def _location_of_largest_buffer(graph: Graph) -> str:
     """Return the user's line to name if memory runs out."""
-    stored = [value for node in graph.nodes for value in node.outputs if value.buffer and value.location]
+    stored = [value for node in graph.walk() for value in node.outputs if value.buffer and value.location]
     return str(max(stored, key=lambda value: hint(value.type.nbytes)).location) if stored else ""
 
 
@@ -133,8 +124,10 @@ def build_program(graph: Graph, target: Target) -> Program:
         constants=constants_of(graph),
         arena_bytes=steps.arena_bytes,
         largest=_location_of_largest_buffer(graph),
-        harmless=_steps_before_first_write(graph),
+        harmless=kernels_before_first_write(graph),
         collectives=steps.collectives,
         sizes=steps.sizes,
         work=steps.work,
+        flow=steps.flow,
+        starts=steps.starts,
     )

@@ -178,11 +178,9 @@ void gradkiln_stop(struct pool *pool) {
 /* A call on a team, as each of its threads gets it. */
 struct region {
     struct team *team;
-    const struct step *steps;
-    uint64_t count;
-    void *const *bases;
-    void *scratch;
-    uint64_t failed;
+    borrower_function *borrower;
+    void *argument;
+    uint64_t result;
     _Atomic uint64_t is_over;
 };
 
@@ -192,7 +190,7 @@ static void join_region(void *argument) {
     struct pool *pool = region->team->pool;
     uint64_t number = (uint64_t)region->team->thread_number(), seen = 0;
     if (number == 0) {
-        region->failed = run_steps(pool, region->steps, region->count, region->bases, region->scratch);
+        region->result = region->borrower(pool, region->argument);
         atomic_store_explicit(&region->is_over, 1, memory_order_release);
     }
     for (uint64_t turn = 0; !atomic_load_explicit(&region->is_over, memory_order_acquire); turn++) {
@@ -207,14 +205,32 @@ static void join_region(void *argument) {
     }
 }
 
+uint64_t gradkiln_borrow(struct team *team, borrower_function *borrower, void *argument) {
+    if (team->pool->threads == 1 || atomic_exchange_explicit(&team->is_busy, 1, memory_order_acquire))
+        return borrower(NULL, argument);
+    struct region region = {.team = team, .borrower = borrower, .argument = argument};
+    team->parallel(join_region, &region, (unsigned)team->pool->threads, 0);
+    atomic_store_explicit(&team->is_busy, 0, memory_order_release);
+    return region.result;
+}
+
+/* The arguments of run_steps(). */
+struct run {
+    const struct step *steps;
+    uint64_t count;
+    void *const *bases;
+    void *scratch;
+};
+
+static uint64_t run_on(struct pool *pool, void *argument) {
+    const struct run *run = argument;
+    return run_steps(pool, run->steps, run->count, run->bases, run->scratch);
+}
+
 uint64_t gradkiln_run_in_team(struct team *team, const struct step *steps, uint64_t count, void *const *bases,
                               void *scratch) {
     bool is_parallel = false;
     for (uint64_t number = 0; number < count && !is_parallel; number++) is_parallel = steps[number].parts > 1;
-    if (!is_parallel || team->pool->threads == 1 || atomic_exchange_explicit(&team->is_busy, 1, memory_order_acquire))
-        return run_steps(NULL, steps, count, bases, scratch);
-    struct region region = {.team = team, .steps = steps, .count = count, .bases = bases, .scratch = scratch};
-    team->parallel(join_region, &region, (unsigned)team->pool->threads, 0);
-    atomic_store_explicit(&team->is_busy, 0, memory_order_release);
-    return region.failed;
+    struct run run = {steps, count, bases, scratch};
+    return is_parallel ? gradkiln_borrow(team, run_on, &run) : run_on(NULL, &run);
 }

@@ -1,4 +1,4 @@
-"""Compiles the thread pool, `pool.c`, and the evaluator of size programs, `sizes.c`, into one object file."""
+"""Compiles the thread pool, and what runs size programs and commands, into one object file."""
 
 from __future__ import annotations
 
@@ -8,16 +8,22 @@ from importlib import resources
 
 from gradkiln.codegen.cpu.target import Target, emit_object
 from gradkiln.runtime.cache import cached
+from gradkiln.runtime.flow import flow_header
+from gradkiln.runtime.header import Header
 from gradkiln.runtime.pool import pool_header
 from gradkiln.runtime.size_program import sizes_header
 from gradkiln.runtime.team import team_header
 
 
+def _headers() -> dict[str, Header]:
+    return {"pool.h": pool_header(), "sizes.h": sizes_header(), "team.h": team_header(), "flow.h": flow_header()}
+
+
 def pool_sources() -> dict[str, str]:
     """Return the text of the pool's C files by their names."""
     folder = resources.files(__package__)
-    sources = {name: folder.joinpath(name).read_text(encoding="utf-8") for name in ("pool.c", "sizes.c")}
-    return {"pool.h": pool_header().text, "sizes.h": sizes_header().text, "team.h": team_header().text, **sources}
+    sources = {name: folder.joinpath(name).read_text(encoding="utf-8") for name in ("pool.c", "sizes.c", "flow.c")}
+    return {name: header.text for name, header in _headers().items()} | sources
 
 
 def _compiler_files() -> list[bytes]:
@@ -42,5 +48,5 @@ def c_object(sources: Mapping[str, str], exported: Sequence[str], target: Target
 @functools.cache
 def pool_object(target: Target) -> bytes:
     """Return the thread pool as an object file."""
-    exported = (*pool_header().functions, *sizes_header().functions, *team_header().functions)
+    exported = [name for header in _headers().values() for name in header.functions]
     return c_object(pool_sources(), exported, target)

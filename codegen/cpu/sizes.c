@@ -5,7 +5,7 @@
 #include <stddef.h>
 
 /* As in runtime/size_program.py. */
-enum { ADD, SUBTRACT, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, REQUIRE_AT_LEAST, REQUIRE_AT_MOST, REQUIRE_OTHER };
+enum { ADD, SUBTRACT, MULTIPLY, DIVIDE, MINIMUM, MAXIMUM, REQUIRE_AT_LEAST, REQUIRE_AT_MOST, REQUIRE_OTHER, STAGE };
 #define LARGEST 0x3fffffffffffffff
 
 static inline int64_t value_of(int64_t size, const int64_t *values) { return size < 0 ? values[~size] : size; }
@@ -58,9 +58,10 @@ static int do_nothing(void *const *bases, const struct reference *references, ui
     return 0;
 }
 
-static void write_steps(const struct size_program *program, const int64_t *values, struct step *steps,
-                        struct reference *references) {
-    for (uint64_t number = 0; number < program->step_count; number++) {
+/* `references` is where those of the step `first` go. */
+static void write_steps(const struct size_program *program, const int64_t *values, uint64_t first, uint64_t end,
+                        struct step *steps, struct reference *references) {
+    for (uint64_t number = first; number < end; number++) {
         const struct step *planned = &program->steps[number];
         struct step *step = &steps[number];
         int64_t tasks = value_of((int64_t)planned->tasks, values), count = program->reference_counts[number];
@@ -77,14 +78,36 @@ static void write_steps(const struct size_program *program, const int64_t *value
     }
 }
 
+/* The instruction `first` is one of the stage's. */
+static uint64_t evaluate(const struct size_program *program, int64_t *values, uint64_t first, int64_t stage) {
+    int64_t *results = values + program->symbol_count;
+    bool is_due = true;
+    for (uint64_t number = first; number < program->instruction_count; number++) {
+        const struct size_instruction *instruction = &program->instructions[number];
+        if (instruction->operation == STAGE) {
+            is_due = instruction->left == stage;
+        } else if (is_due) {
+            int64_t left = value_of(instruction->left, values), right = value_of(instruction->right, values);
+            if (!apply(instruction->operation, left, right, &results[number])) return number + 1;
+        }
+    }
+    return 0;
+}
+
 uint64_t gradkiln_evaluate_sizes(const struct size_program *program, int64_t *values, struct step *steps,
                                  struct reference *references) {
-    int64_t *results = values + program->symbol_count;
-    for (uint64_t number = 0; number < program->instruction_count; number++) {
-        const struct size_instruction *instruction = &program->instructions[number];
-        int64_t left = value_of(instruction->left, values), right = value_of(instruction->right, values);
-        if (!apply(instruction->operation, left, right, &results[number])) return number + 1;
-    }
-    if (steps) write_steps(program, values, steps, references);
-    return 0;
+    uint64_t failed = evaluate(program, values, 0, 0);
+    if (!failed && steps) write_steps(program, values, 0, program->step_count, steps, references);
+    return failed;
+}
+
+uint64_t gradkiln_evaluate_stage(const struct size_program *program, int64_t *values, uint64_t first, int64_t size) {
+    values[program->symbol_count + first] = size;
+    return evaluate(program, values, first, program->instructions[first].left);
+}
+
+void gradkiln_fit_steps(const struct size_program *program, const int64_t *values, uint64_t first, uint64_t count,
+                        struct step *steps, struct reference *references) {
+    if (count == 0) return;
+    write_steps(program, values, first, first + count, steps, references + (steps[first].references - references));
 }

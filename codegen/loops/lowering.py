@@ -51,6 +51,11 @@ def collective_of(node: Node) -> Collective:
     return Collective(node.op.name, node.attrs, node.inputs[0].type)
 
 
+def _bodies(node: Node) -> list[Graph]:
+    """Return the bodies of a branch or a loop, in the order in which their steps lie."""
+    return [node.attrs[name] for name in ("then", "otherwise", "body") if name in node.attrs]
+
+
 def _layouts(node: Node) -> list[Layout]:
     return [value.source()[1] for value in node.inputs]
 
@@ -222,13 +227,23 @@ class _Lowering:
                 raise IRError(f"no kernel can hold a {op.name}")
 
 
+def _launch(nodes: list[Node]) -> Launch:
+    work = _Lowering(nodes)
+    for node in nodes:
+        work.lower(node)
+    kernel = Kernel(work.domain, tuple(work.params.values()), tuple(work.values), tuple(work.stores), work.check)
+    return Launch(kernel, list(work.params), nodes)
+
+
 def lower(graph: Graph) -> list[Launch]:
-    """Return the launches of a graph that has been through `memory`, in order."""
+    """Return the launches of a graph that has been through `memory`, in order.
+
+    A branch or a loop has those of its bodies, and the definition of a size has none.
+    """
     launches = []
     for nodes in graph.kernels():
-        work = _Lowering(nodes)
-        for node in nodes:
-            work.lower(node)
-        kernel = Kernel(work.domain, tuple(work.params.values()), tuple(work.values), tuple(work.stores), work.check)
-        launches.append(Launch(kernel, list(work.params), nodes))
+        if nodes[0].op.steers:
+            launches += [launch for body in _bodies(nodes[0]) for launch in lower(body)]
+        else:
+            launches.append(_launch(nodes))
     return launches

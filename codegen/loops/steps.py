@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gradkiln.codegen.loops.flattening import Flattened, constant_nodes
 from gradkiln.codegen.loops.lowering import Launch, collective_of
-from gradkiln.codegen.loops.sizes import SizeBuilder, lay_out_arena
-from gradkiln.ir.graph import Buffer, Graph, Node
+from gradkiln.codegen.loops.sizes import SizeBuilder
+from gradkiln.ir.graph import Graph, Node
 from gradkiln.ir.ops.indexing import with_limit
 from gradkiln.ir.printer import printable
-from gradkiln.ir.sizes import Dim, is_symbolic
+from gradkiln.ir.sizes import is_symbolic
 from gradkiln.ir.types import Array, TensorType
 from gradkiln.runtime.artifact.manifest import Entry, Manifest, Port
+from gradkiln.runtime.flow import Flow
 from gradkiln.runtime.program import Collective, Failure, Step
 from gradkiln.runtime.size_program import Operation, Size, SizeProgram
 
@@ -30,19 +32,15 @@ def _failure(nodes: Sequence[Node], sizes: SizeBuilder) -> Failure | None:
     return None
 
 
-def _constants(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if node.op.is_constant]
-
-
 def constants_of(graph: Graph) -> tuple[Array, ...]:
     """Return the constants, in the order in which the steps number them."""
-    return tuple(node.attrs["value"] for node in _constants(graph))
+    return tuple(node.attrs["value"] for node in constant_nodes(graph))
 
 
 class Call(NamedTuple):
     """What a back end makes of a launch: a step's `symbol`, `tasks` and `parts`, and the kernel's size arguments.
 
-    `work` grows as the step's time does. Only a graph with symbols needs it.
+    `work` grows as the step's time does. Only a graph with symbols or a flow needs it.
     """
 
     symbol: str
@@ -55,7 +53,7 @@ class Call(NamedTuple):
 class Steps(NamedTuple):
     """The steps of one graph for one target, with the size program to which every `Size` here refers.
 
-    That includes the shapes in the types. All but `steps`, `sizes` and `work` is the same for every target.
+    That includes the shapes in the types. All but `steps`, `sizes`, `work` and `flow` is the same for every target.
     """
 
     steps: tuple[Step, ...]
@@ -65,37 +63,43 @@ class Steps(NamedTuple):
     arena_bytes: Size
     work: Size
     collectives: tuple[tuple[int, Collective], ...]
+    flow: Flow | None
+    starts: tuple[int, ...]
+
+
+def _for_every_target(graph: Graph) -> tuple[Steps, SizeBuilder, Flattened]:
+    """Return all but the steps and what goes with them."""
+    sizes = SizeBuilder(graph)
+    inputs, results = (tuple(sizes.type(value.type) for value in values) for values in (graph.inputs, graph.outputs))
+    flat = Flattened(graph, sizes)
+    collectives = tuple(
+        (number, collective_of(node)._replace(operand=scope.sizes.type(node.inputs[0].type)))
+        for number, ((node, *_), scope) in enumerate(flat.kernels)
+        if node.op.is_collective
+    )
+    flow, starts = (Flow(), tuple(flat.starts)) if graph.has_flow else (None, ())
+    return Steps((), sizes.finish(), inputs, results, flat.arena_bytes, 0, collectives, flow, starts), sizes, flat
+
+
+def without_steps(graph: Graph) -> Steps:
+    """Return what an artifact has for a target whose code is made only when it is loaded."""
+    return _for_every_target(graph)[0]
 
 
 def steps_of(graph: Graph, launches: Sequence[Launch], launched: Callable[[Launch, SizeBuilder], Call]) -> Steps:
     """Return a step for each launch, which makes the call that `launched` gives it."""
-    sizes = SizeBuilder(graph)
-    inputs, results = (tuple(sizes.type(value.type) for value in values) for values in (graph.inputs, graph.outputs))
-    if graph.symbols:
-        for value in (*graph.inputs, *(value for node in graph.nodes for value in node.outputs)):
-            if value.buffer:
-                sizes.check_buffer(value.buffer)
-    offsets, arena_bytes = lay_out_arena(graph, sizes)
-    collectives = []
-    for number, (node, *_) in enumerate(launch.nodes for launch in launches):
-        if node.op.is_collective:
-            collectives.append((number, collective_of(node)._replace(operand=sizes.type(node.inputs[0].type))))
-    # A step numbers the memory that it addresses: the inputs, the results, the constants, and last the arena.
-    outside = [*graph.inputs, *(v.source()[0] for v in graph.outputs), *(n.outputs[0] for n in _constants(graph))]
-    bases = {value.buffer: number for number, value in enumerate(outside)}
-
-    def reference(buffer: Buffer, offset: Dim) -> tuple[int, Size]:
-        if buffer.offset is None:
-            return bases[buffer], sizes.size(offset)
-        return len(outside), sizes.apply(Operation.ADD, offsets[buffer], sizes.size(offset))
-
-    steps, calls = [], [launched(launch, sizes) for launch in launches]
-    for launch, call in zip(launches, calls, strict=True):
-        references = (*(reference(*a) for a in launch.arguments), *((0, size) for size in call.arguments))
-        steps.append(Step(call.symbol, references, call.tasks, call.parts, _failure(launch.nodes, sizes)))
+    common, sizes, flat = _for_every_target(graph)
+    scopes = [scope for _, scope in flat.kernels]
+    steps, calls = [], [launched(launch, scope.sizes) for launch, scope in zip(launches, scopes, strict=True)]
+    for launch, call, scope in zip(launches, calls, scopes, strict=True):
+        references = (*(scope.place(*a) for a in launch.arguments), *((0, size) for size in call.arguments))
+        steps.append(Step(call.symbol, references, call.tasks, call.parts, _failure(launch.nodes, scope.sizes)))
+    if common.flow:
+        flow = flat.flow(steps, [call.work for call in calls])
+        return common._replace(steps=tuple(steps), sizes=sizes.finish(), flow=flow)
     repeats = Counter(call.work for call in calls)
     work = sizes.reduce(Operation.ADD, (sizes.apply(Operation.MULTIPLY, *pair) for pair in repeats.items()))
-    return Steps(tuple(steps), sizes.finish(), inputs, results, arena_bytes, work, tuple(collectives))
+    return common._replace(steps=tuple(steps), sizes=sizes.finish(), work=work)
 
 
 def _with_sizes(port: Port, type: TensorType) -> Port:
@@ -104,7 +108,7 @@ def _with_sizes(port: Port, type: TensorType) -> Port:
 
 def _with_own_steps(entry: Entry, steps: Mapping[str, Steps]) -> Entry:
     common = next(iter(steps.values()))
-    symbolic = steps if entry.symbols else {}
+    symbolic = steps if common.sizes.instructions else {}
     return replace(
         entry,
         inputs=tuple(
@@ -116,6 +120,7 @@ def _with_own_steps(entry: Entry, steps: Mapping[str, Steps]) -> Entry:
         steps={target: own.steps for target, own in steps.items()},
         sizes={target: own.sizes for target, own in symbolic.items()},
         work={target: own.work for target, own in symbolic.items()},
+        flows={target: own.flow for target, own in steps.items() if own.flow},
     )
 
 

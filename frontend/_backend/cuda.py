@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln._backend.interface import Backend, Runner
+from gradkiln._backend.piecewise import Piecewise
 from gradkiln._backend.specialising import for_each_size
 from gradkiln.ir.graph import Graph, Value
 from gradkiln.ir.layout import Layout, compose, dense, is_contiguous
@@ -142,7 +143,11 @@ class CudaBackend(Backend):
         return run
 
     def compile(self, graph: Graph) -> Runner:
-        """Compile a graph with symbols anew for each tuple of sizes."""
+        """Compile a graph with symbols anew for each tuple of sizes, and one with a flow in pieces."""
+        if graph.has_flow:
+            from gradkiln.passes.pipeline import run_passes
+
+            return Piecewise(run_passes(graph, "simplify"), self)
         return for_each_size(graph, super().compile) if graph.symbols else super().compile(graph)
 
     def evaluate(self, op: Op, operands: Sequence[Any], attrs: Mapping[str, Any]) -> list[CudaArray]:

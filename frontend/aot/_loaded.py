@@ -5,14 +5,14 @@ from __future__ import annotations
 import abc
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from gradkiln._backend.devices import BACKENDS
-from gradkiln._backend.interface import Backend, Runner
+from gradkiln._backend.interface import Backend
 from gradkiln._ops.devices import resolve_device
 from gradkiln.ir.types import TensorType
 from gradkiln.runtime import locks
@@ -20,13 +20,13 @@ from gradkiln.runtime.artifact.container import ArtifactError
 from gradkiln.runtime.artifact.contents import Contents
 from gradkiln.runtime.artifact.faults import may_be_miscompiled
 from gradkiln.runtime.artifact.manifest import Binding, Entry
-from gradkiln.runtime.artifact.shapes import Evaluator, sized_shape
+from gradkiln.runtime.artifact.shapes import EntryRunner, Evaluator, Values, sized_shape
 from gradkiln.runtime.cuda.driver import driver
 from gradkiln.runtime.cuda.program import DeviceProgram
 from gradkiln.runtime.executable import Executable
 from gradkiln.runtime.program import Program, Step, checked_steps
 from gradkiln.runtime.size_program import NO_SIZES
-from gradkiln.runtime.storage import CPU, CUDA
+from gradkiln.runtime.storage import CPU, CUDA, Storage
 from gradkiln.runtime.targets import GPU_TARGETS, requested_target, runnable_targets
 
 # The stack frames between the warning below and the caller of `load`.
@@ -92,7 +92,7 @@ class LoadedArtifact(abc.ABC):
         self.addresses = {kind: list(map(self.backend.address, blocks)) for kind, blocks in self._data.items()}
 
     @abc.abstractmethod
-    def load(self, entry: Entry) -> tuple[Runner, Evaluator]:
+    def load(self, entry: Entry) -> tuple[EntryRunner, Evaluator]:
         """Return what runs an entry point, and what tells its sizes."""
 
     @contextlib.contextmanager
@@ -119,17 +119,24 @@ class _OnCpu(LoadedArtifact):
         contents, target = _trusted_code(path, contents, runnable)
         super().__init__(contents, target)
 
-    def load(self, entry: Entry) -> tuple[Runner, Evaluator]:
+    def load(self, entry: Entry) -> tuple[EntryRunner, Evaluator]:
         types = tuple(TensorType(port.type.dtype, sized_shape(port)) for port in entry.outputs)
         code = self.contents.code[self.target]
         steps = entry.steps[self.target]
         harmless = _steps_before_writes(entry, steps)
         sizes, work = entry.sizes.get(self.target, NO_SIZES), entry.work.get(self.target, 0)
+        flow = entry.flows.get(self.target)
         program = Program(
-            *code, steps, len(entry.bindings), types, (), entry.arena_bytes, "", harmless, (), sizes, work
+            *code, steps, len(entry.bindings), types, (), entry.arena_bytes, "", harmless, (), sizes, work, flow
         )
         executable = Executable(program)
-        return lambda addresses, sizes=(), on_host=(): executable.run(addresses, sizes), executable.values
+        is_sized_by_data = any(port.is_sized_by_data for port in entry.outputs)
+
+        def run(addresses: Sequence[int], sizes: Sequence[int], _: Container[int]) -> tuple[list[Storage], Values]:
+            values: list[int] = []
+            return executable.run(addresses, sizes, values if is_sized_by_data else None), values
+
+        return run, executable.values
 
 
 class _OnCuda(LoadedArtifact):
@@ -141,17 +148,18 @@ class _OnCuda(LoadedArtifact):
         target = _widest_target(path, contents.manifest.targets, runnable or GPU_TARGETS[:1], "device")
         super().__init__(contents, target)
 
-    def load(self, entry: Entry) -> tuple[Runner, Evaluator]:
-        if entry.symbols:
+    def load(self, entry: Entry) -> tuple[EntryRunner, Evaluator]:
+        if entry.symbols or entry.flows:
             # Imported here so that other artifacts load without the compiler.
-            from gradkiln.aot._recompiling import compiled_for_each_size
+            from gradkiln.aot._recompiling import compiled_from_ir
 
-            return compiled_for_each_size(self.contents, entry, self.backend)
+            return compiled_from_ir(self.contents, entry, self.backend)
         modules = msgspec.json.decode(self.contents.code[self.target][0], type=dict[str, str])
         inputs = tuple((b.nbytes, b.kind == "argument" and entry.inputs[b.number].written) for b in entry.bindings)
         types = tuple(port.type for port in entry.outputs)
         program = DeviceProgram(modules, entry.steps[self.target], inputs, types, (), entry.arena_bytes)
-        return self.backend.load(program), lambda sizes: ()
+        run = self.backend.load(program)
+        return lambda *arguments: (run(*arguments), ()), lambda sizes: ()
 
 
 def load_on_device(path: Path, contents: Contents, device: Any) -> LoadedArtifact:

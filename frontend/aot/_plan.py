@@ -18,7 +18,7 @@ from gradkiln.codegen.cpu.backend import emit_steps
 from gradkiln.codegen.cpu.pool import pool_object
 from gradkiln.codegen.cpu.target import emit_object, named_target
 from gradkiln.codegen.cuda import backend as cuda
-from gradkiln.codegen.loops.steps import Call, Steps, steps_of, with_steps
+from gradkiln.codegen.loops.steps import Steps, with_steps, without_steps
 from gradkiln.ir.graph import Builder, Graph, Node, Symbol, described
 from gradkiln.ir.op import IRError
 from gradkiln.ir.ops import OPS
@@ -191,7 +191,7 @@ def simplified(plan: Plan) -> Plan:
 
 def _with_extensions(targets: Sequence[str], graphs: Sequence[Graph]) -> tuple[str, ...]:
     """Add to each target its versions with dot-product instructions, if a product has use for those."""
-    products = [node for graph in graphs for node in graph.nodes if node.op.fusion is Fusion.GEMM]
+    products = [node for graph in graphs for node in graph.walk() if node.op.fusion is Fusion.GEMM]
     factors = [{x.type.dtype for x in node.inputs[:2]} for node in products if node.types[0].dtype not in (U8, I8)]
     useful = {"bf16"} if {BF16} in factors else set()
     if any(dtypes <= {U8, I8} for dtypes in factors):
@@ -207,9 +207,10 @@ def _without_code(plan: Plan, targets: Sequence[str]) -> tuple[Contents, list[Gr
 
 
 def _cuda_steps(graphs: Sequence[Graph], arch: str) -> tuple[dict[str, str], list[Steps]]:
-    """A graph with symbols gets no steps, since loading compiles its IR for each tuple of sizes."""
-    modules, steps = cuda.emit_steps([graph for graph in graphs if not graph.symbols], arch)
-    return modules, [steps_of(g, (), lambda *_: Call("", 0, 0)) if g.symbols else steps.pop(0) for g in graphs]
+    """A graph with symbols or a flow gets no steps, since loading compiles its IR."""
+    straight = [graph for graph in graphs if not (graph.symbols or graph.has_flow)]
+    modules, steps = cuda.emit_steps(straight, arch)
+    return modules, [steps.pop(0) if graph in straight else without_steps(graph) for graph in graphs]
 
 
 def save_artifact(plan: Plan, targets: Sequence[str], path: Path) -> None:

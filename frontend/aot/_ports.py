@@ -102,7 +102,9 @@ class Ports:
             raise CompileError(f"an axis has the size {spelled(size, self._labels)}, with a number over {UNBOUNDED}")
         lowest, highest = range_of(size)
         lowest, highest = lowest + (hint(size) - lowest) % step, highest - (highest - hint(size)) % step
-        return Axis(number, self._names.get(size) or spelled(size, self._labels), lowest, highest, step)
+        name = self._names.get(size) or spelled(size, self._labels)
+        from_data = any(symbol.from_data for symbol in symbols_of(size))
+        return Axis(number, name, lowest, highest, step, from_data=from_data)
 
     def port(self, leaf: Leaf) -> Port:
         """Return the port of an input or an output."""

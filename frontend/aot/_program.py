@@ -145,11 +145,11 @@ class EntryPoint:
                 host_inputs.append(place)
         turn, whole = (locks.turn(), signals.deferred()) if self._takes_turns else (_FREELY, _FREELY)
         with turn, whole:
-            storages = self._run(addresses, sizes, host_inputs)
+            storages, final_sizes = self._run(addresses, sizes, host_inputs)
             for number in self._written:
                 if arrays[number] is not given[number]:
                     backends[number].assign(given[number], arrays[number])
-        outputs = zip(storages, shapes, strict=True)
+        outputs = zip(storages, self._fitter.outputs(final_sizes) if final_sizes else shapes, strict=True)
         results: list[Any]
         if any(backend is not HOST for backend in backends):
             results = [new_tensor(TensorImpl.new_base(storage, dense(shape), None)) for storage, shape in outputs]

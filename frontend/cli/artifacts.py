@@ -28,7 +28,7 @@ from gradkiln.runtime.artifact.container import version_of
 from gradkiln.runtime.artifact.contents import read_artifact
 from gradkiln.runtime.artifact.faults import may_be_miscompiled
 from gradkiln.runtime.artifact.manifest import Entry, Port
-from gradkiln.runtime.artifact.shapes import axis_of, spell_axis, spell_range, spell_type
+from gradkiln.runtime.artifact.shapes import axis_of, spell_axis, spell_range, spell_type, spell_use
 from gradkiln.runtime.files import draft_folder, replace_file
 
 _FEWEST_CALLS = 5
@@ -185,8 +185,8 @@ def _described(entry: Entry) -> list[str]:
     arena = "that follows the sizes" if entry.arena_bytes < 0 else f"of {entry.arena_bytes:,} bytes"
     effect = "writes" if entry.writes_state else "does not write"
     lines = [f"entry point {entry.name}: {steps} kernels, an arena {arena}, {effect} state"]
-    lines += [f"  input {port.name}: {spell_type(port)}{', written' if port.written else ''}" for port in entry.inputs]
-    lines += [f"  {port.name}: {spell_type(port)}" for port in entry.outputs]
+    lines += [f"  input {port.name}: {spell_type(port)}{spell_use(port)}" for port in entry.inputs]
+    lines += [f"  {port.name}: {spell_type(port)}{spell_use(port)}" for port in entry.outputs]
     for source in entry.symbols:
         port, axis = entry.inputs[source.input], axis_of(entry, source)
         sizes = spell_range(axis.lowest, axis.highest, axis.step)

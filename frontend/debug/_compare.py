@@ -13,7 +13,7 @@ import numpy as np
 
 from gradkiln._capture.capture import Capture
 from gradkiln._capture.entry import capture_call
-from gradkiln.debug._kernels import Memory, Summary, stored
+from gradkiln.debug._kernels import Memory, Summary, refuse_sizes_from_data, stored
 from gradkiln.debug._rounding import Expected
 from gradkiln.debug._sandbox import eager_arrays, traced_values
 from gradkiln.ir.graph import Graph, Location
@@ -153,6 +153,7 @@ def compare(
         _save(Path(save), graph, inputs)
     if found is not None:
         return found
+    refuse_sizes_from_data(graph, "compare")
     planned = _through_passes(graph, inputs)
     if isinstance(planned, Comparison):
         return planned

@@ -9,6 +9,7 @@ from gradkiln._capture.cache import Plan
 from gradkiln._capture.compiled import CompiledGraph
 from gradkiln._capture.function import CompiledFunction
 from gradkiln._core.source_lines import source_of
+from gradkiln.ir.arena import bytes_with_bodies
 from gradkiln.ir.graph import Graph, Location, Role
 from gradkiln.ir.printer import counted, printable
 from gradkiln.ir.sizes import hint
@@ -102,7 +103,7 @@ def _report(plan: Plan) -> TraceReport:
     copies = tuple(_copies(plan.compiled, fused, planned))
     kernels = len(planned.kernels())
     return TraceReport(
-        plan.number, plan.cause, plan.compiled.called_at, kernels, planned.arena_bytes(), copies, *plan.sizes
+        plan.number, plan.cause, plan.compiled.called_at, kernels, bytes_with_bodies(planned), copies, *plan.sizes
     )
 
 

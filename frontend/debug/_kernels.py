@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +11,13 @@ import numpy as np
 from gradkiln.codegen.cpu.backend import build_program
 from gradkiln.codegen.cpu.target import host_target
 from gradkiln.ir.access import flops, iteration_shape
+from gradkiln.ir.arena import bytes_with_bodies
 from gradkiln.ir.graph import Buffer, Graph, Location, Node, Role, Value
-from gradkiln.ir.interpreter import Evaluator, evaluate_node
+from gradkiln.ir.interpreter import Evaluator, evaluate_at, evaluate_node
 from gradkiln.ir.specialisation import specialise
 from gradkiln.ir.types import Array
 from gradkiln.runtime.artifact.container import bytes_of
-from gradkiln.runtime.executable import Executable
+from gradkiln.runtime.executable import Executable, Stepper
 from gradkiln.runtime.storage import aligned_bytes
 
 
@@ -62,6 +63,13 @@ class Summary(NamedTuple):
         return Summary(number, ops, sum(map(flops, nodes)), _traffic(nodes), locations)
 
 
+def refuse_sizes_from_data(graph: Graph, tool: str) -> None:
+    """Raise unless the hints are the sizes of a call, as `Memory` takes them to be."""
+    for node in graph.walk():
+        if node.op.defines_size:
+            raise NotImplementedError(f"{tool} cannot follow the size that comes from data at {node.location}")
+
+
 class Memory:
     """The buffers of a graph that has been through `alias`, with copies of the inputs in them.
 
@@ -71,7 +79,7 @@ class Memory:
     def __init__(self, planned: Graph, inputs: Sequence[Array]) -> None:
         self._planned = planned
         self.graph = graph = specialise(planned, planned.hints()) if planned.symbols else planned
-        self._arena = aligned_bytes(graph.arena_bytes())
+        self._arena = aligned_bytes(bytes_with_bodies(graph))
         self._arena[:] = 0
         self._buffers: dict[Buffer, Array] = {}
         for value, array in zip(graph.inputs, inputs, strict=True):
@@ -116,7 +124,8 @@ class Memory:
             return apply(value.node, [operand(inner, user) for inner in value.node.inputs])[0]
 
         for node in nodes:
-            known.update(zip(node.outputs, apply(node, [operand(value, node) for value in node.inputs]), strict=True))
+            operands = [operand(value, node) for value in node.inputs]
+            known.update(zip(node.outputs, evaluate_at(node, operands, {}, apply), strict=True))
         return [known[value].copy() for value in stored(nodes)]
 
     def interpret(self) -> list[Array]:
@@ -126,8 +135,8 @@ class Memory:
                 self.array(value)[...] = array
         return self.results()
 
-    def native(self) -> Callable[[int, int], None]:
-        """Compile a fully planned graph, and return `run(first, count)`, which runs a range of its kernels."""
+    def native(self) -> Stepper:
+        """Compile a fully planned graph, and return what runs its kernels in this memory."""
         buffers = [self.array(value.source()[0]) for value in (*self.graph.inputs, *self.graph.outputs)]
         sizes = [symbol.hint for symbol in self._planned.symbols]
         return Executable(build_program(self._planned, host_target())).stepper(buffers, self._arena, sizes)

@@ -13,7 +13,7 @@ import numpy as np
 
 from gradkiln._capture.entry import capture_call
 from gradkiln._core.source_lines import source_of
-from gradkiln.debug._kernels import Memory, Summary
+from gradkiln.debug._kernels import Memory, Summary, refuse_sizes_from_data
 from gradkiln.ir.graph import Location
 from gradkiln.ir.printer import printable
 from gradkiln.passes.pipeline import run_passes
@@ -102,6 +102,7 @@ def profile(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pro
         inputs = capture.inputs()
     finally:
         capture.abandon()
+    refuse_sizes_from_data(capture.graph, "profile")
     memory = Memory(run_passes(capture.graph), inputs)
     graph, kernels = memory.graph, memory.graph.kernels()
     run = memory.native()

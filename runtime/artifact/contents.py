@@ -18,8 +18,8 @@ from gradkiln.runtime.artifact.validation import require, validate
 
 # A smaller block of zeros is stored like any other.
 _WORTH_LEAVING_OUT = 1 << 16
-# A file that leaves nothing out keeps this version, so that older releases read it.
-_WHOLE_VERSION = 2
+# A file that leaves nothing out and has no flow keeps this version, so that older releases read it.
+_PLAIN_VERSION = 2
 
 
 class Contents(NamedTuple):
@@ -62,7 +62,8 @@ def write_artifact(contents: Contents, path: Path) -> None:
     for target, (kernels, pool) in contents.code.items():
         parts |= {f"code/{target}": kernels, f"pool/{target}": pool}
     fixed = {name: np.frombuffer(data, np.uint8) for name, data in parts.items()} | contents.named_constants()
-    seal(contents.stored_state(), fixed, VERSION if contents.manifest.zeros else _WHOLE_VERSION).write(path)
+    is_new = contents.manifest.zeros or any(entry.flows for entry in contents.manifest.entries)
+    seal(contents.stored_state(), fixed, VERSION if is_new else _PLAIN_VERSION).write(path)
 
 
 def _zero_block(zeros: Zeros) -> Array:

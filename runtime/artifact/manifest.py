@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from gradkiln.ir.types import MAX_BYTES, TensorType
 from gradkiln.runtime.artifact.container import Size, Sizes, checked_type
+from gradkiln.runtime.flow import Flow
 from gradkiln.runtime.program import Step
 from gradkiln.runtime.size_program import SizeProgram
 
@@ -24,7 +25,7 @@ class Tree(Struct, frozen=True, omit_defaults=True):
     text: str = ""
 
 
-class Axis(Struct, frozen=True):
+class Axis(Struct, frozen=True, omit_defaults=True):
     """The axis of a port with this `number` varies: from `lowest` to `highest`, by `step`. `name` is for people."""
 
     number: Size
@@ -34,6 +35,8 @@ class Axis(Struct, frozen=True):
     step: Annotated[int, Meta(ge=1, le=MAX_BYTES)]
     # What stands for it in the entry's size programs.
     size: int = 0
+    # Only running the call tells the size of such an axis of an output. The port's `shape` has a guess.
+    from_data: bool = False
 
 
 class Port(Struct, frozen=True, omit_defaults=True):
@@ -48,6 +51,11 @@ class Port(Struct, frozen=True, omit_defaults=True):
     written: bool = False
     axes: tuple[Axis, ...] = ()
     is_number: bool = False
+
+    @property
+    def is_sized_by_data(self) -> bool:
+        """Whether only running the call tells the shape."""
+        return any(axis.from_data for axis in self.axes)
 
     @property
     def type(self) -> TensorType:
@@ -78,7 +86,8 @@ class Binding(Struct, frozen=True):
 class Entry(Struct, frozen=True, omit_defaults=True):
     """An entry point. The ports follow the order of the tensors in the trees, and there are steps for each target.
 
-    With `symbols` there is a size program for each too, to which the negative sizes in the other fields refer.
+    If any size varies there is a size program for each too, to which the negative sizes in the other fields refer.
+    With branches, loops or sizes from data, each has a flow.
     """
 
     name: str
@@ -95,6 +104,7 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     work: dict[str, int] = {}
     # What the size programs require beyond the ranges of the axes, for people.
     requirements: tuple[str, ...] = ()
+    flows: dict[str, Flow] = {}
 
     def binding_of(self, number: int) -> int | None:
         """Return the place of the last binding of an argument."""

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from gradkiln.ir.sizes import SizeError
 from gradkiln.ir.types import MAX_BYTES, Shape
 from gradkiln.runtime.artifact.manifest import Axis, Entry, Port, Source
+from gradkiln.runtime.storage import Storage
 
-# Takes the symbols and gives the values of the size program, at least those that ports refer to, or raises `SizeError`.
-Evaluator: TypeAlias = Callable[[tuple[int, ...]], Sequence[int] | Mapping[int, int]]
+# The values of a size program, at least those that ports refer to.
+Values: TypeAlias = Sequence[int] | Mapping[int, int]
+# Takes the symbols and gives those values, or raises `SizeError`. Those that come from data mean nothing.
+Evaluator: TypeAlias = Callable[[tuple[int, ...]], Values]
+# Takes what a back end's runner does. Beside the results it gives those values, if any output is sized by data.
+EntryRunner: TypeAlias = Callable[[Sequence[int], Sequence[int], Container[int]], tuple[list[Storage], Values]]
 # How a `SizeError` ends. It tells the symbols, where the caller wants the axes.
 _SYMBOLS = re.compile(r", with \w+ = -?\d+(?:, \w+ = -?\d+)*$")
 
@@ -52,6 +57,11 @@ def spell_type(port: Port) -> str:
     return "int" if port.is_number else f"{port.dtype}[{','.join(spell_sizes(port))}]"
 
 
+def spell_use(port: Port) -> str:
+    """Return what follows a port's type, if a caller must know more."""
+    return ", written" if port.written else ", sized by the data" if port.is_sized_by_data else ""
+
+
 def sized_shape(port: Port) -> Shape:
     """Return a port's shape, with what stands for each axis that varies in the size program."""
     sizes = {axis.number: axis.size for axis in port.axes}
@@ -61,6 +71,10 @@ def sized_shape(port: Port) -> Shape:
 def axis_of(entry: Entry, source: Source) -> Axis:
     """Return the axis that gives a symbol its value."""
     return next(axis for axis in entry.inputs[source.input].axes if axis.number == source.axis)
+
+
+def _shapes_at(shapes: Sequence[Shape], values: Values) -> list[Shape]:
+    return [tuple([values[~size] if size < 0 else size for size in shape]) for shape in shapes]
 
 
 class Fit(NamedTuple):
@@ -77,7 +91,7 @@ class Fitter:
     def __init__(self, entry: Entry, evaluate: Evaluator) -> None:
         self._entry, self._evaluate = entry, evaluate
         self._sources = [(source, axis_of(entry, source)) for source in entry.symbols]
-        self._shapes = [sized_shape(port) for port in (*entry.inputs, *entry.outputs)]
+        self._inputs, self._outputs = (list(map(sized_shape, ports)) for ports in (entry.inputs, entry.outputs))
         self._last: Fit | None = None
 
     def fit(self, shapes: list[Shape]) -> Fit:
@@ -103,9 +117,11 @@ class Fitter:
             values = self._evaluate(sizes)
         except SizeError as error:
             raise self._error(_SYMBOLS.sub("", str(error)), lengths) from None
-        shapes = [tuple([values[~size] if size < 0 else size for size in shape]) for shape in self._shapes]
-        count = len(self._entry.inputs)
-        return Fit(shapes[:count], sizes, shapes[count:])
+        return Fit(_shapes_at(self._inputs, values), sizes, self.outputs(values))
+
+    def outputs(self, values: Values) -> list[Shape]:
+        """Return the shapes of the outputs. Where they come from data, that takes the values that a call has left."""
+        return _shapes_at(self._outputs, values)
 
     def _error(self, problem: str, lengths: Sequence[int] = ()) -> ValueError:
         entry = self._entry

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from gradkiln.ir.layout import Layout
 from gradkiln.ir.ops.indexing import ERRORS
-from gradkiln.ir.types import MAX_BYTES, Array, dtype_of
+from gradkiln.ir.types import BOOL, I64, MAX_BYTES, Array, dtype_of
 from gradkiln.runtime.artifact.container import ArtifactError, checked_type
 from gradkiln.runtime.artifact.manifest import Entry, Manifest, Port, Tree
-from gradkiln.runtime.size_program import LARGEST, NO_SIZES, SizeProgram
+from gradkiln.runtime.flow import Action, Flow
+from gradkiln.runtime.size_program import LARGEST, NO_SIZES, Operation, SizeProgram
 
 # How deeply arguments and results may nest.
 MAX_DEPTH = 32
@@ -54,6 +55,8 @@ def _check_ports(entry: Entry) -> None:
         require(not port.is_number and (kind == "tensor" or not port.shape), f"{port.name!r} is impossible")
     for port in (*entry.inputs, *entry.outputs):
         _check_port(port)
+    foreseen = entry.inputs if entry.flows else (*entry.inputs, *entry.outputs)
+    require(not any(port.is_sized_by_data for port in foreseen), f"a size of {entry.name!r} cannot come from data")
     varying = {(number, axis.number) for number, port in enumerate(entry.inputs) for axis in port.axes}
     require(all((s.input, s.axis) in varying for s in entry.symbols), f"a symbol of {entry.name!r} has no axis")
 
@@ -68,6 +71,33 @@ def _value_count(program: SizeProgram, entry: Entry) -> int:
     return symbols + len(program.instructions)
 
 
+def _check_flow(flow: Flow, entry: Entry, target: str, least: int, bases: list[int]) -> None:
+    """Check that each command names what there is, and add to `bases` the most bytes of those that the flow adds."""
+    problem = f"a command of {entry.name!r} is impossible"
+    commands, steps = flow.commands, len(entry.steps[target])
+    require(0 <= flow.bases <= len(commands) and 0 <= flow.harmless <= len(commands), problem)
+    added = range(len(bases), len(bases) + flow.bases)
+    bases += [MAX_BYTES] * flow.bases
+    late = [number for number, port in enumerate(entry.outputs, len(entry.bindings)) if port.is_sized_by_data]
+    instructions = entry.sizes.get(target, NO_SIZES).instructions
+    numbers: dict[Action, Container[int]] = {
+        **dict.fromkeys((Action.JUMP, Action.BRANCH, Action.TRIP, Action.TRIP_BACKWARD), range(len(commands) + 1)),
+        Action.RUN: range(steps),
+        Action.EXCHANGE: (),
+        Action.ROW: added,
+        Action.READ: {number for number, each in enumerate(instructions) if each.operation is Operation.STAGE},
+        Action.FIT: range(steps + 1 if instructions else 0),
+        Action.ALLOCATE: {*added, *late},
+    }
+    for action, number, base, offset, size in commands:
+        require(number in numbers[action] and least <= size <= LARGEST, problem)
+        require(action is not Action.FIT or 0 <= size <= steps - number, problem)
+        read = {Action.BRANCH: BOOL.itemsize, Action.READ: I64.itemsize}.get(action, 0)
+        require(0 <= base < len(bases) and least <= offset <= bases[base] - read, problem)
+    pointed = {command.number for command in commands if command.action in (Action.ROW, Action.ALLOCATE)}
+    require(pointed.issuperset(added), problem)
+
+
 def _check_steps(entry: Entry, target: str) -> None:
     """A size that varies is checked only to be a value of the size program, since no code may run yet."""
     least = -_value_count(entry.sizes.get(target, NO_SIZES), entry)
@@ -80,6 +110,8 @@ def _check_steps(entry: Entry, target: str) -> None:
         *(MAX_BYTES if port.axes else port.type.nbytes for port in entry.outputs),
         MAX_BYTES if entry.arena_bytes < 0 else entry.arena_bytes,
     ]
+    if entry.flows:
+        _check_flow(entry.flows[target], entry, target, least, bases)
     for step in entry.steps[target]:
         inside = all(0 <= base < len(bases) and least <= offset <= bases[base] for base, offset in step.references)
         require(inside, f"a step of {entry.name!r} reaches outside its buffers")
@@ -103,7 +135,8 @@ def _check_entry(entry: Entry, targets: Sequence[str], state: Sequence[Array], c
         require(fits, f"{entry.name!r} reaches outside its {binding.kind}s")
     for port in entry.outputs:
         checked_type(port.dtype, port.shape)
-    require(entry.steps.keys() == set(targets), f"{entry.name!r} has steps for other targets")
+    is_for_targets = entry.steps.keys() == set(targets) == (entry.flows or entry.steps).keys()
+    require(is_for_targets, f"{entry.name!r} has steps for other targets")
     for target in targets:
         _check_steps(entry, target)
 

@@ -222,8 +222,8 @@ def test_a_library_shows_only_the_functions_of_its_header():
     gk.aot.export(gk.neg, gk.zeros(2), "model.gk", targets=WIDEST)
     emit("--target", WIDEST, "--name", name)
     shown = output(tool("nm"), "--extern-only", "--defined-only", "--format=just-symbols", f"{name}.o").split()
-    functions = "axis_at create destroy entry_at get_state load_state message output_shapes reserve run run_shaped"
-    functions += " save_state set_state state_at target"
+    functions = "axis_at create destroy entry_at get_state last_output load_state message output_shapes reserve run"
+    functions += " run_shaped save_state set_state state_at target"
     assert sorted(shown) == [f"{name}_{function}" for function in functions.split()]
     output(tool("cc"), *STRICT, "main.c", f"{name}.o", "-lm", "-pthread", "-o", "main")
     assert printed(output("./main", f"{name}.safetensors")) == [0, 0]

@@ -10,6 +10,7 @@ import pytest
 from toolchains import ARCHITECTURES, built_and_run, gcc
 
 from gradkiln.codegen.c.runtime import MACROS, runtime_sources
+from gradkiln.runtime.flow import Action, Stop, flow_header
 from gradkiln.runtime.header import Header
 from gradkiln.runtime.pool import pool_header
 from gradkiln.runtime.size_program import sizes_header
@@ -43,13 +44,17 @@ def layouts(header):
 
 
 def test_python_lays_the_structs_out_as_gcc_does():
-    includes = ["#include <stddef.h>", "#include <stdio.h>", '#include "sizes.h"', '#include "team.h"']
+    includes = ["#include <stddef.h>", "#include <stdio.h>", '#include "flow.h"']
     lines, expected = [*includes, "int main(void) {"], []
-    for tag, layout in (layouts(pool_header()) | layouts(sizes_header()) | layouts(team_header())).items():
+    headers = pool_header(), sizes_header(), team_header(), flow_header()
+    for tag, layout in (pair for header in headers for pair in layouts(header).items()):
         for name, number in layout.items():
             query = f"sizeof(struct {tag})" if name == "sizeof" else f"offsetof(struct {tag}, {name})"
             lines.append(f'printf("{tag}.{name} %zu\\n", {query});')
             expected.append(f"{tag}.{name} {number}")
+    for member in (*Action, *Stop):
+        lines.append(f'printf("{member.name} %d\\n", {member.name});')
+        expected.append(f"{member.name} {member.value}")
     Path("layouts.c").write_text("\n".join([*lines, "}"]))
     assert built_and_run(host_architecture(), "layouts.c").splitlines() == expected and len(expected) > 20
 

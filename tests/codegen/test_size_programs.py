@@ -18,6 +18,7 @@ from gradkiln.ir.graph import Buffer, Graph, Role
 from gradkiln.ir.requirements import RELATIONS, Requirement
 from gradkiln.ir.sizes import SizeError, SizeSymbol, maximum, minimum, size_of, value_at
 from gradkiln.ir.specialisation import bindings_of
+from gradkiln.ir.types import U8, TensorType
 from gradkiln.runtime.executable import Executable
 from gradkiln.runtime.size_program import LARGEST, NO_SIZES, Instruction, Operation, SizeProgram, sizes_header, value_of
 from gradkiln.runtime.targets import host_architecture
@@ -52,7 +53,7 @@ def by_gcc(tmp_path_factory):
     for name, text in pool_sources().items():
         (folder / name).write_text(text, encoding="utf-8")
     gcc(host_architecture(), "-O1", "-ftrapv", "-shared", "-fPIC", folder / "sizes.c", "-o", folder / "sizes.so")
-    ((name, prototype),) = sizes_header().functions.items()
+    prototype = sizes_header().functions[name := "gradkiln_evaluate_sizes"]
     return prototype((name, ctypes.CDLL(folder / "sizes.so")))
 
 
@@ -64,7 +65,7 @@ def expected(operation, a, b):
 
 
 @pytest.mark.parametrize("compiler", ["gradkiln", "gcc"])
-@pytest.mark.parametrize("operation", Operation, ids=lambda operation: operation.name)
+@pytest.mark.parametrize("operation", [*ARITHMETIC, *TESTS], ids=lambda operation: operation.name)
 def test_each_operation_is_exact_or_fails(operation, compiler, request):
     program = loaded(SizeProgram(("a", "b"), (Instruction(operation, ~0, ~1, 0),), ("failed on {}",)))
     if compiler == "gcc":
@@ -127,7 +128,9 @@ def test_the_native_code_and_the_interpreter_refuse_the_same_sizes_in_the_same_w
 
 def test_a_buffer_cannot_have_a_negative_size():
     builder = SizeBuilder(Graph(symbols=SYMBOLS))
-    builder.check_buffer(Buffer(Role.TEMPORARY, A - B))
+    graph = Graph()
+    graph.add_input(TensorType(U8, (A - B,))).buffer = Buffer(Role.INPUT, A - B)
+    builder.check_buffers(graph)
     program = loaded(builder.finish())
     assert outcome(program.values, (2, 2, 0)) is None
     assert outcome(program.values, (1, 2, 0)) == "a tensor has a negative size, with a = 1, b = 2, c = 0"

@@ -205,9 +205,11 @@ def test_hardening_sees_a_faulty_plan_and_a_failure_that_compile_falls_back_from
     def function(x):
         return (x.cumsum(0) @ x.cumsum(1).T).cumsum(0)
 
-    everything_at_zero = mock.patch.object(loop_sizes, "stacking_of", lambda graph: dict.fromkeys(lifetimes(graph), ()))
+    everything_at_zero = mock.patch.object(
+        loop_sizes, "segment_stackings", lambda graph: [dict.fromkeys(lifetimes(graph), ())]
+    )
     with pytest.raises(AssertionError, match="alive together overlap"), everything_at_zero, hardened():
         gk.compile(function, dynamic=True)(gk.ones(5, 4))
-    symbols_fail = mock.patch.object(loop_sizes, "stacking_of", side_effect=KeyError("no stacking"))
+    symbols_fail = mock.patch.object(loop_sizes, "segment_stackings", side_effect=KeyError("no stacking"))
     with pytest.raises(KeyError, match="no stacking"), symbols_fail, hardened():
         gk.compile(function, dynamic=True)(gk.ones(5, 4))

@@ -20,14 +20,14 @@ from gradkiln._backend.devices import HOST
 from gradkiln.codegen.cpu import backend
 from gradkiln.codegen.cpu.schedules import loop_nest, row_cache, stencil
 from gradkiln.codegen.cpu.target import host_target
-from gradkiln.codegen.loops import steps
+from gradkiln.codegen.loops import flattening, steps
 from gradkiln.codegen.loops.sizes import lay_out_arena
-from gradkiln.ir.arena import lifetimes
+from gradkiln.ir.arena import segment_lifetimes
 from gradkiln.ir.interpreter import interpret
 from gradkiln.ir.ops import attention
 from gradkiln.ir.parser import parse_graph
 from gradkiln.ir.printer import format_graph
-from gradkiln.ir.sizes import value_at
+from gradkiln.ir.sizes import symbols_of, value_at
 from gradkiln.ir.specialisation import bindings_of
 from gradkiln.ir.verifier import verify
 from gradkiln.passes.fuse import grouping
@@ -58,28 +58,44 @@ class _WatchedProgram:
 
     def __init__(self, graph, lay_out=lay_out_arena):
         def recorded(graph, sizes):
-            self._offsets, arena_bytes = lay_out(graph, sizes)
-            return self._offsets, arena_bytes
+            self._flat = flattening.Flattened(graph, sizes)
+            return self._flat
 
         self.graph = graph
-        with mock.patch.object(steps, "lay_out_arena", recorded):
+        with mock.patch.object(steps, "Flattened", recorded), mock.patch.object(flattening, "lay_out_arena", lay_out):
             self.executable = Executable(backend.build_program(graph, host_target()))
 
     def layout(self, sizes):
-        """Return the offset and the bytes of each temporary, and the bytes of the arena, by the native size program."""
+        """Return the offset and the bytes of each temporary, and the bytes of the arena, by the native size program.
+
+        That includes the temporaries of bodies, but not those in the segments, whose sizes come from data.
+        """
         values, bindings = self.executable.values(sizes), bindings_of(self.graph, sizes)
-        places = {b: (value_of(offset, values), value_at(b.nbytes, bindings)) for b, offset in self._offsets.items()}
+        places = {
+            buffer: (value_of(offset, values), value_at(buffer.nbytes, bindings))
+            for scope in self._flat.scopes
+            for buffer, (base, offset) in scope.places.items()
+            if base == self._flat.arena and buffer.offset is not None
+        }
         return places, value_of(self.executable.program.arena_bytes, values)
 
 
 def _spread_out(graph, sizes):
     """Stand in for `lay_out_arena`: give each temporary a place of its own, between guards."""
-    offsets, end = {}, GUARD
-    for buffer in lifetimes(graph):
-        offsets[buffer] = end
-        lines = sizes.apply(Operation.DIVIDE, sizes.size(buffer.nbytes + GUARD + 63), 64)
-        end = sizes.apply(Operation.ADD, end, sizes.apply(Operation.MULTIPLY, lines, 64))
-    return offsets, end
+    layouts = []
+    for buffers in segment_lifetimes(graph):
+        offsets, end = {}, GUARD
+        for buffer in buffers:
+            offsets[buffer] = end
+            end = sizes.apply(Operation.ADD, end, sizes.aligned(sizes.size(buffer.nbytes + GUARD)))
+        layouts.append((offsets, end))
+    return layouts
+
+
+def _output_shapes(graph, sizes):
+    """A shape with a size from data is flat."""
+    bindings, shapes = bindings_of(graph, sizes), [value.type.shape for value in graph.outputs]
+    return [value_at(shape, bindings) if symbols_of(shape) <= bindings.keys() else (-1,) for shape in shapes]
 
 
 class GuardedProgram(_WatchedProgram):
@@ -105,13 +121,15 @@ class GuardedProgram(_WatchedProgram):
             copy.view(array.dtype)[:] = array.ravel()
         scratch = np.full(SCRATCH_BYTES + arena_bytes, POISON, np.uint8)
         self.executable._idle.clear()
-        with mock.patch.multiple(recycling, _allocate=allocate, aligned_bytes=lambda count: scratch, idle_arenas=[]):
+        with mock.patch.multiple(
+            recycling, _allocate=allocate, aligned_bytes=lambda count: scratch, idle_arenas=[], idle_segments=[]
+        ):
             results = self.executable.run([address for _, address in inputs], sizes)
         assert all((block[:GUARD] == POISON).all() for block in blocks), "a kernel wrote before a buffer"
         assert (scratch[SCRATCH_BYTES:][guards] == POISON).all(), "a kernel wrote outside a temporary"
         for (copy, _), array in zip(inputs, arrays, strict=True):
             array[...] = copy.view(array.dtype).reshape(array.shape)
-        shapes = value_at(tuple(value.type.shape for value in self.graph.outputs), bindings_of(self.graph, sizes))
+        shapes = _output_shapes(self.graph, sizes)
         return [result.array.reshape(shape).copy() for result, shape in zip(results, shapes, strict=True)]
 
 
@@ -132,6 +150,8 @@ class PoisonedProgram(_WatchedProgram):
         arena_bytes = self._proved(tuple(sizes))
         recycling.idle_arenas.append(arena := recycling.take_arena(arena_bytes))
         arena.memory[: SCRATCH_BYTES + arena_bytes] = POISON
+        for segment in recycling.idle_segments:
+            ctypes.memset(segment.address, POISON, segment.nbytes)
         return self.executable.run(addresses, sizes)
 
     def on_arrays(self, arrays, sizes=()):
@@ -187,7 +207,7 @@ def hardened(as_if_large=False):
             return checked_build(graph)
         except Exception as error:
             # `compile` would hide it, by falling back on fixed sizes.
-            errors.extend([error] if graph.symbols else [])
+            errors.extend([error] if graph.all_symbols() else [])
             raise
 
     with contextlib.ExitStack() as stack:

@@ -31,7 +31,12 @@ def lifetimes(graph):
     return spans
 
 
-def _check_control(node):
+def _are_apart(one, other):
+    starts, lengths = zip(one, other, strict=True)
+    return max(starts) >= min(map(operator.add, starts, lengths))
+
+
+def _check_control(node, places, alive):
     """A body writes its carried inputs and its outputs at any time, so each needs memory to itself."""
     carried, operands = node.attrs["carried"], [_root(value).buffer for value in node.inputs]
     results = [value.buffer for value in node.outputs]
@@ -39,25 +44,26 @@ def _check_control(node):
     assert results[:carried] == operands[:carried], "a carried value changes its place"
     assert len(set(results)) == len(results) and set(results).isdisjoint(operands[carried:]), "a body's memory overlaps"
     for body in node.subgraphs.values():
-        check_plan(body)
+        check_plan(body, places)
+        within = {value.buffer for inner in body.walk() for value in inner.outputs}
+        for pair in itertools.product(*([places[b] for b in each if b in places] for each in (within, alive))):
+            assert _are_apart(*pair), "a body's temporary overlaps its owner's"
 
 
 def check_plan(graph, places=None):
     """Require that values which are alive together share no byte, unless a kernel replaces one by the other.
 
-    `places` has the offset and the bytes of each temporary at some sizes. The default is those in the graph.
+    `places` has the offset and the bytes of temporaries at some sizes, also within bodies. The default is in the graph.
     """
+    spans, places = lifetimes(graph), places or {}
     for node in (node for node in graph.nodes if node.op.is_control):
-        _check_control(node)
-    spans = lifetimes(graph)
+        _check_control(node, places, {v.buffer for v, (born, dead) in spans.items() if born <= node.kernel <= dead})
     buffers = {value.buffer for value in spans if value.buffer.offset is not None}
-    if places is None:
-        places = {b: (b.offset + (k << 50), hint(b.nbytes)) for b, k in graph.segments().items() if b in buffers}
+    places = {b: (b.offset + (k << 50), hint(b.nbytes)) for b, k in graph.segments().items() if b in buffers} | places
     for (a, (a_born, a_dead)), (b, (b_born, b_dead)) in itertools.combinations(spans.items(), 2):
         if a.buffer is b.buffer:
             assert a_born < b_born and a_dead <= b_born, "a value is overwritten while it is still needed"
         elif a.buffer in buffers and b.buffer in buffers and a_born <= b_dead and b_born <= a_dead:
-            starts, lengths = zip(places[a.buffer], places[b.buffer], strict=True)
-            assert max(starts) >= min(map(operator.add, starts, lengths)), "buffers that are alive together overlap"
+            assert _are_apart(places[a.buffer], places[b.buffer]), "buffers that are alive together overlap"
     for target, value in graph.writes.items():
         assert _root(value).buffer is target.buffer, "a write does not end in its input's memory"
