@@ -22,7 +22,7 @@ import gradkiln.nn.functional as F
 from gradkiln import nn
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# chat.c has these too. An export stores the cache as well, which takes 46 kB for each token of the context.
+# chat.c has these too. The cache takes 46 kB of memory for each token of the context.
 CONTEXT, LONGEST_REPLY = 1024, 256
 OPENING = "<|im_start|>system\nYou are a helpful assistant."
 TURN = "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"

@@ -5,20 +5,20 @@ Each target takes a share of the kernels. GRADKILN_TEST_SWEEP=all gives every ta
 
 import itertools
 import os
+import random
 from typing import NamedTuple
 
 import numpy as np
 import pytest
-from fenced import Runner
+from fenced import DOT_TARGETS, Runner
 from kernel_cases import GAP, Case, Length
 
-from gradkiln.codegen.cpu.target import host_target, named_target
 from gradkiln.codegen.loops import kernel as loops
 from gradkiln.ir.layout import dense
 from gradkiln.ir.types import BF16, F16, F32, I8, U8, DType
-from gradkiln.runtime.targets import runnable_targets
 
-TARGETS = list(dict.fromkeys(["host", *runnable_targets(), "aarch64", "aarch64+dotprod"]))
+# These kernels have no use for the dot product of bfloat16.
+TARGETS = [name for name in DOT_TARGETS if not name.endswith("+bf16")]
 IS_WHOLE = os.environ.get("GRADKILN_TEST_SWEEP") == "all"
 
 
@@ -95,6 +95,11 @@ def product(form, sizes, rows):
     return case.store(value, F32, expected, (n + GAP, width, 1))
 
 
+def problems(name, points, folder):
+    found = Runner(DOT_TARGETS[name], folder).problems([product(*point) for point in points])
+    return [f"{point}: {problem}" for point, problem in zip(points, found, strict=True) if problem]
+
+
 def share(forms, place):
     """Return forms with sizes, which differ from one target to the next."""
     if IS_WHOLE:
@@ -111,6 +116,19 @@ def test_products_are_exact_and_touch_nothing_else(place, name, tmp_path):
         points = [(*kernel, Length.fixed(rows)) for kernel in kernels for rows in (1, 4, 29)]
     for kernel in kernels if IS_WHOLE else [kernels[place % len(FLOAT_FORMS)], kernels[-1 - place % len(CODES)]]:
         points += [(*kernel, Length.symbolic(rows)) for rows in (*range(10), 23, 400)]
-    runner = Runner(host_target() if name == "host" else named_target(name), tmp_path)
-    problems = zip(points, runner.problems([product(*point) for point in points]), strict=True)
-    assert not [f"{point}: {problem}" for point, problem in problems if problem]
+    assert not problems(name, points, tmp_path)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.table
+def test_every_tail_of_an_integer_product_is_exact(name, tmp_path):
+    """Each shape takes the next form. Few rows decode in registers, and many decode a panel."""
+    lanes = DOT_TARGETS[name].vector_bytes // 4
+    shapes = [
+        *((Sizes(columns, False, 1, 2, 2), rows) for columns in range(2, 4 * lanes + 2) for rows in (1, 6)),
+        *((Sizes(48, True, 1, 2, 2), rows) for rows in range(1, 26)),
+        *((Sizes(17, False, 1, 1, words), rows) for words in range(1, lanes + 2) for rows in (2, 5)),
+        *((Sizes(17, False, 1, groups, 8), 5) for groups in (16, 17, 32, 33)),
+    ]
+    points = [(form, sizes, Length.fixed(rows)) for form, (sizes, rows) in zip(itertools.cycle(INTEGER_FORMS), shapes)]
+    assert not problems(name, points if IS_WHOLE else random.Random(name).sample(points, 1), tmp_path)

@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from fenced import Runner
+from fenced import DOT_TARGETS, Runner
 from kernel_cases import GAP, Case, Length
 
 from gradkiln.codegen.cpu.backend import emit_module
@@ -25,20 +25,15 @@ from gradkiln.ir.op import IRError
 from gradkiln.ir.ops.products import accumulator_of
 from gradkiln.ir.sizes import is_symbolic
 from gradkiln.ir.types import BF16, I8, U8
-from gradkiln.runtime.targets import runnable_targets
 
 IS_WHOLE = os.environ.get("GRADKILN_TEST_SWEEP") == "all"
 SHARE = 2
 PAIRS = [(U8, I8), (I8, U8), (BF16, BF16)]
-TARGETS = {name: named_target(name) for name in [*runnable_targets(extended=True), "aarch64", "aarch64+dotprod"]}
-if "x86-64-v4+vnni" in TARGETS:
-    # The generator then writes what it does for AVX-VNNI, which few processors with AVX-512 have.
-    TARGETS["256-bit vnni"] = replace(TARGETS["x86-64-v4+vnni"], vector_bytes=32, registers=16)
 
 
-@pytest.fixture(scope="module", params=TARGETS)
+@pytest.fixture(scope="module", params=DOT_TARGETS)
 def runner(request, tmp_path_factory):
-    return Runner(TARGETS[request.param], tmp_path_factory.mktemp("fenced"))
+    return Runner(DOT_TARGETS[request.param], tmp_path_factory.mktemp("fenced"))
 
 
 def _factors(case, dtype, *shape):

@@ -3,6 +3,7 @@
 import shutil
 import struct
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,15 @@ import pytest
 from kernel_cases import POISON
 
 from gradkiln.codegen.cpu.backend import emit_module
-from gradkiln.codegen.cpu.target import emit_object
+from gradkiln.codegen.cpu.target import emit_object, named_target
 from gradkiln.codegen.loops.lowering import Launch
-from gradkiln.runtime.targets import host_architecture
+from gradkiln.runtime.targets import host_architecture, runnable_targets
+
+# Every form of the dot products that this machine can run, itself or under qemu-user.
+DOT_TARGETS = {name: named_target(name) for name in [*runnable_targets(extended=True), "aarch64", "aarch64+dotprod"]}
+if "x86-64-v4+vnni" in DOT_TARGETS:
+    # The generator then writes what it does for AVX-VNNI, which few processors with AVX-512 have.
+    DOT_TARGETS["256-bit vnni"] = replace(DOT_TARGETS["x86-64-v4+vnni"], vector_bytes=32, registers=16)
 
 
 def _tool(name):
