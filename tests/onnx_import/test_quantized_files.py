@@ -6,6 +6,7 @@ import re
 import numpy as np
 import onnx
 import pytest
+from comparing import assert_same
 from onnx_models import by_onnxruntime, normal, parsed, relative_error
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
@@ -112,6 +113,38 @@ def test_dynamic_quantisation(run, text, weights):
     quantization.quantize_dynamic("float.onnx", "small.onnx", **options)
     operators = {"DynamicQuantizeLinear", "MatMulInteger", "Gather" if text is ENCODER else "ConvInteger"}
     assert set(products(assert_runs_narrow(run, text, operators))) == {"i32"}
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_dynamically_quantised_embedding_norm_and_lstm(per_channel):
+    text = """g (int32[3,5] x, int32[3,5] kinds) => (float[3,5,16] e, int32[3] n, float[3,2,5,8] y, float[2,5,8] c) {
+        e, n = com.microsoft.EmbedLayerNormalization<epsilon=0.5>(x, kinds, words, places, parts, gain, shift, kinds)
+        y, h, c = LSTM<hidden_size=8, direction="bidirectional">(e, w, r, b) }"""
+    shapes = {"words": (9, 16), "places": (7, 16), "parts": (2, 16), "w": (2, 32, 16), "r": (2, 32, 8), "b": (2, 64)}
+    weights = {name: normal(*shape) / np.float32(4) for name, shape in shapes.items()}
+    onnx.save(parsed(text, 21, weights | {"gain": normal(2, 16)[0], "shift": normal(16)}), "float.onnx")
+    quantization.quantize_dynamic("float.onnx", "small.onnx", per_channel=per_channel, reduce_range=True)
+    operators = {node.op_type for node in onnx.load("small.onnx").graph.node}
+    assert operators == {"QEmbedLayerNormalization", "DynamicQuantizeLSTM"}
+    inputs, model = (
+        np.random.default_rng(0).integers(0, [[[9]], [[2]]], (2, 3, 5), np.int32),
+        gk.onnx.load("small.onnx"),
+    )
+    with gk.no_grad():
+        ours = (gk.compile(model, freeze=True) if per_channel else model)(*map(gk.tensor, inputs))
+    theirs = by_onnxruntime("small.onnx", *inputs)
+    assert_same(ours[:2], theirs[:2])
+    # ONNX Runtime also rounds the activations of the LSTM to 8 bits.
+    assert all(relative_error(*pair) < 0.02 for pair in zip(ours[2:], theirs[2:], strict=True))
+
+
+def test_a_file_may_leave_out_the_opset_of_the_other_domain():
+    nbits = pytest.importorskip("onnxruntime.quantization.matmul_nbits_quantizer")
+    save_float_model(ENCODER)
+    quantizer = nbits.MatMulNBitsQuantizer("float.onnx", 4, 32, True, algo_config=nbits.RTNWeightOnlyQuantConfig())
+    quantizer.process()
+    onnx.save(quantizer.model.model, "small.onnx")
+    assert_agrees(gk.onnx.load("small.onnx"), ENCODER)
 
 
 def test_a_library_for_c(run):

@@ -169,6 +169,11 @@ def test_dynamic_quantisation(jit):
         assert_same(ours(gk.tensor(x)), by_onnxruntime(model, x))
 
 
+def test_no_gradient_passes_through_a_dynamic_scale():
+    text = "g (float[3] x) => (float[3] y) { q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z) }"
+    assert not loaded(parsed(text))(gk.randn(3, requires_grad=True)).requires_grad
+
+
 WINDOWS = (
     {"pads": [1, 1, 1, 1]},
     {"pads": [0, 2, 1, 0], "strides": [2, 1], "dilations": [1, 2]},
@@ -293,7 +298,7 @@ def test_what_is_lacking_is_named_on_loading():
     text = f"""g (float[2] x, int4[2] given) => (float[2] y, int4[2] q) {{
         [one] a = {MS}MatMulNBits<K=1, N=1, block_size=16, bits=2, weight_prepacked=1>(x, x, x, , x)
         [two] b = Concat<axis=0>(w, w) [three] c = Cast<to=22>(x) [four] q = QuantizeLinear(x, x, w)
-        [five] d = DequantizeLinear<packed=[2]>(w, x) [six] e = {MS}QAttention(x)
+        [five] d = DequantizeLinear<packed=[2]>(w, x) [six] e = {MS}QMoE(x)
         y = If(x) <then_branch = t () => (i) {{ [seven] i = DequantizeLinear(w, x) }},
             else_branch = e () => (x) {{}}> }}"""
     with pytest.raises(UnsupportedError) as caught:
@@ -305,7 +310,7 @@ def test_what_is_lacking_is_named_on_loading():
         f"attribute weight_prepacked=1 of {MS}MatMulNBits, for node 'one'",
         "a 4-bit input of Concat, for node 'two'",
         "attribute packed of DequantizeLinear, for node 'five'",
-        f"operator {MS}QAttention, for node 'six'",
+        f"operator {MS}QMoE, for node 'six'",
         "a 4-bit value within a branch, for node 'seven'",
     ]
 

@@ -169,6 +169,8 @@ def _extreme(x: Tensor, end: str) -> Tensor:
 
 def _quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The codes span the range of the numbers, widened to hold 0."""
+    # Otherwise the scale alone would pass a gradient, to the least and the greatest element.
+    x = x.detach()
     low, high = _extreme(x, "min").clamp(max=0), _extreme(x, "max").clamp(min=0)
     scale = where(high == low, 1, (high - low) / 255)
     zero = (-low / scale).clamp(0, 255).round().to(U8)
