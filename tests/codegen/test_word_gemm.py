@@ -85,9 +85,9 @@ def with_residual(case, rows, columns):
     return case
 
 
-@pytest.mark.skipif("x86-64-v4+vnni" not in TARGETS, reason="needs AVX-512 VNNI")
+@pytest.mark.skipif("x86-64-v4+vnni" not in DOT_TARGETS, reason="needs AVX-512 VNNI")
 def test_an_epilogue_within_the_next_microkernel_finishes_each_element_once(tmp_path):
-    runner = Runner(TARGETS["x86-64-v4+vnni"], tmp_path)
+    runner = Runner(DOT_TARGETS["x86-64-v4+vnni"], tmp_path)
     shapes = itertools.product((17, 25, 30, 37, 391), (1, 2, 5, 12, 23, 24, 25, 320), (16, 32, 48, 64, 80, 128))
     points = list(itertools.product(PAIRS[:2], (False, True), shapes))
     points = points if IS_WHOLE else random.Random(0).sample(points, 4 * SHARE)
