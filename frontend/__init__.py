@@ -36,6 +36,7 @@ from gradkiln._ops.products import *
 from gradkiln._ops.random import *
 from gradkiln._ops.rearranging import *
 from gradkiln._ops.reductions import *
+from gradkiln._ops.selections import *
 from gradkiln._ops.shapes import *
 from gradkiln._ops.subscripts import *
 from gradkiln._ops.views import *

@@ -19,6 +19,7 @@ from gradkiln._ops import (
     random,
     rearranging,
     reductions,
+    selections,
     shapes,
     subscripts,
     views,
@@ -179,7 +180,12 @@ class Methods(TensorBase):
     scatter, scatter_ = indexing.scatter, in_place(indexing.scatter)
     scatter_add, scatter_add_ = indexing.scatter_add, in_place(indexing.scatter_add)
 
-    masked_select, nonzero = subscripts.masked_select, subscripts.nonzero
+    argwhere, nonzero = selections.argwhere, selections.nonzero
+    bincount = selections.bincount
+    masked_scatter, masked_scatter_ = selections.masked_scatter, in_place(selections.masked_scatter)
+    masked_select = selections.masked_select
+    unique, unique_consecutive = selections.unique, selections.unique_consecutive
+
     index_put, index_put_ = subscripts.index_put, in_place(subscripts.index_put)
 
     bernoulli, bernoulli_ = random.bernoulli, random.bernoulli_

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import Layout, dense, is_reshape
@@ -170,6 +172,14 @@ class Node:
         """Whether a call may end in this node, because a check fails or an endless loop is interrupted."""
         within = (node.may_stop for graph in self.subgraphs.values() for node in graph.nodes)
         return self.op.may_fail or self.op.may_hang or any(within)
+
+
+def attribute_key(value: Any) -> Hashable:
+    """Return what is equal for two attributes only if they mean the same."""
+    # Equality would confuse 0.0 with -0.0, and never match NaN.
+    if isinstance(value, float):
+        return repr(value)
+    return id(value) if isinstance(value, np.ndarray) else value
 
 
 def described(op: str, location: Location | None) -> str:

@@ -11,7 +11,7 @@ from gradkiln.ir.graph import Graph, Node, Value
 from gradkiln.ir.op import IRError, Op
 from gradkiln.ir.ops.calls import Body
 from gradkiln.ir.requirements import check_size_from_data
-from gradkiln.ir.sizes import Bindings, SizeSymbol, value_at
+from gradkiln.ir.sizes import SizeSymbol, value_at
 from gradkiln.ir.specialisation import add_specialised, bind_symbols, bindings_of, specialise
 from gradkiln.ir.types import Array
 
@@ -30,11 +30,13 @@ def evaluate_node(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
     return evaluate(node.op, operands, node.attrs)
 
 
-def _evaluate_owner(node: Node, operands: Sequence[Array], bindings: Bindings, apply: Evaluator) -> Sequence[Array]:
+def _evaluate_owner(
+    node: Node, operands: Sequence[Array], bindings: dict[SizeSymbol, int], apply: Evaluator
+) -> Sequence[Array]:
     """Apply an op that owns subgraphs. `apply` sees the nodes within them, and not this one."""
 
     def as_body(graph: Graph) -> Body:
-        return Body(lambda *inputs: _run(graph, inputs, dict(bindings), apply), [v.type.dtype for v in graph.outputs])
+        return Body(lambda *inputs: _run(graph, inputs, bindings, apply), [v.type.dtype for v in graph.outputs])
 
     bodies = {name: as_body(graph) for name, graph in node.subgraphs.items()}
     attrs = {name: value_at(value, bindings) for name, value in node.attrs.items()}

@@ -15,8 +15,10 @@ from typing import NamedTuple
 from gradkiln.ir.sizes import (
     Dim,
     exact_quotient,
+    expect,
     hint,
     holds,
+    is_from_data,
     long_division,
     maximum,
     minimum,
@@ -244,9 +246,14 @@ def reshape(layout: Layout, shape: Shape) -> Layout | None:
     return dense(shape).shifted(layout.offset) if is_contiguous(layout) else compose(dense(shape), layout)
 
 
-def same_shape(a: Shape, b: Shape) -> bool:
-    """Whether two shapes are equal. Sizes that are so in the traced call are tied."""
-    return a == b or (len(a) == len(b) and all(holds(x == y) for x, y in zip(a, b, strict=True)))
+def same_shape(a: Shape, b: Shape, error: str = "RuntimeError") -> bool:
+    """Whether two shapes are equal. Sizes that are so in the traced call are tied.
+
+    So are sizes from data, and a call in which they differ raises that `error`.
+    """
+    return a == b or (
+        len(a) == len(b) and all(expect(x == y, "the shapes differ", error) for x, y in zip(a, b, strict=True))
+    )
 
 
 def same_type(a: TensorType, b: TensorType) -> bool:
@@ -258,6 +265,9 @@ def _any_equal(*pairs: tuple[Dim, Dim]) -> bool:
     """Whether the sizes of some pair are equal. If so, the only fact is that the first such pair stays equal."""
     if any(a == b for a, b in pairs):
         return True
+    if is_from_data(pairs[0]):
+        given = (holds(a == b) for a, b in pairs if not is_from_data((a, b)))
+        return any(given) or any(expect(a == b, "the shapes do not broadcast") for a, b in pairs)
     return any(holds(a == b) for a, b in sorted(pairs, key=lambda pair: hint(pair[0]) != hint(pair[1])))
 
 

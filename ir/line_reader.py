@@ -146,7 +146,7 @@ class LineReader:
         lowest, highest, guess = numbers
         symbol = SizeSymbol(name, lowest, highest, guess, bounds["at_least"], bounds["at_most"], from_data=from_data)
         self.symbols[name] = symbol
-        if not symbol.admits({each: each.hint for each in self.symbols.values()}):
+        if not from_data and not symbol.admits({each: each.hint for each in self.symbols.values()}):
             raise IRError(f"the hint of {name} is not within its bounds at the other hints")
 
     def requirement(self) -> Requirement:

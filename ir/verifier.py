@@ -36,9 +36,10 @@ def _verify_definitions(graph: Graph, known: set[SizeSymbol]) -> None:
                 raise IRError(f"the symbol {symbol} is defined twice")
             _require_known(symbol.depends_on, known)
             known.add(symbol)
-        _require_known(symbols_of((*node.types, *node.attrs.values())), known)
         for subgraph in node.subgraphs.values():
-            _verify_definitions(subgraph, set(known))
+            # A `call` runs once, so what it defines may leave it.
+            _verify_definitions(subgraph, set(known) if node.op.is_control else known)
+        _require_known(symbols_of((*node.types, *node.attrs.values())), known)
 
 
 def _verify_subgraph(owner: Node, graph: Graph, what: str) -> None:

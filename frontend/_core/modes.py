@@ -78,6 +78,16 @@ class Sizes(Protocol):
         """Give a contiguous tensor that the trace has yet to use a shape in symbols that exist."""
 
 
+class DataSizing(Protocol):
+    """The sizes of a trace that come from data."""
+
+    def size_from(self, count: Value, label: str, guess: int, at_most: Dim) -> Dim:
+        """Return the size that an `i64[]` holds, which must be from 0 to `at_most`."""
+
+    def joined(self, a: Dim, b: Dim, make: Callable[[], Dim]) -> Dim:
+        """Return the size to which two broadcast. `make` gives it, unless the same sizes have met before."""
+
+
 class Checkpointing(Protocol):
     """The parts of a trace that backward computes again."""
 
@@ -146,6 +156,10 @@ class RootTracer(Tracer, Protocol):
     @property
     def sizes(self) -> Sizes:
         """The sizes that stay symbolic."""
+
+    @property
+    def data_sizes(self) -> DataSizing:
+        """The sizes that come from data."""
 
     @property
     def checkpoints(self) -> Checkpointing:

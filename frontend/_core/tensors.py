@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from gradkiln._backend.devices import backend_of, on_host
+from gradkiln._core.data_sizes import size_from
 from gradkiln._core.decoded import RoundingWeight
 from gradkiln._core.impl import CUT_OFF, LEAF, UNREAD, TensorImpl, Undecided, compact, escaped_error
 from gradkiln._core.modes import GradUse, modes, open_body, refuse_nan_search
@@ -15,8 +16,8 @@ from gradkiln._core.recorder import Operand, converted
 from gradkiln._core.tape import link, tape_node
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import Layout, dense, may_repeat, memory_order
-from gradkiln.ir.sizes import Dim, at_hints, holds, refined, size_of, symbols_of
-from gradkiln.ir.types import F32, Array, DType, Shape, TensorType
+from gradkiln.ir.sizes import Dim, at_hints, expect, holds, refined, size_of, symbols_of
+from gradkiln.ir.types import F32, I64, Array, DType, Shape, TensorType
 from gradkiln.runtime.storage import CPU
 
 if TYPE_CHECKING:
@@ -70,10 +71,23 @@ def for_user(impl: TensorImpl, sizes: Shape) -> Shape:
 
 
 def as_dim(number: Any) -> Dim:
-    """Return an integer argument as a size of the IR. Unlike `operator.index`, this keeps a symbolic one symbolic."""
+    """Return an integer argument as a size of the IR. Unlike `operator.index`, this keeps a symbolic one symbolic.
+
+    In a trace a tensor gives a size from data, which cannot be negative.
+    """
     if type(number) is not int and modes.trace and (size := modes.trace.root.scalars.size_of(number)) is not None:
         return size
+    if modes.trace and isinstance(number, TensorBase):
+        return size_from(index_of(number))
     return operator.index(number)
+
+
+def index_of(tensor: TensorBase) -> Operand:
+    """Return a tensor that stands for an integer as an `i64[]`."""
+    x = read(tensor)
+    if x.dtype.is_floating_point or not expect(x.type.numel == 1):
+        raise TypeError("only integer tensors of a single element can be converted to an index")
+    return x.cast(I64).reshape(())
 
 
 def fix_symbols(value: object) -> None:

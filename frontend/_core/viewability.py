@@ -13,8 +13,10 @@ from collections.abc import Callable
 from gradkiln._core.modes import modes
 from gradkiln._core.tensors import TensorBase, fix_symbols, impl_of
 from gradkiln.ir.layout import Layout, is_contiguous, reshape
-from gradkiln.ir.sizes import Dim, holds, is_symbolic, refined
+from gradkiln.ir.sizes import Dim, deciding, holds, is_symbolic, refined
 from gradkiln.ir.types import Shape
+
+_ADVICE = "that decides whether the elements are contiguous, so clone() them with memory_format=contiguous_format"
 
 
 def _moving_axes(layout: Layout) -> list[tuple[Dim, Dim]]:
@@ -24,6 +26,7 @@ def _moving_axes(layout: Layout) -> list[tuple[Dim, Dim]]:
     return [(size, stride) for size, stride in zip(layout.shape, layout.strides, strict=True) if size > 1]
 
 
+@deciding(_ADVICE)
 def decide_contiguous(layout: Layout) -> bool:
     """Whether the elements follow each other without gaps."""
     if is_contiguous(layout) or not is_symbolic(layout):
@@ -38,6 +41,7 @@ def decide_contiguous(layout: Layout) -> bool:
     return True
 
 
+@deciding(_ADVICE)
 def decide_viewable(layout: Layout, shape: Shape) -> bool:
     """Whether strides can give the elements another shape: whether no new axis spans a jump between two old ones."""
     if reshape(layout, shape) is not None or not is_symbolic((layout, shape)):

@@ -11,9 +11,11 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
+from gradkiln._core.data_sizes import stretched
 from gradkiln._core.pytorch import kind_of, refuse_pytorch
 from gradkiln._core.recorder import Operand, repeated
 from gradkiln._core.tensors import TensorBase, as_dim, impl_of, read
+from gradkiln.ir.sizes import expect
 from gradkiln.ir.types import BF16, BOOL, F16, F32, F64, I8, I16, I64, U8, DType, Scalar, Shape, TensorType
 
 __all__ = ["Size", "promote_types", "result_type"]
@@ -100,7 +102,7 @@ def as_shape(sizes: Sequence[Any]) -> Shape:
     """Return the sizes of a new tensor."""
     shape = integers(sizes)
     for size in shape:
-        if size < 0:
+        if not expect(size >= 0, "a dimension cannot be negative"):
             raise RuntimeError(f"trying to create a tensor with a negative dimension: {list(shape)}")
     return shape
 
@@ -175,7 +177,7 @@ def filled(value: Any, type: TensorType) -> Operand:
 def operand_as(value: Any, type: TensorType) -> Operand:
     """Return a tensor or a number, converted and broadcast to `type`."""
     if isinstance(value, TensorBase):
-        return read(value).unrounded(type.dtype).broadcast(type.shape)
+        return stretched(read(value).unrounded(type.dtype), type.shape)
     return filled(value, type)
 
 

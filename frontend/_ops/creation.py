@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from gradkiln._core.data_sizes import check, size_from
 from gradkiln._core.impl import TensorImpl
 from gradkiln._core.modes import modes
 from gradkiln._core.pytorch import is_pytorch, kind_of
@@ -20,6 +21,7 @@ from gradkiln._ops.arguments import (
     as_shape,
     check_fill,
     check_fits,
+    common_dtype,
     dtype_of_number,
     filled,
     is_number,
@@ -31,7 +33,7 @@ from gradkiln._ops.dlpack import DL_CUDA, HOST_MEMORY, VERSION, consume, device_
 from gradkiln._ops.foreign import DEFAULT_STREAM, from_cuda_capsule, from_cuda_interface
 from gradkiln._ops.rearranging import stack
 from gradkiln.ir.layout import Layout
-from gradkiln.ir.sizes import Dim, is_symbolic, maximum, possible
+from gradkiln.ir.sizes import Dim, expect, is_symbolic, maximum, possible
 from gradkiln.ir.types import BF16, DTYPES, F32, F64, I64, Array, DType, Scalar, TensorType, dtype_of
 from gradkiln.runtime.storage import Storage, aligned_copy
 
@@ -326,13 +328,39 @@ def _count(start: Scalar, end: Scalar, step: Scalar) -> Dim | None:
     distance, stride = bounds[1] - bounds[0], bounds[2]
     if stride < 0:
         distance, stride = -distance, -stride
-    return None if not stride or distance < 0 else -(-distance // stride)
+    return None if not stride or not expect(distance >= 0, "arange cannot reach its end") else -(-distance // stride)
+
+
+def _range_from_data(bounds: Sequence[Any], dtype: DType | None) -> Operand:
+    """Return a range whose start, end or step is in a tensor, and whose length is therefore a size from data."""
+    if not all(expect(impl_of(n).layout.numel == 1) for n in bounds if isinstance(n, TensorBase)):
+        raise RuntimeError("arange takes numbers or tensors of one element")
+    exact = not common_dtype(bounds).is_floating_point
+    wide = TensorType(I64 if exact else F64, ())
+    start, end, step = (
+        read(n).detached().reshape(()).cast(wide.dtype) if isinstance(n, TensorBase) else filled(n, wide)
+        for n in bounds
+    )
+    distance, stride = (step < 0).where(start - end, end - start), step.apply("abs")
+    is_finite = (stride > 0) & (distance >= 0)
+    check(
+        is_finite if exact else is_finite & (distance < math.inf),
+        "arange cannot go from its start to its end in such steps",
+    )
+    if not exact and dtype and not dtype.is_floating_point:
+        for number in (start, end, step):
+            check(number.eq(number.apply("trunc")), f"arange of {dtype.name} needs whole numbers")
+    count = (distance + stride - 1) / stride if exact else (distance / stride).apply("ceil")
+    # The same tensor gives the same size, as the end of a range and as a size.
+    is_plain = exact and all(type(n) is int and n == plain for n, plain in zip(bounds[::2], (0, 1), strict=True))
+    steps = create("iota", TensorType(I64, (size_from(end if is_plain else count, "the length of a range"),)))
+    return (steps.cast(start.dtype) * step + start).cast(dtype or (I64 if exact else F32))
 
 
 def arange(
-    start: Scalar = 0,
-    end: Scalar | None = None,
-    step: Scalar = 1,
+    start: Tensor | Scalar = 0,
+    end: Tensor | Scalar | None = None,
+    step: Tensor | Scalar = 1,
     *,
     dtype: DType | None = None,
     device: Any = None,
@@ -340,6 +368,8 @@ def arange(
 ) -> Tensor:
     """Return the numbers from `start` up to, but not including, `end`. One number alone is the end."""
     bounds: tuple[Any, ...] = (0, start, step) if end is None else (start, end, step)
+    if modes.trace and any(isinstance(n, TensorBase) for n in bounds):
+        return finish(_range_from_data(bounds, dtype and as_dtype(dtype)), device, requires_grad)
     start, end, step = (as_number(n if is_number(n) else n.item()) for n in bounds)
     count = _count(start, end, step)
     if count is None:

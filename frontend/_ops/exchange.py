@@ -41,7 +41,9 @@ def as_index(input: Tensor) -> int:
     """Return the only element of an integer tensor."""
     if input.dtype.is_floating_point or input.numel() != 1:
         raise TypeError("only integer tensors of a single element can be converted to an index")
-    return int(scalar(input, "using a tensor as a size or slice bound", "pass a Python int, or index with the tensor"))
+    return int(
+        scalar(input, "using a tensor as a Python integer", "give the tensor itself to the op that takes a size")
+    )
 
 
 def tolist(input: Tensor) -> Any:

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from gradkiln._backend.devices import on_host
+from gradkiln._core.data_sizes import check, size_from
 from gradkiln._core.frames import at_users_line
+from gradkiln._core.modes import modes
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import TensorBase, element_type, impl_of, read, shape_of, wrap
 from gradkiln._ops.arguments import check_fits, check_no_wrap, operand_as, with_numpy_keywords, wrap_dim
 from gradkiln._ops.autocast import follows_autocast
 from gradkiln.ir.layout import Layout, dense, replaced, same_shape
-from gradkiln.ir.sizes import Dim, hint, holds
+from gradkiln.ir.sizes import Dim, expect, hint, holds, is_from_data, maximum
 from gradkiln.ir.types import BOOL, I32, I64, Scalar, Shape, TensorType
 
 if TYPE_CHECKING:
@@ -38,8 +43,34 @@ def checked(index: Operand, size: Dim, axis: int, error: str = "IndexError", *, 
 
 def require(condition: Tensor, message: str) -> None:
     """Raise RuntimeError, when the call runs, unless every element of `condition` is true."""
-    ok = read(condition)
-    ok.emit("check", (ok, ok.cast(I64)), {"error": "RuntimeError", "message": message})
+    check(read(condition), message)
+
+
+def flat(x: Operand) -> Operand:
+    """Return the elements as a vector."""
+    return x.reshape((x.type.numel,))
+
+
+def true_positions(x: Operand, label: str = "the number of selected elements") -> Operand:
+    """Return the row-major positions of the nonzero elements. `label` says what their number is."""
+    mask = flat(x.detached().cast(BOOL))
+    if modes.trace is None:
+        found = np.flatnonzero(on_host(mask.data)).astype(np.int64, copy=False)
+        return Operand(found, TensorType(I64, found.shape), fresh=True).moved(mask.device)
+    ones = mask.cast(I64)
+    count = size_from(ones.sum([0]), label, at_most=mask.shape[0])
+    # Each element stores its position where the next true one belongs, and the last to do so is that one.
+    room = ones.create("empty", TensorType(I64, (count + 1,)))
+    return room.scatter(ones.apply("cumsum", axis=0) - ones, ones.indices(0), 0, accumulate=False).narrow(0, 0, count)
+
+
+def true_indices(x: Operand) -> list[Operand]:
+    """Return the indices of the nonzero elements along each dimension. A 0-d operand counts as a vector."""
+    rest, indices = true_positions(x), []
+    for size in reversed(x.shape[1:]):
+        rest, position = rest / maximum(size, 1), rest
+        indices.append(position - rest * size)
+    return [rest, *reversed(indices)]
 
 
 def along(index: Operand, shape: Shape, axis: int) -> Operand:
@@ -54,7 +85,9 @@ def _at_least_1d(x: Operand) -> Operand:
 
 def _corner(name: str, x: Operand, shape: Shape) -> Operand:
     """Return `x[:shape[0], :shape[1], ...]`."""
-    if len(shape) != len(x.shape) or any(a > b for a, b in zip(shape, x.shape, strict=True)):
+    if len(shape) != len(x.shape) or not all(
+        expect(a <= b, f"{name}: the index does not fit") for a, b in zip(shape, x.shape, strict=True)
+    ):
         raise RuntimeError(f"{name}: the index does not fit a tensor of shape {list(x.shape)}")
     return x.view(dense(x.shape)._replace(shape=shape))
 
@@ -74,7 +107,7 @@ def _pointwise_index(name: str, input: Tensor, dim: int, index: Tensor) -> tuple
 
 def _is_empty(index: Tensor) -> bool:
     """PyTorch looks at neither the dtype nor the shape of such an index. A size that only later is 0 needs no fact."""
-    return any(hint(size) == 0 and holds(size == 0) for size in shape_of(index))
+    return any(hint(size) == 0 and not is_from_data(size) and holds(size == 0) for size in shape_of(index))
 
 
 @with_numpy_keywords

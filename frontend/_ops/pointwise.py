@@ -5,12 +5,16 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
+from gradkiln._core.data_sizes import common_shape, stretched
+from gradkiln._core.modes import modes
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import TensorBase, element_type, impl_of, read, wrap
 from gradkiln._ops.arguments import as_number, check_fits, check_no_wrap, common_dtype, operand_as
-from gradkiln.ir.layout import Layout, broadcast_shapes, may_repeat
+from gradkiln._ops.selections import nonzero
+from gradkiln.ir.layout import Layout, may_repeat
+from gradkiln.ir.sizes import is_from_data
 from gradkiln.ir.types import BOOL, F32, F64, I64, DType, Scalar, Shape, TensorType
 
 if TYPE_CHECKING:
@@ -29,10 +33,15 @@ def _layouts(values: tuple[Any, ...]) -> list[Layout]:
     return [impl_of(value).layout for value in values if isinstance(value, TensorBase)]
 
 
-@functools.lru_cache(4096)
 def _result_layout(*layouts: Layout) -> tuple[Shape, Layout | None]:
+    # Sizes from data may need a check in the graph.
+    return (_common_layout.__wrapped__ if modes.trace and is_from_data(layouts) else _common_layout)(*layouts)
+
+
+@functools.lru_cache(4096)
+def _common_layout(*layouts: Layout) -> tuple[Shape, Layout | None]:
     """Return the broadcast shape, and the first operand that has it, whose order of axes the result keeps."""
-    shape = functools.reduce(broadcast_shapes, [(), *(layout.shape for layout in layouts)])
+    shape = common_shape([layout.shape for layout in layouts])
     whole = [layout for layout in layouts if layout.shape == shape]
     return shape, next((layout for layout in whole if not may_repeat(layout)), whole[0] if whole else None)
 
@@ -322,7 +331,7 @@ def _choose(condition: Tensor, a: Any, b: Any, dtype: DType, ordered: tuple[Any,
         raise RuntimeError(f"expected a bool mask, but got {mask.dtype.name}")
     shape, like = _result_layout(*_layouts(ordered))
     type = TensorType(dtype, shape)
-    return wrap(mask.where(operand_as(a, type), operand_as(b, type)), like)
+    return wrap(stretched(mask, shape).where(operand_as(a, type), operand_as(b, type)), like)
 
 
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
@@ -337,8 +346,14 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     return elementwise(lambda x: (x / unit).apply("rint") * unit, input)
 
 
-def where(condition: Tensor, input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
-    """Return `input` where `condition` is true, and `other` elsewhere."""
+@overload
+def where(condition: Tensor) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Tensor, input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor: ...
+def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
+    """Return `input` where `condition` is true, and `other` elsewhere. Without those, return where it is true."""
+    if input is None and other is None:
+        return nonzero(condition, as_tuple=True)
     dtype = common_dtype((input, other))
     for value in (input, other):
         check_no_wrap(value, dtype)

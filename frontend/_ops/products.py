@@ -10,6 +10,7 @@ from gradkiln._core.tensors import element_type, read, wrap
 from gradkiln._ops.arguments import check_no_wrap
 from gradkiln._ops.autocast import follows_autocast
 from gradkiln.ir.layout import broadcast_shapes
+from gradkiln.ir.sizes import expect
 from gradkiln.ir.types import BOOL, Scalar, TensorType
 
 if TYPE_CHECKING:
@@ -20,7 +21,11 @@ __all__ = ["addmm", "baddbmm", "bmm", "dot", "matmul", "mm", "mv", "outer"]
 
 def product(a: Operand, b: Operand) -> Operand:
     """Multiply operands by the rules of `matmul`."""
-    if not a.shape or not b.shape or a.shape[-1] != b.shape[-min(2, len(b.shape))]:
+    if (
+        not a.shape
+        or not b.shape
+        or not expect(a.shape[-1] == b.shape[-min(2, len(b.shape))], "the shapes cannot be multiplied")
+    ):
         raise RuntimeError(f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
     if a.dtype is not b.dtype or a.dtype is BOOL:
         raise RuntimeError(f"a matrix product needs numbers of one dtype, but got {a.dtype.name} and {b.dtype.name}")

@@ -7,13 +7,14 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from gradkiln._core.data_sizes import check
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import TensorBase, as_dim, impl_of, read, shape_of, wrap
+from gradkiln._core.tensors import TensorBase, as_dim, impl_of, read, wrap
 from gradkiln._ops import pointwise
 from gradkiln._ops.arguments import Dims, as_dtype, with_numpy_keywords, wrap_dim, wrap_dims
 from gradkiln._ops.autocast import follows_autocast
-from gradkiln.ir.sizes import is_symbolic, maximum
-from gradkiln.ir.types import BOOL, F32, I64, U8, DType
+from gradkiln.ir.sizes import expect, is_from_data, is_symbolic, maximum, possible
+from gradkiln.ir.types import BOOL, F32, I64, U8, DType, TensorType
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
@@ -141,7 +142,7 @@ def norm(
     if p is None or isinstance(p, str) or p == 2:
         result = _root((x * x).sum(axes))
     elif math.isinf(p):
-        if not builtins.all(x.shape[axis] for axis in axes):
+        if not _has_elements(x, axes, f"the {p} norm", RuntimeError):
             raise RuntimeError(f"the {p} norm of no elements: a reduced dimension of shape {list(x.shape)} has size 0")
         result = _extremum("max" if p > 0 else "min", x.apply("abs"), axes)
     elif p == 0:
@@ -154,9 +155,19 @@ def norm(
     return _finish(result, axes, keepdim)
 
 
+def _has_elements(x: Operand, axes: Sequence[int], what: str, error: type[Exception]) -> bool:
+    """Whether no reduced dimension is empty. If only the data can tell, it is the call that raises."""
+    sizes = [x.shape[axis] for axis in axes]
+    for size in filter(is_from_data, sizes):
+        if possible(size == 0):
+            is_met = x.full(size, TensorType(I64, ())) > 0
+            check(is_met, f"{what} of no elements: a reduced dimension has size 0", error=error.__name__)
+    return builtins.all(is_from_data(size) or size for size in sizes)
+
+
 def _extremum(op: str, x: Operand, axes: Sequence[int]) -> Operand:
-    if not builtins.all(x.shape[axis] for axis in axes):
-        error = RuntimeError if len(axes) == len(x.shape) > 1 else IndexError
+    error = RuntimeError if len(axes) == len(x.shape) > 1 else IndexError
+    if not _has_elements(x, axes, op, error):
         raise error(f"{op} of no elements: a reduced dimension of shape {list(x.shape)} has size 0")
     return x.reduce(op, axes)
 
@@ -211,7 +222,7 @@ def _select(op: str, input: Tensor, dim: Any, keepdim: bool) -> Any:
     if isinstance(dim, TensorBase):
         return (pointwise.maximum if op == "max" else pointwise.minimum)(input, dim)
     if dim is None:
-        if not builtins.all(shape_of(input)):
+        if not _has_elements(read(input), range(input.ndim), op, RuntimeError):
             raise RuntimeError(f"{op} of no elements: give a dimension to reduce")
         return (amax if op == "max" else amin)(input)
     x, axis = _along(input, dim)
@@ -315,7 +326,7 @@ def _sorted(input: Tensor, dim: int, descending: bool, count: int | None = None)
     x, axis = _along(input, dim)
     order = x.apply("argsort", axis=axis, descending=bool(descending))
     if count is not None:
-        if not 0 <= count <= x.shape[axis]:
+        if not builtins.all(expect(fits, "topk: k is out of range") for fits in (count >= 0, count <= x.shape[axis])):
             raise RuntimeError(f"topk: k = {count} is out of range for a dimension of size {x.shape[axis]}")
         order = order.narrow(axis, 0, count) if input.ndim else order
     shape = order.shape if input.ndim else ()

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from gradkiln._core.data_sizes import fitted
 from gradkiln._core.modes import modes
-from gradkiln._core.tensors import TensorBase, shape_of
-from gradkiln._ops import creation, indexing, rearranging, views
+from gradkiln._core.tensors import TensorBase, read, shape_of, wrap
+from gradkiln._ops import creation, indexing, rearranging, selections, views
 from gradkiln._ops.arguments import Size, as_shape, integers, with_numpy_keywords, wrap_dim, wrap_dims
 from gradkiln._ops.autocast import follows_autocast
 from gradkiln.ir import layout
@@ -107,22 +108,25 @@ def tile(input: Tensor, *dims: int | Sequence[int]) -> Tensor:
 
 @with_numpy_keywords
 def repeat_interleave(
-    input: Tensor, repeats: int | Tensor, dim: int | None = None, *, output_size: int | None = None
+    input: Tensor, repeats: int | Tensor | None = None, dim: int | None = None, *, output_size: int | None = None
 ) -> Tensor:
-    """Repeat each index of `dim`, or each element. Counts in a tensor compile only with `output_size`."""
+    """Repeat each index of `dim`, or each element. Counts alone give the indices that they repeat."""
+    total = None if output_size is None else as_shape([output_size])[0]
+    if repeats is None:
+        if input.ndim != 1:
+            raise RuntimeError(f"repeat_interleave takes a vector of counts, but got shape {list(input.shape)}")
+        return wrap(selections.repeated_indices(read(input), total).cast(input.dtype))
     x, axis = (input.flatten(), 0) if dim is None or not input.ndim else (input, wrap_dim(dim, input.ndim))
     if isinstance(repeats, int):
         spread = x.unsqueeze(axis + 1)
         shape = layout.replaced(shape_of(spread), axis + 1, *as_shape([repeats]))
         return spread.expand(shape).flatten(axis, axis + 1).clone()
-    if not layout.broadcasts_to(shape_of(repeats), (shape_of(x)[axis],)):
+    shape = shape_of(x)
+    counts = fitted(read(repeats), shape[axis : axis + 1], "repeat_interleave: {} counts do not fit the dimension")
+    if not layout.broadcasts_to(counts.shape, shape[axis : axis + 1]):
         raise RuntimeError(f"repeat_interleave: {list(repeats.shape)} counts do not fit size {x.shape[axis]}")
-    counts = repeats.expand(x.shape[axis])
-    total = int(counts.sum()) if output_size is None else output_size
-    indexing.require(
-        (counts >= 0).all() & (counts.sum() == total), "the counts are negative, or do not add up to output_size"
-    )
-    return x.index_select(axis, (counts.cumsum(0) <= creation.arange(total, device=x.device)[:, None]).sum(1))
+    indices = selections.repeated_indices(counts.broadcast(shape[axis : axis + 1]), total)
+    return wrap(read(x).apply("gather", indexing.along(indices, shape, axis), axis=axis))
 
 
 def _at_least(rank: int, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from gradkiln._core.data_sizes import common_shape, fitted, stretched
 from gradkiln._core.frames import at_users_line
+from gradkiln._core.modes import CompileError
 from gradkiln._core.pytorch import is_pytorch, kind_of, refuse_pytorch
 from gradkiln._core.recorder import Operand
-from gradkiln._core.tensors import TensorBase, array_of, as_dim, element_type, read, shape_of, wrap, write
+from gradkiln._core.tensors import TensorBase, as_dim, read, shape_of, wrap, write
 from gradkiln._ops import creation
 from gradkiln._ops.arguments import check_fill, is_number, operand_as
-from gradkiln._ops.indexing import along, checked
+from gradkiln._ops.indexing import along, checked, true_positions
 from gradkiln._ops.views import insert_axis, strided_view, take_index, take_slice
-from gradkiln.ir.layout import Layout, broadcast_shapes, broadcasts_to, inverse_order, same_shape
-from gradkiln.ir.sizes import holds
+from gradkiln.ir.layout import Layout, broadcasts_to, inverse_order, same_shape
+from gradkiln.ir.sizes import expect, holds, is_from_data
 from gradkiln.ir.types import BOOL, I32, I64, U8, DType, Shape, TensorType
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
 
-__all__ = ["index_put", "masked_select", "nonzero"]
+__all__ = ["index_put"]
 
 
 def _is_empty(data: Any) -> bool:
@@ -89,7 +90,7 @@ def _basic(input: Tensor, items: Sequence[Any]) -> tuple[Tensor, dict[int, Tenso
                 if _is_mask(index):
                     if not index.ndim:
                         layout, index = insert_axis(layout, axis), index[None]
-                    if not same_shape(shape_of(index), layout.shape[axis : axis + index.ndim]):
+                    if not same_shape(shape_of(index), layout.shape[axis : axis + index.ndim], "IndexError"):
                         raise IndexError(f"a mask of shape {list(index.shape)} does not fit shape {list(input.shape)}")
                 tensors[axis] = index
                 axis += index.ndim if _is_mask(index) else 1
@@ -109,26 +110,26 @@ class _Selection(NamedTuple):
 
     @staticmethod
     def of(shape: Shape, tensors: dict[int, Tensor]) -> _Selection:
-        indices: dict[int, Operand] = {}
+        # The positions within each run of axes that a tensor indexes.
+        indices: dict[range, Operand] = {}
         for axis, index in tensors.items():
             if _is_mask(index):
-                mask = array_of(
-                    index, "indexing with a boolean mask", "use where() or masked_fill(), which keep the shape"
-                )
-                indices.update({axis + k: creation.constant(part) for k, part in enumerate(mask.nonzero())})
+                indices[range(axis, axis + index.ndim)] = true_positions(read(index))
             else:
-                indices[axis] = checked(read(index).cast(I64), shape[axis], axis, wraps=True)
+                indices[range(axis, axis + 1)] = checked(read(index).cast(I64), shape[axis], axis, wraps=True)
         try:
-            common = functools.reduce(broadcast_shapes, (index.shape for index in indices.values()))
+            common = common_shape([index.shape for index in indices.values()], "IndexError")
+        except CompileError:
+            raise
         except RuntimeError as error:
             raise IndexError(f"the index tensors do not fit together: {error}") from None
-        axes = list(indices)
-        positions = indices[axes[0]]
-        for axis in axes[1:]:
-            positions = positions * shape[axis] + indices[axis]
+        axes = [axis for run in indices for axis in run]
+        (_, positions), *later = ((run, stretched(index, common)) for run, index in indices.items())
+        for run, digits in later:
+            positions = positions * math.prod(shape[run.start : run.stop]) + digits
         # Indexed axes that are adjacent stay in place; otherwise their result comes first.
         front = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
-        others = [axis for axis in range(len(shape)) if axis not in indices]
+        others = [axis for axis in range(len(shape)) if axis not in axes]
         before, after = tuple(shape[a] for a in others[:front]), tuple(shape[a] for a in others[front:])
         merged = (*before, math.prod(shape[axis] for axis in axes), *after)
         order = [*others[:front], *axes, *others[front:]]
@@ -152,20 +153,25 @@ def assigned(value: Any, dtype: DType, shape: Shape) -> Operand:
         # PyTorch assigns a number as a tensor of one element.
         check_fill(value, dtype, 1)
         return operand_as(value, TensorType(dtype, shape))
-    x = read(value)
+    x = fitted(read(value), shape, "a value with a size of {} does not fit the elements that it is assigned to")
     sizes = x.shape
-    while len(sizes) > len(shape) and holds(sizes[0] == 1):
+    while len(sizes) > len(shape) and expect(sizes[0] == 1, "the value has too many dimensions"):
         sizes = sizes[1:]
     if sizes != shape and not broadcasts_to(sizes, shape):
         raise RuntimeError(f"a value of shape {list(x.shape)} cannot be assigned to elements of shape {list(shape)}")
     return x.reshape(sizes).cast(dtype).broadcast(shape)
 
 
+def _has_one_element(value: Tensor) -> bool:
+    count = math.prod(shape_of(value))
+    return not is_from_data(count) and holds(count == 1)
+
+
 def _put(view: Tensor, tensors: dict[int, Tensor], value: Any, accumulate: bool) -> Operand:
     x = read(view)
     (first, mask), *others = tensors.items()
-    if not others and _is_mask(mask) and (is_number(value) or value.numel() == 1):
-        # One value needs no count of the selected elements, so this form compiles.
+    if not others and _is_mask(mask) and (is_number(value) or _has_one_element(value)):
+        # One value needs no count of the selected elements.
         chosen = read(mask).cast(BOOL).reshape((*shape_of(mask), *(1,) * (view.ndim - first - mask.ndim)))
         new = assigned(value, x.dtype, ()).broadcast(x.shape)
         return chosen.where(x.zip("or" if x.dtype is BOOL else "add", new) if accumulate else new, x)
@@ -184,22 +190,6 @@ def setitem(input: Tensor, key: Any, value: Any) -> None:
         write(view, _put(view, tensors, value, accumulate=False))
     else:
         write(view, assigned(value, view.dtype, shape_of(view)), from_old=False)
-
-
-def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
-    """Return the indices of the nonzero elements, as rows or as a tensor for each dimension. It cannot be compiled."""
-    array = array_of(input, "nonzero()", "use where() or masked_fill(), which keep the shape") != 0
-    if as_tuple:
-        return tuple(creation.tensor(indices, device=input.device) for indices in np.atleast_1d(array).nonzero())
-    return creation.tensor(np.argwhere(array), device=input.device)
-
-
-def masked_select(input: Tensor, mask: Tensor) -> Tensor:
-    """Return the elements where `mask` is true, as a vector. It cannot be compiled."""
-    if element_type(mask) is not BOOL:
-        raise RuntimeError(f"masked_select expects a bool mask, but got {mask.dtype.name}")
-    shape = broadcast_shapes(shape_of(input), shape_of(mask))
-    return getitem(input.expand(shape), mask.expand(shape))
 
 
 def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:

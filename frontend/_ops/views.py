@@ -8,9 +8,11 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from gradkiln._core.data_sizes import size_from
 from gradkiln._core.modes import modes
+from gradkiln._core.recorder import Operand, repeated
 from gradkiln._core.tape import TapeNode
-from gradkiln._core.tensors import TensorBase, as_dim, detached, impl_of, read, shape_of, view_of, wrap
+from gradkiln._core.tensors import TensorBase, as_dim, detached, impl_of, index_of, read, shape_of, view_of, wrap
 from gradkiln._core.viewability import decide_contiguous, decide_viewable, may_put_off, put_off
 from gradkiln._ops.arguments import Dims, as_dtype, integers, with_numpy_keywords, wrap_dim, wrap_dims
 from gradkiln._ops.devices import contiguous_format, memory_format, ordered_like, preserve_format, resolve_device
@@ -18,8 +20,21 @@ from gradkiln.ir import layout as layouts
 from gradkiln.ir.graph import Value
 from gradkiln.ir.layout import Layout, broadcasts_to, is_contiguous
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.sizes import Dim, exact_quotient, hint, holds, maximum, minimum, provable, refined
-from gradkiln.ir.types import DType, Shape
+from gradkiln.ir.sizes import (
+    Dim,
+    deciding,
+    exact_quotient,
+    expect,
+    hint,
+    holds,
+    is_from_data,
+    maximum,
+    minimum,
+    possible,
+    provable,
+    refined,
+)
+from gradkiln.ir.types import I64, DType, Shape, TensorType
 
 if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
@@ -28,6 +43,8 @@ __all__ = [
     "chunk", "clone", "detach", "diagonal", "flatten", "narrow", "permute", "reshape", "select", "split", "squeeze",
     "t", "transpose", "unbind", "unsqueeze",
 ]  # fmt: skip
+
+_LIST_THE_SIZES = "give split() a list of sizes, since the number of pieces must be known"
 
 
 def strided_view(input: Tensor, transform: Callable[[Layout], Layout], edge: Value | None = None) -> Tensor:
@@ -51,7 +68,7 @@ def inferred(sizes: Shape, numel: Dim) -> Shape | None:
             quotient = exact_quotient(dividend, size)
             dividend, divisor = (dividend, divisor * size) if quotient is None else (quotient, divisor)
         sizes = layouts.replaced(sizes, axis, dividend // divisor)
-    return sizes if holds(math.prod(sizes) == numel) else None
+    return sizes if expect(math.prod(sizes) == numel, "the shape is invalid for the input") else None
 
 
 def _resolve(input: Tensor, sizes: Sequence[Any]) -> Shape:
@@ -122,7 +139,8 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 def squeeze(input: Tensor, dim: Dims = None) -> Tensor:
     """Remove the dimensions of size 1, or those of them in `dim`."""
     axes = [] if dim in ((), []) else wrap_dims(dim, input.ndim)
-    kept = [axis for axis, size in enumerate(shape_of(input)) if axis not in axes or size != 1]
+    with deciding("name the dimensions to squeeze, and leave out the one whose size comes from data"):
+        kept = [axis for axis, size in enumerate(shape_of(input)) if axis not in axes or size != 1]
     return strided_view(input, lambda layout: layout.permuted(kept))
 
 
@@ -133,22 +151,48 @@ def insert_axis(layout: Layout, axis: int) -> Layout:
     return Layout((*shape[:axis], 1, *shape[axis:]), (*strides[:axis], stride, *strides[axis:]), offset)
 
 
+def _is_negative(index: Dim) -> bool:
+    """Whether an index counts from the end."""
+    with deciding("clip it with max(), or make a tensor of it, which may have either sign"):
+        return bool(index < 0)
+
+
 def take_index(layout: Layout, axis: int, index: Dim) -> Layout:
     """Return `layout` at one index of `axis`, without that axis."""
     size = layout.shape[axis]
-    if not -size <= index < size:
+    if not all(expect(within, "an index is out of bounds", "IndexError") for within in (-size <= index, index < size)):
         raise IndexError(f"index {index} is out of bounds for dimension {axis} with size {size}")
     # Clipping changes nothing, but proves what a fact such as `n // 3 < m` cannot say in bounds on the symbols.
-    first = maximum(index + size, 0) if index < 0 else minimum(index, size - 1)
+    first = maximum(index + size, 0) if _is_negative(index) else minimum(index, size - 1)
     return layout.sliced(axis, first, 1).permuted([a for a in range(len(layout.shape)) if a != axis])
 
 
 def _at_most(bound: Dim, limit: Dim) -> Dim:
     """Clip a slice's bound. A fixed one needs no fact, so `x[1:]` and `x[-8:]` serve every size."""
-    if type(bound) is not int and hint(bound) <= hint(limit):
+    if type(bound) is not int and not is_from_data((bound, limit)) and hint(bound) <= hint(limit):
         # One that varies is meant to fit, as in `cache[start : start + t]`. With that as a fact, the length is `t`.
         holds(bound <= limit)
     return minimum(bound, limit)
+
+
+def _bounds_from_data(key: slice, size: Dim) -> tuple[Dim, Dim]:
+    """Return where a slice starts and stops, if the data decides whether a bound counts from the end or is clipped."""
+
+    def clipped(bound: Any) -> Operand:
+        index = index_of(bound) if isinstance(bound, TensorBase) else repeated(bound, TensorType(I64, ()))
+        return (index < 0).where((index + size).zip("maximum", 0), index.zip("minimum", size))
+
+    stop = size if key.stop is None else size_from(clipped(key.stop), "the end of a slice", size)
+    if key.start is None:
+        return 0, stop
+    return minimum(size_from(clipped(key.start), "the start of a slice", size), stop), stop
+
+
+def _has_unknown_sign(bound: Any) -> bool:
+    if isinstance(bound, TensorBase):
+        return True
+    size = 0 if bound is None else as_dim(bound)
+    return is_from_data(size) and possible(size < 0) and possible(size >= 0)
 
 
 def take_slice(layout: Layout, axis: int, key: slice) -> Layout:
@@ -157,6 +201,8 @@ def take_slice(layout: Layout, axis: int, key: slice) -> Layout:
     if step <= 0:
         raise ValueError("step must be greater than zero")
     start, stop = 0, (size := layout.shape[axis])
+    if modes.trace and any(map(_has_unknown_sign, (key.start, key.stop))):
+        (start, stop), key = _bounds_from_data(key, size), slice(None)
     if key.stop is not None:
         stop = as_dim(key.stop)
         stop = size - _at_most(-stop, size) if stop < 0 else _at_most(stop, size)
@@ -206,7 +252,9 @@ def expand(input: Tensor, *size: int | Sequence[int]) -> Tensor:
     """Repeat dimensions of size 1 without copying; -1 keeps a size."""
     wanted, old = integers(size), shape_of(input)
     added = len(wanted) - len(old)
-    shape = tuple(old[i - added] if i >= added >= 0 and holds(n == -1) else n for i, n in enumerate(wanted))
+    shape = tuple(
+        old[i - added] if i >= added >= 0 and possible(n < 0) and holds(n == -1) else n for i, n in enumerate(wanted)
+    )
     if any(n < 0 for n in shape) or not broadcasts_to(old, shape):
         raise RuntimeError(f"cannot expand a tensor of shape {list(old)} to {list(wanted)}")
     return strided_view(input, lambda layout: layout.broadcast(shape))
@@ -229,10 +277,12 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     """Keep `length` indices of a dimension, from `start`."""
     axis = _existing_dim("narrow", input, dim)
     size, start, length = shape_of(input)[axis], as_dim(start), as_dim(length)
-    if not -size <= start <= size:
+    if not all(
+        expect(within, "narrow: the start is out of range", "IndexError") for within in (-size <= start, start <= size)
+    ):
         raise IndexError(f"start out of range (expected to be in range of [{-size}, {size}], but got {start})")
-    first = start + size if start < 0 else start
-    if length < 0 or first + length > size:
+    first = start + size if _is_negative(start) else start
+    if not all(expect(fits, "narrow: the length does not fit") for fits in (length >= 0, first + length <= size)):
         raise RuntimeError(f"start ({start}) + length ({length}) does not fit in dimension size ({size})")
     # As in `take_index`, clipping only gives the proof.
     first = minimum(maximum(first, 0), size)
@@ -284,6 +334,9 @@ def _pieces(total: Dim, size: Dim) -> Shape:
     """Cut `total` into pieces of `size`, the last perhaps smaller. Their number is fixed, and their sizes are not."""
     if size <= 0 and (total or size):
         raise RuntimeError(f"split expects a positive size, but got {size}")
+    if is_from_data((total, size)) and not provable(total <= size):
+        with deciding(_LIST_THE_SIZES):
+            total, size = operator.index(total), operator.index(size)
     if hint(total) <= hint(size) and total <= size:
         return (total,)
     whole = (hint(total) - 1) // hint(size)
@@ -300,7 +353,9 @@ def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int 
     axis = _existing_dim("split", tensor, dim)
     total, wanted = shape_of(tensor)[axis], split_size_or_sections
     sizes = integers([wanted]) if isinstance(wanted, Sequence) else _pieces(total, as_dim(wanted))
-    if sum(sizes) != total or any(size < 0 for size in sizes):
+    if not all(
+        expect(fits, "split: the sizes do not add up") for fits in (sum(sizes) == total, *(n >= 0 for n in sizes))
+    ):
         raise RuntimeError(f"the sizes {list(sizes)} do not add up to {total}, the size of dimension {axis}")
     # One node for all pieces lets backward join their gradients at once.
     edge = impl_of(tensor).edge()
@@ -322,7 +377,9 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     total, chunks = shape_of(input)[_existing_dim("chunk", input, dim)], operator.index(chunks)
     if total % chunks == 0:
         return split(input, [total // chunks] * chunks, dim)
-    if total <= (chunks - 1) ** 2:
+    with deciding(_LIST_THE_SIZES):
+        is_short = bool(total <= (chunks - 1) ** 2)
+    if is_short:
         # Below this, whether there are fewer views changes from one size to the next.
         total = operator.index(total)
     return split(input, -(-total // chunks) or [0] * chunks, dim)

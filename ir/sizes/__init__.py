@@ -13,21 +13,26 @@ The exception is `==`, on which tuples and dicts rely. `if a == b` means "provab
 same, and so are the hashes. Its `else` does not mean "different", nor does `!=` between shapes, nor `not in`.
 Where meaning rests on the answer, ask `holds(a == b)`.
 
+A size that comes from data has no value in the traced call, so what a scope answers about it is checked at run time.
+An op says with `expect` which answer it needs, and with `deciding` that it must know.
+
 To the type checker a `Dim` is an `int`, as a size in a `torch.Size` is. A `SymInt` does what an `int` does or raises,
 so the same annotations serve the front-end and the back ends, which see only numbers, without a cast. What a union
 would have caught when checking is caught by `SizeError` when running.
 """
 
 from gradkiln.ir.sizes.polynomials import UNBOUNDED, Bindings, SizeSymbol
-from gradkiln.ir.sizes.scope import Fact, SizeScope
+from gradkiln.ir.sizes.scope import Fact, SizeScope, deciding
 from gradkiln.ir.sizes.symbolic import (
     Dim,
     SizeError,
     SymInt,
     at_hints,
     exact_quotient,
+    expect,
     hint,
     holds,
+    is_from_data,
     is_symbolic,
     long_division,
     maximum,
@@ -51,9 +56,12 @@ __all__ = [
     "SizeSymbol",
     "SymInt",
     "at_hints",
+    "deciding",
     "exact_quotient",
+    "expect",
     "hint",
     "holds",
+    "is_from_data",
     "is_symbolic",
     "long_division",
     "maximum",

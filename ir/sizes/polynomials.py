@@ -166,6 +166,11 @@ class Polynomial(Interned):
         return frozenset(found)
 
     @functools.cached_property
+    def is_from_data(self) -> bool:
+        """Whether any of its symbols is."""
+        return any(symbol.from_data for symbol in self.symbols)
+
+    @functools.cached_property
     def scope(self) -> int:
         """The `scope` of its symbols."""
         return max((symbol.scope for symbol in self.symbols), default=0)

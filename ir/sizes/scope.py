@@ -4,17 +4,21 @@ While a scope is active, a question that the bounds do not decide is answered fr
 call's sizes. The answer becomes a `Fact` that later calls must share. It also refines the symbols: one is replaced by
 others or by a number, or gets tighter bounds. Every size that already exists is read in the refined symbols, so what
 was decided is provable from then on, and the finished graph needs no fact in order to be right.
+
+Questions about sizes from data go to `from_data.py`.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gradkiln.ir.sizes import solving
 from gradkiln.ir.sizes.arithmetic import floor_divide, substitute
+from gradkiln.ir.sizes.from_data import DataSymbols, Failure
 from gradkiln.ir.sizes.polynomials import ONE, UNBOUNDED, ZERO, Extreme, Polynomial, SizeSymbol
 from gradkiln.ir.sizes.prover import is_positive
 from gradkiln.ir.sizes.symbolic import Condition, Dim, SizeError, active, as_polynomial, as_size
@@ -22,7 +26,6 @@ from gradkiln.ir.sizes.symbolic import Condition, Dim, SizeError, active, as_pol
 _numbers = itertools.count(1)
 # Each fact costs time for every relation. So many come of sorting by size, and few other calls would share them all.
 _MOST_RELATIONS = 64
-_OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 
 
 class Fact(NamedTuple):
@@ -68,6 +71,10 @@ class SizeScope:
         self._relations: list[Polynomial] = []
         self._answered: set[tuple[Polynomial, str]] = set()
         self._current: dict[Polynomial, Polynomial] = {}
+        self.data = DataSymbols(self, self._solve_from_data, self._current.clear)
+        self.data.locate = locate
+        # While code decides something: what to write instead, if that rests on a size from data.
+        self.advice = ""
 
     def __enter__(self) -> None:
         self._outer.append(active.scope)
@@ -79,6 +86,7 @@ class SizeScope:
     def close(self) -> None:
         """Let go of `locate`, and with it of the trace. The scope can still be read, and adopted."""
         self._locate = lambda: None
+        self.data.close()
 
     def declare(self, name: str, value: int, lowest: int = 0, highest: int = UNBOUNDED) -> Dim:
         """Return a new size, which is `value` in the traced call."""
@@ -88,18 +96,32 @@ class SizeScope:
         self._ranges[name] = self._free[name] = symbol
         return as_size(Polynomial.of(symbol))
 
+    def declare_from_data(self, label: str, guess: int, at_most: Polynomial) -> Dim:
+        """Return a new size from 0 to `at_most`, which a node is to define. `label` says what it is."""
+        self.has_symbols = True
+        return as_size(self.data.declare(label, guess, at_most))
+
     def adopt(self, other: SizeScope, sizes: Sequence[Dim]) -> None:
-        """Read the sizes that a finished scope has left as sizes of this one. Its `symbols` stand for these `sizes`."""
+        """Read the sizes that a finished scope has left as sizes of this one.
+
+        Its `symbols`, and then those that it has defined from data, stand for these `sizes`.
+        """
         self.has_symbols |= other.has_symbols
         self._scopes |= other._scopes
         self._solved |= other._solved
-        for name, size in zip(other._free, sizes, strict=True):
-            self._solved[other.number, name] = as_polynomial(size)
+        self.data.adopt(other.data)
+        defined = other.data.free()
+        for symbol, size in zip((*other.symbols, *defined), sizes, strict=True):
+            self._solved[other.number, symbol.name] = as_polynomial(size)
         self._current.clear()
-        for symbol in other._ranges.values():
+        for symbol in (*other._ranges.values(), *defined):
             self._keep_bounds(symbol, Polynomial.of(symbol))
         for relation in other._relations:
             self.answer(relation, ">=", ZERO)
+        for symbol in defined:
+            for side, bounds in ((">=", symbol.at_least), ("<=", symbol.at_most)):
+                for bound in bounds:
+                    self.answer(Polynomial.of(symbol), side, bound)
 
     # Reading sizes.
 
@@ -117,7 +139,9 @@ class SizeScope:
 
     def _meaning(self, symbol: SizeSymbol) -> Polynomial:
         solved = self._solved.get((symbol.scope, symbol.name))
-        return Polynomial.of(self._free[symbol.name]) if solved is None else self.current(solved)
+        if solved is not None:
+            return self.current(solved)
+        return self.data.meaning(symbol) if symbol.from_data else Polynomial.of(self._free[symbol.name])
 
     @property
     def symbols(self) -> tuple[SizeSymbol, ...]:
@@ -132,10 +156,19 @@ class SizeScope:
         known = Condition(left, relation, right).decide()
         if known is not None:
             return known
+        if left.is_from_data or right.is_from_data:
+            if not (left - right).is_from_data:
+                return self.answer(left - right, relation, ZERO)
+            if self.advice:
+                meanings = self.data.describe(left, right)
+                self.data.refuse(
+                    f"whether {left} {relation} {right} is not known while compiling, since {meanings}; {self.advice}"
+                )
+            return self.data.assume(left, relation, right)
         if len(self._relations) > _MOST_RELATIONS:
             raise SizeError(f"the code depends on more than {_MOST_RELATIONS} comparisons between sizes that vary")
         is_true = bool(Condition(Polynomial.of(left.hint), relation, Polynomial.of(right.hint)).decide())
-        relation = relation if is_true else _OPPOSITES[relation]
+        relation = relation if is_true else solving.OPPOSITES[relation]
         excess = left - right
         if relation == "==":
             self._learn_zero(excess)
@@ -148,6 +181,24 @@ class SizeScope:
                 margin = excess if relation in (">", ">=") else -excess
                 self._learn_not_negative(margin if relation in (">=", "<=") else margin - ONE)
         return is_true
+
+    def expect(self, left: Polynomial, relation: str, right: Polynomial, error: str, message: str) -> bool:
+        """Answer a comparison that an op needs to be true."""
+        return self.data.require(left, relation, right, Failure(error, message))
+
+    def fix(self, polynomial: Polynomial) -> int:
+        """Return the value in the traced call, and see to it that it is the same in every call."""
+        polynomial = self.current(polynomial)
+        if polynomial.is_from_data:
+            advice = self.advice or "keep the shape with where() or masked_fill(), or do this outside the function"
+            meanings = self.data.describe(polynomial)
+            self.data.refuse(f"this needs the size {polynomial} as a fixed number, but {meanings}; {advice}")
+        self.answer(polynomial, "==", Polynomial.of(polynomial.hint))
+        return polynomial.hint
+
+    def _solve_from_data(self, symbol: SizeSymbol, meaning: Polynomial) -> None:
+        self._solved[symbol.scope, symbol.name] = meaning
+        self._current.clear()
 
     def _note(self, left: Polynomial, relation: str, right: Polynomial) -> None:
         self.facts.append(Fact(left, relation, right, self._locate()))
@@ -265,3 +316,17 @@ class SizeScope:
             more = {"at_least": (*symbol.at_least, bound)} if is_lower else {"at_most": (*symbol.at_most, bound)}
             self._free[symbol.name] = replace(symbol, **more)  # type: ignore[arg-type]
             self._current.clear()
+
+
+@contextmanager
+def deciding(advice: str) -> Iterator[None]:
+    """Within this context either answer to a question is valid, so one about a size from data is refused."""
+    scope = active.scope
+    if not isinstance(scope, SizeScope):
+        yield
+        return
+    outer, scope.advice = scope.advice, advice
+    try:
+        yield
+    finally:
+        scope.advice = outer

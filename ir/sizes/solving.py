@@ -20,6 +20,7 @@ from gradkiln.ir.sizes.prover import is_positive
 
 # A bound beyond this only shows that some other symbol has none.
 FAR = UNBOUNDED >> 10
+OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 
 
 def _with(polynomial: Polynomial, meanings: Mapping[SizeSymbol, Polynomial]) -> Polynomial:
@@ -70,10 +71,10 @@ def matching_symbols(polynomial: Polynomial, symbols: Sequence[SizeSymbol]) -> t
     return None
 
 
-def _period(polynomial: Polynomial, symbol: SizeSymbol) -> int:
+def period_of(polynomial: Polynomial, symbol: SizeSymbol) -> int:
     """Return after how many values of the symbol the remainders of all divisions by numbers repeat."""
     divisions = [atom for atom in polynomial.atoms if isinstance(atom, FloorDiv) and symbol in atom.left.symbols]
-    return math.lcm(*((atom.right.constant or 1) * _period(atom.left, symbol) for atom in divisions))
+    return math.lcm(*((atom.right.constant or 1) * period_of(atom.left, symbol) for atom in divisions))
 
 
 def in_steps(symbol: SizeSymbol, period: int) -> Polynomial:
@@ -94,7 +95,7 @@ def needed_periods(polynomial: Polynomial, symbols: Sequence[SizeSymbol]) -> dic
     divisions = [atom for atom in polynomial.atoms if isinstance(atom, FloorDiv)]
     if any(len(atom.left.symbols) > 1 for atom in divisions):
         return {}
-    periods = {symbol: period for symbol in symbols if (period := _period(polynomial, symbol)) > 1}
+    periods = {symbol: period for symbol in symbols if (period := period_of(polynomial, symbol)) > 1}
     stepped = {symbol: in_steps(symbol, period) for symbol, period in periods.items()}
     return periods if _with(polynomial, stepped) == ZERO else {}
 

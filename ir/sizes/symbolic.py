@@ -34,6 +34,12 @@ class Scope(Protocol):
     def answer(self, left: Polynomial, relation: str, right: Polynomial) -> bool:
         """Return whether a comparison holds in the traced call, and see to it that it does in every call."""
 
+    def fix(self, polynomial: Polynomial) -> int:
+        """Return the value in the traced call, and see to it that it is the same in every call."""
+
+    def expect(self, left: Polynomial, relation: str, right: Polynomial, error: str, message: str) -> bool:
+        """Answer a comparison that an op needs to be true."""
+
 
 class _Active(threading.local):
     scope: Scope | None = None
@@ -67,10 +73,12 @@ class Condition:
             return self._left is self._right
         return self.holds()
 
-    def holds(self) -> bool:
+    def holds(self, failure: tuple[str, str] | None = None) -> bool:
         """Return the answer. If the bounds do not decide it, the active scope does, or else this raises."""
         answer, scope = self.decide(), active.scope
         if answer is None and scope and (scope.owns(self._left) or scope.owns(self._right)):
+            if failure:
+                return scope.expect(self._left, self._relation, self._right, *failure)
             return scope.answer(self._left, self._relation, self._right)
         if answer is None:
             symbols = sorted(self._left.symbols | self._right.symbols, key=str)
@@ -186,9 +194,7 @@ class SymInt:
         scope = active.scope
         if scope is None or not scope.owns(self._polynomial):
             raise SizeError(f"the size {self} varies, but a fixed number is needed")
-        value = self.polynomial.hint
-        scope.answer(self._polynomial, "==", Polynomial.of(value))
-        return value
+        return scope.fix(self._polynomial)
 
     def __repr__(self) -> str:
         return str(self.polynomial)
@@ -211,6 +217,13 @@ def is_symbolic(value: object) -> bool:
     if isinstance(value, tuple):
         return any(map(is_symbolic, value))
     return isinstance(value, SymInt) and bool(value.polynomial.symbols)
+
+
+def is_from_data(value: object) -> bool:
+    """Whether a size, or anything in nested tuples, depends on a symbol that comes from data."""
+    if isinstance(value, tuple):
+        return any(map(is_from_data, value))
+    return isinstance(value, SymInt) and value.polynomial.is_from_data
 
 
 def _map_sizes(value: Any, function: Callable[[Polynomial], Dim]) -> Any:
@@ -238,6 +251,14 @@ def refined(value: _T) -> _T:
 def holds(condition: bool) -> bool:
     """Whether a comparison of sizes holds, `==` included. While tracing, what the bounds do not decide is a fact."""
     return condition.holds() if isinstance(condition, Condition) else condition
+
+
+def expect(condition: bool, message: str = "", error: str = "RuntimeError") -> bool:
+    """Ask as `holds` does, where an op raises unless the answer is yes.
+
+    Of a size from data it is yes if it can be, and a call in which it is not raises that `error`.
+    """
+    return condition.holds((error, message)) if isinstance(condition, Condition) else condition
 
 
 def provable(condition: bool) -> bool:

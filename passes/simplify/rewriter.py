@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.ir.graph import Builder, Graph, Symbol
+from gradkiln.ir.graph import Builder, Graph, Symbol, attribute_key
 from gradkiln.ir.interpreter import evaluate
 from gradkiln.ir.layout import is_reshape
 from gradkiln.ir.op import Op
@@ -76,13 +76,6 @@ def _with_contiguous_rows(op: Op, operands: Sequence[Symbol], attrs: Mapping[str
     return None if fixed == list(operands) else fixed[0].apply(op.name, *fixed[1:], **attrs)
 
 
-def _attribute_key(value: Any) -> Hashable:
-    # Equality would confuse 0.0 with -0.0, and never match NaN.
-    if isinstance(value, float):
-        return repr(value)
-    return id(value) if isinstance(value, np.ndarray) else value
-
-
 class Rewriter(Builder):
     """Rewrites emit through it too, so their results are simple. `uses` counts the readers of each old value.
 
@@ -101,7 +94,7 @@ class Rewriter(Builder):
             # Chains of writes that began alike would be shared, and each would then need a copy. Other ranks have
             # other operands.
             return super().emit(op, operands, attrs)
-        key = op, *(operand.value for operand in operands), *map(_attribute_key, attrs.values())
+        key = op, *(operand.value for operand in operands), *map(attribute_key, attrs.values())
         if key not in self.known:
             results = self._rewrite(op, operands, attrs) if operands else None
             if results is None:

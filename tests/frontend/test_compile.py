@@ -118,8 +118,8 @@ GENERATOR, ITEMS = np.random.default_rng(0), iter(range(9))
 REFUSED = {
     "item": (lambda x: x.sum().item(), "return the tensor"),
     "branch": (lambda x: x if x.sum() > 0 else -x, "where"),
-    "mask": (lambda x: x[x > 0], "masked_fill"),
-    "size": (lambda x: gk.zeros(x.argmax()), "Python int"),
+    "mask": (lambda x: x if len(x[x > 0]) else -x, "cond"),
+    "size": (lambda x: [x] * x.argmax(), "give the tensor itself"),
     "numpy": (lambda x: np.asarray(x), "return the tensor"),
     "random": (lambda x: x * random.random(), "gradkiln.rand"),
     "np.random": (lambda x: x * np.random.rand(), "gradkiln.rand"),

@@ -16,7 +16,7 @@ from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Graph, Value
 from gradkiln.ir.layout import dense
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.sizes import refined
+from gradkiln.ir.sizes import refined, symbols_of
 from gradkiln.runtime.storage import CPU
 
 
@@ -88,6 +88,9 @@ def add_node(
     # For each body, its first inputs, and the value from before it that each of its other uses stands for.
     plans = []
     for body, outputs in bodies.values():
+        own_sizes = symbols_of(tuple(value.type for value in outputs)) & set(trace.sizes.scope.data.free(body))
+        if own_sizes:
+            trace.refuse(f"a result of {body.what} has a size that comes from data there; reduce it, or pad it")
         entries = [body.entry(cell) for cell in cells]
         first = [*(item.parameter for item in carried), *entries, *(item.parameter for item in sliced)]
         uses, own = _uses(body, (*outputs, *(item.final for item in carried))), set(first)

@@ -181,6 +181,7 @@ def _scan(
 
     # A residual is a row of `xs`, or is the same in every trip, or else is one more output.
     wholes = {row.value: x.value for row, x in zip(loop.rows, xs, strict=True)}
+    varying.update(tape.sizes)
     stacked = [value for value in tape.residuals if value in varying]
     captured = [value for value in tape.residuals if value not in varying]
     outputs += [value for value in stacked if value not in wholes and value not in outputs]

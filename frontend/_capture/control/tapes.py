@@ -17,7 +17,9 @@ from gradkiln._core.recorder import Operand
 from gradkiln._core.tape import Saved, TapeNode, tape_node
 from gradkiln.ir.graph import Node, Value
 from gradkiln.ir.op import Backward, Op
-from gradkiln.ir.types import TensorType
+from gradkiln.ir.ops import OPS
+from gradkiln.ir.sizes import is_symbolic, size_of, symbols_of
+from gradkiln.ir.types import I64, TensorType
 from gradkiln.passes.backward import backpropagate
 from gradkiln.runtime.storage import Snapshot
 
@@ -62,7 +64,8 @@ class BodyTape:
     """The `nodes` behind the `results` of a body, and the `exits`: the edges by which gradients leave it.
 
     The `residuals` are what its backward pass reads of the forward pass. It computes again what takes no work and, in a
-    loop, what is not `varying`.
+    loop, what is not `varying`. What has a size from the body's own data cannot leave it, so it is computed again too,
+    and the `sizes` themselves are among the residuals.
     """
 
     def __init__(self, body: Body, results: Sequence[Value | None], varying: Collection[Value] | None = None) -> None:
@@ -70,10 +73,18 @@ class BodyTape:
         self.nodes, taken = _walk(results, body.has_recorded)
         self._within = set(self.nodes)
         self.exits = {key: edge for key, edge in taken.items() if edge.node not in self._within}
-        made = (value for node in body.graph.nodes for value in node.outputs)
+        symbols = body.root.sizes.scope.data.free(body) if self.nodes else []
+        made = [value for node in body.graph.nodes for value in node.outputs]
         repeated = {value for value in made if is_free(value) or (varying is not None and value not in varying)}
+        repeated.update(value for value in made if symbols and not symbols_of(value.type).isdisjoint(symbols))
+        if symbols and any(n.op is OPS["call"] and n.attrs["body"].all_symbols() for n in body.graph.nodes):
+            body.refuse(f"a checkpoint in {body.what} cannot make a size from data; select before the checkpoint")
+        self.sizes = {
+            body.emit(OPS["full_symbolic"], (), {"type": TensorType(I64, ()), "value": size})[0]: size
+            for size in map(size_of, symbols)
+        }
         self._residuals = Residuals(self.nodes, body.root.checkpoints, repeated.__contains__)
-        self.residuals = list(self._residuals.users)
+        self.residuals = [*self._residuals.users, *self.sizes]
 
     def reached_from(self, positions: Iterable[int]) -> Collection[Key]:
         """Return the edges that the gradients of some results take."""
@@ -87,6 +98,10 @@ class BodyTape:
         self, grads: Sequence[Value | None], wanted: Sequence[Value], residuals: Mapping[Value, Value]
     ) -> list[Value | None]:
         """Record the backward pass from the gradients of the results, and return those of the `wanted` edges."""
+        assert modes.trace is not None
+        for value, size in self.sizes.items():
+            if is_symbolic(size):
+                modes.trace.emit(OPS["define_size"], [residuals[value]], {"symbol": size})
         pairs = zip(self.results, grads, strict=True)
         seeds = [(edge, Operand(grad, edge.type)) for edge, grad in pairs if edge and grad]
         tape, locator = _Replaying(self._within, self._residuals.restorer(residuals.__getitem__)), modes.locator

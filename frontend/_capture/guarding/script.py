@@ -32,7 +32,7 @@ _KNOWN_NAMES = {
 # Constants that are used this often are passed as the defaults of parameters, up to so many.
 _COMMON = 16
 _MOST_PARAMETERS = 100
-_SYMBOL = r"\bs\d\w*"
+_SYMBOL = r"\b[su]\d\w*"
 
 
 def tuple_of(expressions: Iterable[str]) -> str:

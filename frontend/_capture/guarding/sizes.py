@@ -105,6 +105,10 @@ class SizeGuards:
         value = self._settled(value)
         return Sized(value, self._symbols) if is_symbolic(value) else Constant(value)
 
+    def add_from_data(self, symbol: SizeSymbol) -> Source | None:
+        """Return a source for a symbol that the program defines, unless it has one. The replay fills its variable."""
+        return None if symbol.name in self._symbols else self._symbols.setdefault(symbol.name, Source())
+
     def add_number(self, scalar: object, source: Source) -> None:
         """Note where each call finds a symbolic scalar."""
         self._holders[id(scalar)] = source
@@ -145,7 +149,7 @@ class SizeGuards:
         scope, labels = self._sizes.scope, labels_of(self._sizes)
         # Planning the replay may have derived further symbols.
         self.find_symbols()
-        found: list[Guard] = [IsReadable(source, labels[name], None) for name, source in self._symbols.items()]
+        found: list[Guard] = [IsReadable(self._symbols[name], label, None) for name, label in labels.items()]
         bounds = [fact for symbol in scope.declared for fact in self._bounds(symbol)]
         return found + self._layouts + [self._fact(fact, labels) for fact in (*bounds, *scope.facts)]
 

@@ -19,7 +19,7 @@ def settle(graph: Graph, settled: Callable[[Any], Any]) -> None:
         attrs = {name: settled(value) for name, value in node.attrs.items()}
         for name, subgraph in node.subgraphs.items():
             # A checkpoint's body may serve other traces too.
-            attrs[name] = copy_of(subgraph, {value: _twin(value) for value in subgraph.inputs})
+            attrs[name] = copied(subgraph)
             settle(attrs[name], settled)
         node.attrs, node.types = attrs, settled(node.types)
         if node.op is OPS["full_symbolic"] and not is_symbolic(attrs["value"]):
@@ -32,6 +32,11 @@ def _twin(value: Value, node: Node | None = None) -> Value:
     twin = Value(value.type, node, value.index, value.name)
     twin.is_stored, twin.is_gradient = value.is_stored, value.is_gradient
     return twin
+
+
+def copied(graph: Graph) -> Graph:
+    """Return a graph of new inputs and nodes."""
+    return copy_of(graph, {value: _twin(value) for value in graph.inputs})
 
 
 def copy_of(graph: Graph, twins: dict[Value, Value]) -> Graph:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from gradkiln._capture.recording.body import Body
 from gradkiln._capture.recording.checkpoints import Checkpoints
+from gradkiln._capture.recording.data_sizes import DataSizes
 from gradkiln._capture.recording.dynamism import Dynamism
 from gradkiln._capture.recording.history import depends_on, history, hooks_of
 from gradkiln._capture.recording.memory import OuterMemory, TracedStorage, Window
@@ -75,6 +76,8 @@ class Trace:
         self.locator = Locator(self.module_path, Trace.run.__code__)
         self.sizes = SymbolicSizes(dynamism, self.locator.locate)
         self.scalars = SymbolicScalars(self.graph, self.sizes, self.locator.locate, self.setting_path)
+        self.data_sizes = DataSizes(self.sizes.scope)
+        self.sizes.scope.data.refuse = self.refuse
         self.placement: dict[Value, str] = {}
         self.checkpoints = Checkpoints(self.placement, self._is_parameter)
         self.body: Body | None = None
@@ -189,6 +192,8 @@ class Trace:
             root.initial: root.final for root in roots if root.initial and root.final and root.has_bytes
         }
         drop_unused_results(self.graph)
+        with self.sizes.scope:
+            self.data_sizes.insert_checks(self.graph)
         self.settle()
         self.sizes.scope.close()
         return self.graph
@@ -212,7 +217,7 @@ class Trace:
                 f"the call has over {MAX_OPS:,} ops; compile the body of a long loop, and keep the loop outside"
             )
         graph.location = self.locator.locate()
-        if op.may_fail and self.locator.source_op:
+        if "message" in attrs and self.locator.source_op:
             attrs = {**attrs, "message": f"{self.locator.source_op}: {attrs['message']}"}
         if self.sizes.scope.has_symbols:
             attrs = {name: self.scalars.settled(value) for name, value in attrs.items()}

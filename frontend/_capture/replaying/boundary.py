@@ -180,7 +180,7 @@ class Boundary:
         # The nodes that have `Callbacks`, in the order in which each call gives its own.
         self.calling: list[TapeNode] = []
         # What a static call's hooks and custom functions keep is static too, until it changes.
-        self.differentiate = compile(self._differentiate, False, True if scope.symbols else None)
+        self.differentiate = compile(self._differentiate, False, True if scope.symbols or scope.data.free() else None)
 
     def join(
         self,

@@ -13,6 +13,7 @@ from gradkiln._core.tape import TapeNode
 from gradkiln._ops.history import retain_grad
 from gradkiln.ir.graph import Node
 from gradkiln.ir.layout import dense
+from gradkiln.ir.sizes import size_of
 from gradkiln.runtime.storage import Snapshot
 
 
@@ -94,5 +95,6 @@ def join_tape(body: Rebuilder, compile: Compile) -> None:
     residuals = _residuals(body, boundary)
     arguments = map(tuple_of, (sources.values(), residuals, callbacks, after))
     shapes = tuple(value.type.shape for value in boundary.residuals)
-    sizes = body.script.expression(body.guards.sizes.values()), body.sized(boundary.types), body.sized(shapes)
+    scope = body.trace.sizes.scope
+    sizes = map(body.sized, (tuple(map(size_of, (*scope.symbols, *scope.data.free()))), boundary.types, shapes))
     body.building.append(f"joint = {body.script.call(boundary.join, *arguments, *sizes)}")

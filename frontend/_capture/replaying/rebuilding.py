@@ -29,6 +29,7 @@ from gradkiln._capture.guarding.watching.objects import (
     is_value,
 )
 from gradkiln._capture.recording.memory import TracedStorage, Window
+from gradkiln._capture.recording.scalars.from_data import comes_from_data
 from gradkiln._capture.recording.scalars.scalar import holds_scalar
 from gradkiln._capture.recording.trace import Shadow
 from gradkiln._core.impl import CUT_OFF, LEAF, PLAIN, TensorImpl, ViewBase, compact, escaped_error
@@ -39,7 +40,11 @@ from gradkiln._ops.history import RemovableHandle
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Node, Value
 from gradkiln.ir.layout import Layout, compose, memory_order
+from gradkiln.ir.ops import OPS
+from gradkiln.ir.sizes import is_from_data, size_of, symbols_of
+from gradkiln.ir.types import I64, TensorType
 
+_COUNT = TensorType(I64, ())
 _REBUILDABLE = (
     object,
     tuple,
@@ -56,9 +61,9 @@ _REBUILDABLE = (
 _NATIVE_ATTRIBUTES = {types.CellType: ("cell_contents",), defaultdict: ("default_factory",)}
 
 
-def _place_in_base(place: Layout, parent: TensorImpl) -> Layout:
-    """Return where, in the base of the view `parent`, a part of it lies."""
-    composed = compose(place, parent.place.permuted(memory_order(compact(parent.layout))))
+def _place_in_base(place: Layout, parent_layout: Layout, parent_place: Layout) -> Layout:
+    """Return where, in the base of a view, a part of it lies."""
+    composed = compose(place, parent_place.permuted(memory_order(compact(parent_layout))))
     if composed is None:
         raise CompileError("a result is a view of a view that no strides place in its base; return a clone()")
     return composed
@@ -108,7 +113,14 @@ class Rebuilder:
         return name
 
     def sized(self, value: Any) -> str:
-        """Return an expression for a size, or for nested tuples such as a layout, as it is in each call."""
+        """Return an expression for a size, or for nested tuples such as a layout, as it is in each call.
+
+        If that comes from data, it is known from `building` on.
+        """
+        for symbol in sorted(symbols_of(self.trace.scalars.settled(value)), key=str):
+            if symbol.from_data and (source := self.guards.sizes.add_from_data(symbol)):
+                (count,) = self.trace.emit(OPS["full_symbolic"], (), {"type": _COUNT, "value": size_of(symbol)})
+                self.building.insert(0, f"{self.script.variable(source)} = {self.output(count)}.array.item()")
         return self.script.expression(self.guards.sizes.source(value))
 
     def output(self, value: Value) -> str:
@@ -132,7 +144,9 @@ class Rebuilder:
         known = self.sized(layout)
         if isinstance(storage, Window):
             impl = self.real_impl(self._windows[storage])
-            placed = self.assign(self.preparing, f"{known}.shifted({impl}.layout.offset)")
+            placed = self.assign(
+                self.building, f"{known}.shifted({self.assign(self.preparing, f'{impl}.layout.offset')})"
+            )
             return self.assign(self.preparing, f"{impl}.storage"), placed
         if id(storage) not in self.made:
             self.made[id(storage)] = self.output(storage.value), storage
@@ -164,7 +178,11 @@ class Rebuilder:
             parent = self.real_impl(shadow)
             # With symbolic sizes, a later call may bring a view in the place of a base.
             if shadow.tensor._impl.is_view or shadow.is_symbolic:
-                place = self.assign(self.preparing, script.call(_place_in_base, place, parent))
+                layouts = self.assign(self.preparing, f"{parent}.layout, {parent}.place")
+                place = self.assign(
+                    self.building if is_from_data(impl.place) else self.preparing,
+                    script.call(_place_in_base, place, f"*{layouts}"),
+                )
             return self.assign(self.preparing, f"{parent}.view_base"), place
         if id(view_base) not in self.made:
             role = script.constant(CUT_OFF if view_base.role == CUT_OFF else PLAIN)
@@ -249,6 +267,8 @@ class Rebuilder:
             return self.made[id(obj)][0]
         if (size := self.trace.scalars.size_of(obj)) is not None:
             return self.sized(size)
+        if comes_from_data(obj):
+            self.trace.refuse("a float that follows from a size from data cannot leave the function; return a tensor")
         if isinstance(obj, BUFFERS):
             return self._remember(obj, script.call(copy.copy, script.constant(copy.copy(obj))))
         if obj is MISSING or is_value(obj) or (isinstance(obj, Tensor) and obj._impl.trace is None):

@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from gradkiln._core.tensors import array_of
-from gradkiln._ops.creation import tensor
 from gradkiln._ops.exchange import item
 from gradkiln._ops.indexing import require
+from gradkiln._ops.selections import argwhere
 from gradkiln._pytorch.operators.record import translates
 from gradkiln.ir.types import DType
 
@@ -18,12 +15,7 @@ if TYPE_CHECKING:
     from gradkiln._tensor import Tensor
 
 translates("item _local_scalar_dense")(item)
-
-
-@translates("nonzero")
-def _nonzero(x: Tensor) -> Tensor:
-    mask = array_of(x != 0, "the size of the result", "run the model eagerly, or use where()")
-    return tensor(np.argwhere(mask), device=x.device)
+translates("nonzero")(argwhere)
 
 
 @translates("_assert_scalar")

@@ -5,12 +5,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 
+from gradkiln._core.data_sizes import common_shape
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import shape_of, wrap
 from gradkiln._ops.arguments import common_dtype, operand_as
 from gradkiln._ops.autocast import follows_autocast
 from gradkiln._tensor import Tensor
-from gradkiln.ir.layout import broadcast_shapes, broadcasts_to, same_shape
+from gradkiln.ir.layout import broadcasts_to, same_shape
 from gradkiln.ir.types import I64, TensorType
 from gradkiln.nn._options import refuse_legacy_reduction
 from gradkiln.nn.functional._activations import log1p_exp
@@ -36,7 +37,7 @@ def _total(x: Operand) -> Operand:
 
 
 def _pair(name: str, input: Tensor, target: Tensor) -> tuple[Operand, Operand]:
-    type = TensorType(common_dtype((input, target)), broadcast_shapes(shape_of(input), shape_of(target)))
+    type = TensorType(common_dtype((input, target)), common_shape([shape_of(input), shape_of(target)]))
     if not type.dtype.is_floating_point:
         raise NotImplementedError(f"{name} is not implemented for {type.dtype.name}")
     return operand_as(input, type), operand_as(target, type)

@@ -27,6 +27,7 @@ _LAYERS = (
 _BOOKKEEPING = (
     "gradkiln._capture.recording.trace.", "gradkiln._capture.recording.scalars.steps.SymbolicScalars.",
     "gradkiln._capture.recording.sizes.", "gradkiln._capture.recording.checkpoints.",
+    "gradkiln._capture.recording.data_sizes.", "gradkiln._capture.recording.scalars.from_data.",
     "gradkiln._capture.recording.subtrace.", "gradkiln._core.pytorch.",
     "gradkiln._capture.guarding.watched.", "gradkiln._core.frames.Locator.",
     "gradkiln._core.frames.shorten_traceback", "gradkiln._core.frames.positional_names",

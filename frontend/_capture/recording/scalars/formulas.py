@@ -38,11 +38,16 @@ def depends_only_on_sizes(operand: object) -> bool:
     return type(operand) in (bool, int, float) or isinstance(operand, float)
 
 
+def length_of(operand: object) -> int:
+    """Return how many operations its formula takes, if an operand has one."""
+    return operand.formula.length if type(operand) is SymbolicScalar and operand.formula else 0
+
+
 def formula_of(function: Callable[..., Any], operands: tuple[Any, ...]) -> Formula | None:
     """Return the formula of a step's result, if a graph can compute that from sizes."""
     if (function, len(operands)) not in GRAPH_OPS or not all(map(depends_only_on_sizes, operands)):
         return None
-    length = 1 + sum(x.formula.length for x in operands if type(x) is SymbolicScalar and x.formula)
+    length = 1 + sum(map(length_of, operands))
     return Formula(function, operands, length) if length <= _LONGEST else None
 
 

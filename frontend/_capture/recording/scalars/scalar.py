@@ -56,6 +56,9 @@ class Owner(Protocol):
     def pin(self, value: Any) -> Any:
         """Return a plain value, on which the trace then depends."""
 
+    def shown(self, scalar: SymbolicScalar) -> Any:
+        """Return a plain value to make text of."""
+
     def final_size(self, scalar: SymbolicScalar) -> Dim:
         """Return the size that a scalar is, in the symbols that the trace has ended with."""
 
@@ -168,6 +171,10 @@ def _converting(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *arguments: function(self.scalars.pin(self), *arguments)
 
 
+def _showing(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *arguments: function(self.scalars.shown(self), *arguments)
+
+
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "lshift", "rshift", "and", "or", "xor"):
     setattr(SymbolicScalar, f"__{_name}__", _applying(getattr(operator, f"__{_name}__")))
     setattr(SymbolicScalar, f"__r{_name}__", _applying(getattr(operator, f"__{_name}__"), swapped=True))
@@ -177,5 +184,7 @@ for _function in (pow, bool, math.floor, math.ceil, math.trunc):
     setattr(SymbolicScalar, f"__{_function.__name__}__", _applying(_function))
 setattr(SymbolicScalar, "__rpow__", _applying(pow, swapped=True))  # noqa: B010
 # Python requires a plain result of these.
-for _conversion in (float, int, complex, operator.index, hash, repr, str, format):
+for _conversion in (float, int, complex, operator.index, hash):
     setattr(SymbolicScalar, f"__{_conversion.__name__}__", _converting(_conversion))
+for _text in (repr, str, format):
+    setattr(SymbolicScalar, f"__{_text.__name__}__", _showing(_text))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 from collections import Counter
@@ -11,19 +12,28 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from gradkiln._capture.recording.dynamism import Part
-from gradkiln._capture.recording.scalars import formulas
+from gradkiln._capture.recording.scalars import formulas, from_data
 from gradkiln._capture.recording.scalars.integers import COMPARISONS, LARGEST_I64, may_overflow, on_sizes
-from gradkiln._capture.recording.scalars.scalar import SymbolicScalar, can_be_symbolic, is_number, is_real, value_of
+from gradkiln._capture.recording.scalars.scalar import (
+    Formula,
+    SymbolicScalar,
+    can_be_symbolic,
+    is_number,
+    is_real,
+    value_of,
+)
 from gradkiln._capture.recording.sizes import Origin, SymbolicSizes, exactly
+from gradkiln._core.data_sizes import size_from
 from gradkiln._core.modes import modes
 from gradkiln.ir.graph import Graph, Location, Value
-from gradkiln.ir.sizes import UNBOUNDED, Dim, SymInt, hint, holds, is_symbolic, refined
+from gradkiln.ir.sizes import UNBOUNDED, Dim, SymInt, deciding, hint, holds, is_symbolic, refined
 from gradkiln.ir.sizes.polynomials import Polynomial
 from gradkiln.ir.sizes.symbolic import as_polynomial, size_of, symbols_of
 from gradkiln.ir.types import F64, I64, DType, Shape, TensorType, convert_scalar
 
 # A line that learns more than this of some sizes is in a loop over them. Each fact takes the prover longer.
 _MOST_FACTS_OF_A_LINE = 32
+_DECIDE_IN_GRAPH = "use the size in ops on tensors, and branch on a tensor, as in cond(mask.any(), ...) or where()"
 
 
 class Step(NamedTuple):
@@ -152,7 +162,8 @@ class SymbolicScalars:
         polynomial = as_polynomial(size)
         if polynomial not in self._by_size:
             origin = self.sizes.origins.get(min(symbol.name for symbol in polynomial.symbols))
-            self._by_size[polynomial] = SymbolicScalar(self, hint(size), origin.label if origin else "a size", size)
+            unnamed = "a size from data" if polynomial.is_from_data else "a size"
+            self._by_size[polynomial] = SymbolicScalar(self, hint(size), origin.label if origin else unnamed, size)
         return self._by_size[polynomial]
 
     def size_of(self, number: Any) -> Dim | None:
@@ -191,6 +202,14 @@ class SymbolicScalars:
             return function(*map(value_of, operands))
         if (running := modes.trace.root.scalars) is not self:
             return running.apply(function, *operands)
+        if self.sizes.scope.data.origins:
+            # What such a size was expected to be is of no use, even once it has been required to equal another.
+            sizes = [self.size_of(x) if type(x) is SymInt or from_data.comes_from_data(x) else None for x in operands]
+            operands = tuple(
+                x if size is None else self._of_size(size) for x, size in zip(operands, sizes, strict=True)
+            )
+            if any(map(from_data.comes_from_data, operands)):
+                return self._apply_to_data(function, operands)
         operands = tuple(map(self._own, operands))
         if SymbolicScalar not in map(type, operands) or self.is_muted():
             return function(*map(value_of, operands))
@@ -207,6 +226,55 @@ class SymbolicScalars:
         if self.has_python and len(self.sizes.scope.facts) > facts:
             self._limit_facts(operands)
         return self._computed(function, operands, result) if known is None else known
+
+    def _apply_to_data(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+        """Return the result of a function of sizes from data, which no step can be."""
+        first = next(filter(from_data.comes_from_data, operands))
+        if self.is_muted() and function is _identity:
+            return self.shown(first)
+        if function is bool:
+            function, operands = operator.ne, (first, 0)
+        sizes = [_as_size(operand) for operand in operands]
+        are_sizes = all(size is not None for size in sizes)
+        if function is float and first.formula:
+            return first
+        # An op's own question is assumed and checked.
+        with deciding(_DECIDE_IN_GRAPH) if from_data.is_asked_by_user() else contextlib.nullcontext():
+            if function in COMPARISONS:
+                # A call refuses sizes that overflow.
+                answer = formulas.decided(function, *(formulas.bounds_of(x, LARGEST_I64) for x in operands))
+                if answer is None:
+                    answer = holds(function(*sizes)) if are_sizes else formulas.compared(function, *operands)
+                if answer is not None:
+                    return answer
+            elif function is _identity and are_sizes:
+                return operator.index(first.dim)
+        size = on_sizes(function, cast("list[Dim]", sizes)) if are_sizes else None
+        if size is None and len(operands) == 1:
+            size = formulas.rounded(function, first)
+        if size is not None:
+            return self._of_size(size)
+        is_lowered = (function, len(operands)) in formulas.GRAPH_OPS
+        if not is_lowered or (from_data.has_integer_result(function, operands) and function not in from_data.ROUNDINGS):
+            self.sizes.scope.data.refuse(
+                f"a number that follows from {first.subject} is not known while compiling; {_DECIDE_IN_GRAPH}"
+            )
+        result = SymbolicScalar(self, 1.0, first.subject)
+        result.formula = Formula(function, operands, 1 + sum(map(formulas.length_of, operands)))
+        from_data.check_defined(result)
+        if function in from_data.ROUNDINGS:
+            return self._of_size(size_from(from_data.in_graph(result), "a rounded number"))
+        return result
+
+    def shown(self, scalar: SymbolicScalar) -> Any:
+        """Return a plain value to make text of. Output and gradkiln's messages show a size from data by its name."""
+        if modes.trace is None or not from_data.comes_from_data(scalar):
+            return self.pin(scalar)
+        if from_data.is_asked_by_user() and not self.is_muted():
+            return self.pin(scalar)
+        unknown = from_data.Unknown()
+        unknown.text = "<a number from data>" if scalar.dim is None else str(scalar.dim)
+        return unknown
 
     def _limit_facts(self, operands: tuple[Any, ...]) -> None:
         """Count a question that took a fact. Fix the symbols that one line keeps asking about, as `range` would."""
@@ -296,6 +364,8 @@ class SymbolicScalars:
         """
         if type(number) is not SymbolicScalar or number.scalars is not self:
             return None
+        if from_data.comes_from_data(number):
+            return None if number.formula is None else cast(Value, from_data.in_graph(number).data)
         if number.dim is not None and not (self.has_python and may_overflow(number.dim)):
             return None
         if not (dtype.is_floating_point or self.has_python):
