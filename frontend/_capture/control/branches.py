@@ -75,7 +75,7 @@ def _record(branch: Branch, roots: Sequence[object]) -> tuple[list[Body], list[S
     while True:
         bodies, results = [], []
         for is_taken, name in _NAMES.items():
-            bodies.append(Body(name))
+            bodies.append(Body(name, is_branch=True))
             results.append(bodies[-1].run(functools.partial(branch, is_taken), roots))
         if not running_trace().memory.catch_up():
             return bodies, results

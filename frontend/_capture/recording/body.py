@@ -78,10 +78,11 @@ class Body(Subtrace):
 
     root: Owner
 
-    def __init__(self, what: str) -> None:
+    def __init__(self, what: str, *, is_branch: bool = False) -> None:
         assert modes.trace is not None
         super().__init__(modes.trace)
         self.what = what
+        self.is_branch = is_branch
         self.outer = self.root.body
         self.is_open = False
         self._first_serial = next_serial()

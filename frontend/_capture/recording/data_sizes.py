@@ -22,7 +22,7 @@ _COUNT = TensorType(I64, ())
 _DEPTH = 12
 
 
-def _bodies() -> Iterator[object]:
+def _bodies() -> Iterator[Body | None]:
     """Yield the branches and loops that are being traced, from the innermost, and then None for the call itself."""
     body = modes.trace.root.body if modes.trace else None
     while isinstance(body, Body):
@@ -37,8 +37,13 @@ class _ValueNumbering:
     def __init__(self) -> None:
         self._by_form: dict[Hashable, int] = {}
         self._known: dict[tuple[Value, int], int] = {}
+        # A branch finds an older tensor as it was. A loop may yet write to it.
+        branches = (body for body in _bodies() if body and body.is_branch)
+        self._origins = {entry: origin for body in branches for entry, origin in body.origins.items()}
 
     def number(self, value: Value, depth: int = _DEPTH) -> int:
+        while value in self._origins:
+            value = self._origins[value]
         if (value, depth) not in self._known:
             form: Hashable = value
             node = value.node
