@@ -175,9 +175,11 @@ class Gemm:
         """Sort the axes of the domain into batch, M and N."""
         axes = GemmAxes({}, {}, {})
         for axis, size in enumerate(sizes):
-            if moves(self.a.strides[axis]) and moves(self.b.strides[axis]):
+            # Columns may share their codes, and differ only in their scales.
+            in_a, in_b = (any(moves(x.strides[axis]) for x in side) for side in (self.of_rows, self.of_columns))
+            if in_a and in_b:
                 axes.batch[axis] = size
-            elif moves(self.b.strides[axis]) or axis == len(sizes) - 1:
+            elif in_b or axis == len(sizes) - 1:
                 axes.n[axis] = size
             else:
                 axes.m[axis] = size

@@ -1,5 +1,7 @@
 """Products and gathers read narrow weights themselves, and no pass widens one. The oracle is the graph as written."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from ir_text import ops
@@ -49,6 +51,11 @@ def tied(x, weight):
 
 def unpadded(x):
     return codes(x, (48, 128), 4, (48, 4), U8, True).narrow(1, 0, 108).transposed()
+
+
+def whole_numbers(graph):
+    rng = np.random.default_rng(0)
+    return [rng.integers(-9, 9, value.type.shape).astype(value.type.dtype.numpy) for value in graph.inputs]
 
 
 def constant_bytes(graph):
@@ -113,6 +120,18 @@ def test_a_weight_that_is_an_input_is_read_where_it_lies(bits):
     simplified = check_passes(graph, [(1,), (13,)])["simplify"]
     (node,) = (node for node in simplified.nodes if node.op.name == "decoding_contract")
     assert node.inputs[1].source()[0] is simplified.inputs[1]
+
+
+@pytest.mark.parametrize("stored", [(1, 16, 4), (64, 1, 4)], ids=["columns", "words"])
+def test_codes_that_repeat_keep_the_scales_of_their_columns(stored):
+    def product(x, stored, scales, bias):
+        zeros = stored.full(0, TensorType(I8, (1, 1, 1)))
+        weight = stored.broadcast((64, 16, 4)).apply("dequantize", scales, zeros, bits=8).reshape((64, 64))
+        return (x @ weight.transposed()).reshape((3, 4, 16)) + bias
+
+    graph = built(product, (3, 64), TensorType(I8, stored), (64, 1, 1), (4, 1), dtype=F32)
+    with mock.patch("symbolic_graphs._inputs", whole_numbers):
+        assert "decoding_contract" in ops(check_passes(graph, [])["simplify"])
 
 
 def test_zero_points_outlast_a_scale_of_one_and_a_later_factor():

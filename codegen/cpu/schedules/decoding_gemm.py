@@ -130,7 +130,9 @@ class _DecodingEmitter(TileLoops):
                 sums = self.sums + index * (plan.tile.mr * plan.tile.nr if plan.k.blocks > 1 else 0)
                 if possible(all_rows <= few):
                     with fn.when(~is_many):
-                        streamed = block._replace(words=self.words._replace(are_streamed=self.is_in_place))
+                        streamed = block._replace(
+                            words=self.words._replace(are_streamed=self.is_in_place and self.word_stride != 0)
+                        )
                         multiply_block(streamed, a, self.rows, sums, rows, self.heights(few), k_number > 0)
                 if possible(all_rows > few):
                     with fn.when(is_many):
