@@ -90,7 +90,7 @@ def fetch(repository, name):
 
 def pretrained(repository):
     """Return the model in float32."""
-    config = SimpleNamespace(**json.loads(fetch(repository, "config.json").read_text("utf-8")))
+    config = SimpleNamespace(**json.loads(fetch(repository, "config.json").read_bytes()))
     # transformers 5 saves these settings apart.
     vars(config).update(getattr(config, "rope_parameters", None) or {})
     is_scaled = getattr(config, "rope_scaling", None) or getattr(config, "rope_type", "default") != "default"
