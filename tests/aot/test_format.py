@@ -1,13 +1,12 @@
 """Artifacts of released versions open, and damaged ones are refused before any code is loaded."""
 
-import json
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 import safetensors.numpy
-from exporting import WIDEST
+from exporting import WIDEST, resealed
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -132,15 +131,6 @@ def test_load_verifies_a_saved_state(tmp_path):
             gk.load(path)
 
 
-def resealed(folder, change, source=VERSION_1):
-    """Return the file with a changed manifest, and a right checksum."""
-    arrays = container.unseal(source)
-    change(manifest := json.loads(arrays["manifest"].tobytes()))
-    arrays.pop("__padding__", None)
-    container.seal(arrays | {"manifest": np.frombuffer(json.dumps(manifest).encode(), np.uint8)}).write(folder / "new")
-    return (folder / "new").read_bytes()
-
-
 @pytest.mark.parametrize(
     "change",
     [
@@ -153,7 +143,7 @@ def resealed(folder, change, source=VERSION_1):
     ],
 )
 def test_absurd_sizes_are_refused(folder, change):
-    refusal(folder, resealed(folder, change))
+    refusal(folder, resealed(folder, change, VERSION_1))
 
 
 def sizes_of(entry):

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from control_graphs import random_graph
-from flow_graphs import COUNTING, PREFIXES, RECURRENT, prefixes_inputs, recurrent_inputs
+from flow_graphs import COUNTING, PREFIXES, RECURRENT, assert_as_interpreted, called, prefixes_inputs, recurrent_inputs
 from hardening import checked_build, hardened
 from ir_text import graph_of
 
@@ -51,17 +51,6 @@ def counting():
 @pytest.fixture(scope="module")
 def prefixes():
     return loaded(PREFIXES)
-
-
-def called(run, inputs, sizes=()):
-    return [result.array for result in run(list(map(address_of, inputs)), sizes)]
-
-
-def assert_as_interpreted(run, graph, inputs, sizes=()):
-    twins = [array.copy() for array in inputs]
-    expected = *interpret(graph, twins, sizes), *twins
-    for got, wanted in zip((*called(run, inputs, sizes), *inputs), expected, strict=True):
-        np.testing.assert_allclose(got.ravel(), wanted.ravel(), rtol=1e-3, atol=1e-4, strict=True)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

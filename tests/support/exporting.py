@@ -1,10 +1,14 @@
 """Small programs for the tests of artifacts."""
 
+import json
 from types import SimpleNamespace
+
+import numpy as np
 
 import gradkiln as gk
 import gradkiln.nn.functional as F
 from gradkiln import nn
+from gradkiln.runtime.artifact import container
 from gradkiln.runtime.targets import runnable_targets
 
 WIDEST = runnable_targets()[-1]
@@ -37,3 +41,12 @@ def exported(folder, *what, **options):
     """Export for the widest target alone, and load."""
     gk.aot.export(*what, folder / "model.gk", **{"targets": WIDEST, **options})
     return gk.aot.load(folder / "model.gk")
+
+
+def resealed(folder, change, source):
+    """Return the file with a changed manifest, and a right checksum."""
+    arrays = container.unseal(source)
+    change(manifest := json.loads(arrays["manifest"].tobytes()))
+    arrays.pop("__padding__", None)
+    container.seal(arrays | {"manifest": np.frombuffer(json.dumps(manifest).encode(), np.uint8)}).write(folder / "new")
+    return (folder / "new").read_bytes()

@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from gradkiln.ir.interpreter import interpret
+from gradkiln.runtime.storage import address_of
+
 # A recurrent layer, last row first, whose output depends on whether a row's sum is positive.
 RECURRENT = """
     symbol n(min=0, max=1000, hint=3)
@@ -101,3 +104,14 @@ def recurrent_inputs(length, batch):
 
 def prefixes_inputs(count, counts):
     return [np.array(0), np.array(count), np.array(counts)]
+
+
+def called(run, inputs, sizes=()):
+    return [result.array for result in run(list(map(address_of, inputs)), sizes)]
+
+
+def assert_as_interpreted(run, graph, inputs, sizes=()):
+    twins = [array.copy() for array in inputs]
+    expected = *interpret(graph, twins, sizes), *twins
+    for got, wanted in zip((*called(run, inputs, sizes), *inputs), expected, strict=True):
+        np.testing.assert_allclose(got.ravel(), wanted.ravel(), rtol=1e-3, atol=1e-4, strict=True)
