@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from gradkiln.codegen.cpu.backend import emit_steps
 from gradkiln.codegen.cpu.pool import pool_object
 from gradkiln.codegen.cpu.target import emit_object, named_target
 from gradkiln.codegen.cuda import backend as cuda
+from gradkiln.codegen.loops.flattening import constant_nodes
 from gradkiln.codegen.loops.steps import Steps, with_steps, without_steps
 from gradkiln.ir.graph import Builder, Graph, Node, Symbol, described
 from gradkiln.ir.op import IRError
@@ -27,6 +28,7 @@ from gradkiln.ir.printer import format_graph, printable
 from gradkiln.ir.sizes import hint, is_symbolic
 from gradkiln.ir.traits import Fusion
 from gradkiln.ir.types import BF16, I8, U8, Array, TensorType
+from gradkiln.passes.control.bodies import count_passed
 from gradkiln.passes.pipeline import run_passes
 from gradkiln.runtime.artifact.container import ArtifactError, bytes_of
 from gradkiln.runtime.artifact.contents import Contents, write_artifact
@@ -151,6 +153,27 @@ def with_frozen(plan: Plan, frozen: set[int]) -> Plan:
     return Plan(manifest, graphs, [plan.state[number] for number in kept])
 
 
+def _with_inputs_for(graph: Graph, constants: Mapping[Node, int]) -> Graph:
+    """Return a graph with an input in the place of each numbered constant. Its bodies capture those that they had."""
+    builder = Builder(graph)
+    inputs = {
+        node: Symbol(builder, builder.graph.add_input(node.types[0], f"constant.{number}"))
+        for node, number in constants.items()
+    }
+
+    def rule(node: Node, operands: list[Symbol]) -> Sequence[Symbol] | None:
+        if not node.subgraphs:
+            return [inputs[node]] if node in inputs else None
+        captured = {inner: constants[inner] for body in node.subgraphs.values() for inner in constant_nodes(body)}
+        bodies = {name: _with_inputs_for(body, captured) for name, body in node.subgraphs.items()}
+        end = count_passed(node)
+        operands[end:end] = [inputs[inner] for inner in captured]
+        return builder.emit(node.op, operands, {**node.attrs, **bodies})
+
+    builder.translate(rule)
+    return builder.finish()
+
+
 class _Constants:
     """The constants of all entry points, with equal ones stored once."""
 
@@ -158,23 +181,19 @@ class _Constants:
         self.arrays: list[Array] = []
         self._numbers: dict[bytes, int] = {}
 
+    def _number_of(self, node: Node) -> int:
+        array = np.asarray(node.attrs["value"], order="C")
+        key = xxhash.xxh3_128_digest(bytes_of(array).data) + array.dtype.name.encode()
+        if key not in self._numbers:
+            self._numbers[key] = len(self.arrays)
+            self.arrays.append(array)
+        return self._numbers[key]
+
     def lifted(self, graph: Graph, bindings: list[Binding]) -> Graph:
         """Return the graph with a further input for each constant, and add their bindings."""
-        builder = Builder(graph)
-
-        def rule(node: Node, operands: list[Symbol]) -> list[Symbol] | None:
-            if not node.op.is_constant:
-                return None
-            array = np.asarray(node.attrs["value"], order="C")
-            key = xxhash.xxh3_128_digest(bytes_of(array).data) + array.dtype.name.encode()
-            if key not in self._numbers:
-                self._numbers[key] = len(self.arrays)
-                self.arrays.append(array)
-            bindings.append(Binding("constant", self._numbers[key], 0, array.nbytes))
-            return [Symbol(builder, builder.graph.add_input(node.types[0], f"constant.{self._numbers[key]}"))]
-
-        builder.translate(rule)
-        return builder.finish()
+        numbers = {node: self._number_of(node) for node in constant_nodes(graph)}
+        bindings += [Binding("constant", number, 0, self.arrays[number].nbytes) for number in numbers.values()]
+        return _with_inputs_for(graph, numbers)
 
 
 def simplified(plan: Plan) -> Plan:

@@ -1,17 +1,21 @@
 """Branches, loops and sizes from data in artifacts and in C libraries."""
 
 import contextlib
+import re
 import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 from exporting import WIDEST, exported, resealed, trainer
+from ir_text import graph_of
 from toolchains import built_and_run, output, tool
 
 import gradkiln as gk
 from gradkiln import nn
+from gradkiln.aot import _plan
 from gradkiln.cli.main import main
+from gradkiln.ir.interpreter import interpret
 from gradkiln.runtime.artifact import container
 from gradkiln.runtime.flow import Action
 
@@ -122,6 +126,24 @@ def test_an_exported_step_is_skipped_if_its_loss_is_not_finite(tmp_path):
     program, eager = exported(tmp_path, guarded(t := trainer()), t.x), guarded(trainer())
     for x in (t.x * np.nan, t.x, t.x * np.inf, t.x, t.x):
         np.testing.assert_allclose(program(x), eager(x).detach(), rtol=1e-5)
+
+
+def test_a_body_captures_the_constants_that_it_holds():
+    graph = graph_of("""
+        input %p: bool[]
+        %y: f32[2] = cond(%p, carried=0, shapes=[[2]]) then {
+          %a: f32[2] = constant(value=[1.0,2.0])
+          return %a
+        } otherwise {
+          %b: f32[2] = constant(value=[3.0,4.0])
+          return %b
+        }
+        return %y
+    """)
+    constants = _plan._Constants()
+    lifted = constants.lifted(graph, [])
+    assert not any(node.op.is_constant for node in lifted.walk())
+    assert [interpret(lifted, [np.array(p), *constants.arrays])[0].tolist() for p in (True, False)] == [[1, 2], [3, 4]]
 
 
 def test_an_endless_loop_in_an_artifact_answers_ctrl_c(tmp_path):
@@ -235,3 +257,13 @@ def test_aarch64_follows_the_same_commands(shipped, said, tmp_path, monkeypatch)
     assert main(["compile", str(shipped[0] / "model.gk"), "--emit", "c", "-o", ".", "--target", "aarch64"]) == 0
     theirs = by_first_word(built_and_run("aarch64", DRIVER, *LINKING))
     assert theirs["generated"] == said["generated"] and theirs["ramps"] == said["ramps"]
+
+
+def test_the_manuals_program_runs(run):
+    page = (Path(__file__).parents[2] / "docs" / "shipping.md").read_text(encoding="utf-8")
+    python, c = (re.search(rf"^```\w+\n([^`]*{word}[^`]*)^```", page, re.MULTILINE)[1] for word in ("def follow", "last_out"))
+    exec(python, {"gk": gk, "np": np})
+    Path("manual.c").write_text(c)
+    assert run("compile", "follow.gk", "--emit", "c", "-o", ".", "--target", WIDEST)[0] == 0
+    output(tool("cc"), "-Wall", "-Werror", "manual.c", "model.o", "-lm", "-pthread", "-o", "manual")
+    assert output("./manual") == "3 2 1 "
