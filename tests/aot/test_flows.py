@@ -261,7 +261,9 @@ def test_aarch64_follows_the_same_commands(shipped, said, tmp_path, monkeypatch)
 
 def test_the_manuals_program_runs(run):
     page = (Path(__file__).parents[2] / "docs" / "shipping.md").read_text(encoding="utf-8")
-    python, c = (re.search(rf"^```\w+\n([^`]*{word}[^`]*)^```", page, re.MULTILINE)[1] for word in ("def follow", "last_out"))
+    python, c = (
+        re.search(rf"^```\w+\n([^`]*{word}[^`]*)^```", page, re.MULTILINE)[1] for word in ("def follow", "last_out")
+    )
     exec(python, {"gk": gk, "np": np})
     Path("manual.c").write_text(c)
     assert run("compile", "follow.gk", "--emit", "c", "-o", ".", "--target", WIDEST)[0] == 0
