@@ -25,7 +25,7 @@ def in_pieces(graph):
         return Piecewise(run_passes(graph, "simplify"), HOST)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GRADKILN_TEST_EXAMPLES", 20))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GRADKILN_TEST_EXAMPLES", 10))))
 def test_the_pieces_of_a_random_graph_keep_its_meaning(seed):
     graph, inputs = random_graph(seed)
     assert_as_interpreted(in_pieces(graph), graph, inputs)

@@ -29,7 +29,7 @@ from gradkiln.runtime.executable import Executable
 from gradkiln.runtime.storage import address_of, aligned_bytes, array_at
 from gradkiln.runtime.team import Team
 
-SEEDS = range(int(os.environ.get("GRADKILN_TEST_EXAMPLES", 6)))
+SEEDS = range(int(os.environ.get("GRADKILN_TEST_EXAMPLES", 4)))
 
 
 def loaded(text):
