@@ -26,6 +26,7 @@ from gradkiln.passes.simplify.narrow_products import NarrowProducts
 from gradkiln.passes.simplify.peeling import peel
 from gradkiln.passes.simplify.products import Panels, ragged_columns, transposed_product
 from gradkiln.passes.simplify.rewriter import Rewriter
+from gradkiln.passes.simplify.slicing import without_unread_rows
 from gradkiln.passes.simplify.split_k import ragged_rows
 from gradkiln.passes.simplify.stacking import Stacks
 from gradkiln.passes.simplify.word_panels import WordPanels, tied_products
@@ -90,4 +91,4 @@ def _laid_out(graph: Graph, invariant: Container[Value], slabs: Slabs) -> Graph:
 def simplify(graph: Graph) -> Graph:
     """Return an equivalent graph of fewer and simpler nodes. Bodies are left without constants, which they capture."""
     graph = _decomposed(with_bodies(batch_scans)(prune(graph)))
-    return _laid_out(prune(graph), (), Slabs())
+    return _laid_out(without_unread_rows(prune(graph)), (), Slabs())
