@@ -1,6 +1,7 @@
 """One generator gives each target explicit vectors of its own width, and no call that it should not make."""
 
 import re
+from unittest import mock
 
 import pytest
 
@@ -11,6 +12,7 @@ from gradkiln.codegen.cpu.schedules.gemm_plan import plan_gemm
 from gradkiln.codegen.cpu.target import emit_assembly, host_target, named_target
 from gradkiln.codegen.loops.lowering import lower
 from gradkiln.passes.pipeline import run_passes
+from gradkiln.runtime import targets
 
 
 def planned(function, *args):
@@ -54,3 +56,9 @@ def test_an_unknown_target_is_named(monkeypatch):
     monkeypatch.setenv("GRADKILN_TARGET", "z80")
     with pytest.raises(ValueError, match="z80"):
         gk.compile(gk.neg)(gk.ones(1))
+
+
+def test_a_level_runs_only_if_those_below_it_do(monkeypatch):
+    monkeypatch.setattr(targets, "host_architecture", lambda: "x86_64")
+    monkeypatch.setattr(targets, "host_features", lambda: mock.Mock(get=lambda name: name != "movbe"))
+    assert targets.runnable_targets.__wrapped__(extended=True) == ["x86-64-v2"]
