@@ -4,6 +4,7 @@ import argparse
 import importlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from pathlib import Path
 import changing
 import costs
 import guards
+import language_model
 import mixed
 import onnx_files
 import pretrained
@@ -24,7 +26,7 @@ from runners import OURS, OURS_CROWDED, OURS_EAGER, PEERS, TUNED, Entrant
 
 PARTS = (
     "workloads", "awkward", "modes", "compiling", "waiting", "guards", "shipping", "onnx", "traffic", "symbolic",
-    "changing", "pretrained", "autocast", "ranks",
+    "changing", "pretrained", "autocast", "llama", "ranks",
 )  # fmt: skip
 
 
@@ -187,6 +189,20 @@ def _autocast(options):
     print(f"\nThe demo's validation loss is {plain:.4f} in float32, and {narrow:.4f} in autocast.")
 
 
+def _llama(options):
+    if missing := [tool for tool in language_model.TOOLS if not shutil.which(tool)]:
+        print(f"\nThe race against llama.cpp is left out, since PATH has no {' and no '.join(missing)}.")
+        return
+    measures = "Prompt, tokens a second", "Decoding, tokens a second", "Size, MB", "Perplexity"
+    _header("Precision", *(title for measure in measures for title in (measure, "llama.cpp's", "Ratio")))
+    for precision in language_model.PRECISIONS:
+        if precision.startswith(tuple(options.only)):
+            with tempfile.TemporaryDirectory() as folder:
+                theirs, ours = costs.in_a_new_process(language_model.figures, precision, options.text, Path(folder))
+            pairs = zip(ours, theirs, strict=True)
+            _row(f"`{precision}`", *(cell for a, b in pairs for cell in (f"{a:.4g}", f"{b:.4g}", f"{a / b:.2f}")))
+
+
 def _ranks():
     command = ["mpiexec", "-n", "2", sys.executable, Path(__file__).with_name("scaling.py")]
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
@@ -233,6 +249,7 @@ def main():
     peers = *PEERS[1:], "openvino"
     parser.add_argument("--without", nargs="+", choices=peers, default=(), help="peers to leave out")
     parser.add_argument("--chart", metavar="FILE", help="draw the main workloads here")
+    parser.add_argument("--text", type=Path, metavar="FILE", help="for perplexity; default: Python's help topics")
     options = parser.parse_args()
     if "workloads" in options.parts:
         results = _speeds("workloads", options)
@@ -263,6 +280,8 @@ def main():
         _pretrained(options)
     if "autocast" in options.parts:
         _autocast(options)
+    if "llama" in options.parts:
+        _llama(options)
     if "ranks" in options.parts:
         _ranks()
     if "gpu" in options.parts:

@@ -74,13 +74,21 @@ class Llama(nn.Module):
         self.register_buffer("cos", gk.tensor(np.cos(angles)).float(), persistent=False)
         self.register_buffer("sin", gk.tensor(np.sin(angles)).float(), persistent=False)
 
-    def forward(self, tokens, start):
-        """Return the logits that follow the tokens, of which the first is at the position `start`."""
+    def states(self, tokens, start):
+        """Return what the last block makes of the tokens, of which the first is at the position `start`."""
         end = start + tokens.size(0)
         x, visible = self.embed_tokens(tokens), gk.arange(end) <= gk.arange(start, end)[:, None]
         for block in self.layers:
             x = block(x, start, self.cos[start:end], self.sin[start:end], visible)
-        return F.linear(self.norm(x[-1]), self.embed_tokens.weight)
+        return x
+
+    def logits(self, x):
+        """Return the scores of the tokens that may follow a state."""
+        return F.linear(self.norm(x), self.embed_tokens.weight)
+
+    def forward(self, tokens, start):
+        """Return the logits that follow the last of the tokens."""
+        return self.logits(self.states(tokens, start)[-1])
 
 
 def fetch(repository, name):
