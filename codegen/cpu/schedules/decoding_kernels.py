@@ -23,8 +23,9 @@ from gradkiln.codegen.cpu.schedules.microkernel import RegisterTile
 from gradkiln.ir.sizes import Dim
 from gradkiln.ir.types import BOOL, F32, I8, I32, I64
 
-# Words that stream from memory are asked for so many bytes ahead.
-_PREFETCH_BYTES = 4096
+# Words that stream from memory are asked for so many bytes ahead, for each term in a word. On a Zen 4, 16-bit floats
+# lose a tenth at the distance that suits 4-bit codes, and those lose a fifth at the distance that suits the floats.
+_PREFETCH_BYTES_PER_TERM = 512
 
 
 class Words(NamedTuple):
@@ -101,7 +102,8 @@ class _Group:
         return [zeros + excess for zeros in self._row(self._table.as_type(I32) + words.tile.nr)]
 
     def _prefetch(self, row: Pointer) -> None:
-        ahead = -(-_PREFETCH_BYTES // (self._words.stride * I32.itemsize)) * self._words.stride
+        nbytes = _PREFETCH_BYTES_PER_TERM * self._words.format.terms
+        ahead = -(-nbytes // (self._words.stride * I32.itemsize)) * self._words.stride
         for column in range(0, self._words.tile.nr, CACHE_LINE // I32.itemsize):
             (row + (ahead + column)).prefetch()
 
