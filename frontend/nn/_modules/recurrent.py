@@ -1,51 +1,27 @@
-"""Recurrences over whole sequences. A trace unrolls them, so each length compiles on its own."""
+"""The layers that run a recurrence over whole sequences."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 from gradkiln._core.modes import modes
+from gradkiln._core.pytree import tree_map
 from gradkiln._ops.autocast import is_autocast
 from gradkiln._ops.creation import empty
-from gradkiln._ops.rearranging import cat, stack
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import DType, Shape
-from gradkiln.nn import functional
 from gradkiln.nn._modules.cells import RECURRENCES, Recurrent, State, elman_mode
+from gradkiln.nn._modules.sweeps import run_layers
+from gradkiln.nn._packing import Grid, PackedSequence
 from gradkiln.nn.functional._dropout import check_probability
 from gradkiln.nn.functional._precision import widened
 from gradkiln.nn.parameter import Parameter
 
 
-def sweep(mode: str, sequence: Tensor, state: State, weights: Sequence[Any], reverse: bool) -> tuple[Tensor, State]:
-    """Run one direction of one layer, and return its outputs and last state."""
-    w_ih, b_ih, w_hh, b_hh, w_hr = weights
-    order = -1 if reverse else 1
-    outputs = []
-    # The inputs do not depend on the state, so one tall product serves every step.
-    for from_input in functional.linear(sequence, w_ih, b_ih).unbind()[::order]:
-        state = RECURRENCES[mode].step(from_input, functional.linear(state[0], w_hh, b_hh), state)
-        if w_hr is not None:
-            state = functional.linear(state[0], w_hr), *state[1:]
-        outputs.append(state[0])
-    return stack(outputs[::order]), state
-
-
-def run_layers(
-    mode: str, x: Tensor, initial: State, layers: Sequence[Sequence[Any]], dropout: float
-) -> tuple[Tensor, State]:
-    """Run layers, each given as the weights of its directions. Return the last one's outputs, and all final states."""
-    starts = zip(*(part.unbind() for part in initial), strict=True)
-    ends: list[State] = []
-    for number, directions in enumerate(layers):
-        x = functional.dropout(x, dropout, number > 0)
-        sweeps = [sweep(mode, x, next(starts), weights, place == 1) for place, weights in enumerate(directions)]
-        outputs, states = zip(*sweeps, strict=True)
-        x = cat(outputs, -1) if len(outputs) > 1 else outputs[0]
-        ends += states
-    return x, [stack(parts) for parts in zip(*ends, strict=True)]
+def _reordered(state: Any, order: Tensor | None) -> Any:
+    """Reorder the samples of a state."""
+    return state if order is None else tree_map(lambda part: part.index_select(1, order), state)
 
 
 class RNNBase(Recurrent):
@@ -103,25 +79,43 @@ class RNNBase(Recurrent):
     def flatten_parameters(self) -> None:
         """Do nothing: no kernel needs the weights to be adjacent in memory."""
 
-    def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
+    def _run(self, x: Tensor, initial: State, running: Tensor | None = None) -> tuple[Tensor, Any]:
+        layers = [list(map(self._weights, self._suffixes(layer))) for layer in range(self.num_layers)]
+        y, final = run_layers(self.mode, widened(x), initial, layers, self.dropout if self.training else 0.0, running)
+        # PyTorch takes a plain LSTM as one op, all of whose results have the dtype of autocast.
+        is_whole = self.mode == "LSTM" and not self.proj_size and running is None and is_autocast(x)
+        dtype = modes.autocast.dtype if is_whole else self._result_dtype(x)
+        return y.to(dtype or y.dtype), self._final_state(final, dtype)
+
+    def _start(self, hx: Any, x: Tensor) -> State:
+        leading = (self.num_layers * len(self._suffixes(0)), *x.shape[1:-1])
+        return self._initial_state(hx, x, leading, self.proj_size or self.hidden_size)
+
+    def _run_packed(self, sequence: PackedSequence, hx: Any) -> tuple[PackedSequence, Any]:
+        if sequence.data.ndim != 2:
+            raise RuntimeError(f"{type(self).__name__} expects packed data of 2 dimensions, not {sequence.data.ndim}")
+        self._check_input(sequence.data, 3, self.weight_ih_l0)
+        grid = Grid(sequence)
+        x = grid.padded()
+        initial = _reordered(self._start(hx, x), sequence.sorted_indices)
+        y, final = self._run(x, initial, grid.running)
+        return grid.packed(y), _reordered(final, sequence.unsorted_indices)
+
+    def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
         """Return the last layer's output at each step, and the final state of every layer and direction.
 
         `input` is `(length, batch, features)`, `(batch, length, features)` if `batch_first`, or `(length, features)`.
+        A `PackedSequence` gives a packed output, and each sequence's state at its own end.
         """
+        if isinstance(input, PackedSequence):
+            return self._run_packed(input, hx)
         self._check_input(input, 3, self.weight_ih_l0)
         swapped = self.batch_first and input.ndim == 3
-        x = widened(input.transpose(0, 1) if swapped else input)
-        if not len(x):
+        x = input.transpose(0, 1) if swapped else input
+        if not x.size(0):
             raise RuntimeError(f"{type(self).__name__} needs at least one step, but got shape {list(input.shape)}")
-        leading = (self.num_layers * len(self._suffixes(0)), *x.shape[1:-1])
-        initial = self._initial_state(hx, input, leading, self.proj_size or self.hidden_size)
-        layers = [list(map(self._weights, self._suffixes(layer))) for layer in range(self.num_layers)]
-        x, final = run_layers(self.mode, x, initial, layers, self.dropout if self.training else 0.0)
-        # PyTorch takes a plain LSTM as one op, all of whose results have the dtype of autocast.
-        is_whole = self.mode == "LSTM" and not self.proj_size and is_autocast(input)
-        dtype = modes.autocast.dtype if is_whole else self._result_dtype(input)
-        output = x.to(dtype or x.dtype)
-        return output.transpose(0, 1) if swapped else output, self._final_state(final, dtype)
+        output, final = self._run(x, self._start(hx, x))
+        return output.transpose(0, 1) if swapped else output, final
 
 
 class RNN(RNNBase):

@@ -1,15 +1,19 @@
-"""Recurrent layers, unrolled over the sequence."""
+"""Recurrent layers, as loops over the sequence."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
+from gradkiln._ops.creation import arange
 from gradkiln._ops.indexing import require
 from gradkiln._ops.pointwise import relu, sigmoid, tanh, where
 from gradkiln._ops.rearranging import stack
 from gradkiln._tensor import Tensor
+from gradkiln.ir.types import I64
 from gradkiln.nn import functional as F
+from gradkiln.nn._modules.sweeps import recur
 from gradkiln.onnx._operators.record import Translations
 
 _Direction = Literal["forward", "reverse", "bidirectional"]
@@ -36,7 +40,7 @@ def _check_lengths(lengths: Tensor, steps: int, batch: int) -> None:
     require((lengths >= 0) & (lengths <= steps), f"sequence_lens must lie between 0 and the {steps} steps of the input")
 
 
-def _unrolled(
+def _recurrence(
     cell: _Cell,
     inputs: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
     initial: Sequence[Tensor | None],
@@ -56,11 +60,10 @@ def _unrolled(
     count = 2 if direction == "bidirectional" else 1
     if w.size(0) != count:
         raise RuntimeError(f"weights of shape {list(w.shape)} do not fit the direction {direction}")
+    running, has_steps = None, x.new_full((), x.size(0), dtype=I64) > 0
     if lengths is not None:
         _check_lengths(lengths, x.size(0), x.size(1))
-    if not len(x):
-        y, final = x.new_zeros(0, count, x.size(1), r.size(2)), x.new_zeros(count, x.size(1), r.size(2))
-        return y.movedim(2, 0) if layout else y, *(final.transpose(0, layout).clone() for _ in initial)
+        running, has_steps = arange(x.size(0), device=x.device)[:, None] < lengths, (lengths > 0)[:, None]
     biases = w.new_zeros(count, 2 * w.size(1)) if biases is None else biases
     each = len(activations) // count
     sequences, finals = [], []
@@ -68,20 +71,11 @@ def _unrolled(
         functions = [_FUNCTIONS[name] for name in activations[number * each :][:each]]
         input_bias, recurrent_bias = biases[number].chunk(2)
         side = _Side(number, r[number], recurrent_bias, functions)
-        gates = F.linear(x, w[number], input_bias).unbind(0)
+        gates = F.linear(x, w[number], input_bias)
         states = [x.new_zeros(x.size(1), r.size(2)) if s is None else s[number] for s in initial]
-        outputs = {}
-        is_reversed = number == 1 or direction == "reverse"
-        for step in reversed(range(len(x))) if is_reversed else range(len(x)):
-            new = cell(side, gates[step], states)
-            if lengths is None:
-                outputs[step], states = new[0], list(new)
-            else:
-                runs = (lengths > step)[:, None]
-                outputs[step] = where(runs, new[0], 0)
-                states = [where(runs, *pair) for pair in zip(new, states, strict=True)]
-        sequences.append(stack([outputs[step] for step in range(len(x))]))
-        finals.append(states if lengths is None else [where((lengths > 0)[:, None], s, 0) for s in states])
+        outputs, final = recur(partial(cell, side), gates, states, number == 1 or direction == "reverse", running)
+        sequences.append(outputs)
+        finals.append([where(has_steps, state, 0) for state in final])
     y = stack(sequences, 1)
     return y.movedim(2, 0) if layout else y, *(stack(states, layout) for states in zip(*finals, strict=True))
 
@@ -102,7 +96,7 @@ def _rnn(
     def cell(side: _Side, gates: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
         return [side.functions[0](gates + F.linear(states[0], side.weight, side.bias))]
 
-    return _unrolled(cell, (x, w, r, biases, lengths), [hidden], activations or ["Tanh"] * len(w), direction, layout)
+    return _recurrence(cell, (x, w, r, biases, lengths), [hidden], activations or ["Tanh"] * len(w), direction, layout)
 
 
 def _gru(
@@ -129,7 +123,7 @@ def _gru(
         return [(1 - update) * candidate + update * h]
 
     names = activations or ["Sigmoid", "Tanh"] * len(w)
-    return _unrolled(cell, (x, w, r, biases, lengths), [hidden], names, direction, layout)
+    return _recurrence(cell, (x, w, r, biases, lengths), [hidden], names, direction, layout)
 
 
 def _lstm(
@@ -160,7 +154,7 @@ def _lstm(
         return [gated(output_gate, 1, c) * squash(c), c]
 
     names = activations or ["Sigmoid", "Tanh", "Tanh"] * len(w)
-    return _unrolled(cell, (x, w, r, biases, lengths), [hidden, memory], names, direction, layout)
+    return _recurrence(cell, (x, w, r, biases, lengths), [hidden, memory], names, direction, layout)
 
 
 TRANSLATIONS: Translations = {"GRU": _gru, "LSTM": _lstm, "RNN": _rnn}

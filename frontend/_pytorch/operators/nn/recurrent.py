@@ -1,4 +1,4 @@
-"""Recurrences over whole sequences, which are unrolled as those of `gradkiln.nn` are."""
+"""Recurrences over whole sequences, which become loops as those of `gradkiln.nn` do."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from gradkiln._pytorch.operators.nn.gradients import pulled_back
 from gradkiln._pytorch.operators.record import translates
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import U8
-from gradkiln.nn._modules.recurrent import run_layers, sweep
+from gradkiln.nn._modules.sweeps import run_layers, sweep
 from gradkiln.nn.functional._precision import widened
 
 # oneDNN's number for the only recurrence that PyTorch gives it.

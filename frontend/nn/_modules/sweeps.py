@@ -1,0 +1,67 @@
+"""Runs recurrences along sequences. Each sweep is a `scan`, so a trace holds one step whatever the length."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradkiln._capture.control.entry import scan
+from gradkiln._ops.arguments import promote_types
+from gradkiln._ops.pointwise import where
+from gradkiln._ops.rearranging import cat, stack
+from gradkiln._tensor import Tensor
+from gradkiln.nn import functional
+from gradkiln.nn._modules.cells import RECURRENCES, State
+
+
+def recur(
+    step: Callable[[Tensor, State], State], inputs: Tensor, state: State, reverse: bool, running: Tensor | None
+) -> tuple[Tensor, State]:
+    """Apply `step` to each of `inputs`. Return the first part of every state, and the last state.
+
+    Where the mask `running`, of steps and samples, is false, the state stays as it is and the output is 0.
+    """
+    # Under autocast a step may change the state's dtype, but a loop must carry one.
+    dtype = functools.reduce(promote_types, [part.dtype for part in state], inputs.dtype)
+
+    def trip(old: State, rows: Sequence[Tensor]) -> tuple[State, Tensor]:
+        new = step(rows[0], old)
+        output = new[0]
+        if running is not None:
+            output = where(rows[1], output, 0)
+            new = [where(rows[1], *pair) for pair in zip(new, old, strict=True)]
+        return [part.to(dtype) for part in new], output
+
+    sliced = [inputs] if running is None else [inputs, running[..., None]]
+    final, outputs = scan(trip, [part.to(dtype) for part in state], sliced, reverse=reverse)
+    return outputs, [final[0].to(outputs.dtype), *final[1:]]
+
+
+def sweep(
+    mode: str, sequence: Tensor, state: State, weights: Sequence[Any], reverse: bool, running: Tensor | None = None
+) -> tuple[Tensor, State]:
+    """Run one direction of one layer, and return its outputs and last state."""
+    w_ih, b_ih, w_hh, b_hh, w_hr = weights
+
+    def step(from_input: Tensor, state: State) -> State:
+        state = RECURRENCES[mode].step(from_input, functional.linear(state[0], w_hh, b_hh), state)
+        return state if w_hr is None else (functional.linear(state[0], w_hr), *state[1:])
+
+    # The inputs do not depend on the state, so one tall product serves every step.
+    return recur(step, functional.linear(sequence, w_ih, b_ih), state, reverse, running)
+
+
+def run_layers(
+    mode: str, x: Tensor, initial: State, layers: Sequence[Sequence[Any]], dropout: float, running: Tensor | None = None
+) -> tuple[Tensor, State]:
+    """Run layers, each given as the weights of its directions. Return the last one's outputs, and all final states."""
+    starts = zip(*(part.unbind() for part in initial), strict=True)
+    ends: list[State] = []
+    for number, directions in enumerate(layers):
+        x = functional.dropout(x, dropout, number > 0)
+        sweeps = [sweep(mode, x, next(starts), each, place == 1, running) for place, each in enumerate(directions)]
+        outputs, states = zip(*sweeps, strict=True)
+        x = cat(outputs, -1) if len(outputs) > 1 else outputs[0]
+        ends += states
+    return x, [stack(parts) for parts in zip(*ends, strict=True)]
