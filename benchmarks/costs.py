@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from unittest import mock
 
+import recurrent
 from models import gated_rnn, transformer
 from runners import OURS, in_pytorch_style
 from workload import ADAM, integers, normal, training
@@ -33,6 +34,8 @@ def _first_call(kind, count):
     if kind == "layers":
         net = transformer(T, vocab=65, context=64, width=128, heads=4, depth=count, causal=True)
         work = training(T, net, integers("x", 65, 12, 64), integers("y", 65, 12, 64), ADAM)
+    elif kind in ("LSTM", "GRU"):
+        work = recurrent.train(kind, (count, 64, 128, 2, 1), T)
     else:
         work = training(T, gated_rnn(T, 64, 128, 10), normal("x", count, 32, 64), integers("y", 10, 32), ADAM)
     call, start = in_pytorch_style(OURS, T, work), time.perf_counter()
@@ -41,19 +44,19 @@ def _first_call(kind, count):
 
 
 def compile_seconds(kind, count):
-    """Return the time to compile a training step of `count` "layers" or unrolled "steps"."""
+    """Return the time to compile a training step of `count` "layers", unrolled "steps", or steps of "LSTM" or "GRU"."""
     return in_a_new_process(_first_call, kind, count)
 
 
 def _arena_and_alive(entrant):
     from gradkiln._backend.devices import HOST
-    from gradkiln.passes import memory
+    from gradkiln.ir.arena import lifetimes
 
     T, work = entrant.load()
     with mock.patch.object(HOST, "build", wraps=HOST.build) as build:
         call = entrant.prepare(T, work)
         call(), call()
-    spans = memory.lifetimes(build.call_args.args[0])
+    spans = lifetimes(build.call_args.args[0])
     alive = (sum(b.nbytes for b, (first, last) in spans.items() if first <= born <= last) for born, _ in spans.values())
     return max((buffer.offset + buffer.nbytes for buffer in spans), default=0), max(alive, default=0)
 

@@ -26,7 +26,7 @@ from runners import OURS, OURS_CROWDED, OURS_EAGER, PEERS, TUNED, Entrant
 
 PARTS = (
     "workloads", "awkward", "modes", "compiling", "waiting", "guards", "shipping", "onnx", "traffic", "symbolic",
-    "changing", "pretrained", "autocast", "llama", "ranks",
+    "changing", "pretrained", "autocast", "llama", "recurrent", "ranks",
 )  # fmt: skip
 
 
@@ -203,6 +203,14 @@ def _llama(options):
             _row(f"`{precision}`", *(cell for a, b in pairs for cell in (f"{a:.4g}", f"{b:.4g}", f"{a / b:.2f}")))
 
 
+def _recurrent(options):
+    _speeds("recurrent", options)
+    _header("Compiling a training step", "40 steps, s", "4,000 steps, s", "Ratio")
+    for kind in ("LSTM", "GRU"):
+        short, long = (costs.compile_seconds(kind, count) for count in (40, 4000))
+        _row(kind, f"{short:.1f}", f"{long:.1f}", f"{long / short:.2f}")
+
+
 def _ranks():
     command = ["mpiexec", "-n", "2", sys.executable, Path(__file__).with_name("scaling.py")]
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
@@ -282,6 +290,8 @@ def main():
         _autocast(options)
     if "llama" in options.parts:
         _llama(options)
+    if "recurrent" in options.parts:
+        _recurrent(options)
     if "ranks" in options.parts:
         _ranks()
     if "gpu" in options.parts:

@@ -22,6 +22,8 @@ class Entrant(NamedTuple):
         """Whether the runner supports the workload."""
         if self.runner == TUNED:
             return self.suite == "awkward"
+        if self.runner == "torch.compile" and self.suite == "recurrent":
+            return False  # it leaves these layers to eager mode
         if self.runner == "jax":
             return self.suite == "workloads" and self.name.startswith("train")
         # ONNX Runtime cannot keep a cache that is written in place.

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+from gradkiln._core.tensors import as_dim
 from gradkiln._ops.creation import arange
 from gradkiln._ops.indexing import require
 from gradkiln._ops.pointwise import where
 from gradkiln._tensor import Tensor
-from gradkiln.ir.types import F16, F32, F64, I8, I16, I32, I64, U8
+from gradkiln.ir.sizes import provable
+from gradkiln.ir.types import F16, F32, F64, I8, I16, I32, I64, U8, DType
 from gradkiln.runtime.storage import CPU
 
 
@@ -19,6 +22,14 @@ def invert_permutation(permutation: Tensor | None) -> Tensor | None:
     positions = arange(permutation.numel(), dtype=permutation.dtype, device=permutation.device)
     inverse: Tensor = permutation.scatter(0, permutation, positions)
     return inverse
+
+
+def _converting(dtype: DType) -> Callable[[PackedSequence], PackedSequence]:
+    def convert(self: PackedSequence) -> PackedSequence:
+        return self.to(dtype)
+
+    convert.__doc__ = f"Convert the data to {dtype.name}."
+    return convert
 
 
 class _Fields(NamedTuple):
@@ -70,23 +81,24 @@ class PackedSequence(_Fields):
         """Whether the data is on the GPU."""
         return self.data.is_cuda
 
-
-def _conversion(dtype: Any) -> Any:
-    def convert(self: PackedSequence) -> PackedSequence:
-        return self.to(dtype)
-
-    convert.__doc__ = f"Convert the data to {dtype.name}."
-    return convert
-
-
-_CONVERSIONS = {"double": F64, "float": F32, "half": F16, "long": I64, "int": I32, "short": I16, "char": I8, "byte": U8}
-for _name, _dtype in _CONVERSIONS.items():
-    setattr(PackedSequence, _name, _conversion(_dtype))
+    double = _converting(F64)
+    float = _converting(F32)
+    half = _converting(F16)
+    long = _converting(I64)
+    int = _converting(I32)
+    short = _converting(I16)
+    char = _converting(I8)
+    byte = _converting(U8)
 
 
-def over_features(mask: Tensor, like: Tensor) -> Tensor:
-    """Give a mask of steps and samples the further axes of a padded batch."""
-    return mask[(..., *[None] * (like.ndim - 2))]
+def _lengthened(counts: Tensor, steps: int) -> Tensor:
+    """Add steps without samples. In a trace, the present number of steps may be known only when the call runs."""
+    problem = "total_length is less than the length of the longest sequence"
+    if provable(as_dim(steps) < as_dim(counts.size(0))):
+        raise ValueError(f"{problem}, which is {counts.size(0)}")
+    longest, positions = counts.new_full((), counts.size(0)), arange(steps, device=counts.device)
+    require(longest <= steps, problem)
+    return where(positions < longest, counts[positions.minimum(longest - 1)], 0)
 
 
 class Grid:
@@ -96,10 +108,7 @@ class Grid:
         self._sequence = sequence
         counts, order = sequence.batch_sizes.to(sequence.data.device), sequence.sorted_indices
         if steps is not None:
-            longest = counts.new_full((), counts.size(0))
-            require(longest <= steps, "total_length is less than the longest sequence", "ValueError")
-            positions = arange(steps, device=counts.device)
-            counts = where(positions < longest, counts[positions.minimum(longest - 1)], 0)
+            counts = _lengthened(counts, steps)
         samples = arange(counts[0] if order is None else order.size(0), device=counts.device)
         self.running: Tensor = samples < counts[:, None]
         self._rows = (counts.cumsum(0) - counts)[:, None] + samples
@@ -107,7 +116,7 @@ class Grid:
     def padded(self, padding: float = 0.0) -> Tensor:
         """Return the data as `(steps, samples, ...)`, with the longest sequence first."""
         rows = self._sequence.data[where(self.running, self._rows, 0)]
-        return where(over_features(self.running, rows), rows, rows.new_full((), padding))
+        return where(self.running[(..., *[None] * (rows.ndim - 2))], rows, rows.new_full((), padding))
 
     def packed(self, padded: Tensor) -> PackedSequence:
         """Pack another batch of the same steps and samples."""

@@ -66,7 +66,9 @@ def pack_padded_sequence(
     x, lengths = input.transpose(0, 1) if batch_first else input, as_tensor(lengths).to(I64)
     if lengths.ndim != 1 or lengths.device.type != CPU or lengths.size(0) != x.size(1):
         given = f"shape {list(lengths.shape)} on {lengths.device}"
-        raise RuntimeError(f"pack_padded_sequence needs a length on the CPU for each of {x.size(1)} samples: got {given}")
+        raise RuntimeError(
+            f"pack_padded_sequence needs a length on the CPU for each of {x.size(1)} samples: got {given}"
+        )
     if not x.numel():
         raise RuntimeError(f"pack_padded_sequence cannot pack an empty tensor, of shape {list(input.shape)}")
     require((lengths > 0) & (lengths <= x.size(0)), "each length must be at least 1, and at most the number of steps")

@@ -1,0 +1,111 @@
+"""Recurrent layers as loops, and packed sequences, against PyTorch."""
+
+import numpy as np
+import pytest
+from comparing import assert_same
+
+import gradkiln as gk
+from gradkiln import nn
+from gradkiln._capture.entry import capture_call
+from gradkiln.nn.utils import rnn
+from gradkiln.passes.pipeline import run_passes
+
+RNG = np.random.default_rng(0)
+PADDED = RNG.standard_normal((5, 3, 4), dtype=np.float32)
+
+
+def twins(torch, kind, *args, **options):
+    theirs, ours = (getattr(T.nn, kind)(*args, **options) for T in (torch, gk))
+    ours.load_state_dict({name: gk.tensor(value.numpy()) for name, value in theirs.state_dict().items()})
+    return theirs, ours
+
+
+def with_gradients(T, layer, x, results):
+    loss = sum((result * result.detach().cos()).sum() for result in results)
+    return results, T.autograd.grad(loss, [x, *layer.parameters()])
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_one_trace_trains_on_every_length(torch, kind):
+    def step(T, layer, x):
+        return with_gradients(T, layer, x, [layer(x)[0]])
+
+    theirs, ours = twins(torch, kind, 4, 3, 2, bidirectional=True)
+    compiled = gk.compile(lambda x: step(gk, ours, x), dynamic=True)
+    for length in (5, 1, 70):
+        x = RNG.standard_normal((length, 2, 4), dtype=np.float32)
+        expected = step(torch, theirs, torch.tensor(x, requires_grad=True))
+        assert_same(compiled(gk.tensor(x, requires_grad=True)), expected)
+    assert compiled.traces == 1
+
+
+def test_a_long_sequence_makes_no_larger_program_than_a_short_one():
+    layer = nn.LSTM(4, 3, 2)
+
+    def nodes(length):
+        graph = capture_call(lambda x: layer(x)[0].sum().backward(), (gk.ones(length, 2, 4),)).graph
+        return sum(node.op.is_control for node in run_passes(graph).nodes), len(list(graph.walk()))
+
+    assert nodes(4000) == nodes(40)
+    assert nodes(40)[0] == 4
+
+
+def test_a_compiled_layer_has_second_derivatives(torch):
+    def penalty(T, layer, x):
+        (slope,) = T.autograd.grad(layer(x)[0].square().sum(), x, create_graph=True)
+        return T.autograd.grad(slope.square().sum(), list(layer.parameters()))
+
+    theirs, ours = twins(torch, "GRU", 4, 3)
+    expected = penalty(torch, theirs, torch.tensor(PADDED, requires_grad=True))
+    assert_same(gk.compile(lambda x: penalty(gk, ours, x))(gk.tensor(PADDED, requires_grad=True)), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "lengths"),
+    [("LSTM", {"bidirectional": True, "num_layers": 2}, [2, 4, 1]), ("GRU", {}, [5, 3, 3])],
+)
+def test_packed_sequences_end_at_their_own_lengths(torch, jit, kind, options, lengths):
+    def step(T, layer, x, lengths):
+        functions, is_sorted = T.nn.utils.rnn, kind == "GRU"
+        start = T.arange(9.0).view(1, 3, 3) / 9 if is_sorted else None
+        packed, final = layer(functions.pack_padded_sequence(x, lengths, enforce_sorted=is_sorted), start)
+        padded, found = functions.pad_packed_sequence(packed, True, -1.0, total_length=6)
+        return with_gradients(T, layer, x, [packed.data, padded, *final]), found, packed.batch_sizes
+
+    theirs, ours = twins(torch, kind, 4, 3, **options)
+    run = jit(lambda x, lengths: step(gk, ours, x, lengths))
+    for each in (lengths, [1, 1, 1]):
+        expected = step(torch, theirs, torch.tensor(PADDED, requires_grad=True), torch.tensor(each))
+        assert_same(run(gk.tensor(PADDED, requires_grad=True), gk.tensor(each)), expected)
+
+
+def test_a_packed_sequence_may_be_an_argument_and_a_result(torch):
+    theirs, ours = twins(torch, "LSTM", 4, 3)
+    expected = theirs(torch.nn.utils.rnn.pack_padded_sequence(torch.tensor(PADDED), [3, 5, 2], enforce_sorted=False))
+    found = gk.compile(ours)(rnn.pack_padded_sequence(gk.tensor(PADDED), [3, 5, 2], enforce_sorted=False))
+    assert isinstance(found[0], rnn.PackedSequence)
+    assert_same((tuple(found[0]), found[1]), (tuple(expected[0]), expected[1]))
+
+
+def test_lists_of_sequences_are_packed_and_unpacked(torch):
+    def round_trip(T):
+        functions = T.nn.utils.rnn
+        sequences = [T.arange(2 * length).view(length, 2) + 10 * length for length in (1, 3, 2)]
+        packed = functions.pack_sequence(sequences, enforce_sorted=False)
+        return tuple(packed), packed.double().data, functions.unpack_sequence(packed)
+
+    assert_same(round_trip(gk), round_trip(torch))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "problem"),
+    [([3, 2, 0], "at least 1"), ([6, 2, 1], "at most the number of steps"), ([1, 2, 3], "decreasing"), ([2], "each of 3")],
+)
+def test_lengths_that_do_not_fit_are_refused(jit, lengths, problem):
+    with pytest.raises(RuntimeError, match=problem):
+        jit(rnn.pack_padded_sequence)(gk.tensor(PADDED), gk.tensor(lengths))
+
+
+def test_a_total_length_cannot_cut_a_sequence():
+    with pytest.raises(ValueError, match="total_length is less than the length of the longest sequence, which is 4"):
+        rnn.pad_packed_sequence(rnn.pack_padded_sequence(gk.tensor(PADDED), [4, 2, 1]), total_length=3)
