@@ -36,7 +36,7 @@ def test_one_trace_trains_on_every_length(torch, kind):
         x = RNG.standard_normal((length, 2, 4), dtype=np.float32)
         expected = step(torch, theirs, torch.tensor(x, requires_grad=True))
         assert_same(compiled(gk.tensor(x, requires_grad=True)), expected)
-    assert compiled.traces == 1
+    assert len(gk.debug.explain(compiled).traces) == 1
 
 
 def test_a_long_sequence_makes_no_larger_program_than_a_short_one():

@@ -198,14 +198,12 @@ RECURRENT = [
     layer("RNNCell", 3, 2, False, "relu")(X),
     layer("GRUCell", 3, 2)(X[0], floats(2)).varying(". ."),
     layer("LSTMCell", 3, 2)(X, (floats(4, 2), chances(4, 2))),
-    layer("RNN", 4, 3, 2, dropout=0.5)(STEPS, floats(2, 2, 3)).varying(".n. .n."),
-    layer("GRU", 4, 3, bias=False, batch_first=True, bidirectional=True)(STEPS).varying("n.."),
+    layer("RNN", 4, 3, 2, dropout=0.5)(STEPS, floats(2, 2, 3)).varying("ln. .n."),
+    layer("GRU", 4, 3, bias=False, batch_first=True, bidirectional=True)(STEPS).varying("nl."),
     layer("LSTM", 4, 3, 2, bidirectional=True, proj_size=2)(STEPS[:2], (floats(4, 2, 2), floats(4, 2, 3))).varying(
         ".n. .n. .n."
     ),
-    layer("LSTM", 4, 3, batch_first=True)(STEPS[:, 0], (floats(1, 3), chances(1, 3))).varying(
-        "l. .. ..", "the steps are unrolled"
-    ),
+    layer("LSTM", 4, 3, batch_first=True)(STEPS[:, 0], (floats(1, 3), chances(1, 3))).varying("l. .. .."),
 ]
 ATTENTION = [
     function("scaled_dot_product_attention", IMAGES, floats(2, 2, 5, 2), chances(2, 2, 5, 3), enable_gqa=True).varying(
