@@ -7,7 +7,7 @@ from collections.abc import Callable
 from gradkiln.ir.graph import Graph
 from gradkiln.passes.alias import alias, alias_body
 from gradkiln.passes.control.bodies import with_bodies
-from gradkiln.passes.fuse import fuse
+from gradkiln.passes.fuse import fuse, fuse_body
 from gradkiln.passes.inline import inline
 from gradkiln.passes.memory import memory
 from gradkiln.passes.recognise import recognise
@@ -19,7 +19,7 @@ PASSES: dict[str, Callable[[Graph], Graph]] = {
     "zero-init": with_bodies(lambda graph: zero_init(inline(graph))),
     "recognise": with_bodies(recognise),
     "simplify": simplify,
-    "fuse": with_bodies(fuse),
+    "fuse": with_bodies(fuse, fuse_body),
     "alias": with_bodies(alias, alias_body),
     "memory": with_bodies(memory),
 }

@@ -47,3 +47,18 @@ def fuse(graph: Graph) -> Graph:
         zip((builder.symbols[v].value for v in graph.writes), finals[len(graph.outputs) :], strict=True)
     )
     return fused
+
+
+def fuse_body(body: Graph) -> Graph:
+    """Fuse, with a copy of each output that is also an input or another result. Those that `alias` adds cannot fuse."""
+    builder = Builder(body)
+    builder.translate()
+    graph = builder.finish()
+    taken = {*graph.inputs, *(value.source()[0] for value in graph.writes.values())}
+    for position, value in enumerate(graph.outputs):
+        root = value.source()[0]
+        if root in taken and not value.type.is_empty:
+            graph.location = value.location
+            graph.outputs[position] = Symbol(builder, value).apply("copy", why="each output has its own memory").value
+        taken.add(root)
+    return fuse(graph)

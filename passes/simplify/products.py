@@ -13,6 +13,7 @@ from gradkiln.ir.ops.decoding import has_whole_words
 from gradkiln.ir.ops.products import PANEL_WIDTHS, accumulator_of, as_columns, as_rows, is_in_words, panel_width
 from gradkiln.ir.sizes import Dim, exact_quotient, is_symbolic, possible, provable, upper_bound
 from gradkiln.ir.sizes.estimates import typical
+from gradkiln.ir.types import F32
 from gradkiln.passes.simplify import split_k
 from gradkiln.passes.simplify.interning import is_interned
 from gradkiln.passes.simplify.movement import source_of
@@ -22,6 +23,8 @@ from gradkiln.passes.simplify.words import word_product
 # With fewer columns, most lanes of a register tile would idle.
 _FEWEST_COLUMNS = 4
 _LONG_SUM = 128
+# Up to these, adding up the lanes of each sum is a large part of a product with one row, which memory does not bound.
+_SHORT_SUM, _CACHED_ELEMENTS = 256, 1 << 18
 # With so few rows, packing costs about as much as multiplying.
 _FEW_ROWS = 32
 # Laying out a copy costs about as much as packing twice.
@@ -48,6 +51,9 @@ def simpler_contraction(a: Symbol, b: Symbol, *, depth: int) -> Symbol | None:
         return b.contract(a, depth)
     # Words repay even one row: a reduction would have to widen each of their terms.
     has_rows = rows > 1 or (a.dtype.itemsize == 1 and is_in_words(a.dtype, b.dtype) and b.is_constant)
+    # So does a small constant with short sums: in panels, no sum is spread over the lanes of a vector.
+    is_small = terms <= _SHORT_SUM and terms * columns <= _CACHED_ELEMENTS
+    has_rows |= b.is_constant and b.dtype is F32 and is_small and panel_width(columns) in PANEL_WIDTHS
     if has_rows and terms > 1 and columns >= _FEWEST_COLUMNS and last_of_a == 1 and possible(last_of_b > 1):
         return None
     # Little or nothing is reused, and a reduction reads each operand once.

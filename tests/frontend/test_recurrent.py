@@ -99,7 +99,12 @@ def test_lists_of_sequences_are_packed_and_unpacked(torch):
 
 @pytest.mark.parametrize(
     ("lengths", "problem"),
-    [([3, 2, 0], "at least 1"), ([6, 2, 1], "at most the number of steps"), ([1, 2, 3], "decreasing"), ([2], "each of 3")],
+    [
+        ([3, 2, 0], "at least 1"),
+        ([6, 2, 1], "at most the number of steps"),
+        ([1, 2, 3], "decreasing"),
+        ([2], "each of 3"),
+    ],
 )
 def test_lengths_that_do_not_fit_are_refused(jit, lengths, problem):
     with pytest.raises(RuntimeError, match=problem):

@@ -44,8 +44,11 @@ class _Scope:
         return [self.rng.choice([x.transposed(), x.flip(0), x.narrow(0, 1, 1).broadcast(SHAPE)])]
 
     def update(self):
-        row = dense(SHAPE).sliced(0, self.rng.randrange(4), 1)
-        return [self.pick().apply("update", self.pick().narrow(0, 2, 1), layout=row)]
+        x = self.pick()
+        for _ in range(self.rng.randint(1, 3)):
+            row = dense(SHAPE).sliced(0, self.rng.randrange(4), 1)
+            x = x.apply("update", self.pick().narrow(0, self.rng.randrange(4), 1), layout=row)
+        return [x]
 
     def source(self):
         data = np.float32([self.rng.uniform(-1, 1) for _ in range(16)]).reshape(SHAPE)
