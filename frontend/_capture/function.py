@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from gradkiln._capture.cache import TraceCache, counters
+from gradkiln._capture.control.unrolling import unrolling_if_needed
 from gradkiln._capture.first_call import FirstCall, argument_types
 from gradkiln._capture.guarding.miss import Miss
 from gradkiln._capture.recording.dynamism import Dynamism, NumbersFirst
@@ -80,7 +81,7 @@ class CompiledFunction:
         # Imported here so that `import gradkiln` loads no tracer.
         from gradkiln._capture.capture import Capture
 
-        return Capture((self.__wrapped__, args, kwargs), self._freeze, _Backward, dynamism)
+        return unrolling_if_needed(lambda: Capture((self.__wrapped__, args, kwargs), self._freeze, _Backward, dynamism))
 
 
 class _Backward(CompiledFunction):

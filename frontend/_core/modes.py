@@ -236,6 +236,8 @@ class _Modes(threading.local):
     outer_autocasts: tuple[Autocast, ...] = ()
     # The top of the stack of traces. None is eager mode, which may also interrupt a trace for a while.
     trace: Tracer | None = None
+    # Whether a trace takes each `scan` trip by trip.
+    unrolls_scans: bool = False
     # Where new tensors lie.
     device: str = CPU
     locator: Locator | None = None

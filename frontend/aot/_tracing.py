@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from gradkiln._capture.control.unrolling import unrolling_if_needed
 from gradkiln._capture.guarding.watched import WatchedTrace
 from gradkiln._capture.recording.scalars import SymbolicScalar
 from gradkiln._capture.recording.trace import Shadow
@@ -99,12 +100,7 @@ class TracedCall:
 
     def __init__(self, spec: EntrySpec, undo: contextlib.ExitStack) -> None:
         self.spec = spec
-        self.trace = WatchedTrace()
-        self.trace.scalars.has_python = False
-        undo.callback(self.trace.uninstall)
-        # The shape of each input, in the symbols as they were declared.
-        self.shapes = spec.varying.declare(self.trace.sizes.scope)
-        result = self.trace.run(spec.function, self._symbolic_arguments(), {})
+        result = unrolling_if_needed(lambda: self._record(undo))
         self.changes = self.trace.changes
         if self.trace.placement or any(getattr(x, "is_cuda", False) for x in spec.originals):
             self.refuse("it uses CUDA tensors; export it from the CPU, with a target such as 'sm_80'")
@@ -124,6 +120,18 @@ class TracedCall:
                 self.refuse(f"{problem}, and would keep the example's result")
         with self.trace.sizes.scope:
             self._check_arguments()
+
+    def _record(self, undo: contextlib.ExitStack) -> Any:
+        """Make the trace, and return the call's result. One that fails leaves no state behind."""
+        self.trace = WatchedTrace()
+        self.trace.scalars.has_python = False
+        with contextlib.ExitStack() as created:
+            created.callback(self.trace.uninstall)
+            # The shape of each input, in the symbols as they were declared.
+            self.shapes = self.spec.varying.declare(self.trace.sizes.scope)
+            result = self.trace.run(self.spec.function, self._symbolic_arguments(), {})
+            undo.push(created.pop_all())
+        return result
 
     def _symbolic_arguments(self) -> list[Any]:
         """Give the example tensors their symbolic shapes, and put symbolic scalars for the integers that vary."""

@@ -37,7 +37,7 @@ def _invariant_nodes(body: Graph, varying: Collection[Value], *, with_work: bool
     for node in reversed(body.nodes):
         if node not in invariant or not bases.isdisjoint(node.outputs):
             bases.update(base.source()[0] for base in node.bases)
-    return search(bases)
+    return search({base for base in bases if not base.traits.is_free})
 
 
 class _Mover:

@@ -58,6 +58,8 @@ def test_a_compiled_layer_has_second_derivatives(torch):
     theirs, ours = twins(torch, "GRU", 4, 3)
     expected = penalty(torch, theirs, torch.tensor(PADDED, requires_grad=True))
     assert_same(gk.compile(lambda x: penalty(gk, ours, x))(gk.tensor(PADDED, requires_grad=True)), expected)
+    exported = gk.aot.export(lambda x: penalty(gk, ours, x.detach().requires_grad_()), (gk.tensor(PADDED),))
+    assert_same(exported(gk.tensor(PADDED)), expected)
 
 
 @pytest.mark.parametrize(

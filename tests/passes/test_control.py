@@ -30,6 +30,7 @@ def test_each_pass_keeps_the_meaning_of_a_random_graph(seed):
         graph = parse_graph(format_graph(graph))
         np.testing.assert_allclose(outcome(graph, inputs), expected, rtol=1e-3, atol=1e-4)
     check_plan(graph)
+    assert not [node for node in graph.walk() if node.op.is_constant and node not in graph.nodes]
 
 
 def bodies(graph):

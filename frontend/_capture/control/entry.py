@@ -188,7 +188,7 @@ def scan(
             _disagree(f"the output of scan() changes its type: it is {output_trees[0]} at first, and then {tree}")
         return _next_carry(returned[0], carry_tree, "scan"), outputs
 
-    if modes.trace is None:
+    if modes.trace is None or (modes.unrolls_scans and holds(shape_of(sliced[0])[0] > 0)):
         carry, stacks = _scan_eagerly(step, carry, sliced, reverse)
     else:
         from gradkiln._capture.control.loops import trace_scan

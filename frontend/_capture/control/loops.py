@@ -13,8 +13,10 @@ from typing import NamedTuple
 from gradkiln._capture.control.closing import Carried, Sliced, Traced, add_node, running_trace
 from gradkiln._capture.control.grads import LoopGrads
 from gradkiln._capture.control.tapes import BodyTape, add_history, begin_vjp, key_of, resume
+from gradkiln._capture.control.unrolling import NeedsUnrolling
 from gradkiln._capture.recording.body import Body
 from gradkiln._core.impl import ViewBase
+from gradkiln._core.modes import modes
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tape import TapeNode
 from gradkiln._tensor import Tensor
@@ -205,6 +207,8 @@ def _zeros(type: TensorType, like: Value) -> Value:
 
 
 def _gradient(step: Backward) -> list[Operand | None]:
+    if modes.grad_enabled and not modes.unrolls_scans:
+        raise NeedsUnrolling("create_graph=True can pass through a scan() only if the whole call is traced again")
     grads, saved = begin_vjp(step, "scan")
     (tape,), plan = step.attrs["tapes"], step.attrs["plan"]
     slots, some = plan.slots, next(filter(None, grads))
