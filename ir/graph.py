@@ -163,6 +163,11 @@ class Node:
         return self.inputs[: self.attrs["carried"] if self.op.is_control else int(self.op.overwrites_base)]
 
     @property
+    def widens(self) -> bool:
+        """Whether the node only decodes narrow data, which its reader may do in registers."""
+        return self.op is OPS["dequantize"] or (self.op is OPS["cast"] and self.inputs[0].type.dtype.is_narrow)
+
+    @property
     def has_effect(self) -> bool:
         """Whether the node, or any within it, does more than give results."""
         return self.op.is_effect or any(node.has_effect for graph in self.subgraphs.values() for node in graph.nodes)

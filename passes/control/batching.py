@@ -20,42 +20,45 @@ from gradkiln.ir.layout import Layout, is_reshape
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.sizes import Dim
 from gradkiln.ir.sizes.estimates import typical
-from gradkiln.passes.control.bodies import Control, has_control
-from gradkiln.passes.control.pruning import prune
+from gradkiln.passes.control.bodies import Control, rewrite_controls
 
-_ADD, _MATMUL, _SCAN, _SUM = OPS["add"], OPS["matmul"], OPS["scan"], OPS["sum"]
+_ADD, _CAST, _MATMUL, _SCAN, _SUM = (OPS[name] for name in ("add", "cast", "matmul", "scan", "sum"))
 # With more rows, a trip's own product uses the weights well enough.
 _FEW_ROWS = 64
 
 
 class _Viewed(NamedTuple):
-    """A value of a body, as the views through which it shows its `root`, from the root on."""
+    """A value of a body, as the `steps` that make it from its `root`. They are views, and perhaps casts."""
 
     root: Value
-    layouts: list[Layout]
+    steps: list[Node]
 
     @staticmethod
-    def of(value: Value) -> _Viewed:
-        layouts = []
-        while value.traits.is_view:
-            value, layout = value.source()
-            layouts.append(layout)
-        return _Viewed(value, layouts[::-1])
+    def of(value: Value, *, through_casts: bool = False) -> _Viewed:
+        steps = []
+        while (node := value.node) and (node.op.is_view or (through_casts and node.op is _CAST)):
+            value = node.inputs[0]
+            steps.append(node)
+        return _Viewed(value, steps[::-1])
 
     @property
     def is_reshape(self) -> bool:
-        return all(is_reshape(layout, self.root.type.numel) for layout in self.layouts)
+        return all(node.op.is_view and is_reshape(node.attrs["layout"], self.root.type.numel) for node in self.steps)
 
     def on(self, x: Symbol) -> Symbol:
-        """Apply the views to something like the root."""
-        return functools.reduce(Symbol.view, self.layouts, x)
+        """Apply the steps to something like the root."""
+        for node in self.steps:
+            x = x.apply(node.op.name, **node.attrs)
+        return x
 
     def on_each(self, stack: Symbol) -> Symbol:
-        """Apply the views to each row of a stack of such roots."""
-        row = self.root.type.numel
-        for shape, strides, offset in self.layouts:
-            stack = stack.view(Layout((stack.shape[0], *shape), (row, *strides), offset))
-            row = Layout(shape, strides).numel
+        """Apply the steps to each row of a stack of such roots."""
+        for node in self.steps:
+            if node.op.is_view:
+                (shape, strides, offset), row = node.attrs["layout"], node.inputs[0].type.numel
+                stack = stack.view(Layout((stack.shape[0], *shape), (row, *strides), offset))
+            else:
+                stack = stack.cast(node.types[0].dtype)
         return stack
 
 
@@ -72,7 +75,8 @@ def _tall_product(stack: Symbol, weight: Symbol) -> Symbol:
 def _matrices(node: Node | None) -> tuple[_Viewed, _Viewed] | None:
     if not node or node.op is not _MATMUL or len(node.types[0].shape) != 2:
         return None
-    return _Viewed.of(node.inputs[0]), _Viewed.of(node.inputs[1])
+    # Under autocast the factors are rounded and widened again.
+    return _Viewed.of(node.inputs[0], through_casts=True), _Viewed.of(node.inputs[1], through_casts=True)
 
 
 class _Batcher:
@@ -160,7 +164,7 @@ class _Batcher:
     def _long_sum(self, term: _Viewed) -> Callable[[], Symbol] | None:
         """Return how to take a sum over all trips too, if its operand is stacked anyway."""
         node = term.root.node
-        if not node or node.op is not _SUM or not self._is_stacked(x := _Viewed.of(node.inputs[0])):
+        if not node or node.op is not _SUM or not self._is_stacked(x := _Viewed.of(node.inputs[0], through_casts=True)):
             return None
         axes = [0, *(axis + 1 for axis in node.attrs["axes"])]
         return lambda: term.on(self._stack(x).sum(axes).reshape(term.root.type.shape))
@@ -213,23 +217,19 @@ def _plus(terms: Sequence[Callable[[], Symbol]], start: Symbol) -> Symbol:
     return functools.reduce(operator.add, (term() for term in terms), start)
 
 
+def _batched(builder: Builder, control: Control) -> Sequence[Symbol]:
+    # A size that a trip defines means nothing outside it.
+    if control.op is not _SCAN or control.bodies["body"].defined_symbols():
+        return control.emit(builder)
+    batcher, location = _Batcher(builder, control), builder.graph.location
+    rows = batcher.take_products_before()
+    for position in range(len(batcher.body.outputs)):
+        batcher.take_product_after(position)
+    batcher.take_sums_after()
+    builder.graph.location = location
+    return batcher.emit(rows)
+
+
 def batch_scans(graph: Graph) -> Graph:
-    """Return `graph` with products outside its own scans, where that is faster."""
-    if not has_control(graph):
-        return graph
-    builder = Builder(graph)
-
-    def rule(node: Node, operands: list[Symbol]) -> list[Symbol] | None:
-        # A size that a trip defines means nothing outside it.
-        if node.op is not _SCAN or node.attrs["body"].defined_symbols():
-            return None
-        batcher = _Batcher(builder, Control.of(node, operands))
-        rows = batcher.take_products_before()
-        for position in range(len(batcher.body.outputs)):
-            batcher.take_product_after(position)
-        batcher.take_sums_after()
-        builder.graph.location = node.location
-        return batcher.emit(rows)
-
-    builder.translate(rule)
-    return prune(builder.finish())
+    """Return `graph` with products outside its own scans, where that is faster. It leaves dead code."""
+    return rewrite_controls(graph, _batched)

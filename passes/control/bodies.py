@@ -63,20 +63,23 @@ def has_control(graph: Graph) -> bool:
     return any(node.op.is_control for node in graph.nodes)
 
 
+def rewrite_controls(
+    graph: Graph, rule: Callable[[Builder, Control], Sequence[Symbol]], *, keeps_plan: bool = False
+) -> Graph:
+    """Put what `rule` emits in the place of each of the graph's own branches and loops."""
+    if not has_control(graph):
+        return graph
+    builder = Builder(graph)
+    builder.translate(lambda node, operands: rule(builder, Control.of(node, operands)) if node.op.is_control else None)
+    if keeps_plan:
+        builder.keep_plan()
+    return builder.finish()
+
+
 def with_bodies(run: Pass, run_on_body: Pass | None = None) -> Pass:
     """Return a pass that is `run` on a graph, and then on every body within it, unless bodies have their own."""
 
-    def whole(graph: Graph) -> Graph:
-        graph = run(graph)
-        if not has_control(graph):
-            return graph
-        builder, inner = Builder(graph), with_bodies(run_on_body or run)
+    def rule(builder: Builder, control: Control) -> Sequence[Symbol]:
+        return control.with_bodies(with_bodies(run_on_body or run), builder.old).emit(builder)
 
-        def rule(node: Node, operands: list[Symbol]) -> Sequence[Symbol] | None:
-            return Control.of(node, operands).with_bodies(inner, graph).emit(builder) if node.op.is_control else None
-
-        builder.translate(rule)
-        builder.keep_plan()
-        return builder.finish()
-
-    return whole
+    return lambda graph: rewrite_controls(run(graph), rule, keeps_plan=True)

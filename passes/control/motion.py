@@ -6,11 +6,11 @@ from outside, a view or a fill is made again there, so that kernels can fuse it.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import replace
 
 from gradkiln.ir.graph import Builder, Graph, Node, Symbol, Value
-from gradkiln.passes.control.bodies import Control
+from gradkiln.passes.control.bodies import Control, rewrite_controls
 
 
 def _invariant_nodes(body: Graph, varying: Collection[Value], *, with_work: bool) -> set[Node]:
@@ -41,13 +41,16 @@ def _invariant_nodes(body: Graph, varying: Collection[Value], *, with_work: bool
 
 
 class _Mover:
-    """Builds one body anew. Its `captures` are inputs, by the values outside that they stand for."""
+    """Builds one body anew. Its `captures` are inputs, by the values outside that they stand for.
 
-    def __init__(self, outer: Builder, control: Control, body: Graph, *, holds_constants: bool) -> None:
+    `is_repeated` tells which nodes outside are made again inside.
+    """
+
+    def __init__(self, outer: Builder, control: Control, body: Graph, is_repeated: Callable[[Node], bool]) -> None:
         own = body.inputs[: len(control.carried) + len(control.sliced)]
         self.outer = outer
         self.body = body
-        self.holds_constants = holds_constants
+        self.is_repeated = is_repeated
         self.inner = Builder(Graph(own))
         self.outside = dict(zip(body.inputs[len(own) :], control.captured, strict=True))
         self.captures: dict[Value, Value] = {}
@@ -57,7 +60,7 @@ class _Mover:
         """Return, inside, a value of the graph outside."""
         if value not in self._brought:
             node = value.node
-            if node and node.op.is_free and (self.holds_constants or not node.op.is_constant):
+            if node and self.is_repeated(node):
                 (self._brought[value],) = self.inner.emit(node.op, list(map(self._bring, node.inputs)), node.attrs)
             else:
                 self.captures[value] = Value(value.type, name=value.name)
@@ -86,10 +89,8 @@ class _Mover:
         return graph
 
 
-def _moved(outer: Builder, control: Control, *, holds_constants: bool, with_work: bool) -> Control:
-    movers = {
-        name: _Mover(outer, control, body, holds_constants=holds_constants) for name, body in control.bodies.items()
-    }
+def _moved(outer: Builder, control: Control, is_repeated: Callable[[Node], bool], *, with_work: bool) -> Control:
+    movers = {name: _Mover(outer, control, body, is_repeated) for name, body in control.bodies.items()}
     bodies = {name: mover.move(with_work=with_work) for name, mover in movers.items()}
     captured = list(dict.fromkeys(value for mover in movers.values() for value in mover.captures))
     for name, mover in movers.items():
@@ -99,9 +100,18 @@ def _moved(outer: Builder, control: Control, *, holds_constants: bool, with_work
 
 def sink(outer: Builder, control: Control) -> Control:
     """Give each body the views, fills and constants that it captured, so that its rewrites can see them."""
-    return _moved(outer, control, holds_constants=True, with_work=False)
+    return _moved(outer, control, lambda node: node.op.is_free, with_work=False)
 
 
 def hoist(outer: Builder, control: Control) -> Control:
     """Take all constants out of the bodies, and out of a loop all that does not vary. No such op can fail."""
-    return _moved(outer, control, holds_constants=False, with_work=control.is_loop)
+    return _moved(outer, control, lambda node: node.op.is_free and not node.op.is_constant, with_work=control.is_loop)
+
+
+def sink_decoding(graph: Graph) -> Graph:
+    """Give bodies the narrow data in place of the widened weights that they capture, so that products can read it."""
+
+    def rule(outer: Builder, control: Control) -> Sequence[Symbol]:
+        return _moved(outer, control, lambda node: node.op.is_free or node.widens, with_work=False).emit(outer)
+
+    return rewrite_controls(graph, rule)

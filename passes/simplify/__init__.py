@@ -15,8 +15,8 @@ from functools import partial
 from gradkiln.ir.graph import Graph, Node, Symbol, Value
 from gradkiln.ir.ops import OPS
 from gradkiln.passes.control.batching import batch_scans
-from gradkiln.passes.control.bodies import Control, with_bodies
-from gradkiln.passes.control.motion import hoist, sink
+from gradkiln.passes.control.bodies import Control, has_control, with_bodies
+from gradkiln.passes.control.motion import hoist, sink, sink_decoding
 from gradkiln.passes.control.pruning import prune
 from gradkiln.passes.control.straightening import straightened
 from gradkiln.passes.simplify.absorbing import Absorber
@@ -90,5 +90,8 @@ def _laid_out(graph: Graph, invariant: Container[Value], slabs: Slabs) -> Graph:
 
 def simplify(graph: Graph) -> Graph:
     """Return an equivalent graph of fewer and simpler nodes. Bodies are left without constants, which they capture."""
-    graph = _decomposed(with_bodies(batch_scans)(prune(graph)))
+    graph = prune(graph)
+    if has_control(graph):
+        graph = prune(with_bodies(lambda each: sink_decoding(batch_scans(each)))(graph))
+    graph = _decomposed(graph)
     return _laid_out(without_unread_rows(prune(graph)), (), Slabs())

@@ -50,7 +50,7 @@ def test_a_long_sequence_makes_no_larger_program_than_a_short_one():
     assert nodes(40)[0] == 4
 
 
-def test_a_compiled_layer_has_second_derivatives(torch):
+def test_a_compiled_layer_has_second_derivatives(torch, tmp_path):
     def penalty(T, layer, x):
         (slope,) = T.autograd.grad(layer(x)[0].square().sum(), x, create_graph=True)
         return T.autograd.grad(slope.square().sum(), list(layer.parameters()))
@@ -58,8 +58,8 @@ def test_a_compiled_layer_has_second_derivatives(torch):
     theirs, ours = twins(torch, "GRU", 4, 3)
     expected = penalty(torch, theirs, torch.tensor(PADDED, requires_grad=True))
     assert_same(gk.compile(lambda x: penalty(gk, ours, x))(gk.tensor(PADDED, requires_grad=True)), expected)
-    exported = gk.aot.export(lambda x: penalty(gk, ours, x.detach().requires_grad_()), (gk.tensor(PADDED),))
-    assert_same(exported(gk.tensor(PADDED)), expected)
+    gk.aot.export(lambda x: penalty(gk, ours, x.detach().requires_grad_()), (gk.tensor(PADDED),), tmp_path / "a.gk")
+    assert_same(gk.aot.load(tmp_path / "a.gk")(gk.tensor(PADDED)), expected)
 
 
 @pytest.mark.parametrize(

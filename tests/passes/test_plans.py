@@ -12,8 +12,8 @@ from gradkiln._capture.recording import trace
 from gradkiln.codegen.loops.lowering import lower
 
 
-def step_of(model):
-    optimizer = gk.optim.Adam(model.parameters())
+def step_of(model, owner=None):
+    optimizer = gk.optim.Adam((owner or model).parameters())
 
     def step(x):
         optimizer.zero_grad()
@@ -41,12 +41,25 @@ def recurrent(steps):
     return Last(32, 64), gk.ones(steps, 8, 32)
 
 
+def unrolled(steps):
+    class Last(nn.LSTM):
+        def forward(self, x):
+            h = c = x.new_zeros(8, 64)
+            for gates in F.linear(x, self.weight_ih_l0, self.bias_ih_l0):
+                i, f, g, o = (gates + F.linear(h, self.weight_hh_l0, self.bias_hh_l0)).chunk(4, 1)
+                c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+                h = o.sigmoid() * c.tanh()
+            return h
+
+    return Last(32, 64), gk.ones(steps, 8, 32)
+
+
 def training(make, size):
     model, x = make(size)
     return plan(step_of(model), x)
 
 
-@pytest.mark.parametrize("make", [transformer, cnn, recurrent])
+@pytest.mark.parametrize("make", [transformer, cnn, unrolled])
 def test_the_arena_is_within_15_percent_of_the_bytes_alive(make):
     graph, spans = training(make, 6), {}
     for value, (born, dead) in lifetimes(graph).items():
@@ -56,7 +69,7 @@ def test_the_arena_is_within_15_percent_of_the_bytes_alive(make):
     assert alive <= arena_bytes(graph) <= 1.15 * alive
 
 
-@pytest.mark.parametrize("make", [transformer, cnn, recurrent])
+@pytest.mark.parametrize("make", [transformer, cnn, unrolled])
 def test_more_layers_or_steps_need_hardly_any_more_code(make):
     few, many = (len({launch.kernel for launch in lower(training(make, size))}) for size in (4, 8))
     assert many <= few + 4
@@ -77,8 +90,21 @@ def test_the_memory_of_attention_is_linear_in_length(hiding):
 
 
 def test_an_unrolled_loop_has_one_product_for_each_weight_gradient():
-    few, many = (ops(training(recurrent, steps)).count("contract") for steps in (4, 12))
+    few, many = (ops(training(unrolled, steps)).count("contract") for steps in (4, 12))
     assert many - few == 2 * 8
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_a_recurrent_layer_has_one_product_in_each_loop(is_mixed):
+    model, x = recurrent(6)
+    graph = plan(step_of(gk.autocast("cpu", enabled=is_mixed)(model), model), x)
+    assert [ops(node.attrs["body"]).count("contract") for node in graph.nodes if node.subgraphs] == [1, 1]
+
+
+def test_a_loop_reads_quantised_weights_as_they_are():
+    model, x = recurrent(6)
+    (loop,) = (node for node in plan(gk.quantize(model, "int8"), x).nodes if node.subgraphs)
+    assert "decoding_contract" in ops(loop.attrs["body"])
 
 
 def test_a_weight_is_updated_by_the_kernel_that_finds_its_gradient():

@@ -53,10 +53,7 @@ def is_free(value: Value) -> bool:
 
     That goes for widened data too: its reader decodes it in registers, and to keep it would be to store it wide.
     """
-    if (node := value.node) is None:
-        return False
-    is_widened = node.op is OPS["dequantize"] or (node.op is OPS["cast"] and node.inputs[0].type.dtype.is_narrow)
-    return node.op.is_free or is_widened
+    return value.node is not None and (value.node.op.is_free or value.node.widens)
 
 
 def ancestry(value: Value, known: Container[Value], is_repeated: Callable[[Value], bool]) -> Iterator[Value]:
