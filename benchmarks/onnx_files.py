@@ -62,7 +62,21 @@ def _resnet18(folder):
     return str(folder / "resnet18.onnx"), work.inputs, []
 
 
-MODELS = {"all-MiniLM-L6-v2, 1 x 128 tokens": _minilm, "ResNet-18 from PyTorch, one image": _resnet18}
+def _piper(folder):
+    """The artifact serves any length. The noise is off, so that both runners make the same sound."""
+    from huggingface_hub import hf_hub_download
+
+    path = hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    ids = np.zeros((1, 121), np.int64)
+    ids[0, 1::2] = 14 + integers("x", 24, 60)
+    return path, (ids, np.int64([121]), np.float32([0, 1, 0])), ["--dim", "batch_size=1"]
+
+
+MODELS = {
+    "all-MiniLM-L6-v2, 1 x 128 tokens": _minilm,
+    "ResNet-18 from PyTorch, one image": _resnet18,
+    "Piper voice, 60 phonemes": _piper,
+}
 
 
 def entrants(name, folder):

@@ -26,8 +26,16 @@ def load_model(target: str) -> gk.onnx.Model:
         raise CommandError(error) from None
 
 
+def _needing_files(graph: _graph.Graph) -> list[str]:
+    """Return the inputs that are shapes or axes. Any other that decides something may also be data."""
+    # Imported here so that other commands load no operator.
+    from gradkiln.onnx._deciding import NUMBERS, deciding_values
+
+    return sorted(graph.deciding & deciding_values(graph.body, graph.weights, NUMBERS))
+
+
 def _advice(graph: _graph.Graph) -> str:
-    files = f", with a .npy file for {' and '.join(sorted(graph.deciding))}" if graph.deciding else ""
+    files = f", with a .npy file for {' and '.join(names)}" if (names := _needing_files(graph)) else ""
     return f"give one --input for each of ({', '.join(x.name for x in graph.inputs)}){files}"
 
 
@@ -42,7 +50,7 @@ def _named_shape(x: _graph.Input, dims: Mapping[str, SizeRange]) -> tuple[int | 
 
 def _declared(graph: _graph.Graph, dims: Mapping[str, SizeRange]) -> Inputs:
     for x in graph.inputs:
-        if x.shape is None or x.name in graph.deciding:
+        if x.shape is None or x.name in _needing_files(graph):
             problem = "has no declared shape" if x.shape is None else "decides a shape"
             raise CommandError(f"the input {x.name!r}, {x}, {problem}; {_advice(graph)}")
     arguments = [Input(x.dtype, _named_shape(x, dims)) for x in graph.inputs]
@@ -59,8 +67,8 @@ def _given(graph: _graph.Graph, given: Inputs, dims: Mapping[str, SizeRange]) ->
         raise CommandError("the inputs that are given have all their sizes; leave out --dim, or give it a range")
     arguments, ranges = [], list(given.ranges.values())
     for declared, x in zip(graph.inputs, placed.values(), strict=True):
-        decides = declared.name in graph.deciding
-        if decides and x.elements is None:
+        decides = declared.name in graph.deciding and x.elements is not None
+        if not decides and declared.name in _needing_files(graph):
             raise CommandError(f"the input {declared.name!r} decides a shape; {_advice(graph)}")
         shape = list(x.shape)
         for axis, (name, size) in enumerate(zip(_named_shape(declared, dims), x.shape, strict=False)):
@@ -77,6 +85,11 @@ def _given(graph: _graph.Graph, given: Inputs, dims: Mapping[str, SizeRange]) ->
 
 def inputs_of(model: gk.onnx.Model, given: Inputs, ranges: Sequence[SizeRange]) -> Inputs:
     """Return the inputs that `--input` gives or else those that the model declares, with the `ranges` of `--dim`."""
+    for x in model._graph.inputs:
+        if x.is_sequence:
+            raise CommandError(
+                f"the input {x.name!r} is a sequence, which only Python can give; see gradkiln.onnx.load"
+            )
     dims = by_name(ranges)
     inputs = _given(model._graph, given, dims) if given.arguments or given.constants else _declared(model._graph, dims)
     if unknown := [name for name in dims if name not in inputs.ranges]:

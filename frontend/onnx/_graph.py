@@ -17,16 +17,16 @@ class Use(enum.Enum):
     STATISTIC = enum.auto()  # a tensor that is not trained, such as a running mean
     EITHER = enum.auto()  # likewise, but passed as an array if it is one constant number
     KNOWN = enum.auto()  # an array, which must be constant while tracing
-    INTS = enum.auto()  # likewise, as a list of integers, which may be symbolic
+    INTS = enum.auto()  # likewise, as a list of integers, which may be symbolic or come from data
     TYPE = enum.auto()  # only the shape and the element type
     SIZES = enum.auto()  # as `KNOWN`, but the elements may be symbolic
     STORED = enum.auto()  # as `STATISTIC`, but narrow data that must stay so: it is not widened, nor its node folded
     TABLE = enum.auto()  # as `STATISTIC`, but passed as an array if it is constant
-
-    @property
-    def decides(self) -> bool:
-        """Whether the elements decide what the operator does."""
-        return self in (Use.KNOWN, Use.INTS, Use.SIZES)
+    DECISION = enum.auto()  # as `SIZES`, but passed as a tensor if it is data
+    SELECTION = enum.auto()  # likewise, and also if it follows from symbolic sizes
+    AXES = enum.auto()  # as `INTS`, but never from data
+    BOUNDS = enum.auto()  # as `INTS`, but data is a list of tensors, and may be negative
+    VALUE = enum.auto()  # as it is, which may be a sequence or an empty optional
 
 
 class Node(NamedTuple):
@@ -69,11 +69,12 @@ class Node(NamedTuple):
 
 
 class Body(NamedTuple):
-    """Nodes in order, the constants that they read, and the values that they are run for."""
+    """Nodes in order, the constants that they read, the values that they are run for, and those that a loop gives."""
 
     nodes: Sequence[Node]
     constants: Mapping[str, Array]
     outputs: tuple[str, ...]
+    inputs: tuple[str, ...] = ()
 
     def reads(self) -> Iterator[tuple[str, Use]]:
         """Yield each value that is read, and how."""
@@ -81,17 +82,12 @@ class Body(NamedTuple):
             yield from node.reads()
         yield from ((name, Use.TENSOR) for name in self.outputs)
 
-    def deciding(self, found: set[str]) -> set[str]:
-        """Add to `found` the values whose elements decide a shape or a branch, and all that those are computed from."""
-        for node in reversed(self.nodes):
-            is_needed = not found.isdisjoint(node.outputs)
+    def walk(self) -> Iterator[Node]:
+        """Yield the nodes, with those of the graphs within them."""
+        for node in self.nodes:
+            yield node
             for branch in node.branches:
-                if is_needed:
-                    found.update(branch.outputs)
-                branch.deciding(found)
-            pairs = zip(node.inputs, node.uses, strict=True)
-            found.update(name for name, use in pairs if name and (use.decides or (is_needed and use is not Use.TYPE)))
-        return found
+                yield from branch.walk()
 
 
 class Input(NamedTuple):
@@ -100,10 +96,14 @@ class Input(NamedTuple):
     name: str
     dtype: DType
     shape: tuple[int | str | None, ...] | None
+    is_sequence: bool = False
+    is_optional: bool = False
 
     def __str__(self) -> str:
         sizes = ["..."] if self.shape is None else ["?" if size is None else str(size) for size in self.shape]
-        return f"{self.dtype.name}[{', '.join(sizes)}]"
+        text = f"{self.dtype.name}[{', '.join(sizes)}]"
+        text = f"list[{text}]" if self.is_sequence else text
+        return f"{text} | None" if self.is_optional else text
 
 
 class Weight(NamedTuple):

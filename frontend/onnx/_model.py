@@ -39,6 +39,18 @@ def _checked(declared: Input, value: Any) -> Tensor | Array:
     return checked
 
 
+def _argument(declared: Input, value: Any, decides: bool) -> Any:
+    """Return an input as the graph takes it. Only one that `decides` a shape stays an array."""
+    if value is None:
+        return None
+    if declared.is_sequence:
+        if not isinstance(value, list | tuple):
+            raise TypeError(f"expected the input {declared.name!r} to be {declared}, but got {type(value).__name__}")
+        return [_argument(declared._replace(is_sequence=False), element, False) for element in value]
+    checked = _checked(declared, value)
+    return checked if isinstance(checked, Tensor) or decides else tensor(checked)
+
+
 class Model(Module):
     """What `load` returns. Its weights have their names in the file, with a submodule for each dot."""
 
@@ -76,18 +88,18 @@ class Model(Module):
         inputs = ", ".join(f"{declared.name}: {declared}" for declared in self._graph.inputs)
         return f"({inputs}) -> {', '.join(self.output_names)}"
 
-    def _inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor | Array]:
+    def _inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         names = self.input_names
         given = dict(zip(names, args, strict=False))
         problems = [f"{len(args)} were given by position"] if len(args) > len(names) else []
         problems += [f"{name!r} was given twice" for name in kwargs if name in given]
         problems += [f"{name!r} is none of them" for name in kwargs if name not in names]
         given |= kwargs
-        problems += [f"{name!r} is missing" for name in names if given.get(name) is None]
+        required = (declared.name for declared in self._graph.inputs if not declared.is_optional)
+        problems += [f"{name!r} is missing" for name in required if given.get(name) is None]
         if problems:
             raise TypeError(f"the model's inputs are ({', '.join(names)}), but {' and '.join(problems)}")
-        checked = {declared.name: _checked(declared, given[declared.name]) for declared in self._graph.inputs}
-        return {n: x if isinstance(x, Tensor) or n in self._graph.deciding else tensor(x) for n, x in checked.items()}
+        return {x.name: _argument(x, given.get(x.name), x.name in self._graph.deciding) for x in self._graph.inputs}
 
     def _weights(self) -> dict[str, Tensor]:
         held: dict[str, Any] = dict(self.named_parameters(remove_duplicate=False))

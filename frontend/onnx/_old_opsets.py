@@ -12,7 +12,7 @@ from onnx import defs, helper, version_converter
 
 from gradkiln.onnx._operators import OLDEST_OPSET, TRANSLATED_OPSET
 
-# Their inputs or attributes changed. The other operators only came to allow more.
+# Their inputs or attributes changed. But for `Scan`, the other operators only came to allow more.
 _REFORMED = ("BatchNormalization", "Clip", "Pad", "Resize", "Scatter", "Slice", "TopK", "Upsample")
 # The converter makes their attributes float32 inputs, whatever the type of the first input is.
 GIVEN_FLOATS = ("Clip", "Pad")
@@ -51,6 +51,9 @@ def _update(graph: onnx.GraphProto, opset: int) -> None:
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 _update(attribute.g, opset)
+        if node.op_type == "Scan" and opset == 8:
+            # It has a batch axis, which the converter takes out of the declared shapes alone. This name is refused.
+            node.op_type = "Scan of opset 8"
         nodes += _converted(node, opset) if not node.domain and node.op_type in _REFORMED else [node]
     updated = onnx.GraphProto(node=nodes)
     del graph.node[:]

@@ -13,14 +13,24 @@ from google.protobuf.message import DecodeError
 from onnx import checker, defs, external_data_helper, helper, inliner, numpy_helper, shape_inference
 
 from gradkiln.ir.types import Array
+from gradkiln.onnx._deciding import ALL, deciding_values
 from gradkiln.onnx._errors import ModelError
 from gradkiln.onnx._graph import Body, Graph, Input, Node
 from gradkiln.onnx._nibbles import in_bytes, nibble_values, with_nibbles
 from gradkiln.onnx._old_opsets import GIVEN_FLOATS, update_opset
 from gradkiln.onnx._operators import DEFINED_BY_ONNX, OPERATORS, TRANSLATED_OPSET
-from gradkiln.onnx._support import STANDARD_DOMAINS, check_support, element_type, name_of, op_of, opset_of, plain_value
+from gradkiln.onnx._support import (
+    STANDARD_DOMAINS,
+    check_support,
+    element_type,
+    name_of,
+    op_of,
+    opset_of,
+    plain_value,
+    tensor_within,
+)
 from gradkiln.onnx._unsigned import retype_unsigned, shift_unsigned
-from gradkiln.onnx._weights import untied, weights_of
+from gradkiln.onnx._weights import always_weights, untied, weights_of
 
 _T = TypeVar("_T")
 _DAMAGE = (
@@ -46,15 +56,18 @@ def _size(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
 
 
 def _input(value: onnx.ValueInfoProto) -> Input:
-    declared = value.type.tensor_type
-    shape = tuple(map(_size, declared.shape.dim)) if declared.HasField("shape") else None
-    return Input(value.name, element_type(declared.elem_type), shape)
+    declared, containers = tensor_within(value.type)
+    shape = tuple(map(_size, declared.tensor_type.shape.dim)) if declared.tensor_type.HasField("shape") else None
+    dtype = element_type(declared.tensor_type.elem_type)
+    return Input(value.name, dtype, shape, "sequence_type" in containers, "optional_type" in containers)
 
 
 def _attribute(attribute: onnx.AttributeProto, is_type: bool, opset: int) -> Any:
     value = plain_value(attribute)
     if isinstance(value, onnx.GraphProto):
         return _body(value, opset)
+    if isinstance(value, onnx.TypeProto):
+        return None
     if isinstance(value, onnx.TensorProto):
         return in_bytes(numpy_helper.to_array(value))
     if is_type:
@@ -105,7 +118,8 @@ def _node(node: onnx.NodeProto, opset: int) -> Node:
 
 def _body(graph: onnx.GraphProto, opset: int) -> Body:
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    return Body([_node(node, opset) for node in graph.node], constants, tuple(value.name for value in graph.output))
+    inputs = tuple(value.name for value in graph.input if value.name not in constants)
+    return Body([_node(node, opset) for node in graph.node], constants, tuple(x.name for x in graph.output), inputs)
 
 
 def _data_folder(tensor: onnx.TensorProto, model: Path) -> Path:
@@ -198,10 +212,10 @@ def read_model(model: onnx.ModelProto, source: str, path: Path | None) -> tuple[
             typed = shape_inference.infer_shapes(model)
             model = inliner.inline_selected_functions(typed, functions, inline_schema_functions=True)
             check_support(model, source, is_expanded=True)
-        body = _body(model.graph, opset)
+        body = _body(model.graph, opset)._replace(inputs=())
     body = untied(body, arrays) if model.producer_name == "pytorch" else body
     body = with_nibbles(body, arrays, nibbles)
-    deciding = body.deciding(set())
+    deciding = deciding_values(body, always_weights(arrays), ALL)
     weights = weights_of(body, arrays, deciding)
     body = body._replace(constants={name: array for name, array in arrays.items() if name not in weights})
     return Graph(inputs, weights, body, frozenset(x.name for x in inputs) & deciding), arrays

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln.ir.sizes import Dim, holds, is_symbolic, maximum, minimum, possible, provable
+from gradkiln.ir.sizes import Dim, holds, is_from_data, is_symbolic, maximum, minimum, possible, provable
 from gradkiln.ir.types import BOOL, F32, F64, MAX_RANK, Array, DType, TensorType
 from gradkiln.onnx._graph import Node
 from gradkiln.onnx._operators.record import axes_of
@@ -38,6 +38,7 @@ _COMPARISONS = {
 _REDUCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "ReduceMax": maximum, "ReduceMin": minimum, "ReduceProd": operator.mul, "ReduceSum": operator.add
 }  # fmt: skip
+HAS_RULES = frozenset({*_MOVING, *_ARITHMETIC, *_COMPARISONS, *_REDUCTIONS, "Cast", "CastLike"})
 
 Known = SizeArray | Array
 
@@ -109,9 +110,11 @@ class _Rules:
         if self.dtype.is_floating_point:
             a, b = self.exact(a).numerator * b.denominator, self.exact(b).numerator * a.denominator
         condition = relation(a, b)
-        is_true = self.ask(condition)
-        _require(is_true or self.decides or not possible(condition))
-        return is_true
+        # Nothing can be learnt of a size from data.
+        if self.decides and not is_from_data((a, b)):
+            return holds(condition)
+        _require(provable(condition) or not possible(condition))
+        return provable(condition)
 
     def cast(self, to: DType, x: Any) -> Any:
         if to is self.dtype:
@@ -189,7 +192,7 @@ def _reduced(node: Node, x: SizeArray, axes: Any, rules: _Rules) -> Known:
 
 
 def _computed(node: Node, given: Sequence[Any], decides: bool) -> Known:
-    _require(node.op in (*_ARITHMETIC, *_COMPARISONS, *_REDUCTIONS, "Cast", "CastLike"))
+    _require(node.op in HAS_RULES)
     first = _sizes(given[0])
     rules, dtype = _Rules(first.dtype, decides), first.dtype
     if node.op in _REDUCTIONS:

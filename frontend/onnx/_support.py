@@ -51,6 +51,16 @@ def plain_value(attribute: onnx.AttributeProto) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
+def tensor_within(type: onnx.TypeProto) -> tuple[onnx.TypeProto, list[str]]:
+    """Return the type within an optional, a sequence or an optional sequence, and which of the two are around it."""
+    containers = []
+    for kind in ("optional_type", "sequence_type"):
+        if type.HasField(kind):
+            type = getattr(type, kind).elem_type
+            containers.append(kind)
+    return type, containers
+
+
 def _type(code: int, user: str) -> _Lacks:
     if code not in _CODES:
         is_named = code in onnx.TensorProto.DataType.values()
@@ -117,10 +127,11 @@ def _graph(graph: onnx.GraphProto, opset: int, is_expanded: bool, nibbles: Conta
     weights = {tensor.name for tensor in graph.initializer}
     for role, values in (("input", [x for x in graph.input if x.name not in weights]), ("output", graph.output)):
         for value in values:
-            if (kind := value.type.WhichOneof("value")) not in (None, "tensor_type"):
+            declared, _ = tensor_within(value.type)
+            if (kind := declared.WhichOneof("value")) not in (None, "tensor_type"):
                 yield f"a value of {kind.replace('_', ' ')}", user(role, value.name)
-            elif role == "input" or value.type.tensor_type.elem_type:
-                yield from _type(value.type.tensor_type.elem_type, user(role, value.name))
+            elif (role == "input" and is_main) or declared.tensor_type.elem_type:
+                yield from _type(declared.tensor_type.elem_type, user(role, value.name))
             if value.name in nibbles and value.type.tensor_type.elem_type not in BYTE_TYPES:
                 yield "a 4-bit output", user(role, value.name)
     for tensor in graph.initializer:

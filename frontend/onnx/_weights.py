@@ -12,6 +12,8 @@ from gradkiln.ir.types import MAX_RANK, Array, dtype_of
 from gradkiln.onnx._graph import Body, Use, Weight
 
 _DEEPEST_PATH = 32
+# No operator takes more than two numbers an axis to decide a shape.
+_MOST_DECIDING = 2 * MAX_RANK
 # Masks hide an element by adding this or less.
 _HIDING = -1e4
 
@@ -47,15 +49,19 @@ def _free_path(name: str, taken: Container[str]) -> str:
     return path
 
 
+def always_weights(arrays: Mapping[str, Array]) -> list[str]:
+    """Return the initializers that are weights even if they decide a shape."""
+    return [name for name, x in arrays.items() if dtype_of(x.dtype).is_floating_point and x.size > _MOST_DECIDING]
+
+
 def weights_of(body: Body, arrays: Mapping[str, Array], deciding: Container[str]) -> dict[str, Weight]:
     """Return the weights. The other initializers are constants: integers, lone numbers, and what decides a shape."""
-    trained = {name for name, use in body.reads() if use is Use.TENSOR}
+    trained = {name for name, use in body.reads() if use in (Use.TENSOR, Use.VALUE)}
     weights: dict[str, Weight] = {}
     paths: set[str] = set()
     for name, array in arrays.items():
         dtype = dtype_of(array.dtype)
-        # No operator takes more than two numbers an axis to decide a shape.
-        is_constant = array.size <= (2 * MAX_RANK if name in deciding else 0)
+        is_constant = array.size <= (_MOST_DECIDING if name in deciding else 0)
         if dtype.is_floating_point and array.ndim and not is_constant:
             path = _free_path(name, paths)
             paths.add(path)

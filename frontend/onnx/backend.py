@@ -12,6 +12,7 @@ from onnx.backend import base
 
 from gradkiln._capture.entry import compile
 from gradkiln._core.grad_mode import no_grad
+from gradkiln._core.pytree import tree_map
 from gradkiln._tensor import Tensor
 from gradkiln.cuda import is_available as has_cuda
 from gradkiln.onnx._errors import UnsupportedError
@@ -34,6 +35,11 @@ def _refuse(options: Mapping[str, Any]) -> None:
         raise TypeError(f"the backend has no option {', '.join(sorted(unknown))}")
 
 
+def _array(result: Tensor | None) -> Any:
+    # A copy, since an output may be an input or a weight itself.
+    return None if result is None else np.array(result.numpy(force=True))
+
+
 class BackendRep(base.BackendRep):
     """A compiled model. It is compiled anew for each set of values of the inputs that decide a shape."""
 
@@ -51,10 +57,9 @@ class BackendRep(base.BackendRep):
         args, named = ([], inputs) if isinstance(inputs, Mapping) else (list(inputs), {})
         with no_grad():
             given = model._inputs(args, named)
-            results = model(*(x.to(self._device) if isinstance(x, Tensor) else x for x in given.values()))
+            results = model(*tree_map(lambda x: x.to(self._device) if isinstance(x, Tensor) else x, [*given.values()]))
         results = results if isinstance(results, tuple) else (results,)
-        # An output may be an input or a weight itself.
-        outputs: tuple[Any, ...] = self._outputs(*(np.array(x.numpy(force=True)) for x in results))
+        outputs: tuple[Any, ...] = self._outputs(*tree_map(_array, results))
         return outputs
 
 

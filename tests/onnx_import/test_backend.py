@@ -16,7 +16,7 @@ from gradkiln.onnx import backend
 from gradkiln.onnx._operators import DEFINED_BY_ONNX, OPERATORS
 
 # How many pass in each quarter of this version's tests. Other versions have other tests.
-COUNTED_VERSION, PASSED = "1.24.0", (439, 448, 434, 456)
+COUNTED_VERSION, PASSED = "1.24.0", (472, 476, 470, 483)
 
 
 @pytest.mark.parametrize("part", range(len(PASSED)))

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import wave
 from pathlib import Path
 
 import numpy as np
@@ -145,6 +146,25 @@ def test_minilm_matches_onnx_runtime_and_embeds_sentences(run):
     command = [sys.executable, ROOT / "examples" / "embed.py", "--artifact", "minilm.gk", *sentences]
     best, worst = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
     assert best.endswith(sentences[2]) and float(best.split()[0]) > 0.4 > 0.2 > float(worst.split()[0])
+
+
+def test_a_piper_voice_is_compiled_once_for_any_length_and_speaks():
+    hub = pytest.importorskip("huggingface_hub")
+    path = hub.hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    subprocess.run([sys.executable, ROOT / "examples" / "speak.py"], check=True)
+    with wave.open("speech.wav") as file:
+        assert 3 < file.getnframes() / file.getframerate() < 7
+    program = gk.aot.load("voice.gk")
+    for length, slowness in (5, 1), (41, 1.5):
+        # The first and the last scale are those of the noise.
+        inputs = np.arange(14, 14 + length)[None], np.int64([length]), np.float32([0, slowness, 0])
+        assert relative_error(program(*inputs), by_onnxruntime(path, *inputs)[0]) < 1e-3
+
+
+def test_an_input_that_decides_a_branch_or_a_selection_needs_no_file(run):
+    onnx.save(parsed("g (float[n] x) => (int64[1,?] y) { y = NonZero(x) }"), "m.onnx")
+    assert run("compile", "m.onnx", "-o", "m.gk", *HERE)[0] == 0
+    assert gk.aot.load("m.gk")(np.float32([0, 2, 0, 1])).tolist() == [[1, 3]]
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

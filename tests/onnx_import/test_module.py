@@ -106,14 +106,23 @@ def test_shape_arithmetic_leaves_nothing_in_the_trace():
     assert [gk.compile(model)(gk.ones(n)).shape for n in (9, 6)] == [(3, 3), (2, 3)]
 
 
-def test_an_input_that_decides_a_shape_compiles_only_as_a_value():
+def test_an_input_that_decides_a_shape_is_a_value_or_data():
     model = loaded(parsed("g (float[6] x, int64[2] to) => (float[?,?] y) { [fold] y = Reshape(x, to) }"))
     compiled, x = gk.compile(model), gk.ones(6)
-    assert model(x, gk.tensor([2, 3])).shape == compiled(x, [2, 3]).shape == compiled(x, np.int64([3, 2])).T.shape
-    with pytest.raises(gk.CompileError, match=r"Reshape node 'fold' lets 'to' decide.* give 'to' as NumPy arrays"):
-        compiled(x, gk.tensor([2, 3]))
+    assert model(x, gk.tensor([2, 3])).shape == compiled(x, [2, -1]).shape == compiled(x, np.int64([3, 2])).T.shape
+    assert [compiled(x, gk.tensor(shape)).shape for shape in ([2, 3], [1, 6])] == [(2, 3), (1, 6)]
+    with pytest.raises(RuntimeError, match="as many elements"):
+        compiled(x, gk.tensor([2, 4]))
     with pytest.raises(RuntimeError, match=r"the Reshape node 'fold': .*\[4, 4\]"):
         model(x, [4, 4])
+
+
+@pytest.mark.parametrize("op", ["CumSum", "ReduceSum", "Unsqueeze"])
+def test_an_input_that_is_an_axis_compiles_only_as_a_value(op):
+    compiled = gk.compile(loaded(parsed(f"g (float[2,2] x, int64[1] to) => (y) {{ [fold] y = {op}(x, to) }}")))
+    assert compiled(gk.ones(2, 2), [1]).sum() in (4, 6)
+    with pytest.raises(gk.CompileError, match=r"node 'fold' lets 'to' decide.* give 'to' as NumPy arrays"):
+        compiled(gk.ones(2, 2), gk.tensor([1]))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

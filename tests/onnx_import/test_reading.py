@@ -20,15 +20,16 @@ def layer():
 
 
 def test_everything_unsupported_is_listed_at_once():
-    text = """g (float[2,2] x, uint32[1] u, seq(float) s) => (float y) {
+    text = """g (float[2,2] x, uint32[1] u, map(int64, float) s) => (float y) {
         [one] a = Det(x) [two] b = Det(x) [three] c = acme.Warp(x) [four] d = Cast<to=8>(x) [five] e = Relu<slope=1>(x)
         [six] f = Resize<mode="area">(x) [seven] h = Frobnicate(u)
-        y = If(x) <then_branch = t () => (i) { [eight] i = Unique(x) }, else_branch = e () => (j) { j = Neg(x) }> }"""
+        y = If(x) <then_branch = t () => (i) { [eight] i = MaxRoiPool(x) },
+                   else_branch = e () => (j) { j = Neg(x) }> }"""
     with pytest.raises(UnsupportedError) as caught:
         loaded(parsed(text, 17, {"z": np.complex64([1])}))
     assert [line.removeprefix("- ").removesuffix(";") for line in str(caught.value).splitlines()[1:]] == [
         "element type uint32, for input 'u' of node 'seven'",
-        "a value of sequence type, for input 's'",
+        "a value of map type, for input 's'",
         "element type complex64, for initializer 'z'",
         "operator Det, for node 'one', node 'two'",
         "operator acme.Warp, for node 'three'",
@@ -36,7 +37,7 @@ def test_everything_unsupported_is_listed_at_once():
         "attribute slope of Relu, for node 'five'",
         "attribute mode='area' of Resize, for node 'six'",
         "operator Frobnicate, for node 'seven'",
-        "operator Unique, for node 'eight'",
+        "operator MaxRoiPool, for node 'eight'",
     ]
 
 

@@ -110,7 +110,6 @@ def test_a_size_times_a_float_is_rounded_as_in_float32(factor):
     [
         through_floats("g = Sqrt(f)"),
         through_floats("h = Mul(f, most) g = Ceil(h)"),
-        "r = Range(zero, n, one) y = NonZero(r)",
     ],
 )
 def test_what_has_no_rule_fixes_its_sizes_and_no_others(nodes):

@@ -4,6 +4,7 @@ import functools
 import sys
 import warnings
 
+import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
@@ -27,6 +28,11 @@ def _arrays(values):
     return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in values]
 
 
+def _flat(values):
+    """Give each sequence as its length and its elements. The package's comparison skips the length."""
+    return [x for value in values for x in ([np.array(len(value)), *value] if isinstance(value, list) else [value])]
+
+
 def run(case):
     """Raise for a refusal, for a result that is wrong by the package's own comparison, or for any other error."""
     prepared = backend.prepare(case.model)
@@ -34,7 +40,7 @@ def run(case):
         runs = gk.debug.counters()["runs"]
         outputs = prepared.run(_arrays(inputs))
         assert gk.debug.counters()["runs"] == runs + 1
-        Runner.assert_similar_outputs(_arrays(expected), outputs, case.rtol, case.atol)
+        Runner.assert_similar_outputs(_flat(_arrays(expected)), _flat(outputs), case.rtol, case.atol)
 
 
 def tally(chosen):

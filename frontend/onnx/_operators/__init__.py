@@ -3,10 +3,12 @@
 from gradkiln.onnx._operators import (
     attention,
     block_weights,
+    branches,
     elementwise,
     fused,
     fused_attention,
     indexing,
+    loops,
     normalization,
     on_codes,
     products,
@@ -17,6 +19,8 @@ from gradkiln.onnx._operators import (
     reductions,
     resizing,
     sampling,
+    selections,
+    sequences,
     shapes,
     signals,
     windows,
@@ -46,6 +50,10 @@ _FAMILIES = (
     random,
     fused,
     fused_attention,
+    selections,
+    sequences,
+    branches,
+    loops,
 )
 # An operator of another domain has that before its name.
 OPERATORS: dict[str, Operator] = {
@@ -59,6 +67,6 @@ RANDOM = frozenset(random.TRANSLATIONS)
 # ONNX defines these as functions of the others, and its definitions are used.
 DEFINED_BY_ONNX = (
     "AffineGrid", "BlackmanWindow", "CausalConvWithState", "CenterCropPad", "GeGLU", "GroupedMatMul", "HammingWindow",
-    "HannWindow", "MeanVarianceNormalization", "NegativeLogLikelihoodLoss", "RotaryEmbedding",
+    "HannWindow", "LinearAttention", "MeanVarianceNormalization", "NegativeLogLikelihoodLoss", "RotaryEmbedding",
     "SoftmaxCrossEntropyLoss", "SwiGLU",
 )  # fmt: skip

@@ -5,18 +5,16 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-import numpy as np
-
 from gradkiln._core.tensors import shape_of, wrap
 from gradkiln._ops.arguments import wrap_dim
-from gradkiln._ops.creation import arange, tensor, zeros
+from gradkiln._ops.creation import arange, zeros
 from gradkiln._ops.indexing import checked, index_operand, require
 from gradkiln._ops.pointwise import where
 from gradkiln._ops.scatter_reductions import scatter_reduce
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import replaced
-from gradkiln.ir.types import I64, Array
-from gradkiln.onnx._operators.record import Either, Known, Sizes, Statistic, Translations
+from gradkiln.ir.types import I64
+from gradkiln.onnx._operators.record import Either, Sizes, Statistic, Translations
 from gradkiln.onnx._size_arrays import numbers_of
 
 _Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -109,21 +107,10 @@ def _top_k(x: Tensor, k: Sizes, *, axis: int = -1, largest: int = 1, sorted: int
     return tuple(x.topk(count, axis, bool(largest)))
 
 
-def _nonzero(x: Known) -> Array:
-    return np.ascontiguousarray(np.argwhere(x).T, np.int64)
-
-
-def _compress(x: Tensor, condition: Known, *, axis: int | None = None) -> Tensor:
-    kept = tensor(np.flatnonzero(condition))
-    return x.flatten().index_select(0, kept) if axis is None else x.index_select(axis, kept)
-
-
 TRANSLATIONS: Translations = {
-    "Compress": _compress,
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
-    "NonZero": _nonzero,
     "OneHot": _one_hot,
     "ReverseSequence": _reverse_sequence,
     "ScatterElements": _scatter_elements,

@@ -12,12 +12,12 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from types import NoneType
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypeVar, get_args, get_origin, get_type_hints
 
 from gradkiln._ops.arguments import wrap_dim
 from gradkiln._tensor import Tensor
 from gradkiln.ir.types import Array, DType, TensorType
-from gradkiln.onnx._graph import Use
+from gradkiln.onnx._graph import Body, Use
 from gradkiln.onnx._size_arrays import SizeArray
 
 Statistic = Annotated[Tensor, Use.STATISTIC]
@@ -27,6 +27,10 @@ Table = Annotated[Tensor | Array, Use.TABLE]
 Known = Annotated[Array, Use.KNOWN]
 Sizes = Annotated[SizeArray | Array, Use.SIZES]
 Ints = Annotated[list[int], Use.INTS]
+Axes = Annotated[list[int], Use.AXES]
+Bounds = Annotated[list[Any], Use.BOUNDS]
+Decision = Annotated[SizeArray | Array | Tensor, Use.DECISION]
+Selection = Annotated[Array | Tensor, Use.SELECTION]
 Typed = Annotated[TensorType, Use.TYPE]
 Translations = dict[str, Callable[..., Any]]
 
@@ -44,6 +48,19 @@ class Unrounded(NamedTuple):
 def unrounded(x: Tensor, dtype: DType) -> Tensor | Unrounded:
     """Return a result in float32 as a value of `dtype`."""
     return Unrounded(x, dtype) if dtype.is_narrow else x.to(dtype)
+
+
+class Subgraph(Protocol):
+    """An attribute that is a graph, with the values that are around it. `advice` says how else it might compile."""
+
+    graph: Body
+    advice: str
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        """Run the graph."""
+
+    def decides(self, place: int) -> bool:
+        """Whether an input decides a shape."""
 
 
 class Operator(NamedTuple):

@@ -14,14 +14,14 @@ from gradkiln._ops.reductions import argmax, argmin, cumprod, cumsum, log_softma
 from gradkiln._tensor import Tensor
 from gradkiln.nn import functional as F
 from gradkiln.nn.functional._precision import widened
-from gradkiln.onnx._operators.record import Ints, Known, Translations, axes_of
+from gradkiln.onnx._operators.record import Axes, Known, Translations, axes_of
 
 # Reduces some axes, of which there is at least one, to size 1.
 _Reduce = Callable[[Tensor, list[int]], Tensor]
 
 
 def _reduction(reduce: _Reduce, *, needs_floats: bool = False) -> Callable[..., Tensor]:
-    def translate(x: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+    def translate(x: Tensor, axes: Axes | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
         chosen = axes_of(axes or ([] if noop_with_empty_axes else None), x.ndim)
         wide = x.double() if needs_floats and not x.is_floating_point() else widened(x)
         result = reduce(wide, chosen) if chosen else reduce(wide[None], [0])[0]

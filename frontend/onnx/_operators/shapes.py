@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -12,7 +13,7 @@ from gradkiln._core.recorder import Operand, create, repeated
 from gradkiln._core.tensors import as_dim, read, shape_of, wrap
 from gradkiln._ops.arguments import wrap_dim
 from gradkiln._ops.creation import arange, full, ones_like
-from gradkiln._ops.indexing import along
+from gradkiln._ops.indexing import along, flat, require
 from gradkiln._ops.pointwise import where
 from gradkiln._ops.rearranging import cat
 from gradkiln._ops.shapes import broadcast_shapes
@@ -20,13 +21,14 @@ from gradkiln._ops.views import take_slice
 from gradkiln._tensor import Tensor
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import dense, replaced, same_shape
-from gradkiln.ir.sizes import Dim, hint, holds, is_symbolic, maximum, minimum, possible, provable
+from gradkiln.ir.sizes import Dim, hint, holds, is_from_data, is_symbolic, maximum, minimum, possible, provable
 from gradkiln.ir.types import BOOL, I64, Array, DType, TensorType, dtype_of
 from gradkiln.nn import functional as F
+from gradkiln.nn.functional._precision import widened
 from gradkiln.nn.functional._tables import tables
-from gradkiln.onnx._graph import Body
-from gradkiln.onnx._operators.record import Either, Ints, Known, Sizes, Translations, Typed, axes_of
-from gradkiln.onnx._size_arrays import SizeArray, array_of_sizes, numbers_of
+from gradkiln.onnx._operators.record import Axes, Bounds, Decision, Either, Ints, Translations, Typed, axes_of
+from gradkiln.onnx._size_arrays import SizeArray, array_of_sizes, as_number, numbers_of
+from gradkiln.onnx._values import as_tensor
 
 # Exporters end a slice at the greatest or least int64, or thereabouts. No axis is that long.
 _ENDLESS = 2**62
@@ -69,7 +71,18 @@ def _eye_like(x: Typed, *, dtype: DType | None = None, k: int = 0) -> Tensor | A
     return np.eye(rows, columns, k, (dtype or x.dtype).numpy)
 
 
-def _range(start: Sizes, limit: Sizes, delta: Sizes, *, stash_type: Literal[1] = 1) -> Tensor | Array:
+def _range_of_data(start: Decision, limit: Decision, delta: Decision) -> Tensor:
+    first, end, step = (as_tensor(x).detach().reshape(()) for x in (start, limit, delta))
+    require(step != 0, "the delta of a Range cannot be 0")
+    if not first.is_floating_point():
+        return (arange((-((first.long() - end) // step)).clamp(min=0)) * step + first).to(first.dtype)
+    count = ((widened(end) - first) / step).ceil().clamp(min=0).long()
+    return (arange(count).double() * step + first).to(first.dtype)
+
+
+def _range(start: Decision, limit: Decision, delta: Decision, *, stash_type: Literal[1] = 1) -> Tensor | Array:
+    if isinstance(start, Tensor) or isinstance(limit, Tensor) or isinstance(delta, Tensor):
+        return _range_of_data(start, limit, delta)
     dtype = start.dtype if isinstance(start, SizeArray) else dtype_of(start.dtype)
     (first,), (end,), (step,) = map(numbers_of, (start, limit, delta))
     # Floats count as integers do while they are whole and small.
@@ -84,8 +97,12 @@ def _range(start: Sizes, limit: Sizes, delta: Sizes, *, stash_type: Literal[1] =
     return elements
 
 
-def _if(condition: Known, *, then_branch: Body, else_branch: Body) -> Body:
-    return then_branch if condition.item() else else_branch
+def gathered_into(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """Return the elements in a shape that has as many when the call runs, though nothing proves that."""
+    if x.ndim == len(shape) and all(provable(a == b) for a, b in zip(shape_of(x), shape, strict=True)):
+        return x
+    places = create("iota", TensorType(I64, (math.prod(shape),)))
+    return wrap(flat(read(x)).apply("gather", places, axis=0).reshape(tuple(shape)))
 
 
 def _reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
@@ -94,6 +111,12 @@ def _reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
         # Whether a size is 0, which keeps the old one, is asked only if that could be another.
         if not allowzero and not (axis < len(old) and provable(size == old[axis])) and not size:
             new[axis] = old[axis]
+    is_product = sum(map(is_from_data, new)) > 1 and all(provable(size >= 0) for size in new)
+    if is_product and not provable(math.prod(new) == math.prod(old)):
+        # No symbol can be solved from a product of several.
+        count = full((), as_number(math.prod(new)), dtype=I64)
+        require(count == x.numel(), "a shape from data does not have as many elements as the tensor")
+        return gathered_into(x, new)
     return x.reshape(new)
 
 
@@ -103,14 +126,14 @@ def _flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-def _squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
+def _squeeze(x: Tensor, axes: Axes | None = None) -> Tensor:
     dropped = [axis for axis, size in enumerate(x.shape) if size == 1] if axes is None else axes_of(axes, x.ndim)
     if any(x.shape[axis] != 1 for axis in dropped):
         raise RuntimeError(f"cannot squeeze the axes {axes} of shape {list(x.shape)}")
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
-def _unsqueeze(x: Tensor, axes: Ints) -> Tensor:
+def _unsqueeze(x: Tensor, axes: Axes) -> Tensor:
     for axis in sorted(axes_of(axes, x.ndim + len(axes))):
         x = x.unsqueeze(axis)
     return x
@@ -126,14 +149,14 @@ def _tile(x: Tensor, repeats: Ints) -> Tensor:
     return x.repeat(repeats)
 
 
-def _bound(bound: Dim, size: Dim) -> Dim:
+def _bound(bound: Dim | Tensor, size: Dim) -> Dim:
     """Return the place on an axis that a bound stands for, as in a slice of Python's."""
-    if not is_symbolic(bound) and abs(bound) >= _ENDLESS:
+    if not isinstance(bound, Tensor) and not is_symbolic(bound) and abs(bound) >= _ENDLESS:
         return size if bound > 0 else 0
     return take_slice(dense((size,)), 0, slice(bound)).shape[0]
 
 
-def _sliced(x: Operand, axis: int, start: Dim, end: Dim, step: int) -> Operand:
+def _sliced(x: Operand, axis: int, start: Dim | Tensor, end: Dim | Tensor, step: int) -> Operand:
     size = x.shape[axis]
     if step > 0:
         first, stop = _bound(start, size), _bound(end, size)
@@ -141,7 +164,7 @@ def _sliced(x: Operand, axis: int, start: Dim, end: Dim, step: int) -> Operand:
         # Counted from the other end, the slice goes forward. A start before the front still takes the first element.
         x, step = x.flip(axis), -step
         first, stop = minimum(_bound(-start - 1, size), maximum(size - 1, 0)), _bound(-end - 1, size)
-    if is_symbolic(start) and hint(first) <= hint(stop):
+    if is_symbolic(start) and not is_from_data((first, stop)) and hint(first) <= hint(stop):
         # A start that varies is meant to come before the end. With that as a fact, the length is their difference.
         holds(first <= stop)
     first = minimum(first, stop)
@@ -150,11 +173,12 @@ def _sliced(x: Operand, axis: int, start: Dim, end: Dim, step: int) -> Operand:
     return x.view(dense(x.shape).sliced(axis, first, (stop - first + step - 1) // step, step))
 
 
-def _slice(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Tensor:
+def _slice(x: Tensor, starts: Bounds, ends: Bounds, axes: Axes | None = None, steps: Axes | None = None) -> Tensor:
     result = read(x)
     chosen = axes_of(list(range(len(starts))) if axes is None else axes, x.ndim)
     for axis, start, end, step in zip(chosen, starts, ends, steps or [1] * len(starts), strict=True):
-        result = _sliced(result, axis, as_dim(start), as_dim(end), operator.index(step))
+        start, end = (bound if isinstance(bound, Tensor) else as_dim(bound) for bound in (start, end))
+        result = _sliced(result, axis, start, end, operator.index(step))
     return wrap(result)
 
 
@@ -185,7 +209,7 @@ def _pad(
     x: Tensor,
     pads: Ints,
     value: Either | None = None,
-    axes: Ints | None = None,
+    axes: Axes | None = None,
     *,
     mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
 ) -> Tensor:
@@ -249,8 +273,6 @@ TRANSLATIONS: Translations = {
     "Expand": _expand,
     "EyeLike": _eye_like,
     "Flatten": _flatten,
-    "Identity": lambda x: x,
-    "If": _if,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,

@@ -12,7 +12,7 @@ from gradkiln._tensor import Tensor
 from gradkiln.ir.types import F32, Array, DType
 from gradkiln.nn import functional as F
 from gradkiln.onnx._errors import UnsupportedError
-from gradkiln.onnx._operators.record import Ints, Known, Statistic, Translations
+from gradkiln.onnx._operators.record import Axes, Ints, Known, Statistic, Translations
 
 # The work and the memory grow with the square of the length.
 _LONGEST = 4096
@@ -44,7 +44,7 @@ def _transformed(x: Tensor, axis: int, length: int, *, inverse: bool, onesided: 
 def _dft(
     x: Tensor,
     length: Ints | None = None,
-    axis: Ints | int | None = None,
+    axis: Axes | int | None = None,
     *,
     inverse: int = 0,
     onesided: int = 0,
@@ -58,7 +58,7 @@ def _dft(
 
 
 def _stft(
-    x: Tensor, step: Ints, window: Statistic | None = None, length: Ints | None = None, *, onesided: int = 1
+    x: Tensor, step: Axes, window: Statistic | None = None, length: Ints | None = None, *, onesided: int = 1
 ) -> Tensor:
     # PyTorch's exporter leaves out the last axis of a real signal.
     signal = x.unsqueeze(2) if x.ndim == 2 else x

@@ -15,7 +15,7 @@ from gradkiln.nn import functional as F
 from gradkiln.nn.functional._convolution import convolve, convolve_transposed, per_axis
 from gradkiln.nn.functional._pooling import Axis, window_average, window_maximum
 from gradkiln.onnx._errors import UnsupportedError
-from gradkiln.onnx._operators.record import Ints, Translations
+from gradkiln.onnx._operators.record import Axes, Ints, Translations
 
 _AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 _Sizes = list[int] | None
@@ -189,7 +189,7 @@ def _max_unpool(
 
 
 def _columns_to_image(
-    columns: Tensor, sizes: Ints, block: Ints, *, dilations: _Sizes = None, pads: _Sizes = None, strides: _Sizes = None
+    columns: Tensor, sizes: Ints, block: Axes, *, dilations: _Sizes = None, pads: _Sizes = None, strides: _Sizes = None
 ) -> Tensor:
     batch, channels = columns.size(0), columns.size(1) // math.prod(block)
     axes = window_axes(columns.new_empty(()).expand(1, 1, *sizes), block, strides, dilations, pads, "NOTSET")
