@@ -29,10 +29,11 @@ def _view(x: Array, *, layout: Layout) -> Array:
     if x.flags.c_contiguous:
         return strided(x, layout)
     size = x.itemsize
-    direct = compose(layout, Layout(x.shape, tuple(s // size for s in x.strides))) if not layout.offset else None
-    if direct is None:
+    direct = compose(layout, Layout(x.shape, tuple(s // size for s in x.strides)))
+    if direct is None or layout.is_empty:
         return strided(np.ascontiguousarray(x), layout)
-    return np.lib.stride_tricks.as_strided(x, direct.shape, [s * size for s in direct.strides])
+    first = x[(*np.unravel_index(layout.offset, x.shape), ...)] if layout.offset else x
+    return np.lib.stride_tricks.as_strided(first, direct.shape, [s * size for s in direct.strides])
 
 
 @functools.lru_cache(4096)
