@@ -2,10 +2,11 @@
 
 import gc
 import importlib.util
+import os
 
 import pytest
 from hypothesis import given, settings
-from program_generator import programs
+from program_generator import control_program, programs
 from programs import check_program
 
 import gradkiln as gk
@@ -27,6 +28,13 @@ def test_generated_programs_agree():
     shares = [sum(map(bool, steps)) / len(steps) for steps in zip(*compared, strict=True)]
     print(f"{len(compared)} programs; compared compiled: {shares[0]:.0%}, with PyTorch: {shares[1]:.0%}")
     assert shares[0] > 0.7 and (not torch or shares[1] > 0.7)
+
+
+def test_generated_programs_with_branches_and_loops_agree():
+    """A long search takes GRADKILN_TEST_EXAMPLES seeds."""
+    drawn = map(control_program, range(int(os.environ.get("GRADKILN_TEST_EXAMPLES", "6"))))
+    compared = [check_program(program)[0] > 0 for program in drawn if "def " in "".join(program.lines)]
+    assert sum(compared) > 0.6 * len(compared) > 0
 
 
 # The differences that the generator has found.

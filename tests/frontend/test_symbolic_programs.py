@@ -13,8 +13,9 @@ FIRST, COUNT = int(os.environ.get("GRADKILN_TEST_SEED", "0")), int(os.environ.ge
 SWEEP = bool(os.environ.get("GRADKILN_TEST_SWEEP"))
 
 
-def checked(seed):
-    versions = sized_program(seed)
+def checked(seed, depth=0):
+    # At a size of 0 or 1, a body that would not run may raise.
+    versions = sized_program(seed, depth)[: LARGE_VERSIONS if depth else None]
     try:
         if SWEEP:
             check_sized_program(versions[LARGE_VERSIONS:] + versions[:LARGE_VERSIONS])
@@ -39,3 +40,8 @@ def test_generated_programs_agree_at_every_size():
     assert shares["symbolic"] >= 0.9 and shares["compared at large sizes"] >= 0.8
     # At 0 and 1 some ops raise, and others change their meaning: a reshape starts to share memory, say.
     assert shares["traced once"] >= 0.5 and shares["compared at all sizes"] >= 0.3
+
+
+def test_generated_programs_with_branches_and_loops_agree_at_every_size():
+    outcomes = [checked(seed, depth=2) for seed in range(FIRST, FIRST + COUNT // 8)]
+    assert sum(all(outcome.steps) for outcome in outcomes) >= len(outcomes) / 2

@@ -1,4 +1,4 @@
-"""Random programs: ops, views, in-place writes, aliased arguments, backward and assignments to `.grad`.
+"""Random programs: ops, views, in-place writes, aliased arguments, backward, assignments to `.grad`, control flow.
 
 A program is source text, so a difference that it finds can be kept as a test. Each line is tried eagerly as it is
 drawn, which gives the shapes for the next. A program is either stepwise, on small integers where every library
@@ -21,6 +21,10 @@ from gradkiln.ir.op import IRError
 SIZES = (1, 2, 2, 3, 3, 4, 5, 8, 17, 33, 70)
 MOST_ELEMENTS = 6000
 LARGE_VERSIONS = 3
+MOST_TRIPS = 9
+# A compiled body refuses these on an older tensor, and to give one its first gradient, so they are made rare.
+RARE_IN_BODIES = ("transpose_(", "unsqueeze_(", ".grad = ", ".backward()")
+FIRST_GRADIENTS = "for t in (a, b, c, k): t.grad = t.detach() * 0 if t.is_leaf and t.requires_grad else None"
 # Integers up to here, and their products with a few others, are exact in float32.
 LARGEST = 2000
 
@@ -175,7 +179,7 @@ class Choices(NamedTuple):
         return options[self.below(len(options))]
 
 
-def _argument(choose, shape, tracked):
+def _argument(choose, shape, tracked, depth):
     """Return an expression for an argument of `shape`, which may share memory with others."""
     numel, base = math.prod(shape), choose.of(("p", "q"))
     start = choose.of((0, 1, numel))
@@ -183,7 +187,8 @@ def _argument(choose, shape, tracked):
     forms.append(f"{base}[{start}:{start + numel}].view({shape[::-1]}).permute({tuple(range(len(shape)))[::-1]})")
     forms += [f"{form}.clone()" for form in forms]
     if tracked:
-        return choose.of((f"w[:{numel}].view({shape}) * 2", f"{forms[0]}.clone().requires_grad_()"))
+        # With control flow there are more backward passes, which must not reach history from outside.
+        return choose.of((f"w[:{numel}].view({shape}) * 2", *[f"{forms[0]}.clone().requires_grad_()"] * (1 + depth)))
     return choose.of(forms)
 
 
@@ -215,8 +220,12 @@ def _varying_sizes(choose, x, shape, dim):
     }
 
 
+def _tensors(scope):
+    return [name for name in reversed(scope) if isinstance(scope[name], gk.Tensor) and name not in tuple("pqwt")]
+
+
 def _line(choose, scope, templates, sizes):
-    tensors = [name for name in reversed(scope) if isinstance(scope[name], gk.Tensor) and name not in ("p", "q", "w")]
+    tensors = _tensors(scope)
     x = choose.of(tensors)
     shape = tuple(scope[x].shape)
     alike = [name for name in tensors if tuple(scope[name].shape)[-1:] in (shape[-1:], (), (1,))]
@@ -241,10 +250,17 @@ def _is_tame(scope):
     return all(t.numel() <= 4 * MOST_ELEMENTS and not (abs(t.numpy(force=True)) > LARGEST).any() for t in tensors)
 
 
+def _execute(line, scope):
+    try:
+        exec(line, scope)
+    finally:
+        del scope["__builtins__"]
+
+
 def _run(line, scope):
     """Run a line, and return whether it belongs in a program."""
     try:
-        exec(line, {"T": gk}, scope)
+        _execute(line, scope)
     except IRError:
         raise
     except (RuntimeError, IndexError, ValueError):
@@ -257,36 +273,120 @@ def _after(program, lines):
     scope |= dict(zip("abc", eval(program.calls[0], scope), strict=True))
     del scope["__builtins__"]
     for line in lines:
-        exec(line, {"T": gk}, scope)
+        _execute(line, scope)
     return scope
 
 
-def _body(choose, versions, templates, sizes, tries):
+class Drawing(NamedTuple):
+    """How lines are drawn for some versions of a program. Branches and loops nest at most `depth` deep."""
+
+    choose: Choices
+    versions: list
+    templates: list
+    sizes: object
+    depth: int = 0
+
+    def lines(self, before, tries):
+        """Return lines that work after some others in all versions, and the variables of each after them."""
+        lines, scopes = (), [_after(version, before) for version in self.versions]
+        for _ in range(tries):
+            if self.depth and not self.choose.below(7 - 2 * self.depth):
+                line = _control_flow(self._replace(depth=self.depth - 1), (*before, *lines), scopes)
+            else:
+                line = _line(self.choose, scopes[0], self.templates, self.sizes)
+            if line and all(_run(line, scope) for scope in scopes):
+                lines += (line,)
+            elif line:
+                scopes = [_after(version, (*before, *lines)) for version in self.versions]
+        return lines, scopes
+
+
+def _function(drawing, before, name, parameters, kinds):
+    """Return the source of a function whose results have the types of the variables `kinds`, or any for None.
+
+    Its lines are drawn with the `parameters` bound to the expressions that are given for them.
+    """
+    bound = tuple(f"{parameter} = {value}" for parameter, value in parameters.items())
+    if drawing.choose.below(8):
+        usual = [[x for x in group if not any(part in x for part in RARE_IN_BODIES)] for group in drawing.templates]
+        drawing = drawing._replace(templates=usual)
+    lines, scopes = drawing.lines((*before, *bound), drawing.choose.of((2, 3, 5)))
+    results = []
+    for kind in kinds:
+        fits = [n for n in _tensors(scopes[0]) if not kind or all(s[n].shape == s[kind].shape for s in scopes)]
+        # The latest are the most interesting.
+        results.append(drawing.choose.of(fits[:3]))
+    return [f"def {name}({', '.join(parameters)}):", *(f"    {part}" for x in lines for part in x.split("\n"))], results
+
+
+def _control_flow(drawing, before, scopes):
+    """Return the lines of a `cond`, a `while_loop` or a `scan`, as one."""
+    choose, number, tensors = drawing.choose, len(scopes[0]), _tensors(scopes[0])
+    x, y, tested = choose.of(tensors), choose.of(tensors), choose.of(tensors)
+    f, g, one, two, row = f"f{number}", f"g{number}", f"v{number}", f"v{number + 1}", f"v{number + 2}"
+    # No sum is near that number, so rounding cannot flip the test.
+    test = f"{tested}.sum() {choose.of('<>')} {choose.of((0.37, -2.37, 5.37))}"
+    kind = choose.of(("cond", "scan", "cond", "scan", "while_loop"))
+    if kind == "cond":
+        source = []
+        for name in (f, g):
+            lines, results = _function(drawing, before, name, {one: x}, (x, y))
+            source += [*lines, f"    return {', '.join(results)}"]
+        return "\n".join([*source, f"{one}, {two} = T.cond({test}, {f}, {g}, ({x},))"])
+    carry = {one: f"{x}.contiguous().clone()", two: f"{y}.contiguous().clone()"}
+    if kind == "while_loop":
+        lines, results = _function(drawing, before, f, carry, (one, two))
+        goes_on = f"lambda n, *_: n < {choose.of((0, 2))} + ({test})"
+        loop = f"T.while_loop({goes_on}, lambda n, *carry: (n + 1, *{f}(*carry)), (0, {x}, {y}))"
+        # A compiled one has no gradient.
+        call = f"{one}, {two} = " + (f"map(T.detach, {loop}[1:])" if choose.below(4) else f"{loop}[1:]")
+        return "\n".join([*lines, f"    return {', '.join(results)}", call])
+    dim = choose.below(scopes[0][tested].ndim)
+    if not all(scope[tested].ndim and 0 < scope[tested].shape[dim] <= MOST_TRIPS for scope in scopes):
+        return None
+    parameters = carry | {row: f"{tested}.select({dim}, 0).contiguous().clone()"}
+    lines, (first, second, output) = _function(drawing, before, f, parameters, (one, two, None))
+    options = f"dim={dim}, reverse={choose.of((False, True))}"
+    call = f"({one}, {two}), {row} = T.scan(lambda carry, x: {f}(*carry, x), ({x}, {y}), {tested}, {options})"
+    return "\n".join([*lines, f"    return ({first}, {second}), {output}", call])
+
+
+def _body(drawing, tries):
     """Return lines that work in all versions of a program, and the names to return."""
-    lines, scopes = (), [_after(version, ()) for version in versions]
-    for _ in range(tries):
-        line = _line(choose, scopes[0], templates, sizes)
-        if all(_run(line, scope) for scope in scopes):
-            lines += (line,)
-        else:
-            scopes = [_after(version, lines) for version in versions]
+    choose = drawing.choose
+    start = (FIRST_GRADIENTS,) if drawing.depth and choose.below(4) else ()
+    lines, scopes = drawing.lines(start, tries)
     names = [name for name in reversed(scopes[0]) if name[0] == "v"] or ["a"]
-    return {"lines": lines, "returns": ", ".join({choose.of(names): None for _ in range(choose.of((3, 1, 6)))})}
+    return {"lines": start + lines, "returns": ", ".join({choose.of(names): None for _ in range(choose.of((3, 1, 6)))})}
+
+
+def _templates(groups, depth):
+    """Leave out, beside control flow, the lines that could tell a `.grad` of zeros from None."""
+    return [[line for line in group if not (depth and "is not None" in line)] for group in groups]
+
+
+def _fixed_program(choose, sizes=SIZES, depth=0):
+    smooth = choose.of((False, True))
+    shape = tuple(choose.of(sizes) for _ in range(choose.of((2, 2, 3, 1))))
+    shape = shape if math.prod(shape) <= MOST_ELEMENTS // 2 else shape[:1]
+    shapes = shape, choose.of((shape, shape[-1:], (shape[-1], choose.of(sizes[:-1])))), shape
+    tracked = False, choose.of((False, False, True)), choose.of((False, True))
+    calls = [", ".join(_argument(choose, *pair, depth) for pair in zip(shapes, tracked, strict=True)) for _ in range(2)]
+    dtype = "float64" if smooth else choose.of(("float32", "float64"))
+    program = Program(dtype, shape, max(map(math.prod, shapes)), (calls[0], *calls), (), "", choose.of((False, True)))
+    templates = LINEAR, VIEWS, WRITES, SMOOTH if smooth else STEPWISE, GRADIENTS, LINEAR, VIEWS
+    drawing = Drawing(choose, [program], _templates(templates, depth), _fixed_sizes, depth)
+    return program._replace(**_body(drawing, choose.of((3, 5, 7) if depth else (16, 4, 8, 28))), has_control=depth > 0)
 
 
 @st.composite
 def programs(draw):
-    choose = Choices(lambda lowest, highest: draw(st.integers(lowest, highest)))
-    smooth = choose.of((False, True))
-    shape = tuple(choose.of(SIZES) for _ in range(choose.of((2, 2, 3, 1))))
-    shape = shape if math.prod(shape) <= MOST_ELEMENTS // 2 else shape[:1]
-    shapes = shape, choose.of((shape, shape[-1:], (shape[-1], choose.of(SIZES[:-1])))), shape
-    tracked = False, choose.of((False, False, True)), choose.of((False, True))
-    calls = [", ".join(_argument(choose, *pair) for pair in zip(shapes, tracked, strict=True)) for _ in range(2)]
-    dtype = "float64" if smooth else choose.of(("float32", "float64"))
-    program = Program(dtype, shape, max(map(math.prod, shapes)), (calls[0], *calls), (), "", choose.of((False, True)))
-    templates = LINEAR, VIEWS, WRITES, SMOOTH if smooth else STEPWISE, GRADIENTS, LINEAR, VIEWS
-    return program._replace(**_body(choose, [program], templates, _fixed_sizes, choose.of((16, 4, 8, 28))))
+    return _fixed_program(Choices(lambda lowest, highest: draw(st.integers(lowest, highest))))
+
+
+def control_program(seed):
+    """Return a program with branches and loops, in which are lines like any others."""
+    return _fixed_program(Choices(random.Random(seed).randint), SIZES[:-4], depth=2)
 
 
 def _sizes(rng, rank):
@@ -304,8 +404,11 @@ def _sizes(rng, rank):
     return found
 
 
-def sized_program(seed):
-    """Return the versions of a program, whose first `LARGE_VERSIONS` have no size below 4."""
+def sized_program(seed, depth=0):
+    """Return the versions of a program, whose first `LARGE_VERSIONS` have no size below 4.
+
+    Branches and loops nest at most `depth` deep in it.
+    """
     rng = random.Random(seed)
     choose = Choices(rng.randint)
     smooth, rank, form = choose.of((False, True)), choose.of((2, 2, 3, 1)), choose.below(3)
@@ -317,7 +420,7 @@ def sized_program(seed):
     for *sizes, other in _sizes(rng, rank):
         shape, alike = tuple(sizes), Choices(random.Random(seed).randint)
         shapes = shape, (shape, shape[-1:], (shape[-1], other))[form], shape
-        arguments = [_argument(alike, *pair) for pair in zip(shapes, tracked, strict=True)]
+        arguments = [_argument(alike, *pair, depth) for pair in zip(shapes, tracked, strict=True)]
         for place, is_plain in enumerate(are_plain):
             if is_plain and not tracked[place]:
                 arguments[place] += ".clone(memory_format=T.contiguous_format)"
@@ -326,5 +429,6 @@ def sized_program(seed):
         )
     groups = LINEAR, VIEWS, WRITES, SMOOTH if smooth else STEPWISE, GRADIENTS, LINEAR, VIEWS, OF_SIZES, OF_SIZES
     templates = [[FIXING.get(template, template) for template in group] for group in groups]
-    body = _body(choose, versions[:LARGE_VERSIONS], templates, _varying_sizes, choose.of((6, 10, 16)))
-    return [version._replace(**body) for version in versions]
+    drawing = Drawing(choose, versions[:LARGE_VERSIONS], _templates(templates, depth), _varying_sizes, depth)
+    body = _body(drawing, choose.of((4, 6) if depth else (6, 10, 16)))
+    return [version._replace(**body, has_control=depth > 0) for version in versions]

@@ -16,6 +16,14 @@ from gradkiln.ir.op import IRError
 TORCH_REFUSES = "modified by an inplace operation|is a view and|view was created in no_grad|single memory location"
 # What `compile` refuses by design; docs/compile.md lists these.
 COMPILE_REFUSES = "computed outside the compiled function|is written with history while another view"
+# The same for docs/control-flow.md. As in PyTorch, a branch or a loop lets go of all its saved values at once.
+CONTROL_REFUSES = (
+    "data would decide|which is older|first trip differs|would go on outside|cannot pass through|second time"
+)
+# What eager mode may refuse alone, since more requires grad in compiled control flow.
+NEEDS_HISTORY = "does not require grad|needs a tensor that requires grad|not have been used|second time"
+# A trace also meets the errors of the bodies that would not run.
+IN_ANY_BODY = f"{NEEDS_HISTORY}|is being used in an in-place operation|does not fit a .grad"
 # What a program that works at some sizes may raise at others.
 SIZE_ERRORS = RuntimeError, IndexError, ValueError
 # Beyond this, sums of products of integers may round in float32, and errors grow quickly in float64.
@@ -35,6 +43,11 @@ class Program(NamedTuple):
     lines: tuple
     returns: str
     as_if_large: bool = False
+    has_control: bool = False
+
+    def source(self, parameters):
+        lines = (part for line in self.lines for part in line.split("\n"))
+        return "\n    ".join([f"def f({parameters}):", *lines, f"return {self.returns},"])
 
 
 def environment(T, program):
@@ -53,6 +66,11 @@ def _observe(tensors):
     return plain([(t, t.requires_grad, t.is_leaf, t.grad if t.is_leaf else None) for t in tensors])
 
 
+def _observe_loosely(tensors):
+    """Compiled, what requires grad on some path through branches and loops does on all, and may get zeros for None."""
+    return plain([(t, t.grad if t.is_leaf and t.grad is not None else gk.zeros_like(t)) for t in tensors])
+
+
 def _refresh(variables):
     """Until its `grad_fn` is looked at, PyTorch takes a view whose base has gained history for a leaf."""
     for value in variables.values():
@@ -64,26 +82,29 @@ def observations(T, program, jit):
     """Yield what can be seen after each call, after backward from its results, and after writing to those."""
     scope = environment(T, program) | {"refresh": _refresh}
     lines = program.lines if T is gk else [f"refresh(globals() | locals())\n    {line}" for line in program.lines]
-    exec("\n    ".join(["def f(a, b, c):", *lines, f"return {program.returns},"]), scope)
+    exec(program._replace(lines=lines).source("a, b, c"), scope)
+    observe = _observe_loosely if program.has_control else _observe
     function, seen = jit(scope["f"]), [scope[name] for name in "pqwsk"]
     for call in program.calls:
         arguments = eval(call, scope)
         results = function(*arguments)
         seen += [*arguments, *results]
-        yield _observe(seen)
-        if tracked := [t.sum() for t in (*results, *arguments) if t.requires_grad]:
+        yield observe(seen)
+        tensors = [*results, *arguments]
+        chosen = tensors[::2] if program.has_control else [t for t in tensors if t.requires_grad][::2]
+        if (tracked := [t.sum() for t in chosen if t.requires_grad]) or program.has_control:
             try:
-                sum(tracked[::2]).backward()
+                sum(tracked, T.zeros((), requires_grad=True)).backward()
             except RuntimeError as error:
                 if "second time" not in str(error):
                     raise
                 yield "released"
                 return
-            yield _observe(seen)
+            yield observe(seen)
         for result in results:
             if all(stride or size < 2 for size, stride in zip(result.shape, result.stride(), strict=True)):
                 result.detach().neg_()
-        yield _observe(seen)
+        yield observe(seen)
 
 
 def _largest(observation):
@@ -109,6 +130,14 @@ def _expected(program, errors=CALL_ERRORS):
     return steps
 
 
+def _follow_compiled(program, expected, actual, who, errors=CALL_ERRORS):
+    if not program.has_control:
+        return _follow(expected, actual, COMPILE_REFUSES, who, errors)
+    expected = [x for x in expected if type(x) is list or (x != "released" and not re.search(NEEDS_HISTORY, str(x)))]
+    actual = (step for step in actual if step != "released" or _stop())
+    return _follow(expected, actual, f"{COMPILE_REFUSES}|{CONTROL_REFUSES}|{IN_ANY_BODY}", who, errors)
+
+
 def _follow(expected, actual, refusals, who, errors=CALL_ERRORS):
     """Compare step by step, and return how many steps were compared."""
     for count, step in enumerate(expected):
@@ -129,8 +158,8 @@ def check_program(program, torch=None):
     """Return how many steps agreed: compiled, and in PyTorch if that is given."""
     expected = _expected(program)
     with hardened(program.as_if_large):
-        compiled = _follow(expected, observations(gk, program, gk.compile), COMPILE_REFUSES, "compiled")
-    if torch is None or any("# overlaps" in line for line in program.lines):
+        compiled = _follow_compiled(program, expected, observations(gk, program, gk.compile), "compiled")
+    if torch is None or program.has_control or any("# overlaps" in line for line in program.lines):
         return compiled, 0
     # Which ops keep values for backward, and so which second passes fail, is each library's own choice.
     expected = [step for step in expected if step != "released" and "second time" not in str(step)[:80]]
@@ -149,7 +178,7 @@ class Outcome(NamedTuple):
 def check_sized_program(versions):
     """Compile one program with symbolic sizes, and compare it with eager mode in `versions`, which differ in size."""
     first, scope = versions[0], {"T": gk}
-    exec("\n    ".join(["def f(a, b, c, k, s, i):", *first.lines, f"return {first.returns},"]), scope)
+    exec(first.source("a, b, c, k, s, i"), scope)
     compiled, steps, counts = gk.compile(scope["f"], dynamic=True), [], [0]
 
     def shared(function):
@@ -162,7 +191,7 @@ def check_sized_program(versions):
                 expected = _expected(version, SIZE_ERRORS)
                 gk.manual_seed(0)
                 actual = observations(gk, version, shared)
-                steps.append(_follow(expected, actual, COMPILE_REFUSES, f"compiled at {version.shape}", SIZE_ERRORS))
+                steps.append(_follow_compiled(version, expected, actual, f"compiled at {version.shape}", SIZE_ERRORS))
                 counts.append(len(size_reports(compiled)))
     except IRError as error:
         # A bound that a pass cannot prove costs a trace at fixed sizes, which was compared and counts as a failure.
@@ -173,4 +202,4 @@ def check_sized_program(versions):
 
 
 def _stop():
-    raise RuntimeError("PyTorch cannot run backward a second time here")
+    raise RuntimeError("backward cannot run a second time here")
