@@ -67,6 +67,12 @@ def _as_tensor(value: Operand | None) -> Tensor | None:
     return None if value is None else clone_of(value)
 
 
+def _set_attributes(ctx: FunctionCtx, names: Sequence[str], tensors: Sequence[Tensor | None] = ()) -> None:
+    """Give some attributes the first `tensors`, or else None."""
+    for place, name in enumerate(names):
+        setattr(ctx, name, tensors[place] if tensors else None)
+
+
 def _call_backward(step: Backward) -> list[Operand | None]:
     """The VJP of a custom function, which calls the user's `backward`."""
     name = step.attrs["name"]
@@ -77,12 +83,12 @@ def _call_backward(step: Backward) -> list[Operand | None]:
     arguments = [_as_tensor(next(grads)) if is_tensor else None for is_tensor in outputs]
     names, saved = step.attrs["attributes"], tuple(map(_as_tensor, step.results[len(step.grads) :]))
     ctx._saved = saved[len(names) :]
-    vars(ctx).update(zip(names, saved, strict=False))
+    _set_attributes(ctx, names, saved)
     try:
         returned = backward(ctx, *arguments)
     finally:
         ctx._saved = ()
-        vars(ctx).update(dict.fromkeys(names))
+        _set_attributes(ctx, names)
     results = returned if isinstance(returned, tuple) else (returned,)
     if len(results) < len(inputs) or any(extra is not None for extra in results[len(inputs) :]):
         raise RuntimeError(f"{name}.backward returned {len(results)} gradients for {len(inputs)} inputs")
@@ -152,7 +158,7 @@ class Function:
         # The backward pass of a branch or a loop is another graph, which only saved values reach.
         attributes = {name: x for name, x in vars(ctx).items() if isinstance(x, Tensor)} if open_body() else {}
         ctx._saved = (*attributes.values(), *ctx._saved)
-        vars(ctx).update(dict.fromkeys(attributes))
+        _set_attributes(ctx, tuple(attributes))
         attrs = {
             "attributes": tuple(attributes),
             "name": cls.__name__,

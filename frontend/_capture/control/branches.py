@@ -10,6 +10,7 @@ from gradkiln._capture.control.closing import Traced, add_node, running_trace
 from gradkiln._capture.control.grads import BranchGrads
 from gradkiln._capture.control.tapes import BodyTape, add_history, begin_vjp, key_of, resume
 from gradkiln._capture.recording.body import Body
+from gradkiln._capture.recording.history import hooks_in
 from gradkiln._core.recorder import Operand
 from gradkiln._tensor import Tensor
 from gradkiln.ir.graph import Value
@@ -132,7 +133,7 @@ def _gradient(step: Backward) -> list[Operand | None]:
         residuals = {value: saved[position] for value, position in plan.residuals[side].items()}
         return [grad and Traced(grad) for grad in tapes[side].differentiate(grads, wanted, residuals)]
 
-    hooks = [hook for tape in tapes for hook in tape.hooks()]
+    hooks = hooks_in(node for tape in tapes for node in tape.nodes)
     results = dict(zip(map(key_of, wanted), _cond(saved[0], branch, hooks), strict=True))
     return [Operand(x.value, edge.type) if (x := results.get(key_of(edge))) else None for edge in plan.exits]
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from gradkiln._capture.control.operands import depend_on, edges_in
 from gradkiln._capture.control.trees import Tree, flatten
 from gradkiln._core.frames import at_users_line
 from gradkiln._core.modes import modes
@@ -73,6 +74,7 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], o
         return (true_fn if pred else false_fn)(*operands)
     predicate = _as_predicate(pred, "cond: pred")
     trees: dict[bool, Tree] = {}
+    edges = edges_in(operands)
 
     def branch(is_taken: bool) -> list[Tensor]:
         tensors, trees[is_taken] = flatten((true_fn if is_taken else false_fn)(*operands), "the result of a branch")
@@ -87,6 +89,7 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], o
         from gradkiln._capture.control.branches import trace_cond
 
         results = trace_cond(predicate, branch, (true_fn, false_fn, operands))
+    depend_on(results, edges)
     return trees.popitem()[1].filled(results)
 
 

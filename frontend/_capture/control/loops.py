@@ -15,6 +15,7 @@ from gradkiln._capture.control.grads import LoopGrads
 from gradkiln._capture.control.tapes import BodyTape, add_history, begin_vjp, key_of, resume
 from gradkiln._capture.control.unrolling import NeedsUnrolling
 from gradkiln._capture.recording.body import Body
+from gradkiln._capture.recording.history import hooks_in
 from gradkiln._core.impl import ViewBase
 from gradkiln._core.modes import modes
 from gradkiln._core.recorder import Operand
@@ -244,7 +245,9 @@ def _gradient(step: Backward) -> list[Operand | None]:
 
     init = [*(grads[n] or _zeros(edges[n].type, some) for n in carried), *(_zeros(edges[n].type, some) for n in summed)]
     xs = [*filter(None, grads[len(slots) :]), *saved[: len(plan.stacked)]]
-    finals, stacks = _scan(trip, [*map(Traced, init)], [*map(Traced, xs)], plan.length, not plan.reverse, tape.hooks())
+    finals, stacks = _scan(
+        trip, [*map(Traced, init)], [*map(Traced, xs)], plan.length, not plan.reverse, hooks_in(tape.nodes)
+    )
     results = dict(zip([*carried, *summed, *rows], (*finals, *stacks), strict=True))
     # With no trip, the gradient of a final value is that of the initial one.
     for number in missing - (set() if provable(plan.length > 0) else {n for n in carried if grads[n]}):

@@ -8,7 +8,6 @@ from typing import Any
 from gradkiln._capture.control.closing import running_trace
 from gradkiln._capture.recording.body import Body
 from gradkiln._capture.recording.checkpoints import is_free
-from gradkiln._capture.recording.history import with_bodies
 from gradkiln._capture.recording.residuals import Residuals
 from gradkiln._core.engine import Tape
 from gradkiln._core.impl import ViewBase
@@ -89,10 +88,6 @@ class BodyTape:
     def reached_from(self, positions: Iterable[int]) -> Collection[Key]:
         """Return the edges that the gradients of some results take."""
         return _walk((self.results[position] for position in positions), self._within.__contains__)[1]
-
-    def hooks(self) -> list[object]:
-        """Return the user's functions that a backward pass may call."""
-        return [hook for node in with_bodies(self.nodes) for hooks in node.hooks.values() for hook in hooks.values()]
 
     def differentiate(
         self, grads: Sequence[Value | None], wanted: Sequence[Value], residuals: Mapping[Value, Value]

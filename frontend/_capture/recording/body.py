@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 from gradkiln._capture.recording.checkpoints import Checkpoints
-from gradkiln._capture.recording.history import history
+from gradkiln._capture.recording.history import history, hooks_in
 from gradkiln._capture.recording.possible_views import PossibleViews
 from gradkiln._capture.recording.subtrace import Subtrace
 from gradkiln._core.impl import TensorImpl, ViewBase
-from gradkiln._core.modes import GradUse, RootTracer, modes, switched
+from gradkiln._core.modes import CompileError, GradUse, RootTracer, modes, switched
 from gradkiln._core.tape import TapeNode, tape_node
 from gradkiln.ir.graph import Node, Value, next_serial
 from gradkiln.ir.op import opaque_op
@@ -86,6 +86,7 @@ class Body(Subtrace):
         self.outer = self.root.body
         self.is_open = False
         self._first_serial = next_serial()
+        self._snapshots: list[Callable[[], str | None]] = []
         # Each older storage gets a stand-in for what it holds at the start, since two may hold one value.
         self.entries: dict[Cell, Value] = {}
         self.origins: dict[Value, Value] = {}
@@ -100,7 +101,8 @@ class Body(Subtrace):
     def run(self, function: Callable[[], _T], roots: Sequence[object]) -> _T:
         """Trace the body. The Python objects that it could change are those from outside, and what `roots` lead to."""
         root, before = self.root, (modes.grad_enabled, modes.autocast)
-        changed, recomputations = root.snapshot(roots), root.checkpoints.recomputations
+        recomputations = root.checkpoints.recomputations
+        self._snapshots.append(root.snapshot(roots))
         try:
             root.body, self.is_open, root.checkpoints.recomputations = self, True, {}
             with switched(trace=self):
@@ -109,11 +111,13 @@ class Body(Subtrace):
         except Exception as error:
             problem = f"{self.what} raises {type(error).__name__} while it is traced, whether or not it would run"
             root.caught = root.caught or f"{problem}, so that error cannot be caught outside it: {error}"
+            if not isinstance(error, CompileError):
+                error.add_note(f"in {self.what}, which is traced whether or not it would run")
             raise
         finally:
             root.body, self.is_open, root.checkpoints.recomputations = self.outer, False, recomputations
             self._undo()
-        if path := changed():
+        if path := next(filter(None, (changed() for changed in self._snapshots)), None):
             self.refuse(
                 f"{self.what} changes {path}, but its Python runs only while it is traced, and not as often as the "
                 "data says; return the value, or write to a tensor in place"
@@ -174,7 +178,11 @@ class Body(Subtrace):
 
     def begin_backward(self, roots: Sequence[Value], wanted: Sequence[Value] | None) -> None:
         """Refuse a backward pass within a loop that would go on into the trips before, or into the rows."""
-        ports = [node for node in history(roots) if node.op is _PORT]
+        nodes = history(roots)
+        # The hooks of older nodes are the body's code too.
+        if hooks := hooks_in(node for node in nodes if not self.has_recorded(node)):
+            self._snapshots.append(self.root.snapshot(hooks))
+        ports = [node for node in nodes if node.op is _PORT]
         body: Body | None = self
         while body and ports:
             is_within = wanted is not None and all(body.has_recorded(tape_node(edge)) for edge in wanted)

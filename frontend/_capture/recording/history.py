@@ -38,6 +38,11 @@ def with_bodies(nodes: Iterable[TapeNode]) -> list[TapeNode]:
     return found
 
 
+def hooks_in(nodes: Iterable[TapeNode]) -> list[object]:
+    """Return the hooks that a backward pass through some nodes may call."""
+    return [hook for node in with_bodies(nodes) for hooks in node.hooks.values() for hook in hooks.values()]
+
+
 def depends_on(tensor: Tensor, others: Sequence[Tensor]) -> bool:
     """Whether the history of a real tensor leads to one of `others`."""
     ends = {(edge.node, edge.index) for other in others if (edge := other._impl.edge())}

@@ -214,7 +214,7 @@ class Trace:
         self.ops += 1
         if self.ops > MAX_OPS:
             self.refuse(
-                f"the call has over {MAX_OPS:,} ops; compile the body of a long loop, and keep the loop outside"
+                f"the call has over {MAX_OPS:,} ops; write a long loop as gradkiln.scan(), or compile the body of it"
             )
         graph.location = self.locator.locate()
         if "message" in attrs and self.locator.source_op:
