@@ -23,6 +23,7 @@ class Bindings:
         self.known: dict[Number, Any] = dict(outer.known) if outer else {}
         self.plain: dict[Number, Any] = dict(outer.plain) if outer else {}
         self._computed: dict[Number, Any] = {}
+        self._is_nested = outer is not None
 
     def value(self, number: Number) -> Any:
         """Evaluate a number."""
@@ -52,7 +53,9 @@ class Bindings:
             raise TypeError(f"the graph takes {len(graph.inputs)} inputs, but got {len(inputs)}")
         names = graph.names or [f"input {place}" for place in range(len(inputs))]
         for name, declared, given in zip(names, graph.inputs, inputs, strict=True):
-            _check_fixed_parts(name, declared, given)
+            # In a trace, a number that a branch or a loop computes is a tensor.
+            if not (self._is_nested and type(declared) in (Symbol, Formula)):
+                _check_fixed_parts(name, declared, given)
         for number, place, axis, is_stride in sources(graph.inputs):
             given = inputs[place]
             if is_stride:

@@ -10,6 +10,7 @@ from gradkiln._core.tensors import impl_of
 from gradkiln._ops.autocast import without_autocast
 from gradkiln._pytorch.arranging import arranged, lies_as
 from gradkiln._pytorch.bindings import Bindings
+from gradkiln._pytorch.control import CONTROL_FLOW, predicate
 from gradkiln._pytorch.graph import Formula, Gradient, Graph, Node, Symbol, Value
 from gradkiln._pytorch.operators import OPERATORS
 from gradkiln._tensor import Tensor
@@ -119,10 +120,13 @@ class _Interpreter:
             raise
 
     def apply(self, node: Node) -> None:
-        args = [self.argument(argument) for argument in node.args]
+        first = [predicate(node.args[0], self.argument)] if node.op == "cond" else []
+        args = [*first, *map(self.argument, node.args[len(first) :])]
         if node.op == DIFFERENTIATED:
             gradient, inputs, results = args
             returned = Decomposed.apply(gradient, self.numbers, results, *inputs)
+        elif node.op in CONTROL_FLOW:
+            returned = CONTROL_FLOW[node.op](lambda body, given: _Interpreter(body, self.numbers).run(given), *args)
         else:
             kwargs = {name: self.argument(argument) for name, argument in node.kwargs.items()}
             returned = OPERATORS[node.op].translate(*args, **kwargs)

@@ -166,11 +166,11 @@ opaque.register_vmap(lambda _, dims, x: (opaque(x), dims[0]))
 
 def test_each_lacking_op_is_named_once_with_its_reason():
     def function(x):
-        chosen = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+        chosen = torch.cond(x.sum() > 0, torch.sin, lambda x: opaque(x), (x,))
         return opaque(x).relu(), torch.fft.rfft(x).log().abs(), x.to("meta"), chosen
 
     assert sorted(read(exported(function, data(4))).lacking.values()) == [
-        "cond",
+        "cond (gradkiln lacks gradkiln_test.opaque within it)",
         "gradkiln_test.opaque",
         "log (gradkiln has no complex log)",
         "to.dtype_layout (a tensor is on the device meta, and not on the CPU)",

@@ -71,6 +71,8 @@ class _SeededTrace(Trace):
         if self._own_state is None:
             self.seed = self.graph.add_input(TensorType(I64, (2,)), "seed")
             self._own_state = TensorImpl.new_base(self.storage(self.seed), dense((2,)), self)
+            # It is older than any branch or loop that is the first to draw.
+            self._own_state.storage.body = None
         return self._own_state
 
 

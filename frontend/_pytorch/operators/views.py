@@ -32,7 +32,7 @@ translates("expand_as")(views.expand_as)
 translates("split.Tensor split.sizes split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes")(views.split)
 translates("chunk unsafe_chunk")(views.chunk)
 translates("unbind.int")(views.unbind)
-translates("detach")(views.detach)
+translates("detach detach_copy")(views.detach)
 
 
 @translates("alias lift_fresh prims.view_of")

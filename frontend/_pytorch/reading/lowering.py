@@ -83,6 +83,12 @@ class Lowering:
         self._differentiable = differentiable
         self._expanding: list[tuple[Any, ...]] = []
 
+    def nested(self, *, differentiable: bool = True) -> Lowering:
+        """Return the lowering of a graph that runs within this one, and so has its numbers."""
+        inner = Lowering(self.context, differentiable=differentiable and self._differentiable)
+        inner.known = set(self.known)
+        return inner
+
     def define_inputs(self, inputs: Sequence[Any]) -> None:
         """Note the numbers that some inputs give."""
         self.define([source.number for source in sources(inputs)])
@@ -317,8 +323,7 @@ class Lowering:
 
     def _backward_graph(self, recording: Recording, inputs: Sequence[Value | None]) -> Graph | str:
         """Return the graph of a recorded backward pass, or what it lacks."""
-        inner = Lowering(self.context, differentiable=False)
-        inner.known = set(self.known)
+        inner = self.nested(differentiable=False)
         inner.define_inputs(inputs)
         try:
             outputs = inner.replay(recording)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from gradkiln._pytorch.control import CONTROL_FLOW
 from gradkiln._pytorch.formulas import follows
 from gradkiln._pytorch.graph import Formula, Graph, Symbol, Value, leaves, values_in
 from gradkiln._pytorch.reading.complex_numbers.pairs import (
@@ -163,6 +164,8 @@ class _Reader:
         lowering.location, lowering.origin = location_of(node), _name(node)
         if isinstance(target, torch._ops.HigherOrderOperator) and target.name() in _CALLERS:
             return self.inlined(node)
+        if isinstance(target, torch._ops.HigherOrderOperator) and target.name() in CONTROL_FLOW:
+            return self.control_flow(node)
         if not is_op:
             raise Lacking
         if target.namespace == "profiler":
@@ -249,6 +252,32 @@ class _Reader:
         if inner.lacking:
             self.lacking[node] = ", ".join(dict.fromkeys(inner.lacking.values()))
         return _as_lists(returned)
+
+    def control_flow(self, node: fx.Node) -> Any:
+        """Add the node of a branch or a loop. Its lists of operands, end to end, are the inputs of each body."""
+        lowering, args = self.lowering, self.argument(node.args)
+        operands = [operand for arg in args if type(arg) is list for operand in arg]
+        returned = self.plain(node.meta.get("val"))
+        if node.kwargs or any(type(leaf) is Pair for leaf in leaves([operands, returned])):
+            raise Lacking("it has options" if node.kwargs else "it takes or gives complex numbers")
+        numbers = [x for leaf in leaves([returned]) for x in (leaf.shape if type(leaf) is Value else [leaf])]
+        if lowering.context.for_dynamo and not all(follows(number, lowering.known) for number in numbers):
+            raise Lacking("a size or a number comes from its data")
+        args = [self.body(arg, operands) if isinstance(arg, fx.GraphModule) else arg for arg in args]
+        lowering.emit(node.target.name(), args, {}, returned, True)
+        return returned
+
+    def body(self, module: fx.GraphModule, operands: Sequence[Any]) -> Graph:
+        """Return the plain graph of a body, and note which of its operands it writes."""
+        inner = _Reader(module, self.lowering.nested(), self.autocast)
+        inputs = [inner.declared(node) for node in module.graph.find_nodes(op="placeholder")]
+        inner.lowering.define_inputs(inputs)
+        outputs = list(leaves([_as_lists(inner.run(inputs))]))
+        if inner.lacking:
+            raise Lacking(f"gradkiln lacks {', '.join(dict.fromkeys(inner.lacking.values()))} within it")
+        sharing, pairs = inner.lowering.sharing, zip(inputs, operands, strict=True)
+        self.lowering.sharing.note_writes([x for own, x in pairs if type(own) is Value and sharing.is_written(own)])
+        return sharing.graph(inputs, inner.lowering.nodes, outputs, ())
 
 
 class _Outermost(_Reader):

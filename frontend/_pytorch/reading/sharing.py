@@ -64,6 +64,10 @@ class Sharing:
         self._check_is_no_copy(values)
         self._written += values
 
+    def is_written(self, value: Value) -> bool:
+        """Whether a tensor may share memory with one that is written."""
+        return self._group(value) in map(self._group, self._written)
+
     def note_addressing(self, source: Value, view: Value) -> None:
         """Note that a view names places in memory, which must be among those that the tensor's base spans."""
         self._check_is_no_copy([source])
