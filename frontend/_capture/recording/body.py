@@ -197,8 +197,10 @@ class Body(Subtrace):
 
     def use_grad(self, impl: TensorImpl, use: GradUse) -> None:
         """Note a use of a tensor's `.grad`."""
-        if impl.serial < self._first_serial and impl not in self.grads:
-            self.grads[impl] = GradChange(use, impl.grad)
+        if impl.serial < self._first_serial:
+            change = self.grads.setdefault(impl, GradChange(use, impl.grad))
+            if change.use is GradUse.ADD and impl.grad is change.before:
+                change.use = max(change.use, use)
 
     def extend_history(self, view_base: ViewBase) -> None:
         """Note a write with history."""
