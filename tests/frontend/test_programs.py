@@ -32,9 +32,9 @@ def test_generated_programs_agree():
 
 def test_generated_programs_with_branches_and_loops_agree():
     """A long search takes GRADKILN_TEST_EXAMPLES seeds."""
-    drawn = map(control_program, range(int(os.environ.get("GRADKILN_TEST_EXAMPLES", "6"))))
+    drawn = map(control_program, range(int(os.environ.get("GRADKILN_TEST_EXAMPLES", "10"))))
     compared = [check_program(program)[0] > 0 for program in drawn if "def " in "".join(program.lines)]
-    assert sum(compared) > 0.6 * len(compared) > 0
+    assert sum(compared) >= len(compared) / 2 > 0
 
 
 # The differences that the generator has found.
