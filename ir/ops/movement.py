@@ -32,7 +32,7 @@ def _view(x: Array, *, layout: Layout) -> Array:
     direct = compose(layout, Layout(x.shape, tuple(s // size for s in x.strides)))
     if direct is None or layout.is_empty:
         return strided(np.ascontiguousarray(x), layout)
-    first = x[(*np.unravel_index(layout.offset, x.shape), ...)] if layout.offset else x
+    first = x[tuple(slice(i, None) for i in np.unravel_index(layout.offset, x.shape))] if layout.offset else x
     return np.lib.stride_tricks.as_strided(first, direct.shape, [s * size for s in direct.strides])
 
 

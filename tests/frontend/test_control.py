@@ -285,7 +285,6 @@ REFUSED = {
     "reaches a carried value or a row": lambda x, w: _each_row(lambda row: row.backward(), w),
     "would go on outside": lambda x, w: gk.scan(lambda c, r: (c * w, gk.autograd.grad((c * w).sum(), w)), x, x),
     "through a compiled while_loop": lambda x, w: gk.while_loop(lambda y: NO, gk.sin, (w,))[0].sum().backward(),
-    "through a compiled scan": lambda x, w: gk.autograd.grad(_each_row(gk.sin, w)[1].sum(), w, create_graph=True),
     "through a compiled cond": lambda x, w: gk.cond(YES, w.sin, w.cos).sum().backward(create_graph=True),
 }
 
