@@ -1,5 +1,5 @@
-/* Programs with branches, loops or sizes from data. Commands say which step runs next, and move the bases that the steps
- * address. Like pool.h, this is the one definition of their memory, and part of the artifact format.
+/* Programs with branches, loops or sizes from data. Commands say which step runs next, and move the bases that the
+ * steps address. Like pool.h, this is the one definition of their memory, and part of the artifact format.
  *
  * This lies above the pool, and is handed its function, since the running pool may be that of an older artifact.
  */

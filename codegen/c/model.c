@@ -11,16 +11,11 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "buffers.h"
 #include "processor.h"
 #include "shapes.h"
 
 extern const struct tables tables;
-
-/* A mapping that grows with the largest call so far. */
-struct area {
-    char *memory;
-    size_t bytes;
-};
 
 /* It is the start of one mapping, which also holds all that it points to but the weights and the areas' memory. */
 struct model_instance {
@@ -36,16 +31,6 @@ struct model_instance {
     struct fit fit;              /* of the last call */
     bool has_run;                /* whether that was a run, and succeeded */
     char message[MESSAGE_BYTES]; /* about the last call, or empty */
-};
-
-/* What the caller gave for the inputs or the outputs, and what the entry point takes. */
-struct arguments {
-    const char *kind;
-    const model_buffer *buffers;
-    size_t buffer_count;
-    const model_tensor *tensors;
-    const size_t *bytes; /* of each tensor, at the sizes of this call */
-    size_t tensor_count;
 };
 
 /* Descriptions */
@@ -119,30 +104,6 @@ static size_t reserve(size_t *size, size_t bytes) {
     return offset;
 }
 
-/* Returns zeroed memory, or NULL. */
-static char *map_memory(size_t bytes) {
-    char *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) return NULL;
-    madvise(memory, bytes, MADV_HUGEPAGE);
-    return memory;
-}
-
-static void release(const struct area *area) {
-    if (area->memory) munmap(area->memory, area->bytes);
-}
-
-/* Sees to it that an area has so many bytes. If it must grow, it gets `spare` more if they can be had. */
-static bool grow(struct area *area, size_t bytes, size_t spare) {
-    if (area->memory && bytes <= area->bytes) return true;
-    size_t mapped = (bytes > 0 ? bytes : 1) + spare;
-    char *memory = map_memory(mapped);
-    if (!memory) return spare > 0 && grow(area, bytes, 0);
-    release(area);
-    area->memory = memory;
-    area->bytes = mapped;
-    return true;
-}
-
 /* Maps an instance and starts its threads, or returns NULL. */
 static model_instance *new_instance(char *weights, size_t target, size_t threads) {
     size_t size = sizeof(model_instance);
@@ -159,7 +120,7 @@ static model_instance *new_instance(char *weights, size_t target, size_t threads
     char *memory = map_memory(size);
     if (!memory) return NULL;
     model_instance *instance = (model_instance *)memory;
-    if (!grow(&instance->arena, tables.arena_bytes, 0)) {
+    if (!grow_area(&instance->arena, tables.arena_bytes, 0)) {
         munmap(memory, size);
         return NULL;
     }
@@ -200,8 +161,8 @@ void model_destroy(model_instance *instance) {
     if (!instance) return;
     gradkiln_stop(instance->pool);
     munmap(instance->weights, tables.weights.mapped_bytes);
-    release(&instance->arena);
-    for (size_t i = 0; i < tables.base_count; i++) release(&instance->areas[i]);
+    release_area(&instance->arena);
+    for (size_t i = 0; i < tables.base_count; i++) release_area(&instance->areas[i]);
     munmap(instance, instance->mapped_bytes);
 }
 
@@ -242,70 +203,6 @@ static const struct block *find_block(char *message, const char *name) {
     return NULL;
 }
 
-static bool check_buffer(char *message, const model_tensor *tensor, size_t needed, const void *data, size_t bytes) {
-    if (bytes != needed) {
-        snprintf(message, MESSAGE_BYTES, "'%s' takes %zu bytes, but got %zu", tensor->name, needed, bytes);
-        return false;
-    }
-    if (!data && bytes > 0) {
-        snprintf(message, MESSAGE_BYTES, "the data of '%s' is null", tensor->name);
-        return false;
-    }
-    return true;
-}
-
-static bool check_buffers(char *message, const char *entry, const struct arguments *given) {
-    size_t needed = given->tensor_count, found = given->buffers ? given->buffer_count : 0;
-    if (found != needed || given->buffer_count != needed) {
-        snprintf(message, MESSAGE_BYTES, "'%s' takes %zu %s, but got %zu", entry, needed, given->kind, found);
-        return false;
-    }
-    for (size_t i = 0; i < needed; i++) {
-        const model_buffer *buffer = &given->buffers[i];
-        if (!check_buffer(message, &given->tensors[i], given->bytes[i], buffer->data, buffer->bytes)) return false;
-    }
-    return true;
-}
-
-static inline bool overlap(const model_buffer *a, const model_buffer *b) {
-    uintptr_t a_start = (uintptr_t)a->data, b_start = (uintptr_t)b->data;
-    return a->bytes > 0 && b->bytes > 0 && a_start < b_start + b->bytes && b_start < a_start + a->bytes;
-}
-
-/* Checks that no written buffer among `writers` overlaps another among `others`. */
-static bool check_apart(char *message, const struct arguments *writers, const struct arguments *others) {
-    for (size_t i = 0; i < writers->tensor_count; i++) {
-        if (!writers->tensors[i].written) continue;
-        for (size_t j = 0; j < others->tensor_count; j++) {
-            bool is_itself = writers == others && i == j;
-            if (is_itself || !overlap(&writers->buffers[i], &others->buffers[j])) continue;
-            snprintf(message, MESSAGE_BYTES, "'%s' is written, and must not overlap '%s'", writers->tensors[i].name,
-                     others->tensors[j].name);
-            return false;
-        }
-    }
-    return true;
-}
-
-static bool check_call(char *message, const char *entry, const struct arguments *in, const struct arguments *out) {
-    return check_buffers(message, entry, in) && check_buffers(message, entry, out) &&
-           check_apart(message, out, out) && check_apart(message, out, in) && check_apart(message, in, in);
-}
-
-/* Checks that no buffer lies in memory that the call may replace. */
-static bool check_own_memory(model_instance *instance, const struct arguments *given) {
-    for (size_t i = 0; i < given->tensor_count; i++) {
-        for (size_t base = 0; base < tables.base_count; base++) {
-            model_buffer held = {instance->areas[base].memory, instance->areas[base].bytes};
-            if (!overlap(&given->buffers[i], &held)) continue;
-            snprintf(instance->message, MESSAGE_BYTES, "'%s' lies in an earlier output that the instance holds; copy it",
-                     given->tensors[i].name);
-            return false;
-        }
-    }
-    return true;
-}
-
 /* Running */
 
 static void set_bases(model_instance *instance, const struct program *program, const model_buffer *inputs,
@@ -324,7 +221,7 @@ static void set_bases(model_instance *instance, const struct program *program, c
 }
 
 static int make_room(model_instance *instance, struct area *area, size_t bytes, size_t spare) {
-    if (grow(area, bytes, spare)) return MODEL_OK;
+    if (grow_area(area, bytes, spare)) return MODEL_OK;
     snprintf(instance->message, MESSAGE_BYTES, "there is not enough memory for %zu bytes of temporaries", bytes);
     return MODEL_ERROR_MEMORY;
 }
@@ -376,7 +273,8 @@ static int run_program(model_instance *instance, const struct program *program) 
     const struct step *steps = program->sizes.steps;
     if (program->sizes.instruction_count > 0) steps = instance->fit.steps;
     if (program->command_count > 0) return follow_commands(instance, program, steps);
-    uint64_t failed = gradkiln_run(instance->pool, steps, program->sizes.step_count, instance->bases, instance->scratch);
+    size_t count = program->sizes.step_count;
+    uint64_t failed = gradkiln_run(instance->pool, steps, count, instance->bases, instance->scratch);
     return failed ? report_check(instance, &program->failures[failed - 1]) : MODEL_OK;
 }
 
@@ -390,8 +288,9 @@ static int run_fitted(model_instance *instance, const model_buffer *inputs, size
     struct arguments in = {"inputs", inputs, input_count, takes->inputs, fit->bytes, takes->input_count};
     struct arguments out = {"outputs", outputs, output_count, takes->outputs, output_bytes, takes->output_count};
     if (!check_call(instance->message, takes->name, &in, &out)) return MODEL_ERROR_ARGUMENT;
-    if (entry->has_sizes_from_data && !(check_own_memory(instance, &in) && check_own_memory(instance, &out)))
-        return MODEL_ERROR_ARGUMENT;
+    size_t replaced = entry->has_sizes_from_data ? tables.base_count : 0;
+    if (!check_outside(instance->message, &in, instance->areas, replaced)) return MODEL_ERROR_ARGUMENT;
+    if (!check_outside(instance->message, &out, instance->areas, replaced)) return MODEL_ERROR_ARGUMENT;
     int status = make_ample_room(instance, &instance->arena, fit->arena_bytes);
     if (status != MODEL_OK) return status;
 

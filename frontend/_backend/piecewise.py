@@ -83,9 +83,7 @@ class _Piece:
     def compile(self, backend: Backend, known: Sequence[SizeSymbol]) -> None:
         """Compile it for only those symbols that it mentions, since each new value of one may compile it again."""
         graph = self.graph
-        used = symbols_of(tuple(v.type for v in graph.inputs)).union(
-            *(node.mentioned_symbols() for node in graph.nodes)
-        )
+        used = symbols_of(tuple(value.type for value in graph.inputs)).union(*map(Node.mentioned_symbols, graph.nodes))
         used = used.union(*(symbol.depends_on for symbol in used))
         graph.symbols = tuple(symbol for symbol in known if symbol in used)
         self._run = backend.compile(graph)
