@@ -23,9 +23,9 @@ _NEXT, _FIRST, _END = range(3)
 
 @functools.lru_cache(maxsize=4)
 def _followers(pool_code: bytes) -> tuple[Any, ...]:
-    """Return the two functions that follow commands, and the library that keeps them alive."""
+    """Return the two functions that follow commands."""
     library = load_object(pool_code, _FOLLOW)
-    return *(flow_header().functions[name](library[name]) for name in _FOLLOW), library
+    return tuple(library.function(name, flow_header().functions[name]) for name in _FOLLOW)
 
 
 class LoadedFlow:
@@ -33,7 +33,7 @@ class LoadedFlow:
 
     def __init__(self, program: Program, flow: Flow) -> None:
         self.program, self.flow = program, flow
-        self.follow, self.follow_in_team, self._library = _followers(program.pool_code)
+        self.follow, self.follow_in_team = _followers(program.pool_code)
         self.commands = np.array(list(flow.commands), flow_header().structs["command"])
         # The numbers of the results that get their memory in the course of a call.
         self.late = {base - program.inputs for base in flow.allocated()} & set(range(len(program.results)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -23,6 +23,12 @@ _unused: list[Any] = []
 
 class Library(dict[str, int]):
     """The addresses of some symbols. Their code is freed with it."""
+
+    def function(self, name: str, prototype: Callable[[int], Any]) -> Any:
+        """Return a symbol as a ctypes function, which keeps its code alive."""
+        function = prototype(self[name])
+        function.library = self
+        return function
 
 
 @functools.lru_cache(maxsize=1)

@@ -38,13 +38,12 @@ class StepTable:
 
 
 @functools.lru_cache(maxsize=4)
-def _evaluator(pool_code: bytes) -> tuple[Any, Any]:
-    """Return the function that runs size programs, and the library that keeps it alive.
+def _evaluator(pool_code: bytes) -> Any:
+    """Return the function that runs size programs.
 
     The running pool cannot be asked for it, since that may have come with an artifact that has none.
     """
-    library = load_object(pool_code, [_EVALUATE])
-    return sizes_header().functions[_EVALUATE](library[_EVALUATE]), library
+    return load_object(pool_code, [_EVALUATE]).function(_EVALUATE, sizes_header().functions[_EVALUATE])
 
 
 class LoadedSizes:
@@ -53,7 +52,7 @@ class LoadedSizes:
     def __init__(self, program: Program, table: StepTable) -> None:
         structs = sizes_header().structs
         self.program, self.table = program.sizes, table
-        self.evaluate, self._library = _evaluator(program.pool_code)
+        self.evaluate = _evaluator(program.pool_code)
         self._instructions = np.array(list(program.sizes.instructions), structs["size_instruction"])
         members = {
             "symbol_count": len(program.sizes.symbols),

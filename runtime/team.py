@@ -36,7 +36,6 @@ class Team:
             threads - 1
         )
         state = np.array([(address_of(pool), parallel, thread_number, 0)], team_header().structs["team"])
-        library = load_object(pool_code, [_RUN])
         self.address = address_of(state)
-        self.run = team_header().functions[_RUN](library[_RUN])
-        self._kept_alive = library, pool, scratch, state
+        self.run = load_object(pool_code, [_RUN]).function(_RUN, team_header().functions[_RUN])
+        self._kept_alive = pool, scratch, state

@@ -17,7 +17,7 @@ from toolchains import gcc, host_architecture
 
 import gradkiln as gk
 from gradkiln import nn
-from gradkiln._capture.guarding.shortcut import layouts, steady
+from gradkiln._capture.guarding.shortcut import layouts, steady, words
 
 SCALE = 2
 
@@ -229,6 +229,15 @@ def test_another_thread_may_change_what_is_being_looked_at(prompt_shortcuts, mon
         is_done.set()
         thread.join()
         sys.setswitchinterval(interval)
+
+
+def test_a_shortcut_keeps_its_native_code_when_another_thread_has_loaded_that_too(prompt_shortcuts):
+    function = gk.compile(lambda x: x * SCALE)
+    settled(prompt_shortcuts, function, X)
+    library = weakref.ref(words.native().fetch.library)
+    # Of two threads that fill a cache at once, the later replaces what the earlier is already using.
+    words.native.cache_clear()
+    assert library() is not None and settled(prompt_shortcuts, function, X).tolist() == [2, 2]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

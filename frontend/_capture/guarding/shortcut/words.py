@@ -28,8 +28,6 @@ class Unprovable(Exception):
 class _Native(NamedTuple):
     fetch: Callable[[bytes], Any]
     copy: Callable[[bytes, Any, int, int], int]
-    # Their code is freed with it.
-    library: object
 
 
 @functools.cache
@@ -45,7 +43,7 @@ def native() -> _Native:
     library = load_object(c_object(sources, names, host_target()), names)
     fetch = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p)
     copy = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
-    return _Native(fetch(library[names[0]]), copy(library[names[1]]), library)
+    return _Native(*map(library.function, names, (fetch, copy)))
 
 
 def table(words: bytes, objects: Sequence[int] = ()) -> bytes:
