@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from gradkiln._capture.recording.scalars.from_data import comes_from_data
 from gradkiln._capture.recording.scalars.scalar import value_of as traced_value
-from gradkiln._core.tensors import TensorBase, impl_of, shape_of
-from gradkiln._pytorch.formulas import FUNCTIONS, follows, solved, sources, value_of
+from gradkiln._core.modes import modes
+from gradkiln._core.tensors import TensorBase, as_dim, impl_of, shape_of
+from gradkiln._pytorch.formulas import COMPARISONS, FUNCTIONS, follows, solved, sources, symbols_in, value_of
 from gradkiln._pytorch.graph import Formula, Graph, Number, Symbol, Value
 from gradkiln._tensor import Tensor
-from gradkiln.ir.sizes import hint
+from gradkiln.ir.sizes import deciding, expect, hint, is_from_data
+
+_ADVICE = 'torch.compile(module, backend="gradkiln") can run Python that depends on it'
+_EAGERLY = contextlib.nullcontext()
 
 
 class Bindings:
@@ -28,13 +34,28 @@ class Bindings:
     def value(self, number: Number) -> Any:
         """Evaluate a number."""
         if number not in self._computed:
-            self._computed[number] = value_of(number, self.known)
+            with deciding(_ADVICE) if modes.trace else _EAGERLY:
+                self._computed[number] = value_of(number, self.known)
         return self._computed[number]
+
+    def asserted(self, condition: Number, message: str) -> bool:
+        """Evaluate a condition that the model asserts. One about sizes from data is checked when the call runs."""
+        if modes.trace and type(condition) is Formula:
+            if condition.function == "And":
+                return all(self.asserted(part, message) for part in condition.operands)
+            if condition.function in COMPARISONS:
+                sides = [self.value(side) for side in condition.operands]
+                if any(map(comes_from_data, sides)) and all(isinstance(side, int) for side in sides):
+                    return expect(FUNCTIONS[condition.function](*map(as_dim, sides)), message)
+        return bool(self.value(condition))
 
     def match(self, number: Number, given: Any) -> bool:
         """Return whether a number can be the one given, and learn what follows from that."""
         if follows(number, self.known):
-            return bool(given == (self.value(number) if isinstance(number, Symbol | Formula) else number))
+            known = self.value(number) if isinstance(number, Symbol | Formula) else number
+            if comes_from_data(given) or comes_from_data(known):
+                return expect(as_dim(given) == as_dim(known), "the model has other sizes than PyTorch inferred")
+            return bool(given == known)
         parts = solved(number, self.known)
         self.known[number], self.plain[number] = given, traced_value(given)
         for part, solution in parts:
@@ -81,11 +102,19 @@ class Bindings:
             self._learn_sizes(declared, result)
         shape = list(map(hint, sizes))
         expected = [value_of(size, self.plain) if follows(size, self.plain) else str(size) for size in declared.shape]
+        if modes.trace and modes.trace.root.sizes.scope.data.origins and len(shape) == len(expected):
+            # The hint of a size from data is a guess, which changes.
+            for axis, size in enumerate(declared.shape):
+                if follows(size, self.known) and (is_from_data(sizes[axis]) or self._is_from_data(size)):
+                    expected[axis] = shape[axis] if self.match(size, result.shape[axis]) else str(size)
         if dtype is not declared.dtype or shape != expected:
             raise RuntimeError(
                 f"its result is {dtype.name}{shape}, where PyTorch inferred {declared.dtype.name}{expected}. "
                 "Either these inputs break an assumption that PyTorch made in tracing, or the fault is gradkiln's"
             )
+
+    def _is_from_data(self, number: Number) -> bool:
+        return any(comes_from_data(self.known.get(symbol)) for symbol in symbols_in(number))
 
     def _learn_sizes(self, declared: Value, result: Tensor) -> None:
         """Take the sizes that a result is the first to have, such as those that come from data."""

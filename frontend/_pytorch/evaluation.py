@@ -121,6 +121,8 @@ class _Interpreter:
 
     def apply(self, node: Node) -> None:
         first = [predicate(node.args[0], self.argument)] if node.op == "cond" else []
+        if node.op == "_assert_scalar":
+            first = [self.numbers.asserted(*node.args)]
         args = [*first, *map(self.argument, node.args[len(first) :])]
         if node.op == DIFFERENTIATED:
             gradient, inputs, results = args

@@ -38,6 +38,14 @@ def _is_dense(*sizes_and_strides: int) -> int:
 
 _MATHS = ["sqrt", "cos", "cosh", "sin", "sinh", "tan", "tanh", "asin", "acos", "atan", "exp", "log", "asinh", "log2"]
 # By the names of sympy's classes, and PyTorch's own.
+COMPARISONS: dict[str, Callable[..., Any]] = {
+    "Equality": operator.eq,
+    "Unequality": operator.ne,
+    "LessThan": operator.le,
+    "StrictLessThan": operator.lt,
+    "GreaterThan": operator.ge,
+    "StrictGreaterThan": operator.gt,
+}
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": _folded(operator.add),
     "Sub": operator.sub,
@@ -61,12 +69,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "TruncToFloat": lambda x: _float(math.trunc(x)),
     **dict.fromkeys(("RoundToInt", "RoundDecimal"), round),
     "ToFloat": _float,
-    "Equality": operator.eq,
-    "Unequality": operator.ne,
-    "LessThan": operator.le,
-    "StrictLessThan": operator.lt,
-    "GreaterThan": operator.ge,
-    "StrictGreaterThan": operator.gt,
+    **COMPARISONS,
     **dict.fromkeys(("And", "BitwiseFn_bitwise_and"), _folded(operator.and_)),
     **dict.fromkeys(("Or", "BitwiseFn_bitwise_or"), _folded(operator.or_)),
     **dict.fromkeys(("Xor", "BitwiseFn_bitwise_xor"), _folded(operator.xor)),

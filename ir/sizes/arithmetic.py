@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
 from gradkiln.ir.sizes.polynomials import ONE, ZERO, Atom, Extreme, FloorDiv, Polynomial, SizeSymbol, interval_of
@@ -49,6 +50,29 @@ def extreme(function: Literal["min", "max"], a: Polynomial, b: Polynomial) -> Po
             return smaller if function == "min" else larger
     left, right = sorted((a, b), key=str)
     return Polynomial.of(Extreme(function, left, right))
+
+
+def is_positive_by_cases(polynomial: Polynomial) -> bool:
+    """Prove a claim about a size from data on either side of the number in a `min(2, n)`.
+
+    It is slow, but such a size has no trace at fixed sizes to fall back on.
+    """
+    for atom in sorted(polynomial.atoms, key=str) if polynomial.is_from_data else ():
+        excess = atom.left - atom.right if isinstance(atom, Extreme) else ZERO
+        for symbol in excess.symbols if len(excess.symbols) == 1 else ():
+            offsets = (Polynomial.of(symbol) - excess).constant, (Polynomial.of(symbol) + excess).constant
+            for kink in (
+                offset for offset in offsets if offset is not None and symbol.lowest < offset < symbol.highest
+            ):
+                halves = replace(symbol, highest=kink, hint=kink), replace(symbol, lowest=kink, hint=kink)
+                cases = (with_symbol(polynomial, symbol, Polynomial.of(half)) for half in halves)
+                return all(is_positive(case) or is_positive_by_cases(case) for case in cases)
+    return False
+
+
+def with_symbol(polynomial: Polynomial, symbol: SizeSymbol, meaning: Polynomial) -> Polynomial:
+    """Put its `meaning` in the place of one symbol."""
+    return substitute(polynomial, lambda other: meaning if other is symbol else Polynomial.of(other))
 
 
 def substitute(polynomial: Polynomial, meaning: Callable[[SizeSymbol], Polynomial]) -> Polynomial:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn
 
 from gradkiln.ir.sizes import solving
-from gradkiln.ir.sizes.arithmetic import floor_divide, substitute
+from gradkiln.ir.sizes.arithmetic import floor_divide, substitute, with_symbol
 from gradkiln.ir.sizes.polynomials import ONE, UNBOUNDED, ZERO, Extreme, Polynomial, SizeSymbol
 from gradkiln.ir.sizes.prover import is_positive
 from gradkiln.ir.sizes.symbolic import Condition, Scope, SizeError
@@ -58,10 +58,6 @@ class Origin:
 
 def _raise(problem: str) -> NoReturn:
     raise SizeError(problem)
-
-
-def _with(polynomial: Polynomial, symbol: SizeSymbol, meaning: Polynomial) -> Polynomial:
-    return substitute(polynomial, lambda other: meaning if other is symbol else Polynomial.of(other))
 
 
 class DataSymbols:
@@ -187,9 +183,9 @@ class DataSymbols:
             return self._bound(symbol, *found, failure)
         # The search for the range starts from a value that is within it.
         for value in (symbol.hint, symbol.lowest, min(symbol.highest, solving.FAR)):
-            if _with(margin, symbol, Polynomial.of(value)).hint >= 0:
+            if with_symbol(margin, symbol, Polynomial.of(value)).hint >= 0:
                 plain = replace(symbol, hint=value, at_least=(), at_most=())
-                lowest, highest = solving.implied_range(_with(margin, symbol, Polynomial.of(plain)), plain)
+                lowest, highest = solving.implied_range(with_symbol(margin, symbol, Polynomial.of(plain)), plain)
                 ends = (True, Polynomial.of(lowest)), (False, Polynomial.of(highest))
                 return all(self._bound(symbol, *end, failure) for end in ends)
         return True
@@ -218,7 +214,7 @@ class DataSymbols:
         if linear := solving.linear_in(excess, symbol):
             factor, rest = linear
             meaning = floor_divide(-rest if factor > 0 else rest, Polynomial.of(abs(factor)))
-            is_whole = self.require(_with(excess, symbol, meaning), "==", ZERO, failure)
+            is_whole = self.require(with_symbol(excess, symbol, meaning), "==", ZERO, failure)
             if not (is_whole and self._admits(symbol, meaning, failure)):
                 return False
             self.origin_of(symbol).symbol = None
@@ -263,7 +259,7 @@ class DataSymbols:
         divisor = Polynomial.of(period)
         for remainder in map(Polynomial.of, range(period) if 1 < period <= _LONGEST_PERIOD else ()):
             meaning = divisor * Polynomial.of(steps) + remainder
-            if _with(excess, symbol, meaning) is ZERO:
+            if with_symbol(excess, symbol, meaning) is ZERO:
                 lows, highs = (
                     (Polynomial.of(symbol.lowest), *symbol.at_least),
                     (Polynomial.of(symbol.highest), *symbol.at_most),

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
-from gradkiln.ir.sizes.arithmetic import extreme, floor_divide
+from gradkiln.ir.sizes.arithmetic import extreme, floor_divide, is_positive_by_cases
 from gradkiln.ir.sizes.interning import remembered
 from gradkiln.ir.sizes.polynomials import ONE, ZERO, Bindings, Polynomial, SizeSymbol
 from gradkiln.ir.sizes.prover import is_positive
@@ -63,7 +63,7 @@ class Condition:
                 return None
             return bool(excess.terms) == (self._relation == "!=")
         margin = {">": excess, ">=": excess + ONE, "<": -excess, "<=": ONE - excess}[self._relation]
-        if is_positive(margin):
+        if is_positive(margin) or is_positive_by_cases(margin):
             return True
         return False if is_positive(ONE - margin) else None
 

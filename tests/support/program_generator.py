@@ -5,6 +5,7 @@ drawn, which gives the shapes for the next. A program is either stepwise, on sma
 computes exactly, or smooth, where rounding cannot flip a comparison.
 
 A sized program spells each size as an expression, and comes in versions that differ only in their arguments' sizes.
+A selecting program is one whose versions differ in how many rows a mask selects.
 """
 
 import math
@@ -158,6 +159,23 @@ OF_SIZES = (
     "T.einsum('...i,...i->...', {x}, {y})",
     "T.nn.functional.pad({x}, (i, -{shape}[-1] % 4))",
 )
+# These are only in selecting programs, where `b` is positive for the rows that are selected.
+SELECTING = (
+    "{x}[b > 0]",
+    "{x}[b <= 0]",
+    "{x}[{x} > 0]",
+    "{x}[{y}.sum(-1) > 0]",
+    "{x}[T.where({x} > {y})]",
+    "{x}.masked_select({y} < 1)",
+    "{x}.masked_scatter({x} > 0, {y}[{x} > 0] + 1)",
+    "{x}.nonzero().to({x}.dtype)",
+    "{x}.detach().round().unique(return_counts=True)[{count} - 2].to({x}.dtype)",
+    "{x}.repeat_interleave((b > 0).sum() % 3, {dim})",
+    "{x}[: (b > 0).sum()]",
+    "{x}[..., (b > 0).sum() - 3 :]",
+    "{x}[..., None] * T.arange((b > 0).sum())",
+)
+SELECTING_WRITES = ("{x}[{x} > 0] = {y}[{x} > 0] * 2", "{x}[b > 0] += {y}", "{x}[: (b > 0).sum()] -= 1")
 # Each of these fixes a size, so a sized program has another line in its place.
 FIXING = {
     "{x}.unbind({dim})[{start}]": "T.stack([{x}, {y}], {dim}).unbind({dim})[1]",
@@ -239,7 +257,7 @@ def _line(choose, scope, templates, sizes):
     }
     template = choose.of(choose.of(templates))
     fields = {key: make() for key, make in lazily.items() if f"{{{key}}}" in template}
-    if template not in WRITES + GRADIENTS:
+    if template not in WRITES + SELECTING_WRITES + GRADIENTS:
         template = "{new} = " + template
     return template.format(x=x, dim=dim, new=f"v{len(scope)}", **fields)
 
@@ -351,10 +369,10 @@ def _control_flow(drawing, before, scopes):
     return "\n".join([*lines, f"    return ({first}, {second}), {output}", call])
 
 
-def _body(drawing, tries):
+def _body(drawing, tries, start=()):
     """Return lines that work in all versions of a program, and the names to return."""
     choose = drawing.choose
-    start = (FIRST_GRADIENTS,) if drawing.depth and choose.below(4) else ()
+    start += (FIRST_GRADIENTS,) if drawing.depth and choose.below(4) else ()
     lines, scopes = drawing.lines(start, tries)
     names = [name for name in reversed(scopes[0]) if name[0] == "v"] or ["a"]
     return {"lines": start + lines, "returns": ", ".join({choose.of(names): None for _ in range(choose.of((3, 1, 6)))})}
@@ -431,4 +449,27 @@ def sized_program(seed, depth=0):
     templates = [[FIXING.get(template, template) for template in group] for group in groups]
     drawing = Drawing(choose, versions[:LARGE_VERSIONS], _templates(templates, depth), _varying_sizes, depth)
     body = _body(drawing, choose.of((4, 6) if depth else (6, 10, 16)))
+    return [version._replace(**body, has_control=depth > 0) for version in versions]
+
+
+def selecting_program(seed, depth=0):
+    """Return the versions of a program, whose mask selects all rows, some, some others, one and none."""
+    rng = random.Random(seed)
+    choose = Choices(rng.randint)
+    smooth, rows = choose.of((False, True)), choose.of((7, 9, 19, 40))
+    shape = (rows, *(choose.of((2, 3, 4, 17)) for _ in range(choose.below(3))))
+    a, c = (_argument(choose, shape, tracked, depth) for tracked in (False, choose.of((False, True))))
+    dtype, as_if_large = "float64" if smooth else choose.of(("float32", "float64")), choose.of((False, True))
+    versions = []
+    for count in (rows, *rng.sample(range(4, rows), 2), 1, 0):
+        signs = rng.sample([1] * count + [-1] * (rows - count), rows)
+        call = f"{a}, T.tensor({signs}, dtype=p.dtype), {c}"
+        versions.append(Program(dtype, shape, math.prod(shape), (call,), (), "", as_if_large))
+    groups = LINEAR, VIEWS, WRITES, GRADIENTS, OF_SIZES, SELECTING, SELECTING + SELECTING_WRITES * 4
+    # A rounding must not change what is selected.
+    groups = (*groups[:5], SMOOTH) if smooth else (*groups, STEPWISE)
+    templates = [[FIXING.get(template, template) for template in group] for group in groups]
+    start = "v_a = a[b > 0]", "v_k = (k * c)[b > 0]"
+    drawing = Drawing(choose, versions[:LARGE_VERSIONS], _templates(templates, depth), _varying_sizes, depth)
+    body = _body(drawing, choose.of((4, 6) if depth else (4, 8, 12)), start)
     return [version._replace(**body, has_control=depth > 0) for version in versions]

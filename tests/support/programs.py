@@ -175,11 +175,11 @@ class Outcome(NamedTuple):
     failures: list
 
 
-def check_sized_program(versions):
+def check_sized_program(versions, dynamic=True):
     """Compile one program with symbolic sizes, and compare it with eager mode in `versions`, which differ in size."""
     first, scope = versions[0], {"T": gk}
     exec(first.source("a, b, c, k, s, i"), scope)
-    compiled, steps, counts = gk.compile(scope["f"], dynamic=True), [], [0]
+    compiled, steps, counts = gk.compile(scope["f"], dynamic=dynamic), [], [0]
 
     def shared(function):
         return lambda *arguments: compiled(*arguments, *(function.__globals__[name] for name in "ksi"))

@@ -31,16 +31,16 @@ def _key(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
 
 
 def _has_no_mask(x: Any, indices: Sequence[Any], *rest: Any) -> bool:
-    """The number of elements that a mask selects is not known while compiling."""
     return not any(index is not None and index.dtype in (BOOL, U8) for index in indices)
 
 
-@translates("index.Tensor _unsafe_index.Tensor", accepts=_has_no_mask)
+@translates("index.Tensor _unsafe_index.Tensor")
 def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return subscripts.getitem(x, _key(indices))
 
 
 def _has_no_mask_among_others(x: Any, indices: Sequence[Any], *rest: Any) -> bool:
+    """Then no size comes from data, so the op also serves under `torch.compile`."""
     return _has_no_mask(x, indices) or sum(index is not None for index in indices) == 1
 
 

@@ -6,15 +6,16 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from gradkiln._core.data_sizes import check
 from gradkiln._core.recorder import Operand
 from gradkiln._core.tensors import as_dim, impl_of, read, shape_of, wrap
 from gradkiln._ops.arguments import as_shape
-from gradkiln._ops.indexing import along, flat, require
+from gradkiln._ops.indexing import along, flat
 from gradkiln._ops.selections import masked_scatter, places
 from gradkiln._ops.subscripts import assigned
 from gradkiln._pytorch.operators.record import translates
 from gradkiln.ir.layout import dense, same_shape
-from gradkiln.ir.sizes import Dim, holds, maximum
+from gradkiln.ir.sizes import Dim, holds, is_from_data, maximum
 from gradkiln.ir.types import BOOL, I64, TensorType
 
 if TYPE_CHECKING:
@@ -41,8 +42,9 @@ def put_where(x: Tensor, axis: int, mask: Tensor, values: Tensor, accumulate: bo
     old, chosen = read(x).reshape((*before, math.prod(masked), *after)), flat(read(mask).cast(BOOL))
     count = shape_of(values)[-len(after) - 1] if values.ndim > len(after) else 1
     new = assigned(values, x.dtype, (*before, count, *after))
-    if not holds(count == 1):
-        require(wrap(chosen.cast(I64).sum([0]).eq(count)), "the values are not as many as the mask selects")
+    if is_from_data(count) or not holds(count == 1):
+        selected = chosen.cast(I64).sum([0])
+        check(selected.eq(count) | selected.full(count).eq(1), "the values are not as many as the mask selects")
         new = new.apply("gather", along(places(chosen), old.shape, axis), axis=axis)
     if accumulate:
         new = old.zip("or" if x.dtype is BOOL else "add", new)

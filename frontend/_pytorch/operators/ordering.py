@@ -11,6 +11,7 @@ from gradkiln._core.tensors import TensorBase, read, shape_of, wrap
 from gradkiln._ops import creation, indexing, reductions
 from gradkiln._ops.arguments import common_dtype, wrap_dim
 from gradkiln._ops.scatter_reductions import reversed_order
+from gradkiln._ops.shapes import repeat_interleave
 from gradkiln._pytorch.operators.record import translates
 from gradkiln.ir.op import opaque_op, partials
 from gradkiln.ir.sizes import upper_bound
@@ -131,8 +132,6 @@ def _bucketize(x: Any, boundaries: Tensor, out_int32: bool, right: bool) -> Tens
     return _searchsorted(boundaries, x, out_int32, right)
 
 
-@translates("repeat_interleave.Tensor", accepts=lambda counts, output_size: output_size is not None)
-def _repeated_indices(counts: Tensor, output_size: int) -> Tensor:
-    is_valid = (counts >= 0).all() & (counts.sum() == output_size)
-    indexing.require(is_valid, "the counts are negative, or do not add up to output_size")
-    return _searchsorted(counts.cumsum(0), creation.arange(output_size), counts.dtype is I32, right=True)
+@translates("repeat_interleave.Tensor")
+def _repeated_indices(counts: Tensor, output_size: int | None) -> Tensor:
+    return repeat_interleave(counts, output_size=output_size)

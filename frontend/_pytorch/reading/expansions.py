@@ -48,11 +48,6 @@ def _without_masks(op: Any, x: Any, indices: Any, *rest: Any, **options: Any) ->
     return op(x, places, *rest, **options)
 
 
-def _masked_select(x: Any, mask: Any) -> Any:
-    x, mask = torch.broadcast_tensors(x, mask)
-    return x.reshape(-1)[mask.reshape(-1)]
-
-
 def _cosine_window(
     length: Any, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46, *, dtype: Any = None, **placement: Any
 ) -> Any:
@@ -67,12 +62,10 @@ def _cosine_window(
 _HAMMING = ("default", "periodic", "periodic_alpha", "periodic_alpha_beta")
 # For ops that PyTorch does not decompose, at least in its oldest version that we take.
 OWN: dict[Any, Callable[..., Any]] = {
-    aten.index.Tensor: functools.partial(_without_masks, aten.index.Tensor),
     aten.index_put.default: functools.partial(_without_masks, aten.index_put.default),
     aten.hann_window.default: functools.partial(_cosine_window, alpha=0.5, beta=0.5),
     aten.hann_window.periodic: functools.partial(_cosine_window, alpha=0.5, beta=0.5),
     **{getattr(aten.hamming_window, overload): _cosine_window for overload in _HAMMING},
-    aten.masked_select.default: _masked_select,
     aten.resize_.default: _resize,
     aten.as_strided_scatter.default: _as_strided_scatter,
     aten.as_strided_copy.default: lambda *args, **kwargs: aten.as_strided(*args, **kwargs).clone(
