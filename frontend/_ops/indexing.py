@@ -60,7 +60,7 @@ def true_positions(x: Operand, label: str = "the number of selected elements") -
     ones = mask.cast(I64)
     count = size_from(ones.sum([0]), label, at_most=mask.shape[0])
     # Each element stores its position where the next true one belongs, and the last to do so is that one.
-    room = ones.create("empty", TensorType(I64, (count + 1,)))
+    room = ones.full(0, TensorType(I64, (count + 1,)))
     return room.scatter(ones.apply("cumsum", axis=0) - ones, ones.indices(0), 0, accumulate=False).narrow(0, 0, count)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,6 +11,8 @@ from typing import Literal
 
 from gradkiln.ir.sizes.polynomials import ONE, ZERO, Atom, Extreme, FloorDiv, Polynomial, SizeSymbol, interval_of
 from gradkiln.ir.sizes.prover import is_positive
+
+_MOST_CASES = 32
 
 
 @functools.lru_cache(maxsize=1 << 12)
@@ -52,22 +55,29 @@ def extreme(function: Literal["min", "max"], a: Polynomial, b: Polynomial) -> Po
     return Polynomial.of(Extreme(function, left, right))
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def is_positive_by_cases(polynomial: Polynomial) -> bool:
-    """Prove a claim about a size from data on either side of the number in a `min(2, n)`.
+    """Prove a claim about one size from data for each part of its range, where roundings and extremes hinder that.
 
     It is slow, but such a size has no trace at fixed sizes to fall back on.
     """
-    for atom in sorted(polynomial.atoms, key=str) if polynomial.is_from_data else ():
-        excess = atom.left - atom.right if isinstance(atom, Extreme) else ZERO
-        for symbol in excess.symbols if len(excess.symbols) == 1 else ():
-            offsets = (Polynomial.of(symbol) - excess).constant, (Polynomial.of(symbol) + excess).constant
-            for kink in (
-                offset for offset in offsets if offset is not None and symbol.lowest < offset < symbol.highest
-            ):
-                halves = replace(symbol, highest=kink, hint=kink), replace(symbol, lowest=kink, hint=kink)
-                cases = (with_symbol(polynomial, symbol, Polynomial.of(half)) for half in halves)
-                return all(is_positive(case) or is_positive_by_cases(case) for case in cases)
-    return False
+    found = [symbol for symbol in polynomial.symbols if symbol.from_data]
+    if len(found) != 1 or all(isinstance(atom, SizeSymbol) for atom in polynomial.atoms):
+        return False
+    (symbol,) = found
+    hints = {other: other.hint for other in polynomial.symbols}
+    if any(polynomial.evaluate(hints | {symbol: value}) <= 0 for value in (symbol.lowest, symbol.hint, symbol.highest)):
+        return False
+    waiting = [(symbol.lowest, symbol.highest)]
+    for low, high in itertools.islice(waiting, _MOST_CASES):
+        part = low if low == high else replace(symbol, lowest=low, highest=high, hint=low)
+        if not is_positive(with_symbol(polynomial, symbol, Polynomial.of(part))):
+            if low == high:
+                return False
+            # The trouble is nearly always at small sizes.
+            middle = min((low + high) // 2, 2 * low + 3)
+            waiting += (low, middle), (middle + 1, high)
+    return len(waiting) <= _MOST_CASES
 
 
 def with_symbol(polynomial: Polynomial, symbol: SizeSymbol, meaning: Polynomial) -> Polynomial:

@@ -276,11 +276,6 @@ def test_an_option_that_is_lacking_is_named(name, call):
         call(gk.ones(2, 2))
 
 
-def test_compiled_one_hot_asks_for_the_number_of_classes():
-    with pytest.raises(gk.CompileError, match="pass num_classes"):
-        gk.compile(lambda x: nn.functional.one_hot(x))(gk.tensor([1]))
-
-
 @pytest.mark.parametrize(("module", "shape"), [(nn.Dropout1d, (4000, 3)), (nn.Dropout2d, (40, 100, 3, 1))])
 def test_channel_dropout_drops_whole_channels(module, shape):
     channels = module(0.75)(gk.ones(shape)).reshape(4000, 3)

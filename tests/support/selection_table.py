@@ -72,6 +72,7 @@ PROGRAMS = {
     "unique columns": lambda T, x, y, m, t: (x[:2] > t - 3).long().unique(dim=1, return_counts=True),
     "unique_consecutive": lambda T, x, y, m, t: m.unique_consecutive(return_inverse=True, return_counts=True),
     "bincount": lambda T, x, y, m, t: (classes(x)[m].bincount(), T.bincount(classes(x), y[:, 0].detach(), 3)),
+    "one_hot": lambda T, x, y, m, t: T.nn.functional.one_hot(classes(x)[m]),
     "negative bin": lambda T, x, y, m, t: (classes(x) + t - 2).bincount(),
     "repeat_interleave": lambda T, x, y, m, t: x.repeat_interleave(m * (classes(y) + 1), dim=0),
     "repeat by one count": lambda T, x, y, m, t: (x.repeat_interleave(t, dim=1), T.repeat_interleave(m * t)),
@@ -104,6 +105,10 @@ PROGRAMS = {
     "reshape": lambda T, x, y, m, t: (x[m].view(-1, 2), x[m].T.reshape(-1), x[m].T.contiguous()),
     "reshape in threes": lambda T, x, y, m, t: x[m, 0].view(3, -1),
     "reshape to a fixed size": lambda T, x, y, m, t: x[m].view(2, 4),
+    "views that take a proof by cases": lambda T, x, y, m, t: (
+        x[m].diagonal(2),
+        x[m].narrow(0, len(x[m]) // 2, (len(x[m]) + 1) // 3),
+    ),
     "pairs": lambda T, x, y, m, t: x[m].view(-1, 8).sum(1),
     "split": lambda T, x, y, m, t: y.split([len(x[m]), len(x[~m])]),
     "cross_entropy": lambda T, x, y, m, t: T.nn.functional.cross_entropy(x[m], classes(y)[m]),

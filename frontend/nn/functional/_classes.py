@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 
+from gradkiln._core.data_sizes import size_from
 from gradkiln._core.frames import at_users_line
 from gradkiln._core.recorder import Operand, create
-from gradkiln._core.tensors import array_of, as_dim, element_type, for_user, impl_of, read, shape_of, wrap
+from gradkiln._core.tensors import as_dim, element_type, for_user, impl_of, read, shape_of, wrap
 from gradkiln._ops.arguments import promote_types
 from gradkiln._ops.autocast import follows_autocast
+from gradkiln._ops.indexing import flat
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import same_shape, same_type
-from gradkiln.ir.sizes import Dim, holds, maximum
+from gradkiln.ir.sizes import Dim, expect, holds, maximum
 from gradkiln.ir.types import I64, U8, Shape, TensorType
 from gradkiln.nn._options import refuse_legacy_reduction
 from gradkiln.nn.functional._losses import reduced
@@ -119,13 +121,14 @@ def cross_entropy(
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """Turn int64 classes into rows of zeros with a single 1. Compiled code must give `num_classes`."""
+    """Turn int64 classes into rows of zeros with a single 1. By default the highest class is the last."""
     if element_type(tensor) is not I64:
         raise RuntimeError(f"one_hot expects int64 classes, but got {tensor.dtype.name}")
     num_classes = as_dim(num_classes)
     if holds(num_classes == -1):
-        num_classes = int(array_of(tensor, "counting the classes of one_hot", "pass num_classes").max(initial=-1)) + 1
-    if num_classes <= 0:
+        highest = flat(read(tensor)).reduce("max", [0]).zip("maximum", -1)
+        num_classes = size_from(highest + 1, "the number of classes")
+    if not expect(num_classes > 0, "one_hot needs at least one class"):
         raise RuntimeError(f"one_hot needs at least one class, but has {num_classes}")
     classes = read(tensor).reshape((*shape_of(tensor), 1))
     message = "one_hot: class {} is out of bounds for {limit} classes"

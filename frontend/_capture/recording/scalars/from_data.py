@@ -13,6 +13,7 @@ from gradkiln._capture.recording.scalars.formulas import GRAPH_OPS, sizes_in
 from gradkiln._capture.recording.scalars.scalar import SymbolicScalar, value_of
 from gradkiln._core.frames import Origin, frame_origin
 from gradkiln._core.recorder import Operand, repeated
+from gradkiln._ops.arguments import Size
 from gradkiln.ir.sizes import SizeScope, is_from_data
 from gradkiln.ir.types import F64, I64, TensorType
 
@@ -45,7 +46,10 @@ def comes_from_data(operand: Any) -> bool:
 def is_asked_by_user() -> bool:
     """Whether the code that is using a scalar is not gradkiln's own."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and str(frame.f_globals.get("__name__")).startswith(_TRACER):
+    # The text of a shape is made for whoever asks for it.
+    while frame and (
+        str(frame.f_globals.get("__name__")).startswith(_TRACER) or frame.f_code is Size.__repr__.__code__
+    ):
         frame = frame.f_back
     return frame is None or frame_origin(frame) is not Origin.GRADKILN
 
