@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,8 @@ from gradkiln.ir.graph import Graph, Node, Value
 from gradkiln.ir.op import IRError, Op
 from gradkiln.ir.ops.calls import Body
 from gradkiln.ir.requirements import check_size_from_data
-from gradkiln.ir.sizes import SizeSymbol, value_at
-from gradkiln.ir.specialisation import add_specialised, bind_symbols, bindings_of, specialise
+from gradkiln.ir.sizes import Bindings, value_at
+from gradkiln.ir.specialisation import add_specialised, bind_symbols, bindings_of, specialise_if_known
 from gradkiln.ir.types import Array
 
 Evaluator = Callable[[Node, Sequence[Array]], Sequence[Array]]
@@ -30,31 +31,53 @@ def evaluate_node(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
     return evaluate(node.op, operands, node.attrs)
 
 
-def _evaluate_owner(
-    node: Node, operands: Sequence[Array], bindings: dict[SizeSymbol, int], apply: Evaluator
-) -> Sequence[Array]:
-    """Apply an op that owns subgraphs. `apply` sees the nodes within them, and not this one."""
+class Interpreter:
+    """Runs graphs at the sizes in `bindings`, to which each definition adds.
 
-    def as_body(graph: Graph) -> Body:
-        return Body(lambda *inputs: _run(graph, inputs, bindings, apply), [v.type.dtype for v in graph.outputs])
+    `apply` sees the nodes within subgraphs and not their owners, always with numbers for sizes.
+    """
 
-    bodies = {name: as_body(graph) for name, graph in node.subgraphs.items()}
-    attrs = {name: value_at(value, bindings) for name, value in node.attrs.items()}
-    return evaluate(node.op, operands, attrs | bodies)
+    def __init__(self, bindings: Bindings, apply: Evaluator = evaluate_node) -> None:
+        self.bindings = dict(bindings)
+        self.apply = apply
 
+    def run_body(self, owner: Node, name: str, *inputs: Array) -> Sequence[Array]:
+        """Run one of a node's subgraphs once."""
+        return self.run(owner.attrs[name], inputs)
 
-def evaluate_at(
-    node: Node, operands: Sequence[Array], bindings: dict[SizeSymbol, int], apply: Evaluator
-) -> Sequence[Array]:
-    """Apply a node at the sizes that are known so far. A definition adds to them."""
-    if node.subgraphs:
-        return _evaluate_owner(node, operands, bindings, apply)
-    if symbol := node.defined_symbol:
-        bindings[symbol] = int(operands[0])
-        check_size_from_data(symbol, bindings, node.location)
-    if bindings:
-        node = add_specialised(Graph(), node, [Value(value_at(v.type, bindings)) for v in node.inputs], bindings)
-    return apply(node, operands)
+    def evaluate(self, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
+        """Apply a node."""
+        bindings = self.bindings
+        if subgraphs := node.subgraphs:
+            attrs = {name: value_at(value, bindings) for name, value in node.attrs.items()}
+            for name, graph in subgraphs.items():
+                attrs[name] = Body(functools.partial(self.run_body, node, name), [v.type.dtype for v in graph.outputs])
+            return evaluate(node.op, operands, attrs)
+        if symbol := node.defined_symbol:
+            bindings[symbol] = int(operands[0])
+            check_size_from_data(symbol, bindings, node.location)
+        if bindings:
+            node = add_specialised(Graph(), node, [Value(value_at(v.type, bindings)) for v in node.inputs], bindings)
+        return self.apply(node, operands)
+
+    def run(self, graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+        """Change the written inputs in place, and return the outputs."""
+        arrays = dict(zip(graph.inputs, inputs, strict=True))
+        for value, array in arrays.items():
+            if array.shape != value_at(value.type.shape, self.bindings) or array.dtype != value.type.dtype.numpy:
+                raise IRError(f"expected an input of type {value.type}, but got {array.dtype}{list(array.shape)}")
+        last_user = {value: node for node in graph.nodes for value in node.inputs}
+        kept = {*graph.results(), *graph.inputs}
+        for node in graph.nodes:
+            results = self.evaluate(node, [arrays[value] for value in node.inputs])
+            arrays.update(zip(node.outputs, results, strict=True))
+            for value in set(node.inputs) - kept:
+                if last_user[value] is node:
+                    del arrays[value]
+        outputs = [arrays[value].copy() for value in graph.outputs]
+        for target, final in [(arrays[target], arrays[value].copy()) for target, value in graph.writes.items()]:
+            target[...] = final.reshape(target.shape)
+        return outputs
 
 
 def interpret(
@@ -66,30 +89,9 @@ def interpret(
     """
     if len(inputs) != len(graph.inputs):
         raise IRError(f"the graph takes {len(graph.inputs)} inputs, but got {len(inputs)}")
-    bindings: dict[SizeSymbol, int] = {}
+    bindings: Bindings = {}
     if graph.symbols:
         shapes = [array.shape for array in inputs]
-        bindings.update(bind_symbols(graph, shapes) if sizes is None else bindings_of(graph, sizes))
-        if len(graph.all_symbols()) == len(bindings):
-            graph, bindings = specialise(graph, bindings), {}
-    return _run(graph, inputs, bindings, apply)
-
-
-def _run(graph: Graph, inputs: Sequence[Array], bindings: dict[SizeSymbol, int], apply: Evaluator) -> list[Array]:
-    arrays = dict(zip(graph.inputs, inputs, strict=True))
-    for value, array in arrays.items():
-        if array.shape != value_at(value.type.shape, bindings) or array.dtype != value.type.dtype.numpy:
-            raise IRError(f"expected an input of type {value.type}, but got {array.dtype}{list(array.shape)}")
-    last_user = {value: node for node in graph.nodes for value in node.inputs}
-    kept = {*graph.results(), *graph.inputs}
-    for node in graph.nodes:
-        operands = [arrays[value] for value in node.inputs]
-        results = evaluate_at(node, operands, bindings, apply)
-        arrays.update(zip(node.outputs, results, strict=True))
-        for value in set(node.inputs) - kept:
-            if last_user[value] is node:
-                del arrays[value]
-    outputs = [arrays[value].copy() for value in graph.outputs]
-    for target, final in [(arrays[target], arrays[value].copy()) for target, value in graph.writes.items()]:
-        target[...] = final.reshape(target.shape)
-    return outputs
+        bindings = bind_symbols(graph, shapes) if sizes is None else bindings_of(graph, sizes)
+    graph, bindings = specialise_if_known(graph, bindings)
+    return Interpreter(bindings, apply).run(graph, inputs)

@@ -109,3 +109,9 @@ def specialise(graph: Graph, bindings: Bindings) -> Graph:
         for buffer, offset in offsets_of(stacking_of(graph), lambda buffer: buffers[buffer].nbytes).items():
             buffers[buffer].offset = offset
     return result
+
+
+def specialise_if_known(graph: Graph, bindings: Bindings) -> tuple[Graph, Bindings]:
+    """Specialise a graph unless it has sizes from data. Return it, and the bindings that it still needs."""
+    is_known = bindings and len(graph.all_symbols()) == len(bindings)
+    return (specialise(graph, bindings), {}) if is_known else (graph, bindings)

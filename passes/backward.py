@@ -10,8 +10,10 @@ from typing import Any, Protocol, TypeVar
 
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.graph import Builder, Graph, Node, Symbol, Value
-from gradkiln.ir.op import Backward, Op
-from gradkiln.ir.types import F32
+from gradkiln.ir.op import VJP, Backward, Op
+from gradkiln.ir.types import F32, TensorType
+from gradkiln.passes.control.bodies import with_bodies
+from gradkiln.passes.control.gradients import control_rules
 from gradkiln.passes.inline import inline
 
 _E = TypeVar("_E", bound=Expr)
@@ -52,10 +54,12 @@ def backpropagate(
     history: History[_E],
     wanted: Sequence[Value] | None = None,
     nodes: Sequence[Node] | None = None,
+    rules: Mapping[Op, VJP] | None = None,
 ) -> list[_E | None]:
     """Send `seeds` back, and return the gradients of `wanted`. Without `wanted`, they go wherever they reach.
 
-    If `nodes` are given, in the order in which they were made, gradients pass through no others.
+    If `nodes` are given, in the order in which they were made, gradients pass through no others. `rules` are for ops
+    that have none of their own.
     """
     if nodes is None:
         nodes = _ancestors((value for value, _ in seeds), history)
@@ -90,7 +94,7 @@ def backpropagate(
     for node in reversed(nodes):
         grads = [collect((node, index)) for index in range(len(node.types))]
         some = next((grad for grad in grads if grad is not None), None)
-        gradient = node.op.vjp
+        gradient = node.op.vjp or (rules.get(node.op) if rules else None)
         if some is None or gradient is None or node not in useful:
             continue
         saved, count = history.saved(node), len(node.inputs)
@@ -113,7 +117,7 @@ class _WideningBuilder(Builder):
 
     def emit(self, op: Op, operands: Sequence[Symbol], attrs: Mapping[str, Any]) -> tuple[Symbol, ...]:
         narrow = next((operand.dtype for operand in operands if operand.dtype.is_narrow), None)
-        if narrow is None or op.is_free or op.stores:
+        if narrow is None or op.is_free or op.stores or op.is_control:
             return super().emit(op, operands, attrs)
         results = super().emit(op, [x.cast(F32) if x.dtype.is_narrow else x for x in operands], attrs)
         return tuple(result.cast(narrow) if result.dtype is F32 else result for result in results)
@@ -126,7 +130,7 @@ class _GraphHistory:
         self.builder = builder
         self.tracked = set(sources)
         for node in builder.old.nodes:
-            if node.op.vjp and not self.tracked.isdisjoint(node.inputs):
+            if (node.op.vjp or node.op.is_control) and not self.tracked.isdisjoint(node.inputs):
                 self.tracked.update(value for value in node.outputs if value.type.dtype.is_floating_point)
 
     def tracks(self, value: Value) -> bool:
@@ -142,13 +146,29 @@ class _GraphHistory:
         return [self.builder.symbols[value] for value in (*node.inputs, *node.outputs)]
 
 
+def _pullback(
+    body: Graph, results: Sequence[Value], types: Sequence[TensorType], wanted: Sequence[Value]
+) -> tuple[Graph, list[Symbol], list[Symbol]]:
+    """Implements `Pullback`. A gradient that does not arrive is zero."""
+    builder = _WideningBuilder(body)
+    builder.translate()
+    inputs = [Symbol(builder, builder.graph.add_input(type)) for type in types]
+    seeds = [(value, seed.reshape(value.type.shape)) for value, seed in zip(results, inputs, strict=True)]
+    grads = backpropagate(seeds, _GraphHistory(builder, wanted), wanted, rules=_CONTROL_RULES)
+    pairs = zip(wanted, grads, strict=True)
+    return builder.graph, inputs, [builder.symbols[value].full(0.0) if grad is None else grad for value, grad in pairs]
+
+
+_CONTROL_RULES = control_rules(_pullback)
+
+
 def backward(graph: Graph) -> Graph:
     """Append the backward graph of a whole forward graph.
 
     Each output that depends on a floating-point input adds an input for its gradient, and each such input that a
-    gradient reaches adds an output.
+    gradient reaches adds an output. One that reaches a `while_loop` raises `IRError`.
     """
-    graph = inline(graph)
+    graph = with_bodies(inline)(graph)
     builder = _WideningBuilder(graph)
     builder.translate()
     sources = [value for value in graph.inputs if value.type.dtype.is_floating_point]
@@ -158,7 +178,7 @@ def backward(graph: Graph) -> Graph:
         for position, value in enumerate(graph.outputs)
         if history.tracks(value)
     ]
-    grads = backpropagate(seeds, history, sources)
+    grads = backpropagate(seeds, history, sources, rules=_CONTROL_RULES)
     result = builder.finish()
     result.outputs += [grad.value for grad in grads if grad is not None]
     return result

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from gradkiln.ir.types import Array
 from gradkiln.runtime import recycling
 from gradkiln.runtime.flow import Command, Flow, flow_header
 from gradkiln.runtime.loader import load_object
@@ -84,6 +87,16 @@ class Course:
         words = self._words
         words[_NEXT] = words[_FIRST] = first
         words[_END] = end
+
+    @contextlib.contextmanager
+    def timed(self) -> Iterator[Array]:
+        """Give an array to which native code adds the nanoseconds that each command takes."""
+        times = np.zeros_like(self._counters)
+        self._struct["times"] = address_of(times)
+        try:
+            yield times
+        finally:
+            self._struct["times"] = 0
 
     def advance(self, threads: Pool | Team, scratch: int) -> int:
         """Follow commands until native code must stop, and return the `Stop`."""

@@ -10,7 +10,7 @@ import ctypes
 import math
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gradkiln.ir.sizes import SizeError
@@ -255,10 +255,7 @@ class Executable:
 
 
 class Stepper:
-    """One call of a program, in pieces. Its kernels are those of the outermost graph, where a whole loop is one.
-
-    Its steps are numbered as `lower` lists the launches, with those of bodies among them.
-    """
+    """One call of a program, in pieces. Its kernels are those of the outermost graph, where a whole loop is one."""
 
     def __init__(self, executable: Executable, buffers: Sequence[Array], arena: Array, sizes: Sequence[int]) -> None:
         self._executable, self._frame = executable, executable._take_frame(sizes)
@@ -280,18 +277,22 @@ class Stepper:
         else:
             executable._run_steps(frame, first, first + count, self._bases, self._scratch)
 
-    def steps(self, kernel: int) -> Iterator[int]:
-        """Run one kernel. Whenever a step is about to run, yield its number. It runs when the next is asked for."""
-        course, starts = self._frame.course, self._executable.program.starts
-        if not course:
-            yield kernel
-            self(kernel, 1)
-            return
-        course.confine(starts[kernel], starts[kernel])
-        while starts[kernel] <= course.next < starts[kernel + 1]:
-            if course.command.action in (Action.RUN, Action.EXCHANGE):
-                yield course.command.number
-            self._follow(course, course.next, course.next + 1)
+    def command(self, number: int) -> int:
+        """Do one command of a flow, and return the number of the next."""
+        course = self._frame.course
+        assert course is not None
+        self._follow(course, number, number + 1)
+        return course.next
+
+    def timed(self) -> Array:
+        """Follow a flow anew from its start, and return the nanoseconds that each command took in all."""
+        course = self._frame.course
+        assert course is not None
+        course.finish()
+        course.begin(self._bases)
+        with course.timed() as times:
+            self._follow(course, 0, len(times))
+        return times
 
     def value(self, size: Size) -> int:
         """Return the number that a size stands for at present."""

@@ -41,6 +41,7 @@ struct course {
     int64_t *values;
     struct step *own_steps;
     struct reference *references;
+    int64_t *times; /* for a profile, or null: the nanoseconds that each command has taken */
 };
 
 typedef uint64_t run_function(struct pool *pool, const struct step *steps, uint64_t count, void *const *bases,

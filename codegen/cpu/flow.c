@@ -104,9 +104,30 @@ static uint64_t follow(const struct runner *runner) {
     return stop == GOES_ON ? DONE : stop;
 }
 
+/* Follows one command at a time, so that other calls pay nothing for the clock. It makes no pause. */
+static uint64_t follow_timed(const struct runner *runner) {
+    struct course *course = runner->course;
+    uint64_t first = course->first, end = course->end, harmless = course->harmless, stop = DONE;
+    int64_t last = nanoseconds();
+    course->harmless = 0;
+    while (stop == DONE && first <= course->next && course->next < end) {
+        uint64_t number = course->next;
+        course->first = number;
+        course->end = number + 1;
+        stop = follow(runner);
+        int64_t now = nanoseconds();
+        course->times[number] += now - last;
+        last = now;
+    }
+    course->first = first;
+    course->end = end;
+    course->harmless = harmless;
+    return stop;
+}
+
 uint64_t gradkiln_follow(struct course *course, run_function *run, struct pool *pool, void *scratch) {
     struct runner runner = {course, run, pool, scratch};
-    return follow(&runner);
+    return course->times ? follow_timed(&runner) : follow(&runner);
 }
 
 static uint64_t follow_on(struct pool *pool, void *argument) {

@@ -29,6 +29,7 @@ from gradkiln.ir.access import node_domain, read_layouts, write_layout
 from gradkiln.ir.domain import Domain
 from gradkiln.ir.graph import Buffer, Graph, Node, Value
 from gradkiln.ir.layout import Layout, coalesce
+from gradkiln.ir.nesting import sites_of
 from gradkiln.ir.op import IRError
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.ops.decoding import has_whole_words, named
@@ -49,11 +50,6 @@ class Launch(NamedTuple):
 def collective_of(node: Node) -> Collective:
     """Return what the host does for a collective node."""
     return Collective(node.op.name, node.attrs, node.inputs[0].type)
-
-
-def _bodies(node: Node) -> list[Graph]:
-    """Return the bodies of a branch or a loop, in the order in which their steps lie."""
-    return [node.attrs[name] for name in ("then", "otherwise", "body") if name in node.attrs]
 
 
 def _layouts(node: Node) -> list[Layout]:
@@ -240,10 +236,4 @@ def lower(graph: Graph) -> list[Launch]:
 
     A branch or a loop has those of its bodies, and the definition of a size has none.
     """
-    launches = []
-    for nodes in graph.kernels():
-        if nodes[0].op.steers:
-            launches += [launch for body in _bodies(nodes[0]) for launch in lower(body)]
-        else:
-            launches.append(_launch(nodes))
-    return launches
+    return [_launch(site.nodes) for site in sites_of(graph)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gradkiln.codegen.loops.kernel import (
     Access,
@@ -105,10 +105,10 @@ def _kernel(name: str, kernel: Kernel) -> list[str]:
     return [*lines, ""]
 
 
-def format_launches(launches: Sequence[Launch]) -> str:
-    """Return each distinct kernel once, and then which of them each kernel of the graph runs."""
-    distinct = dict.fromkeys(launch.kernel for launch in launches)
+def format_launches(launches: Mapping[str, Launch]) -> str:
+    """Return each distinct kernel once, and then which of them each kernel of the graph runs, by its label."""
+    distinct = dict.fromkeys(launch.kernel for launch in launches.values())
     names = {kernel: f"k{index}" for index, kernel in enumerate(distinct)}
     lines = [line for kernel, name in names.items() for line in _kernel(name, kernel)]
-    lines += [f"kernel {index} runs {names[launch.kernel]}" for index, launch in enumerate(launches)]
+    lines += [f"kernel {label} runs {names[launch.kernel]}" for label, launch in launches.items()]
     return "\n".join([*lines, ""])

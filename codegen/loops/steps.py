@@ -81,6 +81,11 @@ def _for_every_target(graph: Graph) -> tuple[Steps, SizeBuilder, Flattened]:
     return Steps((), sizes.finish(), inputs, results, flat.arena_bytes, 0, collectives, flow, starts), sizes, flat
 
 
+def flattened(graph: Graph) -> Flattened:
+    """Return where a graph's buffers lie, in sizes that are numbered as in the size program of its steps."""
+    return _for_every_target(graph)[2]
+
+
 def without_steps(graph: Graph) -> Steps:
     """Return what an artifact has for a target whose code is made only when it is loaded."""
     return _for_every_target(graph)[0]

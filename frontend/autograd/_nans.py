@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +18,16 @@ from numpy.lib.array_utils import byte_bounds
 from gradkiln._capture.compiled import CompiledGraph
 from gradkiln._core.frames import Locator, user_location
 from gradkiln._core.source_lines import source_of
-from gradkiln.ir.graph import Location, Node, described
-from gradkiln.ir.interpreter import evaluate, interpret
+from gradkiln.ir.graph import Graph, Location, Node, Value, described
+from gradkiln.ir.interpreter import Interpreter, evaluate
+from gradkiln.ir.nesting import Level, Trip, bodies_of, during
 from gradkiln.ir.op import Op
-from gradkiln.ir.specialisation import bindings_of, specialise
+from gradkiln.ir.sizes import Bindings, value_at
+from gradkiln.ir.specialisation import bindings_of, specialise_if_known
 from gradkiln.ir.types import Array, TensorType, dtype_of
+from gradkiln.passes.control.bodies import with_bodies
 from gradkiln.passes.inline import inline
+from gradkiln.runtime import signals
 from gradkiln.runtime.storage import Storage, array_at
 
 _MOST_REMEMBERED, _MOST_ORIGINS = 4096, 3
@@ -39,6 +44,17 @@ class _Marks(NamedTuple):
     infinities: tuple[str, ...] = ()
     # Whether the NaNs have been through an op of a backward pass.
     backward: bool = False
+
+
+def _gravest(marks: Sequence[_Marks]) -> _Marks:
+    """Return the first of those whose NaNs have come furthest."""
+    return max(marks, key=lambda own: (own.backward, bool(own.nan)), default=_Marks())
+
+
+def _joined(*marks: _Marks) -> _Marks:
+    """Return the marks of an array that holds the elements of several."""
+    origins = dict.fromkeys(origin for own in marks for origin in own.infinities)
+    return _gravest(marks)._replace(infinities=tuple(origins)[:_MOST_ORIGINS])
 
 
 def _is_finite(array: Array) -> bool:
@@ -82,10 +98,18 @@ class Watch:
                 return marks._replace(infinities=infinities) if is_same else _Marks(infinities=infinities)
         return _Marks()
 
-    def _report(self, op: Op, location: Location | None, operands: Sequence[Array], origins: Sequence[str]) -> str:
+    def _report(
+        self,
+        op: Op,
+        location: Location | None,
+        operands: Sequence[Array],
+        origins: Sequence[str],
+        trips: Sequence[Trip],
+    ) -> str:
         is_given = any(np.isnan(operand).any() for operand in operands)
         what = "was given a NaN, which came from the data or from a constant" if is_given else "made a NaN"
         lines = [f"{described(op.name, location)} {what}", *filter(None, [f"    {source_of(location)}".rstrip()])]
+        lines += [f"  It was in {trip}." for trip in reversed(trips)]
         if location and location.gradient_of:
             forward = "that is the forward line" if location.file else "its forward op ran before the search began"
             forward = "the last line is your code within it" if location.is_users_backward else forward
@@ -94,9 +118,15 @@ class Watch:
         return "\n".join(lines + [f"  An infinity among them {origin}." for origin in origins])
 
     def _note(
-        self, op: Op, location: Location | None, operands: Sequence[Array], results: Sequence[Array], adds: bool
+        self,
+        op: Op,
+        location: Location | None,
+        operands: Sequence[Array],
+        results: Sequence[Array],
+        adds: bool,
+        trips: Sequence[Trip],
     ) -> None:
-        here, marks = described(op.name, location), list(map(self._marks_of, operands))
+        here, marks = described(op.name, location) + during(trips), list(map(self._marks_of, operands))
         origins = [
             origin
             for operand, own in zip(operands, marks, strict=True)
@@ -104,20 +134,20 @@ class Watch:
             for origin in own.infinities or [f"was already in an operand of {here}"]
         ]
         origins = list(dict.fromkeys(origins))[:_MOST_ORIGINS]
-        nan, _, backward = max(marks, key=lambda own: (own.backward, bool(own.nan)), default=_Marks())
+        nan, _, backward = _gravest(marks)
         # A NaN with which the user marks missing data may pass through an op that only moves elements.
         computes = operands and (adds or not op.only_moves)
         in_backward = bool(location and location.gradient_of)
         if nan and in_backward and not backward:
             nan += f"\n  It enters the backward pass by {here}."
         if computes and not nan and any(np.isnan(result).any() for result in results):
-            nan = self._report(op, location, operands, origins)
+            nan = self._report(op, location, operands, origins, trips)
         made = _Marks(nan, tuple(origins) or (f"first arose in {here}",), bool(nan) and (backward or in_backward))
         for result in results:
             self._mark(result, made)
 
     def _applied(
-        self, op: Op, operands: Sequence[Array], attrs: Mapping[str, Any], node: Node | None
+        self, op: Op, operands: Sequence[Array], attrs: Mapping[str, Any], node: Node | None, trips: Sequence[Trip] = ()
     ) -> Sequence[Array]:
         results = evaluate(op, operands, attrs)
         # A view shares its operand's addresses, and so its marks.
@@ -127,7 +157,7 @@ class Watch:
             if node and not (location and location.file) and (line := user_location()):
                 # A compiled module of built-in layers has no line but that of its call.
                 location = (location or line)._replace(file=line.file, line=line.line)
-            self._note(op, location, operands, odd, attrs.get("accumulate", False))
+            self._note(op, location, operands, odd, attrs.get("accumulate", False), trips)
         return results
 
     def evaluate(self, op: Op, operands: Sequence[Array], attrs: Mapping[str, Any]) -> Sequence[Array]:
@@ -160,30 +190,20 @@ class Watch:
 
     def run(self, compiled: CompiledGraph, addresses: Sequence[int], sizes: Sequence[int]) -> list[Storage]:
         """Interpret a program on copies, so that a NaN changes no state, and then run it."""
-        graph, finals = inline(compiled.graph), dict[Any, _Marks]()
-        graph = specialise(graph, bindings_of(graph, sizes)) if sizes else graph
-        real = {value: array_at(address, value.type) for value, address in zip(graph.inputs, addresses, strict=True)}
+        graph = with_bodies(inline)(compiled.graph)
+        graph, bindings = specialise_if_known(graph, bindings_of(graph, sizes))
+        types = value_at(tuple(value.type for value in graph.inputs), bindings)
+        real = dict(zip(graph.inputs, map(array_at, addresses, types), strict=True))
         inputs = {value: array.copy() if value in graph.writes else array for value, array in real.items()}
         for value in graph.writes:
             self.stored(real[value], inputs[value])
         for value, array in inputs.items():
             if value.is_gradient:
                 self.delivered(array)
-        ends = set(graph.results())
-
-        def apply(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
-            results = self._applied(node.op, operands, node.attrs, node)
-            for value, result in zip(node.outputs, results, strict=True):
-                if value.is_gradient:
-                    self.delivered(result)
-                if value.is_stored:
-                    finals[value] = self._marks_of(result)
-                    self._judge(finals[value], None if value in ends else node.location)
-                elif value in ends:
-                    finals[value] = _Marks(infinities=self._marks_of(result).infinities)
-            return results
-
-        expected = [*interpret(graph, list(inputs.values()), apply=apply), *(inputs[value] for value in graph.writes)]
+        search = _Search(self, graph, bindings)
+        # A loop may be endless, and nothing has been changed yet.
+        with signals.allowed():
+            expected = [*search.run(graph, list(inputs.values())), *(inputs[value] for value in graph.writes)]
         storages = compiled.native(addresses, sizes)
         found = [*(storage.array for storage in storages), *(real[value] for value in graph.writes)]
         for value, wanted, array in zip(graph.results(), expected, found, strict=True):
@@ -194,5 +214,77 @@ class Watch:
                         f"the compiled kernels made a NaN that the interpreter does not, on the way to {source}; "
                         "gradkiln.debug.compare names the kernel"
                     )
-                self._mark(array, finals.get(value, _Marks()))
+                self._mark(array, search.kept(value))
         return storages
+
+
+@dataclass
+class _Passage:
+    """One run of a branch or a loop: its `trips` so far, and the marks of what it carries and of its outputs."""
+
+    carried: list[_Marks]
+    outputs: list[_Marks]
+    trips: int = 0
+
+
+class _Search(Interpreter):
+    """Interprets a program under a watch. Marks go with the copies that a branch or a loop makes."""
+
+    def __init__(self, watch: Watch, graph: Graph, bindings: Bindings) -> None:
+        super().__init__(bindings, self._apply)
+        self._watch = watch
+        self._ends = set(graph.results())
+        self._results = self._ends.union(*(levels[-1].graph.results() for levels in bodies_of(graph)))
+        # The latest marks of each result of the graph or of a body.
+        self._finals: dict[Value, _Marks] = {}
+        self._passages: list[_Passage] = []
+        self._trips: list[Trip] = []
+
+    def kept(self, value: Value) -> _Marks:
+        """Return the marks of one of the graph's results. A NaN that no tensor has held is nobody's fault."""
+        marks = self._finals.get(value, _Marks())
+        return marks if value.is_stored or value.traits.is_control else _Marks(infinities=marks.infinities)
+
+    def _apply(self, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
+        return self._watch._applied(node.op, operands, node.attrs, node, self._trips)
+
+    def _hand_on(self, arrays: Sequence[Array], marks: Sequence[_Marks]) -> None:
+        for array, own in zip(arrays, marks, strict=True):
+            if not _is_finite(array):
+                self._watch._mark(array, own)
+
+    def run_body(self, owner: Node, name: str, *inputs: Array) -> Sequence[Array]:
+        body, passage = owner.attrs[name], self._passages[-1]
+        carried = body.inputs[: len(passage.carried)]
+        self._hand_on(inputs[: len(carried)], passage.carried)
+        for value, array in zip(body.inputs, inputs, strict=True):
+            if value in self._results:
+                self._finals[value] = self._watch._marks_of(array)
+        length = value_at(owner.attrs.get("length", 0), self.bindings)
+        self._trips.append(Trip(Level(owner, name), passage.trips, length))
+        outputs = self.run(body, inputs)
+        self._trips.pop()
+        passage.trips += 1
+        for number, value in enumerate(carried):
+            if value in body.writes:
+                passage.carried[number] = self._finals[body.writes[value]]
+        passage.outputs = list(map(_joined, passage.outputs, map(self._finals.__getitem__, body.outputs)))
+        return outputs
+
+    def evaluate(self, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
+        watch = self._watch
+        if node.op.is_control:
+            carried = list(map(watch._marks_of, operands[: len(node.bases)]))
+            self._passages.append(_Passage(carried, [_Marks()] * (len(node.outputs) - len(carried))))
+        results = super().evaluate(node, operands)
+        if node.op.is_control:
+            passage = self._passages.pop()
+            self._hand_on(results, [*passage.carried, *passage.outputs])
+        for value, result in zip(node.outputs, results, strict=True):
+            if value.is_gradient:
+                watch.delivered(result)
+            if value.is_stored or value in self._results:
+                self._finals[value] = watch._marks_of(result)
+            if value.is_stored:
+                watch._judge(self._finals[value], None if value in self._ends else node.location)
+        return results

@@ -9,6 +9,7 @@ import statistics
 import tempfile
 import time
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,8 +31,10 @@ from gradkiln.runtime.artifact.faults import may_be_miscompiled
 from gradkiln.runtime.artifact.manifest import Entry, Port
 from gradkiln.runtime.artifact.shapes import axis_of, spell_axis, spell_range, spell_type, spell_use
 from gradkiln.runtime.files import draft_folder, replace_file
+from gradkiln.runtime.flow import Action, Flow
 
 _FEWEST_CALLS = 5
+_BY_DATA = Action.BRANCH, Action.READ
 
 
 def _loaded(options: Namespace) -> tuple[gk.aot.Program, list[str]]:
@@ -178,6 +181,23 @@ def bench(options: Namespace) -> None:
         later = f"median {statistics.median(times[1:]):.4g} ms, least {min(times[1:]):.4g} ms"
         subject = printable(name + _sizes_of(entry._entry, inputs))
         print(f"{subject}: {later} over {len(times) - 1} calls, after a first of {times[0]:.4g} ms")
+        if not files and any(c.action in _BY_DATA for flow in entry._entry.flows.values() for c in flow.commands):
+            print("  Its work depends on its data, and these inputs were made up; give .npy files of real ones.")
+
+
+def _flow_of(flow: Flow) -> str:
+    """Count what steers an entry point, from its commands."""
+    actions = Counter(command.action for command in flow.commands)
+    scans = actions[Action.TRIP] + actions[Action.TRIP_BACKWARD]
+    # Each loop ends in the one kind of jump that goes back.
+    loops = sum(c.action is Action.JUMP and c.number < place for place, c in enumerate(flow.commands))
+    counts = {
+        ("scan", "scans"): scans,
+        ("while loop", "while loops"): loops - scans,
+        ("branch", "branches"): actions[Action.BRANCH] - (loops - scans),
+        ("size from data", "sizes from data"): actions[Action.READ],
+    }
+    return ", ".join(counted(count, *nouns) for nouns, count in counts.items() if count)
 
 
 def _described(entry: Entry) -> list[str]:
@@ -185,6 +205,9 @@ def _described(entry: Entry) -> list[str]:
     arena = "that follows the sizes" if entry.arena_bytes < 0 else f"of {entry.arena_bytes:,} bytes"
     effect = "writes" if entry.writes_state else "does not write"
     lines = [f"entry point {entry.name}: {steps} kernels, an arena {arena}, {effect} state"]
+    if flow := next(iter(entry.flows.values()), None):
+        segments = ", whose temporaries lie outside that arena" if flow.allocated() else ""
+        lines.append(f"  has {_flow_of(flow)}{segments}")
     lines += [f"  input {port.name}: {spell_type(port)}{spell_use(port)}" for port in entry.inputs]
     lines += [f"  {port.name}: {spell_type(port)}{spell_use(port)}" for port in entry.outputs]
     for source in entry.symbols:

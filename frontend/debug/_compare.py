@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,14 @@ import numpy as np
 
 from gradkiln._capture.capture import Capture
 from gradkiln._capture.entry import capture_call
-from gradkiln.debug._kernels import Memory, Summary, refuse_sizes_from_data, stored
+from gradkiln.debug._kernels import Summary, stored
+from gradkiln.debug._memory import Memory, PlanInterpreter
 from gradkiln.debug._rounding import Expected
 from gradkiln.debug._sandbox import eager_arrays, traced_values
-from gradkiln.ir.graph import Graph, Location
-from gradkiln.ir.interpreter import Evaluator, evaluate_node, interpret
+from gradkiln.debug._stepping import NativeCall
+from gradkiln.ir.graph import Graph, Location, Node
+from gradkiln.ir.interpreter import Evaluator, Interpreter, evaluate_node, interpret
+from gradkiln.ir.nesting import during
 from gradkiln.ir.parser import parse_graph
 from gradkiln.ir.printer import format_graph, printable
 from gradkiln.ir.sizes import at_hints
@@ -29,12 +32,18 @@ from gradkiln.runtime.storage import array_at
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """True if all agree. Otherwise `stage` is "trace", a pass or "kernel", and `location` is the line at fault."""
+    """True if all agree. Otherwise `stage` is "trace", a pass or "kernel", and `location` is the line at fault.
+
+    `kernel` is a number in the outermost graph, where a whole loop is one. `label` is that of the kernel within it, and
+    `trips` has the trip of each loop around that, the outermost first.
+    """
 
     message: str
     stage: str | None = None
     kernel: int | None = None
     location: Location | None = None
+    label: str | None = None
+    trips: tuple[int, ...] = ()
 
     def __bool__(self) -> bool:
         return self.stage is None
@@ -53,6 +62,12 @@ def _interpreted(graph: Graph, inputs: Sequence[Array], apply: Evaluator = evalu
     return [*interpret(graph, list(copies.values()), sizes, apply=apply), *(copies[value] for value in graph.writes)]
 
 
+def _interpreted_as_planned(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+    copies = {value: np.array(x, order="C") for value, x in zip(graph.inputs, inputs, strict=True)}
+    outputs = PlanInterpreter({symbol: symbol.hint for symbol in graph.symbols}).run(graph, list(copies.values()))
+    return [*outputs, *(copies[value] for value in graph.writes)]
+
+
 def _against_eager(capture: Capture, inputs: Sequence[Array]) -> Comparison | None:
     values, eager = traced_values(capture), eager_arrays(capture)
     if path := min(eager.keys() ^ values.keys(), default=None):
@@ -61,7 +76,7 @@ def _against_eager(capture: Capture, inputs: Sequence[Array]) -> Comparison | No
     # A tensor that the call only passes on has become an input just now.
     starts = capture.trace.memory.addresses()
     inputs = [*inputs, *(array_at(starts[value], at_hints(value.type)) for value in graph.inputs[len(inputs) :])]
-    expected = Expected(lambda apply: _interpreted(graph, inputs, apply))
+    expected = Expected(lambda apply: _interpreted(graph, inputs, apply), spares_undefined=False)
     for index, (path, value) in enumerate(values.items()):
         if difference := expected.departure(index, eager[path]):
             message = f"the trace departs from eager mode: run eagerly, {path}{_made_at(value.location)} {difference}"
@@ -88,7 +103,7 @@ def _through_passes(traced: Graph, inputs: Sequence[Array]) -> Comparison | Grap
             graph = run(graph)
             verify(graph)
             is_planned = any(value.buffer for value in (*graph.inputs, *graph.outputs))
-            arrays = Memory(graph, inputs).interpret() if is_planned else _interpreted(graph, inputs)
+            arrays = (_interpreted_as_planned if is_planned else _interpreted)(graph, inputs)
         except Exception as error:
             return Comparison(f"the pass {stage} departs: {type(error).__name__}: {error}", stage)
         for index, array in enumerate(_results_by_position(graph, arrays, inputs, written)):
@@ -100,23 +115,46 @@ def _through_passes(traced: Graph, inputs: Sequence[Array]) -> Comparison | Grap
     return graph
 
 
-def _through_kernels(graph: Graph, inputs: Sequence[Array]) -> Comparison | None:
-    """Check each kernel against the interpreter on the same operands, so that earlier rounding plays no part."""
-    memory = Memory(graph, inputs)
-    run = memory.native()
-    for number, nodes in enumerate(memory.graph.kernels()):
-        summary = Summary.of(number, nodes)
-        expected = Expected(functools.partial(memory.snapshot(nodes).evaluate, nodes))
-        try:
-            run(number, 1)
-            differences = [(v.location, expected.departure(i, memory.array(v))) for i, v in enumerate(stored(nodes))]
-        except (IndexError, RuntimeError) as error:
-            differences = [(nodes[-1].location, f"is an error: {error}")]
-        for location, difference in differences:
-            if difference:
-                message = f"kernel {number} ({summary.ops}) departs: its result{_made_at(location)} {difference}"
-                return Comparison(message, "kernel", number, location)
+class _Departure(Exception):
+    """Ends the search among the kernels with what it has found."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self.comparison = comparison
+
+
+def _departure(nodes: Sequence[Node], memory: Memory, run: Callable[[], object]) -> tuple[Location | None, str] | None:
+    """Run a kernel, and check it against the interpreter on the same operands, so earlier rounding plays no part."""
+    before = memory.snapshot(nodes)
+    expected = Expected(lambda apply: before.evaluate(nodes, Interpreter(before.bindings, apply)))
+    try:
+        run()
+    except (IndexError, RuntimeError) as error:
+        return nodes[-1].location, f"its result{_made_at(nodes[-1].location)} is an error: {error}"
+    for index, value in enumerate(stored(nodes)):
+        if difference := expected.departure(index, memory.array(value)):
+            return value.location, f"its result{_made_at(value.location)} {difference}"
     return None
+
+
+def _through_kernels(graph: Graph, inputs: Sequence[Array]) -> None:
+    """Check each kernel in each trip, and then each outermost branch or loop as a whole. Raise `_Departure`."""
+    call = NativeCall(graph, inputs)
+
+    def check(kernel: int, step: int, run: Callable[[], object]) -> None:
+        site, memory, trips = call.sites[step], call.memory(step), call.trips(step)
+        if found := _departure(site.nodes, memory, run):
+            ops = Summary.of(site.nodes, memory.bindings).ops
+            message = f"kernel {site.label} ({ops}) departs{during(trips)}: {found[1]}"
+            numbers = tuple(trip.number for trip in trips if trip.level.is_loop)
+            raise _Departure(Comparison(message, "kernel", kernel, found[0], site.label, numbers))
+
+    for number, nodes in enumerate(graph.kernels()):
+        run = functools.partial(call.run, number, functools.partial(check, number))
+        if not nodes[0].op.is_control:
+            run()
+        elif found := _departure(nodes, call.memory(), run):
+            message = f"kernel {number} ({nodes[0].op.name}) departs, though no kernel within it does: {found[1]}"
+            raise _Departure(Comparison(message, "kernel", number, found[0], str(number)))
 
 
 def _save(folder: Path, graph: Graph, inputs: Sequence[Array]) -> None:
@@ -153,10 +191,11 @@ def compare(
         _save(Path(save), graph, inputs)
     if found is not None:
         return found
-    refuse_sizes_from_data(graph, "compare")
     planned = _through_passes(graph, inputs)
     if isinstance(planned, Comparison):
         return planned
-    if (found := _through_kernels(planned, inputs)) is not None:
-        return found
+    try:
+        _through_kernels(planned, inputs)
+    except _Departure as departure:
+        return departure.comparison
     return Comparison(f"{agreeing} agree")

@@ -1,5 +1,6 @@
 """Drives the HTML dump of the demo's whole training step in headless Chromium."""
 
+import re
 import shutil
 
 import pytest
@@ -100,3 +101,26 @@ def test_symbolic_sizes_are_shown(page, tmp_path):
     assert "f32[s0,32]" in page.locator("#scene").text_content()
     assert "The arena at s0 = 8" in page.locator("#arena-title").text_content()
     assert "128*s0 bytes" in page.locator("#arena").text_content()
+
+
+def test_bodies_can_be_explored(page, tmp_path):
+    def squashed(h):
+        return h.erf()
+
+    def f(xs, w):
+        def step(h, x):
+            h = (h @ w + x).cumsum(0)
+            return gk.cond(h.sum() > 0, squashed, lambda h: -h, (h,)), h
+
+        ys = gk.scan(step, xs[0], xs)[1]
+        return ys[ys > 0].cumsum(0)
+
+    show(page, tmp_path, "bodies", f, gk.randn(7, 4, 8), gk.randn(8, 8))
+    assert "from data, guessed as" in page.text_content("#details")
+    click_title(page, "scan ·")
+    assert "7 trips of" in page.text_content("#scene")
+    for stage in ("trace", "fuse", "memory"):
+        page.click(f"nav >> text={stage}"), page.fill("#search", "erf"), page.press("#search", "Enter")
+        assert ".then.0: loops" in page.text_content("#details") and "erf(v" in page.text_content("#details")
+    page.locator("#arena rect", has_text=re.compile(r"kernels \d+\.\d")).first.dispatch_event("click")
+    assert re.search(r"Kernel \d+\.\d+: loops", page.text_content("#details"))

@@ -1,7 +1,10 @@
 import numpy as np
+import pytest
+from flow_graphs import RECURRENT, recurrent_inputs
 from ir_text import assert_text, example_inputs, graph_of, ops
 
 from gradkiln.ir.interpreter import interpret
+from gradkiln.ir.op import IRError
 from gradkiln.ir.verifier import verify
 from gradkiln.passes.backward import backward
 
@@ -76,3 +79,47 @@ def test_gradients_of_a_narrow_float_are_added_in_float32():
     )
     verify(result)
     assert interpret(result, [np.full(1, 3, "f2"), np.ones(2, "f4")])[1].tolist() == [12]
+
+
+def assert_as_finite_differences(graph, inputs):
+    """Compare along one random direction. The graph's outputs must all be floats that depend on its inputs."""
+    verify(both := backward(graph))
+    rng = np.random.default_rng(0)
+    outputs = interpret(graph, [x.copy() for x in inputs])
+    seeds = [rng.normal(size=y.shape) for y in outputs]
+    grads = interpret(both, [*(x.copy() for x in inputs), *seeds])[len(outputs) :]
+    direction = [rng.normal(size=x.shape) for x in inputs]
+
+    def loss(step):
+        moved = [x + step * d for x, d in zip(inputs, direction, strict=True)]
+        return sum((y * seed).sum() for y, seed in zip(interpret(graph, moved), seeds, strict=True))
+
+    slope = sum((grad * d).sum() for grad, d in zip(grads, direction, strict=True))
+    assert slope == pytest.approx((loss(1e-6) - loss(-1e-6)) / 2e-6, rel=1e-6)
+
+
+@pytest.mark.parametrize("length", [0, 1, 5])
+@pytest.mark.parametrize("reverse", ["true", "false"])
+def test_gradients_pass_through_scans_and_branches(length, reverse):
+    graph = graph_of(RECURRENT.replace("f32", "f64").replace("reverse=true", f"reverse={reverse}"))
+    assert_as_finite_differences(graph, [x.astype(np.float64) for x in recurrent_inputs(length, 2)])
+
+
+def test_a_gradient_that_reaches_a_while_loop_is_refused():
+    text = """
+        input %x: f32[]
+        input %go: bool[]
+        %over: bool[], %y: f32[] = while_loop(%go, %x, carried=2) at "loop.py":3 body {
+          input %going: bool[]
+          input %a: f32[]
+          %b: f32[] = exp(%a)
+          %again: bool[] = lt(%b, %a)
+          write %going = %again
+          write %a = %b
+          return
+        }
+        %z: f32[] = neg(%x)
+        return """
+    assert [value.name for value in backward(graph_of(text + "%z")).outputs] == ["z", "x@GRAD"]
+    with pytest.raises(IRError, match=r"cannot pass through the while_loop at loop\.py:3"):
+        backward(graph_of(text + "%y"))

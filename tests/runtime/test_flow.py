@@ -18,15 +18,12 @@ from ir_text import graph_of
 import gradkiln as gk
 from gradkiln._backend.devices import HOST
 from gradkiln.codegen.cpu import backend
-from gradkiln.codegen.loops.flattening import Flattened
-from gradkiln.codegen.loops.sizes import SizeBuilder
 from gradkiln.ir.interpreter import interpret
-from gradkiln.ir.printer import format_graph
 from gradkiln.passes.pipeline import run_passes
 from gradkiln.runtime import executable, pool, recycling, signals
 from gradkiln.runtime.course import Course
 from gradkiln.runtime.executable import Executable
-from gradkiln.runtime.storage import address_of, aligned_bytes, array_at
+from gradkiln.runtime.storage import address_of
 from gradkiln.runtime.team import Team
 
 SEEDS = range(int(os.environ.get("GRADKILN_TEST_EXAMPLES", 4)))
@@ -192,28 +189,3 @@ def test_memory_follows_the_data_and_a_result_that_is_held_never_changes(prefixe
     with mock.patch.object(recycling, "_allocate", side_effect=MemoryError("no room")), pytest.raises(MemoryError):
         called(prefixes.run, inputs)
     assert inputs[0] == 0
-
-
-def test_a_stepper_shows_each_step_of_each_trip(counting):
-    planned = run_passes(graph_of(COUNTING))
-    flat, buffers = Flattened(planned, SizeBuilder(planned)), [np.array(7), np.array(3), np.array(-1), np.array(0)]
-    stepper, seen = counting.stepper(buffers, aligned_bytes(1024)), []
-    for kernel in range(len(planned.kernels())):
-        for step in stepper.steps(kernel):
-            nodes, scope = flat.kernels[step]
-            if any(node.op.may_fail for node in nodes):
-                trips = scope.graph.inputs[1]
-                seen.append(array_at(stepper.address(*scope.place_of(trips)), trips.type).item())
-    assert seen == [0, 1, 2] and (buffers[0], buffers[3]) == (10, 3)
-
-
-def test_compare_takes_a_loop_as_one_kernel_and_refuses_sizes_from_data(tmp_path):
-    def compared(graph, inputs):
-        (tmp_path / "graph.ir").write_text(format_graph(graph))
-        for number, array in enumerate(inputs):
-            np.save(tmp_path / f"input{number:04}.npy", array)
-        return gk.debug.compare(tmp_path)
-
-    assert compared(graph_of(RECURRENT), recurrent_inputs(3, 2))
-    with pytest.raises(NotImplementedError, match=r"comes from data at sizes\.py:4"):
-        compared(graph_of(PREFIXES), prefixes_inputs(3, [1, 2, 3]))

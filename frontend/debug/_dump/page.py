@@ -23,6 +23,6 @@ def format_page(stages: Stages, first: str) -> str:
     }
     # Without a `<`, nothing in the data can end its element. The script shows it only as text.
     text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-    script = "\n".join(part(f"{name}.js") for name in ("folding", "layout", "drawing", "panels", "main"))
+    script = "\n".join(part(f"{name}.js") for name in ("nesting", "folding", "layout", "drawing", "panels", "main"))
     page = part("page.html").replace("/* style */", part("style.css")).replace("/* script */", script)
     return page.replace("/* data */", text)

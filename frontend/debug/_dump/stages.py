@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import functools
 
+from gradkiln._backend.cpu import CpuBackend
+from gradkiln._backend.interface import Runner
+from gradkiln._backend.piecewise import Piecewise
 from gradkiln._core.source_lines import source_of
 from gradkiln.codegen.cpu.backend import emit_module
 from gradkiln.codegen.cpu.target import emit_assembly, host_target
@@ -11,12 +14,25 @@ from gradkiln.codegen.cuda.backend import emit_steps
 from gradkiln.codegen.loops.lowering import Launch, lower
 from gradkiln.codegen.loops.printer import format_launches
 from gradkiln.ir.graph import Graph, Location, Node
+from gradkiln.ir.nesting import sites_of
 from gradkiln.ir.printer import Printer, printable
 from gradkiln.ir.specialisation import specialise
 from gradkiln.passes.pipeline import PASSES, run_passes
 
 # Frozen weights would make a dump larger than the model.
 _LONGEST_CONSTANT = 1 << 18
+
+
+class _Pieces(CpuBackend):
+    """Only plans what it is asked to compile, at the hints."""
+
+    def __init__(self) -> None:
+        self.planned: list[Graph] = []
+
+    def compile(self, graph: Graph) -> Runner:
+        if (planned := run_passes(specialise(graph, graph.hints()))).kernels():
+            self.planned.append(planned)
+        return lambda addresses, sizes=(), on_host=(): []
 
 
 class Stages:
@@ -61,32 +77,43 @@ class Stages:
         return printer.format(graph, remark=remark), printer
 
     @functools.cached_property
-    def _planned(self) -> Graph:
-        """The graph from which code is made. CUDA compiles for each tuple of sizes, and the hints stand for those."""
+    def _planned(self) -> dict[str, Graph]:
+        """The graphs from which code is made, each by what follows the labels of its kernels.
+
+        CUDA compiles for each tuple of sizes, and the hints stand for those. It compiles a flow in straight pieces.
+        """
         first = self.graph(self.names[0])
+        if self._arch and self.graph("simplify").has_flow:
+            Piecewise(self.graph("simplify"), pieces := _Pieces())
+            return {f" of piece {number}": graph for number, graph in enumerate(pieces.planned)}
         if self._arch and first.symbols:
-            return run_passes(specialise(self.graph(self.graph_stages[-1]), first.hints()), first="simplify")
-        return self.graph("memory")
+            return {"": run_passes(specialise(self.graph(self.graph_stages[-1]), first.hints()), first="simplify")}
+        return {"": self.graph("memory")}
 
     @functools.cached_property
-    def _launches(self) -> list[Launch]:
-        return lower(self._planned)
+    def _launches(self) -> dict[str, Launch]:
+        return {
+            site.label + suffix: launch
+            for suffix, graph in self._planned.items()
+            for site, launch in zip(sites_of(graph), lower(graph), strict=True)
+        }
 
     @functools.cached_property
     def _llvm(self) -> str:
-        return emit_module(self._launches, host_target())[0]
+        return emit_module(list(self._launches.values()), host_target())[0]
 
     @functools.cached_property
     def modules(self) -> dict[str, str]:
         """The PTX of each distinct kernel, by its name."""
         assert self._arch is not None
-        return emit_steps([self._planned], self._arch)[0]
+        return emit_steps(list(self._planned.values()), self._arch)[0]
 
     @property
-    def symbols(self) -> list[str]:
-        """The name of the function that each kernel runs."""
-        numbers = {kernel: n for n, kernel in enumerate(dict.fromkeys(launch.kernel for launch in self._launches))}
-        return [f"k{numbers[launch.kernel]}" for launch in self._launches]
+    def symbols(self) -> dict[str, str]:
+        """The name of the function that each kernel runs, by its label."""
+        kernels = {label: launch.kernel for label, launch in self._launches.items()}
+        numbers = {kernel: number for number, kernel in enumerate(dict.fromkeys(kernels.values()))}
+        return {label: f"k{numbers[kernel]}" for label, kernel in kernels.items()}
 
     def text(self, stage: str) -> str:
         """Return the text of any stage."""

@@ -17,7 +17,7 @@ _KINDS = (
     (r"%[\w.@]+", 36),
     (r"\b\w+\[[\w,+*/()-]*\]", 33),
     (r"\b\w+(?=\()", 1),
-    (r"\b(?:graph|symbol|require|buffer|input|kernel|write|return)\b", 35),
+    (r"\b(?:graph|then|otherwise|body|symbol|require|buffer|input|kernel|write|return)\b", 35),
 )
 _TOKENS = re.compile("|".join(f"({pattern})" for pattern, _ in _KINDS), re.MULTILINE)
 

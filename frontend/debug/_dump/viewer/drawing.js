@@ -35,6 +35,7 @@ function drawMembers(parent, group, state) {
       open: item.open,
       backward: item.isBackward,
       kernel: item.isKernel,
+      control: item.isControl,
       input: item.node?.op === "input",
       free: item.node?.op === "view",
       selected: item === state.selected,

@@ -32,7 +32,7 @@ function search() {
   const query = $("search").value.trim().toLowerCase();
   Object.assign(state, { matches: [], position: -1, marked: new Set() });
   // The number of a kernel, a value or a buffer is no part of a longer one.
-  const word = /^(kernel |%|b)\d+$/.test(query) ? `\n${query}\n` : query;
+  const word = /^(kernel [\w.]*|%|b)\d+$/.test(query) ? `\n${query}\n` : query;
   if (query && state.root) state.matches = state.root.leaves.filter((leaf) => leaf.words.includes(word));
   const text = query && !state.root ? state.stage.text.toLowerCase() : "";
   for (let at = text ? text.indexOf(query) : -1; at >= 0; at = text.indexOf(query, at + 1)) state.matches.push(at);

@@ -18,7 +18,7 @@ function bytes(count) {
 
 function rangeOf(symbol) {
   const range = symbol.max < UNBOUNDED ? `from ${symbol.min} to ${symbol.max}` : `${symbol.min} or more`;
-  return `${symbol.name}: ${range}, traced at ${symbol.hint}`;
+  return `${symbol.name}: ${range}, ${symbol.from_data ? "from data, guessed as" : "traced at"} ${symbol.hint}`;
 }
 
 function functionText(stage, symbol) {
@@ -34,19 +34,20 @@ function functionText(stage, symbol) {
 }
 
 // The kernels of the final plan that compute a node. Earlier stages are matched by where their nodes come from.
-function kernelsOf(stage, node) {
-  const planned = stages.get("memory").nodes.filter((other) => other.kernel !== null);
-  if (node.kernel !== null && ["alias", "memory"].includes(stage.stage)) return [node.kernel];
+function kernelsOf(stage, { node, graph }) {
+  if (node.kernel !== null && ["alias", "memory"].includes(stage.stage)) return [node.label];
   if (node.kernel !== null && stage.stage === "fuse") {
     // The plan has the same kernels in the same order, with copies of its own between them.
-    const reasons = new Set([undefined, ...stage.nodes.map((other) => other.attributes.why)]);
-    return [[...new Set(planned.filter((other) => reasons.has(other.attributes.why)).map((other) => other.kernel))][node.kernel]];
+    const reasons = new Set([undefined, ...graph.nodes.map((other) => other.attributes.why)]);
+    const { nodes } = graphsOf(stages.get("memory"))[graphsOf(stage).indexOf(graph)];
+    return [[...new Set(nodes.filter((other) => other.label && reasons.has(other.attributes.why)).map((other) => other.label))][node.kernel]];
   }
+  const planned = allNodes(stages.get("memory")).filter((other) => other.kernel !== null);
   const key = (each) => JSON.stringify(each.location);
   const alike = node.location ? planned.filter((other) => key(other) === key(node)) : [];
   const isProduct = /matmul|conv|attention/.test(node.op);
   const closest = alike.filter((other) => other.op === node.op || (isProduct && HEAVY_OPS.has(other.op)));
-  return [...new Set((closest.length ? closest : alike).map((other) => other.kernel))];
+  return [...new Set((closest.length ? closest : alike).map((other) => other.label))];
 }
 
 function showCode(panel, kernel) {
@@ -65,7 +66,7 @@ function showDetails(stage, leaf, select) {
   panel.replaceChildren();
   if (!leaf) {
     added(panel, "h2", stage.stage);
-    if (stage.nodes) added(panel, "p", `${stage.inputs.length} inputs and ${stage.nodes.length} nodes.`);
+    if (stage.nodes) added(panel, "p", `${stage.inputs.length} inputs and ${allNodes(stage).length} nodes.`);
     if (stage.symbols?.length) section("Symbolic sizes", stage.symbols.map(rangeOf).join("\n"));
     if (stage.nodes) added(panel, "p", "Click a box to open or close it, and a node for its source and code. Drag to pan, and scroll to zoom.");
     return;
@@ -87,7 +88,8 @@ function showDetails(stage, leaf, select) {
     if (others.length) added(panel, "h3", others.length > MOST_NEIGHBOURS ? `${title} (${MOST_NEIGHBOURS} of ${others.length})` : title);
     for (const other of others.slice(0, MOST_NEIGHBOURS)) added(panel, "button", other.name).onclick = () => select(other);
   }
-  const kernels = kernelsOf(stage, node);
+  // A branch, a loop and the definition of a size have no code of their own.
+  const kernels = kernelsOf(stage, leaf).filter((kernel) => kernel in program.symbols);
   if (kernels.length > 1) added(panel, "h3", "Kernels made from this line");
   const choices = added(panel, "div", "");
   const code = added(panel, "div", "");
@@ -98,19 +100,16 @@ function showDetails(stage, leaf, select) {
 // Time runs to the right, and offsets upward.
 function drawArena(select) {
   const stage = stages.get("memory");
-  const temporaries = stage.buffers.filter((buffer) => buffer.kernels && buffer.bytes);
-  const size = temporaries.reduce((most, buffer) => Math.max(most, buffer.offset + buffer.bytes), 0);
-  const count = program.symbols.length;
-  const makers = new Map();
-  for (const node of [...stage.nodes].reverse()) for (const value of node.outputs) makers.set(value.buffer, node);
+  const bars = [];
+  const { end, top } = chart(stage, new Map(stage.buffers.map((buffer) => [buffer.id, buffer])), bars);
   const hints = stage.symbols.map((symbol) => `${symbol.name} = ${symbol.hint}`).join(", ");
-  $("arena-title").textContent = `The arena${hints && ` at ${hints}`}: ${bytes(size)} upward, over ${count} kernels from left to right. Orange is made by the backward pass.`;
-  $("arena").setAttribute("viewBox", `0 0 ${Math.max(count, 1)} 1000`);
-  for (const buffer of temporaries) {
-    const [node, [first, last]] = [makers.get(buffer.id), buffer.kernels];
-    const [y, height] = [1000 - (1000 * (buffer.offset + buffer.bytes)) / size, (1000 * buffer.bytes) / size];
-    const bar = drawn($("arena"), "rect", { x: first, width: last - first + 1, y, height, class: node.location?.gradient_of ? "backward" : "" });
-    drawn(bar, "title", {}, `${node.op} ${node.outputs[0].type}, ${buffer.symbolic_bytes ? `${buffer.symbolic_bytes} bytes` : bytes(buffer.bytes)}, kernels ${first} to ${last}\n${lineOf(node.location)} ${node.location?.module ?? ""}`);
+  $("arena-title").textContent = `The arena${hints && ` at ${hints}`}: ${bytes(top)} upward, over ${Object.keys(program.symbols).length} kernels from left to right. Orange is made by the backward pass.`;
+  $("arena").setAttribute("viewBox", `0 0 ${Math.max(end, 1)} 1000`);
+  for (const { buffer, node, span, start, end, bottom } of bars.filter(({ buffer }) => buffer.bytes)) {
+    const [y, height] = [1000 - (1000 * (bottom + buffer.bytes)) / top, (1000 * buffer.bytes) / top];
+    const bar = drawn($("arena"), "rect", { x: start, width: end - start, y, height, class: node.location?.gradient_of ? "backward" : "" });
+    const { type } = node.outputs.find((value) => value.buffer === buffer.id);
+    drawn(bar, "title", {}, `${node.op} ${type}, ${buffer.symbolic_bytes ? `${buffer.symbolic_bytes} bytes` : bytes(buffer.bytes)}, ${span}\n${lineOf(node.location)} ${node.location?.module ?? ""}`);
     bar.onclick = () => select(node);
   }
 }
