@@ -148,9 +148,21 @@ def test_minilm_matches_onnx_runtime_and_embeds_sentences(run):
     assert best.endswith(sentences[2]) and float(best.split()[0]) > 0.4 > 0.2 > float(worst.split()[0])
 
 
-def test_a_piper_voice_is_compiled_once_for_any_length_and_speaks():
+def test_minilm_after_the_optimiser_matches_the_plain_file():
+    path = pytest.importorskip("huggingface_hub").hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    optimised = pytest.importorskip("onnxruntime.transformers.optimizer").optimize_model(path, opt_level=0)
+    assert {"Attention", "EmbedLayerNormalization", "BiasGelu"} < {node.op_type for node in optimised.nodes()}
+    optimised.save_model_to_file("fused.onnx")
+    mask = (np.arange(19) < np.array([[7], [19]])).astype(np.int64)
+    inputs = np.random.default_rng(0).integers(1000, 30000, mask.shape) * mask, mask, 0 * mask
+    with gk.no_grad():
+        assert relative_error(gk.onnx.load("fused.onnx")(*inputs), by_onnxruntime(path, *inputs)[0]) < 1e-4
+
+
+def test_a_piper_voice_is_compiled_once_for_any_length_and_speaks(run):
     hub = pytest.importorskip("huggingface_hub")
     path = hub.hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    assert run("compile", path, "--dim", "batch_size=1", "-o", "voice.gk", *HERE)[0] == 0
     subprocess.run([sys.executable, ROOT / "examples" / "speak.py"], check=True)
     with wave.open("speech.wav") as file:
         assert 3 < file.getnframes() / file.getframerate() < 7

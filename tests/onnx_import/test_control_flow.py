@@ -1,8 +1,11 @@
 """Branches, loops and sequences, eagerly and as one compiled program, against ONNX Runtime."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from comparing import assert_same
+from hardening import interpreted
 from onnx_models import assert_serves_all, by_onnxruntime, loaded, normal, parsed
 
 import gradkiln as gk
@@ -113,6 +116,8 @@ PROGRAMS = {
         ["scan"],
     ),
 }  # fmt: skip
+# Interpreting the others tests their traces as well, and more quickly.
+NATIVE = "a branch that selects", "a while that stacks", "slices by the trip"
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -121,7 +126,8 @@ def test_one_program_serves_all_data(name):
     model = graph(nodes)
     for inputs in INPUTS:
         assert_same([loaded(model)(*inputs)], by_onnxruntime(model, *inputs))
-    assert_serves_all(model, *INPUTS)
+    with contextlib.nullcontext() if name in NATIVE else interpreted():
+        assert_serves_all(model, *INPUTS)
     assert [op for op in ops_of(model) if op in ("cond", "scan", "while_loop")] == expected
 
 
@@ -134,7 +140,8 @@ def test_gradients_are_those_of_eager_mode(name):
 
     compiled = gk.compile(gradients)
     for (x,) in INPUTS[:2]:
-        assert_same(compiled(gk.tensor(x, requires_grad=True)), gradients(gk.tensor(x, requires_grad=True)))
+        with interpreted():
+            assert_same(compiled(gk.tensor(x, requires_grad=True)), gradients(gk.tensor(x, requires_grad=True)))
 
 
 def test_a_loop_of_no_trips_stacks_nothing(jit):
