@@ -102,7 +102,8 @@ class _Batcher:
         return x.root in self.stacks or x.root in self.returned
 
     def _stack(self, x: _Viewed) -> Symbol:
-        return x.on_each(self.stacks[x.root])
+        # An output may be a reshape of the root, and then its stack has that shape.
+        return x.on_each(self.stacks[x.root].reshape((self.length, *x.root.type.shape)))
 
     def _with_weight(self, node: Node | None) -> tuple[_Viewed, Symbol] | None:
         """If the node multiplies few rows by a weight, return the two."""

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 from control_graphs import random_graph
-from ir_text import after, ops
+from ir_text import after, graph_of, ops
 from plan_checker import check_plan
 
 from gradkiln.ir.interpreter import interpret
@@ -156,3 +156,31 @@ def test_a_scan_multiplies_all_its_rows_at_once_and_sums_a_gradient_afterwards()
     )
     assert working(graph) == ["contract", "scan", "contract", "add"]
     assert bodies(graph) == [["add", "tanh"]]
+
+
+def test_a_stack_that_has_another_shape_is_read_in_that_of_its_rows():
+    graph = graph_of(
+        """
+        input %s: f32[4,2]
+        input %xs: f32[3,4,4]
+        input %w: f32[4,5]
+        %sum: f32[4,2], %a: f32[3,2,2,4], %b: f32[3,4,5] = scan(%s, %xs, %w, carried=1, sliced=1, length=3, reverse=false, shapes=[[2,2,4],[4,5]]) body {
+          input %total: f32[4,2]
+          input %x: f32[4,4]
+          input %weight: f32[4,5]
+          %h: f32[4,4] = tanh(%x)
+          %product: f32[4,5] = matmul(%h, %weight)
+          %cube: f32[4,2,2] = view(%h, layout=<[4,2,2] * [4,2,1] + 0>)
+          %kept: f32[4,1,2] = sum(%cube, axes=[1])
+          %term: f32[4,2] = view(%kept, layout=<[4,2] * [2,1] + 0>)
+          %more: f32[4,2] = add(%total, %term)
+          write %total = %more
+          return %h, %product
+        }
+        return %sum, %a, %b
+        """  # noqa: E501
+    )
+    inputs = [np.random.default_rng(0).standard_normal(value.type.shape, np.float32) for value in graph.inputs]
+    simplified = PASSES["simplify"](graph)
+    assert bodies(simplified) == [["tanh"]]
+    np.testing.assert_allclose(outcome(simplified, inputs), outcome(graph, inputs), rtol=1e-5, atol=1e-5)
