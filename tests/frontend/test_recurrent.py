@@ -1,8 +1,11 @@
 """Recurrent layers as loops, and packed sequences, against PyTorch."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from comparing import assert_same
+from hardening import interpreted
 
 import gradkiln as gk
 from gradkiln import nn
@@ -60,6 +63,32 @@ def test_a_compiled_layer_has_second_derivatives(torch, tmp_path):
     assert_same(gk.compile(lambda x: penalty(gk, ours, x))(gk.tensor(PADDED, requires_grad=True)), expected)
     gk.aot.export(lambda x: penalty(gk, ours, x.detach().requires_grad_()), (gk.tensor(PADDED),), tmp_path / "a.gk")
     assert_same(gk.aot.load(tmp_path / "a.gk")(gk.tensor(PADDED)), expected)
+
+
+def test_a_second_derivative_raises_nothing_that_the_function_could_catch():
+    layer = nn.RNN(4, 3)
+
+    def slope(x):
+        with contextlib.suppress(RuntimeError):
+            return gk.autograd.grad(layer(x)[0].sum(), x, create_graph=True)[0].detach()
+
+    x = gk.tensor(PADDED, requires_grad=True)
+    with interpreted():
+        assert_same(gk.compile(slope)(x), slope(x))
+
+
+def test_autocast_keeps_a_narrow_cell_state_beside_a_wide_hidden_one():
+    layer, state = nn.LSTM(4, 3, proj_size=2), (gk.ones(1, 3, 2), gk.ones(1, 3, 3, dtype=gk.bfloat16))
+    with gk.autocast("cpu"), interpreted():
+        for run in (layer, gk.compile(layer)):
+            assert [part.dtype for part in run(gk.tensor(PADDED), state)[1]] == [gk.bfloat16] * 2
+
+
+def test_a_projection_that_only_a_second_step_would_read_gets_no_gradient():
+    layer = nn.LSTM(4, 3, proj_size=2)
+    with interpreted():
+        gk.compile(lambda x: layer(x)[1][1].sum().backward())(gk.tensor(PADDED[:1]))
+    assert [name for name, parameter in layer.named_parameters() if parameter.grad is None] == ["weight_hr_l0"]
 
 
 @pytest.mark.parametrize(

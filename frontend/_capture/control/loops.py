@@ -209,7 +209,9 @@ def _zeros(type: TensorType, like: Value) -> Value:
 
 def _gradient(step: Backward) -> list[Operand | None]:
     if modes.grad_enabled and not modes.unrolls_scans:
-        raise NeedsUnrolling("create_graph=True can pass through a scan() only if the whole call is traced again")
+        trace = running_trace()
+        trace.fatal = NeedsUnrolling("create_graph=True can pass through a scan() only if the call is traced again")
+        raise trace.fatal
     grads, saved = begin_vjp(step, "scan")
     (tape,), plan = step.attrs["tapes"], step.attrs["plan"]
     slots, some = plan.slots, next(filter(None, grads))

@@ -83,6 +83,8 @@ class Trace:
         self.body: Body | None = None
         # Set if a body has raised an error, which the call must then not outlive.
         self.caught = ""
+        # An error that ends the trace, even if the function catches it.
+        self.fatal: CompileError | None = None
         # By the `id` of their tensors.
         self.shadows: dict[int, Shadow] = {}
         self._by_impl: dict[int, Shadow] = {}
@@ -173,6 +175,8 @@ class Trace:
                     self.final_grad_mode = modes.grad_enabled
             finally:
                 self.after_call()
+                if self.fatal:
+                    raise self.fatal
                 # Also if the call has failed, since the other view's lack of history may be why.
                 self._refuse_shared_history()
         return result

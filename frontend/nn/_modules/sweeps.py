@@ -7,12 +7,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradkiln._capture.control.entry import scan
+from gradkiln._core.modes import modes
+from gradkiln._core.tensors import shape_of
 from gradkiln._ops.arguments import promote_types
 from gradkiln._ops.pointwise import where
 from gradkiln._ops.rearranging import cat, stack
 from gradkiln._tensor import Tensor
 from gradkiln.nn import functional
 from gradkiln.nn._modules.cells import RECURRENCES, State
+
+
+def _step_by_step(
+    trip: Callable[[State, Sequence[Tensor]], tuple[State, Tensor]], state: State, sliced: list[Tensor], reverse: bool
+) -> tuple[State, Tensor]:
+    order, outputs = -1 if reverse else 1, []
+    for rows in list(zip(*(x.unbind() for x in sliced), strict=True))[::order]:
+        state, output = trip(state, rows)
+        outputs.append(output)
+    return state, stack(outputs[::order])
 
 
 def recur(
@@ -22,8 +34,12 @@ def recur(
 
     Where the mask `running`, of steps and samples, is false, the state stays as it is and the output is 0.
     """
-    # Under autocast a step may change the state's dtype, but a loop must carry one.
-    dtype = functools.reduce(promote_types, [part.dtype for part in state], inputs.dtype)
+    # Under autocast a step may change the state's dtypes, but a loop must keep them. The first part follows from all.
+    dtypes = [promote_types(part.dtype, inputs.dtype) for part in state]
+    dtypes[0] = functools.reduce(promote_types, dtypes)
+
+    def carried(state: State) -> State:
+        return [part.to(dtype) for part, dtype in zip(state, dtypes, strict=True)]
 
     def trip(old: State, rows: Sequence[Tensor]) -> tuple[State, Tensor]:
         new = step(rows[0], old)
@@ -31,10 +47,12 @@ def recur(
         if running is not None:
             output = where(rows[1], output, 0)
             new = [where(rows[1], *pair) for pair in zip(new, old, strict=True)]
-        return [part.to(dtype) for part in new], output
+        return carried(new), output
 
-    sliced = [inputs] if running is None else [inputs, running[..., None]]
-    final, outputs = scan(trip, [part.to(dtype) for part in state], sliced, reverse=reverse)
+    sliced, steps = [inputs] if running is None else [inputs, running[..., None]], shape_of(inputs)[0]
+    # Eagerly, `scan` would copy all that each step takes and gives. Its empty result needs a trace.
+    is_plain = steps == 1 or (steps != 0 and modes.trace is None)
+    final, outputs = (_step_by_step if is_plain else scan)(trip, carried(state), sliced, reverse=reverse)
     return outputs, [final[0].to(outputs.dtype), *final[1:]]
 
 
