@@ -145,9 +145,12 @@ class CudaBackend(Backend):
     def compile(self, graph: Graph) -> Runner:
         """Compile a graph with symbols anew for each tuple of sizes, and one with a flow in pieces."""
         if graph.has_flow:
+            from gradkiln.passes.control.straightening import unroll_scans
             from gradkiln.passes.pipeline import run_passes
 
-            return Piecewise(run_passes(graph, "simplify"), self)
+            graph = unroll_scans(run_passes(graph, "simplify"))
+        if graph.has_flow:
+            return Piecewise(graph, self)
         return for_each_size(graph, super().compile) if graph.symbols else super().compile(graph)
 
     def evaluate(self, op: Op, operands: Sequence[Any], attrs: Mapping[str, Any]) -> list[CudaArray]:

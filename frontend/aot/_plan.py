@@ -29,6 +29,7 @@ from gradkiln.ir.sizes import hint, is_symbolic
 from gradkiln.ir.traits import Fusion
 from gradkiln.ir.types import BF16, I8, U8, Array, TensorType
 from gradkiln.passes.control.bodies import count_passed
+from gradkiln.passes.control.straightening import unroll_scans
 from gradkiln.passes.pipeline import run_passes
 from gradkiln.runtime.artifact.container import ArtifactError, bytes_of
 from gradkiln.runtime.artifact.contents import Contents, write_artifact
@@ -177,8 +178,8 @@ def _with_inputs_for(graph: Graph, constants: Mapping[Node, int]) -> Graph:
 class _Constants:
     """The constants of all entry points, with equal ones stored once."""
 
-    def __init__(self) -> None:
-        self.arrays: list[Array] = []
+    def __init__(self, lifted: Sequence[Array]) -> None:
+        self.arrays = list(lifted)
         self._numbers: dict[bytes, int] = {}
 
     def _number_of(self, node: Node) -> int:
@@ -198,7 +199,7 @@ class _Constants:
 
 def simplified(plan: Plan) -> Plan:
     """Fold and pack the constants, which is alike for every target, and take them out of the graphs."""
-    constants = _Constants()
+    constants = _Constants(plan.constants)
     entries, graphs = [], []
     for entry, graph in zip(plan.manifest.entries, plan.graphs, strict=True):
         bindings = list(entry.bindings)
@@ -234,6 +235,8 @@ def _cuda_steps(graphs: Sequence[Graph], arch: str) -> tuple[dict[str, str], lis
 
 def save_artifact(plan: Plan, targets: Sequence[str], path: Path) -> None:
     """Generate the code of a simplified program, and write the artifact."""
+    if any(name in GPU_TARGETS for name in targets) and any(graph.has_flow for graph in plan.graphs):
+        plan = simplified(plan._replace(graphs=list(map(unroll_scans, plan.graphs))))
     contents, graphs = _without_code(plan, targets)
     code, steps = {}, {}
     for name in contents.manifest.targets:

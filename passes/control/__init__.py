@@ -7,5 +7,5 @@
 | `batching.py` | Makes one product, outside a scan, of those of all its trips |
 | `motion.py` | Moves free values into bodies, and work that does not vary out of loops |
 | `gradients.py` | Differentiates the branches and loops of a finished graph |
-| `straightening.py` | Takes away a node whose body runs once or never |
+| `straightening.py` | Takes away a node whose body runs once or never, and unrolls scans for CUDA |
 """

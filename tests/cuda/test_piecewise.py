@@ -15,8 +15,10 @@ from on_device import from_device
 import gradkiln as gk
 from gradkiln._backend.devices import HOST
 from gradkiln._backend.piecewise import Piecewise
+from gradkiln.passes.control import straightening
 from gradkiln.passes.pipeline import run_passes
 from gradkiln.runtime import signals
+from gradkiln.runtime.artifact.contents import read_artifact
 
 
 def in_pieces(graph):
@@ -29,6 +31,7 @@ def in_pieces(graph):
 def test_the_pieces_of_a_random_graph_keep_its_meaning(seed):
     graph, inputs = random_graph(seed)
     assert_as_interpreted(in_pieces(graph), graph, inputs)
+    assert_as_interpreted(in_pieces(straightening.unroll_scans(run_passes(graph, "simplify"))), graph, inputs)
 
 
 def test_pieces_take_their_sizes_from_the_call_and_from_data():
@@ -70,7 +73,9 @@ def doubled_and_selected(x):
     return x[x > 3]
 
 
-def test_a_step_with_a_scan_and_a_branch_runs_on_the_device(device):
+@pytest.mark.parametrize("most_trips", [0, 3], ids=["steered", "unrolled"])
+def test_a_step_with_a_scan_and_a_branch_runs_on_the_device(device, monkeypatch, most_trips):
+    monkeypatch.setattr(straightening, "_MOST_TRIPS", most_trips)
     compiled, eager = gk.compile(stepping("cuda")), stepping("cpu")
     for scale in (1, np.nan, 2):
         xs = gk.arange(6.0).view(3, 2) / 8 * scale
@@ -83,3 +88,11 @@ def test_a_loop_and_a_size_from_data_run_compiled_and_exported(device, tmp_path)
     for x in (gk.tensor([0.1, 2, 3]), gk.tensor([9.0, 8, 7])):
         expected = doubled_and_selected(x).tolist()
         assert from_device(compiled(x.to("cuda"))).tolist() == expected == program(x.numpy()).tolist()
+
+
+def test_a_recurrent_layer_of_fixed_length_is_exported_as_kernels(device, tmp_path):
+    layer, x, path = gk.nn.RNN(2, 2, bidirectional=True), gk.arange(6.0).view(3, 1, 2) / 8, tmp_path / "model.gk"
+    gk.aot.export(layer, (x,), path, freeze=True, targets="sm_80")
+    (entry,) = read_artifact(path).manifest.entries
+    assert entry.steps["sm_80"] and not entry.flows
+    assert_same(list(gk.aot.load(path)(x.numpy())), [y.detach().numpy() for y in layer(x)])
