@@ -181,8 +181,9 @@ def _timed_from_python(call: NativeCall) -> tuple[Array, float]:
 def _timed_natively(call: NativeCall) -> tuple[Array, float]:
     """Do the same for a program with a flow, whose trips may take less time than a call from Python."""
     spans = _median(call, call.stepper.timed)
-    # The cheapest command, such as a jump, takes little more than reading the clock does.
-    overhead = min(spans[number] / count for number, count in call.steering.items())
+    # A command that only steers takes little more than reading the clock does. The most frequent has the best average.
+    most = max(call.steering.values())
+    overhead = min(spans[number] for number, count in call.steering.items() if count == most) / most
     return spans[[command.action in STEPS for command in call.commands]], overhead
 
 
