@@ -158,6 +158,11 @@ def test_recurrence_in_both_directions_over_sequences_of_different_lengths(op, l
     check(*args, **options)
 
 
+def test_one_trace_of_a_recurrence_with_lengths_serves_any_number_of_steps():
+    args, options = recurrence("RNN", [2, 1])
+    assert_serves_all(one_node(*args, **options), [normal(5, 2, 4)], [normal(3, 2, 4)])
+
+
 def test_recurrence_over_no_steps():
     args, options = recurrence("RNN", None, steps=0)
     check(*args, **options)

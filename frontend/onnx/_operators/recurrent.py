@@ -37,7 +37,8 @@ _Cell = Callable[[_Side, Tensor, Sequence[Tensor]], Sequence[Tensor]]
 def _check_lengths(lengths: Tensor, steps: int, batch: int) -> None:
     if lengths.shape != (batch,):
         raise RuntimeError(f"sequence_lens of shape {list(lengths.shape)} does not fit a batch of {batch}")
-    require((lengths >= 0) & (lengths <= steps), f"sequence_lens must lie between 0 and the {steps} steps of the input")
+    # A number in the message would fix the length.
+    require((lengths >= 0) & (lengths <= steps), "sequence_lens must lie between 0 and the input's number of steps")
 
 
 def _recurrence(
