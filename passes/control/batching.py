@@ -25,6 +25,8 @@ from gradkiln.passes.control.bodies import Control, rewrite_controls
 _ADD, _CAST, _MATMUL, _SCAN, _SUM = (OPS[name] for name in ("add", "cast", "matmul", "scan", "sum"))
 # With more rows, a trip's own product uses the weights well enough.
 _FEW_ROWS = 64
+# A scan may be there to save memory. So a new stack is small, or at most so many times one that exists anyway.
+_SMALL_STACK_BYTES, _MOST_GROWTH = 64 << 20, 8
 
 
 class _Viewed(NamedTuple):
@@ -101,6 +103,12 @@ class _Batcher:
     def _is_stacked(self, x: _Viewed) -> bool:
         return x.root in self.stacks or x.root in self.returned
 
+    def _may_stack(self, value: Value, beside: Value) -> bool:
+        """Whether a value's stack takes little memory, or little more than that of another."""
+        nbytes = typical(value.type.nbytes)
+        is_small = typical(self.length) * nbytes <= _SMALL_STACK_BYTES
+        return is_small or nbytes <= _MOST_GROWTH * typical(beside.type.nbytes)
+
     def _stack(self, x: _Viewed) -> Symbol:
         # An output may be a reshape of the root, and then its stack has that shape.
         return x.on_each(self.stacks[x.root].reshape((self.length, *x.root.type.shape)))
@@ -117,7 +125,8 @@ class _Batcher:
         """Multiply the sliced operands by their weights. Return the values that are now rows of the results."""
         taken = []
         for node in self.body.nodes:
-            if (found := self._with_weight(node)) and found[0].root in self.stacks:
+            found = self._with_weight(node)
+            if found and found[0].root in self.stacks and self._may_stack(node.outputs[0], found[0].root):
                 self.outer.graph.location = node.location
                 self.stacks[node.outputs[0]] = _tall_product(self._stack(found[0]), found[1])
                 taken.append(node.outputs[0])
@@ -133,7 +142,7 @@ class _Batcher:
     def take_product_after(self, position: int) -> None:
         """Multiply after the loop, if an output is a product with a weight."""
         output = self._sole_root(self.body.outputs[position])
-        if output and (found := self._with_weight(output.root.node)):
+        if output and (found := self._with_weight(output.root.node)) and self._may_stack(found[0].root, output.root):
             rows, weight = found
             self.returned.pop(output.root, None)
             self.returned.setdefault(rows.root)
@@ -159,6 +168,8 @@ class _Batcher:
         if len(missing) == 2 or sum(typical(x.root.type.numel) for x in missing) > 2 * typical(term.root.type.numel):
             return None
         a, b = pair
+        if not all(self._may_stack(x.root, (b if x is a else a).root) for x in missing):
+            return None
         self.returned.update(dict.fromkeys(x.root for x in missing))
         return lambda: term.on(_joined_rows(self._stack(a).transposed()).transposed() @ _joined_rows(self._stack(b)))
 

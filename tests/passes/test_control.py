@@ -8,10 +8,12 @@ from control_graphs import random_graph
 from ir_text import after, graph_of, ops
 from plan_checker import check_plan
 
+import gradkiln as gk
+from gradkiln._capture.entry import capture_call
 from gradkiln.ir.interpreter import interpret
 from gradkiln.ir.parser import parse_graph
 from gradkiln.ir.printer import format_graph
-from gradkiln.passes.pipeline import PASSES
+from gradkiln.passes.pipeline import PASSES, run_passes
 
 
 def outcome(graph, inputs):
@@ -184,3 +186,15 @@ def test_a_stack_that_has_another_shape_is_read_in_that_of_its_rows():
     simplified = PASSES["simplify"](graph)
     assert bodies(simplified) == [["tanh"]]
     np.testing.assert_allclose(outcome(simplified, inputs), outcome(graph, inputs), rtol=1e-5, atol=1e-5)
+
+
+def test_a_scan_that_saves_memory_keeps_its_wide_values_within_a_trip():
+    weight = gk.zeros(16, 4096, requires_grad=True)
+
+    def chunk(_, x):
+        logits = x @ weight
+        logits.logsumexp(1).sum().backward()
+        return None, logits.detach().tanh() @ weight.detach().T
+
+    graph = capture_call(lambda xs: gk.scan(chunk, None, xs), (gk.zeros(512, 32, 16),)).graph
+    assert run_passes(graph).arena_bytes() < 16 << 20
