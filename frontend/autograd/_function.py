@@ -67,6 +67,11 @@ def _as_tensor(value: Operand | None) -> Tensor | None:
     return None if value is None else clone_of(value)
 
 
+def _is_of_a_body(obj: object) -> bool:
+    """Whether this is a traced tensor whose memory a branch or a loop has made."""
+    return isinstance(obj, Tensor) and impl_of(obj).storage.body is not None
+
+
 def _set_attributes(ctx: FunctionCtx, names: Sequence[str], tensors: Sequence[Tensor | None] = ()) -> None:
     """Give some attributes the first `tensors`, or else None."""
     for place, name in enumerate(names):
@@ -156,7 +161,7 @@ class Function:
             raise RuntimeError("a tensor given to mark_dirty must be both an input and an output")
         op = opaque_op(f"{cls.__name__}Backward", VJP(_call_backward, needs_every_gradient=ctx._materialize))
         # The backward pass of a branch or a loop is another graph, which only saved values reach.
-        attributes = {name: x for name, x in vars(ctx).items() if isinstance(x, Tensor)} if open_body() else {}
+        attributes = {name: x for name, x in vars(ctx).items() if _is_of_a_body(x)} if open_body() else {}
         ctx._saved = (*attributes.values(), *ctx._saved)
         _set_attributes(ctx, tuple(attributes))
         attrs = {

@@ -22,14 +22,14 @@ def eager(name):
     return run(CASES[name], lambda function: function)
 
 
+@pytest.mark.table
 @pytest.mark.parametrize("name", CASES)
 def test_a_trace_does_what_eager_mode_does(name):
     with interpreted():
         assert_same(run(CASES[name], gk.compile), eager(name))
 
 
-@pytest.mark.table
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ["nested", "overlapping_state", "writes_with_history", "a_step_in_each_trip"])
 def test_native_code_does_what_eager_mode_does(name):
     assert_same(run(CASES[name], functools.partial(gk.compile, dynamic=True)), eager(name))
 

@@ -262,26 +262,27 @@ def detach_and_no_grad():
 
 class _Clipped(gk.autograd.Function):
     @staticmethod
-    def forward(ctx, x, limit):
-        ctx.limit, ctx.sign = limit, x.sign()
+    def forward(ctx, x, limit, calls):
+        ctx.limit, ctx.sign, ctx.calls = limit, x.sign(), calls
         ctx.save_for_backward(x)
         return x * 2
 
     @staticmethod
     def backward(ctx, grad):
-        return (grad * ctx.saved_tensors[0] + ctx.sign).clamp(-ctx.limit, ctx.limit), None
+        ctx.calls.add_(1)
+        return (grad * ctx.saved_tensors[0] + ctx.sign).clamp(-ctx.limit, ctx.limit), None, None
 
 
 @differentiable
 def custom_functions_and_hooks():
-    w = weight(3)
+    w, calls = weight(3), gk.zeros(())
 
     def step(h, row):
-        h = _Clipped.apply(h * w + row, 0.5).tanh()
+        h = _Clipped.apply(h * w + row, 0.5, calls).tanh()
         h.register_hook(lambda grad: grad * 0.5)
-        return h, gk.cond(row.sum() > 0, lambda: _Clipped.apply(h, 0.1), lambda: h * w)
+        return h, gk.cond(row.sum() > 0, lambda: _Clipped.apply(h, 0.1, calls), lambda: h * w)
 
-    return lambda x: gk.scan(step, x[0], x), [w]
+    return lambda x: gk.scan(step, x[0], x), [w, calls]
 
 
 @differentiable

@@ -13,6 +13,7 @@ import operator
 import random
 from typing import NamedTuple
 
+from control_generator import control_flow, tensor_names
 from hypothesis import strategies as st
 from programs import Program, environment
 
@@ -22,9 +23,7 @@ from gradkiln.ir.op import IRError
 SIZES = (1, 2, 2, 3, 3, 4, 5, 8, 17, 33, 70)
 MOST_ELEMENTS = 6000
 LARGE_VERSIONS = 3
-MOST_TRIPS = 9
-# A compiled body refuses these on an older tensor, and to give one its first gradient, so they are made rare.
-RARE_IN_BODIES = ("transpose_(", "unsqueeze_(", ".grad = ", ".backward()")
+# A compiled body may not give a tensor its first gradient on some paths only.
 FIRST_GRADIENTS = "for t in (a, b, c, k): t.grad = t.detach() * 0 if t.is_leaf and t.requires_grad else None"
 # Integers up to here, and their products with a few others, are exact in float32.
 LARGEST = 2000
@@ -238,12 +237,8 @@ def _varying_sizes(choose, x, shape, dim):
     }
 
 
-def _tensors(scope):
-    return [name for name in reversed(scope) if isinstance(scope[name], gk.Tensor) and name not in tuple("pqwt")]
-
-
 def _line(choose, scope, templates, sizes):
-    tensors = _tensors(scope)
+    tensors = tensor_names(scope)
     x = choose.of(tensors)
     shape = tuple(scope[x].shape)
     alike = [name for name in tensors if tuple(scope[name].shape)[-1:] in (shape[-1:], (), (1,))]
@@ -309,7 +304,7 @@ class Drawing(NamedTuple):
         lines, scopes = (), [_after(version, before) for version in self.versions]
         for _ in range(tries):
             if self.depth and not self.choose.below(7 - 2 * self.depth):
-                line = _control_flow(self._replace(depth=self.depth - 1), (*before, *lines), scopes)
+                line = control_flow(self._replace(depth=self.depth - 1), (*before, *lines), scopes)
             else:
                 line = _line(self.choose, scopes[0], self.templates, self.sizes)
             if line and all(_run(line, scope) for scope in scopes):
@@ -317,56 +312,6 @@ class Drawing(NamedTuple):
             elif line:
                 scopes = [_after(version, (*before, *lines)) for version in self.versions]
         return lines, scopes
-
-
-def _function(drawing, before, name, parameters, kinds):
-    """Return the source of a function whose results have the types of the variables `kinds`, or any for None.
-
-    Its lines are drawn with the `parameters` bound to the expressions that are given for them.
-    """
-    bound = tuple(f"{parameter} = {value}" for parameter, value in parameters.items())
-    if drawing.choose.below(8):
-        usual = [[x for x in group if not any(part in x for part in RARE_IN_BODIES)] for group in drawing.templates]
-        drawing = drawing._replace(templates=usual)
-    lines, scopes = drawing.lines((*before, *bound), drawing.choose.of((2, 3, 5)))
-    results = []
-    for kind in kinds:
-        fits = [n for n in _tensors(scopes[0]) if not kind or all(s[n].shape == s[kind].shape for s in scopes)]
-        # The latest are the most interesting.
-        results.append(drawing.choose.of(fits[:3]))
-    return [f"def {name}({', '.join(parameters)}):", *(f"    {part}" for x in lines for part in x.split("\n"))], results
-
-
-def _control_flow(drawing, before, scopes):
-    """Return the lines of a `cond`, a `while_loop` or a `scan`, as one."""
-    choose, number, tensors = drawing.choose, len(scopes[0]), _tensors(scopes[0])
-    x, y, tested = choose.of(tensors), choose.of(tensors), choose.of(tensors)
-    f, g, one, two, row = f"f{number}", f"g{number}", f"v{number}", f"v{number + 1}", f"v{number + 2}"
-    # No sum is near that number, so rounding cannot flip the test.
-    test = f"{tested}.sum() {choose.of('<>')} {choose.of((0.37, -2.37, 5.37))}"
-    kind = choose.of(("cond", "scan", "cond", "scan", "while_loop"))
-    if kind == "cond":
-        source = []
-        for name in (f, g):
-            lines, results = _function(drawing, before, name, {one: x}, (x, y))
-            source += [*lines, f"    return {', '.join(results)}"]
-        return "\n".join([*source, f"{one}, {two} = T.cond({test}, {f}, {g}, ({x},))"])
-    carry = {one: f"{x}.contiguous().clone()", two: f"{y}.contiguous().clone()"}
-    if kind == "while_loop":
-        lines, results = _function(drawing, before, f, carry, (one, two))
-        goes_on = f"lambda n, *_: n < {choose.of((0, 2))} + ({test})"
-        loop = f"T.while_loop({goes_on}, lambda n, *carry: (n + 1, *{f}(*carry)), (0, {x}, {y}))"
-        # A compiled one has no gradient.
-        call = f"{one}, {two} = " + (f"map(T.detach, {loop}[1:])" if choose.below(4) else f"{loop}[1:]")
-        return "\n".join([*lines, f"    return {', '.join(results)}", call])
-    dim = choose.below(scopes[0][tested].ndim)
-    if not all(scope[tested].ndim and 0 < scope[tested].shape[dim] <= MOST_TRIPS for scope in scopes):
-        return None
-    parameters = carry | {row: f"{tested}.select({dim}, 0).contiguous().clone()"}
-    lines, (first, second, output) = _function(drawing, before, f, parameters, (one, two, None))
-    options = f"dim={dim}, reverse={choose.of((False, True))}"
-    call = f"({one}, {two}), {row} = T.scan(lambda carry, x: {f}(*carry, x), ({x}, {y}), {tested}, {options})"
-    return "\n".join([*lines, f"    return ({first}, {second}), {output}", call])
 
 
 def _body(drawing, tries, start=()):

@@ -135,7 +135,11 @@ def _follow_compiled(program, expected, actual, who, errors=CALL_ERRORS):
         return _follow(expected, actual, COMPILE_REFUSES, who, errors)
     expected = [x for x in expected if type(x) is list or (x != "released" and not re.search(NEEDS_HISTORY, str(x)))]
     actual = (step for step in actual if step != "released" or _stop())
-    return _follow(expected, actual, f"{COMPILE_REFUSES}|{CONTROL_REFUSES}|{IN_ANY_BODY}", who, errors)
+    refusals = f"{COMPILE_REFUSES}|{CONTROL_REFUSES}|{IN_ANY_BODY}"
+    if re.search(r"^[sk]\.(unsqueeze|transpose)_", "\n".join(program.lines), re.MULTILINE):
+        # A later call finds state of another shape, which such a body may not take.
+        refusals += "|traced whether or not"
+    return _follow(expected, actual, refusals, who, errors)
 
 
 def _follow(expected, actual, refusals, who, errors=CALL_ERRORS):
@@ -146,7 +150,9 @@ def _follow(expected, actual, refusals, who, errors=CALL_ERRORS):
         except IRError:
             raise
         except errors as error:
-            if isinstance(step, Exception) or re.search(refusals, str(error)):
+            if isinstance(step, Exception) or re.search(
+                refusals, " ".join([str(error), *getattr(error, "__notes__", ())])
+            ):
                 return count
             raise
         assert not isinstance(step, Exception), f"{who} accepts what eager refuses: {step}"

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from gradkiln._capture.control.operands import depend_on, edges_in
-from gradkiln._capture.control.trees import Tree, flatten
+from gradkiln._capture.control.trees import Step, Tree, flatten
 from gradkiln._core.frames import at_users_line
 from gradkiln._core.modes import modes
 from gradkiln._core.pytorch import kind_of
@@ -22,9 +22,6 @@ from gradkiln._tensor import Tensor
 from gradkiln.ir.sizes import holds
 from gradkiln.ir.types import BOOL
 from gradkiln.runtime import claims
-
-# One trip of a scan: from the carried tensors and the rows, to the next carried tensors and the outputs.
-Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 
 
 def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from gradkiln._capture.control.closing import Carried, Sliced, Traced, add_node, running_trace
 from gradkiln._capture.control.grads import LoopGrads
 from gradkiln._capture.control.tapes import BodyTape, add_history, begin_vjp, key_of, resume
+from gradkiln._capture.control.trees import Step
 from gradkiln._capture.control.unrolling import NeedsUnrolling
 from gradkiln._capture.recording.body import Body
 from gradkiln._capture.recording.history import hooks_in
@@ -28,7 +29,6 @@ from gradkiln.ir.types import TensorType
 
 # Traces one trip: from the carried values and the rows, to the next carried values and the outputs.
 Trip = Callable[[list[Traced], list[Traced]], tuple[list[Traced], list[Traced]]]
-Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 
 
 class _Slot(NamedTuple):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from gradkiln._core.pytorch import kind_of
@@ -13,6 +13,9 @@ from gradkiln._ops.creation import tensor
 from gradkiln._tensor import Tensor
 from gradkiln.ir.layout import same_type
 from gradkiln.ir.types import TensorType
+
+# One trip of a scan: from the carried tensors and the rows, to the next carried tensors and the outputs.
+Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 
 
 def _agree(a: Any, b: Any) -> bool:
