@@ -17,6 +17,12 @@ from gradkiln._capture.entry import capture_call
 from gradkiln.passes.pipeline import run_passes
 
 ALL = PROGRAMS | WITH_CONTROL_FLOW
+# One for each way in which a symbol is defined, refined or replaced. A sweep takes all.
+LEAVING = [
+    "mean", "mask of a selection", "assign three rows", "repeat_interleave", "slices", "broadcast two counts",
+    "product of two counts", "first", "reshape", "reshape in threes", "pairs", "convolution", "checkpoint", "count",
+    "hardest", *WITH_CONTROL_FLOW,
+]  # fmt: skip
 
 
 def loss_of(results):
@@ -56,7 +62,7 @@ def test_one_trace_serves_every_count(name):
 
 
 @pytest.mark.table
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", ALL if os.environ.get("GRADKILN_TEST_SWEEP") else LEAVING)
 def test_gradients_leave_a_call_whose_own_sizes_vary_too(name):
     compiled = gk.compile(ALL[name], dynamic=True)
     for mask in (*MASKS, "0110", "110111011"):
