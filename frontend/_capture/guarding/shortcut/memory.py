@@ -19,7 +19,7 @@ from typing import Any
 from gradkiln._capture.guarding.shortcut import layouts
 from gradkiln._capture.guarding.shortcut.layouts import Entries, Field, Layouts
 from gradkiln._capture.guarding.shortcut.words import WORD, Unprovable, objects_at, peek, read, run_of, word
-from gradkiln._capture.guarding.watching.holders import member
+from gradkiln._capture.guarding.watching.holders import item, member
 from gradkiln._capture.guarding.watching.objects import CONTENT, MISSING, inherited, is_a, is_builtin
 
 # Reading a larger dict takes too long, and so does checking more keys to see that one is missing.
@@ -154,17 +154,18 @@ class Memory:
         """Return what a dict has under a key, or `MISSING`; or what a list or a tuple has at an index."""
         if self._base(container) is dict:
             return self._entry(container, key)
-        elements = self._sequence(container)
-        if type(key) is not int or not -len(elements) <= key < len(elements):
+        length = self.length(container)
+        if type(key) is not int or not -length <= key < length or (element := item(container, key)) is MISSING:
             raise Unprovable
-        self.words.append(word(self._first_element(container) + key % len(elements) * WORD, id(elements[key])))
-        return elements[key]
+        self.words.append(word(self._first_element(container) + key % length * WORD, id(element)))
+        return element
 
     def elements(self, container: Any) -> Sequence[Any]:
         """Return the keys of a dict or the elements of a list or a tuple, in the order of the built-in class."""
         if self._base(container) is dict:
             return list(self._own_keys(container).keys.values()) if dict.__len__(container) else self._none(container)
-        elements = self._sequence(container)
+        elements: Sequence[Any] = list.copy(container) if is_a(container, list) else tuple(tuple.__iter__(container))
+        self.words.append(word(id(container) + layouts.LENGTH, len(elements)))
         self.words.append(run_of(self._first_element(container), WORD, list(map(id, elements))))
         return elements
 
@@ -175,11 +176,6 @@ class Memory:
     def _none(self, mapping: dict[Any, Any]) -> Sequence[Any]:
         self.words.append(word(id(mapping) + layouts.LENGTH, 0))
         return ()
-
-    def _sequence(self, sequence: Any) -> Sequence[Any]:
-        elements: Sequence[Any] = list.copy(sequence) if is_a(sequence, list) else tuple(tuple.__iter__(sequence))
-        self.words.append(word(id(sequence) + layouts.LENGTH, len(elements)))
-        return elements
 
     def _first_element(self, sequence: object) -> int:
         if is_a(sequence, tuple):
