@@ -17,7 +17,8 @@ from gradkiln._core.tensors import TensorBase, as_dim, read, shape_of, wrap, wri
 from gradkiln._ops import creation
 from gradkiln._ops.arguments import check_fill, is_number, operand_as
 from gradkiln._ops.indexing import along, checked, true_positions
-from gradkiln._ops.views import insert_axis, strided_view, take_index, take_slice
+from gradkiln._ops.slicing import insert_axis, take_index, take_slice
+from gradkiln._ops.views import strided_view
 from gradkiln.ir.layout import Layout, broadcasts_to, inverse_order, same_shape
 from gradkiln.ir.sizes import expect, holds, is_from_data
 from gradkiln.ir.types import BOOL, I32, I64, U8, DType, Shape, TensorType

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from gradkiln._core.tensors import as_dim, read, wrap
 from gradkiln._ops import creation, inplace, shapes, views
 from gradkiln._ops.arguments import as_shape, wrap_dim
+from gradkiln._ops.slicing import take_index, take_slice
 from gradkiln._pytorch.operators.record import translates
 from gradkiln.ir.layout import Layout, dense
 from gradkiln.ir.types import TensorType
@@ -47,7 +48,7 @@ def _expand(x: Tensor, size: Sequence[int], implicit: bool = False) -> Tensor:
 
 def _sliced(layout: Layout, dim: int, start: int | None, end: int | None, step: int) -> Layout:
     is_open = type(end) is int and end >= _OPEN_END
-    return views.take_slice(layout, wrap_dim(dim, len(layout.shape)), slice(start, None if is_open else end, step))
+    return take_slice(layout, wrap_dim(dim, len(layout.shape)), slice(start, None if is_open else end, step))
 
 
 @translates("slice.Tensor")
@@ -84,7 +85,7 @@ def _slice_backward(grad: Tensor, sizes: Sequence[int], *where: Any) -> Tensor:
 
 @translates("select_backward")
 def _select_backward(grad: Tensor, sizes: Sequence[int], dim: int, index: int) -> Tensor:
-    return _among_zeros(grad, sizes, lambda layout: views.take_index(layout, wrap_dim(dim, len(sizes)), as_dim(index)))
+    return _among_zeros(grad, sizes, lambda layout: take_index(layout, wrap_dim(dim, len(sizes)), as_dim(index)))
 
 
 @translates("diagonal_backward")

@@ -17,7 +17,7 @@ from gradkiln._ops.indexing import along, flat, require
 from gradkiln._ops.pointwise import where
 from gradkiln._ops.rearranging import cat
 from gradkiln._ops.shapes import broadcast_shapes
-from gradkiln._ops.views import take_slice
+from gradkiln._ops.slicing import take_slice
 from gradkiln._tensor import Tensor
 from gradkiln.ir.expr import Expr
 from gradkiln.ir.layout import dense, replaced, same_shape
