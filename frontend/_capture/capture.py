@@ -89,8 +89,8 @@ class Capture:
         self._has_copies = False
         for shadow, sources in self.guards.tensors.items():
             if shadow not in frozen:
-                # A variable keeps the memory alive while the program runs, even if another thread drops the tensor.
-                self._script.variable(sources.impl)
+                # A variable keeps the memory alive while the program runs, even if another thread sets `.data`.
+                self._script.variable(sources.address.storage)
         with trace.sizes.scope:
             self._addresses = bind_inputs(self.guards, frozen)
         if self.changes_state:

@@ -19,6 +19,8 @@ PLAIN, LEAF, DERIVED, CUT_OFF = "plain", "leaf", "derived", "cut off"
 # The `.grad` of a shadow that the trace has neither read nor set.
 UNREAD: Any = object()
 LEAF_OP = opaque_op("leaf")
+# A signature, an address, and the storage in which that lies.
+Binding = tuple[tuple[Any, ...], int, Any]
 
 
 class Undecided(NamedTuple):
@@ -117,7 +119,7 @@ class TensorImpl:
         self.grad: Any = None
         self.name: str | None = None
         self.leaf: TapeNode | None = None
-        self.binding: tuple[tuple[Any, ...], int] | None = None
+        self.binding: Binding | None = None
         self._edge: Value | None = None
         self._edge_version = -1
 
@@ -180,17 +182,21 @@ class TensorImpl:
         self.leaf.hooks = old.hooks if old else {}
         return self.leaf.edge()
 
-    def bind(self) -> tuple[tuple[Any, ...], int]:
-        """Return what a compiled program assumes about this tensor's memory, and its address."""
+    def bind(self) -> Binding:
+        """Return what a compiled program assumes about this tensor's memory, its address, and its storage."""
         if self.trace is not None:
             raise escaped_error()
-        storage, (shape, strides, offset) = self.storage, self.layout
+        storage, layout = self.storage, self.layout
+        shape, strides, offset = layout
         # The stride of a unit axis addresses nothing, and changes as a sequence is cropped from a growing one.
         strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
         rounding = storage.decoded.group if storage.decoded else 0
         signature = storage.dtype, shape, strides, self.is_view, storage.writable, storage.device, rounding
-        self.binding = _shared(signature), storage.address + offset * storage.dtype.itemsize
-        return self.binding
+        binding = _shared(signature), storage.address + offset * storage.dtype.itemsize, storage
+        # Another thread may have set `.data` meanwhile.
+        if self.storage is storage and self.layout is layout:
+            self.binding = binding
+        return binding
 
 
 def escaped_error() -> CompileError:

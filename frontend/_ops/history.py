@@ -119,7 +119,8 @@ def set_data(input: Tensor, data: Tensor) -> None:
         same_type(new.type, impl.type) if role == DERIVED else new.type.dtype.is_floating_point
     ):
         raise RuntimeError(f"cannot set the data of a {impl.type} tensor that requires grad to one of type {new.type}")
-    impl.storage, impl.layout = new.storage, new.layout
+    # Freeing the old storage may let another thread run, so that comes last.
+    impl.layout, impl.storage = new.layout, new.storage
     impl.restart(input, edge is not None and role == LEAF)
     if edge is not None and role == DERIVED:
         impl.view_base.begin(edge)

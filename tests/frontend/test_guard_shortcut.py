@@ -18,6 +18,8 @@ from toolchains import gcc, host_architecture
 import gradkiln as gk
 from gradkiln import nn
 from gradkiln._capture.guarding.shortcut import layouts, steady, words
+from gradkiln._core import impl
+from gradkiln.runtime.executable import Executable
 
 SCALE = 2
 
@@ -238,6 +240,36 @@ def test_a_shortcut_keeps_its_native_code_when_another_thread_has_loaded_that_to
     # Of two threads that fill a cache at once, the later replaces what the earlier is already using.
     words.native.cache_clear()
     assert library() is not None and settled(prompt_shortcuts, function, X).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("calls", [1, 5])
+def test_a_call_keeps_the_memory_that_another_thread_replaces(calls, prompt_shortcuts, monkeypatch):
+    weight, old, run = gk.ones(2), [], Executable.run
+
+    def run_after_swap(*args, **kwargs):
+        if old:
+            weight.data = gk.zeros(2)
+            assert old[0]() is not None
+        return run(*args, **kwargs)
+
+    monkeypatch.setattr(Executable, "run", run_after_swap)
+    function = gk.compile(lambda x: x * weight)
+    for _ in range(calls):
+        function(X)
+    old.append(weakref.ref(weight._impl.storage.array))
+    assert function(X).tolist() == [1, 1] and old.pop()() is None
+    assert function(X).tolist() == [0, 0]
+
+
+def test_data_that_is_set_while_a_tensor_is_first_bound_is_seen(monkeypatch):
+    weight = gk.ones(2)
+    function = gk.compile(lambda x: x * weight)
+    function(X)
+    weight.data = gk.ones(2)
+    with monkeypatch.context() as patch:
+        patch.setattr(impl, "_shared", lambda signature: setattr(weight, "data", gk.zeros(2)) or signature)
+        assert function(X).tolist() == [1, 1]
+    assert function(X).tolist() == [0, 0]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -279,9 +279,9 @@ class _Walk(Reads):
     def _tensor(self, shadow: Shadow, source: Source, path: str) -> None:
         real = shadow.tensor._impl
         impl = Attribute(source, "_impl")
-        address = Address(impl)
+        address = Address(impl, Attribute(impl, "storage"))
         self._result.tensors[shadow] = TensorSources(source, impl, address)
-        signature, _ = real.binding or real.bind()
+        signature, *_ = real.binding or real.bind()
         uses_device = bool(self._trace.placement)
         fields = impl, path, self.line, signature, address, real.layout.strides, uses_device
         if shadow.is_symbolic:

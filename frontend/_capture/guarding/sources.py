@@ -160,9 +160,13 @@ class CachedCall(Source):
 
 @record
 class Address(Source):
-    """Where the first element of a tensor lies, given its `TensorImpl`. A `HasSignature` guard reads it."""
+    """Where the first element of a tensor lies, given its `TensorImpl`. A `HasSignature` guard reads it.
+
+    The guard reads the `storage` in the same step, and the address is valid for as long as that is held.
+    """
 
     impl: Source
+    storage: Source
 
     def follow(self, reader: Reader) -> Any:
         return reader.read(self.impl).bind()[1]

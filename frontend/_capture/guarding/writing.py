@@ -26,7 +26,7 @@ from gradkiln._capture.guarding.guards import Guard
 from gradkiln._capture.guarding.miss import Miss
 from gradkiln._capture.guarding.script import Script, tuple_of
 from gradkiln._capture.guarding.shortcut.words import native, table
-from gradkiln._capture.guarding.sources import Source
+from gradkiln._capture.guarding.sources import Address, Source
 from gradkiln._capture.guarding.watching.holders import generator_state, same_data
 from gradkiln._capture.guarding.watching.objects import MISSING, is_same, same_value
 from gradkiln._capture.recording.history import depends_on, hooks_of
@@ -169,6 +169,11 @@ def _loops(script: Script, bulk: Sequence[Guard]) -> Iterator[str]:
             yield statement
 
 
+def _binding(script: Script, signature: str, address: Address) -> str:
+    impl, start, storage = map(script.variable, (address.impl, address, address.storage))
+    return f"{signature}, {start}, {storage} = {impl}.binding or {impl}.bind()"
+
+
 def _statements(script: Script, guard: Guard) -> Iterator[str]:
     """Yield the lines that raise unless a guard holds."""
     match guard:
@@ -177,14 +182,14 @@ def _statements(script: Script, guard: Guard) -> Iterator[str]:
         case tensor_guards.HasVaryingSignature(source, signature=signature, address=address, found=found):
             impl, name = script.variable(source), script.variable(found)
             yield f"{impl} = {script.reading(source)}"
-            yield f"{name}, {script.variable(address)} = {impl}.binding or {impl}.bind()"
+            yield _binding(script, name, address)
             dtype, shape, first = *signature[:2], 3 if guard.has_history else 4
             is_alike = f"{name}[0] is {script.constant(dtype)} and {name}[{first}:] == {script.keys(signature[first:])}"
             yield _require(f"{is_alike} and len({name}[1]) == {len(shape)}")
         case tensor_guards.HasSignature(source, signature=signature, address=address):
             impl, known = script.variable(source), script.constant(signature)
             yield f"{impl} = {script.reading(source)}"
-            yield f"signature, {script.variable(address)} = {impl}.binding or {impl}.bind()"
+            yield _binding(script, "signature", address)
             yield _require(f"signature is {known} or signature == {known}")
         case guards.HasElements(source, elements=elements):
             yield f"{tuple_of(map(script.variable, elements))} = {script.expression(source)}"
@@ -207,9 +212,9 @@ def read_by(guard: Guard) -> Sequence[Source]:
         case guards.IsReadable(source):
             return [source]
         case tensor_guards.HasVaryingSignature(source, address=address, found=found):
-            return [source, address, found]
+            return [source, address, address.storage, found]
         case tensor_guards.HasSignature(source, address=address):
-            return [source, address]
+            return [source, address, address.storage]
         case guards.HasElements(elements=elements):
             return elements
         case guards.IsUnchanged(found=found):

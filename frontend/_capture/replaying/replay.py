@@ -82,7 +82,7 @@ def _repeat_tensor_changes(body: Rebuilder, shadow: Shadow) -> bool:
         _repeat_write_with_history(body, shadow)
     if traced.storage is not shadow.window or shadow.has_moved:
         storage, layout = body.memory(traced.storage, traced.layout)
-        body.linking.append(f"{impl}.storage, {impl}.layout = {storage}, {layout}")
+        body.linking.append(f"{impl}.layout, {impl}.storage = {layout}, {storage}")
     if has_new_base:
         tensor = body.script.variable(body.guards.tensors[shadow].tensor)
         body.linking.append(f"{impl}.restart({tensor}, {traced.view_base.role == LEAF})")

@@ -155,11 +155,11 @@ class Prover:
                 return False
             case tensor_guards.HasSignature(signature=signature, address=address):
                 impl = self._read(source)
-                binding = attribute(impl, "binding")
-                if type(binding) is not tuple or binding[0] != signature:
+                found, start, storage = self._memory.elements(attribute(impl, "binding"))
+                if found != signature:
                     return False
-                self._memory.kept.append(binding)
-                self.found |= {source: impl, address: binding[1]}
+                self._memory.kept += found, start
+                self.found |= {source: impl, address: start, address.storage: storage}
                 return True
             case tensor_guards.HasRole(role=role):
                 return attribute(attribute(value(source), "view_base"), "role") is role
