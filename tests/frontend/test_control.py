@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import operator
+import random
 from types import SimpleNamespace
 from unittest import mock
 
@@ -226,6 +227,58 @@ def test_advancing_an_iterator_is_refused(make):
         traced(f, gk.ones(2))
 
 
+def _count(table):
+    table[0] += 1
+    return table[0]
+
+
+def _in_a_slot():
+    slotted = Slotted()
+    slotted.count = {0: 0}
+    return lambda: _count(slotted.count)
+
+
+@pytest.mark.parametrize(
+    "make", [_in_a_slot, lambda: functools.partial(_count, table=[0]), lambda: functools.cache(lambda: gk.rand(()))]
+)
+def test_a_change_to_a_dict_that_is_no_attribute_is_refused(make):
+    def f(x):
+        advance = make()
+        return gk.scan(lambda c, row: (c, row * advance()), (), x)
+
+    with pytest.raises(gk.CompileError, match=r"the body of scan\(\) changes"):
+        traced(f, gk.ones(2))
+
+
+def test_a_draw_of_pythons_is_refused_though_the_call_rewinds_it():
+    generator = random.Random(0)
+
+    def f(x):
+        state = generator.getstate()
+        result = gk.scan(lambda c, row: (c, row * generator.random()), (), x)
+        generator.setstate(state)
+        return result
+
+    with pytest.raises(gk.CompileError, match="changes generator"):
+        traced(f, gk.ones(2))
+
+
+@pytest.mark.parametrize(("first", "second"), [(2, 7), (((2,),), ((7,),)), ("a", "bb")])
+def test_a_write_that_changed_nothing_is_refused_once_it_would(first, second):
+    holder = SimpleNamespace(value=first)
+
+    @gk.compile
+    def f():
+        gk.cond(NO, lambda: setattr(holder, "value", first), lambda: None)
+        seen, holder.value = holder.value, second
+        return seen
+
+    with interpreted():
+        assert f() == first
+        with pytest.raises(gk.CompileError, match=r"changes holder\.value"):
+            f()
+
+
 def test_a_body_may_change_its_own_objects_and_what_it_puts_back():
     module, log = gk.nn.Dropout(), []
 
@@ -271,7 +324,15 @@ def _counting_hook(x, w):
     gk.cond(YES, lambda: gk.autograd.grad(y.sum(), w)[0], lambda: x)
 
 
+def _shared_gradient(x, w):
+    def share():
+        w.grad = x.grad = x * 2
+
+    gk.cond(YES, share, share)
+
+
 REFUSED = {
+    "gives w and x gradients that share memory": _shared_gradient,
     "changes calls": _counting_hook,
     "cannot be caught outside": _caught,
     "made in the body of scan.* is used after it": _smuggled,

@@ -116,7 +116,7 @@ class WatchedTrace(Trace):
 
     def snapshot(self, roots: Sequence[object]) -> Callable[[], str | None]:
         """Return a function that names a Python object which has changed since now, and which `roots` could reach."""
-        return Snapshot(self.state, roots).changed
+        return Snapshot(self.state, self.watcher.handing, roots).changed
 
     def install(self, mapping: MutableMapping[Any, Any], key: Any, make: Callable[[], Any]) -> None:
         """Create a parameter's missing optimizer state as if it had existed before, unless the call has looked."""

@@ -127,10 +127,15 @@ class Body(Subtrace):
         return result
 
     def _note_final_grads(self) -> None:
+        owners: dict[Cell, TensorImpl] = {}
         for impl, change in self.grads.items():
             change.after = impl.grad
             grad = getattr(impl.grad, "_impl", None)
             if grad and grad.trace and grad.storage.body is self and grad.view_base.edge is None:
+                # Only its elements leave the body, so a later write would not reach the other.
+                if (other := owners.setdefault(grad.storage, impl)) is not impl:
+                    names = f"{self.root.describe(other)} and {self.root.describe(impl)}"
+                    self.refuse(f"{self.what} gives {names} gradients that share memory; clone() them")
                 change.value = grad.storage.read(grad.layout)
 
     def _undo(self) -> None:

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln._capture.guarding.watching.handing import is_iterator, progress_of
+from gradkiln._capture.guarding.watching.activation import Depth
+from gradkiln._capture.guarding.watching.handing import Handing, is_iterator, progress_of
 from gradkiln._capture.guarding.watching.holders import (
     Items,
     attributes_of,
@@ -49,7 +50,8 @@ def _parts(obj: Any, path: str) -> Iterator[tuple[str, Any]]:
         if is_iterator(obj):
             yield path, str(member(obj.gi_frame, "f_lasti") if type(obj) is types.GeneratorType else progress_of(obj))
     else:
-        yield from ((path, part) for part in gc.get_referents(obj) if not is_a(part, dict))
+        attributes = attributes_of(obj)
+        yield from ((path, part) for part in gc.get_referents(obj) if part is not attributes)
     yield from ((f"{path}.{name}", part) for name, part in (attributes_of(obj) or {}).items())
     yield path, type(obj)
 
@@ -70,11 +72,13 @@ def _differs(before: Sequence[tuple[str, Any]], after: Sequence[tuple[str, Any]]
 class Snapshot:
     """What the objects hold now that a function among the `roots` could change."""
 
-    def __init__(self, state: State, roots: Sequence[object]) -> None:
-        self._state = state
+    def __init__(self, state: State, handing: Handing, roots: Sequence[object]) -> None:
+        self._state, self._handing = state, handing
         written = [ref for ref in state.refs.values() if ref.is_written] if state.writes else []
         self._writes = state.writes
-        self._places = {p: holder.get(p.key) for r in written for holder in r.holders() for p in holder.places.values()}
+        holders = [holder for ref in written for holder in ref.holders()]
+        self._places = {p: holder.get(p.key) for holder in holders for p in holder.places.values() if p.is_written}
+        self._generators = {ref: generator_state(ref.obj) for ref in state.refs.values() if ref.randomness}
         self._contents = {ref: Items.of(ref.obj) for ref in written if ref.contents}
         self._data = {ref: np.asarray(ref.obj).tobytes() for ref in written if ref.data}
         self._made: dict[int, tuple[object, str, list[tuple[str, Any]]]] = {}
@@ -97,6 +101,10 @@ class Snapshot:
             for place in (place for place in holder.places.values() if place.is_written):
                 if not is_same(holder.get(place.key), self._places.get(place, place.displaced)):
                     return ref.path_of(holder, place.key)
+                if place not in self._places:
+                    # The write changes nothing only while the place holds this, whatever the call puts there later.
+                    place.is_read = True
+                    self._handing.hand(place.before, Depth.CONTENTS, only_constants=True)
         contents, data = ref.contents, ref.data
         if contents and (contents.is_rewritten or contents.appended):
             return None if Items.of(ref.obj).are(self._contents.get(ref) or contents.noted()) else ref.path
@@ -106,9 +114,12 @@ class Snapshot:
 
     def changed(self) -> str | None:
         """Name something that no longer holds what it did."""
-        for ref in self._state.refs.values() if self._state.writes != self._writes else ():
+        for ref in list(self._state.refs.values()) if self._state.writes != self._writes else ():
             if path := self._change_in(ref):
                 return path
+        for ref in self._state.refs.values():
+            if ref.randomness and generator_state(ref.obj) != self._generators.get(ref, ref.randomness.before):
+                return ref.path.removesuffix(".__self__")
         for obj, path, before in self._made.values():
             if _differs(before, list(_parts(obj, path))):
                 return path
