@@ -140,7 +140,7 @@ def test_a_body_captures_the_constants_that_it_holds():
         }
         return %y
     """)
-    constants = _plan._Constants()
+    constants = _plan._Constants(())
     lifted = constants.lifted(graph, [])
     assert not any(node.op.is_constant for node in lifted.walk())
     assert [interpret(lifted, [np.array(p), *constants.arrays])[0].tolist() for p in (True, False)] == [[1, 2], [3, 4]]

@@ -65,7 +65,7 @@ def test_what_python_shares_with_the_pools_of_released_artifacts_is_unchanged():
     assert found["step"] == {"sizeof": 32, "kernel": 0, "references": 8, "tasks": 16, "parts": 24}
     assert (found["pool"]["sizeof"], found["member"]["sizeof"]) == (576, 128)
     members = "next first end harmless patience failed row commands counters bases steps sizes values own_steps"
-    for tag, names in (("command", "action number base offset size"), ("course", f"{members} references")):
+    for tag, names in (("command", "action number base offset size"), ("course", f"{members} references times")):
         words = [*names.split(), "sizeof"]
         assert layouts(flow_header())[tag] == {name: 8 * number for number, name in enumerate(words)}
     address, count = ctypes.c_void_p, ctypes.c_uint64
