@@ -81,7 +81,7 @@ def _refresh(variables):
 def observations(T, program, jit):
     """Yield what can be seen after each call, after backward from its results, and after writing to those."""
     scope = environment(T, program) | {"refresh": _refresh}
-    lines = program.lines if T is gk else [f"refresh(globals() | locals())\n    {line}" for line in program.lines]
+    lines = program.lines if T is gk else [f"refresh(globals() | locals())\n{line}" for line in program.lines]
     exec(program._replace(lines=lines).source("a, b, c"), scope)
     observe = _observe_loosely if program.has_control else _observe
     function, seen = jit(scope["f"]), [scope[name] for name in "pqwsk"]
