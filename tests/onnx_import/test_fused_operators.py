@@ -54,6 +54,7 @@ def test_norms():
     tables = normal(5, 8), normal(6, 8)
     check("EmbedLayerNormalization", [ids, ids % 2, *tables, normal(2, 8), W, V, mask], (1, 1, 1))
     check("EmbedLayerNormalization", [ids, None, *tables, None, W, V, None, ids[:1] + 1], (1, 1))
+    check("EmbedLayerNormalization", [ids, None, *tables, normal(2, 8), W, V], (1, 1))
 
 
 @pytest.mark.parametrize("op", ["LayerNormalization", "SimplifiedLayerNormalization"])
@@ -151,6 +152,19 @@ def test_rotary_embedding():
         check(
             "RotaryEmbedding", [x, positions, normal(6, pairs), normal(7, pairs)[1:]], interleaved=interleaved, **part
         )
+
+
+def test_inputs_that_do_not_fit_together_are_refused():
+    ids = np.int32([[1, 0]])
+    for op, inputs, attributes, problem in [
+        ("RotaryEmbedding", [X, np.int64([2]), *[normal(6, 2)] * 2], {"rotary_embedding_dim": 2}, "half that width"),
+        ("MultiHeadAttention", [X, X, X, None, None, normal(1, 2, 3, 1)], {}, "does not fit 3 keys"),
+        ("MultiHeadAttention", [X, X, X, None, None, None, normal(2, 2, 2, 4)], {}, "given together"),
+        ("EmbedLayerNormalization", [ids, ids, X[0], X[1], None, W, V], None, "needs segment_embedding"),
+    ]:
+        model, given = fed_node(op, inputs, (1,), **({} if attributes is None else {"num_heads": 2, **attributes}))
+        with pytest.raises((RuntimeError, gk.onnx.UnsupportedError), match=problem):
+            loaded(model)(*given)
 
 
 def grouped(new, cached, totals, is_packed=False):

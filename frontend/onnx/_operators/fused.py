@@ -75,8 +75,10 @@ def _embedding_norm(
 ) -> tuple[Tensor, ...]:
     places = arange(ids.size(1)) if position_ids is None else position_ids
     total = widened(F.embedding(ids, words)) + F.embedding(places, positions)
-    if segment_ids is not None and segments is not None:
-        total = total + F.embedding(segment_ids, segments)
+    if segments is not None:
+        total = total + (segments[0] if segment_ids is None else F.embedding(segment_ids, segments))
+    elif segment_ids is not None:
+        raise RuntimeError("segment_ids needs segment_embedding")
     (y,) = layer_norm(total, scale, shift, epsilon=epsilon, outputs=1)
     lengths = zeros(ids.size(0), dtype=I32) if mask is None else (mask == 1).sum(1).to(I32)
     return y.to(words.dtype), lengths, total.to(words.dtype)

@@ -54,6 +54,8 @@ def _multi_head(
         is_causal = False
     if past:
         k, v = cat([past[0], k], 2), cat([past[1], v], 2)
+    if bias is not None and bias.size(-1) != k.size(2):
+        raise RuntimeError(f"an attention_bias of shape {list(bias.shape)} does not fit {k.size(2)} keys")
     wide = widened(q)
     if mask is not None:
         padding = where(_unpadded(mask, q.size(0), q.size(2), k.size(2)), wide.new_zeros(()), padding_bias)
@@ -147,6 +149,8 @@ def _multi_head_attention(
         if key.ndim == 3:
             key, value = key + bias[width : 2 * width], value + bias[2 * width :]
     qkv = heads(query, num_heads), heads(key, num_heads), heads(value, num_heads)
+    if (past_key is None) != (past_value is None):
+        raise RuntimeError("past_key and past_value must be given together")
     past = () if past_key is None or past_value is None else (past_key, past_value)
     return _multi_head(qkv, past, mask, attention_bias, mask_filter_value, bool(unidirectional), scale)
 
@@ -172,8 +176,9 @@ def _rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: Literal[1] = 1,
 ) -> Tensor:
-    if rotary_embedding_dim:
-        cosines, sines = (table.narrow(1, 0, rotary_embedding_dim // 2) for table in (cosines, sines))
+    if rotary_embedding_dim and rotary_embedding_dim != 2 * cosines.size(1):
+        # ONNX Runtime accepts wider tables, but reads them as if their rows had that width.
+        raise UnsupportedError(f"a rotary_embedding_dim of {rotary_embedding_dim} needs tables of half that width")
     split = heads(x, num_heads or x.size(2) // (2 * cosines.size(1)))
     if positions.ndim < 2:
         positions = positions.reshape(()) + arange(split.size(2))
