@@ -342,7 +342,8 @@ def _range_from_data(bounds: Sequence[Any], dtype: DType | None) -> Operand:
         for n in bounds
     )
     distance, stride = (step < 0).where(start - end, end - start), step.apply("abs")
-    is_finite = (stride > 0) & (distance >= 0)
+    # The distance alone could have wrapped around.
+    is_finite = (stride > 0) & (distance >= 0) & (step < 0).where(start >= end, start <= end)
     check(
         is_finite if exact else is_finite & (distance < math.inf),
         "arange cannot go from its start to its end in such steps",

@@ -165,6 +165,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
         raise RuntimeError(f"bincount: weights of shape {list(weights.shape)} do not fit shape {list(x.shape)}")
     x = x.cast(I64)
     check(x >= 0, "bincount takes no negative number, but got {}", x)
+    check(x < 2**63 - 1, "bincount: the number of bins overflows, for {}", x)
     bins = size_from((x.reduce("max", [0]).zip("maximum", -1) + 1).zip("maximum", least), "the number of bins")
     if weights is None or provable(x.shape[0] == 0):
         return wrap(x.full(0, TensorType(I64, (bins,))).scatter(x, x.full(1), 0, accumulate=True))
@@ -179,11 +180,13 @@ def repeated_indices(counts: Operand, total: Dim | None) -> Operand:
         raise NotImplementedError(f"repeat_interleave takes counts of int64 or int32, but got {counts.dtype.name}")
     counts = counts.cast(I64)
     check(counts >= 0, "repeat_interleave: a count cannot be negative, but one is {}", counts)
+    ends = counts.apply("cumsum", axis=0)
+    check(ends >= 0, "repeat_interleave: the sum of the counts overflows")
     if total is None:
         total = size_from(counts.sum([0]), "the sum of the counts")
     else:
         check(counts.sum([0]).eq(total), "repeat_interleave: the counts add up to {}, not output_size", counts.sum([0]))
     # An index is the number of runs that have ended.
     ended = counts.full(0, TensorType(I64, (total + 1,)))
-    ended = ended.scatter(counts.apply("cumsum", axis=0), counts.full(1), 0, accumulate=True)
+    ended = ended.scatter(ends, counts.full(1), 0, accumulate=True)
     return ended.narrow(0, 0, total).apply("cumsum", axis=0)

@@ -187,3 +187,17 @@ def test_unique_keeps_each_nan_and_has_no_derivative():
     assert_same((values, counts), (gk.tensor([1, 2, math.nan, math.nan]), gk.tensor([1, 2, 1, 1])))
     with pytest.raises(NotImplementedError, match="no derivative"):
         values.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("function", "numbers", "problem"),
+    [
+        (gk.bincount, [1, 2**63 - 1], "overflows"),
+        (gk.repeat_interleave, [2**63 - 1, 2**63 - 1, 4], "overflows"),
+        (lambda ends: gk.arange(ends[0], ends[1]), [2**63 - 1, 1 - 2**63], "cannot go"),
+    ],
+)
+def test_a_size_that_wraps_around_raises(function, numbers, problem):
+    for run in (function, gk.compile(function)):
+        with interpreted(), pytest.raises(RuntimeError, match=problem):
+            run(gk.tensor(numbers))
