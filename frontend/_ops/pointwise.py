@@ -265,11 +265,12 @@ def pow(input: Tensor | Scalar, exponent: Tensor | Scalar) -> Tensor:
     if dtype is BOOL:
         return elementwise(lambda a, b: a | ~b, input, exponent)
     if not isinstance(exponent, TensorBase):
-        if exponent < 0 and not dtype.is_floating_point:
+        if not dtype.is_floating_point and exponent < 0:
             raise RuntimeError("integers to negative integer powers are not allowed")
         check_no_wrap(exponent, dtype)
+        is_known = not (modes.trace and is_from_data(modes.trace.root.scalars.size_of(exponent)))
         # Hashing would fix a symbolic scalar, and comparing does not.
-        if exponent in tuple(_SIMPLE_POWERS):
+        if is_known and exponent in tuple(_SIMPLE_POWERS):
             return elementwise(_SIMPLE_POWERS[exponent], input, dtype=dtype)
     return elementwise(lambda a, b: a.zip("pow", b), input, exponent)
 

@@ -128,9 +128,13 @@ class _Selection(NamedTuple):
         (_, positions), *later = ((run, stretched(index, common)) for run, index in indices.items())
         for run, digits in later:
             positions = positions * math.prod(shape[run.start : run.stop]) + digits
-        # Indexed axes that are adjacent stay in place; otherwise their result comes first.
-        front = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
         others = [axis for axis in range(len(shape)) if axis not in axes]
+        # Indexed axes that are adjacent stay in place; otherwise their result comes first. As in PyTorch, and unlike
+        # in NumPy, a 0-d index counts as an integer does, which is not at all.
+        places = {
+            sum(axis < run.start for axis in others) for run, index in indices.items() if index.shape or not common
+        }
+        front = places.pop() if len(places) == 1 else 0
         before, after = tuple(shape[a] for a in others[:front]), tuple(shape[a] for a in others[front:])
         merged = (*before, math.prod(shape[axis] for axis in axes), *after)
         order = [*others[:front], *axes, *others[front:]]

@@ -34,6 +34,7 @@ MODELS = {
     "where": lambda x, mask: x[torch.where((x > 0) & mask[:, None])].sum(),
     "repeat_interleave": lambda x, mask: x.repeat_interleave(mask * 2, dim=0),
     "item": counted,
+    "0-d index": lambda x, mask: torch.ops.aten.index(x.T.expand(2, 3, 5), [mask[1].long(), None, mask]),
     "assign": assigned,
     "unique": runs,
 }

@@ -48,6 +48,7 @@ PROGRAMS = {
     "elements": lambda T, x, y, m, t: x[(y > 0) & m[:, None]],
     "columns": lambda T, x, y, m, t: x.T[:, m],
     "mask and index": lambda T, x, y, m, t: (x[m, 1], x[m, classes(y)[m]], x[None, m, 1:]),
+    "0-d index and mask": lambda T, x, y, m, t: x.T.reshape(2, 2, -1)[t % 2, :, m],
     "two masks": lambda T, x, y, m, t: x[m, y[0] > 1],
     "0-d mask": lambda T, x, y, m, t: x[m[0]],
     "mask of a selection": lambda T, x, y, m, t: x[m][y[m] > 0],
@@ -117,6 +118,7 @@ PROGRAMS = {
     # Sizes in Python.
     "count": lambda T, x, y, m, t: (len(x[m]), x[m].shape[0] * 2 + 1, x.sum() / max(x[m].numel(), 1)),
     "arithmetic on a count": lambda T, x, y, m, t: x * (len(x[m]) ** 0.5 + 1 / (len(y[m]) + 1)),
+    "power of a count": lambda T, x, y, m, t: ((x + 3) / 4) ** (len(x[m]) - 1),
     "hardest": hardest,
 }
 

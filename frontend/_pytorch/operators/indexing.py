@@ -27,6 +27,11 @@ def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
 
 
 def _key(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    """Unlike a subscript, these ops let a 0-d index decide where the indexed dimensions go, as a vector does."""
+    if any(index is not None and index.ndim for index in indices):
+        indices = [
+            index if index is None or index.ndim or index.dtype in (BOOL, U8) else index[None] for index in indices
+        ]
     return tuple(slice(None) if index is None else index for index in indices)
 
 
