@@ -10,7 +10,6 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from unittest import mock
 
-import recurrent
 from models import gated_rnn, transformer
 from runners import OURS, in_pytorch_style
 from workload import ADAM, integers, normal, training
@@ -34,8 +33,6 @@ def _first_call(kind, count):
     if kind == "layers":
         net = transformer(T, vocab=65, context=64, width=128, heads=4, depth=count, causal=True)
         work = training(T, net, integers("x", 65, 12, 64), integers("y", 65, 12, 64), ADAM)
-    elif kind in ("LSTM", "GRU"):
-        work = recurrent.train(kind, (count, 64, 128, 2, 1), T)
     else:
         work = training(T, gated_rnn(T, 64, 128, 10), normal("x", count, 32, 64), integers("y", 10, 32), ADAM)
     call, start = in_pytorch_style(OURS, T, work), time.perf_counter()
@@ -44,7 +41,7 @@ def _first_call(kind, count):
 
 
 def compile_seconds(kind, count):
-    """Return the time to compile a training step of `count` "layers", unrolled "steps", or steps of "LSTM" or "GRU"."""
+    """Return the time to compile a training step of `count` "layers" or unrolled "steps"."""
     return in_a_new_process(_first_call, kind, count)
 
 

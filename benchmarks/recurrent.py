@@ -1,7 +1,9 @@
 """Recurrent layers, which run as loops: training on batches, and inference on one sequence."""
 
+import time
 from functools import partial
 
+from runners import training_step
 from workload import ADAM, inference, integers, normal, training
 
 CLASSES = 10
@@ -36,6 +38,21 @@ def infer(kind, size, T):
     """Return inference on one sequence."""
     steps, features, *rest = size
     return inference(T, tagger(T, kind, features, *rest), normal("x", steps, 1, features))
+
+
+def compile_seconds(kind, steps):
+    """Return the time to trace, compile and load a training step. A first call would also run all those steps."""
+    import gradkiln as gk
+    from gradkiln._backend.compiling import compile_graph
+    from gradkiln._capture.entry import capture_call
+
+    # Loading the compiler is a fixed cost, which would flatter the ratio.
+    gk.compile(gk.neg)(gk.ones(1))
+    work = train(kind, (steps, *SIZES["medium"][1:]), gk)
+    step, batch = training_step(gk, work.model, work.optimizer), tuple(map(gk.tensor, work.inputs))
+    start = time.perf_counter()
+    compile_graph(capture_call(step, batch).graph)
+    return time.perf_counter() - start
 
 
 WORKLOADS = {

@@ -17,6 +17,7 @@ import language_model
 import mixed
 import onnx_files
 import pretrained
+import recurrent
 import shipping
 import symbolic
 import traffic
@@ -207,7 +208,7 @@ def _recurrent(options):
     _speeds("recurrent", options)
     _header("Compiling a training step", "40 steps, s", "4,000 steps, s", "Ratio")
     for kind in ("LSTM", "GRU"):
-        short, long = (costs.compile_seconds(kind, count) for count in (40, 4000))
+        short, long = (costs.in_a_new_process(recurrent.compile_seconds, kind, steps) for steps in (40, 4000))
         _row(kind, f"{short:.1f}", f"{long:.1f}", f"{long / short:.2f}")
 
 
