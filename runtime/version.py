@@ -1,3 +1,3 @@
 """The release's number, where every layer can reach it."""
 
-VERSION = "0.3.0"
+VERSION = "0.4.0"

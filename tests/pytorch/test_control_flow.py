@@ -1,7 +1,6 @@
 """PyTorch's `cond`, `while_loop` and `scan`: gradkiln's own mean the same, and both routes map them."""
 
 import pytest
-import torch_backend
 from hardening import interpreted, size_reports
 from importing import assert_close, module_of, ours, seeded_pytorch  # noqa: F401
 
@@ -9,6 +8,8 @@ import gradkiln as gk
 
 torch = pytest.importorskip("torch")
 scan = pytest.importorskip("torch._higher_order_ops").scan
+
+import torch_backend  # noqa: E402
 
 
 def forward(self, x):
