@@ -89,7 +89,7 @@ class _Batcher:
         self.body = body = control.bodies["body"]
         self.length: Dim = control.attrs["length"]
         self.uses = Counter([*(value for node in body.nodes for value in node.inputs), *body.results()])
-        first = len(control.carried) + len(control.sliced)
+        first = control.first_captured
         self.weights = dict(zip(body.inputs[first:], control.captured, strict=True))
         # The stacks that lie outside. Until the scan is emitted, they are those of which it takes rows.
         self.stacks = dict(zip(body.inputs[len(control.carried) : first], control.sliced, strict=True))
@@ -213,7 +213,7 @@ class _Batcher:
         inner.translate(rule)
         body, returned = inner.finish(), {v: p for v, p in self.returned.items() if v not in self.stacks}
         further = [value for value, position in returned.items() if position is None]
-        first = len(control.carried) + len(control.sliced)
+        first = control.first_captured
         body.inputs[first:first] = [x.value for x in new_inputs.values()]
         body.outputs += [inner.symbols[value].value for value in further]
         sliced = [*control.sliced, *(self.stacks[value] for value in rows)]

@@ -41,6 +41,11 @@ class Control:
         return Control(node.op, *parts, bodies, attrs.get("shapes", ()), attrs)
 
     @property
+    def first_captured(self) -> int:
+        """The position of the first captured value among a body's inputs."""
+        return len(self.carried) + len(self.sliced)
+
+    @property
     def is_loop(self) -> bool:
         """Whether a body may run more than once."""
         return not self.predicate

@@ -47,7 +47,7 @@ class _Mover:
     """
 
     def __init__(self, outer: Builder, control: Control, body: Graph, is_repeated: Callable[[Node], bool]) -> None:
-        own = body.inputs[: len(control.carried) + len(control.sliced)]
+        own = body.inputs[: control.first_captured]
         self.outer = outer
         self.body = body
         self.is_repeated = is_repeated

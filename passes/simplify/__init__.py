@@ -35,7 +35,7 @@ from gradkiln.passes.simplify.word_panels import WordPanels, tied_products
 def _swept(rewriter: Rewriter, control: Control, sweep: Callable[[Graph, Container[Value]], Graph]) -> Control:
     """Apply a sweep to the bodies of a node. It is told which of their inputs are the same on many trips."""
     control = sink(rewriter, control)
-    first = len(control.carried) + len(control.sliced)
+    first = control.first_captured
     swept = control.with_bodies(lambda body: sweep(body, body.inputs[first:] if control.is_loop else ()), rewriter.old)
     return hoist(rewriter, swept)
 
