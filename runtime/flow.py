@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import enum
 import functools
-from pathlib import Path
 from typing import NamedTuple
 
-from gradkiln.runtime.header import Header
+from gradkiln.runtime.header import Header, read_header
 from gradkiln.runtime.size_program import Size
 
 
 @functools.cache
 def flow_header() -> Header:
     """Return `flow.h`, which defines the memory of commands and the functions that follow them."""
-    return Header(Path(__file__).with_name("flow.h").read_text(encoding="utf-8"))
+    return read_header("flow.h")
 
 
 class Action(enum.IntEnum):

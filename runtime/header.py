@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -94,3 +95,8 @@ class Header:
         if any(each["length"] is not None for each in declarators):
             raise ValueError(f"cannot read the array among the parameters of {function['name']}")
         self.functions[function["name"]] = ctypes.CFUNCTYPE(result, *map(_scalar, declarators))
+
+
+def read_header(name: str) -> Header:
+    """Return one of the headers in this folder."""
+    return Header(Path(__file__).with_name(name).read_text(encoding="utf-8"))

@@ -8,10 +8,9 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from gradkiln.runtime.header import Header
+from gradkiln.runtime.header import Header, read_header
 from gradkiln.runtime.program import SCRATCH_BYTES
 from gradkiln.runtime.storage import address_of, aligned_bytes
 
@@ -21,7 +20,7 @@ MAX_THREADS = 1024
 @functools.cache
 def pool_header() -> Header:
     """Return `pool.h`, which defines the memory and the functions of the pool."""
-    return Header(Path(__file__).with_name("pool.h").read_text(encoding="utf-8"))
+    return read_header("pool.h")
 
 
 def _stop(stop: Callable[[int], None], address: int, process: int, *kept_alive: Any) -> None:

@@ -9,12 +9,11 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from gradkiln.ir.sizes import SizeError
 from gradkiln.ir.types import TensorType
-from gradkiln.runtime.header import Header
+from gradkiln.runtime.header import Header, read_header
 
 # A number from 0 up stands for itself, and `~k` for the value `k` of the size program.
 Size: TypeAlias = int
@@ -25,7 +24,7 @@ LARGEST = (1 << 62) - 1
 @functools.cache
 def sizes_header() -> Header:
     """Return `sizes.h`, which defines the memory of a size program and the function that runs it."""
-    return Header(Path(__file__).with_name("sizes.h").read_text(encoding="utf-8"))
+    return read_header("sizes.h")
 
 
 class Operation(enum.IntEnum):

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-from pathlib import Path
 
 import numpy as np
 
-from gradkiln.runtime.header import Header
+from gradkiln.runtime.header import Header, read_header
 from gradkiln.runtime.loader import load_object
 from gradkiln.runtime.pool import pool_header
 from gradkiln.runtime.program import SCRATCH_BYTES
@@ -19,7 +18,7 @@ _RUN = "gradkiln_run_in_team"
 @functools.cache
 def team_header() -> Header:
     """Return `team.h`, which defines the memory of a team and the function that runs steps on it."""
-    return Header(Path(__file__).with_name("team.h").read_text(encoding="utf-8"))
+    return read_header("team.h")
 
 
 class Team:
